@@ -1,0 +1,1 @@
+//! specs, model families and passes

@@ -1,0 +1,1 @@
+//! models, tokenizers, data sets and adapters on disk

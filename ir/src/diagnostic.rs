@@ -1,0 +1,78 @@
+//! The one error type: what is wrong, where, and what to do about it.
+
+use std::fmt;
+use std::path::Path;
+
+use serde::{Deserialize, Serialize};
+
+pub type Result<T, E = Diagnostic> = std::result::Result<T, E>;
+
+/// A problem with the spec, model, data, plan or machine. It cannot be built without a remedy.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Diagnostic {
+    pub cause: String,
+    pub remedy: String,
+    /// A file, with its line or record where there is one.
+    pub place: Option<String>,
+    /// The spec field at fault, such as `adapter.targets`, for whoever holds the spec's text to locate.
+    pub field: Option<String>,
+}
+
+impl Diagnostic {
+    pub fn new(cause: impl Into<String>, remedy: impl Into<String>) -> Self {
+        Self { cause: cause.into(), remedy: remedy.into(), place: None, field: None }
+    }
+
+    /// A failed file operation; `action` completes "cannot …".
+    pub fn io(action: &str, path: &Path, error: &std::io::Error) -> Self {
+        use std::io::ErrorKind::{NotFound, PermissionDenied, QuotaExceeded, StorageFull, UnexpectedEof};
+        let remedy = match error.kind() {
+            NotFound => "check the path; paths in a spec are relative to the spec's folder",
+            PermissionDenied => "give this user access to it, or choose another path",
+            StorageFull | QuotaExceeded => "free some disk space, or choose a folder on another disk",
+            UnexpectedEof => "the file is cut short; copy or download it again",
+            _ => "check the path and the disk that holds it",
+        };
+        Self::new(format!("cannot {action} {}: {error}", path.display()), remedy)
+    }
+
+    /// A fault of ftc's own.
+    pub fn bug(cause: impl fmt::Display) -> Self {
+        Self::new(format!("internal error: {cause}"), "this is a bug in ftc; please report it with your spec")
+    }
+
+    #[must_use]
+    pub fn at(mut self, place: impl fmt::Display) -> Self {
+        self.place = Some(place.to_string());
+        self
+    }
+
+    #[must_use]
+    pub fn in_field(mut self, field: &str) -> Self {
+        self.field = Some(field.to_owned());
+        self
+    }
+}
+
+impl fmt::Display for Diagnostic {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}", self.cause)?;
+        if let Some(place) = self.place.as_ref().or(self.field.as_ref()) {
+            write!(f, "\n  --> {place}")?;
+        }
+        write!(f, "\n  help: {}", self.remedy.replace('\n', "\n        "))
+    }
+}
+
+impl std::error::Error for Diagnostic {}
+
+/// The candidate that `word` is most likely a misspelling of.
+pub fn nearest<'a>(word: &str, candidates: impl IntoIterator<Item = &'a str>) -> Option<&'a str> {
+    let word = word.to_lowercase();
+    candidates
+        .into_iter()
+        .map(|candidate| (strsim::normalized_damerau_levenshtein(&word, &candidate.to_lowercase()), candidate))
+        .filter(|(likeness, _)| *likeness >= 0.5)
+        .reduce(|best, next| if next.0 > best.0 { next } else { best })
+        .map(|(_, candidate)| candidate)
+}

@@ -1,0 +1,191 @@
+//! What a plan says of its job beside the code: the model, the data, the schedule and the output.
+//!
+//! Paths are as the spec gave them, relative to the spec's folder.
+
+use std::collections::BTreeMap;
+
+use serde::{Deserialize, Serialize};
+
+use crate::DType;
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum ModelSource {
+    Folder(String),
+    /// `revision` is a commit wherever the hub or its cache gave one.
+    Hub { id: String, revision: String },
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Model {
+    pub source: ModelSource,
+    /// Of `config.json`.
+    pub fingerprint: String,
+    pub family: String,
+    pub vocabulary: usize,
+    /// The type of activations and frozen weights.
+    pub precision: DType,
+}
+
+/// A LoRA adapter, in the terms of PEFT's `adapter_config.json`.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Adapter {
+    pub rank: usize,
+    pub alpha: f64,
+    pub dropout: f64,
+    pub rslora: bool,
+    /// Entries that match exactly the adapted modules, with `all-linear` expanded.
+    pub target_modules: Vec<String>,
+    pub modules_to_save: Vec<String>,
+    /// A PEFT folder that holds the starting values.
+    pub init_from: Option<String>,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Overlong {
+    #[default]
+    Truncate,
+    Drop,
+    Error,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub enum TrainOn {
+    #[default]
+    Response,
+    All,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub enum EvalRecords {
+    None,
+    Sources(Vec<String>),
+    /// This share of the training sources' records, drawn by `seed` and not trained on.
+    Fraction { share: f64, seed: u64 },
+}
+
+/// How files become sequences of tokens.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct DataRecipe {
+    pub sources: Vec<String>,
+    pub eval: EvalRecords,
+    /// Renames, from a key in the file to the key that it stands for.
+    pub columns: BTreeMap<String, String>,
+    pub drop_system: bool,
+    pub max_len: usize,
+    pub overlong: Overlong,
+    pub packing: bool,
+    pub train_on: TrainOn,
+    /// Jinja text, the path of a `.jinja` file, or the name of a common format.
+    pub chat_template: Option<String>,
+}
+
+/// Counts over the training or the evaluation records.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct SplitFacts {
+    /// Records kept.
+    pub records: usize,
+    /// Packs, or records where there is no packing.
+    pub sequences: usize,
+    /// Tokens in the longest sequence.
+    pub longest: usize,
+    pub tokens: usize,
+    /// Tokens that are predicted and count in the loss.
+    pub trained_tokens: usize,
+    pub truncated: usize,
+    pub dropped: usize,
+    /// Records kept that have no trained token.
+    pub untrained: usize,
+}
+
+/// What reading the data found.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct DataFacts {
+    /// Of the tokens, the labels and their order, so it is the same wherever the files lie.
+    pub fingerprint: String,
+    pub train: SplitFacts,
+    pub eval: Option<SplitFacts>,
+    /// A bound on the host memory that tokenizing and streaming this data take.
+    pub reader_bytes: usize,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Data {
+    pub recipe: DataRecipe,
+    /// `None` in a plan compiled without its data, which is sized for `max_len`.
+    pub facts: Option<DataFacts>,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Schedule {
+    Constant,
+    Linear,
+    #[default]
+    Cosine,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub enum Warmup {
+    Steps(usize),
+    Ratio(f64),
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Duration {
+    Steps(usize),
+    Epochs(usize),
+}
+
+/// When something happens, beside at the end of the run.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Cadence {
+    AtEnd,
+    EverySteps(usize),
+    PerEpoch(usize),
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Training {
+    pub duration: Duration,
+    /// Sequences for each rank in one pass.
+    pub micro_batch: usize,
+    /// Passes in one step.
+    pub accumulate: usize,
+    pub shuffle: bool,
+    pub seed: u64,
+    pub learning_rate: f64,
+    pub schedule: Schedule,
+    pub warmup: Warmup,
+    /// The largest global gradient norm; 0 is no limit.
+    pub clip: f64,
+    pub evaluate: Cadence,
+    pub evaluate_at_start: bool,
+    /// The settings compiled into the bodies that change the result, by spec field. Resuming compares them.
+    pub arithmetic: BTreeMap<String, String>,
+}
+
+impl Training {
+    pub fn sequences_per_step(&self, ranks: usize) -> usize {
+        ranks.saturating_mul(self.micro_batch).saturating_mul(self.accumulate)
+    }
+
+    pub fn steps_per_epoch(&self, ranks: usize, sequences: usize) -> usize {
+        sequences.div_ceil(self.sequences_per_step(ranks).max(1))
+    }
+
+    pub fn steps(&self, ranks: usize, sequences: usize) -> usize {
+        match self.duration {
+            Duration::Steps(steps) => steps,
+            Duration::Epochs(epochs) => epochs.saturating_mul(self.steps_per_epoch(ranks, sequences)),
+        }
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Output {
+    pub dir: String,
+    pub save: Cadence,
+    /// Checkpoints to keep.
+    pub keep: usize,
+    /// Prompts to answer before and after training.
+    pub samples: Vec<String>,
+}

@@ -1,0 +1,13 @@
+//! Types, ops, graphs and plans: all that passes between ftc's compiler and its runtime.
+//!
+//! Internal to `ftc`, with no stable API.
+
+#![forbid(unsafe_code)]
+
+mod diagnostic;
+pub mod job;
+mod types;
+pub mod units;
+
+pub use diagnostic::{Diagnostic, Result, nearest};
+pub use types::{ALIGNMENT, DType, Extent, Real, Rows, Scalars, Type};
