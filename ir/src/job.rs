@@ -12,7 +12,10 @@ use crate::DType;
 pub enum ModelSource {
     Folder(String),
     /// `revision` is a commit wherever the hub or its cache gave one.
-    Hub { id: String, revision: String },
+    Hub {
+        id: String,
+        revision: String,
+    },
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -60,7 +63,10 @@ pub enum EvalRecords {
     None,
     Sources(Vec<String>),
     /// This share of the training sources' records, drawn by `seed` and not trained on.
-    Fraction { share: f64, seed: u64 },
+    Fraction {
+        share: f64,
+        seed: u64,
+    },
 }
 
 /// How files become sequences of tokens.

@@ -5,9 +5,13 @@
 #![forbid(unsafe_code)]
 
 mod diagnostic;
+pub mod graph;
 pub mod job;
+pub mod op;
+pub mod plan;
 mod types;
 pub mod units;
 
 pub use diagnostic::{Diagnostic, Result, nearest};
+pub use plan::Plan;
 pub use types::{ALIGNMENT, DType, Extent, Real, Rows, Scalars, Type};

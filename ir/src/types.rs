@@ -134,4 +134,6 @@ pub struct Scalars {
     pub gradient_scale: f32,
     /// Which shard of each sharded group this rank holds.
     pub shard: usize,
+    /// The calling block, so that layers which share a body draw different dropout masks.
+    pub block: u32,
 }

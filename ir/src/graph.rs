@@ -1,0 +1,152 @@
+//! The dataflow graph of one block of a model. It is well typed by construction.
+
+use petgraph::Direction;
+use petgraph::graph::{DiGraph, NodeIndex};
+use petgraph::visit::{Dfs, EdgeRef, Reversed};
+
+use crate::Type;
+use crate::op::Op;
+use crate::plan::Port;
+
+pub type NodeId = NodeIndex;
+
+/// One result of a node.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct Value {
+    pub node: NodeId,
+    pub output: usize,
+    pub ty: Type,
+}
+
+impl Value {
+    /// Another result of the same node.
+    pub const fn sibling(self, output: usize, ty: Type) -> Self {
+        Self { node: self.node, output, ty }
+    }
+}
+
+/// The forms that a parameter takes.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub enum Form {
+    /// The real-valued matrix of the model's definition, before any storage is chosen.
+    Abstract,
+    /// A trainable parameter's f32 original.
+    Master,
+    /// The floats that kernels read: a frozen weight, or the working copy of a master.
+    Dense,
+    Codes,
+    Scales,
+    NestedScales,
+    /// A trainable parameter's f32 gradient sum.
+    Gradient,
+}
+
+/// What enters a block from outside.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub enum Input {
+    /// The previous block's result.
+    Hidden,
+    /// The gradient of this block's result.
+    Upstream,
+    Port(Port),
+    /// One of the block's parameters, by its number there.
+    Parameter(usize, Form),
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub enum Source {
+    Input(Input),
+    Op(Op),
+}
+
+/// Where a node came from, for `ftc explain`.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Note {
+    /// The module that the node computes for, within its block.
+    pub name: String,
+    /// The rules that shaped it, in order.
+    pub rules: Vec<&'static str>,
+    pub backward: bool,
+}
+
+#[derive(Clone, Debug)]
+pub struct Node {
+    pub source: Source,
+    pub types: Vec<Type>,
+    pub note: Note,
+}
+
+#[derive(Clone, Copy, Debug)]
+struct Edge {
+    output: usize,
+    input: usize,
+}
+
+/// A node can only be added after its operands, so the order of ids is an order of execution.
+#[derive(Clone, Debug, Default)]
+pub struct Graph {
+    nodes: DiGraph<Node, Edge>,
+}
+
+impl Graph {
+    /// The value of `input`, which is added if it is new.
+    pub fn input(&mut self, input: Input, ty: Type, note: Note) -> Value {
+        let source = Source::Input(input);
+        let known = self.ids().find(|id| self[*id].source == source);
+        let node = known.unwrap_or_else(|| self.nodes.add_node(Node { source, types: vec![ty], note }));
+        self.value(node, 0)
+    }
+
+    /// Adds an op and returns its first result.
+    ///
+    /// # Panics
+    ///
+    /// If the operands do not fit the op. Sizes are checked as the config is read, so that is a bug in a pass.
+    pub fn push(&mut self, op: Op, operands: &[Value], note: Note) -> Value {
+        let inputs: Vec<Type> = operands.iter().map(|operand| self[operand.node].types[operand.output]).collect();
+        let types = op.infer(&inputs).unwrap_or_else(|fault| panic!("{op} for {}: {fault}", note.name));
+        let node = self.nodes.add_node(Node { source: Source::Op(op), types, note });
+        for (input, operand) in operands.iter().enumerate() {
+            self.nodes.add_edge(operand.node, node, Edge { output: operand.output, input });
+        }
+        self.value(node, 0)
+    }
+
+    pub fn ids(&self) -> impl DoubleEndedIterator<Item = NodeId> + use<> {
+        self.nodes.node_indices()
+    }
+
+    pub fn value(&self, node: NodeId, output: usize) -> Value {
+        Value { node, output, ty: self[node].types[output] }
+    }
+
+    pub fn results(&self, node: NodeId) -> impl Iterator<Item = Value> {
+        (0..self[node].types.len()).map(move |output| self.value(node, output))
+    }
+
+    pub fn operands(&self, node: NodeId) -> Vec<Value> {
+        let mut edges: Vec<_> = self.nodes.edges_directed(node, Direction::Incoming).collect();
+        edges.sort_by_key(|edge| edge.weight().input);
+        edges.iter().map(|edge| self.value(edge.source(), edge.weight().output)).collect()
+    }
+
+    /// For each node, by index, whether one of `roots` depends on it.
+    pub fn needed_by(&self, roots: impl IntoIterator<Item = NodeId>) -> Vec<bool> {
+        let backwards = Reversed(&self.nodes);
+        let mut search = Dfs::empty(backwards);
+        search.stack.extend(roots);
+        let mut needed = vec![false; self.nodes.node_count()];
+        while let Some(node) = search.next(backwards) {
+            needed[node.index()] = true;
+        }
+        needed
+    }
+}
+
+impl std::ops::Index<NodeId> for Graph {
+    type Output = Node;
+
+    fn index(&self, id: NodeId) -> &Node {
+        &self.nodes[id]
+    }
+}

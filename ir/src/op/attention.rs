@@ -1,0 +1,124 @@
+//! Rotary positions and causal attention over a flat run of records.
+//!
+//! `positions` gives each token's place in its record, so token `t` belongs to the record that starts at row
+//! `t - positions[t]`. Heads lie side by side in a row.
+
+use super::typing::{exactly, expect, float, indices, require, table, with_optional};
+use super::{Definition, Dropout, Tape, Typing, settings, text};
+use crate::{DType, Extent, Real, Rows, Type};
+
+settings! {
+    /// `(x, angles, positions) -> x` with each head rotated.
+    ///
+    /// A row of the f32 table `angles` holds `n` cosines, then `n` sines. Channel `i < n` pairs with channel `i + n`:
+    /// `(a, b) -> (a·cos - b·sin, b·cos + a·sin)`. Channels from `2n` on pass unchanged.
+    pub struct Rope {
+        pub head_size: usize,
+        /// Negates the sines, which gives the gradient.
+        pub inverse: bool,
+    }
+
+    /// `(q, k, v, positions, [dropout keys]) -> (out, lse)`.
+    ///
+    /// `lse` is each head's f32 log-sum-exp of the scaled scores, before dropout.
+    pub struct Attention {
+        pub heads: usize,
+        /// Query head `h` reads key and value head `h / (heads / kv_heads)`.
+        pub kv_heads: usize,
+        pub head_size: usize,
+        pub scale: Real,
+        /// How many tokens a token sees, itself included.
+        pub window: Option<usize>,
+        pub dropout: Option<Dropout>,
+    }
+
+    /// `(dy, out, lse, q, k, v, positions, [dropout keys]) -> (dq, dk, dv)`.
+    pub struct AttentionGrad(pub Attention);
+}
+
+text! {
+    Rope: |op| if op.inverse { "rope_grad" } else { "rope" };
+    Attention: |op| {
+        let window = op.window.map(|window| format!(", window {window}")).unwrap_or_default();
+        let dropout = op.dropout.map(|dropout| format!(", {dropout}")).unwrap_or_default();
+        format!("attention<{}/{} heads of {}{window}{dropout}>", op.heads, op.kv_heads, op.head_size)
+    };
+    AttentionGrad: |_| "attention_grad";
+}
+
+impl Definition for Rope {
+    fn infer(&self, inputs: &[Type]) -> Typing {
+        let [x, angles, positions] = exactly(inputs)?;
+        require(float("the operand", x)?.rows == Rows::Tokens, "the operand needs a row for each token")?;
+        require(self.head_size > 0 && x.cols.is_multiple_of(self.head_size), "a row is not a whole number of heads")?;
+        expect("the angles", angles, Type::matrix(DType::F32, table("the angles", angles)?, angles.cols))?;
+        require(angles.cols.is_multiple_of(2) && angles.cols <= self.head_size, "the angles do not fit a head")?;
+        expect("the positions", positions, indices(Rows::Tokens))?;
+        Ok(vec![x])
+    }
+
+    fn keeps_f32(&self, input: usize) -> bool {
+        input == 1
+    }
+
+    fn gradient(&self, tape: &mut dyn Tape) -> Option<()> {
+        let inputs = tape.inputs();
+        tape.derive(0, Self { inverse: !self.inverse, ..*self }, &[tape.upstream(), inputs[1], inputs[2]]);
+        Some(())
+    }
+}
+
+impl Attention {
+    pub const MAX_HEAD_SIZE: usize = 256;
+
+    /// One product of scores over the causal half, for a pass that is a single record.
+    fn product_flops(&self, extent: Extent) -> f64 {
+        let seen = (extent.tokens / 2).min(self.window.unwrap_or(usize::MAX));
+        2.0 * extent.tokens as f64 * seen as f64 * (self.heads * self.head_size) as f64
+    }
+}
+
+impl Definition for Attention {
+    fn infer(&self, inputs: &[Type]) -> Typing {
+        let ([q, k, v, positions], keys) = with_optional(inputs, self.dropout.is_some())?;
+        require((1..=Self::MAX_HEAD_SIZE).contains(&self.head_size), "the head size is not from 1 to 256")?;
+        require(self.heads > 0 && self.heads.is_multiple_of(self.kv_heads), "the heads do not form equal groups")?;
+        require(self.window != Some(0), "the window is empty")?;
+        let heads = |count: usize| Type::new(q.dtype, Rows::Tokens, count.saturating_mul(self.head_size));
+        expect("q", float("q", q)?, heads(self.heads))?;
+        expect("k", k, heads(self.kv_heads))?;
+        expect("v", v, heads(self.kv_heads))?;
+        expect("the positions", positions, indices(Rows::Tokens))?;
+        self.dropout.zip(keys).map_or(Ok(()), |(dropout, keys)| dropout.check(q, keys))?;
+        Ok(vec![q, Type::new(DType::F32, Rows::Tokens, self.heads)])
+    }
+
+    fn flops(&self, _inputs: &[Type], extent: Extent) -> f64 {
+        2.0 * self.product_flops(extent)
+    }
+
+    fn gradient(&self, tape: &mut dyn Tape) -> Option<()> {
+        let (out, inputs) = (tape.output(), tape.inputs());
+        let lse = out.sibling(1, Type::new(DType::F32, Rows::Tokens, self.heads));
+        let gradients = tape.emit(AttentionGrad(*self).into(), &[&[tape.upstream(), out, lse], &inputs[..]].concat());
+        for (input, value) in inputs[..3].iter().enumerate() {
+            tape.send(input, gradients.sibling(input, value.ty));
+        }
+        Some(())
+    }
+}
+
+impl Definition for AttentionGrad {
+    fn infer(&self, inputs: &[Type]) -> Typing {
+        let ([dy, out, lse], forward) = inputs.split_first_chunk().ok_or("has too few operands")?;
+        let results = self.0.infer(forward)?;
+        expect("dy", *dy, results[0])?;
+        expect("the attention's output", *out, results[0])?;
+        expect("the log-sum-exp", *lse, results[1])?;
+        Ok(forward[..3].to_vec())
+    }
+
+    fn flops(&self, _inputs: &[Type], extent: Extent) -> f64 {
+        5.0 * self.0.product_flops(extent)
+    }
+}

@@ -1,0 +1,211 @@
+//! Matrix products, in the one shape that all fusion leads to.
+//!
+//! Each result is `start + bias + scale · Σ terms`. A linear layer is one term; its LoRA is a second, which a kernel
+//! treats as more depth of the same product; the input gradient of Q, K and V with their adapters is six. Results
+//! that share an operand sit in one op, so that a kernel reads the operand once.
+
+use serde::{Deserialize, Serialize};
+
+use super::typing::{expect, float, require};
+use super::{Definition, Dropout, Quantized, Tape, Typing, settings, text};
+use crate::{DType, Extent, Real, Rows, Type};
+
+settings! {
+    /// The three products of a linear layer `y = x·wᵀ`, named for which operands are transposed.
+    pub enum Layout {
+        /// `lhs · rhsᵀ`: `y` from `x` and `w`. Dropout masks `lhs`.
+        Nt,
+        /// `lhs · rhs`: `dx` from `dy` and `w`. Dropout masks the term's result.
+        Nn,
+        /// `lhsᵀ · rhs`: `dw` from `dy` and `x`. Dropout masks `rhs`.
+        Tn,
+    }
+
+    /// Its operands are `lhs`, then `rhs` or the parts of a 4-bit `rhs`, then the dropout keys if it has dropout.
+    pub struct Term {
+        pub layout: Layout,
+        /// A 4-bit `rhs`, which is decoded and rounded to the type of `lhs`.
+        pub quantized: Option<Quantized>,
+        /// Masks whichever matrix has the shape of `x`; see [`Layout`].
+        pub dropout: Option<Dropout>,
+    }
+
+    pub enum Start {
+        Zero,
+        /// An operand of the result's type.
+        Addend,
+        /// An f32 operand that the result replaces.
+        Sum,
+    }
+}
+
+/// One result. Its operands are the start if there is one, the bias if there is one, then each term's.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+pub struct Product {
+    pub start: Start,
+    pub bias: bool,
+    pub scale: Real,
+    pub terms: Vec<Term>,
+    /// Whether the result is f32 instead of the operands' type.
+    pub wide: bool,
+}
+
+/// Its operands are each product's in turn. A result's bits do not depend on which others share its op.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+pub struct MatMul {
+    pub products: Vec<Product>,
+}
+
+/// A product's share of an op's operands.
+#[derive(Debug)]
+pub struct ProductOperands<'a, T> {
+    pub product: &'a Product,
+    pub start: Option<&'a T>,
+    pub bias: Option<&'a T>,
+    /// The operands of all the terms.
+    pub factors: &'a [T],
+}
+
+#[derive(Debug)]
+pub struct TermOperands<'a, T> {
+    pub term: Term,
+    pub lhs: &'a T,
+    /// One matrix, or the parts of a 4-bit one.
+    pub rhs: &'a [T],
+    pub keys: Option<&'a T>,
+}
+
+text! {
+    Term: |term| {
+        let layout = format!("{:?}", term.layout).to_lowercase();
+        let quantized = term.quantized.map(|weight| format!(" {}", weight.scheme)).unwrap_or_default();
+        format!("{layout}{quantized}{}", term.dropout.map(|dropout| format!(" {dropout}")).unwrap_or_default())
+    };
+    Product: |product| {
+        let start = match product.start {
+            Start::Zero => "",
+            Start::Addend => "addend + ",
+            Start::Sum => "sum + ",
+        };
+        let terms = product.terms.iter().map(Term::to_string).collect::<Vec<_>>().join(" + ");
+        let terms = if product.scale == 1.0 { terms } else { format!("{} × ({terms})", product.scale) };
+        format!("{start}{}{terms}", if product.bias { "bias + " } else { "" })
+    };
+    MatMul: |op| format!("matmul<{}>", op.products.iter().map(Product::to_string).collect::<Vec<_>>().join("; "));
+}
+
+impl Term {
+    pub const fn plain(layout: Layout) -> Self {
+        Self { layout, quantized: None, dropout: None }
+    }
+
+    pub fn operands(self) -> usize {
+        1 + self.quantized.map_or(1, Quantized::operands) + usize::from(self.dropout.is_some())
+    }
+}
+
+impl Product {
+    pub fn plain(layout: Layout) -> Self {
+        Self { start: Start::Zero, bias: false, scale: 1.0.into(), terms: vec![Term::plain(layout)], wide: false }
+    }
+
+    pub fn operands(&self) -> usize {
+        let factors: usize = self.terms.iter().map(|term| term.operands()).sum();
+        usize::from(self.start != Start::Zero) + usize::from(self.bias) + factors
+    }
+}
+
+impl From<Product> for super::Op {
+    fn from(product: Product) -> Self {
+        MatMul { products: vec![product] }.into()
+    }
+}
+
+/// Splits off the first `count` items.
+fn take<'a, T>(items: &mut &'a [T], count: usize) -> &'a [T] {
+    let (taken, rest) = items.split_at(count);
+    *items = rest;
+    taken
+}
+
+impl MatMul {
+    /// Deals the operands of a well-typed op out to its products.
+    pub fn deal<'a, T>(&'a self, mut operands: &'a [T]) -> impl Iterator<Item = ProductOperands<'a, T>> + Clone {
+        self.products.iter().map(move |product| {
+            let mut own = take(&mut operands, product.operands());
+            let start = take(&mut own, usize::from(product.start != Start::Zero)).first();
+            let bias = take(&mut own, usize::from(product.bias)).first();
+            ProductOperands { product, start, bias, factors: own }
+        })
+    }
+}
+
+impl<'a, T> ProductOperands<'a, T> {
+    pub fn terms(&self) -> impl Iterator<Item = TermOperands<'a, T>> + Clone + use<'a, T> {
+        let mut factors = self.factors;
+        self.product.terms.iter().map(move |&term| {
+            let lhs = &take(&mut factors, 1)[0];
+            let rhs = take(&mut factors, term.quantized.map_or(1, Quantized::operands));
+            TermOperands { term, lhs, rhs, keys: take(&mut factors, usize::from(term.dropout.is_some())).first() }
+        })
+    }
+}
+
+impl TermOperands<'_, Type> {
+    /// The type of the term's result, and the length of its sums.
+    fn infer(&self) -> Result<(Type, Rows), String> {
+        let lhs = float("the left operand", *self.lhs)?;
+        let rhs = self.term.quantized.map_or(Ok(self.rhs[0]), |weight| weight.decoded(self.rhs, lhs.dtype))?;
+        require(lhs.dtype == rhs.dtype, "the operands of a product differ in dtype")?;
+        let mismatch = || format!("cannot multiply {lhs} and {rhs} as {}", self.term);
+        let depth = Rows::Fixed(lhs.cols);
+        let (result, depth, masked) = match (self.term.layout, rhs.rows) {
+            (Layout::Nt, Rows::Fixed(cols)) if lhs.cols == rhs.cols => (Type { cols, ..lhs }, depth, lhs),
+            (Layout::Nn, rows) if rows == depth => (Type { cols: rhs.cols, ..lhs }, depth, lhs),
+            (Layout::Tn, rows) if rows == lhs.rows && self.term.quantized.is_none() => {
+                (Type::matrix(lhs.dtype, lhs.cols, rhs.cols), rows, rhs)
+            }
+            _ => return Err(mismatch()),
+        };
+        self.term.dropout.zip(self.keys).map_or(Ok(()), |(dropout, keys)| dropout.check(masked, *keys))?;
+        Ok((result, depth))
+    }
+}
+
+impl ProductOperands<'_, Type> {
+    fn infer(&self) -> Result<Type, String> {
+        let (narrow, _) = self.terms().next().ok_or("a product has no terms")?.infer()?;
+        self.terms().try_for_each(|term| expect("a term", term.infer()?.0, narrow))?;
+        let result = if self.product.wide { narrow.with_dtype(DType::F32) } else { narrow };
+        require(self.product.wide || self.product.start != Start::Sum, "a running sum must be f32")?;
+        expect("the start", self.start.copied().unwrap_or(result), result)?;
+        self.bias.map_or(Ok(()), |bias| expect("the bias", *bias, Type::vector(narrow.dtype, narrow.cols)))?;
+        Ok(result)
+    }
+}
+
+impl Definition for MatMul {
+    fn infer(&self, inputs: &[Type]) -> Typing {
+        let operands: usize = self.products.iter().map(Product::operands).sum();
+        require(operands > 0 && inputs.len() == operands, "has the wrong number of operands")?;
+        self.deal(inputs).map(|product| product.infer()).collect()
+    }
+
+    fn overwrites(&self, output: usize) -> Option<usize> {
+        let sums = self.products.get(output)?.start == Start::Sum;
+        sums.then(|| self.products[..output].iter().map(Product::operands).sum())
+    }
+
+    fn flops(&self, inputs: &[Type], extent: Extent) -> f64 {
+        let terms = self.deal(inputs).flat_map(|product| product.terms()).filter_map(|term| term.infer().ok());
+        terms.map(|(result, depth)| 2.0 * result.elements(extent) as f64 * extent.rows(depth) as f64).sum()
+    }
+
+    fn gradient(&self, tape: &mut dyn Tape) -> Option<()> {
+        (self.products == [Product::plain(Layout::Nt)]).then_some(())?;
+        let (dy, inputs) = (tape.upstream(), tape.inputs());
+        tape.derive(0, Product::plain(Layout::Nn), &[dy, inputs[1]]);
+        tape.accumulate(1, Product { start: Start::Sum, wide: true, ..Product::plain(Layout::Tn) }, &[dy, inputs[0]]);
+        Some(())
+    }
+}

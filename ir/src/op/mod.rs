@@ -1,0 +1,162 @@
+//! The closed set of ops. Each one's typing, gradient and cost sit together in a [`Definition`].
+//!
+//! An op computes in f32 whatever its operands' types, and rounds once, as it stores.
+
+mod attention;
+mod convert;
+mod dropout;
+mod head;
+mod matmul;
+mod norm;
+mod optimizer;
+mod pointwise;
+mod rows;
+mod typing;
+
+use std::fmt;
+
+use serde::{Deserialize, Serialize};
+
+pub use attention::{Attention, AttentionGrad, Rope};
+pub use convert::{Cast, Codebook, Dequantize, Quantized, Scheme};
+pub use dropout::Dropout;
+pub use head::{HeadGrad, HeadLoss, HeadScores, SftLoss, SftLossGrad};
+pub use matmul::{Layout, MatMul, Product, ProductOperands, Start, Term, TermOperands};
+pub use norm::{RmsNorm, RmsNormGrad, RmsNormWeightGrad};
+pub use optimizer::{AdamW, SquareSum, Update, Zero};
+pub use pointwise::{AddBias, BiasGrad, Pointwise};
+pub use rows::{Embed, EmbedGrad, SelectRows, SelectRowsGrad};
+
+use crate::graph::Value;
+use crate::{Extent, Type};
+
+/// The output types, or why the operands do not fit.
+pub type Typing = Result<Vec<Type>, String>;
+
+/// All that the compiler and the verifier know of an op. `Display` gives its text form.
+pub trait Definition: fmt::Display {
+    fn infer(&self, inputs: &[Type]) -> Typing;
+
+    /// The input that `output` replaces in place. No other output may share memory with an input.
+    fn overwrites(&self, _output: usize) -> Option<usize> {
+        None
+    }
+
+    /// Whether a float input stays f32 in every precision.
+    fn keeps_f32(&self, _input: usize) -> bool {
+        false
+    }
+
+    /// Arithmetic in matrix products. An op with none is priced by the bytes that it moves.
+    fn flops(&self, _inputs: &[Type], _extent: Extent) -> f64 {
+        0.0
+    }
+
+    /// Scratch bytes that the op needs while it runs.
+    fn workspace(&self, _inputs: &[Type], _capacity: Extent) -> usize {
+        0
+    }
+
+    /// Emits the gradients of the inputs. `None` for the ops that only arise in or after differentiation.
+    fn gradient(&self, _tape: &mut dyn Tape) -> Option<()> {
+        None
+    }
+}
+
+/// What differentiation shows an op of its place in the graph.
+pub trait Tape {
+    fn inputs(&self) -> Vec<Value>;
+    fn output(&self) -> Value;
+    /// The gradient of the op's first output.
+    fn upstream(&self) -> Value;
+    fn emit(&mut self, op: Op, inputs: &[Value]) -> Value;
+    /// Whether a trainable parameter lies behind this activation.
+    fn wants(&self, input: usize) -> bool;
+    fn send(&mut self, input: usize, gradient: Value);
+    /// The running f32 gradient sum of an input that is a trainable parameter.
+    fn sum(&self, input: usize) -> Option<Value>;
+    fn set_sum(&mut self, input: usize, sum: Value);
+}
+
+impl dyn Tape + '_ {
+    /// Sends `op(operands)` as the gradient of `input`, if one is wanted.
+    fn derive(&mut self, input: usize, op: impl Into<Op>, operands: &[Value]) {
+        if self.wants(input) {
+            let gradient = self.emit(op.into(), operands);
+            self.send(input, gradient);
+        }
+    }
+
+    /// Replaces a trainable input's gradient sum by `op(sum, operands)`.
+    fn accumulate(&mut self, input: usize, op: impl Into<Op>, operands: &[Value]) {
+        if let Some(sum) = self.sum(input) {
+            let sum = self.emit(op.into(), &[&[sum], operands].concat());
+            self.set_sum(input, sum);
+        }
+    }
+}
+
+macro_rules! ops {
+    ($($name:ident),* $(,)?) => {
+        #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+        pub enum Op {
+            $($name($name)),*
+        }
+
+        impl std::ops::Deref for Op {
+            type Target = dyn Definition;
+
+            fn deref(&self) -> &Self::Target {
+                match self {
+                    $(Self::$name(op) => op),*
+                }
+            }
+        }
+
+        $(impl From<$name> for Op {
+            fn from(op: $name) -> Self {
+                Self::$name(op)
+            }
+        })*
+    };
+}
+
+ops! {
+    Cast, Dequantize,
+    Embed, EmbedGrad, SelectRows, SelectRowsGrad,
+    MatMul, AddBias, BiasGrad, Pointwise, Dropout,
+    RmsNorm, RmsNormGrad, RmsNormWeightGrad,
+    Rope, Attention, AttentionGrad,
+    HeadScores, HeadGrad, HeadLoss, SftLoss, SftLossGrad,
+    Zero, SquareSum, Update,
+}
+
+impl fmt::Display for Op {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        (**self).fmt(f)
+    }
+}
+
+/// Declares an op's settings with the traits that e-graphs and plan files need.
+macro_rules! settings {
+    ($($item:item)*) => {
+        $(
+            #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, serde::Serialize, serde::Deserialize)]
+            $item
+        )*
+    };
+}
+
+/// Gives an op its text form.
+macro_rules! text {
+    ($($name:ty: |$op:pat_param| $text:expr;)*) => {
+        $(impl std::fmt::Display for $name {
+            fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+                let $op = self;
+                f.write_str(&$text)
+            }
+        })*
+    };
+}
+
+use {settings, text};

@@ -1,0 +1,78 @@
+//! Ops that pick rows by index. Kernels check each index against the rows that exist.
+
+use super::typing::{exactly, expect, float, indices, require, table};
+use super::{Definition, Tape, Typing, settings, text};
+use crate::{DType, Rows, Type};
+
+settings! {
+    /// `(table, ids) -> table[ids]`.
+    pub struct Embed;
+
+    /// `(sum, dy, ids) -> sum`, with each token's `dy` added to its id's row, in token order.
+    pub struct EmbedGrad;
+
+    /// `(x, rows) -> x[rows]`: the tokens whose successors are scored. `rows` ascends strictly.
+    pub struct SelectRows;
+
+    /// `(dy, rows) -> dx`, zero in the rows not named.
+    pub struct SelectRowsGrad;
+}
+
+text! {
+    Embed: |_| "embed";
+    EmbedGrad: |_| "embed_grad";
+    SelectRows: |_| "select_rows";
+    SelectRowsGrad: |_| "select_rows_grad";
+}
+
+impl Definition for Embed {
+    fn infer(&self, inputs: &[Type]) -> Typing {
+        let [weight, ids] = exactly(inputs)?;
+        table("the table", weight)?;
+        expect("the ids", ids, indices(Rows::Tokens))?;
+        Ok(vec![Type { rows: Rows::Tokens, ..weight }])
+    }
+
+    fn gradient(&self, tape: &mut dyn Tape) -> Option<()> {
+        tape.accumulate(0, EmbedGrad, &[tape.upstream(), tape.inputs()[1]]);
+        Some(())
+    }
+}
+
+impl Definition for EmbedGrad {
+    fn infer(&self, inputs: &[Type]) -> Typing {
+        let [sum, dy, ids] = exactly(inputs)?;
+        expect("the gradient sum", sum, Type::matrix(DType::F32, table("the gradient sum", sum)?, dy.cols))?;
+        require(float("dy", dy)?.rows == Rows::Tokens, "dy needs a row for each token")?;
+        expect("the ids", ids, indices(Rows::Tokens))?;
+        Ok(vec![sum])
+    }
+
+    fn overwrites(&self, _output: usize) -> Option<usize> {
+        Some(0)
+    }
+}
+
+fn move_rows(inputs: &[Type], from: Rows, to: Rows) -> Typing {
+    let [x, rows] = exactly(inputs)?;
+    expect("the operand", float("the operand", x)?, Type { rows: from, ..x })?;
+    expect("the row numbers", rows, indices(Rows::Scored))?;
+    Ok(vec![Type { rows: to, ..x }])
+}
+
+impl Definition for SelectRows {
+    fn infer(&self, inputs: &[Type]) -> Typing {
+        move_rows(inputs, Rows::Tokens, Rows::Scored)
+    }
+
+    fn gradient(&self, tape: &mut dyn Tape) -> Option<()> {
+        tape.derive(0, SelectRowsGrad, &[tape.upstream(), tape.inputs()[1]]);
+        Some(())
+    }
+}
+
+impl Definition for SelectRowsGrad {
+    fn infer(&self, inputs: &[Type]) -> Typing {
+        move_rows(inputs, Rows::Scored, Rows::Tokens)
+    }
+}

@@ -1,0 +1,189 @@
+//! Programs: flat lists of calls to shared bodies, with transfers between the calls.
+
+use serde::{Deserialize, Serialize};
+
+use super::BufferId;
+use crate::op::Op;
+use crate::{Extent, Type};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+pub struct BodyId(pub usize);
+
+/// Straight-line code that is compiled, and whose temporaries are placed, once for all its calls.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Body {
+    pub name: String,
+    /// What its variables are sized for.
+    pub capacity: Extent,
+    pub variables: Vec<Variable>,
+    pub instructions: Vec<Instruction>,
+    pub frame_bytes: usize,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Variable {
+    pub name: String,
+    pub ty: Type,
+    pub home: Home,
+    /// The rules that gave a slot its type.
+    pub rules: Vec<String>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Home {
+    /// Bound by each call. Slots come first among a body's variables, so slot `i` is `Call::bindings[i]`.
+    Slot(Access),
+    /// At this offset in the call's frame.
+    Frame(usize),
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Access {
+    Read,
+    /// Written before it is read.
+    Write,
+    /// Read, then replaced.
+    Update,
+}
+
+/// An index into `Body::variables`.
+pub type Operand = usize;
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Instruction {
+    pub op: Op,
+    pub inputs: Vec<Operand>,
+    pub outputs: Vec<Operand>,
+    /// The offset in the frame of the op's `workspace` bytes.
+    pub workspace: usize,
+    /// The rules that shaped it.
+    pub rules: Vec<String>,
+}
+
+/// A byte offset into a buffer.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Place(pub BufferId, pub usize);
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Call {
+    pub body: BodyId,
+    /// What the call works on, such as `model.layers.3`.
+    pub label: String,
+    /// Becomes `Scalars::block`.
+    pub block: u32,
+    pub bindings: Vec<Place>,
+    /// `None` if the body has no frame.
+    pub frame: Option<BufferId>,
+}
+
+/// The ranks that take part in a collective, with `s` for `Target::shards`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Scope {
+    World,
+    /// Those with the same `rank / s`, who together hold one copy.
+    Shards,
+    /// Those with the same `rank % s`, who hold the same shard.
+    Replicas,
+}
+
+/// Work on whole buffers that runs beside the computation. Sums are f32.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Transfer {
+    /// Among `Scope::Shards`: `whole` becomes everyone's `shard`, in rank order.
+    AllGather {
+        shard: BufferId,
+        whole: BufferId,
+    },
+    /// Among `Scope::Shards`: adds this rank's piece of everyone's `whole` to `shard`.
+    ReduceScatter {
+        whole: BufferId,
+        shard: BufferId,
+    },
+    AllReduce {
+        buffer: BufferId,
+        among: Scope,
+    },
+    /// Between the arenas.
+    Copy {
+        from: BufferId,
+        to: BufferId,
+    },
+}
+
+/// A queue beside the computation's. Its transfers run one at a time, in order.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Stream {
+    Communication,
+    Copy,
+}
+
+impl Transfer {
+    pub const fn stream(self) -> Stream {
+        match self {
+            Self::AllGather { .. } | Self::ReduceScatter { .. } | Self::AllReduce { .. } => Stream::Communication,
+            Self::Copy { .. } => Stream::Copy,
+        }
+    }
+
+    /// The buffer that it reads and the one that it writes. A sum reads its destination too.
+    pub const fn ends(self) -> (BufferId, BufferId) {
+        match self {
+            Self::AllGather { shard: from, whole: to }
+            | Self::ReduceScatter { whole: from, shard: to }
+            | Self::Copy { from, to } => (from, to),
+            Self::AllReduce { buffer, .. } => (buffer, buffer),
+        }
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Command {
+    Call(Call),
+    /// Queues a transfer. It begins after all earlier commands but unawaited transfers, after the earlier transfers
+    /// of its stream, and after the event `after`. Its end is an event: a program's `n`th `Start` makes event `n`.
+    Start {
+        transfer: Transfer,
+        after: Option<usize>,
+    },
+    /// Holds later commands until the event, and so until all that the event came after.
+    Wait(usize),
+}
+
+/// It ends with every transfer done.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Program {
+    /// The longest pass that it takes.
+    pub capacity: Extent,
+    pub commands: Vec<Command>,
+}
+
+/// A run loads frozen weights, masters and moments, runs `prepare`, and then in each step runs `train` for each
+/// pass, `reduce`, and `update` if the loss and the norm are finite. `score` and `decode` fit between steps.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Programs {
+    /// Derives the working weights from the masters, and clears the gradients and the loss.
+    pub prepare: Program,
+    /// One forward and backward pass, added to the gradients and the loss.
+    pub train: Program,
+    /// Finishes the gradients across ranks, and totals `Port::Loss` and `Port::SquaredNorm`.
+    pub reduce: Program,
+    /// The optimizer step. It leaves things as `prepare` does.
+    pub update: Program,
+    /// A forward pass with no dropout, into `Port::LogProbs`.
+    pub score: Program,
+    /// A forward pass with no dropout over one record, with one scored row, into `Port::Logits`.
+    pub decode: Program,
+}
+
+impl Programs {
+    pub const fn named(&self) -> [(&'static str, &Program); 6] {
+        [
+            ("prepare", &self.prepare),
+            ("train", &self.train),
+            ("reduce", &self.reduce),
+            ("update", &self.update),
+            ("score", &self.score),
+            ("decode", &self.decode),
+        ]
+    }
+}

@@ -1,0 +1,162 @@
+//! Buffers, their places in the arenas, and what a rank needs beside the arenas.
+
+use serde::{Deserialize, Serialize};
+
+use super::Device;
+use crate::{DType, Extent, Rows, Type};
+
+/// Host memory outside the arenas. The compiler counts these amounts and the runtime stays within them.
+pub mod host {
+    /// Code, stacks, the plan and the allocator's slack, for one rank.
+    pub const PROCESS: usize = 40 << 20;
+    /// Staging for loading and saving, for one rank, beside one f32 for each block of the largest 4-bit tensor.
+    pub const STAGING: usize = 8 << 20;
+    /// Packed panels and tiles for each compute thread of the CPU back end.
+    pub const SCRATCH_PER_THREAD: usize = 1 << 20;
+    /// Packed panels that a rank's compute threads share.
+    pub const SHARED_SCRATCH: usize = 8 << 20;
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+pub struct BufferId(pub usize);
+
+/// An arena. Kernels touch only the device's, which on a CPU is ordinary memory too.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+pub enum Space {
+    Device,
+    Host,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+pub enum BufferKind {
+    /// Written by the loader, then only read.
+    Frozen,
+    /// Trainable weights in the compute type, derived from the masters.
+    Working,
+    Masters,
+    Gradients,
+    Moments,
+    Port,
+    /// Hidden states, their gradients and what a forward call keeps for its backward call.
+    Activations,
+    /// The temporaries and workspaces of one call.
+    Frame,
+    /// A unit's weights or gradients on their way between ranks or arenas.
+    Transit,
+}
+
+impl BufferKind {
+    /// Whether the contents outlast a program. Such a buffer shares its bytes with no other.
+    pub const fn persists(self) -> bool {
+        !matches!(self, Self::Activations | Self::Frame | Self::Transit)
+    }
+
+    pub const fn label(self) -> &'static str {
+        match self {
+            Self::Frozen => "frozen weights",
+            Self::Working => "working weights",
+            Self::Masters => "f32 masters",
+            Self::Gradients => "gradients",
+            Self::Moments => "optimizer state",
+            Self::Port => "batch",
+            Self::Activations => "activations",
+            Self::Frame => "temporaries",
+            Self::Transit => "transfer buffers",
+        }
+    }
+}
+
+/// A range of an arena. One that does not persist belongs to one program.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Buffer {
+    pub name: String,
+    pub kind: BufferKind,
+    /// `None` for a frame or a call's kept activations, which mix types.
+    pub dtype: Option<DType>,
+    pub space: Space,
+    pub offset: usize,
+    pub bytes: usize,
+}
+
+/// A buffer that the host fills before a program or reads after it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+pub enum Port {
+    Ids,
+    /// Each token's place in its record, from 0.
+    Positions,
+    /// `Dropout::token_key` of each token.
+    DropoutKeys,
+    /// The tokens whose successors are scored, ascending.
+    ScoredRows,
+    /// The successor's label for each scored row.
+    Targets,
+    /// The step's loss: summed by `train`, totalled over ranks by `reduce`, cleared by `update`.
+    Loss,
+    /// The square of the global gradient norm, from `reduce`.
+    SquaredNorm,
+    /// Each scored row's log-probability, from `score`.
+    LogProbs,
+    /// The next token's logits, from `decode`.
+    Logits,
+}
+
+impl Port {
+    /// Those that the host fills.
+    pub const FEEDS: [Self; 5] = [Self::Ids, Self::Positions, Self::DropoutKeys, Self::ScoredRows, Self::Targets];
+    pub const RESULTS: [Self; 4] = [Self::Loss, Self::SquaredNorm, Self::LogProbs, Self::Logits];
+
+    pub const fn ty(self, vocabulary: usize) -> Type {
+        match self {
+            Self::Ids | Self::Positions | Self::DropoutKeys => Type::new(DType::Index, Rows::Tokens, 1),
+            Self::ScoredRows | Self::Targets => Type::new(DType::Index, Rows::Scored, 1),
+            Self::Loss | Self::SquaredNorm => Type::vector(DType::F32, 1),
+            Self::LogProbs => Type::new(DType::F32, Rows::Scored, 1),
+            Self::Logits => Type::new(DType::F32, Rows::Scored, vocabulary),
+        }
+    }
+
+    /// The size of the buffer, given the capacities of a training pass and of decoding.
+    pub fn bytes(self, vocabulary: usize, pass: Extent, decode: Extent) -> usize {
+        let ty = self.ty(vocabulary);
+        if self == Self::Logits { ty.bytes(decode) } else { ty.bytes(pass).max(ty.bytes(decode)) }
+    }
+
+    pub const fn name(self) -> &'static str {
+        match self {
+            Self::Ids => "ids",
+            Self::Positions => "positions",
+            Self::DropoutKeys => "dropout_keys",
+            Self::ScoredRows => "scored_rows",
+            Self::Targets => "targets",
+            Self::Loss => "loss",
+            Self::SquaredNorm => "squared_norm",
+            Self::LogProbs => "log_probs",
+            Self::Logits => "logits",
+        }
+    }
+}
+
+/// One rank's memory, in bytes.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Memory {
+    pub device_arena: usize,
+    pub host_arena: usize,
+    /// What the device needs outside its arena, and for what.
+    pub reserves: Vec<(String, usize)>,
+    /// What is live in the device arena at its fullest. The rest of the arena is gaps.
+    pub at_peak: Vec<(BufferKind, usize)>,
+}
+
+impl Memory {
+    pub const fn arena(&self, space: Space) -> usize {
+        match space {
+            Space::Device => self.device_arena,
+            Space::Host => self.host_arena,
+        }
+    }
+
+    pub fn peak(&self, device: &Device) -> usize {
+        let host = if *device == Device::Cpu { self.host_arena } else { 0 };
+        self.reserves.iter().map(|(_, bytes)| *bytes).chain([self.device_arena, host]).fold(0, usize::saturating_add)
+    }
+}

@@ -1,0 +1,102 @@
+//! The plan: everything that a run does, and every byte that it uses, settled ahead of time.
+//!
+//! All ranks run the same plan. They differ only in their records and in which shard of each sharded group they hold.
+
+mod code;
+mod file;
+mod memory;
+mod target;
+mod weights;
+
+use serde::{Deserialize, Serialize};
+
+pub use code::{
+    Access, Body, BodyId, Call, Command, Home, Instruction, Operand, Place, Program, Programs, Scope, Stream, Transfer,
+    Variable,
+};
+pub use file::FORMAT_VERSION;
+pub use memory::{Buffer, BufferId, BufferKind, Memory, Port, Space, host};
+pub use target::{Device, Strategy, Target};
+pub use weights::{Group, GroupId, Member, Origin, Parameter, Role, State, Storage, Unit};
+
+use crate::Diagnostic;
+use crate::job::{Adapter, Data, Model, Output, Training};
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Plan {
+    /// The spec's folder, relative to the plan file's. Every other path starts there.
+    pub root: String,
+    pub model: Model,
+    /// `None` when the whole model trains.
+    pub adapter: Option<Adapter>,
+    pub data: Data,
+    pub training: Training,
+    pub output: Output,
+    pub target: Target,
+
+    /// In the model's order, which does not depend on the target.
+    pub parameters: Vec<Parameter>,
+    pub units: Vec<Unit>,
+    pub groups: Vec<Group>,
+
+    pub memory: Memory,
+    pub buffers: Vec<Buffer>,
+    /// The buffers through which the host talks to the programs. Each port stands once.
+    pub ports: Vec<(Port, BufferId)>,
+    pub bodies: Vec<Body>,
+    pub programs: Programs,
+
+    pub explanation: Explanation,
+}
+
+/// What the compiler has to say of a plan. Nothing here affects a run.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Explanation {
+    pub decisions: Vec<Decision>,
+    /// Each rule that shaped the plan, with what it does.
+    pub rules: Vec<(String, String)>,
+    pub warnings: Vec<Diagnostic>,
+    /// Bytes that one rank sends to others in a step.
+    pub traffic_per_step: usize,
+    /// Bytes that one rank copies between host and device in a step.
+    pub copies_per_step: usize,
+    /// From the cost model, for full passes.
+    pub estimated_step_seconds: f64,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Decision {
+    pub subject: String,
+    pub choice: String,
+    pub reason: String,
+}
+
+impl Plan {
+    /// `None` only in a plan that the verifier rejects.
+    pub fn port(&self, port: Port) -> Option<BufferId> {
+        self.ports.iter().find(|(known, _)| *known == port).map(|(_, buffer)| *buffer)
+    }
+
+    /// Optimizer steps, if they are known without the data.
+    pub fn steps(&self) -> Option<usize> {
+        match (&self.data.facts, self.training.duration) {
+            (Some(facts), _) => Some(self.training.steps(self.target.ranks, facts.train.sequences)),
+            (None, crate::job::Duration::Steps(steps)) => Some(steps),
+            (None, crate::job::Duration::Epochs(_)) => None,
+        }
+    }
+
+    /// The base model's parameters, tied ones once.
+    pub fn base_parameters(&self) -> usize {
+        self.parameters.iter().filter(|parameter| parameter.origin == Origin::Checkpoint).map(Parameter::elements).sum()
+    }
+
+    pub fn trainable_parameters(&self) -> usize {
+        self.parameters.iter().filter(|parameter| parameter.trainable).map(Parameter::elements).sum()
+    }
+
+    /// The most memory that a rank takes on its device. On a CPU the host arena is the same memory, and counts.
+    pub fn peak_bytes_per_rank(&self) -> usize {
+        self.memory.peak(&self.target.device)
+    }
+}

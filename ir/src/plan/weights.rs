@@ -1,0 +1,126 @@
+//! Where each parameter lives: units, their flat groups, and a tensor's place in a group.
+
+use serde::{Deserialize, Serialize};
+
+use super::BufferId;
+use crate::DType;
+use crate::op::Quantized;
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Parameter {
+    /// As `transformers` names it. A LoRA factor is `<module>.lora_A.weight` or `<module>.lora_B.weight`.
+    pub name: String,
+    /// The other names of a tied weight.
+    pub aliases: Vec<String>,
+    pub shape: Vec<usize>,
+    pub origin: Origin,
+    pub trainable: bool,
+    pub storage: Storage,
+}
+
+impl Parameter {
+    pub fn elements(&self) -> usize {
+        self.shape.iter().fold(1, |product, size| product.saturating_mul(*size))
+    }
+}
+
+/// Where the starting values come from. `Adapter::init_from` takes precedence for trainable parameters.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub enum Origin {
+    /// The base model's tensor of this name.
+    Checkpoint,
+    /// Uniform in `±bound`, as a function of the seed, the name and the element's index.
+    Uniform {
+        bound: f32,
+    },
+    Zeros,
+    /// Row `p` is `amplitude · cos(p · f)` for each frequency `f`, then the sines. The product `p · f` is an f32.
+    Angles {
+        frequencies: Vec<f32>,
+        amplitude: f32,
+    },
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Storage {
+    Dense(Member),
+    /// The codes and scales of a block are always in the same shard; nested scales are never sharded.
+    Quantized {
+        weight: Quantized,
+        codes: Member,
+        scales: Member,
+        nested: Option<Member>,
+    },
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+pub struct GroupId(pub usize);
+
+/// A tensor's place in a group.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Member {
+    pub group: GroupId,
+    /// In elements of the whole, unsharded group.
+    pub start: usize,
+}
+
+/// Modules whose weights are gathered together.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Unit {
+    pub name: String,
+    /// The rules that drew its boundary.
+    pub rules: Vec<String>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+pub enum Role {
+    Frozen,
+    Codes,
+    Scales,
+    NestedScales,
+    /// Tables that are computed, not loaded.
+    Constants,
+    Trainable,
+}
+
+impl Role {
+    pub const fn name(self) -> &'static str {
+        match self {
+            Self::Frozen => "frozen",
+            Self::Codes => "codes",
+            Self::Scales => "scales",
+            Self::NestedScales => "nested_scales",
+            Self::Constants => "constants",
+            Self::Trainable => "trainable",
+        }
+    }
+}
+
+/// A unit's tensors of one dtype and role, end to end. Gaps between them hold zeros.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Group {
+    pub name: String,
+    pub unit: usize,
+    pub role: Role,
+    /// Of `weights`.
+    pub dtype: DType,
+    /// Elements in the whole group. Whatever is sharded is cut into `Target::shards` equal, aligned pieces.
+    pub len: usize,
+    /// What kernels read. For a trainable group, the programs derive it from the masters, or it is the masters.
+    pub weights: BufferId,
+    /// Whether `weights` holds only this rank's shard.
+    pub sharded: bool,
+    /// Present for a trainable group.
+    pub state: Option<State>,
+    /// The rules that gave the group its members.
+    pub rules: Vec<String>,
+}
+
+/// A trainable group's f32 buffers. Each holds this rank's shard, which is the whole under `Replicate`.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct State {
+    pub masters: BufferId,
+    pub gradients: BufferId,
+    /// AdamW's two, or none.
+    pub moments: Vec<BufferId>,
+}

@@ -1,0 +1,1 @@
+//! Plain, slow kernels: the oracle for every other.
