@@ -1,0 +1,227 @@
+//! A recipe's records, tokenized once and ready to stream.
+
+use std::collections::BTreeMap;
+use std::fs::File;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use ftc_ir::job::{DataFacts, DataRecipe, EvalRecords};
+use ftc_ir::{Diagnostic, Result, units};
+
+use super::cache::{self, Entry};
+use super::container::{self, Source};
+use super::encoder::Encoder;
+use super::split::{Split, Stored};
+use super::store::{BYTES_PER_TOKEN, Store, StoreWriter, Summary};
+use crate::model::ModelFiles;
+use crate::{Progress, files, text};
+
+/// Raise it when the store's layout, or the tokens that a record becomes, change within one version of the crate.
+const REVISION: u32 = 1;
+/// Resident bytes for each record, at the height of splitting and packing.
+const RECORD_BYTES: usize = 128;
+/// Bytes read between two reports of progress.
+const REPORT_EVERY: usize = 1 << 16;
+
+#[derive(Debug)]
+pub struct Dataset {
+    facts: DataFacts,
+    warnings: Vec<Diagnostic>,
+    template_tokens: Vec<(u32, String)>,
+    train: Split,
+    eval: Option<Split>,
+}
+
+impl Dataset {
+    /// Tokenizes the recipe's files into a store under `cache_dir`, unless one made from the same content is there.
+    pub fn prepare(
+        root: &Path,
+        recipe: &DataRecipe,
+        model: &ModelFiles,
+        vocabulary: usize,
+        cache_dir: &Path,
+        progress: &dyn Fn(Progress),
+    ) -> Result<Self> {
+        let train = container::find_all(root, &recipe.sources, "data.source")?;
+        let eval = match &recipe.eval {
+            EvalRecords::Sources(names) => container::find_all(root, names, "data.eval_source")?,
+            EvalRecords::None | EvalRecords::Fraction { .. } => Vec::new(),
+        };
+        let inputs = Inputs { root, recipe, model, vocabulary, train, eval };
+        let key = inputs.key()?;
+        let entry = Entry::new(cache_dir, &key);
+        if let Some(store) = entry.load()
+            && (store.summary.codec.is_none() || store.summary.codec == Some(inputs.codec_fingerprint()?))
+        {
+            return Self::from_store(store, entry.path, recipe);
+        }
+        let draft = entry.draft()?;
+        let store = inputs.tokenize(draft.file, cache_dir, progress)?;
+        // A file that changed while it was read must not be remembered under its old content.
+        if let Some(path) = draft.path
+            && inputs.key()? == key
+        {
+            entry.publish(path);
+        }
+        Self::from_store(store, entry.path, recipe)
+    }
+
+    fn from_store(Store { file, headers, summary }: Store, path: PathBuf, recipe: &DataRecipe) -> Result<Self> {
+        let max_len = recipe.max_len;
+        let tallies = [(&summary.train, "record", "train on"), (&summary.eval, "evaluation record", "evaluate")];
+        if let Some(error) =
+            tallies.iter().find_map(|(tally, noun, purpose)| tally.nothing_trained(noun, purpose, max_len))
+        {
+            return Err(error);
+        }
+        let mut warnings: Vec<_> = tallies.iter().flat_map(|(tally, noun, _)| tally.warnings(noun, max_len)).collect();
+        if summary.endless_replies {
+            let warning = Diagnostic::new(
+                "the chat template ends a reply with no special token of this tokenizer, so generation will not stop",
+                "use a template that writes `eos_token`, or another of the tokenizer's special tokens, after each reply",
+            );
+            warnings.push(warning.in_field("data.chat_template"));
+        }
+
+        let records = headers.len();
+        let held_out = match recipe.eval {
+            EvalRecords::Fraction { share, seed } => draw(records, share, seed)?,
+            EvalRecords::None | EvalRecords::Sources(_) => {
+                (0..records).map(|record| record >= summary.train.kept).collect()
+            }
+        };
+        let (mut sides, mut offset) = ([Vec::new(), Vec::new()], 0);
+        for ([len, trained, truncated], is_held_out) in headers.into_iter().zip(held_out) {
+            sides[usize::from(is_held_out)].push(Stored { offset, len, trained, truncated: truncated != 0 });
+            offset += u64::from(len) * BYTES_PER_TOKEN;
+        }
+        let store = Arc::new((path, file));
+        let [train, eval] = sides.map(|side| Split::new(store.clone(), side, recipe.packing.then_some(max_len)));
+        let eval = (recipe.eval != EvalRecords::None).then_some(eval);
+
+        let mut hasher = blake3::Hasher::new();
+        hasher.update(summary.content.as_bytes());
+        std::iter::once(&train).chain(&eval).for_each(|split| split.hash_layout(&mut hasher));
+        let facts = DataFacts {
+            fingerprint: files::fingerprint(hasher.finalize()),
+            train: train.facts(summary.train.dropped.count),
+            eval: eval.as_ref().map(|eval| eval.facts(summary.eval.dropped.count)),
+            reader_bytes: summary.encoding_bytes + RECORD_BYTES * records,
+        };
+        // The sources have trained tokens, so only a draw can leave a side without.
+        if std::iter::once(&facts.train).chain(&facts.eval).any(|side| side.trained_tokens == 0) {
+            return Err(Diagnostic::new(
+                "the records drawn for evaluation, or those left to train on, have no trained token",
+                "change `data.eval_fraction`, or remove the records that have nothing to train",
+            )
+            .in_field("data.eval_fraction"));
+        }
+        Ok(Self { facts, warnings, template_tokens: summary.template_tokens, train, eval })
+    }
+
+    /// The same on every machine, and whether or not the cache had the tokens.
+    pub fn facts(&self) -> &DataFacts {
+        &self.facts
+    }
+
+    /// On records that were truncated or dropped, or have nothing to train.
+    pub fn warnings(&self) -> &[Diagnostic] {
+        &self.warnings
+    }
+
+    /// The added tokens that the chat template wrote into the data, by id. A base model may never have learned them.
+    pub fn template_tokens(&self) -> &[(u32, String)] {
+        &self.template_tokens
+    }
+
+    pub fn train(&self) -> &Split {
+        &self.train
+    }
+
+    pub fn eval(&self) -> Option<&Split> {
+        self.eval.as_ref()
+    }
+}
+
+/// All that a store's content depends on.
+struct Inputs<'a> {
+    root: &'a Path,
+    recipe: &'a DataRecipe,
+    model: &'a ModelFiles,
+    vocabulary: usize,
+    train: Vec<Source>,
+    eval: Vec<Source>,
+}
+
+impl Inputs<'_> {
+    /// The tokenizer is not in the key but in the store, as only the records tell whether one is needed.
+    fn key(&self) -> Result<String> {
+        let settings =
+            (env!("CARGO_PKG_VERSION"), REVISION, self.recipe, self.vocabulary, self.model.config()?.fingerprint);
+        let mut hasher = blake3::Hasher::new();
+        serde_json::to_writer(&mut hasher, &settings).map_err(Diagnostic::bug)?;
+        for source in self.train.iter().chain(&self.eval) {
+            hasher.update(files::hash_file(&source.path)?.as_bytes());
+        }
+        Ok(files::fingerprint(hasher.finalize()))
+    }
+
+    fn codec_fingerprint(&self) -> Result<String> {
+        text::fingerprint(self.model, self.root, self.recipe.chat_template.as_deref())
+    }
+
+    fn tokenize(&self, file: File, cache_dir: &Path, progress: &dyn Fn(Progress)) -> Result<Store> {
+        let unwritable = |error| cache::unwritable(cache_dir, &error);
+        let total = self.train.iter().chain(&self.eval).map(|source| source.bytes).sum();
+        let report = |done: u64| progress(Progress { what: "tokenizing", done: done.min(total), total });
+        let encoder = Encoder::new(self.root, self.recipe, self.model, Some(self.vocabulary))?;
+        let mut writer = StoreWriter::new(file);
+        let mut summary = Summary::default();
+        let mut template_tokens: Option<BTreeMap<_, _>> = None;
+        let (mut longest, mut bytes) = (0, 0);
+        for (sources, tally) in [(&self.train, &mut summary.train), (&self.eval, &mut summary.eval)] {
+            encoder.run(sources, &mut |row, outcome| {
+                if bytes % REPORT_EVERY + row.bytes() >= REPORT_EVERY {
+                    report(bytes as u64);
+                }
+                (longest, bytes) = (longest.max(row.bytes()), bytes + row.bytes());
+                tally.add(row.place, &outcome);
+                let Some(record) = outcome.kept else { return Ok(()) };
+                if let Some(tokens) = outcome.template_tokens {
+                    template_tokens.get_or_insert_default().extend(tokens);
+                }
+                writer.push(&record, outcome.overlong).map_err(unwritable)
+            })?;
+        }
+        encoder.check_columns()?;
+        report(total);
+        if let Some(codec) = encoder.loaded_codec() {
+            summary.codec = Some(self.codec_fingerprint()?);
+            summary.endless_replies = template_tokens.is_some() && codec.end_of_turn().is_none();
+        }
+        summary.template_tokens = template_tokens.into_iter().flatten().collect();
+        summary.encoding_bytes = encoder.memory_bound(longest, bytes);
+        writer.finish(summary).map_err(unwritable)
+    }
+}
+
+/// Marks `share` of the records, to the nearest whole one: those whose numbers hash lowest with `seed`.
+fn draw(records: usize, share: f64, seed: u64) -> Result<Vec<bool>> {
+    let count = (records as f64 * share).round() as usize;
+    if count == 0 || count >= records {
+        let side = if count == 0 { "evaluate" } else { "train on" };
+        return Err(Diagnostic::new(
+            format!("a share of {share} of {} leaves none to {side}", units::plural(records, "record")),
+            "change `data.eval_fraction`, or name a file of evaluation records as `data.eval_source`",
+        )
+        .in_field("data.eval_fraction"));
+    }
+    let mut order: Vec<usize> = (0..records).collect();
+    order.sort_by_cached_key(|&record| {
+        let hash = blake3::hash(bytemuck::cast_slice(&[seed, record as u64]));
+        bytemuck::pod_read_unaligned::<u64>(&hash.as_bytes()[..8])
+    });
+    let mut drawn = vec![false; records];
+    order[..count].iter().for_each(|&record| drawn[record] = true);
+    Ok(drawn)
+}

@@ -1,0 +1,208 @@
+//! Streams rows through the tokenizer, in parallel and in order.
+
+use std::collections::BTreeMap;
+use std::path::Path;
+use std::sync::OnceLock;
+use std::sync::atomic::{AtomicBool, Ordering};
+
+use ftc_ir::job::{DataRecipe, Overlong, TrainOn};
+use ftc_ir::{Diagnostic, Result, units};
+use rayon::prelude::*;
+
+use super::container::{Row, Source};
+use super::record::{self, Record};
+use super::{Encoded, IGNORE};
+use crate::model::ModelFiles;
+use crate::text::{self, TextCodec};
+
+/// A batch ends with the row that takes it past this size.
+const BATCH_BYTES: usize = 256 << 10;
+/// A cap, so that the memory bound holds on every machine.
+const MOST_THREADS: usize = 8;
+
+/// Resident bytes: for buffers and code; for each byte of a row while it is parsed, or tokenized; for each byte of a
+/// batch's results; and for what each thread's tokenizer remembers of the words that it has seen.
+const FIXED_BYTES: usize = 2 << 20;
+const PARSING_FACTOR: usize = 80;
+const TOKENIZING_FACTOR: usize = 400;
+const BATCH_FACTOR: usize = 24;
+const THREAD_BYTES: usize = 3 << 20;
+
+/// What became of one row.
+pub struct Outcome {
+    /// `None` if the record was dropped.
+    pub kept: Option<Encoded>,
+    pub overlong: bool,
+    /// For a chat, the added tokens that the template wrote.
+    pub template_tokens: Option<BTreeMap<u32, String>>,
+}
+
+pub struct Encoder<'a> {
+    root: &'a Path,
+    recipe: &'a DataRecipe,
+    model: &'a ModelFiles,
+    vocabulary: Option<usize>,
+    /// Loaded by the first record that needs it.
+    codec: OnceLock<Result<TextCodec>>,
+    /// Which of the recipe's renames some record has used.
+    renamed: Vec<AtomicBool>,
+}
+
+impl<'a> Encoder<'a> {
+    pub fn new(
+        root: &'a Path,
+        recipe: &'a DataRecipe,
+        model: &'a ModelFiles,
+        vocabulary: Option<usize>,
+    ) -> Result<Self> {
+        if recipe.max_len < 2 {
+            let cause = format!("a sequence of {} has nothing to predict", units::plural(recipe.max_len, "token"));
+            return Err(Diagnostic::new(cause, "raise `data.max_len`").in_field("data.max_len"));
+        }
+        let renamed = recipe.columns.iter().map(|_| AtomicBool::new(false)).collect();
+        Ok(Self { root, recipe, model, vocabulary, codec: OnceLock::new(), renamed })
+    }
+
+    /// Calls `each` for every row in order. The error is that of the first bad row.
+    pub fn run(&self, sources: &[Source], each: &mut dyn FnMut(&Row, Outcome) -> Result<()>) -> Result<()> {
+        let mut pool = None;
+        for source in sources {
+            let mut rows = source.rows()?;
+            let mut is_empty = true;
+            while let Some(row) = rows.next().transpose()? {
+                is_empty = false;
+                // Only tokenizing is worth threads, so tokenized data starts none.
+                if self.loaded_codec().is_none() {
+                    each(&row, self.outcome(&row)?)?;
+                    continue;
+                }
+                let mut bytes = row.bytes();
+                let mut batch = vec![row];
+                while bytes < BATCH_BYTES
+                    && let Some(row) = rows.next().transpose()?
+                {
+                    bytes += row.bytes();
+                    batch.push(row);
+                }
+                let outcomes: Vec<_> = match pool.get_or_insert_with(thread_pool) {
+                    Some(pool) if batch.len() > 1 => {
+                        pool.install(|| batch.par_iter().map(|row| self.outcome(row)).collect())
+                    }
+                    _ => batch.iter().map(|row| self.outcome(row)).collect(),
+                };
+                batch.iter().zip(outcomes).try_for_each(|(row, outcome)| each(row, outcome?))?;
+            }
+            if is_empty {
+                let cause = format!("`{}` has no records", source.name);
+                return Err(Diagnostic::new(cause, "write one JSON object on each line").at(source.path.display()));
+            }
+        }
+        Ok(())
+    }
+
+    /// Refuses a rename that no record has used.
+    pub fn check_columns(&self) -> Result<()> {
+        match self.recipe.columns.keys().zip(&self.renamed).find(|(_, used)| !used.load(Ordering::Relaxed)) {
+            None => Ok(()),
+            Some((key, _)) => Err(Diagnostic::new(
+                format!("no record has a key `{key}` to rename"),
+                "write each rename as \"key in the file\": \"key that it stands for\", or remove it",
+            )
+            .in_field("data.columns")),
+        }
+    }
+
+    pub fn loaded_codec(&self) -> Option<&TextCodec> {
+        self.codec.get()?.as_ref().ok()
+    }
+
+    /// A bound on the resident memory that encoding took, given the bytes of the longest row and of them all.
+    pub fn memory_bound(&self, longest: usize, total: usize) -> usize {
+        if self.loaded_codec().is_none() {
+            return FIXED_BYTES + PARSING_FACTOR * longest;
+        }
+        let batch = total.min(BATCH_BYTES + longest);
+        let in_flight = batch.min(MOST_THREADS * longest);
+        let words = (BATCH_FACTOR * total).min(MOST_THREADS * THREAD_BYTES);
+        FIXED_BYTES + text::memory_bound(self.model) + TOKENIZING_FACTOR * in_flight + BATCH_FACTOR * batch + words
+    }
+
+    fn outcome(&self, row: &Row) -> Result<Outcome> {
+        let outcome = self.encode(row).and_then(|(encoded, template_tokens)| {
+            self.check(&encoded)?;
+            let overlong = encoded.ids.len() > self.recipe.max_len;
+            Ok(Outcome { kept: self.fit(encoded)?, overlong, template_tokens })
+        });
+        // A fault of the tokenizer or of a setting has its own place.
+        outcome
+            .map_err(|error| if error.place.is_some() || error.field.is_some() { error } else { error.at(row.place) })
+    }
+
+    fn encode(&self, row: &Row) -> Result<(Encoded, Option<BTreeMap<u32, String>>)> {
+        let DataRecipe { columns, chat_template, drop_system, train_on, .. } = self.recipe;
+        let fields = record::fields(row.parse()?, columns, |index| self.renamed[index].store(true, Ordering::Relaxed))?;
+        let codec = || {
+            let loaded = self.codec.get_or_init(|| TextCodec::load(self.model, self.root, chat_template.as_deref()));
+            loaded.as_ref().map_err(Clone::clone)
+        };
+        Ok(match Record::from_fields(fields, *drop_system)? {
+            Record::Tokenized(encoded) => (encoded, None),
+            Record::Text(text) => (codec()?.encode_text(&text)?, None),
+            Record::Completion { prompt, completion } => (codec()?.encode_completion(&prompt, &completion)?, None),
+            Record::Alpaca { prompt, completion, .. } if !codec()?.has_template() => {
+                (codec()?.encode_completion(&prompt, &completion)?, None)
+            }
+            Record::Chat(mut chat) | Record::Alpaca { mut chat, .. } => {
+                if *train_on == TrainOn::All {
+                    chat.replies.clear();
+                }
+                let (encoded, template_tokens) = codec()?.encode_chat(&chat)?;
+                (encoded, Some(template_tokens))
+            }
+        })
+    }
+
+    fn check(&self, Encoded { ids, labels }: &Encoded) -> Result<()> {
+        if ids.is_empty() {
+            return Err(Diagnostic::new("the record has no tokens", "remove it"));
+        }
+        let Some(size) = self.vocabulary else { return Ok(()) };
+        for (what, values) in [("token id", ids), ("label", labels)] {
+            if let Some(id) = values.iter().find(|&&id| id != IGNORE && id as usize >= size) {
+                return Err(Diagnostic::new(
+                    format!("{what} {id} is past the model's vocabulary of {size} tokens"),
+                    "tokenize the data with the tokenizer that belongs to this model",
+                ));
+            }
+        }
+        Ok(())
+    }
+
+    /// Applies `max_len` and `train_on`.
+    fn fit(&self, Encoded { mut ids, mut labels }: Encoded) -> Result<Option<Encoded>> {
+        let max_len = self.recipe.max_len;
+        if ids.len() > max_len {
+            match self.recipe.overlong {
+                Overlong::Truncate => [&mut ids, &mut labels].into_iter().for_each(|values| values.truncate(max_len)),
+                Overlong::Drop => return Ok(None),
+                Overlong::Error => {
+                    return Err(Diagnostic::new(
+                        format!("the record has {} tokens, and `data.max_len` is {max_len}", ids.len()),
+                        "raise `data.max_len`, or set `data.overlong` to `Truncate` or `Drop`",
+                    ));
+                }
+            }
+        }
+        if self.recipe.train_on == TrainOn::All {
+            labels.iter_mut().zip(&ids).filter(|(label, _)| **label == IGNORE).for_each(|(label, id)| *label = *id);
+        }
+        labels[0] = IGNORE;
+        Ok(Some(Encoded { ids, labels }))
+    }
+}
+
+/// A pool of its own, so that its threads end with the encoding. `None` if no thread can be started.
+fn thread_pool() -> Option<rayon::ThreadPool> {
+    let threads = std::thread::available_parallelism().map_or(1, usize::from).min(MOST_THREADS);
+    rayon::ThreadPoolBuilder::new().num_threads(threads).build().ok()
+}

@@ -1,0 +1,57 @@
+//! Data sets: files of records in, sequences of tokens out.
+//!
+//! `container` yields rows, `record` gives each a shape, `encoder` turns those into tokens, `store` keeps the
+//! tokens on disk under `cache`, and `dataset` divides them into splits of packed sequences.
+
+mod cache;
+mod container;
+mod dataset;
+mod encoder;
+mod messages;
+mod packing;
+mod record;
+mod split;
+mod store;
+mod tally;
+
+use std::path::Path;
+
+pub use cache::default_cache_dir;
+pub use dataset::Dataset;
+use encoder::Encoder;
+use ftc_ir::Result;
+use ftc_ir::job::DataRecipe;
+pub use split::Split;
+
+use crate::model::ModelFiles;
+
+/// The label of a token that is not trained.
+pub const IGNORE: u32 = u32::MAX;
+
+/// One record's tokens. `labels[i]` is what the model should predict after `ids[..i]`, so the first is [`IGNORE`].
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Encoded {
+    pub ids: Vec<u32>,
+    pub labels: Vec<u32>,
+}
+
+impl Encoded {
+    pub fn trained(&self) -> usize {
+        self.labels.iter().filter(|&&label| label != IGNORE).count()
+    }
+}
+
+/// Calls `each` with every record of `recipe.sources` in file order: after truncating or dropping long ones, before
+/// packing, and before any are set aside for evaluation.
+pub fn encode(
+    root: &Path,
+    recipe: &DataRecipe,
+    model: &ModelFiles,
+    vocabulary: Option<usize>,
+    each: &mut dyn FnMut(Encoded) -> Result<()>,
+) -> Result<()> {
+    let sources = container::find_all(root, &recipe.sources, "data.source")?;
+    let encoder = Encoder::new(root, recipe, model, vocabulary)?;
+    encoder.run(&sources, &mut |_, outcome| outcome.kept.map_or(Ok(()), &mut *each))?;
+    encoder.check_columns()
+}

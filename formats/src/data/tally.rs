@@ -1,0 +1,89 @@
+//! Counts and names the records that did not come through whole.
+
+use ftc_ir::{Diagnostic, units};
+use serde::{Deserialize, Serialize};
+
+use super::container::Place;
+use super::encoder::Outcome;
+
+/// How many records a warning names.
+const NAMED: usize = 3;
+
+/// Over the training or the evaluation sources.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct Tally {
+    pub kept: usize,
+    pub dropped: Cases,
+    truncated: Cases,
+    /// Records with no trained token, of which truncation may or may not be the cause.
+    untrained_truncated: Cases,
+    untrained_whole: Cases,
+}
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct Cases {
+    pub count: usize,
+    first: Vec<String>,
+}
+
+impl Cases {
+    fn add(&mut self, place: Place) {
+        self.count += 1;
+        if self.first.len() < NAMED {
+            self.first.push(place.to_string());
+        }
+    }
+
+    fn report(&self, noun: &str, fault: &str, remedy: &str) -> Option<Diagnostic> {
+        let more = match self.count - self.first.len() {
+            0 => String::new(),
+            rest => format!(" and {} more", units::count(rest)),
+        };
+        let cause = format!("{} {fault}", units::plural(self.count, noun));
+        (self.count > 0).then(|| Diagnostic::new(cause, remedy).at(self.first.join(", ") + &more))
+    }
+}
+
+impl Tally {
+    pub fn add(&mut self, place: Place, outcome: &Outcome) {
+        let Some(encoded) = &outcome.kept else { return self.dropped.add(place) };
+        self.kept += 1;
+        if outcome.overlong {
+            self.truncated.add(place);
+        }
+        if encoded.trained() == 0 {
+            if outcome.overlong { &mut self.untrained_truncated } else { &mut self.untrained_whole }.add(place);
+        }
+    }
+
+    /// `noun` is what to call a record. The gravest warning comes first.
+    pub fn warnings(&self, noun: &str, max_len: usize) -> impl Iterator<Item = Diagnostic> + use<> {
+        let raise = "raise `data.max_len`";
+        [
+            self.untrained_truncated.report(
+                noun,
+                &format!("left with no trained token by the cut at {max_len} tokens"),
+                raise,
+            ),
+            self.untrained_whole.report(
+                noun,
+                "with no trained token",
+                "a chat needs an assistant's reply, and `labels` an entry after the first that is not -100; \
+                 `data.train_on: All` trains on every token",
+            ),
+            self.dropped.report(noun, &format!("dropped for having more than {max_len} tokens"), raise),
+            self.truncated.report(noun, &format!("truncated to {max_len} tokens"), raise),
+        ]
+        .into_iter()
+        .flatten()
+    }
+
+    /// The error for sources in which no token counts.
+    pub fn nothing_trained(&self, noun: &str, purpose: &str, max_len: usize) -> Option<Diagnostic> {
+        if self.kept > self.untrained_truncated.count + self.untrained_whole.count {
+            return None;
+        }
+        let reason = self.warnings(noun, max_len).next()?;
+        Some(Diagnostic { cause: format!("there is nothing to {purpose}: {}", reason.cause), ..reason })
+    }
+}

@@ -1,0 +1,76 @@
+//! File operations whose failures are diagnostics.
+
+use std::fs::{self, File};
+use std::io::Write;
+use std::path::{Component, Path, PathBuf};
+
+use ftc_ir::{Diagnostic, Result};
+use serde_json::Value;
+
+pub type Object = serde_json::Map<String, Value>;
+
+pub fn read_text(path: &Path) -> Result<String> {
+    let text = fs::read_to_string(path).map_err(|error| Diagnostic::io("read", path, &error))?;
+    Ok(text.trim_start_matches('\u{feff}').to_owned())
+}
+
+pub fn read_object(path: &Path) -> Result<Object> {
+    serde_json::from_str(&read_text(path)?).map_err(|error| {
+        Diagnostic::new(
+            format!("{} is not a JSON object: {error}", path.display()),
+            "correct the file, or copy or download it again",
+        )
+        .at(format!("{}:{}", path.display(), error.line()))
+    })
+}
+
+pub fn create_folder(path: &Path) -> Result<()> {
+    fs::create_dir_all(path).map_err(|error| Diagnostic::io("create", path, &error))
+}
+
+/// Writes a file and waits for the disk to hold it.
+pub fn write(path: &Path, content: &[u8]) -> Result<()> {
+    path.parent().map_or(Ok(()), create_folder)?;
+    File::create(path)
+        .and_then(|mut file| file.write_all(content).and_then(|()| file.sync_all()))
+        .map_err(|error| Diagnostic::io("write", path, &error))
+}
+
+pub fn write_json(path: &Path, value: &Value) -> Result<()> {
+    write(path, format!("{value:#}\n").as_bytes())
+}
+
+/// Whether `name`, joined to a folder, is sure to lie below it.
+pub fn stays_inside(name: &str) -> bool {
+    !name.is_empty() && Path::new(name).components().all(|part| matches!(part, Component::Normal(_)))
+}
+
+pub fn hash_file(path: &Path) -> Result<blake3::Hash> {
+    File::open(path)
+        .and_then(|file| Ok(blake3::Hasher::new().update_reader(file)?.finalize()))
+        .map_err(|error| Diagnostic::io("read", path, &error))
+}
+
+/// The 128 bits of a hash that plans and file names carry.
+pub fn fingerprint(hash: blake3::Hash) -> String {
+    hash.to_hex()[..32].to_owned()
+}
+
+/// An environment variable, unless it is empty.
+pub fn variable(name: &str) -> Option<PathBuf> {
+    std::env::var_os(name).filter(|value| !value.is_empty()).map(PathBuf::from)
+}
+
+/// The folder in which this user's programs keep their caches.
+pub fn user_cache() -> PathBuf {
+    variable("XDG_CACHE_HOME").unwrap_or_else(|| std::env::home_dir().unwrap_or_else(std::env::temp_dir).join(".cache"))
+}
+
+/// The name beside `path` that its last part is most likely a misspelling of.
+pub fn nearest_sibling(path: &Path) -> Option<String> {
+    let folder = path.parent().filter(|folder| !folder.as_os_str().is_empty()).unwrap_or(Path::new("."));
+    let mut names: Vec<String> =
+        fs::read_dir(folder).ok()?.filter_map(|entry| entry.ok()?.file_name().into_string().ok()).collect();
+    names.sort();
+    ftc_ir::nearest(path.file_name()?.to_str()?, names.iter().map(String::as_str)).map(str::to_owned)
+}

@@ -1,0 +1,263 @@
+//! The two requests that the hub is sent: what a file is, and its bytes.
+
+use std::fmt;
+use std::fs::File;
+use std::io::{self, Read, Write};
+use std::sync::Arc;
+use std::time::Duration;
+
+use ftc_ir::{Diagnostic, Result};
+use ureq::config::RedirectAuthHeaders;
+use ureq::http::Response;
+use ureq::tls::{RootCerts, TlsConfig};
+use ureq::typestate::WithoutBody;
+use ureq::{Agent, Body, RequestBuilder};
+
+use super::{HubSettings, is_commit};
+use crate::Progress;
+use crate::model::CONFIG;
+
+const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
+/// Long, because a mirror may fetch a whole file before it sends the first byte.
+const SILENCE_TIMEOUT: Duration = Duration::from_secs(300);
+const MOST_REDIRECTS: usize = 5;
+/// Tries in a row that may fail without bringing a byte.
+const TRIES: u32 = 3;
+const FIRST_PAUSE: Duration = Duration::from_millis(200);
+
+pub struct Client {
+    agent: Agent,
+    endpoint: String,
+    token: Option<String>,
+    id: String,
+}
+
+/// What the hub says of a file.
+pub struct Remote {
+    pub commit: String,
+    pub etag: String,
+    pub size: Option<u64>,
+}
+
+pub enum Failure {
+    /// The hub has no such file.
+    Absent,
+    /// No answer, or one that says to come back later. The cache may stand in.
+    Unreachable(String),
+    Refused(Diagnostic),
+}
+
+impl fmt::Debug for Client {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Client").field("id", &self.id).finish_non_exhaustive()
+    }
+}
+
+impl Client {
+    pub fn new(settings: &HubSettings, id: &str) -> Self {
+        #[allow(deprecated, reason = "ring lacks post-quantum key exchange, but aws-lc is a far larger C build")]
+        let provider = rustls::crypto::ring::default_provider();
+        let tls = TlsConfig::builder()
+            .root_certs(RootCerts::PlatformVerifier)
+            .unversioned_rustls_crypto_provider(Arc::new(provider))
+            .build();
+        let agent = Agent::config_builder()
+            .tls_config(tls)
+            .http_status_as_error(false)
+            // Large files come from another host, which must not see the token.
+            .redirect_auth_headers(RedirectAuthHeaders::SameHost)
+            .user_agent(concat!("ftc/", env!("CARGO_PKG_VERSION")))
+            .timeout_resolve(Some(CONNECT_TIMEOUT))
+            .timeout_connect(Some(CONNECT_TIMEOUT))
+            .timeout_per_read(Some(SILENCE_TIMEOUT))
+            .build()
+            .new_agent();
+        let endpoint = settings.endpoint.trim_end_matches('/').to_owned();
+        Self { agent, endpoint, token: settings.token.clone(), id: id.to_owned() }
+    }
+
+    pub fn look_up(&self, revision: &str, name: &str) -> Result<Remote, Failure> {
+        let mut failures = 0;
+        loop {
+            match self.look_up_once(revision, name) {
+                Err(Failure::Unreachable(_)) if may_retry(&mut failures) => {}
+                answer => return answer,
+            }
+        }
+    }
+
+    fn look_up_once(&self, revision: &str, name: &str) -> Result<Remote, Failure> {
+        let mut url = self.url(revision, name);
+        for _ in 0..MOST_REDIRECTS {
+            let response = self.send(self.agent.head(&url).config().max_redirects(0).build(), revision)?;
+            let field = |name| header(&response, name);
+            let redirected = response.status().is_redirection();
+            // A redirect within the hub leads to a renamed model; one to another host already describes the file.
+            if let Some(path) = field("location").filter(|to| redirected && to.starts_with('/')) {
+                let origin: Vec<_> = self.endpoint.split('/').take(3).collect();
+                url = format!("{}{path}", origin.join("/"));
+                continue;
+            }
+            let commit = field("x-repo-commit").filter(|commit| is_commit(commit));
+            // The tag becomes a file's name.
+            let etag = (field("x-linked-etag").or(field("etag")))
+                .map(|etag| etag.trim_start_matches("W/").trim_matches('"'))
+                .filter(|etag| !etag.is_empty() && etag.chars().all(|c| c.is_ascii_alphanumeric() || c == '-'));
+            let size = field("x-linked-size").or(field("content-length").filter(|_| !redirected));
+            let Some((commit, etag)) = commit.zip(etag) else { break };
+            return Ok(Remote {
+                commit: commit.into(),
+                etag: etag.into(),
+                size: size.and_then(|size| size.parse().ok()),
+            });
+        }
+        Err(Failure::Unreachable(format!("{} does not answer as a model hub does", self.endpoint)))
+    }
+
+    /// Appends to `file` whatever it lacks, resuming after a break. The outer error is the disk's.
+    pub fn download(
+        &self,
+        commit: &str,
+        name: &str,
+        size: Option<u64>,
+        file: &mut File,
+        progress: &dyn Fn(Progress),
+    ) -> io::Result<Result<()>> {
+        let (mut failures, mut furthest) = (0, 0);
+        loop {
+            let reason = match self.download_once(commit, name, size, file, progress)? {
+                Ok(()) => return Ok(Ok(())),
+                Err(Failure::Refused(diagnostic)) => return Ok(Err(diagnostic)),
+                Err(Failure::Absent) => "the hub lists it but does not serve it".to_owned(),
+                Err(Failure::Unreachable(reason)) => reason,
+            };
+            let length = file.metadata()?.len();
+            if length > furthest {
+                (failures, furthest) = (0, length);
+            }
+            if !may_retry(&mut failures) {
+                return Ok(Err(Diagnostic::new(
+                    format!("the download of {name} of `{}` broke off: {reason}", self.id),
+                    "check the network and run the command again; the download resumes where it stopped",
+                )));
+            }
+        }
+    }
+
+    fn download_once(
+        &self,
+        commit: &str,
+        name: &str,
+        size: Option<u64>,
+        file: &mut File,
+        progress: &dyn Fn(Progress),
+    ) -> io::Result<Result<(), Failure>> {
+        let mut done = file.metadata()?.len();
+        let mut request = self.agent.get(self.url(commit, name));
+        if done > 0 && size.is_some_and(|size| done < size) {
+            request = request.header("range", format!("bytes={done}-"));
+        }
+        let response = match self.send(request, commit) {
+            Ok(response) => response,
+            Err(failure) => return Ok(Err(failure)),
+        };
+        if response.status() != 206 {
+            file.set_len(0)?;
+            done = 0;
+        }
+        let mut body = response.into_body().into_reader();
+        let mut buffer = vec![0; 1 << 16];
+        loop {
+            progress(Progress { what: name, done, total: size.unwrap_or(done) });
+            match (body.read(&mut buffer), size) {
+                (Ok(0), Some(size)) if size != done => {
+                    return Ok(Err(Failure::Unreachable(format!("{done} bytes came instead of {size}"))));
+                }
+                (Ok(0), _) => return Ok(Ok(())),
+                (Ok(count), _) => {
+                    file.write_all(&buffer[..count])?;
+                    done += count as u64;
+                }
+                (Err(error), _) => return Ok(Err(Failure::Unreachable(error.to_string()))),
+            }
+        }
+    }
+
+    fn url(&self, revision: &str, name: &str) -> String {
+        let name: Vec<_> = name.split('/').map(escape).collect();
+        format!("{}/{}/resolve/{}/{}", self.endpoint, self.id, escape(revision), name.join("/"))
+    }
+
+    fn send(&self, mut request: RequestBuilder<WithoutBody>, revision: &str) -> Result<Response<Body>, Failure> {
+        let refused = |cause: String, remedy: &str| Err(Failure::Refused(Diagnostic::new(cause, remedy)));
+        if let Some(token) = &self.token {
+            if !token.bytes().all(|byte| byte.is_ascii_graphic()) {
+                return refused("the hub token has characters that no token has".into(), "set HF_TOKEN again");
+            }
+            request = request.header("authorization", format!("Bearer {token}"));
+        }
+        let response = (request.header("accept-encoding", "identity").call())
+            .map_err(|error| Failure::Unreachable(format!("{} is out of reach ({error})", self.endpoint)))?;
+        let (id, status) = (&self.id, response.status());
+        match (status.as_u16(), header(&response, "x-error-code")) {
+            (..=399, _) => Ok(response),
+            (_, Some("GatedRepo")) => refused(
+                format!("`{id}` is gated, and {} (HTTP {status})", self.credentials()),
+                &format!("ask for access at {}/{id}, then set HF_TOKEN to a token of that account", self.endpoint),
+            ),
+            (_, Some("RevisionNotFound")) => Err(Failure::Refused(
+                Diagnostic::new(
+                    format!("`{id}` has no revision `{revision}`"),
+                    "name one of its branches, tags or commits",
+                )
+                .in_field("model.revision"),
+            )),
+            (401, _) | (_, Some("RepoNotFound")) => refused(
+                format!("the hub has no model `{id}`, or it is private and {} (HTTP {status})", self.credentials()),
+                "check the id; for a private model, set HF_TOKEN to a valid token that can read it",
+            ),
+            (403, _) => refused(
+                format!("the hub forbids access to `{id}`, and {} (HTTP {status})", self.credentials()),
+                "set HF_TOKEN to a token that may read it, and check that HF_ENDPOINT or a proxy does not block it",
+            ),
+            (404, _) => Err(Failure::Absent),
+            _ => Err(Failure::Unreachable(format!("{} answers HTTP {status}", self.endpoint))),
+        }
+    }
+
+    fn credentials(&self) -> &'static str {
+        if self.token.is_some() { "the token gives no access" } else { "no token is set" }
+    }
+
+    pub fn not_found(&self, revision: &str) -> Diagnostic {
+        Diagnostic::new(
+            format!("the hub has no model `{}` with a {CONFIG} at revision `{revision}` (HTTP 404 Not Found)", self.id),
+            "check the id and the revision; the model must be one that transformers saved",
+        )
+    }
+
+    pub fn unreachable(&self, what: &str, reason: &str) -> Diagnostic {
+        Diagnostic::new(
+            format!("the cache has no {what} of `{}`, and {reason}", self.id),
+            "check the network, HF_ENDPOINT and HF_HUB_OFFLINE, or name a folder that holds the model",
+        )
+    }
+}
+
+/// Counts a failure and, if another try is due, pauses before it.
+fn may_retry(failures: &mut u32) -> bool {
+    *failures += 1;
+    if *failures < TRIES {
+        std::thread::sleep(FIRST_PAUSE * *failures * *failures);
+    }
+    *failures < TRIES
+}
+
+fn header<'a>(response: &'a Response<Body>, name: &str) -> Option<&'a str> {
+    response.headers().get(name)?.to_str().ok()
+}
+
+fn escape(segment: &str) -> String {
+    let plain = |byte: u8| byte.is_ascii_alphanumeric() || b"-._~".contains(&byte);
+    segment.bytes().map(|byte| if plain(byte) { char::from(byte).into() } else { format!("%{byte:02X}") }).collect()
+}

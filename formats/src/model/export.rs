@@ -1,0 +1,73 @@
+//! The files that go beside exported weights.
+
+use std::fs;
+use std::path::Path;
+
+use ftc_ir::{DType, Diagnostic, Result};
+use serde_json::{Value, json};
+
+use super::{CONFIG, GENERATION_CONFIG, ModelFiles};
+use crate::files::{self, Object};
+use crate::text;
+
+/// Read by other tools only.
+const OTHER_TOKENIZER_FILES: [&str; 4] = ["added_tokens.json", "merges.txt", "tokenizer.model", "vocab.json"];
+/// Rope settings that transformers 4 reads from the top level, and 5 from `rope_parameters`.
+const TOP_LEVEL_ROPE: [&str; 2] = ["rope_theta", "partial_rotary_factor"];
+
+impl ModelFiles {
+    /// Copies whichever tokenizer and chat template files the model has into the folder `dest`.
+    pub fn copy_tokenizer(&self, dest: &Path) -> Result<()> {
+        text::FILES.iter().chain(&OTHER_TOKENIZER_FILES).try_for_each(|name| self.copy(name, dest))
+    }
+
+    /// Copies `generation_config.json`, if the model has one, into the folder `dest`.
+    pub fn copy_generation_config(&self, dest: &Path) -> Result<()> {
+        self.copy(GENERATION_CONFIG, dest)
+    }
+
+    /// Writes `config.json` into the folder `dest`, for plain weights of type `dtype`, so that transformers 4 and 5
+    /// read the same model from it.
+    pub fn write_config(&self, dest: &Path, dtype: DType) -> Result<()> {
+        let name = match dtype {
+            DType::F32 => "float32",
+            DType::Bf16 => "bfloat16",
+            DType::Index | DType::U8 => return Err(Diagnostic::bug(format!("a model cannot be exported as {dtype}"))),
+        };
+        let mut config = files::read_object(&self.config_path()?)?;
+        config.shift_remove("quantization_config");
+        config.insert("dtype".into(), name.into());
+        config.insert("torch_dtype".into(), name.into());
+        spell_rope_both_ways(&mut config);
+        files::write_json(&dest.join(CONFIG), &config.into())
+    }
+
+    /// Copies content only: a file in the hub's cache is a link, and may be read-only.
+    fn copy(&self, name: &str, dest: &Path) -> Result<()> {
+        let Some(path) = self.file(name)? else { return Ok(()) };
+        files::write(&dest.join(name), &fs::read(&path).map_err(|error| Diagnostic::io("read", &path, &error))?)
+    }
+}
+
+fn spell_rope_both_ways(config: &mut Object) {
+    let table = |key: &str| config.get(key).and_then(Value::as_object).filter(|table| !table.is_empty()).cloned();
+    let mut rope = table("rope_scaling").or_else(|| table("rope_parameters")).unwrap_or_default();
+    for key in TOP_LEVEL_ROPE {
+        if let Some(value) = config.get(key).filter(|value| !value.is_null()) {
+            rope.entry(key).or_insert_with(|| value.clone());
+        }
+    }
+    // A table for each kind of layer has no older spelling.
+    if rope.is_empty() || rope.values().any(Value::is_object) {
+        return;
+    }
+    let kind = rope.shift_remove("type").unwrap_or_else(|| json!("default"));
+    let scaled = *rope.entry("rope_type").or_insert(kind) != "default";
+    config.insert("rope_parameters".into(), rope.clone().into());
+    for key in TOP_LEVEL_ROPE {
+        if let Some(value) = rope.shift_remove(key) {
+            config.insert(key.into(), value);
+        }
+    }
+    config.insert("rope_scaling".into(), if scaled { rope.into() } else { Value::Null });
+}

@@ -1,0 +1,215 @@
+//! A model's files, in a folder or on the hub.
+
+mod export;
+mod weights;
+
+use std::path::{Path, PathBuf};
+
+use ftc_ir::job::ModelSource;
+use ftc_ir::{Diagnostic, Result};
+
+#[cfg(feature = "hub")]
+use crate::hub::{HubSettings, Snapshot};
+use crate::{Progress, files};
+
+pub(crate) const CONFIG: &str = "config.json";
+pub(crate) const GENERATION_CONFIG: &str = "generation_config.json";
+/// The name of a model's weights when they are in one file.
+pub const WEIGHTS_FILE: &str = "model.safetensors";
+
+#[derive(Debug)]
+pub struct ModelFiles {
+    source: ModelSource,
+    /// The model's folder, or its snapshot in the hub's cache.
+    folder: PathBuf,
+    #[cfg(feature = "hub")]
+    snapshot: Option<Snapshot>,
+}
+
+/// A model's `config.json`.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Config {
+    pub text: String,
+    /// Where it lies, for diagnostics.
+    pub place: String,
+    pub fingerprint: String,
+}
+
+impl ModelFiles {
+    /// The model that a spec names: the folder `source` if there is one, else the hub's model with that id.
+    pub fn locate(root: &Path, source: &str, revision: Option<&str>) -> Result<Self> {
+        Self::find(root, source, revision, Self::on_default_hub)
+    }
+
+    /// Like [`Self::locate`], with the hub's settings given instead of read from the environment.
+    #[cfg(feature = "hub")]
+    pub fn locate_with(root: &Path, source: &str, revision: Option<&str>, hub: &HubSettings) -> Result<Self> {
+        Self::find(root, source, revision, |id, revision| Self::on_hub(hub.clone(), id, revision))
+    }
+
+    /// The model that a plan names.
+    pub fn open(root: &Path, source: &ModelSource) -> Result<Self> {
+        match source {
+            ModelSource::Folder(folder) => Self::in_folder(root, folder),
+            ModelSource::Hub { id, revision } => Self::on_default_hub(id, revision),
+        }
+    }
+
+    fn find(
+        root: &Path,
+        source: &str,
+        revision: Option<&str>,
+        on_hub: impl FnOnce(&str, &str) -> Result<Self>,
+    ) -> Result<Self> {
+        let path = root.join(source);
+        let found = if path.exists() || !is_hub_id(source) {
+            let model = Self::in_folder(root, source);
+            if let (Ok(_), Some(revision)) = (&model, revision) {
+                return Err(Diagnostic::new(
+                    format!("`{source}` is a folder, so it has no revision `{revision}`"),
+                    "remove `revision`, or name the model by its hub id",
+                )
+                .in_field("model.revision"));
+            }
+            model
+        } else {
+            on_hub(source, revision.unwrap_or("main")).map_err(|mut error| {
+                if let Some(near) = nearest_model_folder(&path) {
+                    let meant = Path::new(source).with_file_name(near);
+                    error.remedy = format!("did you mean the folder `{}`? If not, {}", meant.display(), error.remedy);
+                }
+                error
+            })
+        };
+        found.map_err(|error| if error.field.is_some() { error } else { error.in_field("model.source") })
+    }
+
+    fn in_folder(root: &Path, source: &str) -> Result<Self> {
+        let folder = root.join(source);
+        if folder.is_file() {
+            return Err(Diagnostic::new(
+                format!("{} is a file, not a model folder", folder.display()),
+                "name the folder that holds config.json and the safetensors files",
+            ));
+        }
+        if !folder.is_dir() {
+            let remedy = match nearest_model_folder(&folder) {
+                Some(near) => format!("did you mean `{}`?", Path::new(source).with_file_name(near).display()),
+                None => "name a folder, relative to the spec's, or a hub id of the form `owner/name`".to_owned(),
+            };
+            return Err(Diagnostic::new(format!("there is no model folder {}", folder.display()), remedy));
+        }
+        Ok(Self {
+            source: ModelSource::Folder(source.to_owned()),
+            folder,
+            #[cfg(feature = "hub")]
+            snapshot: None,
+        })
+    }
+
+    #[cfg(feature = "hub")]
+    fn on_hub(settings: HubSettings, id: &str, revision: &str) -> Result<Self> {
+        if !is_hub_id(id) {
+            return Err(Diagnostic::new(format!("`{id}` is not a hub id"), "write it as `owner/name`"));
+        }
+        let snapshot = Snapshot::resolve(settings, id, revision)?;
+        let source = ModelSource::Hub { id: id.to_owned(), revision: snapshot.commit().to_owned() };
+        Ok(Self { source, folder: snapshot.folder(), snapshot: Some(snapshot) })
+    }
+
+    #[cfg(feature = "hub")]
+    fn on_default_hub(id: &str, revision: &str) -> Result<Self> {
+        Self::on_hub(HubSettings::from_env(), id, revision)
+    }
+
+    #[cfg(not(feature = "hub"))]
+    fn on_default_hub(id: &str, _revision: &str) -> Result<Self> {
+        Err(Diagnostic::new(
+            format!("there is no folder `{id}`, and this ftc was built without the hub"),
+            "name a model folder, or build ftc with its `hub` feature",
+        ))
+    }
+
+    /// What a plan records. A hub model is pinned to its commit.
+    pub fn source(&self) -> ModelSource {
+        self.source.clone()
+    }
+
+    pub fn config(&self) -> Result<Config> {
+        let path = self.config_path()?;
+        let text = files::read_text(&path)?;
+        let fingerprint = files::fingerprint(blake3::hash(text.as_bytes()));
+        Ok(Config { text, place: path.display().to_string(), fingerprint })
+    }
+
+    fn config_path(&self) -> Result<PathBuf> {
+        self.file(CONFIG)?.ok_or_else(|| {
+            let remedy = if self.at_hand(crate::peft::CONFIG_FILE).is_some() {
+                "this is an adapter: name its base model as the source, and this folder as `init_from`"
+            } else {
+                "name a model saved by transformers, with config.json beside its weights"
+            };
+            self.lacks(CONFIG, remedy)
+        })
+    }
+
+    /// A small file, fetched if need be; `None` if the model has none.
+    pub(crate) fn file(&self, name: &str) -> Result<Option<PathBuf>> {
+        self.fetch(name, &|_| ())
+    }
+
+    /// A small JSON file; empty if the model has none.
+    pub(crate) fn settings(&self, name: &str) -> Result<files::Object> {
+        self.file(name)?.map_or_else(|| Ok(files::Object::new()), |path| files::read_object(&path))
+    }
+
+    fn at_hand(&self, name: &str) -> Option<PathBuf> {
+        Some(self.folder.join(name)).filter(|path| path.is_file())
+    }
+
+    #[cfg_attr(not(feature = "hub"), expect(unused_variables))]
+    fn fetch(&self, name: &str, progress: &dyn Fn(Progress)) -> Result<Option<PathBuf>> {
+        #[cfg(feature = "hub")]
+        if let Some(snapshot) = &self.snapshot {
+            snapshot.fetch(name, progress)?;
+        }
+        Ok(self.at_hand(name))
+    }
+
+    /// Whether the model has a file, without downloading it.
+    fn has(&self, name: &str) -> bool {
+        #[cfg(feature = "hub")]
+        if self.snapshot.as_ref().is_some_and(|snapshot| snapshot.offers(name)) {
+            return true;
+        }
+        self.at_hand(name).is_some()
+    }
+
+    /// The diagnostic for a file that is needed and was not found.
+    pub(crate) fn lacks(&self, what: &str, remedy: &str) -> Diagnostic {
+        #[cfg(feature = "hub")]
+        if let Some(outage) = self.snapshot.as_ref().and_then(|snapshot| snapshot.outage(what)) {
+            return outage;
+        }
+        let model = match &self.source {
+            ModelSource::Folder(_) => self.folder.display().to_string(),
+            ModelSource::Hub { id, .. } => id.clone(),
+        };
+        Diagnostic::new(format!("the model {model} has no {what}"), remedy).in_field("model.source")
+    }
+}
+
+/// `name` or `owner/name`, by the hub's rules for each part.
+fn is_hub_id(source: &str) -> bool {
+    let is_part = |part: &str| {
+        !part.is_empty()
+            && part.chars().all(|letter| letter.is_ascii_alphanumeric() || "-_.".contains(letter))
+            && !part.starts_with(['.', '-'])
+            && !part.ends_with(['.', '-'])
+    };
+    source.splitn(2, '/').all(is_part) && !source.contains("--") && !source.contains("..")
+}
+
+fn nearest_model_folder(path: &Path) -> Option<String> {
+    files::nearest_sibling(path).filter(|near| path.with_file_name(near).join(CONFIG).is_file())
+}

@@ -1,0 +1,212 @@
+use std::collections::BTreeMap;
+use std::fs::File;
+use std::os::unix::fs::FileExt;
+use std::path::{Path, PathBuf};
+
+use bytemuck::Pod;
+use ftc_ir::{Diagnostic, Result, units};
+use half::slice::HalfFloatSliceExt;
+use half::{bf16, f16};
+use safetensors::tensor::Metadata;
+
+use super::{Dtype, TensorInfo};
+use crate::files;
+
+/// The format's own limit.
+const LARGEST_HEADER: u64 = 100_000_000;
+/// Elements converted at a time, on the stack.
+const CHUNK: usize = 8192;
+/// Bytes that a fingerprint takes from each of a tensor's start, middle and end.
+const SAMPLE: usize = 128;
+
+/// The tensors of one or more files. Reads are positional, so threads share it freely.
+#[derive(Debug)]
+pub struct TensorFiles {
+    files: Vec<(PathBuf, File)>,
+    tensors: BTreeMap<String, Tensor>,
+}
+
+#[derive(Debug)]
+struct Tensor {
+    info: TensorInfo,
+    file: usize,
+    offset: u64,
+    bytes: usize,
+}
+
+impl TensorFiles {
+    /// Reads the headers, and checks each file's length against its header.
+    pub fn open(paths: impl IntoIterator<Item = impl AsRef<Path>>) -> Result<Self> {
+        let mut opened = Self { files: Vec::new(), tensors: BTreeMap::new() };
+        for path in paths {
+            opened.add(path.as_ref())?;
+        }
+        Ok(opened)
+    }
+
+    fn add(&mut self, path: &Path) -> Result<()> {
+        let file = File::open(path).map_err(|error| Diagnostic::io("open", path, &error))?;
+        let (metadata, data_start) = read_header(&file, path)?;
+        for (name, stored) in metadata.tensors().into_iter().collect::<BTreeMap<_, _>>() {
+            if let Some(other) = self.path_of(&name) {
+                return Err(Diagnostic::new(
+                    format!("tensor `{name}` is in both {} and {}", other.display(), path.display()),
+                    "the files come from different saves; copy or download the whole model again",
+                ));
+            }
+            let (start, end) = stored.data_offsets;
+            let info = TensorInfo { shape: stored.shape.clone(), dtype: stored.dtype };
+            let tensor = Tensor { info, file: self.files.len(), offset: data_start + start as u64, bytes: end - start };
+            self.tensors.insert(name, tensor);
+        }
+        self.files.push((path.to_owned(), file));
+        Ok(())
+    }
+
+    pub fn info(&self, name: &str) -> Option<&TensorInfo> {
+        self.tensors.get(name).map(|tensor| &tensor.info)
+    }
+
+    /// In alphabetical order.
+    pub fn names(&self) -> impl Iterator<Item = &str> {
+        self.tensors.keys().map(String::as_str)
+    }
+
+    pub fn path_of(&self, name: &str) -> Option<&Path> {
+        self.tensors.get(name).map(|tensor| self.files[tensor.file].0.as_path())
+    }
+
+    pub(crate) fn into_table(self) -> BTreeMap<String, TensorInfo> {
+        self.tensors.into_iter().map(|(name, tensor)| (name, tensor.info)).collect()
+    }
+
+    /// Fills `out` from the flattened tensor, starting at `first_element`.
+    pub fn read_f32(&self, name: &str, first_element: usize, out: &mut [f32]) -> Result<()> {
+        let tensor = self.floats(name, first_element, out.len())?;
+        match tensor.info.dtype {
+            Dtype::BF16 => self.convert(tensor, first_element, out, <[bf16]>::convert_to_f32_slice),
+            Dtype::F16 => self.convert(tensor, first_element, out, <[f16]>::convert_to_f32_slice),
+            _ => self.read(tensor, first_element, out),
+        }
+    }
+
+    /// Like [`Self::read_f32`], rounding to nearest even.
+    pub fn read_bf16(&self, name: &str, first_element: usize, out: &mut [bf16]) -> Result<()> {
+        let tensor = self.floats(name, first_element, out.len())?;
+        match tensor.info.dtype {
+            Dtype::F32 => self.convert(tensor, first_element, out, |from, to| to.convert_from_f32_slice(from)),
+            Dtype::F16 => self.convert(tensor, first_element, out, |from: &[f16], to| {
+                to.iter_mut().zip(from).for_each(|(to, from)| *to = bf16::from_f32(from.to_f32()));
+            }),
+            _ => self.read(tensor, first_element, out),
+        }
+    }
+
+    /// Tells checkpoints apart without reading them whole. It does not depend on how they are cut into files.
+    pub fn sample_fingerprint(&self) -> Result<String> {
+        let mut hasher = blake3::Hasher::new();
+        let mut buffer = [0u8; SAMPLE];
+        for (name, tensor) in &self.tensors {
+            hasher.update(format!("{name} {} {:?}\n", tensor.info.dtype, tensor.info.shape).as_bytes());
+            let sample = &mut buffer[..tensor.bytes.min(SAMPLE)];
+            let last = tensor.bytes - sample.len();
+            for start in [0, last / 2, last] {
+                self.read(tensor, start, sample)?;
+                hasher.update(sample);
+            }
+        }
+        Ok(files::fingerprint(hasher.finalize()))
+    }
+
+    fn floats(&self, name: &str, first: usize, count: usize) -> Result<&Tensor> {
+        let Some(tensor) = self.tensors.get(name) else {
+            let hint = ftc_ir::nearest(name, self.names()).map(|near| format!("; the nearest name is `{near}`"));
+            let mut missing = Diagnostic::new(
+                format!("the weights have no tensor `{name}`{}", hint.unwrap_or_default()),
+                "check that the weights and their config belong to the same model",
+            );
+            missing.place = self.files.first().map(|(path, _)| path.display().to_string());
+            return Err(missing);
+        };
+        let problem = if !tensor.info.is_readable() {
+            Diagnostic::new(
+                format!("tensor `{name}` is stored as {}", tensor.info.dtype),
+                "use a checkpoint whose weights are F32, BF16 or F16",
+            )
+        } else if first.saturating_add(count) > tensor.info.elements() {
+            Diagnostic::new(
+                format!(
+                    "tensor `{name}` has shape {:?}, too small for {count} elements from {first}",
+                    tensor.info.shape
+                ),
+                "check that the weights and their config belong to the same model",
+            )
+        } else {
+            return Ok(tensor);
+        };
+        Err(problem.at(self.files[tensor.file].0.display()))
+    }
+
+    fn read<T: Pod>(&self, tensor: &Tensor, first: usize, out: &mut [T]) -> Result<()> {
+        let (path, file) = &self.files[tensor.file];
+        file.read_exact_at(bytemuck::cast_slice_mut(out), tensor.offset + (first * size_of::<T>()) as u64)
+            .map_err(|error| Diagnostic::io("read", path, &error))
+    }
+
+    fn convert<Stored: Pod, T>(
+        &self,
+        tensor: &Tensor,
+        first: usize,
+        out: &mut [T],
+        convert: impl Fn(&[Stored], &mut [T]),
+    ) -> Result<()> {
+        let mut buffer = [Stored::zeroed(); CHUNK];
+        for (index, chunk) in out.chunks_mut(CHUNK).enumerate() {
+            let stored = &mut buffer[..chunk.len()];
+            self.read(tensor, first + index * CHUNK, stored)?;
+            convert(stored, chunk);
+        }
+        Ok(())
+    }
+}
+
+/// The header, and the offset at which the data starts.
+fn read_header(file: &File, path: &Path) -> Result<(Metadata, u64)> {
+    let unreadable = |error| Diagnostic::io("read", path, &error);
+    let broken = |fault: String, remedy: &str| Diagnostic::new(format!("{} {fault}", path.display()), remedy);
+    let again = "delete the file, then copy or download it again";
+    let length = file.metadata().map_err(unreadable)?.len();
+    let cut_short = |needed: u64| {
+        let (length, needed) = (units::count(length as usize), units::count(needed as usize));
+        broken(format!("is cut short: it has {length} bytes, and its header calls for {needed}"), again)
+    };
+
+    let mut prefix = [0; 8];
+    if length < 8 {
+        return Err(cut_short(8));
+    }
+    file.read_exact_at(&mut prefix, 0).map_err(unreadable)?;
+    if &prefix == b"version " {
+        return Err(broken("is a Git LFS pointer, not the weights".into(), "run `git lfs pull` in its folder"));
+    }
+    let header_bytes = u64::from_le_bytes(prefix);
+    if header_bytes > LARGEST_HEADER {
+        return Err(broken("is not a safetensors file".into(), again));
+    }
+    let data_start = 8 + header_bytes;
+    if data_start > length {
+        return Err(cut_short(data_start));
+    }
+    let mut header = vec![0; header_bytes as usize];
+    file.read_exact_at(&mut header, 8).map_err(unreadable)?;
+    let metadata: Metadata =
+        serde_json::from_slice(&header).map_err(|error| broken(format!("has a damaged header: {error}"), again))?;
+    let needed = data_start.saturating_add(metadata.data_len() as u64);
+    match length.checked_sub(needed) {
+        None => Err(cut_short(needed)),
+        Some(0) => Ok((metadata, data_start)),
+        Some(extra) => {
+            Err(broken(format!("has {} past its last tensor", units::plural(extra as usize, "byte")), again))
+        }
+    }
+}

@@ -1,0 +1,213 @@
+//! A model's tokenizer and chat template.
+
+mod chat;
+mod encode;
+mod jinja;
+mod source;
+
+use std::path::Path;
+
+use chat::ChatTemplate;
+pub(crate) use chat::{Chat, message};
+use encode::untokenizable;
+use ftc_ir::{Diagnostic, Result};
+use jinja::Jinja;
+use serde_json::Value;
+use tokenizers::{PostProcessorWrapper, Tokenizer};
+
+use crate::files::{self, Object};
+use crate::model::{CONFIG, GENERATION_CONFIG, ModelFiles};
+
+const TOKENIZER_FILE: &str = "tokenizer.json";
+const SETTINGS_FILE: &str = "tokenizer_config.json";
+const SPECIAL_TOKENS_FILE: &str = "special_tokens_map.json";
+const TEMPLATE_FILE: &str = "chat_template.jinja";
+const TOOL_TEMPLATE_FILE: &str = "additional_chat_templates/tool_use.jinja";
+/// The tokenizer's files that ftc reads.
+pub(crate) const FILES: [&str; 5] =
+    [TOKENIZER_FILE, SETTINGS_FILE, SPECIAL_TOKENS_FILE, TEMPLATE_FILE, TOOL_TEMPLATE_FILE];
+
+/// Resident bytes for the code, regular expressions and template, and for each byte of `tokenizer.json`.
+const FIXED_BYTES: usize = 10 << 20;
+const BYTES_PER_FILE_BYTE: usize = 30;
+
+pub struct TextCodec {
+    tokenizer: Tokenizer,
+    /// What the tokenizer puts before every text: a BOS, or nothing.
+    opening: Vec<u32>,
+    bos: Option<u32>,
+    eos: Option<u32>,
+    stop_tokens: Vec<u32>,
+    /// A fault in the model's own template is kept for the first chat, so that it does not stop plain text.
+    template: Option<Result<ChatTemplate>>,
+    tool_template: Option<Result<ChatTemplate>>,
+}
+
+impl TextCodec {
+    /// `chat_template` overrides the model's: Jinja text, the path of a `.jinja` file, or a common format's name.
+    pub fn load(model: &ModelFiles, root: &Path, chat_template: Option<&str>) -> Result<Self> {
+        let (tokenizer, opening) = load_tokenizer(model)?;
+        let settings = model.settings(SETTINGS_FILE)?;
+        let config = model.settings(CONFIG)?;
+        let mut special = special_tokens(model.settings(SPECIAL_TOKENS_FILE)?.iter().chain(&settings));
+        let mut special_id = |name: &str| {
+            let named = special.iter().rfind(|(key, _)| key == name).and_then(|(_, text)| tokenizer.token_to_id(text));
+            named.or_else(|| {
+                let id = *token_ids(&config, &format!("{name}_id")).first()?;
+                special.push((name.to_owned(), tokenizer.id_to_token(id)?));
+                Some(id)
+            })
+        };
+        let (bos, eos) = (special_id("bos_token"), special_id("eos_token"));
+
+        let mut codec =
+            Self { tokenizer, opening, bos, eos, stop_tokens: Vec::new(), template: None, tool_template: None };
+        let compile =
+            |source: String| ChatTemplate::new(Jinja::compile(&source, &special)?, |text| codec.first_marker(text));
+        (codec.template, codec.tool_template) = match chat_template {
+            Some(setting) => {
+                let template = compile(source::from_setting(root, setting)?);
+                (Some(Ok(template.map_err(|error| error.in_field("data.chat_template"))?)), None)
+            }
+            None => {
+                let (for_chats, for_tools) = source::from_model(model, &settings)?;
+                (for_chats.map(compile), for_tools.map(compile))
+            }
+        };
+
+        let mut stops =
+            [&config, &model.settings(GENERATION_CONFIG)?].map(|file| token_ids(file, "eos_token_id")).concat();
+        stops.extend(eos.into_iter().chain(codec.end_of_turn()));
+        stops.sort_unstable();
+        stops.dedup();
+        Ok(Self { stop_tokens: stops, ..codec })
+    }
+
+    /// The tokens that ask for a reply to `user`: through the chat template if there is one, else the bare text.
+    pub fn prompt(&self, user: &str, system: Option<&str>) -> Result<Vec<u32>> {
+        let ids = if self.has_template() || system.is_some() {
+            let messages: Vec<_> =
+                system.map(|text| message("system", text)).into_iter().chain([message("user", user)]).collect();
+            let ids = self.ids(&self.template(false)?.prompt(&messages)?)?;
+            ids[self.surplus_bos(&ids)..].to_vec()
+        } else {
+            self.opened(user)?
+        };
+        if ids.is_empty() {
+            return Err(Diagnostic::new("the prompt has no tokens", "give some text for the model to continue"));
+        }
+        Ok(ids)
+    }
+
+    /// The tokens that end a reply.
+    pub fn stop_tokens(&self) -> &[u32] {
+        &self.stop_tokens
+    }
+
+    /// The text of `ids`, without special tokens.
+    pub fn decode(&self, ids: &[u32]) -> Result<String> {
+        self.tokenizer.decode(ids, true).map_err(untokenizable)
+    }
+
+    /// The text of `ids`, special tokens included.
+    pub fn decode_verbatim(&self, ids: &[u32]) -> Result<String> {
+        self.tokenizer.decode(ids, false).map_err(untokenizable)
+    }
+
+    pub(crate) fn has_template(&self) -> bool {
+        self.template.is_some()
+    }
+
+    /// The token that the chat template ends a reply with, if it writes one.
+    pub(crate) fn end_of_turn(&self) -> Option<u32> {
+        self.template.as_ref()?.as_ref().ok()?.end_of_turn
+    }
+
+    fn template(&self, for_tools: bool) -> Result<&ChatTemplate> {
+        match self.tool_template.as_ref().filter(|_| for_tools).or(self.template.as_ref()) {
+            Some(template) => template.as_ref().map_err(Clone::clone),
+            None => Err(Diagnostic::new(
+                "messages need a chat template, and the model has none",
+                "set `data.chat_template` (to \"chatml\", say), or use the model's instruction-tuned version",
+            )),
+        }
+    }
+
+    /// The text of an added token, other than the runs of white space that some vocabularies add.
+    fn marker(&self, id: u32) -> Option<&str> {
+        let token = self.tokenizer.get_added_vocabulary().get_added_tokens_decoder().get(&id)?;
+        Some(token.content.as_str()).filter(|text| !text.trim().is_empty())
+    }
+
+    fn first_marker(&self, text: &str) -> Result<Option<(u32, usize)>> {
+        let encoding = self.tokenizer.encode(text, false).map_err(untokenizable)?;
+        let mut tokens = encoding.get_ids().iter().zip(encoding.get_offsets()).map(|(&id, &(_, end))| (id, end));
+        // The unknown token is an added one too, but stands for other text than its own.
+        Ok(tokens.find(|&(id, _)| self.marker(id).is_some_and(|marker| text.contains(marker))))
+    }
+}
+
+/// A bound on the resident memory that loading and using the model's tokenizer adds; 0 if it has none.
+pub fn memory_bound(model: &ModelFiles) -> usize {
+    let file = model.file(TOKENIZER_FILE).ok().flatten().and_then(|path| path.metadata().ok());
+    file.map_or(0, |file| FIXED_BYTES + BYTES_PER_FILE_BYTE * file.len() as usize)
+}
+
+/// Makes the template that `chat_template` gives or names the one of the exported tokenizer in the folder `dest`.
+/// Call it after [`ModelFiles::copy_tokenizer`].
+pub fn write_template(root: &Path, chat_template: &str, dest: &Path) -> Result<()> {
+    let source = source::from_setting(root, chat_template)?;
+    let for_tools = dest.join(TOOL_TEMPLATE_FILE);
+    if for_tools.exists() {
+        files::write(&for_tools, source.as_bytes())?;
+    }
+    files::write(&dest.join(TEMPLATE_FILE), source.as_bytes())
+}
+
+/// Of all that decides how text becomes tokens, but for `config.json`.
+pub(crate) fn fingerprint(model: &ModelFiles, root: &Path, chat_template: Option<&str>) -> Result<String> {
+    let mut hasher = blake3::Hasher::new();
+    for name in FILES {
+        if let Some(path) = model.file(name)? {
+            hasher.update(name.as_bytes()).update(files::hash_file(&path)?.as_bytes());
+        }
+    }
+    if let Some(setting) = chat_template {
+        hasher.update(source::from_setting(root, setting)?.as_bytes());
+    }
+    Ok(files::fingerprint(hasher.finalize()))
+}
+
+/// The tokenizer, set to change no text's length, and the tokens that it would have put before each.
+fn load_tokenizer(model: &ModelFiles) -> Result<(Tokenizer, Vec<u32>)> {
+    let path = model.file(TOKENIZER_FILE)?.ok_or_else(|| {
+        let remedy = "text needs a tokenizer: transformers' `AutoTokenizer.save_pretrained` writes that file. \
+                      Records of `input_ids` need none";
+        model.lacks(TOKENIZER_FILE, remedy)
+    })?;
+    let broken = |error: tokenizers::Error| {
+        Diagnostic::new(format!("{} is not a usable tokenizer: {error}", path.display()), "copy or download it again")
+    };
+    let mut tokenizer = Tokenizer::from_file(&path).map_err(broken)?;
+    tokenizer.with_padding(None).with_truncation(None).map_err(broken)?;
+    let sample = tokenizer.encode("a", true).map_err(broken)?;
+    let added = sample.get_special_tokens_mask().iter().take_while(|&&is_added| is_added == 1).count();
+    let opening = sample.get_ids()[..added].to_vec();
+    // Beside adding tokens, a post-processor may trim white space from their offsets.
+    tokenizer.with_post_processor(None::<PostProcessorWrapper>);
+    Ok((tokenizer, opening))
+}
+
+/// Names such as `eos_token` with their text. Of two entries with one name, the later counts.
+fn special_tokens<'a>(settings: impl Iterator<Item = (&'a String, &'a Value)>) -> Vec<(String, String)> {
+    settings
+        .filter(|(key, _)| key.ends_with("_token"))
+        .filter_map(|(key, value)| Some((key.clone(), value.as_str().or(value["content"].as_str())?.to_owned())))
+        .collect()
+}
+
+/// The id, or the list of them, under `key`.
+fn token_ids(settings: &Object, key: &str) -> Vec<u32> {
+    let values = settings.get(key).map(|value| value.as_array().map_or(std::slice::from_ref(value), Vec::as_slice));
+    values.unwrap_or_default().iter().filter_map(|value| value.as_u64()?.try_into().ok()).collect()
+}
