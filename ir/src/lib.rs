@@ -9,9 +9,12 @@ pub mod graph;
 pub mod job;
 pub mod op;
 pub mod plan;
+pub mod text;
 mod types;
 pub mod units;
+mod verify;
 
 pub use diagnostic::{Diagnostic, Result, nearest};
 pub use plan::Plan;
 pub use types::{ALIGNMENT, DType, Extent, Real, Rows, Scalars, Type};
+pub use verify::{Verified, verify};

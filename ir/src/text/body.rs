@@ -1,0 +1,142 @@
+//! Bodies and their instructions.
+
+use std::collections::BTreeMap;
+
+use super::layout::{self, columns, comment, commented, named};
+use crate::op::{MatMul, Op, Product, Quantized};
+use crate::plan::{Body, Home, Instruction, Operand};
+use crate::units::bytes;
+use crate::{Extent, Type};
+
+/// One of `body`'s instructions, with every operand and the offsets of its results.
+pub fn instruction(body: &Body, instruction: &Instruction) -> String {
+    Printer::new(body, true).instruction(instruction)
+}
+
+pub(super) fn section(body: &Body, full: bool) -> String {
+    let printer = Printer::new(body, full);
+    let capacity = (body.capacity != Extent::default()).then(|| format!("up to {}", super::extent(body.capacity)));
+    let frame = (body.frame_bytes > 0).then(|| format!("frame of {}", bytes(body.frame_bytes)));
+    let facts = capacity.into_iter().chain(frame).collect::<Vec<_>>().join("; ");
+    let facts = if facts.is_empty() { facts } else { format!(" ({facts})") };
+    let code = body.instructions.iter().map(|instruction| printer.instruction(instruction));
+    layout::section(&format!("body {}{facts}", body.name), printer.slots().into_iter().chain(code))
+}
+
+/// The op, if it is a product whose operands and results can be dealt out.
+fn matmul(instruction: &Instruction) -> Option<&MatMul> {
+    let Op::MatMul(op) = &instruction.op else { return None };
+    let operands: usize = op.products.iter().map(Product::operands).sum();
+    (operands > 0 && operands == instruction.inputs.len() && op.products.len() == instruction.outputs.len())
+        .then_some(op)
+}
+
+/// The 4-bit weights that an instruction reads, each with its parts.
+fn packed_weights(instruction: &Instruction) -> Vec<(Quantized, &[Operand])> {
+    if let Op::Dequantize(op) = &instruction.op {
+        return vec![(op.weight, &instruction.inputs)];
+    }
+    let products = matmul(instruction).into_iter().flat_map(|op| op.deal(&instruction.inputs));
+    products.flat_map(|product| product.terms()).filter_map(|term| Some((term.term.quantized?, term.rhs))).collect()
+}
+
+/// How a variable is shown.
+#[derive(Clone)]
+enum Shown {
+    As {
+        name: String,
+        ty: String,
+    },
+    /// The scales of a 4-bit weight, which goes by one name and type.
+    WithItsCodes,
+}
+
+struct Printer<'a> {
+    body: &'a Body,
+    variables: Vec<Shown>,
+    full: bool,
+}
+
+impl<'a> Printer<'a> {
+    fn new(body: &'a Body, full: bool) -> Self {
+        let plain = body.variables.iter().map(|known| Shown::As { name: known.name.clone(), ty: known.ty.to_string() });
+        let mut variables: Vec<_> = plain.collect();
+        for (weight, parts) in body.instructions.iter().filter(|_| !full).flat_map(packed_weights) {
+            let Some((&codes, scales)) = parts.split_first() else { continue };
+            if parts.iter().all(|part| *part < variables.len()) {
+                scales.iter().for_each(|part| variables[*part] = Shown::WithItsCodes);
+                let name = &body.variables[codes].name;
+                variables[codes] = Shown::As {
+                    name: name.strip_suffix(".codes").unwrap_or(name).to_owned(),
+                    ty: format!("{}[{}, {}]", weight.scheme, weight.rows, weight.cols),
+                };
+            }
+        }
+        let mut uses = BTreeMap::new();
+        for variable in &mut variables {
+            let Shown::As { name, .. } = variable else { continue };
+            let count = uses.entry(name.clone()).and_modify(|count| *count += 1).or_insert(1);
+            if *count > 1 {
+                *name += &format!("'{count}");
+            }
+        }
+        Self { body, variables, full }
+    }
+
+    fn slots(&self) -> Vec<String> {
+        columns(self.body.variables.iter().zip(&self.variables).filter_map(|(variable, shown)| {
+            let (Home::Slot(access), Shown::As { name, ty }) = (variable.home, shown) else { return None };
+            Some([format!("{access:?}").to_lowercase(), name.clone(), ty.clone(), comment(&variable.rules)])
+        }))
+    }
+
+    fn operand(&self, operand: Operand) -> Option<String> {
+        match self.variables.get(operand) {
+            Some(Shown::As { name, .. }) => Some(name.clone()),
+            Some(Shown::WithItsCodes) => None,
+            None => Some(named(&self.body.variables, operand, |variable| &variable.name)),
+        }
+    }
+
+    fn result(&self, operand: Operand) -> String {
+        let name = self.operand(operand).unwrap_or_default();
+        match self.body.variables.get(operand).map(|variable| (variable.ty, variable.home)) {
+            Some((ty, Home::Frame(offset))) if self.full => format!("{name}: {ty} at {offset}"),
+            Some((ty, _)) => format!("{name}: {ty}"),
+            None => name,
+        }
+    }
+
+    fn assignment(&self, outputs: &[Operand], op: &str, inputs: &[Operand]) -> String {
+        let results: Vec<_> = outputs.iter().map(|output| self.result(*output)).collect();
+        let operands: Vec<_> = inputs.iter().filter_map(|input| self.operand(*input)).collect();
+        format!("{} = {op}({})", results.join(", "), operands.join(", "))
+    }
+
+    /// Products that share an op stand one to a line, joined by `&`.
+    fn instruction(&self, instruction: &Instruction) -> String {
+        let Instruction { op, inputs, outputs, rules, .. } = instruction;
+        let text = match matmul(instruction) {
+            Some(op) => {
+                let mut rest = &inputs[..];
+                let lines = op.products.iter().zip(outputs).map(|(product, output)| {
+                    let own;
+                    (own, rest) = rest.split_at(product.operands());
+                    self.assignment(&[*output], &format!("matmul<{product}>"), own)
+                });
+                lines.collect::<Vec<_>>().join("\n  & ")
+            }
+            None => self.assignment(outputs, &op.to_string(), inputs),
+        };
+        let scratch = self.full.then(|| self.workspace(instruction)).flatten().unwrap_or_default();
+        commented(&(text + &scratch), rules)
+    }
+
+    fn workspace(&self, Instruction { op, inputs, workspace, .. }: &Instruction) -> Option<String> {
+        let types = inputs.iter().map(|input| Some(self.body.variables.get(*input)?.ty));
+        let types: Vec<Type> = types.collect::<Option<_>>()?;
+        op.infer(&types).ok()?;
+        let size = op.workspace(&types, self.body.capacity);
+        (size > 0).then(|| format!(" with {} of workspace at {workspace}", bytes(size)))
+    }
+}

@@ -1,0 +1,95 @@
+//! Which bytes hold what, at real addresses: a write to one buffer kills whatever else held its bytes.
+
+use super::Phase;
+use super::body::varies;
+use super::command::Touch;
+use super::fault::{Checked, ensure};
+use super::memory::Owner;
+use super::ranges::SpanMap;
+use crate::plan::{BufferKind, Port};
+use crate::{Plan, Type};
+
+pub(super) struct Contents<'a> {
+    plan: &'a Plan,
+    owners: &'a [Option<Owner>],
+    /// For each buffer, whether it has been written. A lasting one overlaps nothing, and `Step` sees that it is first
+    /// written whole, so that is all there is to know of it.
+    filled: Vec<bool>,
+    /// The last write to each byte of the other buffers.
+    transient: SpanMap<Touch>,
+}
+
+impl<'a> Contents<'a> {
+    pub fn new(plan: &'a Plan, owners: &'a [Option<Owner>]) -> Self {
+        let loaded = |kind| matches!(kind, BufferKind::Frozen | BufferKind::Masters | BufferKind::Moments);
+        let filled = plan.buffers.iter().map(|buffer| loaded(buffer.kind)).collect();
+        Self { plan, owners, filled, transient: SpanMap::default() }
+    }
+
+    pub fn begin(&mut self, phase: Phase) {
+        self.transient = SpanMap::default();
+        for (filled, owner) in self.filled.iter_mut().zip(self.owners) {
+            *filled = match owner {
+                Some(Owner::Group(_) | Owner::Port(Port::Loss)) => *filled,
+                Some(Owner::Port(Port::SquaredNorm)) => phase == Phase::Update,
+                Some(Owner::Port(Port::Ids | Port::Positions | Port::ScoredRows)) => phase.is_pass(),
+                Some(Owner::Port(Port::Targets)) => matches!(phase, Phase::Train | Phase::Score),
+                Some(Owner::Port(Port::DropoutKeys)) => phase == Phase::Train,
+                Some(Owner::Port(Port::LogProbs | Port::Logits)) | None => false,
+            };
+        }
+    }
+
+    pub fn apply(&mut self, touches: &[Touch]) -> Checked {
+        touches.iter().filter(|touch| touch.reads).try_for_each(|touch| self.read(touch))?;
+        for touch in touches.iter().filter(|touch| touch.writes) {
+            self.filled[touch.buffer.0] = true;
+            // What is updated in place has been read, so it is recorded already.
+            if self.owners[touch.buffer.0].is_none() && !touch.reads {
+                self.transient.insert(touch.span, *touch);
+            }
+        }
+        Ok(())
+    }
+
+    pub fn end(&self, phase: Phase) -> Checked {
+        let result = match phase {
+            Phase::Prepare | Phase::Train | Phase::Update => Port::Loss,
+            Phase::Reduce => Port::SquaredNorm,
+            Phase::Score => Port::LogProbs,
+            Phase::Decode => Port::Logits,
+        };
+        let written = self.plan.port(result).is_some_and(|id| self.filled[id.0]);
+        ensure!(written, Ports, "port {} has not been written", result.name());
+        Ok(())
+    }
+
+    fn read(&self, touch: &Touch) -> Checked {
+        let name = &self.plan.buffers[touch.buffer.0].name;
+        ensure!(self.filled[touch.buffer.0], Initialized, "`{name}` has not been written");
+        if self.owners[touch.buffer.0].is_some() {
+            return Ok(());
+        }
+        let mut next = touch.span.start;
+        for (run, write) in self.transient.within(touch.span) {
+            if run.start > next {
+                break;
+            }
+            let intruder = &self.plan.buffers[write.buffer.0].name;
+            ensure!(write.buffer == touch.buffer, Overlap, "`{intruder}` has overwritten `{name}`");
+            if let Some((written, read)) = write.ty.zip(touch.ty) {
+                let same = readable(written, read, write.span == touch.span);
+                ensure!(same, Types, "`{name}` was written as {written}, and is read as {read} or at another offset");
+            }
+            next = run.end;
+        }
+        ensure!(next >= touch.span.end, Initialized, "only a part of `{name}` has been written");
+        Ok(())
+    }
+}
+
+/// A flat buffer can be read in pieces. A tensor that grows with the pass fills only the start of its bytes, so it
+/// must be read as it was written.
+fn readable(written: Type, read: Type, same_bytes: bool) -> bool {
+    if varies(written) || varies(read) { written == read && same_bytes } else { written.dtype == read.dtype }
+}

@@ -1,0 +1,62 @@
+//! The numbers that the trainer divides by, loops over and sizes its passes with.
+
+use super::fault::{Checked, ensure};
+use crate::job::Cadence;
+use crate::plan::Target;
+use crate::{Extent, Plan};
+
+pub(super) fn check(plan: &Plan) -> Checked {
+    target(&plan.target)?;
+    let period = |cadence| match cadence {
+        Cadence::AtEnd => 1,
+        Cadence::EverySteps(count) | Cadence::PerEpoch(count) => count,
+    };
+    let counts = [
+        ("the vocabulary", plan.model.vocabulary),
+        ("max_len", plan.data.recipe.max_len),
+        ("micro_batch", plan.training.micro_batch),
+        ("accumulate", plan.training.accumulate),
+        ("the cadence of evaluation", period(plan.training.evaluate)),
+        ("the cadence of saving", period(plan.output.save)),
+        ("keep", plan.output.keep),
+    ];
+    for (name, count) in counts {
+        ensure!(count > 0, Job, "{name} is 0");
+    }
+    ensure!(plan.model.precision.is_float(), Job, "the precision is {}", plan.model.precision);
+    capacities(plan)
+}
+
+fn target(target: &Target) -> Checked {
+    let Target { ranks, nodes, thread_cap, .. } = *target;
+    ensure!((1..=Target::MAX_RANKS).contains(&ranks), Job, "there are {ranks} ranks");
+    ensure!((1..=Target::MAX_THREADS).contains(&thread_cap), Job, "thread_cap is {thread_cap}");
+    ensure!(ranks.is_multiple_of(nodes), Job, "{nodes} nodes cannot share {ranks} ranks equally");
+    let (shards, neighbours) = (target.shards(), target.ranks_per_node());
+    ensure!(ranks.is_multiple_of(shards), Job, "{ranks} ranks do not form groups of {shards}");
+    let nested = shards.is_multiple_of(neighbours) || neighbours.is_multiple_of(shards);
+    ensure!(nested, Job, "groups of {shards} ranks straddle nodes of {neighbours}");
+    Ok(())
+}
+
+fn capacities(plan: &Plan) -> Checked {
+    let (train, eval) = match &plan.data.facts {
+        Some(facts) => (facts.train.longest, facts.eval.as_ref().map_or(0, |eval| eval.longest)),
+        None => (plan.data.recipe.max_len, plan.data.recipe.max_len),
+    };
+    // A sequence's last token has no successor to score.
+    let pass = |longest: usize| Extent {
+        tokens: longest.saturating_mul(plan.training.micro_batch),
+        scored: longest.saturating_sub(1).saturating_mul(plan.training.micro_batch),
+    };
+    let needs = [
+        ("train", &plan.programs.train, pass(train)),
+        ("score", &plan.programs.score, pass(eval)),
+        ("decode", &plan.programs.decode, Extent { tokens: 1, scored: 1 }),
+    ];
+    for (name, program, need) in needs {
+        let (has, needs) = (crate::text::extent(program.capacity), crate::text::extent(need));
+        ensure!(program.capacity.holds(need), Capacity, "program {name} holds {has}, and a pass can have {needs}");
+    }
+    Ok(())
+}

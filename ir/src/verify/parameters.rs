@@ -1,0 +1,111 @@
+//! Parameters, and their places in the groups.
+
+use std::collections::BTreeSet;
+
+use super::fault::{Checked, ensure, find, reject};
+use super::ranges::{Span, clash};
+use crate::op::{Quantized, Scheme};
+use crate::plan::{Member, Origin, Parameter, Role, Storage};
+use crate::{ALIGNMENT, DType, Extent, Plan, Type};
+
+/// A dense parameter, or one part of a 4-bit one.
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Piece {
+    pub parameter: usize,
+    /// In elements of the whole group.
+    pub span: Span,
+    pub ty: Type,
+}
+
+/// Each group's pieces, ascending.
+pub(super) fn check(plan: &Plan) -> Checked<Vec<Vec<Piece>>> {
+    let mut pieces = vec![Vec::new(); plan.groups.len()];
+    let mut names = BTreeSet::new();
+    for (index, parameter) in plan.parameters.iter().enumerate() {
+        for name in [&parameter.name].into_iter().chain(&parameter.aliases) {
+            ensure!(names.insert(name), Parameters, "two parameters are called {name}");
+        }
+        let parts = parts(plan, parameter).map_err(|fault| fault.within(format!("parameter {}", parameter.name)))?;
+        for (member, span, ty) in parts {
+            pieces[member.group.0].push(Piece { parameter: index, span, ty });
+        }
+    }
+    for pieces in &mut pieces {
+        pieces.sort_unstable_by_key(|piece| piece.span.start);
+        if let Some((first, second)) = clash(pieces, |piece| (piece.span, true)) {
+            let [first, second] = [first, second].map(|piece| &plan.parameters[piece.parameter].name);
+            reject!(Parameters, "{first} and {second} overlap");
+        }
+    }
+    Ok(pieces)
+}
+
+type Part = (Member, Span, Type);
+
+fn parts(plan: &Plan, parameter: &Parameter) -> Checked<Vec<Part>> {
+    let shape = &parameter.shape;
+    let Some(&cols) = shape.last().filter(|_| !shape.contains(&0)) else {
+        reject!(Parameters, "the shape is {shape:?}");
+    };
+    match parameter.storage {
+        Storage::Dense(member) => {
+            let dtype = find(&plan.groups, member.group.0, "group")?.dtype;
+            let mut role = if parameter.trainable { Role::Trainable } else { Role::Frozen };
+            if let Origin::Angles { frequencies, .. } = &parameter.origin {
+                let fits = shape.len() == 2 && cols == 2 * frequencies.len();
+                ensure!(fits, Parameters, "{} frequencies do not fill the shape {shape:?}", frequencies.len());
+                ensure!(dtype == DType::F32 && !parameter.trainable, Parameters, "angles must be f32 constants");
+                role = Role::Constants;
+            }
+            Ok(vec![part(plan, member, role, Type::matrix(dtype, parameter.elements() / cols, cols))?])
+        }
+        Storage::Quantized { weight, codes, scales, nested } => {
+            let loaded = !parameter.trainable && parameter.origin == Origin::Checkpoint;
+            ensure!(loaded, Parameters, "only a frozen weight from the checkpoint can be 4-bit");
+            ensure!(Scheme::BLOCKS.contains(&weight.scheme.block), Parameters, "no block has {}", weight.scheme.block);
+            let coded = [weight.rows, weight.cols];
+            ensure!(*shape == coded, Parameters, "the shape is {shape:?}, and the codes are of {coded:?}");
+            ensure!(nested.is_some() == weight.scheme.double, Parameters, "nested scales go with double quantization");
+            let mut parts = vec![
+                part(plan, codes, Role::Codes, weight.codes())?,
+                part(plan, scales, Role::Scales, weight.scales())?,
+            ];
+            same_shards(plan, weight, [parts[0], parts[1]])?;
+            if let Some((nested, ty)) = nested.zip(weight.nested()) {
+                parts.push(part(plan, nested, Role::NestedScales, ty)?);
+            }
+            Ok(parts)
+        }
+    }
+}
+
+fn part(plan: &Plan, member: Member, role: Role, ty: Type) -> Checked<Part> {
+    let group = find(&plan.groups, member.group.0, "group")?;
+    let fits = group.role == role && group.dtype == ty.dtype;
+    ensure!(fits, Groups, "group {} is not for {} {}", group.name, ty.dtype, role.name());
+    let span = Span::new(member.start, ty.elements(Extent::default()));
+    let inside = span.end <= group.len && span.end < usize::MAX;
+    ensure!(inside, Bounds, "it ends at element {} of {}, which has {}", span.end, group.name, group.len);
+    let aligned = member.start.is_multiple_of(ALIGNMENT / ty.dtype.size());
+    ensure!(aligned, Alignment, "it starts at element {} of {}", member.start, group.name);
+    Ok((member, span, ty))
+}
+
+/// Each cut between shards must fall between blocks, and after as many blocks of codes as scales.
+fn same_shards(plan: &Plan, weight: Quantized, parts: [Part; 2]) -> Checked {
+    let [codes, scales] = parts.map(|(member, span, _)| {
+        let group = &plan.groups[member.group.0];
+        (span, group.len / if group.sharded { plan.target.shards() } else { 1 })
+    });
+    let sharded = parts.map(|(member, ..)| plan.groups[member.group.0].sharded);
+    ensure!(sharded[0] == sharded[1], Parameters, "only one of its codes and its scales is sharded");
+
+    let first = |(span, shard): (Span, usize)| span.start / shard;
+    let last = |(span, shard): (Span, usize)| (span.end - 1) / shard;
+    let before = |(span, shard): (Span, usize), cut: usize| (cut * shard).clamp(span.start, span.end) - span.start;
+    for cut in first(codes).min(first(scales)) + 1..=last(codes).max(last(scales)) {
+        let wanted = before(scales, cut).saturating_mul(weight.scheme.block / 2).min(weight.codes().cols);
+        ensure!(before(codes, cut) == wanted, Parameters, "shard {cut} parts a block's codes from its scale");
+    }
+    Ok(())
+}

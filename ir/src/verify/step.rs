@@ -1,0 +1,346 @@
+//! What the programs mean together: weights are followed from the masters to the kernels that read them, and sums
+//! from the kernels that add to them, across the ranks, to the optimizer.
+
+use super::Phase;
+use super::body::Interface;
+use super::command::ranks_in;
+use super::fault::{Checked, ensure, reject};
+use super::memory::Owner;
+use super::parameters::Piece;
+use crate::op::Op;
+use crate::plan::{BufferId, BufferKind, Call, Instruction, Operand, Place, Port, Scope, Transfer};
+use crate::{DType, Extent, Plan, Type};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+enum Holds {
+    Other,
+    /// A group's weights or a shard of them, from before or after the update.
+    Weights {
+        group: usize,
+        updated: bool,
+    },
+    Zeros,
+    /// A sum that still lacks other ranks' terms, if there are any.
+    Partial,
+    /// A sum that has been through its collective.
+    Total,
+}
+
+/// What has happened to a trainable group.
+#[derive(Clone, Copy, Debug, Default)]
+struct Progress {
+    counted: bool,
+    updated: bool,
+}
+
+/// A slot as one call binds it.
+#[derive(Clone, Copy, Debug)]
+struct Bound {
+    buffer: BufferId,
+    offset: usize,
+    ty: Type,
+}
+
+pub(super) struct Step<'a> {
+    plan: &'a Plan,
+    owners: &'a [Option<Owner>],
+    pieces: &'a [Vec<Piece>],
+    phase: Phase,
+    /// By buffer.
+    holds: Vec<Holds>,
+    /// By buffer: the gradients added to it that have yet to be scattered, and so to be given a group.
+    unscattered: Vec<Vec<Bound>>,
+    /// By group.
+    progress: Vec<Progress>,
+    /// By parameter.
+    has_gradient: Vec<bool>,
+}
+
+impl<'a> Step<'a> {
+    pub fn new(plan: &'a Plan, owners: &'a [Option<Owner>], pieces: &'a [Vec<Piece>]) -> Self {
+        let mut holds = vec![Holds::Other; plan.buffers.len()];
+        for (index, group) in plan.groups.iter().enumerate() {
+            let loaded = group.state.as_ref().map_or(group.weights, |state| state.masters);
+            holds[loaded.0] = Holds::Weights { group: index, updated: false };
+        }
+        Self {
+            plan,
+            owners,
+            pieces,
+            phase: Phase::Prepare,
+            holds,
+            unscattered: vec![Vec::new(); plan.buffers.len()],
+            progress: vec![Progress::default(); plan.groups.len()],
+            has_gradient: vec![false; plan.parameters.len()],
+        }
+    }
+
+    pub fn begin(&mut self, phase: Phase) {
+        self.phase = phase;
+        // Each program starts afresh with the other buffers, and `reduce` with the norm.
+        for (holds, owner) in self.holds.iter_mut().zip(self.owners) {
+            if matches!(owner, None | Some(Owner::Port(Port::SquaredNorm))) {
+                *holds = Holds::Other;
+            }
+        }
+    }
+
+    pub fn call(&mut self, call: &Call, interface: &Interface) -> Checked {
+        let slot = |operand: Operand| {
+            let (slot, Place(buffer, offset)) = interface.slots.get(operand).zip(call.bindings.get(operand))?;
+            Some(Bound { buffer: *buffer, offset: *offset, ty: slot.variable.ty })
+        };
+        for (bound, used) in (0..).map_while(slot).zip(&interface.slots) {
+            match (self.owners[bound.buffer.0], self.holds[bound.buffer.0]) {
+                (Some(Owner::Port(port)), _) => {
+                    let fits = bound.offset == 0 && bound.ty == port.ty(self.plan.model.vocabulary);
+                    ensure!(fits, Ports, "slot `{}` is not the whole of port {}", used.variable.name, port.name());
+                }
+                (_, Holds::Weights { group, .. }) if used.reads && self.phase.is_pass() => {
+                    self.parameter_at(group, bound, self.plan.groups[group].dtype)?;
+                }
+                _ => {}
+            }
+        }
+        interface.effects.iter().try_for_each(|instruction| self.effect(instruction, &slot))
+    }
+
+    fn effect(&mut self, instruction: &Instruction, slot: &dyn Fn(Operand) -> Option<Bound>) -> Checked {
+        let Instruction { op, inputs, outputs, .. } = instruction;
+        if let Op::Update(update) = op {
+            let Some(operands) = outputs.iter().map(|output| slot(*output)).collect::<Option<Vec<_>>>() else {
+                reject!(Update, "the optimizer works on a temporary");
+            };
+            let (state, working) = operands.split_at(update.states());
+            return self.update(state, working.first());
+        }
+        for (index, output) in outputs.iter().enumerate() {
+            let Some(result) = slot(*output) else { continue };
+            let whole = |operand| slot(operand).filter(|bound| self.is_whole(*bound)).map(|bound| bound.buffer);
+            if matches!(op, Op::SquareSum(_)) {
+                self.count(result.buffer, whole(inputs[1]))?;
+            } else if op.overwrites(index).is_some() {
+                self.accumulate(result, matches!(op, Op::SftLoss(_)))?;
+            } else if matches!(op, Op::Zero(_)) && self.is_whole(result) {
+                self.replace(result.buffer, Holds::Zeros)?;
+            } else {
+                let cast = matches!(op, Op::Cast(_)) && self.is_whole(result);
+                let source = cast.then(|| whole(inputs[0])).flatten();
+                self.replace(result.buffer, source.map_or(Holds::Other, |source| self.weights_in(source)))?;
+            }
+        }
+        Ok(())
+    }
+
+    pub fn transfer(&mut self, transfer: Transfer) -> Checked {
+        match transfer {
+            Transfer::AllGather { shard: from, whole: to } | Transfer::Copy { from, to } => {
+                let weights = self.weights_in(from);
+                ensure!(weights != Holds::Other, Collectives, "`{}` holds no weights", self.name(from));
+                self.replace(to, weights)
+            }
+            Transfer::ReduceScatter { whole, shard } => self.scatter(whole, shard),
+            Transfer::AllReduce { buffer, among } => self.total(buffer, among),
+        }
+    }
+
+    fn name(&self, buffer: BufferId) -> &'a str {
+        &self.plan.buffers[buffer.0].name
+    }
+
+    fn is_whole(&self, bound: Bound) -> bool {
+        bound.ty.bytes(Extent::default()) == self.plan.buffers[bound.buffer.0].bytes
+    }
+
+    fn weights_in(&self, buffer: BufferId) -> Holds {
+        Some(self.holds[buffer.0]).filter(|holds| matches!(holds, Holds::Weights { .. })).unwrap_or(Holds::Other)
+    }
+
+    /// The group whose gradients these are.
+    fn gradients_of(&self, buffer: BufferId) -> Option<usize> {
+        match (self.owners[buffer.0], self.plan.buffers[buffer.0].kind) {
+            (Some(Owner::Group(group)), BufferKind::Gradients) => Some(group),
+            _ => None,
+        }
+    }
+
+    /// The ranks whose terms `reduce` must add to a lasting sum.
+    fn scope_of(&self, buffer: BufferId) -> Option<Scope> {
+        match self.owners[buffer.0] {
+            Some(Owner::Port(Port::Loss)) => Some(Scope::World),
+            Some(Owner::Port(Port::SquaredNorm)) => Some(Scope::Shards),
+            _ => self.gradients_of(buffer).map(|_| Scope::Replicas),
+        }
+    }
+
+    fn finished(&self, sum: BufferId) -> Checked {
+        let alone = self.scope_of(sum).is_some_and(|scope| ranks_in(scope, &self.plan.target) == 1);
+        ensure!(alone || self.holds[sum.0] == Holds::Total, Reduction, "`{}` has not been reduced", self.name(sum));
+        Ok(())
+    }
+
+    /// The parameter that a slot is, in a buffer that is laid out as the whole group in `dtype`.
+    fn parameter_at(&self, group: usize, Bound { buffer, offset, ty }: Bound, dtype: DType) -> Checked<usize> {
+        let (name, pieces) = (self.name(buffer), &self.pieces[group]);
+        let whole = self.plan.buffers[buffer.0].bytes == self.plan.groups[group].len.saturating_mul(dtype.size());
+        ensure!(whole, Parameters, "`{name}` is not the whole of group {}", self.plan.groups[group].name);
+        let found = pieces.binary_search_by_key(&(offset / dtype.size()), |piece| piece.span.start);
+        match found.map(|index| pieces[index]) {
+            Ok(piece) if piece.ty.with_dtype(dtype) == ty => Ok(piece.parameter),
+            _ => reject!(Parameters, "no parameter of type {ty} starts at {offset} in `{name}`"),
+        }
+    }
+
+    /// A write that does not build on what was there.
+    fn replace(&mut self, buffer: BufferId, new: Holds) -> Checked {
+        let name = self.name(buffer);
+        let between_steps = matches!(self.phase, Phase::Prepare | Phase::Update);
+        match self.owners[buffer.0] {
+            None => ensure!(self.unscattered[buffer.0].is_empty(), Reduction, "the sums in `{name}` are lost"),
+            Some(Owner::Port(Port::Loss)) => {
+                ensure!(between_steps && new == Holds::Zeros, Reduction, "the loss in `{name}` is lost");
+            }
+            Some(Owner::Port(Port::SquaredNorm)) => {
+                let summing = self.phase == Phase::Reduce && self.progress.iter().any(|group| group.counted);
+                ensure!(!summing, Reduction, "the sums in `{name}` are lost");
+            }
+            Some(Owner::Port(_)) => {}
+            Some(Owner::Group(owner)) if self.gradients_of(buffer).is_some() => {
+                let spent = self.phase == Phase::Prepare || (between_steps && self.progress[owner].updated);
+                ensure!(spent && new == Holds::Zeros, Reduction, "the sums in `{name}` are lost");
+            }
+            Some(Owner::Group(owner)) => {
+                let working = self.plan.buffers[buffer.0].kind == BufferKind::Working;
+                let derived = matches!(new, Holds::Weights { group, .. } if group == owner);
+                ensure!(working && between_steps, ReadOnly, "`{name}` is written outside its update");
+                ensure!(derived, Update, "`{name}` is given something other than its masters");
+            }
+        }
+        self.holds[buffer.0] = new;
+        Ok(())
+    }
+
+    /// Marks a sum as added to.
+    fn add_to(&mut self, sum: BufferId, phase: Phase) -> Checked {
+        let name = self.name(sum);
+        ensure!(self.phase == phase, Reduction, "this program must not add to `{name}`");
+        ensure!(self.holds[sum.0] != Holds::Total, Reduction, "`{name}` is added to after it was reduced");
+        ensure!(matches!(self.holds[sum.0], Holds::Zeros | Holds::Partial), Reduction, "`{name}` was not cleared");
+        self.holds[sum.0] = Holds::Partial;
+        Ok(())
+    }
+
+    fn accumulate(&mut self, sum: Bound, is_loss: bool) -> Checked {
+        self.add_to(sum.buffer, Phase::Train)?;
+        let owner = self.owners[sum.buffer.0];
+        let fits = is_loss == (owner == Some(Owner::Port(Port::Loss)));
+        ensure!(fits, Reduction, "`{}` is not the place for this sum", self.name(sum.buffer));
+        match owner {
+            Some(Owner::Group(group)) => self.credit(group, sum)?,
+            Some(Owner::Port(_)) => {}
+            None => self.unscattered[sum.buffer.0].push(sum),
+        }
+        Ok(())
+    }
+
+    fn credit(&mut self, group: usize, gradient: Bound) -> Checked {
+        let parameter = self.parameter_at(group, gradient, DType::F32)?;
+        self.has_gradient[parameter] = true;
+        Ok(())
+    }
+
+    fn scatter(&mut self, whole: BufferId, shard: BufferId) -> Checked {
+        let Some(group) = self.gradients_of(shard) else {
+            reject!(Reduction, "`{}` is not a group's gradients", self.name(shard));
+        };
+        ensure!(self.holds[whole.0] != Holds::Total, Reduction, "`{}` is reduced twice", self.name(whole));
+        let gradients = std::mem::take(&mut self.unscattered[whole.0]);
+        ensure!(!gradients.is_empty(), Reduction, "`{}` holds no gradients", self.name(whole));
+        self.holds[whole.0] = Holds::Total;
+        self.add_to(shard, Phase::Train)?;
+        gradients.into_iter().try_for_each(|gradient| self.credit(group, gradient))
+    }
+
+    fn total(&mut self, sum: BufferId, among: Scope) -> Checked {
+        let (name, target) = (self.name(sum), &self.plan.target);
+        let Some(scope) = self.scope_of(sum).filter(|_| self.phase == Phase::Reduce) else {
+            reject!(Reduction, "this program must not reduce `{name}`");
+        };
+        let everyone = |scope| ranks_in(scope, target) == target.ranks;
+        let same_ranks = among == scope || (everyone(among) && everyone(scope));
+        ensure!(same_ranks, Collectives, "`{name}` must be reduced among {scope:?}");
+        ensure!(self.holds[sum.0] != Holds::Total, Reduction, "`{name}` is reduced twice");
+        self.holds[sum.0] = Holds::Total;
+        Ok(())
+    }
+
+    /// A group's part in the gradient norm.
+    fn count(&mut self, norm: BufferId, gradients: Option<BufferId>) -> Checked {
+        let is_norm = self.owners[norm.0] == Some(Owner::Port(Port::SquaredNorm));
+        let group = gradients.and_then(|gradients| self.gradients_of(gradients)).filter(|_| is_norm);
+        let Some((group, gradients)) = group.zip(gradients) else {
+            reject!(Reduction, "only a group's whole gradients are squared, and only into the norm");
+        };
+        self.add_to(norm, Phase::Reduce)?;
+        self.finished(gradients)?;
+        let again = std::mem::replace(&mut self.progress[group].counted, true);
+        ensure!(!again, Reduction, "`{}` counts twice in the norm", self.name(gradients));
+        Ok(())
+    }
+
+    fn update(&mut self, operands: &[Bound], working: Option<&Bound>) -> Checked {
+        ensure!(self.phase == Phase::Update, Update, "this program must not run the optimizer");
+        let group = self.gradients_of(operands[1].buffer);
+        let Some((group, state)) = group.and_then(|group| Some((group, self.plan.groups[group].state.as_ref()?)))
+        else {
+            reject!(State, "`{}` is not a group's gradients", self.name(operands[1].buffer));
+        };
+        let name = &self.plan.groups[group].name;
+        let own = [&state.masters, &state.gradients].into_iter().chain(&state.moments);
+        let whole = operands.iter().chain(working).all(|operand| self.is_whole(*operand));
+        let fits = whole && own.eq(operands.iter().map(|operand| &operand.buffer));
+        ensure!(fits, State, "the operands are not the whole state of group {name}");
+        ensure!(!std::mem::replace(&mut self.progress[group].updated, true), Update, "group {name} is updated twice");
+
+        let weights = Holds::Weights { group, updated: true };
+        (self.holds[state.masters.0], self.holds[state.gradients.0]) = (weights, Holds::Zeros);
+        working.map_or(Ok(()), |working| self.replace(working.buffer, weights))
+    }
+
+    pub fn end(&self) -> Checked {
+        let plan = self.plan;
+        let mut groups = plan.groups.iter().enumerate().filter(|(_, group)| group.state.is_some());
+        let mut sums = (0..plan.buffers.len()).map(BufferId).filter(|buffer| self.scope_of(*buffer).is_some());
+        match self.phase {
+            Phase::Prepare | Phase::Update => {
+                let updated = self.phase == Phase::Update;
+                for (index, group) in groups {
+                    ensure!(self.progress[index].updated == updated, Update, "group {} is not updated", group.name);
+                    let current = self.holds[group.weights.0] == Holds::Weights { group: index, updated };
+                    ensure!(current, Update, "`{}` is not derived from the current masters", self.name(group.weights));
+                }
+                for sum in sums.filter(|sum| self.owners[sum.0] != Some(Owner::Port(Port::SquaredNorm))) {
+                    ensure!(self.holds[sum.0] == Holds::Zeros, Reduction, "`{}` is not cleared", self.name(sum));
+                }
+            }
+            Phase::Train => {
+                if let Some(lost) = self.unscattered.iter().position(|gradients| !gradients.is_empty()) {
+                    reject!(Reduction, "the sums in `{}` are never reduced", plan.buffers[lost].name);
+                }
+                for (parameter, has_gradient) in plan.parameters.iter().zip(&self.has_gradient) {
+                    ensure!(*has_gradient || !parameter.trainable, Update, "{} gets no gradient", parameter.name);
+                }
+                let summed = plan.port(Port::Loss).is_some_and(|loss| self.holds[loss.0] == Holds::Partial);
+                ensure!(summed, Ports, "nothing is added to the loss");
+            }
+            Phase::Reduce => {
+                sums.try_for_each(|sum| self.finished(sum))?;
+                if let Some((_, group)) = groups.find(|(index, _)| !self.progress[*index].counted) {
+                    reject!(Reduction, "group {} is missing from the norm", group.name);
+                }
+            }
+            Phase::Score | Phase::Decode => {}
+        }
+        Ok(())
+    }
+}
