@@ -1,1 +1,99 @@
 //! Plain, slow kernels: the oracle for every other.
+//!
+//! Each reads its operands whole, computes in f64 straight from the op's definition, and rounds only to store. They share
+//! nothing with the tuned kernels but the tables in [`crate::codec`].
+
+mod array;
+mod attention;
+mod head;
+mod matmul;
+mod matrix;
+mod norm;
+mod optimizer;
+mod pointwise;
+mod rows;
+
+use ftc_ir::op::{Op, Zero};
+use ftc_ir::{Scalars, Type};
+
+pub use array::Array;
+pub use matrix::Matrix;
+
+use crate::{BadIndex, Launch};
+
+/// Runs one op. After a [`BadIndex`], nothing has been written.
+///
+/// # Safety
+///
+/// The launch must be sound, as [`Launch`] defines it.
+pub unsafe fn run(launch: &Launch) -> Result<(), BadIndex> {
+    // SAFETY: each operand of a sound launch is memory of its size that no one else uses.
+    let inputs: Vec<Array> = launch.inputs.iter().map(|input| unsafe { Array::copy_of(input) }).collect();
+    let results = unrounded(launch.op, &inputs.iter().collect::<Vec<_>>(), launch.scalars)?;
+    for (result, output) in results.iter().zip(launch.outputs) {
+        // SAFETY: so is each result, and the operands that it may replace have been copied.
+        unsafe { Array::rounded(output.dtype, result).copy_to(output) };
+    }
+    Ok(())
+}
+
+/// The results of one op, for tests. `types` are those of `inputs`, which are left as they are.
+///
+/// # Panics
+///
+/// If the op rejects the types, an input is not of its type at `scalars.extent`, or an index is bad.
+pub fn evaluate(op: &Op, types: &[Type], inputs: &[&Array], scalars: Scalars) -> Vec<Array> {
+    let outputs = op.infer(types).unwrap_or_else(|reason| panic!("{op}: {reason}"));
+    let wanted: Vec<_> = types.iter().map(|ty| (ty.dtype, scalars.extent.rows(ty.rows), ty.cols)).collect();
+    let found: Vec<_> = inputs.iter().map(|input| (input.dtype(), input.rows(), input.cols())).collect();
+    assert_eq!(found, wanted, "{op}: the operands are not of their types");
+    let results = unrounded(op, inputs, scalars).unwrap_or_else(|BadIndex| panic!("{op}: an index is out of range"));
+    results.iter().zip(outputs).map(|(result, ty)| Array::rounded(ty.dtype, result)).collect()
+}
+
+/// The results of one op before they are stored: what a kernel's error is measured from.
+///
+/// # Panics
+///
+/// It may, if the op would reject the operands' types.
+pub fn unrounded(op: &Op, inputs: &[&Array], scalars: Scalars) -> Result<Vec<Matrix>, BadIndex> {
+    let x = |input: usize| inputs[input].matrix();
+    let indices = |input: usize| inputs[input].indices();
+    let loss_weight = f64::from(scalars.loss_weight);
+    Ok(match op {
+        Op::Cast(_) => vec![x(0)],
+        Op::Dequantize(op) => vec![matmul::decode(op.weight, inputs, op.dtype)],
+        Op::Embed(_) | Op::SelectRows(_) => vec![rows::gather(&x(0), indices(1))?],
+        Op::EmbedGrad(_) => vec![rows::scatter(x(0), &x(1), indices(2))?],
+        Op::SelectRowsGrad(_) => {
+            vec![rows::scatter(Matrix::zeros(scalars.extent.tokens, inputs[0].cols()), &x(0), indices(1))?]
+        }
+        Op::MatMul(op) => op.deal(inputs).map(|operands| matmul::product(&operands, scalars.block)).collect(),
+        Op::AddBias(_) => vec![x(0).plus_row(&x(1))],
+        Op::BiasGrad(_) => vec![x(0).plus(&x(1).column_sums())],
+        Op::Pointwise(op) => pointwise::apply(*op, x),
+        Op::Dropout(op) => vec![pointwise::dropout(*op, &x(0), indices(1), scalars.block)],
+        Op::RmsNorm(op) => vec![norm::forward(op.eps, &x(0), &x(1))],
+        Op::RmsNormGrad(op) => {
+            let dx = norm::input_gradient(op.eps, &x(0), &x(1), &x(2));
+            vec![if op.addend { dx.plus(&x(3)) } else { dx }]
+        }
+        Op::RmsNormWeightGrad(op) => vec![x(0).plus(&norm::weight_gradient(op.eps, &x(1), &x(2)))],
+        Op::Rope(op) => vec![attention::rope(*op, &x(0), &rows::gather(&x(1), indices(2))?)],
+        Op::Attention(op) => attention::Pass::new(*op, inputs, scalars.block)?.forward(),
+        Op::AttentionGrad(op) => attention::Pass::new(op.0, &inputs[3..], scalars.block)?.backward(&x(0), &x(1), &x(2)),
+        Op::HeadScores(_) => head::Head::new(inputs)?.scores().into(),
+        Op::HeadGrad(_) => head::Head::new(&inputs[2..])?.gradients(&x(0), &x(1)),
+        Op::HeadLoss(_) => {
+            let head = head::Head::new(inputs)?;
+            let [logp, lse] = head.scores();
+            let gradients = head.gradients(&logp.map(|_| -loss_weight), &lse);
+            [logp].into_iter().chain(gradients).collect()
+        }
+        Op::SftLoss(_) => vec![x(0).plus(&x(1).column_sums().map(|total| -loss_weight * total))],
+        Op::SftLossGrad(_) => vec![x(0).map(|_| -loss_weight)],
+        Op::Zero(Zero(ty)) => vec![Matrix::zeros(scalars.extent.rows(ty.rows), ty.cols)],
+        Op::SquareSum(_) => vec![x(0).plus(&x(1).times(&x(1).transposed()))],
+        Op::Update(op) => optimizer::update(*op, x, scalars),
+    })
+}

@@ -1,0 +1,43 @@
+//! Ops that treat each element by itself.
+
+use ftc_ir::op::{Dropout, Pointwise};
+
+use super::Matrix;
+
+fn sigmoid(x: f64) -> f64 {
+    1.0 / (1.0 + (-x).exp())
+}
+
+fn silu(x: f64) -> f64 {
+    x * sigmoid(x)
+}
+
+fn silu_slope(x: f64) -> f64 {
+    sigmoid(x) + x * sigmoid(x) * sigmoid(-x)
+}
+
+/// `x` gives an operand by its number.
+pub(super) fn apply(op: Pointwise, x: impl Fn(usize) -> Matrix) -> Vec<Matrix> {
+    match op {
+        Pointwise::Add => vec![x(0).plus(&x(1))],
+        Pointwise::Mul => vec![x(0).zip(&x(1), |a, b| a * b)],
+        Pointwise::Scale(factor) => vec![x(0).map(|x| f64::from(factor.0) * x)],
+        Pointwise::Silu => vec![x(0).map(silu)],
+        Pointwise::SiluGrad => vec![x(0).zip(&x(1), |dy, x| dy * silu_slope(x))],
+        Pointwise::SwiGlu => vec![x(0).zip(&x(1), |gate, up| silu(gate) * up)],
+        Pointwise::SwiGluGrad => {
+            let (dy, gate, up) = (x(0), x(1), x(2));
+            let dgate = dy.zip(&up, |dy, up| dy * up).zip(&gate, |dsilu, gate| dsilu * silu_slope(gate));
+            vec![dgate, dy.zip(&gate, |dy, gate| dy * silu(gate))]
+        }
+    }
+}
+
+/// One element after dropout.
+pub(super) fn masked(op: Dropout, row_seed: u32, channel: usize, x: f64) -> f64 {
+    if Dropout::keeps(row_seed, channel as u32, op.threshold()) { x * f64::from(op.scale()) } else { 0.0 }
+}
+
+pub(super) fn dropout(op: Dropout, x: &Matrix, keys: &[u32], block: u32) -> Matrix {
+    Matrix::from_fn(x.rows(), x.cols(), |row, col| masked(op, op.row_seed(keys[row], block, 0), col, x[(row, col)]))
+}
