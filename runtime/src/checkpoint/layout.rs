@@ -1,0 +1,77 @@
+//! Which elements of which parameters a rank holds, and where.
+
+use std::collections::BTreeMap;
+use std::ops::Range;
+
+use ftc_ir::plan::{BufferId, Storage};
+use ftc_ir::{Plan, Result};
+
+use super::identity::different_job;
+use super::manifest::Manifest;
+
+pub struct Layout<'a> {
+    pub shard: usize,
+    /// Every trainable parameter, by name.
+    pub holdings: BTreeMap<&'a str, Holding>,
+}
+
+/// A rank's part of one parameter.
+pub struct Holding {
+    total: usize,
+    /// Of the parameter. It may be empty.
+    pub elements: Range<usize>,
+    /// The masters, then the moments.
+    pub buffers: Vec<BufferId>,
+    /// Where `elements` begin in each buffer, in elements.
+    start: usize,
+}
+
+impl Holding {
+    /// Where in each buffer the parameter's `element` lies.
+    pub const fn byte_offset(&self, element: usize) -> usize {
+        (self.start + element - self.elements.start) * size_of::<f32>()
+    }
+}
+
+impl<'a> Layout<'a> {
+    pub fn of(plan: &'a Plan, rank: usize) -> Self {
+        let shards = plan.target.shards();
+        let shard = rank % shards;
+        let holdings = plan.parameters.iter().filter_map(|parameter| {
+            let Storage::Dense(member) = parameter.storage else { return None };
+            let group = &plan.groups[member.group.0];
+            let state = group.state.as_ref()?;
+            let (total, shard_len) = (parameter.elements(), group.len / shards);
+            let element_at = |in_group: usize| in_group.saturating_sub(member.start).min(total);
+            let holding = Holding {
+                total,
+                elements: element_at(shard * shard_len)..element_at((shard + 1) * shard_len),
+                buffers: [state.masters].into_iter().chain(state.moments.iter().copied()).collect(),
+                start: member.start.saturating_sub(shard * shard_len),
+            };
+            Some((parameter.name.as_str(), holding))
+        });
+        Self { shard, holdings: holdings.collect() }
+    }
+
+    /// Values for each element: its master and its moments.
+    pub fn states(&self) -> usize {
+        self.holdings.values().next().map_or(1, |holding| holding.buffers.len())
+    }
+
+    /// Refuses a checkpoint that does not hold exactly this job's state.
+    pub fn admit(&self, manifest: &Manifest) -> Result<()> {
+        let differs = |what: &str, then: usize, now: usize| {
+            if then == now {
+                return Ok(());
+            }
+            Err(different_job(&format!("\n  {what}: {then} in the checkpoint, {now} now")))
+        };
+        differs("the optimizer's values for each weight", manifest.states, self.states())?;
+        let saved = manifest.sizes().unwrap_or_default();
+        saved.keys().chain(self.holdings.keys()).try_for_each(|name| {
+            let now = self.holdings.get(name).map_or(0, |holding| holding.total);
+            differs(&format!("trained elements of {name}"), saved.get(name).copied().unwrap_or(0), now)
+        })
+    }
+}

@@ -1,0 +1,121 @@
+//! Starting a node's ranks and seeing them to their end.
+
+use std::cell::RefCell;
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::thread;
+use std::time::Duration;
+
+use ftc_ir::plan::Target;
+use ftc_ir::{Diagnostic, Result};
+
+use super::Collectives;
+use super::failure::{Failure, verdict};
+use super::mpi::{Link, refuse_launcher};
+use super::rendezvous::{Rank, Rendezvous};
+use super::team::Topology;
+
+/// What a main thread has, so that a rank can do whatever it can do alone.
+const STACK_BYTES: usize = 8 << 20;
+/// How long after a failure the other ranks have to show that they fail alike.
+const SETTLING: Duration = Duration::from_secs(1);
+/// How much longer they have to end before they count as stuck.
+const GRACE: Duration = Duration::from_secs(3);
+
+type StuckHandler = Box<dyn Fn(&Diagnostic)>;
+
+/// This process's place in the job.
+pub struct Cluster {
+    topology: Topology,
+    stall_timeout: Duration,
+    /// `None` on one node.
+    link: Option<RefCell<Link>>,
+    on_stuck: StuckHandler,
+}
+
+impl Cluster {
+    /// Joins the other nodes, if `target` has any. With `local_only`, all its ranks run in this process.
+    ///
+    /// MPI starts once in a process's life, so only one cluster in a process can span nodes.
+    pub fn join(target: &Target, local_only: bool, stall_timeout: Duration) -> Result<Self> {
+        let mut topology = Topology::new(target, if local_only { 1 } else { target.nodes })?;
+        let mut link = None;
+        if topology.nodes() > 1 {
+            link = Some(RefCell::new(Link::join(&mut topology, stall_timeout)?));
+        } else if !local_only {
+            refuse_launcher()?;
+        }
+        Ok(Self { topology, stall_timeout, link, on_stuck: Box::new(|_| {}) })
+    }
+
+    /// A thread cannot be stopped, and [`Self::run`] cannot return while one still borrows its work. So when the job
+    /// has failed and a rank does not end within seconds, `handler` gets the error. A program reports it and exits;
+    /// if the handler returns, `run` goes on waiting.
+    #[must_use]
+    pub fn on_stuck(mut self, handler: impl Fn(&Diagnostic) + 'static) -> Self {
+        self.on_stuck = Box::new(handler);
+        self
+    }
+
+    pub const fn node(&self) -> usize {
+        self.topology.node
+    }
+
+    /// Runs `work` on each of this node's ranks, and returns their results in rank order once all nodes are done.
+    /// If any rank of any node fails, panics or stalls, the error names it.
+    pub fn run<T: Send>(&self, work: impl Fn(&dyn Collectives) -> Result<T> + Sync) -> Result<Vec<T>> {
+        let rendezvous = &Rendezvous::new(self.topology, self.stall_timeout);
+        let live = &|rank: usize| {
+            let collectives = Rank::new(rendezvous, rank);
+            let outcome = unless_panic(|| work(&collectives)).and_then(|value| collectives.finish().map(|()| value));
+            rendezvous.depart(rank, outcome)
+        };
+        let ranks = self.topology.ranks;
+        if ranks == 1 {
+            let value = live(0);
+            return verdict(&rendezvous.failures(), ranks).map_or_else(|| Ok(Vec::from_iter(value)), Err);
+        }
+        thread::scope(|scope| {
+            let start = |rank: usize| {
+                let builder = thread::Builder::new().name(format!("rank {rank}")).stack_size(STACK_BYTES);
+                builder.spawn_scoped(scope, move || live(rank)).map_or_else(
+                    |error| {
+                        let remedy = "use fewer ranks, or raise this user's limit on threads";
+                        rendezvous.depart(rank, Err(Diagnostic::new(format!("cannot start a thread: {error}"), remedy)))
+                    },
+                    Some,
+                )
+            };
+            let threads: Vec<_> = self.topology.ranks_on(self.node()).filter_map(start).collect();
+            let failure = verdict(&self.supervise(rendezvous), ranks);
+            if let Some(failure) = &failure
+                && !rendezvous.empties_within(GRACE)
+            {
+                (self.on_stuck)(failure);
+            }
+            let values = threads.into_iter().filter_map(|thread| thread.join().ok().flatten()).collect();
+            failure.map_or(Ok(values), Err)
+        })
+    }
+
+    /// Carries the ranks' traffic between nodes until they end or fail. Returns the failures of all nodes.
+    fn supervise(&self, rendezvous: &Rendezvous) -> Vec<Failure> {
+        let mut link = self.link.as_ref().map(RefCell::borrow_mut);
+        rendezvous.serve(|posts| {
+            let link = link.as_mut().expect("only a job of several nodes has rounds that span them");
+            // SAFETY: `serve` lends the posts to this call alone.
+            unsafe { link.carry(posts) }
+        });
+        rendezvous.empties_within(SETTLING);
+        match (rendezvous.failures(), link) {
+            (failures, Some(mut link)) if !failures.is_empty() => link.report(failures),
+            (failures, _) => failures,
+        }
+    }
+}
+
+fn unless_panic<T>(work: impl FnOnce() -> Result<T>) -> Result<T> {
+    catch_unwind(AssertUnwindSafe(work)).unwrap_or_else(|panic| {
+        let message = panic.downcast_ref::<String>().map(String::as_str).or(panic.downcast_ref::<&str>().copied());
+        Err(Diagnostic::bug(format!("panic: {}", message.unwrap_or("no message"))))
+    })
+}
