@@ -1,1 +1,27 @@
-//! the trainer and the executor of plans
+//! Runs plans: loads the weights, trains, saves, exports and generates. It knows no model family, and never prints.
+//!
+//! Internal to `ftc`, with no stable API. Wherever a function takes `root`, that is the spec's folder, which a plan's
+//! paths start from.
+
+mod batch;
+mod checkpoint;
+mod collectives;
+mod device;
+mod event;
+mod export;
+mod generate;
+mod load;
+mod machine;
+mod options;
+mod random;
+mod train;
+mod window;
+
+pub use device::Kernels;
+pub use event::Event;
+pub use ftc_cpu::Level;
+pub use generate::{Prompt, generate};
+pub use load::{check_adapter, check_weights};
+pub use machine::machine_memory;
+pub use options::RunOptions;
+pub use train::{Outcome, train};

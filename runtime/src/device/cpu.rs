@@ -1,0 +1,218 @@
+//! The CPU back end: turns a call into launches.
+
+use std::fmt;
+use std::ops::Range;
+use std::sync::Arc;
+use std::thread::Scope;
+
+use bytemuck::cast_slice;
+use ftc_cpu::{BadIndex, Cpu, Launch, Level, Tensor, reference};
+use ftc_ir::plan::{Body, BufferId, Call, Home, Instruction, Operand, Place, Transfer};
+use ftc_ir::{DType, Diagnostic, Extent, Plan, Result, Scalars};
+use half::bf16;
+
+use super::arena::Arenas;
+use super::streams::Streams;
+use super::{Backend, BufferAccess, NotFinite, Settings, poison};
+use crate::collectives::Collectives;
+
+/// Which kernels run a plan on a CPU.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Kernels {
+    /// The fastest that this machine has.
+    #[default]
+    Best,
+    Level(Level),
+    /// The plain, slow ones that the others are tested against.
+    Reference,
+}
+
+impl Kernels {
+    fn level(self) -> Level {
+        match self {
+            Self::Level(level) => level,
+            Self::Best | Self::Reference => Level::best(),
+        }
+    }
+}
+
+impl fmt::Display for Kernels {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Best | Self::Level(_) => self.level().fmt(f),
+            Self::Reference => f.write_str("reference"),
+        }
+    }
+}
+
+pub struct CpuBackend<'p> {
+    plan: &'p Plan,
+    arenas: Arc<Arenas<'p>>,
+    streams: Streams,
+    cpu: Cpu,
+    kernels: Kernels,
+    /// Of the running program.
+    capacity: Extent,
+    /// The running instruction's inputs, then its outputs.
+    operands: Vec<Tensor>,
+    /// For each body, [`poison::dead_temporaries`], when poisoning.
+    dead: Option<Vec<Vec<Vec<Range<usize>>>>>,
+}
+
+impl<'p> CpuBackend<'p> {
+    pub fn new(
+        scope: &'p Scope<'p, '_>,
+        plan: &'p Plan,
+        collectives: &'p dyn Collectives,
+        settings: Settings,
+    ) -> Result<Self> {
+        let arenas = Arc::new(Arenas::allocate(plan)?);
+        let instructions = plan.bodies.iter().flat_map(|body| &body.instructions);
+        let most = instructions.map(|instruction| instruction.inputs.len() + instruction.outputs.len()).max();
+        Ok(Self {
+            plan,
+            streams: Streams::spawn(scope, plan, &arenas, collectives)?,
+            arenas,
+            cpu: Cpu::new(settings.threads, settings.kernels.level()).map_err(|error| {
+                let cause = format!("cannot start the {} kernels: {error}", settings.kernels);
+                Diagnostic::new(cause, "use fewer threads, and kernels that this machine has")
+            })?,
+            kernels: settings.kernels,
+            capacity: Extent::default(),
+            operands: Vec::with_capacity(most.unwrap_or(0)),
+            dead: settings.poison.then(|| plan.bodies.iter().map(poison::dead_temporaries).collect()),
+        })
+    }
+
+    fn body(&self, call: &Call) -> &'p Body {
+        &self.plan.bodies[call.body.0]
+    }
+
+    fn place(&self, call: &Call, operand: Operand) -> Option<Place> {
+        match self.body(call).variables[operand].home {
+            Home::Slot(_) => Some(call.bindings[operand]),
+            Home::Frame(offset) => call.frame.map(|frame| Place(frame, offset)),
+        }
+    }
+
+    /// A call with no frame has only empty temporaries, which need no more than an aligned address.
+    fn bytes(&self, place: Option<Place>, len: usize) -> *mut [u8] {
+        let nowhere = || std::ptr::slice_from_raw_parts_mut(std::ptr::without_provenance_mut(ftc_ir::ALIGNMENT), 0);
+        place.map_or_else(nowhere, |Place(buffer, offset)| self.arenas.range(buffer, offset, len))
+    }
+
+    fn tensor(&self, call: &Call, operand: Operand, extent: Extent) -> Tensor {
+        let ty = self.body(call).variables[operand].ty;
+        let data = self.bytes(self.place(call, operand), ty.bytes(extent)).cast();
+        Tensor { data, dtype: ty.dtype, rows: extent.rows(ty.rows), cols: ty.cols }
+    }
+
+    fn launch(&mut self, call: &Call, index: usize, scalars: Scalars) -> Result<()> {
+        let Instruction { op, inputs, outputs, workspace, .. } = &self.body(call).instructions[index];
+        self.operands.clear();
+        for operand in inputs.iter().chain(outputs) {
+            self.operands.push(self.tensor(call, *operand, scalars.extent));
+        }
+        let workspace = self.bytes(call.frame.map(|frame| Place(frame, *workspace)), 0).cast();
+        let (inputs, outputs) = self.operands.split_at(inputs.len());
+        let launch = Launch { op, inputs, outputs, workspace, scalars };
+        // SAFETY: the verifier proves each launch of a plan sound, when it runs in the order and within the capacity
+        // that `Backend` promises.
+        let launched = unsafe {
+            match self.kernels {
+                Kernels::Reference => reference::run(&launch),
+                Kernels::Best | Kernels::Level(_) => self.cpu.run(&launch),
+            }
+        };
+        launched.map_err(|BadIndex| {
+            let cause = format!("`{op}` in {} was given a token id or position beyond its table", call.label);
+            Diagnostic::new(cause, "check that the tokenizer is the model's own, and compile the spec again")
+        })
+    }
+
+    /// Poisons what an instruction leaves dead: its results' unused rows, its workspace and spent temporaries.
+    fn poison_after(&self, call: &Call, index: usize, extent: Extent) {
+        let (Some(dead), body) = (&self.dead, self.body(call)) else { return };
+        let unused_rows = body.instructions[index].outputs.iter().filter_map(|output| {
+            let (Place(buffer, start), ty) = (self.place(call, *output)?, body.variables[*output].ty);
+            Some((buffer, start + ty.bytes(extent)..start + ty.bytes(self.capacity)))
+        });
+        let temporaries = dead[call.body.0][index].iter().filter_map(|range| Some((call.frame?, range.clone())));
+        for (buffer, range) in unused_rows.chain(temporaries) {
+            // SAFETY: the range was the instruction's alone, and it has ended.
+            unsafe { &mut *self.arenas.range(buffer, range.start, range.len()) }.fill(poison::BYTE);
+        }
+    }
+
+    /// The first of an instruction's `operands` that holds an infinity or a NaN.
+    fn first_not_finite(&self, call: &Call, operands: &[Operand], extent: Extent) -> Option<Operand> {
+        operands.iter().copied().find(|operand| {
+            let ty = self.body(call).variables[*operand].ty;
+            // SAFETY: nothing else writes an instruction's operands while its call runs.
+            let bytes = unsafe { &*self.bytes(self.place(call, *operand), ty.bytes(extent)) };
+            match ty.dtype {
+                DType::F32 => cast_slice::<u8, f32>(bytes).iter().any(|value| !value.is_finite()),
+                DType::Bf16 => cast_slice::<u8, bf16>(bytes).iter().any(|value| !value.is_finite()),
+                DType::Index | DType::U8 => false,
+            }
+        })
+    }
+}
+
+impl BufferAccess for CpuBackend<'_> {
+    fn read(&self, buffer: BufferId, offset: usize, bytes: &mut [u8]) {
+        // SAFETY: between programs no kernel or transfer runs.
+        bytes.copy_from_slice(unsafe { &*self.arenas.range(buffer, offset, bytes.len()) });
+    }
+
+    fn write(&mut self, buffer: BufferId, offset: usize, bytes: &[u8]) {
+        // SAFETY: between programs no kernel or transfer runs.
+        unsafe { &mut *self.arenas.range(buffer, offset, bytes.len()) }.copy_from_slice(bytes);
+    }
+}
+
+impl Backend for CpuBackend<'_> {
+    fn begin(&mut self, capacity: Extent) {
+        self.capacity = capacity;
+    }
+
+    fn call(&mut self, call: &Call, scalars: Scalars) -> Result<()> {
+        for index in 0..self.body(call).instructions.len() {
+            self.launch(call, index, scalars)?;
+            self.poison_after(call, index, scalars.extent);
+        }
+        Ok(())
+    }
+
+    fn audit(&mut self, call: &Call, scalars: Scalars) -> Result<Option<NotFinite>> {
+        let mut first = None;
+        for (index, instruction) in self.body(call).instructions.iter().enumerate() {
+            let operand = self.first_not_finite(call, &instruction.inputs, scalars.extent);
+            self.launch(call, index, scalars)?;
+            let result = self.first_not_finite(call, &instruction.outputs, scalars.extent);
+            first = first.or(result.map(|_| NotFinite { instruction: index, operand }));
+        }
+        Ok(first)
+    }
+
+    fn start(&mut self, event: usize, transfer: Transfer, after: Option<usize>) {
+        self.streams.start(event, transfer, after);
+    }
+
+    fn wait(&mut self, event: usize) -> Result<()> {
+        self.streams.wait(event)
+    }
+
+    fn settle(&mut self) -> Result<()> {
+        self.streams.settle()
+    }
+
+    fn poison(&mut self, buffer: BufferId, offset: usize) {
+        // SAFETY: when poisoning, the executor awaits each transfer at once, so nothing else is running.
+        unsafe { &mut *self.arenas.rest(buffer, offset) }.fill(poison::BYTE);
+    }
+
+    fn for_each(&mut self, count: usize, task: &(dyn Fn(usize) + Sync)) {
+        self.cpu.for_each(count, task);
+    }
+}

@@ -1,0 +1,181 @@
+//! Runs a plan's programs on one rank.
+
+use std::collections::BTreeMap;
+use std::thread::Scope;
+
+use bytemuck::{cast_slice, cast_slice_mut};
+use ftc_ir::plan::{BufferId, Call, Command, Port, Program, Programs};
+use ftc_ir::{Diagnostic, Plan, Result, Scalars, Verified};
+use serde::{Deserialize, Serialize};
+
+use super::cpu::{CpuBackend, Kernels};
+use super::{Backend, BufferAccess, NotFinite, poison};
+use crate::collectives::Collectives;
+
+#[derive(Clone, Copy, Debug)]
+pub struct Settings {
+    /// This rank's compute threads.
+    pub threads: usize,
+    pub kernels: Kernels,
+    pub poison: bool,
+}
+
+/// The first op of a program whose result was not finite. Earlier ones sort first.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub struct Fault {
+    command: usize,
+    instruction: usize,
+    pub description: String,
+}
+
+/// Names one of the plan's programs. Taking no `&Program` keeps unverified code away from the back end.
+type Pick = fn(&Programs) -> &Program;
+
+pub struct Executor<'p> {
+    plan: &'p Plan,
+    collectives: &'p dyn Collectives,
+    backend: Box<dyn Backend + 'p>,
+    poison: bool,
+}
+
+impl<'p> Executor<'p> {
+    /// Allocates the arenas. The streams' threads live in `scope` until the executor is dropped.
+    pub fn new(
+        scope: &'p Scope<'p, '_>,
+        plan: &'p Verified,
+        collectives: &'p dyn Collectives,
+        settings: Settings,
+    ) -> Result<Self> {
+        let backend = Box::new(CpuBackend::new(scope, plan, collectives, settings)?);
+        Ok(Self { plan, collectives, backend, poison: settings.poison })
+    }
+
+    pub const fn plan(&self) -> &'p Plan {
+        self.plan
+    }
+
+    /// For use between programs.
+    pub const fn collectives(&self) -> &'p dyn Collectives {
+        self.collectives
+    }
+
+    /// Which shard of each sharded buffer this rank holds.
+    pub fn shard(&self) -> usize {
+        self.collectives.rank() % self.plan.target.shards()
+    }
+
+    /// Runs `task` on the compute threads, once for each number below `count`.
+    pub fn for_each(&mut self, count: usize, task: &(dyn Fn(usize) + Sync)) {
+        self.backend.for_each(count, task);
+    }
+
+    fn port(&self, port: Port) -> BufferId {
+        self.plan.port(port).expect("a verified plan has every port")
+    }
+
+    pub fn feed(&mut self, port: Port, values: &[u32]) {
+        let buffer = self.port(port);
+        self.backend.write(buffer, 0, cast_slice(values));
+        if self.poison {
+            self.backend.poison(buffer, size_of_val(values));
+        }
+    }
+
+    pub fn fetch(&self, port: Port, values: &mut [f32]) {
+        self.backend.read(self.port(port), 0, cast_slice_mut(values));
+    }
+
+    /// Runs a program. The executor fills in `Scalars::shard` and `Scalars::block`.
+    pub fn run(&mut self, pick: Pick, scalars: Scalars) -> Result<()> {
+        self.execute(pick, scalars, |backend, _, call, scalars| backend.call(call, scalars))
+    }
+
+    /// As `run`, looking at every result. It goes on to the end, as other ranks wait for its transfers.
+    pub fn audit(&mut self, pick: Pick, scalars: Scalars) -> Result<Option<Fault>> {
+        let (plan, mut first) = (self.plan, None);
+        self.execute(pick, scalars, |backend, command, call, scalars| {
+            if first.is_some() {
+                return backend.call(call, scalars);
+            }
+            first = backend.audit(call, scalars)?.map(|found| describe(plan, command, call, found));
+            Ok(())
+        })?;
+        Ok(first)
+    }
+
+    fn execute(
+        &mut self,
+        pick: Pick,
+        scalars: Scalars,
+        run_call: impl FnMut(&mut dyn Backend, usize, &Call, Scalars) -> Result<()>,
+    ) -> Result<()> {
+        let program = pick(&self.plan.programs);
+        if !program.capacity.holds(scalars.extent) {
+            return Err(Diagnostic::bug(format!("a pass of {:?} exceeds {:?}", scalars.extent, program.capacity)));
+        }
+        let walked = self.walk(program, Scalars { shard: self.shard(), ..scalars }, run_call);
+        if let Err(failure) = &walked {
+            // Or a transfer under way could wait for a rank that waits for this one.
+            self.collectives.abort(failure);
+        }
+        walked.and(self.backend.settle())
+    }
+
+    fn walk(
+        &mut self,
+        program: &Program,
+        scalars: Scalars,
+        mut run_call: impl FnMut(&mut dyn Backend, usize, &Call, Scalars) -> Result<()>,
+    ) -> Result<()> {
+        let backend = &mut *self.backend;
+        backend.begin(program.capacity);
+        let transient = if self.poison { poison::transient_buffers(self.plan, program) } else { BTreeMap::new() };
+        transient.keys().for_each(|buffer| backend.poison(*buffer, 0));
+        let mut events = 0;
+        for (index, command) in program.commands.iter().enumerate() {
+            match command {
+                Command::Call(call) => {
+                    if let Some(frame) = call.frame.filter(|_| self.poison) {
+                        backend.poison(frame, 0);
+                    }
+                    run_call(backend, index, call, Scalars { block: call.block, ..scalars })?;
+                }
+                Command::Start { transfer, after } => {
+                    backend.start(events, *transfer, *after);
+                    // With no overlap, a buffer is dead as soon as its last command is past.
+                    if self.poison {
+                        backend.wait(events)?;
+                    }
+                    events += 1;
+                }
+                Command::Wait(event) => backend.wait(*event)?,
+            }
+            transient.iter().filter(|(_, last)| **last == index).for_each(|(buffer, _)| backend.poison(*buffer, 0));
+        }
+        Ok(())
+    }
+}
+
+fn describe(plan: &Plan, command: usize, call: &Call, NotFinite { instruction, operand }: NotFinite) -> Fault {
+    let body = &plan.bodies[call.body.0];
+    let (op, result) = (&body.instructions[instruction].op, body.instructions[instruction].outputs[0]);
+    let blame = operand.map(|operand| format!(", whose operand `{}` is not finite", body.variables[operand].name));
+    let description = format!(
+        "`{} = {op}` in {} ({}){}",
+        body.variables[result].name,
+        call.label,
+        body.name,
+        blame.unwrap_or_default()
+    );
+    Fault { command, instruction, description }
+}
+
+impl BufferAccess for Executor<'_> {
+    fn read(&self, buffer: BufferId, offset: usize, bytes: &mut [u8]) {
+        self.backend.read(buffer, offset, bytes);
+    }
+
+    fn write(&mut self, buffer: BufferId, offset: usize, bytes: &[u8]) {
+        self.backend.write(buffer, offset, bytes);
+    }
+}

@@ -1,0 +1,49 @@
+//! When memory dies, for the mode that fills dead memory with NaNs. A right plan on right kernels cannot tell.
+
+use std::collections::BTreeMap;
+use std::ops::Range;
+
+use ftc_ir::Plan;
+use ftc_ir::plan::{Body, BufferId, Command, Home, Program};
+
+/// Any run of these bytes is a NaN in every float type, and an index beyond every table.
+pub const BYTE: u8 = 0xff;
+
+/// The buffers of a program that do not outlast it, each with the last command that uses it.
+pub fn transient_buffers(plan: &Plan, program: &Program) -> BTreeMap<BufferId, usize> {
+    let mut last = BTreeMap::new();
+    for (index, command) in program.commands.iter().enumerate() {
+        let used: Vec<BufferId> = match command {
+            Command::Call(call) => call.bindings.iter().map(|place| place.0).chain(call.frame).collect(),
+            Command::Start { transfer, .. } => <[BufferId; 2]>::from(transfer.ends()).into(),
+            Command::Wait(_) => continue,
+        };
+        last.extend(used.into_iter().filter(|id| !plan.buffers[id.0].kind.persists()).map(|id| (id, index)));
+    }
+    last
+}
+
+/// For each instruction, the parts of the frame that it uses and that hold nothing of use afterwards.
+pub fn dead_temporaries(body: &Body) -> Vec<Vec<Range<usize>>> {
+    let in_frame = |operand: usize| match body.variables[operand].home {
+        Home::Frame(offset) => Some(offset..offset + body.variables[operand].ty.bytes(body.capacity)),
+        Home::Slot(_) => None,
+    };
+    let mut last_use = vec![0; body.variables.len()];
+    for (index, instruction) in body.instructions.iter().enumerate() {
+        instruction.inputs.iter().chain(&instruction.outputs).for_each(|operand| last_use[*operand] = index);
+    }
+    let each = body.instructions.iter().enumerate().map(|(index, instruction)| {
+        // The operand of an op that works in place lives on as its result.
+        let replaced = |operand: usize| {
+            let inputs = (0..instruction.outputs.len()).filter_map(|output| instruction.op.overwrites(output));
+            inputs.map(|input| instruction.inputs[input]).any(|input| input == operand)
+        };
+        let operands = instruction.inputs.iter().filter(|operand| !replaced(**operand)).chain(&instruction.outputs);
+        let types: Vec<_> = instruction.inputs.iter().map(|operand| body.variables[*operand].ty).collect();
+        let workspace = instruction.workspace..instruction.workspace + instruction.op.workspace(&types, body.capacity);
+        let dead = operands.filter(|operand| last_use[**operand] == index).filter_map(|operand| in_frame(*operand));
+        dead.chain([workspace]).filter(|range| !range.is_empty()).collect()
+    });
+    each.collect()
+}

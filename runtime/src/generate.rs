@@ -1,0 +1,183 @@
+//! Replies to a prompt with the `decode` program, which reads the whole text again for each new token.
+
+use std::path::Path;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::thread;
+
+use ftc_formats::model::ModelFiles;
+use ftc_formats::text::TextCodec;
+use ftc_ir::job::ModelSource;
+use ftc_ir::plan::Port;
+use ftc_ir::{Diagnostic, Plan, Result, Scalars, Verified, units};
+
+use crate::batch::Batch;
+use crate::collectives::Cluster;
+use crate::device::Executor;
+use crate::event::{Event, Observer, first_only};
+use crate::load::{self, Load, Sources};
+use crate::random::Random;
+use crate::{RunOptions, export, machine};
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Prompt {
+    pub text: String,
+    pub system: Option<String>,
+    pub max_tokens: usize,
+    /// 0 takes the likeliest token.
+    pub temperature: f32,
+    /// Ask the model as it was before any training.
+    pub base: bool,
+}
+
+/// A prompt as tokens that fit the plan.
+pub struct Question<'a> {
+    codec: &'a TextCodec,
+    ids: Vec<u32>,
+    max_tokens: usize,
+    temperature: f32,
+}
+
+impl<'a> Question<'a> {
+    pub fn new(plan: &Plan, codec: &'a TextCodec, prompt: &Prompt) -> Result<Self> {
+        let (ids, room) = (codec.prompt(&prompt.text, prompt.system.as_deref())?, plan.programs.decode.capacity.tokens);
+        if ids.len() > room {
+            let cause =
+                format!("the prompt has {}, and the plan has room for {room}", units::plural(ids.len(), "token"));
+            return Err(Diagnostic::new(cause, "shorten the prompt, or raise `data.max_len` and compile again"));
+        }
+        if let Some(id) = ids.iter().find(|id| **id as usize >= plan.model.vocabulary) {
+            let cause = format!("the prompt has token {id}, beyond the vocabulary of {}", plan.model.vocabulary);
+            return Err(Diagnostic::new(cause, "check that the tokenizer is the model's own"));
+        }
+        if !(0.0..f32::INFINITY).contains(&prompt.temperature) {
+            let cause = format!("the temperature is {}", prompt.temperature);
+            return Err(Diagnostic::new(cause, "give 0 for the likeliest reply, or a positive number such as 0.7"));
+        }
+        let max_tokens = prompt.max_tokens.min(room - ids.len() + 1);
+        Ok(Self { codec, ids, max_tokens, temperature: prompt.temperature })
+    }
+
+    /// The reply, on the first rank. The others must [`assist`] meanwhile.
+    pub fn answer(&self, executor: &mut Executor, stop: &AtomicBool) -> Result<String> {
+        let plan = executor.plan();
+        let (mut batch, mut logits) = (Batch::new(self.ids.len() + self.max_tokens), vec![0.0; plan.model.vocabulary]);
+        let (mut ids, random) = (self.ids.clone(), Random::new(plan.training.seed, "reply"));
+        for index in (0..self.max_tokens as u64).take_while(|_| !stop.load(Ordering::Relaxed)) {
+            executor.collectives().exchange(GO_ON)?;
+            batch.continuation(&ids);
+            decode(executor, &batch)?;
+            executor.fetch(Port::Logits, &mut logits);
+            let next = choose(&logits, self.temperature, random.unit(index)).ok_or_else(|| {
+                Diagnostic::new("the model's logits are not finite", "check its weights, or train with a lower rate")
+            })?;
+            if self.codec.stop_tokens().contains(&next) {
+                break;
+            }
+            ids.push(next);
+        }
+        executor.collectives().exchange(&[])?;
+        self.codec.decode(&ids[self.ids.len()..])
+    }
+}
+
+/// What the first rank tells the others before each token.
+const GO_ON: &[u8] = &[1];
+
+fn decode(executor: &mut Executor, batch: &Batch) -> Result<()> {
+    let scalars = batch.feed(executor);
+    executor.run(|programs| &programs.decode, scalars)
+}
+
+/// Runs empty passes, which lend this rank's shards to the first, until that one has its reply.
+pub fn assist(executor: &mut Executor) -> Result<()> {
+    let empty = Batch::new(0);
+    while executor.collectives().exchange(&[])?[0] == GO_ON {
+        decode(executor, &empty)?;
+    }
+    Ok(())
+}
+
+/// The token that `draw`, in `[0, 1)`, picks. `None` if the logits are not finite.
+fn choose(logits: &[f32], temperature: f32, draw: f32) -> Option<u32> {
+    logits.iter().all(|logit| logit.is_finite()).then_some(())?;
+    let (best, top) = (0..).zip(logits).reduce(|best, next| if next.1 > best.1 { next } else { best })?;
+    if temperature == 0.0 {
+        return Some(best);
+    }
+    let weights = logits.iter().map(|logit| f64::from((logit - top) / temperature).exp());
+    let mut rest = weights.clone().sum::<f64>() * f64::from(draw);
+    let drawn = (0..).zip(weights).find(|(_, weight)| {
+        rest -= weight;
+        rest < 0.0
+    });
+    Some(drawn.map_or(best, |(token, _)| token))
+}
+
+/// The weights that `prompt` asks for.
+fn sources(plan: &Plan, root: &Path, model: &ModelFiles, base: bool, observer: Observer) -> Result<Sources> {
+    let folder = export::folder(plan, root);
+    if base {
+        return Sources::open(plan, model, None, observer);
+    }
+    if !folder.exists() {
+        let cause = format!("there is no trained result in {}", folder.display());
+        return Err(Diagnostic::new(cause, "finish the training with `ftc run`, or ask the base model with `--base`"));
+    }
+    let opened = if plan.adapter.is_some() {
+        Sources::open(plan, model, Some(&folder), observer)
+    } else {
+        let trained = ModelFiles::open(Path::new(""), &ModelSource::Folder(folder.display().to_string()))?;
+        Sources::open(plan, &trained, None, observer)
+    };
+    // The spec's `init_from` has no part in this.
+    opened.map_err(|error| match error.field.as_deref() {
+        Some("adapter.init_from") => {
+            Diagnostic::new(error.cause, "use the plan that trained this adapter, or train again").at(folder.display())
+        }
+        _ => error,
+    })
+}
+
+/// Loads what the plan's run exported, or its base model, and replies to `prompt`. All ranks run in this process.
+pub fn generate(
+    plan: &Verified,
+    root: &Path,
+    prompt: &Prompt,
+    options: &RunOptions,
+    observer: &(dyn Fn(Event) + Sync),
+) -> Result<String> {
+    machine::check_device(&plan.target)?;
+    let threads = machine::admit(plan, plan.target.ranks, options.threads)?;
+    let model = load::open_model(plan, root)?;
+    let codec = TextCodec::load(&model, root, plan.data.recipe.chat_template.as_deref())?;
+    let question = Question::new(plan, &codec, prompt)?;
+    let sources = sources(plan, root, &model, prompt.base, observer)?;
+    let cluster = Cluster::join(&plan.target, true, options.stall_timeout)?.on_stuck(options.on_stuck);
+    let replies = cluster.run(|collectives| {
+        thread::scope(|scope| {
+            let rank = collectives.rank();
+            let mut executor = Executor::new(scope, plan, collectives, options.settings(&threads, rank))?;
+            load::load(&mut executor, &sources, Load::All, first_only(rank, observer))?;
+            executor.run(|programs| &programs.prepare, Scalars::default())?;
+            match rank {
+                0 => question.answer(&mut executor, &options.stop),
+                _ => assist(&mut executor).map(|()| String::new()),
+            }
+        })
+    })?;
+    Ok(replies.concat())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn tokens_are_drawn_by_their_tempered_probability() {
+        let logits = [0.0, 9f32.ln(), -1e30];
+        assert_eq!(choose(&logits, 0.0, 0.0), Some(1));
+        assert_eq!([0.09, 0.11, 0.999].map(|draw| choose(&logits, 1.0, draw).unwrap()), [0, 1, 1]);
+        assert_eq!([0.24, 0.26].map(|draw| choose(&logits, 2.0, draw).unwrap()), [0, 1]);
+        assert_eq!(choose(&[1.0, f32::NAN], 0.0, 0.5), None);
+    }
+}

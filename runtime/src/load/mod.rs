@@ -1,0 +1,212 @@
+//! Fills a rank's buffers with its share of the starting weights.
+
+mod names;
+mod sources;
+mod unlearned;
+
+use std::ops::Range;
+use std::sync::{Mutex, PoisonError};
+
+use bytemuck::cast_slice;
+use ftc_cpu::codec;
+use ftc_ir::op::{Quantized, Scheme};
+use ftc_ir::plan::{Member, Origin, Parameter, Scope, Storage, host};
+use ftc_ir::{DType, Diagnostic, Result};
+use half::bf16;
+use half::slice::HalfFloatSliceExt;
+
+pub use names::check_weights;
+pub use sources::{Sources, check_adapter, open_model, starting_adapter};
+pub use unlearned::unlearned_tokens;
+
+use crate::device::{BufferAccess, Executor};
+use crate::event::{Event, Observer};
+use crate::random::Random;
+use crate::window::{Window, runs};
+
+/// Elements that a thread reads and converts at a time: whole blocks of any size, that stay in its cache.
+const PIECE: usize = 1 << 15;
+const PIECES: usize = 16;
+const _: () = assert!(PIECES * size_of::<Piece>() <= host::STAGING / 2);
+
+/// Which parameters to load.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Load {
+    All,
+    /// A checkpoint has given the masters.
+    Frozen,
+}
+
+#[derive(bytemuck::Zeroable)]
+struct Piece {
+    values: [f32; PIECE],
+    rounded: [bf16; PIECE],
+    codes: [u8; PIECE / 2],
+    absmax: [f32; PIECE / Scheme::BLOCKS[0]],
+}
+
+/// Where one parameter's values come from.
+#[derive(Clone, Copy)]
+struct Reader<'a> {
+    sources: &'a Sources,
+    parameter: &'a Parameter,
+    seed: u64,
+}
+
+impl Reader<'_> {
+    fn read_f32(self, first: usize, values: &mut [f32]) -> Result<()> {
+        if let Some((files, name)) = self.sources.find(self.parameter) {
+            return files.read_f32(name, first, values);
+        }
+        match &self.parameter.origin {
+            Origin::Checkpoint => return Err(Diagnostic::bug(format!("`{}` has no source", self.parameter.name))),
+            Origin::Zeros => values.fill(0.0),
+            Origin::Uniform { bound } => {
+                let random = Random::new(self.seed, &self.parameter.name);
+                (first as u64..)
+                    .zip(values)
+                    .for_each(|(index, value)| *value = (2.0 * random.unit(index) - 1.0) * bound);
+            }
+            Origin::Angles { frequencies, amplitude } => {
+                let count = frequencies.len();
+                for (index, value) in (first..).zip(values) {
+                    let (position, column) = (index / (2 * count), index % (2 * count));
+                    let angle = position as f32 * frequencies[column % count];
+                    *value = amplitude * if column < count { libm::cosf(angle) } else { libm::sinf(angle) };
+                }
+            }
+        }
+        Ok(())
+    }
+
+    /// Fills `piece.values` or `piece.rounded`, whichever has the type.
+    fn read(self, elements: &Range<usize>, dtype: DType, piece: &mut Piece) -> Result<()> {
+        let (values, rounded) = (&mut piece.values[..elements.len()], &mut piece.rounded[..elements.len()]);
+        match self.sources.find(self.parameter) {
+            _ if dtype == DType::F32 => self.read_f32(elements.start, values),
+            Some((files, name)) => files.read_bf16(name, elements.start, rounded),
+            None => self.read_f32(elements.start, values).map(|()| rounded.convert_from_f32_slice(values)),
+        }
+    }
+}
+
+struct Loader<'a, 'p> {
+    executor: &'a mut Executor<'p>,
+    pieces: Vec<Mutex<(Box<Piece>, Result<()>)>>,
+}
+
+impl Loader<'_, '_> {
+    fn window(&self, member: Member, len: usize) -> Window {
+        Window::of(self.executor.plan(), member, len, self.executor.shard())
+    }
+
+    /// Takes `elements` through the pieces: the compute threads `fill` them, and this one `drain`s them.
+    fn stream(
+        &mut self,
+        elements: Range<usize>,
+        fill: impl Fn(&Range<usize>, &mut Piece) -> Result<()> + Sync,
+        mut drain: impl FnMut(&Range<usize>, &Piece, &mut Executor),
+    ) -> Result<()> {
+        let lock = |index: usize| self.pieces[index].lock().unwrap_or_else(PoisonError::into_inner);
+        for round in runs(elements, PIECE * PIECES) {
+            let parts: Vec<_> = runs(round, PIECE).collect();
+            self.executor.for_each(parts.len(), &|index| {
+                let (piece, outcome) = &mut *lock(index);
+                *outcome = fill(&parts[index], piece);
+            });
+            for (index, part) in parts.iter().enumerate() {
+                let (piece, outcome) = &*lock(index);
+                outcome.clone()?;
+                drain(part, piece, self.executor);
+            }
+        }
+        Ok(())
+    }
+
+    fn dense(&mut self, reader: Reader, member: Member) -> Result<()> {
+        let window = self.window(member, reader.parameter.elements());
+        let group = &self.executor.plan().groups[member.group.0];
+        let dtype = if group.state.is_some() { DType::F32 } else { group.dtype };
+        self.stream(
+            window.held.clone(),
+            |part, piece| reader.read(part, dtype, piece),
+            |part, piece, executor| {
+                let bytes = if dtype == DType::F32 { cast_slice(&piece.values) } else { cast_slice(&piece.rounded) };
+                executor.write(window.buffer, window.offset(part.start), &bytes[..part.len() * dtype.size()]);
+            },
+        )
+    }
+
+    /// Quantizes this rank's blocks. Gives the tensor's scales, with zeros for the other blocks.
+    fn codes(&mut self, reader: Reader, weight: Quantized, member: Member) -> Result<Vec<f32>> {
+        let (block, precision) = (weight.scheme.block, self.executor.plan().model.precision);
+        let window = self.window(member, weight.codes().cols);
+        let mut absmax = vec![0.0; weight.blocks()];
+        self.stream(
+            2 * window.held.start..(2 * window.held.end).min(weight.elements()),
+            |part, piece| {
+                // `transformers` too rounds a weight to the type that it loads in before it quantizes.
+                reader.read(part, precision, piece)?;
+                let (len, values) = (part.len(), &mut piece.values[..part.len()]);
+                if precision == DType::Bf16 {
+                    piece.rounded[..len].convert_to_f32_slice(values);
+                }
+                let (codes, absmax) = (&mut piece.codes[..len.div_ceil(2)], &mut piece.absmax[..len.div_ceil(block)]);
+                codec::quantize(weight.scheme, values, codes, absmax);
+                Ok(())
+            },
+            |part, piece, executor| {
+                executor.write(window.buffer, window.offset(part.start / 2), &piece.codes[..part.len().div_ceil(2)]);
+                let blocks = part.len().div_ceil(block);
+                absmax[part.start / block..][..blocks].copy_from_slice(&piece.absmax[..blocks]);
+            },
+        )?;
+        Ok(absmax)
+    }
+
+    /// Writes what this rank holds of a whole tensor.
+    fn keep<T: bytemuck::Pod>(&mut self, member: Member, tensor: &[T]) {
+        let window = self.window(member, tensor.len());
+        if let Some(held) = window.clip(&(0..tensor.len())) {
+            self.executor.write(window.buffer, window.offset(held.start), cast_slice(&tensor[held]));
+        }
+    }
+
+    fn parameter(&mut self, reader: Reader) -> Result<()> {
+        match reader.parameter.storage {
+            Storage::Dense(member) => self.dense(reader, member)?,
+            Storage::Quantized { weight, codes, scales, nested } => {
+                let mut absmax = self.codes(reader, weight, codes)?;
+                let Some((nested, nested_type)) = nested.zip(weight.nested()) else {
+                    self.keep(scales, &absmax);
+                    return Ok(());
+                };
+                // Every scale's byte depends on the mean of all. Adding zeros is exact, so any rank count agrees.
+                if self.executor.plan().groups[codes.group.0].sharded {
+                    self.executor.collectives().all_reduce(&mut absmax, Scope::Shards)?;
+                }
+                let (mut bytes, mut nested_scales) = (vec![0; absmax.len()], vec![0.0; nested_type.cols]);
+                codec::compress_scales(&absmax, &mut bytes, &mut nested_scales);
+                self.keep(scales, &bytes);
+                self.keep(nested, &nested_scales);
+            }
+        }
+        Ok(())
+    }
+}
+
+/// All ranks load together. The `prepare` program comes next.
+pub fn load(executor: &mut Executor, sources: &Sources, which: Load, observer: Observer) -> Result<()> {
+    let plan = executor.plan();
+    let parameters = plan.parameters.iter().filter(|parameter| which == Load::All || !parameter.trainable);
+    let size = |parameter: &Parameter| (parameter.elements() * plan.model.precision.size()) as u64;
+    let (mut done, total) = (0, parameters.clone().map(size).sum());
+    let pieces = (0..PIECES).map(|_| Mutex::new((bytemuck::zeroed_box(), Ok(())))).collect();
+    let mut loader = Loader { executor, pieces };
+    for parameter in parameters {
+        loader.parameter(Reader { sources, parameter, seed: plan.training.seed })?;
+        done += size(parameter);
+        observer(Event::Progress { what: "loading weights".to_owned(), done, total });
+    }
+    Ok(())
+}

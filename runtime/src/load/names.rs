@@ -1,0 +1,162 @@
+//! Matches a plan's parameters with the tensors of a file, leaving none over on either side.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use ftc_formats::peft;
+use ftc_formats::tensors::TensorInfo;
+use ftc_ir::plan::{Origin, Parameter};
+use ftc_ir::{Diagnostic, Plan, Result, nearest};
+
+/// What a checkpoint of the bare model, with no head, leaves off its names.
+const BASE_PREFIX: &str = "model.";
+/// The ends of the names of masks and tables that older checkpoints saved, and that `transformers` ignores too.
+const BUFFERS: [&str; 6] =
+    ["attn.bias", "attn.masked_bias", "attention.bias", "attention.masked_bias", "rotary_emb.inv_freq", "position_ids"];
+
+/// For each parameter that the file holds, the names that it has there: several, if a tied weight is saved twice.
+pub type Names = BTreeMap<String, Vec<String>>;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Kind {
+    Model,
+    Adapter,
+}
+
+impl Kind {
+    fn may_hold(self, parameter: &Parameter) -> bool {
+        match self {
+            Self::Model => parameter.origin == Origin::Checkpoint,
+            Self::Adapter => parameter.trainable,
+        }
+    }
+
+    /// Modules that train beside an adapter may start from the base model instead.
+    fn must_hold(self, parameter: &Parameter) -> bool {
+        self == Self::Model || parameter.origin != Origin::Checkpoint
+    }
+
+    fn spellings(self, parameter: &Parameter) -> Vec<String> {
+        let names = std::iter::once(&parameter.name).chain(&parameter.aliases);
+        match self {
+            Self::Model => {
+                let bare = names.clone().filter_map(|name| name.strip_prefix(BASE_PREFIX));
+                names.map(String::as_str).chain(bare).map(str::to_owned).collect()
+            }
+            Self::Adapter => names.map(|name| peft::key(name)).collect(),
+        }
+    }
+
+    fn ignores(self, name: &str) -> bool {
+        let ends_with = |end: &str| name.strip_suffix(end).is_some_and(|rest| rest.is_empty() || rest.ends_with('.'));
+        self == Self::Model && BUFFERS.into_iter().any(ends_with)
+    }
+
+    fn error(self, fault: String) -> Diagnostic {
+        match self {
+            Self::Model => Diagnostic::new(
+                format!("the model's weights have {fault}"),
+                "check that config.json and the weights belong to the same model",
+            )
+            .in_field("model.source"),
+            Self::Adapter => Diagnostic::new(
+                format!("the adapter has {fault}"),
+                "use an adapter made for this model, with `targets` and `train_also` as in its adapter_config.json",
+            )
+            .in_field("adapter.init_from"),
+        }
+    }
+
+    pub fn resolve(self, parameters: &[Parameter], table: &BTreeMap<String, TensorInfo>) -> Result<Names> {
+        let parameters = parameters.iter().filter(|parameter| self.may_hold(parameter));
+        let known: BTreeSet<_> = parameters.clone().flat_map(|parameter| self.spellings(parameter)).collect();
+        let mut unused = table.keys().map(String::as_str).filter(|name| !known.contains(*name) && !self.ignores(name));
+        let mut names = Names::new();
+        for parameter in parameters {
+            let spellings = self.spellings(parameter);
+            let found: Vec<_> = spellings.iter().filter(|name| table.contains_key(*name)).cloned().collect();
+            found.iter().try_for_each(|name| self.check_tensor(name, &table[name], parameter))?;
+            if !found.is_empty() {
+                names.insert(parameter.name.clone(), found);
+            } else if self.must_hold(parameter) {
+                let hint = nearest(&spellings[0], unused).map(|near| format!("; the nearest unused one is `{near}`"));
+                return Err(self.error(format!("no tensor `{}`{}", spellings[0], hint.unwrap_or_default())));
+            }
+        }
+        let Some(first) = unused.next() else { return Ok(names) };
+        let others = Some(unused.count()).filter(|more| *more > 0).map(|more| format!(", and {more} more like it"));
+        Err(self.error(format!("a tensor `{first}` that the plan has no use for{}", others.unwrap_or_default())))
+    }
+
+    fn check_tensor(self, name: &str, info: &TensorInfo, parameter: &Parameter) -> Result<()> {
+        if !info.is_readable() {
+            let error = self.error(format!("the tensor `{name}` stored as {}", info.dtype));
+            return Err(Diagnostic { remedy: "use weights stored as F32, BF16 or F16".to_owned(), ..error });
+        }
+        if info.shape != parameter.shape {
+            return Err(self.error(format!("the tensor `{name}` in shape {:?}, not {:?}", info.shape, parameter.shape)));
+        }
+        Ok(())
+    }
+}
+
+/// Checks that a checkpoint with these tensors holds the plan's base model and nothing else.
+pub fn check_weights(plan: &Plan, table: &BTreeMap<String, TensorInfo>) -> Result<()> {
+    Kind::Model.resolve(&plan.parameters, table).map(drop)
+}
+
+#[cfg(test)]
+mod tests {
+    use ftc_formats::tensors::Dtype;
+    use ftc_ir::plan::{GroupId, Member, Storage};
+
+    use super::*;
+
+    fn resolve(kind: Kind, tensors: &[(&str, usize)]) -> Result<Vec<String>> {
+        let parameter = |name: &str, aliases: &[&str], origin, trainable| Parameter {
+            name: name.to_owned(),
+            aliases: aliases.iter().map(|alias| (*alias).to_owned()).collect(),
+            shape: vec![2],
+            origin,
+            trainable,
+            storage: Storage::Dense(Member { group: GroupId(0), start: 0 }),
+        };
+        let parameters = [
+            parameter("model.embed.weight", &["lm_head.weight"], Origin::Checkpoint, true),
+            parameter("model.up.weight", &[], Origin::Checkpoint, false),
+            parameter("model.up.lora_B.weight", &[], Origin::Zeros, true),
+        ];
+        let info = |len: usize| TensorInfo { shape: vec![len], dtype: Dtype::F32 };
+        let table = tensors.iter().map(|(name, len)| ((*name).to_owned(), info(*len))).collect();
+        Ok(kind.resolve(&parameters, &table)?.into_values().flatten().collect())
+    }
+
+    #[test]
+    fn tensors_are_found_under_an_alias_or_without_the_prefix() {
+        let tensors = [("lm_head.weight", 2), ("up.weight", 2), ("h.0.attn.bias", 9), ("position_ids", 9)];
+        assert_eq!(resolve(Kind::Model, &tensors).unwrap(), ["lm_head.weight", "up.weight"]);
+    }
+
+    #[test]
+    fn a_missing_misshapen_or_surplus_tensor_is_named() {
+        let cause =
+            |rest: &[(&str, usize)]| resolve(Kind::Model, &[&[("embed.weight", 2)], rest].concat()).unwrap_err();
+        assert!(
+            cause(&[("model.upp.weight", 2)])
+                .cause
+                .ends_with("`model.up.weight`; the nearest unused one is `model.upp.weight`")
+        );
+        assert!(cause(&[("up.weight", 3)]).cause.ends_with("`up.weight` in shape [3], not [2]"));
+        assert!(
+            cause(&[("up.weight", 2), ("c_attn.bias", 2)]).cause.contains("`c_attn.bias` that the plan has no use")
+        );
+    }
+
+    #[test]
+    fn an_adapter_holds_every_factor_and_nothing_frozen() {
+        let factor = ("base_model.model.model.up.lora_B.weight", 2);
+        assert_eq!(resolve(Kind::Adapter, &[factor]).unwrap(), [factor.0]);
+        assert!(resolve(Kind::Adapter, &[]).unwrap_err().cause.contains(factor.0));
+        let frozen = ("base_model.model.model.up.weight", 2);
+        assert!(resolve(Kind::Adapter, &[factor, frozen]).unwrap_err().cause.contains(frozen.0));
+    }
+}

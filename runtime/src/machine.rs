@@ -1,0 +1,118 @@
+//! Whether this machine can run a plan, and with how many threads.
+
+use std::fs;
+use std::path::Path;
+
+use ftc_ir::plan::{Device, Target};
+use ftc_ir::{Diagnostic, Plan, Result, units};
+
+/// The memory that this process may use: the machine's, or its control group's limit if that is lower.
+/// `None` where the system does not say.
+pub fn machine_memory() -> Option<usize> {
+    memory_under(Path::new("/"))
+}
+
+fn memory_under(root: &Path) -> Option<usize> {
+    let info = fs::read_to_string(root.join("proc/meminfo")).ok()?;
+    let total = info.lines().find_map(|line| line.strip_prefix("MemTotal:")?.strip_suffix("kB"))?;
+    let mut memory = total.trim().parse::<usize>().ok()?.saturating_mul(1024);
+    for line in fs::read_to_string(root.join("proc/self/cgroup")).unwrap_or_default().lines() {
+        let (mount, file, group) = match line.splitn(3, ':').collect::<Vec<_>>()[..] {
+            [_, "", group] => ("sys/fs/cgroup", "memory.max", group),
+            [_, controllers, group] if controllers.split(',').any(|name| name == "memory") => {
+                ("sys/fs/cgroup/memory", "memory.limit_in_bytes", group)
+            }
+            _ => continue,
+        };
+        // Every enclosing group limits too, and a container sees its own group at the top.
+        for group in Path::new(group.trim_start_matches('/')).ancestors() {
+            let limit = fs::read_to_string(root.join(mount).join(group).join(file)).unwrap_or_default();
+            memory = memory.min(limit.trim().parse().unwrap_or(usize::MAX));
+        }
+    }
+    Some(memory)
+}
+
+/// Checks that this process can hold `ranks` of the plan's ranks, and gives the compute threads of each.
+pub fn admit(plan: &Plan, ranks: usize, threads: Option<usize>) -> Result<Vec<usize>> {
+    check_memory(plan, ranks)?;
+    share_threads(threads, ranks, plan.target.thread_cap)
+}
+
+pub fn check_device(target: &Target) -> Result<()> {
+    match &target.device {
+        Device::Cpu => Ok(()),
+        Device::Cuda { card } => {
+            let cause = format!("the plan is for a GPU ({card}), and this version of ftc has no CUDA back end");
+            Err(Diagnostic::new(cause, "compile it with `target: (device: Cpu)`").in_field("target.device"))
+        }
+    }
+}
+
+fn check_memory(plan: &Plan, ranks: usize) -> Result<()> {
+    let needed = plan.peak_bytes_per_rank().saturating_mul(ranks);
+    let Some(memory) = machine_memory().filter(|memory| *memory < needed) else { return Ok(()) };
+    let cause = format!(
+        "the plan needs {} of memory for {}, and this machine allows {}",
+        units::bytes(needed),
+        units::plural(ranks, "rank"),
+        units::bytes(memory)
+    );
+    let remedy = format!("use a larger machine, or compile with `--memory {}MiB`", (memory / ranks) >> 20);
+    Err(Diagnostic::new(cause, remedy).in_field("target.memory"))
+}
+
+/// The compute threads of each of a process's `ranks`, out of `asked` or the cores.
+fn share_threads(asked: Option<usize>, ranks: usize, cap: usize) -> Result<Vec<usize>> {
+    let most = cap.saturating_mul(ranks);
+    let total = match asked {
+        None => std::thread::available_parallelism().map_or(1, usize::from).min(most),
+        Some(asked) if (1..=most).contains(&asked) => asked,
+        Some(asked) => {
+            let cause = format!("cannot use {asked} threads: the plan has scratch memory for {cap} on each rank");
+            return Err(Diagnostic::new(cause, format!("give `--threads` a number from 1 to {most}")));
+        }
+    };
+    Ok((0..ranks).map(|rank| (total / ranks + usize::from(rank < total % ranks)).max(1)).collect())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn memory_with(files: &[(&str, &str)]) -> Option<usize> {
+        let root = tempfile::tempdir().unwrap();
+        for (name, text) in [("proc/meminfo", "MemTotal:    1000 kB\nMemFree: 1 kB\n")].iter().chain(files) {
+            let path = root.path().join(name);
+            fs::create_dir_all(path.parent().unwrap()).unwrap();
+            fs::write(path, text).unwrap();
+        }
+        memory_under(root.path())
+    }
+
+    #[test]
+    fn the_tightest_control_group_limits_memory() {
+        assert_eq!(memory_with(&[]), Some(1_024_000));
+        let unified = [
+            ("proc/self/cgroup", "0::/jobs/7\n"),
+            ("sys/fs/cgroup/jobs/7/memory.max", "max\n"),
+            ("sys/fs/cgroup/jobs/memory.max", "5000\n"),
+        ];
+        assert_eq!(memory_with(&unified), Some(5000));
+        let container = [
+            ("proc/self/cgroup", "5:cpu:/other\n4:memory:/docker/1f\n"),
+            ("sys/fs/cgroup/memory/memory.limit_in_bytes", "7000\n"),
+        ];
+        assert_eq!(memory_with(&container), Some(7000));
+    }
+
+    #[test]
+    fn threads_are_shared_within_the_cap() {
+        assert_eq!(share_threads(Some(7), 3, 4).unwrap(), [3, 2, 2]);
+        assert_eq!(share_threads(Some(2), 3, 4).unwrap(), [1, 1, 1]);
+        assert_eq!(share_threads(None, 2, 1).unwrap(), [1, 1]);
+        for asked in [0, 13] {
+            assert!(share_threads(Some(asked), 3, 4).unwrap_err().remedy.contains("from 1 to 12"));
+        }
+    }
+}

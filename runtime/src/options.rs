@@ -1,0 +1,59 @@
+//! The choices that a plan leaves to its run. None of them but `kernels` can change a bit of a step's result.
+
+use std::path::PathBuf;
+use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
+use std::time::Duration;
+
+use ftc_ir::Diagnostic;
+
+use crate::Kernels;
+use crate::device::Settings;
+
+#[derive(Clone, Debug)]
+pub struct RunOptions {
+    /// Go on from the last whole checkpoint in the output folder.
+    pub resume: bool,
+    /// Replace the run in the output folder.
+    pub overwrite: bool,
+    /// Save and stop once this step is done.
+    pub stop_after: Option<usize>,
+    /// Compute threads for this process, divided among its ranks with at least one each. The default is its cores.
+    pub threads: Option<usize>,
+    /// Set it, on any node, to save and stop at the end of the step. It also ends a reply.
+    pub stop: Arc<AtomicBool>,
+    /// How long a rank waits for the others before it gives up.
+    pub stall_timeout: Duration,
+    /// Gets the error when the job has failed but a rank is stuck, which keeps the run from returning it.
+    /// A program should report it and exit.
+    pub on_stuck: fn(&Diagnostic),
+    pub kernels: Kernels,
+    /// Fill dead memory with NaNs, to expose any read of it.
+    pub poison: bool,
+    /// Where tokenized data is kept.
+    pub cache_dir: PathBuf,
+}
+
+impl Default for RunOptions {
+    fn default() -> Self {
+        Self {
+            resume: false,
+            overwrite: false,
+            stop_after: None,
+            threads: None,
+            stop: Arc::default(),
+            stall_timeout: Duration::from_mins(30),
+            on_stuck: |_| (),
+            kernels: Kernels::Best,
+            poison: false,
+            cache_dir: ftc_formats::data::default_cache_dir(),
+        }
+    }
+}
+
+impl RunOptions {
+    /// For a rank, given the compute threads of each rank in its process.
+    pub(crate) fn settings(&self, threads: &[usize], rank: usize) -> Settings {
+        Settings { threads: threads[rank % threads.len()], kernels: self.kernels, poison: self.poison }
+    }
+}

@@ -1,0 +1,130 @@
+//! What the ranks of one process share: the files of a run, opened and checked against the plan.
+
+use std::path::Path;
+
+use ftc_formats::data::Dataset;
+use ftc_formats::model::ModelFiles;
+use ftc_formats::text::TextCodec;
+use ftc_ir::job::{DataFacts, SplitFacts};
+use ftc_ir::{Diagnostic, Plan, Result, units};
+
+use super::folder::OutputFolder;
+use crate::checkpoint::Identity;
+use crate::collectives::Collectives;
+use crate::event::{Event, Observer};
+use crate::generate::{Prompt, Question};
+use crate::load::{self, Sources};
+use crate::{RunOptions, machine};
+
+/// The longest reply to one of `output.samples`.
+const SAMPLE_TOKENS: usize = 48;
+
+pub struct Job<'a> {
+    pub plan: &'a Plan,
+    pub root: &'a Path,
+    pub options: &'a RunOptions,
+    /// The compute threads of each of this process's ranks.
+    pub threads: Vec<usize>,
+    pub folder: OutputFolder,
+    pub model: ModelFiles,
+    pub data: Dataset,
+    pub sources: Sources,
+    pub identity: Identity,
+    /// Of the base model's weights.
+    weights_fingerprint: String,
+    /// On the first node, if the plan has samples.
+    codec: Option<TextCodec>,
+}
+
+impl<'a> Job<'a> {
+    pub fn open(
+        plan: &'a Plan,
+        root: &'a Path,
+        options: &'a RunOptions,
+        node: usize,
+        observer: Observer,
+    ) -> Result<Self> {
+        let threads = machine::admit(plan, plan.target.ranks_per_node(), options.threads)?;
+        let mut folder = OutputFolder::new(plan, root);
+        if node == 0 {
+            folder.claim(plan, root, options)?;
+        }
+
+        let (model, recipe) = (load::open_model(plan, root)?, &plan.data.recipe);
+        let progress = |progress: ftc_formats::Progress| observer(progress.into());
+        let data = Dataset::prepare(root, recipe, &model, plan.model.vocabulary, &options.cache_dir, &progress)?;
+        match &plan.data.facts {
+            Some(compiled) => check_fresh(compiled, data.facts(), &recipe.sources)?,
+            None => data.warnings().iter().for_each(|warning| observer(Event::Warning(warning.clone()))),
+        }
+
+        let sources = Sources::open(plan, &model, load::starting_adapter(plan, root).as_deref(), observer)?;
+        if let Some(warning) = load::unlearned_tokens(plan, &sources, data.template_tokens())? {
+            observer(Event::Warning(warning));
+        }
+        let weights_fingerprint = sources.fingerprint()?;
+        let identity = Identity::of(plan, data.facts(), &weights_fingerprint);
+
+        let answers = node == 0 && !plan.output.samples.is_empty();
+        let codec = answers.then(|| TextCodec::load(&model, root, recipe.chat_template.as_deref())).transpose()?;
+        let job =
+            Self { plan, root, options, threads, folder, model, data, sources, identity, weights_fingerprint, codec };
+        // A prompt that does not fit should not come to light after the training.
+        plan.output.samples.iter().try_for_each(|text| job.question(text).map(drop))?;
+        Ok(job)
+    }
+
+    pub fn steps(&self) -> usize {
+        self.plan.training.steps(self.plan.target.ranks, self.data.train().sequences())
+    }
+
+    pub fn steps_per_epoch(&self) -> usize {
+        self.plan.training.steps_per_epoch(self.plan.target.ranks, self.data.train().sequences())
+    }
+
+    /// One of the plan's samples as tokens, on the first node.
+    pub fn question(&self, text: &str) -> Result<Option<Question<'_>>> {
+        let prompt =
+            Prompt { text: text.into(), system: None, max_tokens: SAMPLE_TOKENS, temperature: 0.0, base: false };
+        let question = self.codec.as_ref().map(|codec| Question::new(self.plan, codec, &prompt));
+        question.transpose().map_err(|error| error.in_field("output.samples"))
+    }
+
+    /// Checks that all nodes are about to run the same job.
+    pub fn agree(&self, collectives: &dyn Collectives) -> Result<()> {
+        if self.plan.target.nodes == 1 {
+            return Ok(());
+        }
+        let RunOptions { resume, overwrite, stop_after, .. } = self.options;
+        let facts = [
+            ("a different plan", self.plan.fingerprint()),
+            ("different data", self.data.facts().fingerprint.clone()),
+            ("different model weights", self.weights_fingerprint.clone()),
+            ("a different starting adapter", self.sources.adapter_fingerprint()?),
+            ("different options for resuming or stopping", format!("{:?}", (resume, overwrite, stop_after))),
+        ];
+        for (difference, mine) in facts {
+            let all = collectives.exchange(mine.as_bytes())?;
+            if let Some(rank) = all.iter().position(|theirs| *theirs != all[0]) {
+                let cause = format!("node {} has {difference} from node 0", rank / self.plan.target.ranks_per_node());
+                return Err(Diagnostic::new(cause, "give every node the same plan, files and command line"));
+            }
+        }
+        Ok(())
+    }
+}
+
+fn check_fresh(compiled: &DataFacts, found: &DataFacts, sources: &[String]) -> Result<()> {
+    if compiled.fingerprint == found.fingerprint {
+        return Ok(());
+    }
+    let [then, now] = [compiled, found].map(|facts| {
+        let total = |count: fn(&SplitFacts) -> usize| count(&facts.train) + facts.eval.as_ref().map_or(0, count);
+        let (records, tokens) = (total(|split| split.records), total(|split| split.tokens));
+        format!("{} of {}", units::plural(records, "record"), units::plural(tokens, "token"))
+    });
+    let counts = if then == now { String::new() } else { format!(" ({then} then, {now} now)") };
+    let cause =
+        format!("the plan is stale: the data, tokenizer or chat template has changed since it was compiled{counts}");
+    Err(Diagnostic::new(cause, "compile the spec again").at(sources.join(", ")))
+}

@@ -1,0 +1,72 @@
+//! Training: [`job`] opens what a process needs, and each of its ranks runs a [`trainer`].
+
+mod finite;
+mod folder;
+mod job;
+mod metrics;
+mod order;
+mod passes;
+mod schedule;
+mod trainer;
+
+use std::path::{Path, PathBuf};
+use std::thread;
+
+use ftc_ir::{Diagnostic, Result, Verified};
+
+use crate::collectives::Cluster;
+use crate::device::Executor;
+use crate::event::{Event, first_only};
+use crate::{RunOptions, machine};
+use job::Job;
+use trainer::Trainer;
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Outcome {
+    /// `export` is the folder of the adapter or model.
+    Finished { export: PathBuf, steps: usize },
+    /// A resumed run goes on after `step`.
+    Stopped { step: usize },
+}
+
+/// Runs this node's ranks of the plan, to the end or until told to stop.
+pub fn train(plan: &Verified, root: &Path, options: &RunOptions, observer: &(dyn Fn(Event) + Sync)) -> Result<Outcome> {
+    machine::check_device(&plan.target)?;
+    let cluster = Cluster::join(&plan.target, false, options.stall_timeout)?.on_stuck(options.on_stuck);
+    let job = match Job::open(plan, root, options, cluster.node(), first_only(cluster.node(), observer)) {
+        Err(error) if plan.target.nodes == 1 => return Err(error),
+        // The other nodes learn of a failure from this one's ranks.
+        opened => opened,
+    };
+    let outcomes = cluster.run(|collectives| {
+        let (job, rank) = (job.as_ref().map_err(Clone::clone)?, collectives.rank());
+        job.agree(collectives)?;
+        thread::scope(|scope| {
+            let executor = Executor::new(scope, plan, collectives, options.settings(&job.threads, rank))?;
+            Trainer::new(job, executor, first_only(rank, observer)).run()
+        })
+    })?;
+    outcomes.into_iter().next().ok_or_else(|| Diagnostic::bug("a node has no ranks"))
+}
+
+#[cfg(test)]
+mod tests {
+    use ftc_ir::job::{Cadence, Duration, Schedule, Training, Warmup};
+
+    pub fn training() -> Training {
+        Training {
+            duration: Duration::Epochs(1),
+            micro_batch: 1,
+            accumulate: 1,
+            shuffle: false,
+            seed: 42,
+            learning_rate: 2e-4,
+            schedule: Schedule::Cosine,
+            warmup: Warmup::Steps(0),
+            clip: 1.0,
+            evaluate: Cadence::AtEnd,
+            evaluate_at_start: false,
+            arithmetic: Default::default(),
+        }
+    }
+}

@@ -1,0 +1,73 @@
+//! What varies from step to step: the rate, clipping, and whether to evaluate or save.
+
+use ftc_ir::job::{Cadence, Schedule, Training, Warmup};
+
+/// The rate of `step`, from 1, out of `steps`. As in `transformers`, a warm-up starts at 0.
+pub fn learning_rate(training: &Training, step: usize, steps: usize) -> f64 {
+    let (done, steps) = ((step - 1) as f64, steps as f64);
+    let warmup = match training.warmup {
+        Warmup::Steps(count) => count as f64,
+        Warmup::Ratio(ratio) => (steps * ratio).ceil(),
+    };
+    let progress = (done - warmup) / (steps - warmup).max(1.0);
+    let factor = match training.schedule {
+        _ if done < warmup => done / warmup,
+        Schedule::Constant => 1.0,
+        Schedule::Linear => 1.0 - progress,
+        Schedule::Cosine => (1.0 + libm::cos(std::f64::consts::PI * progress)) / 2.0,
+    };
+    training.learning_rate * factor
+}
+
+/// The factor on every gradient, as in PyTorch's `clip_grad_norm_`.
+pub fn gradient_scale(clip: f64, norm: f64) -> f64 {
+    if clip > 0.0 { (clip / (norm + 1e-6)).min(1.0) } else { 1.0 }
+}
+
+/// Whether a cadence falls on `step`. Those within an epoch are spread evenly, with the last at its end.
+pub fn is_due(cadence: Cadence, step: usize, steps_per_epoch: usize) -> bool {
+    match cadence {
+        Cadence::AtEnd => false,
+        Cadence::EverySteps(period) => step.is_multiple_of(period),
+        Cadence::PerEpoch(times) => {
+            let reached = |step: usize| step as u128 * times as u128 / steps_per_epoch as u128;
+            reached(step) > reached(step - 1)
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::train::tests::training;
+
+    fn rates(schedule: Schedule, warmup: Warmup, steps: usize) -> Vec<f64> {
+        let training = Training { schedule, warmup, learning_rate: 1.0, ..training() };
+        (1..=steps).map(|step| (learning_rate(&training, step, steps) * 1e9).round() / 1e9).collect()
+    }
+
+    #[test]
+    fn rates_are_those_of_transformers() {
+        assert_eq!(rates(Schedule::Cosine, Warmup::Steps(2), 5), [0.0, 0.5, 1.0, 0.75, 0.25]);
+        assert_eq!(rates(Schedule::Linear, Warmup::Steps(0), 4), [1.0, 0.75, 0.5, 0.25]);
+        assert_eq!(rates(Schedule::Constant, Warmup::Steps(2), 4), [0.0, 0.5, 1.0, 1.0]);
+        assert_eq!(rates(Schedule::Cosine, Warmup::Steps(4), 2), [0.0, 0.25]);
+        // 100 × 0.07 is a little over 7.
+        assert_eq!(rates(Schedule::Constant, Warmup::Ratio(0.07), 100)[7..9], [0.875, 1.0]);
+    }
+
+    #[test]
+    fn clipping_only_shrinks() {
+        assert_eq!([gradient_scale(1.0, 0.5), gradient_scale(1.0, 0.0), gradient_scale(0.0, 9.0)], [1.0; 3]);
+        assert_eq!(gradient_scale(1.0, 4.0), 1.0 / (4.0 + 1e-6));
+    }
+
+    #[test]
+    fn cadences_fall_where_they_say() {
+        let due = |cadence, per_epoch| (1..=14).filter(|step| is_due(cadence, *step, per_epoch)).collect::<Vec<_>>();
+        assert_eq!(due(Cadence::EverySteps(5), 7), [5, 10]);
+        assert_eq!(due(Cadence::PerEpoch(2), 7), [4, 7, 11, 14]);
+        assert_eq!(due(Cadence::PerEpoch(9), 2).len(), 14);
+        assert!(due(Cadence::AtEnd, 7).is_empty());
+    }
+}
