@@ -1,0 +1,101 @@
+//! Rotary positions and attention, over ragged records.
+
+use ftc_ir::op::{Attention, AttentionGrad, Dropout, Rope};
+use ftc_ir::{DType, Rows, Type};
+
+use crate::case::{Case, Operands, per_token, share_of};
+
+fn positions(records: &[usize]) -> Vec<u32> {
+    records.iter().flat_map(|&len| 0..len as u32).collect()
+}
+
+/// `(records' lengths, heads, head size, rotated channels)`.
+const ROTATIONS: [(&[usize], usize, usize, usize); 8] = [
+    (&[], 2, 8, 8),
+    (&[1], 1, 2, 2),
+    (&[3, 1, 5], 3, 8, 8),
+    (&[7, 11], 2, 20, 20),
+    (&[7, 4], 3, 21, 6),
+    (&[5, 13], 2, 128, 34),
+    (&[3, 2], 1, 256, 256),
+    (&[131, 1, 67], 9, 64, 64),
+];
+
+pub fn rope(dtype: DType) -> Vec<Case> {
+    let cases = ROTATIONS.into_iter().flat_map(|(records, heads, head_size, rotated)| {
+        let (positions, longest) = (positions(records), records.iter().copied().max().unwrap_or(1));
+        // Any table will do, and a scaled one is no pure rotation anyway.
+        let operands = Operands::tokens(positions.len()).unit(per_token(dtype, heads * head_size));
+        let operands =
+            operands.spread(Type::matrix(DType::F32, longest, rotated), 0.7).indices(Rows::Tokens, &positions);
+        [false, true].map(|inverse| operands.clone().to(Rope { head_size, inverse }))
+    });
+    cases.collect()
+}
+
+/// `(records' lengths, heads, key and value heads, head size, window)`.
+type Shape = (&'static [usize], usize, usize, usize, Option<usize>);
+
+const SHAPES: [Shape; 17] = [
+    (&[], 2, 1, 8, None),
+    (&[1], 1, 1, 1, None),
+    (&[1, 1, 1], 2, 2, 8, None),
+    (&[5, 1, 9, 2], 4, 2, 8, None),
+    (&[7, 4], 2, 1, 3, Some(3)),
+    (&[17, 33], 3, 1, 20, None),
+    (&[19, 6], 2, 2, 20, Some(1)),
+    (&[16, 32, 64], 2, 1, 16, Some(16)),
+    (&[65, 3, 31], 6, 2, 64, None),
+    (&[3, 131], 1, 1, 33, Some(usize::MAX)),
+    (&[129, 47], 2, 1, 64, Some(65)),
+    (&[37, 49], 2, 1, 128, None),
+    (&[2, 67], 2, 2, 256, Some(37)),
+    (&[23], 1, 1, 255, None),
+    (&[263, 11], 9, 3, 64, None),
+    (&[7, 523], 2, 1, 8, Some(259)),
+    (&[1031], 1, 1, 20, None),
+];
+
+pub fn attend(dtype: DType, (records, heads, kv_heads, head_size, window): Shape, rate: Option<f32>) -> Case {
+    let (positions, kv) = (positions(records), per_token(dtype, kv_heads * head_size));
+    let dropout = rate.map(|rate| Dropout { rate: rate.into(), site: 2 });
+    // Not the usual scale, which a kernel might assume.
+    let op = Attention { heads, kv_heads, head_size, scale: (1.2 * share_of(head_size)).into(), window, dropout };
+    let operands = Operands::tokens(positions.len()).unit(per_token(dtype, heads * head_size)).unit(kv).unit(kv);
+    operands.indices(Rows::Tokens, &positions).keys_if(dropout.is_some()).to(op)
+}
+
+/// Scores all near 120 or all near -120, where a bare `exp` gives infinity or 0; and scores that climb along the record,
+/// so that each tile of keys has a new maximum.
+fn extreme_scores(dtype: DType) -> [Case; 3] {
+    const HEAD_SIZE: usize = 9;
+    let case = attend(dtype, (&[150, 20], 1, 1, HEAD_SIZE, None), None);
+    let first_channels = |case: &Case, input: usize, value: fn(usize) -> f32| {
+        case.edited(input, |x| x.iter_mut().step_by(HEAD_SIZE).enumerate().for_each(|(token, x)| *x = value(token)))
+    };
+    let case = Case { exponent: 120.0, ..first_channels(&case, 0, |_| 16.0) };
+    [|_| 18.0, |_| -18.0, |token| token as f32 / 8.0].map(|key| first_channels(&case, 1, key))
+}
+
+fn ordinary(dtype: DType) -> impl Iterator<Item = Case> {
+    SHAPES.into_iter().flat_map(move |shape| [None, Some(0.25)].map(|rate| attend(dtype, shape, rate)))
+}
+
+pub fn forward(dtype: DType) -> Vec<Case> {
+    ordinary(dtype).chain(extreme_scores(dtype)).collect()
+}
+
+/// The gradient of a forward case, for a random `dy`.
+pub fn gradient_of(forward: &Case) -> Case {
+    let ftc_ir::op::Op::Attention(op) = forward.op else { panic!("{forward} is not attention") };
+    let results = forward.outputs().into_iter().zip(forward.evaluate());
+    let operands =
+        results.fold(forward.sequel().unit(forward.types[0]), |operands, (ty, result)| operands.array(ty, result));
+    Case { exponent: forward.exponent, ..operands.all_of(forward).to(AttentionGrad(op)) }
+}
+
+pub fn backward(dtype: DType) -> Vec<Case> {
+    // Large keys magnify the scores' gradients, which cancel; rounded to bf16 they would not, and no bound would be tight.
+    let extremes = extreme_scores(dtype).into_iter().filter(|_| dtype == DType::F32);
+    ordinary(dtype).chain(extremes).map(|forward| gradient_of(&forward)).collect()
+}

@@ -1,0 +1,45 @@
+//! Ops that pick rows by index.
+
+use ftc_ir::op::{Embed, EmbedGrad, SelectRows, SelectRowsGrad};
+use ftc_ir::{DType, Rows, Type};
+
+use crate::case::{Case, Operands, per_scored, per_token};
+
+/// `(tokens, vocabulary, columns)`. Small vocabularies make ids repeat.
+const TABLES: [(usize, usize, usize); 6] =
+    [(0, 5, 8), (1, 1, 1), (7, 3, 17), (37, 101, 64), (523, 7, 131), (67, 257, 1031)];
+
+/// `(tokens, scored, columns)`.
+const SELECTIONS: [(usize, usize, usize); 7] =
+    [(0, 0, 8), (5, 0, 9), (1, 1, 1), (7, 7, 17), (9, 1, 16), (37, 13, 64), (523, 211, 259)];
+
+pub fn embed(dtype: DType) -> Vec<Case> {
+    let case = |(tokens, vocabulary, cols)| {
+        Operands::tokens(tokens).unit(Type::matrix(dtype, vocabulary, cols)).ids(Rows::Tokens, vocabulary).to(Embed)
+    };
+    TABLES.map(case).into()
+}
+
+pub fn embed_grad(dtype: DType) -> Vec<Case> {
+    let case = |(tokens, vocabulary, cols)| {
+        let sum = Operands::tokens(tokens).unit(Type::matrix(DType::F32, vocabulary, cols));
+        sum.unit(per_token(dtype, cols)).ids(Rows::Tokens, vocabulary).to(EmbedGrad)
+    };
+    TABLES.map(case).into()
+}
+
+/// Unevenly spaced rows. Unless all are picked, some at either end are not.
+fn selection(tokens: usize, scored: usize, operand: Type) -> Operands {
+    let rows: Vec<u32> = (0..scored).map(|row| ((2 * row + 1) * tokens / (2 * scored)) as u32).collect();
+    Operands::new(tokens, scored).unit(operand).indices(Rows::Scored, &rows)
+}
+
+pub fn select(dtype: DType) -> Vec<Case> {
+    SELECTIONS.map(|(tokens, scored, cols)| selection(tokens, scored, per_token(dtype, cols)).to(SelectRows)).into()
+}
+
+pub fn select_grad(dtype: DType) -> Vec<Case> {
+    SELECTIONS
+        .map(|(tokens, scored, cols)| selection(tokens, scored, per_scored(dtype, cols)).to(SelectRowsGrad))
+        .into()
+}

@@ -1,0 +1,154 @@
+//! Who checks the oracle: each gradient op of the reference against finite differences of its forward op.
+
+use ftc_cpu::reference::Matrix;
+use ftc_ir::op::*;
+use ftc_ir::{DType::F32, Rows, Type};
+
+use crate::case::{Case, Operands, per_scored, per_token};
+use crate::cases::attention;
+
+const TOKENS: usize = 7;
+const X: Type = per_token(F32, 6);
+const VECTOR: Type = Type::vector(F32, 6);
+
+/// Central differences are off by about `STEP²`, and the f32 results that a gradient op reads by about 1e-7.
+const STEP: f32 = 1.0 / 4096.0;
+const TOLERANCE: f64 = 2e-6;
+
+/// Checks that `gradient` is that of `Σ dy · forward` with respect to one operand.
+#[track_caller]
+fn assert_gradient(forward: &Case, input: usize, dy: &[f32], gradient: &[f64]) {
+    let values = forward.inputs[input].to_f32();
+    assert_eq!(values.len(), gradient.len());
+    assert!(gradient.iter().any(|slope| slope.abs() > 0.01), "{forward}: too flat to tell");
+    for (element, (value, gradient)) in values.into_iter().zip(gradient).enumerate() {
+        let loss_at = |value: f32| -> f64 {
+            let results = forward.edited(input, |values| values[element] = value).unrounded();
+            results[0].values().iter().zip(dy).map(|(y, &dy)| y * f64::from(dy)).sum()
+        };
+        let (above, below) = (value + STEP, value - STEP);
+        let slope = (loss_at(above) - loss_at(below)) / (f64::from(above) - f64::from(below));
+        let close = (slope - gradient).abs() <= TOLERANCE * (1.0 + slope.abs());
+        assert!(close, "{forward}: element {element} of operand {input} has the slope {slope}, not {gradient}");
+    }
+}
+
+/// A result of `backward`, less the running sum or addend that it started from.
+fn gain(result: &Matrix, backward: &Case, start: usize) -> Vec<f64> {
+    result.values().iter().zip(backward.inputs[start].to_f32()).map(|(sum, start)| sum - f64::from(start)).collect()
+}
+
+/// For a gradient op whose first operand is `dy`, and whose results are for the forward op's first operands.
+#[track_caller]
+fn assert_derives(forward: &Case, backward: &Case) {
+    for (input, gradient) in backward.unrounded().iter().enumerate() {
+        assert_gradient(forward, input, &backward.inputs[0].to_f32(), gradient.values());
+    }
+}
+
+/// For a gradient op whose first operands are a running sum and `dy`.
+#[track_caller]
+fn assert_accumulates(forward: &Case, input: usize, backward: &Case) {
+    assert_gradient(forward, input, &backward.inputs[1].to_f32(), &gain(&backward.unrounded()[0], backward, 0));
+}
+
+fn pass() -> Operands {
+    Operands::new(TOKENS, 4)
+}
+
+#[test]
+fn activations() {
+    let silu = pass().spread(X, 3.0).to(Pointwise::Silu);
+    assert_derives(&silu, &silu.sequel().unit(X).all_of(&silu).to(Pointwise::SiluGrad));
+    let swiglu = pass().spread(X, 3.0).unit(X).to(Pointwise::SwiGlu);
+    assert_derives(&swiglu, &swiglu.sequel().unit(X).all_of(&swiglu).to(Pointwise::SwiGluGrad));
+}
+
+#[test]
+fn bias() {
+    let forward = pass().unit(X).unit(VECTOR).to(AddBias);
+    assert_accumulates(&forward, 1, &forward.sequel().unit(VECTOR).unit(X).to(BiasGrad));
+}
+
+#[test]
+fn dropout_is_its_own_gradient() {
+    let op = Dropout { rate: 0.3.into(), site: 1 };
+    let forward = pass().unit(X).keys_if(true).to(op);
+    assert_derives(&forward, &forward.sequel().unit(X).keys_if(true).to(op));
+}
+
+#[test]
+fn picked_rows() {
+    let table = Type::matrix(F32, 4, X.cols);
+    let embed = pass().unit(table).ids(Rows::Tokens, 4).to(Embed);
+    assert_accumulates(&embed, 0, &embed.sequel().unit(table).unit(X).one_of(&embed, 1).to(EmbedGrad));
+    let select = pass().unit(X).indices(Rows::Scored, &[1, 2, 4, 5]).to(SelectRows);
+    assert_derives(&select, &select.sequel().unit(per_scored(F32, X.cols)).one_of(&select, 1).to(SelectRowsGrad));
+}
+
+#[test]
+fn each_layout_masks_the_same_elements() {
+    let (weight, y) = (Type::matrix(F32, 5, X.cols), per_token(F32, 5));
+    for dropout in [None, Some(Dropout { rate: 0.3.into(), site: 1 })] {
+        let product = |operands: Operands, layout, start| {
+            let terms = vec![Term { dropout, ..Term::plain(layout) }];
+            operands.keys_if(dropout.is_some()).to(Product { start, bias: false, scale: 0.6.into(), terms, wide: true })
+        };
+        let forward = product(pass().unit(X).unit(weight), Layout::Nt, Start::Zero);
+        assert_derives(&forward, &product(forward.sequel().unit(y).one_of(&forward, 1), Layout::Nn, Start::Zero));
+        let operands = forward.sequel().unit(weight).unit(y).one_of(&forward, 0);
+        assert_accumulates(&forward, 1, &product(operands, Layout::Tn, Start::Sum));
+    }
+}
+
+#[test]
+fn rms_norm() {
+    let eps = 0.3.into();
+    let forward = pass().unit(X).unit(VECTOR).to(RmsNorm { eps });
+    let operands = forward.sequel().unit(X).all_of(&forward);
+    assert_derives(&forward, &operands.clone().to(RmsNormGrad { eps, addend: false }));
+    let added = operands.unit(X).to(RmsNormGrad { eps, addend: true });
+    assert_gradient(&forward, 0, &added.inputs[0].to_f32(), &gain(&added.unrounded()[0], &added, 3));
+    let operands = forward.sequel().unit(VECTOR).unit(X).one_of(&forward, 0);
+    assert_accumulates(&forward, 1, &operands.to(RmsNormWeightGrad { eps }));
+}
+
+#[test]
+fn rope() {
+    let (x, angles, op) = (per_token(F32, 10), Type::matrix(F32, 5, 4), Rope { head_size: 5, inverse: false });
+    let forward = pass().unit(x).unit(angles).ids(Rows::Tokens, 5).to(op);
+    let operands = forward.sequel().unit(x).one_of(&forward, 1).one_of(&forward, 2);
+    assert_derives(&forward, &operands.to(Rope { inverse: true, ..op }));
+}
+
+#[test]
+fn attention() {
+    for (window, rate) in [(None, None), (Some(3), None), (None, Some(0.3)), (Some(3), Some(0.3))] {
+        let forward = attention::attend(F32, (&[2, 1, 6], 4, 2, 3, window), rate);
+        assert_derives(&forward, &attention::gradient_of(&forward));
+    }
+}
+
+#[test]
+fn head() {
+    let (weight, per_row, chunk) = (Type::matrix(F32, 9, 5), per_scored(F32, 1), 3);
+    let forward = pass().unit(per_scored(F32, 5)).unit(weight).ids(Rows::Scored, 9).to(HeadScores { chunk });
+    let assert_both = |dlogp: &[f32], backward: &Case, gradients: &[Matrix]| {
+        assert_gradient(&forward, 0, dlogp, gradients[0].values());
+        assert_gradient(&forward, 1, dlogp, &gain(&gradients[1], backward, backward.inputs.len() - 1));
+    };
+    let operands = forward.sequel().unit(per_row).array(per_row, forward.evaluate().remove(1)).all_of(&forward);
+    let backward = operands.unit(weight).to(HeadGrad { chunk, trains_weight: true });
+    assert_both(&backward.inputs[0].to_f32(), &backward, &backward.unrounded());
+
+    let fused = forward.sequel().all_of(&forward).unit(weight).to(HeadLoss { chunk, trains_weight: true });
+    assert_eq!(fused.unrounded()[0], forward.unrounded()[0]);
+    assert_both(&[-forward.scalars.loss_weight; 4], &fused, &fused.unrounded()[1..]);
+}
+
+#[test]
+fn sft_loss() {
+    let forward = pass().unit(Type::vector(F32, 1)).unit(per_scored(F32, 1)).to(SftLoss);
+    let backward = forward.sequel().one_of(&forward, 1).to(SftLossGrad);
+    assert_gradient(&forward, 1, &[1.0], backward.unrounded()[0].values());
+}
