@@ -1,0 +1,200 @@
+"""The jobs that the fixtures hold, and how each is written as a spec."""
+
+import json
+from dataclasses import dataclass, field, replace
+from typing import Any, Literal
+
+
+@dataclass(frozen=True)
+class Model:
+    """A tiny Llama with random weights."""
+
+    config: dict[str, Any]
+    dtype: Literal["bfloat16", "float32"] = "bfloat16"
+    # config.json as transformers 4 wrote it.
+    old_spelling: bool = False
+    shard_bytes: int = 1 << 30
+    seed: int = 0
+
+
+@dataclass(frozen=True)
+class Lora:
+    rank: int = 4
+    alpha: float = 8.0
+    targets: tuple[str, ...] = ("all-linear",)
+    rslora: bool = False
+    train_also: tuple[str, ...] = ()
+
+    def ron(self) -> str:
+        lists = f"targets: {json.dumps(self.targets)}, train_also: {json.dumps(self.train_also)}"
+        rslora = json.dumps(self.rslora)
+        return f'Lora(rank: {self.rank}, alpha: {self.alpha}, rslora: {rslora}, {lists}, init_from: "start")'
+
+
+@dataclass(frozen=True)
+class Quantize:
+    codebook: Literal["nf4", "fp4"]
+    double: bool
+
+    def ron(self) -> str:
+        return f"{self.codebook.capitalize()}(block: 64, double_quant: {json.dumps(self.double)})"
+
+
+@dataclass(frozen=True)
+class Sgd:
+    lr: float = 0.1
+
+    def ron(self) -> str:
+        return f"Sgd(lr: {self.lr})"
+
+
+@dataclass(frozen=True)
+class AdamW:
+    lr: float = 0.01
+    betas: tuple[float, float] = (0.9, 0.95)
+    # With a tiny eps, the rounding error in a gradient near zero becomes a whole step.
+    eps: float = 1e-3
+    weight_decay: float = 0.1
+
+    def ron(self) -> str:
+        return f"AdamW(lr: {self.lr}, betas: {self.betas}, eps: {self.eps}, weight_decay: {self.weight_decay})"
+
+
+@dataclass(frozen=True)
+class Case:
+    name: str
+    about: str
+    # A model of its own, or the earlier case whose model it shares.
+    model: "Model | Case"
+    # None trains every weight.
+    lora: Lora | None = field(default_factory=Lora)
+    quantize: Quantize | None = None
+    records: int = 6
+    eval_records: int = 0
+    epochs: int = 1
+    micro_batch: int = 2
+    accumulate: int = 1
+    optimizer: Sgd | AdamW = field(default_factory=Sgd)
+    schedule: Literal["Constant", "Linear", "Cosine"] = "Constant"
+    warmup: int = 0
+    clip: float = 0.0
+
+    @property
+    def model_source(self) -> str:
+        return "model" if isinstance(self.model, Model) else f"../{self.model.name}/model"
+
+    def ron(self) -> str:
+        evaluation = ', eval_source: "eval.jsonl"' if self.eval_records else ""
+        return f"""\
+// {self.about}
+Spec(
+    model: (source: "{self.model_source}"),
+    quantize: {self.quantize.ron() if self.quantize else "Off"},
+    adapter: {self.lora.ron() if self.lora else "Full"},
+    precision: F32,
+    data: (source: "records.jsonl"{evaluation}, shuffle: false),
+    train: (
+        epochs: {self.epochs},
+        micro_batch: {self.micro_batch},
+        accumulate: {self.accumulate},
+        optimizer: {self.optimizer.ron()},
+        schedule: {self.schedule},
+        warmup: Steps({self.warmup}),
+        clip: {self.clip},
+    ),
+    target: (device: Cpu),
+)
+"""
+
+
+def llama(hidden: int, mlp: int, layers: int, heads: tuple[int, int], **config: Any) -> Model:
+    """`heads` counts the query heads, then the key and value heads."""
+    sizes = {"hidden_size": hidden, "intermediate_size": mlp, "num_hidden_layers": layers}
+    attention = {"num_attention_heads": heads[0], "num_key_value_heads": heads[1], "max_position_embeddings": 256}
+    return Model({**sizes, **attention, "vocab_size": 53, "rms_norm_eps": 1e-5, **config})
+
+
+def rope(kind: str, old_spelling: bool, **settings: float) -> Case:
+    # With these, the eight frequencies fall in all three bands of llama3 and of yarn.
+    parameters = {"rope_type": kind, "rope_theta": 1000.0, **settings}
+    model = replace(llama(16, 8, 1, (2, 1), head_dim=16, rope_parameters=parameters), old_spelling=old_spelling)
+    spelling = "old" if old_spelling else "new"
+    about = f"Rope of type {kind}, in the {spelling} spelling of config.json."
+    return Case(f"rope-{kind}-{spelling}", about, model, Lora(rank=2, targets=("q_proj", "k_proj")), records=4)
+
+
+LORA = Case(
+    "lora-gqa-sgd",
+    "LoRA on grouped heads, with accumulation, a short last step in each epoch and evaluation.",
+    llama(32, 40, 2, (4, 2)),
+    records=11,
+    eval_records=3,
+    epochs=2,
+    accumulate=2,
+)
+
+FULL = Case(
+    "full-tied-adamw",
+    "Full training with a tied head and biases: AdamW with decay, clipping, and a cosine after a warm-up.",
+    replace(llama(24, 36, 2, (3, 3), tie_word_embeddings=True, attention_bias=True, mlp_bias=True), dtype="float32"),
+    lora=None,
+    records=12,
+    optimizer=AdamW(),
+    schedule="Cosine",
+    warmup=2,
+    clip=1.0,
+)
+
+LLAMA3 = {"factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0, "original_max_position_embeddings": 64}
+
+CASES = [
+    LORA,
+    FULL,
+    Case(
+        "nf4-double",
+        "QLoRA with double quantization. The MLP's matrices have more than 256 blocks.",
+        replace(llama(80, 208, 1, (5, 1)), seed=3),
+        quantize=Quantize("nf4", double=True),
+        optimizer=AdamW(),
+    ),
+    Case(
+        "fp4-odd-sizes",
+        "FP4, with matrices that are not whole blocks, and some that are not whole bytes.",
+        llama(27, 43, 2, (3, 1), head_dim=6),
+        Lora(rank=3),
+        Quantize("fp4", double=False),
+    ),
+    Case(
+        "full-sharded",
+        "Full training with an untied head, from weights in several files.",
+        replace(llama(16, 24, 3, (2, 1)), shard_bytes=6000),
+        lora=None,
+        schedule="Linear",
+    ),
+    Case(
+        "train-also-tied",
+        "LoRA, and the embedding in full, which stays tied to the head.",
+        FULL,
+        Lora(targets=("q_proj", "down_proj"), train_also=("embed_tokens",)),
+    ),
+    Case(
+        "train-also-norm",
+        "LoRA, and some norms in full, which take no decay.",
+        LORA,
+        Lora(targets=("v_proj",), train_also=("input_layernorm", "model.norm")),
+        optimizer=AdamW(),
+    ),
+    Case(
+        "lora-subset-rslora",
+        "Rank-stabilized LoRA on some siblings and not others, with none in the first layer's attention.",
+        LORA,
+        Lora(rank=5, alpha=4.0, targets=("layers.1.self_attn.k_proj", "up_proj"), rslora=True),
+    ),
+    rope("default", old_spelling=True),
+    rope("linear", old_spelling=True, factor=2.0),
+    rope("linear", old_spelling=False, factor=3.0),
+    rope("llama3", old_spelling=True, **LLAMA3),
+    rope("llama3", old_spelling=False, **LLAMA3),
+    rope("yarn", old_spelling=True, factor=4.0, original_max_position_embeddings=64),
+    rope("yarn", old_spelling=False, factor=4.0, original_max_position_embeddings=64, beta_fast=4.0, beta_slow=0.5),
+]

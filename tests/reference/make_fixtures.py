@@ -1,0 +1,217 @@
+"""Remakes tests/fixtures: tiny jobs, and what transformers, PEFT and bitsandbytes make of them in f32 on a CPU."""
+
+import json
+import random
+import shutil
+import tempfile
+from pathlib import Path
+from typing import Any
+
+import bitsandbytes.functional as bnb
+import peft
+import torch
+import transformers
+from safetensors.torch import load_file, save_file
+
+from cases import CASES, AdamW, Case, Lora, Model
+
+FIXTURES = Path(__file__).resolve().parent.parent / "fixtures"
+UNTRAINED = -100
+Record = dict[str, list[int]]
+
+
+def write_json(path: Path, value: object) -> None:
+    path.write_text(json.dumps(value, indent=2) + "\n")
+
+
+def write_model(model: Model, folder: Path) -> None:
+    """The weights are large enough that attention is far from uniform, and no bias is 0 nor any norm's weight 1."""
+    network = transformers.LlamaForCausalLM(transformers.LlamaConfig(**model.config))
+    torch.manual_seed(model.seed)
+    for name, weight in network.named_parameters():
+        if weight.ndim == 2:
+            torch.nn.init.normal_(weight, std=1.3 * weight.shape[1] ** -0.5)
+        else:
+            torch.nn.init.normal_(weight, mean=float("norm" in name), std=0.2)
+    network.to(getattr(torch, model.dtype)).save_pretrained(folder, max_shard_size=model.shard_bytes)
+    (folder / "generation_config.json").unlink()
+    if model.old_spelling:
+        config = json.loads((folder / "config.json").read_text())
+        scaling = config.pop("rope_parameters")
+        config.update(torch_dtype=config.pop("dtype"), rope_theta=scaling.pop("rope_theta"))
+        if scaling["rope_type"] != "llama3":
+            scaling["type"] = scaling.pop("rope_type")
+        config["rope_scaling"] = None if scaling.get("type") == "default" else scaling
+        del config["transformers_version"]
+        write_json(folder / "config.json", config)
+
+
+def write_records(path: Path, count: int, vocabulary: int, draw: random.Random) -> list[Record]:
+    """Of every five records, three have a masked prompt, one is trained whole and one has masks all over."""
+    records = []
+    for number in range(count):
+        ids = [draw.randrange(vocabulary) for _ in range(2 if number == 3 else draw.randint(9, 41))]
+        prompt = 0 if number % 5 == 3 else draw.randint(1, len(ids) // 2)
+        masked = [at < prompt or (number % 5 == 1 and at % 3 == 0) for at in range(len(ids))]
+        records.append({"input_ids": ids, "labels": [UNTRAINED if m else i for i, m in zip(ids, masked, strict=True)]})
+    path.write_text("".join(json.dumps(record, separators=(",", ":")) + "\n" for record in records))
+    return records
+
+
+def load_base(case: Case, folder: Path) -> Any:
+    options: dict[str, Any] = {}
+    if case.quantize:
+        options["quantization_config"] = transformers.BitsAndBytesConfig(
+            load_in_4bit=True,
+            bnb_4bit_quant_type=case.quantize.codebook,
+            bnb_4bit_use_double_quant=case.quantize.double,
+            bnb_4bit_compute_dtype=torch.float32,
+        )
+    source = (folder / case.model_source).resolve()
+    base = transformers.AutoModelForCausalLM.from_pretrained(source, dtype=torch.float32, device_map="cpu", **options)
+    if case.quantize and case.quantize.double:
+        require_nearest_scales(base, load_file(source / "model.safetensors"))
+    return base
+
+
+def require_nearest_scales(base: Any, weights: dict[str, Any]) -> None:
+    """bitsandbytes codes about one scale in 1,000 a step off the nearest, which ftc does not copy."""
+    for name, weight in base.named_parameters():
+        if state := getattr(weight, "quant_state", None):
+            exact = bnb.quantize_4bit(weights[name].float(), blocksize=state.blocksize)[1].absmax
+            shares = (exact - state.offset) / state.state2.absmax.repeat_interleave(256)[: len(exact)]
+            nearest = (shares[:, None] - state.state2.code).abs().argmin(dim=1)
+            if not torch.equal(nearest, state.absmax.long()):
+                raise SystemExit(f"{name} has a scale that is not the nearest; give its model another seed")
+
+
+def write_start(case: Case, lora: Lora, folder: Path) -> None:
+    """An adapter as if part trained: B is not zero, and the modules saved whole differ from the base's."""
+    base = load_base(case, folder)
+    config = peft.LoraConfig(
+        task_type="CAUSAL_LM",
+        r=lora.rank,
+        lora_alpha=lora.alpha,
+        target_modules="all-linear" if lora.targets == ("all-linear",) else list(lora.targets),
+        use_rslora=lora.rslora,
+        modules_to_save=list(lora.train_also) or None,
+        ensure_weight_tying="embed_tokens" in lora.train_also and base.config.tie_word_embeddings,
+    )
+    torch.manual_seed(1)
+    network = peft.get_peft_model(base, config)
+    for weight in trainable(network).values():
+        weight.data += 0.05 * torch.randn_like(weight)
+    network.save_pretrained(folder / "start", save_embedding_layers=False)
+    (folder / "start/README.md").unlink()
+    saved = json.loads((folder / "start/adapter_config.json").read_text())
+    # PEFT writes an absolute path, and its targets in the order of a set.
+    saved.update(base_model_name_or_path=case.model_source, target_modules=sorted(saved["target_modules"]))
+    write_json(folder / "start/adapter_config.json", saved)
+
+
+def trainable(network: Any) -> dict[str, Any]:
+    return {name: weight for name, weight in network.named_parameters() if weight.requires_grad}
+
+
+def make_optimizer(case: Case, network: Any) -> Any:
+    settings, weights = case.optimizer, list(trainable(network).values())
+    if not isinstance(settings, AdamW):
+        return torch.optim.SGD(weights, lr=settings.lr)
+    # Biases and the weights of norms are the only vectors.
+    groups = [
+        {"params": [weight for weight in weights if weight.ndim > 1], "weight_decay": settings.weight_decay},
+        {"params": [weight for weight in weights if weight.ndim == 1], "weight_decay": 0.0},
+    ]
+    return torch.optim.AdamW(groups, lr=settings.lr, betas=settings.betas, eps=settings.eps)
+
+
+def mean_loss(network: Any, records: list[Record]) -> Any:
+    """The mean over all the trained tokens. Each record runs alone, so there is no padding."""
+    scored = sum(label != UNTRAINED for record in records for label in record["labels"][1:])
+    batches = [{key: torch.tensor([ids]) for key, ids in record.items()} for record in records]
+    return sum(network(**batch, num_items_in_batch=scored, use_cache=False).loss for batch in batches)
+
+
+def train(case: Case, network: Any, records: list[Record]) -> list[dict[str, float]]:
+    size = case.micro_batch * case.accumulate
+    batches = [records[start : start + size] for start in range(0, len(records), size)] * case.epochs
+    optimizer = make_optimizer(case, network)
+    name = "constant_with_warmup" if case.schedule == "Constant" else case.schedule.lower()
+    schedule = transformers.get_scheduler(name, optimizer, case.warmup, len(batches))
+    steps = []
+    for step, batch in enumerate(batches, start=1):
+        loss = mean_loss(network, batch)
+        loss.backward()
+        norm = torch.nn.utils.clip_grad_norm_(trainable(network).values(), case.clip or float("inf"))
+        lr, tokens = schedule.get_last_lr()[0], sum(len(record["input_ids"]) for record in batch)
+        steps.append({"step": step, "loss": loss.item(), "grad_norm": norm.item(), "lr": lr, "tokens": tokens})
+        optimizer.step()
+        schedule.step()
+        optimizer.zero_grad()
+    return steps
+
+
+def write_case(case: Case, folder: Path) -> None:
+    folder.mkdir()
+    (folder / "job.ron").write_text(case.ron())
+    if isinstance(case.model, Model):
+        write_model(case.model, folder / "model")
+    network = load_base(case, folder)
+    if case.lora:
+        write_start(case, case.lora, folder)
+        network = peft.PeftModel.from_pretrained(network, folder / "start", is_trainable=True)
+    draw, vocabulary = random.Random(case.name), network.config.vocab_size
+    records = write_records(folder / "records.jsonl", case.records, vocabulary, draw)
+    expected: dict[str, object] = {"steps": train(case, network.train(), records)}
+    if case.eval_records:
+        held_out = write_records(folder / "eval.jsonl", case.eval_records, vocabulary, draw)
+        expected["eval_loss"] = mean_loss(network.eval(), held_out).item()
+    write_json(folder / "expected.json", expected)
+    with tempfile.TemporaryDirectory() as export:
+        network.save_pretrained(export, **({"save_embedding_layers": False} if case.lora else {}))
+        (tensors,) = Path(export).glob("*.safetensors")
+        shutil.copyfile(tensors, folder / "expected.safetensors")
+
+
+def write_codec(path: Path) -> None:
+    """Each sample codes a prefix of `values`, and is named `codebook-block-length`, then `-double` if it is."""
+    torch.manual_seed(2)
+    tensors = {name: bnb.get_4bit_type(name, device="cpu") for name in ("nf4", "fp4")}
+    values = torch.randn(8463) * torch.rand(8463).exp()
+    # A block of zeros; then, under a scale of 1, every midpoint of both tables and the floats on either side of it.
+    tables = [table.sort().values for table in tensors.values()]
+    ties = torch.cat([(table[:-1] + table[1:]) / 2 for table in tables])
+    values[:128] = 0
+    values[128:256] = 1
+    for start, side in ((128, ties), (160, ties.nextafter(ties + 1)), (192, ties.nextafter(ties - 1))):
+        values[start : start + len(ties)] = side
+    tensors.update(values=values, scale_map=bnb.create_dynamic_map())
+    samples = [("nf4", 32, 8463, True), ("nf4", 64, 1024, False), ("fp4", 64, 1161, False), ("fp4", 128, 1000, True)]
+    for codebook, block, length, double in samples:
+        name = f"{codebook}-{block}-{length}{'-double' if double else ''}"
+        options = {"A": values[None, :length], "blocksize": block, "quant_type": codebook}
+        codes, state = bnb.quantize_4bit(**options, compress_statistics=double)
+        tensors[f"{name}.codes"] = codes.flatten()
+        tensors[f"{name}.absmax"] = bnb.quantize_4bit(**options)[1].absmax
+        tensors[f"{name}.decoded"] = bnb.dequantize_4bit(codes, state).flatten()
+        if double:
+            tensors[f"{name}.bytes"] = state.absmax
+            tensors[f"{name}.nested"] = torch.cat([state.state2.absmax, state.offset.reshape(1)])
+    save_file(tensors, path)
+
+
+def main() -> None:
+    torch.set_num_threads(1)
+    transformers.logging.disable_progress_bar()
+    with tempfile.TemporaryDirectory() as draft:
+        for case in CASES:
+            write_case(case, Path(draft) / case.name)
+        write_codec(Path(draft) / "codec.safetensors")
+        shutil.rmtree(FIXTURES, ignore_errors=True)
+        FIXTURES.mkdir()
+        for path in Path(draft).iterdir():
+            shutil.move(path, FIXTURES)
+
+
+if __name__ == "__main__":
+    main()
