@@ -78,7 +78,7 @@ impl Dataset {
         if summary.endless_replies {
             let warning = Diagnostic::new(
                 "the chat template ends a reply with no special token of this tokenizer, so generation will not stop",
-                "use a template that writes `eos_token`, or another of the tokenizer's special tokens, after each reply",
+                "use a template that writes `eos_token`, or another special token, after each reply",
             );
             warnings.push(warning.in_field("data.chat_template"));
         }

@@ -4,7 +4,7 @@ use std::fmt;
 use std::fs::File;
 use std::io::{self, Read, Write};
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use ftc_ir::{Diagnostic, Result};
 use ureq::config::RedirectAuthHeaders;
@@ -77,10 +77,10 @@ impl Client {
     }
 
     pub fn look_up(&self, revision: &str, name: &str) -> Result<Remote, Failure> {
-        let mut failures = 0;
+        let (mut failures, start) = (0, Instant::now());
         loop {
             match self.look_up_once(revision, name) {
-                Err(Failure::Unreachable(_)) if may_retry(&mut failures) => {}
+                Err(Failure::Unreachable(_)) if start.elapsed() < CONNECT_TIMEOUT && may_retry(&mut failures) => {}
                 answer => return answer,
             }
         }
@@ -102,7 +102,7 @@ impl Client {
             // The tag becomes a file's name.
             let etag = (field("x-linked-etag").or(field("etag")))
                 .map(|etag| etag.trim_start_matches("W/").trim_matches('"'))
-                .filter(|etag| !etag.is_empty() && etag.chars().all(|c| c.is_ascii_alphanumeric() || c == '-'));
+                .filter(|etag| !etag.is_empty() && etag.chars().all(|c| c.is_ascii_alphanumeric() || "-_".contains(c)));
             let size = field("x-linked-size").or(field("content-length").filter(|_| !redirected));
             let Some((commit, etag)) = commit.zip(etag) else { break };
             return Ok(Remote {

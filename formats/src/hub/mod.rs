@@ -9,6 +9,7 @@ use std::fs::{self, File, OpenOptions};
 use std::io::{self, ErrorKind};
 use std::path::{Path, PathBuf};
 use std::sync::OnceLock;
+use std::sync::atomic::{AtomicBool, Ordering};
 
 use client::{Client, Failure, Remote};
 use ftc_ir::{Diagnostic, Result};
@@ -42,7 +43,10 @@ impl HubSettings {
         Self {
             endpoint: text("HF_ENDPOINT").unwrap_or_else(|| "https://huggingface.co".into()),
             cache: path("HF_HUB_CACHE").unwrap_or_else(|| home.join("hub")),
-            token: text("HF_TOKEN").or_else(saved_token).map(|token| token.trim().into()).filter(|token| token != ""),
+            token: text("HF_TOKEN")
+                .or_else(saved_token)
+                .map(|token| token.trim().to_owned())
+                .filter(|token| !token.is_empty()),
             offline: text("HF_HUB_OFFLINE").is_some_and(is_on),
         }
     }
@@ -57,6 +61,7 @@ pub(crate) struct Snapshot {
     commit: String,
     /// Why the hub is out of reach. Once that is known, it is not tried again.
     outage: OnceLock<String>,
+    has_answered: AtomicBool,
 }
 
 impl Snapshot {
@@ -73,6 +78,7 @@ impl Snapshot {
             locks: settings.cache.join(".locks").join(&name),
             commit: revision.to_owned(),
             outage: if settings.offline { "HF_HUB_OFFLINE is set".to_owned().into() } else { OnceLock::new() },
+            has_answered: AtomicBool::new(false),
         };
         if !is_commit(revision) {
             snapshot.commit = snapshot.follow(revision)?;
@@ -115,7 +121,7 @@ impl Snapshot {
         self.look_up(&self.commit, name).is_ok()
     }
 
-    /// Puts the file into [`Self::folder`], unless the model has none or the hub is out of reach.
+    /// Puts the file into [`Self::folder`], unless the model has none or the cache is all there is.
     pub fn fetch(&self, name: &str, progress: &dyn Fn(Progress)) -> Result<()> {
         let absence = self.repository.join(".no_exist").join(&self.commit).join(name);
         if self.folder().join(name).is_file() || absence.exists() {
@@ -129,6 +135,10 @@ impl Snapshot {
                 let _ = replace(&absence, |staged| fs::write(staged, ""));
                 Ok(())
             }
+            // A download that breaks off between two files must not pass for a model that lacks the second.
+            Err(Failure::Unreachable(reason)) if self.has_answered.load(Ordering::Relaxed) => {
+                Err(self.client.unreachable(name, &reason))
+            }
             Err(Failure::Unreachable(_)) => Ok(()),
             Err(Failure::Refused(diagnostic)) => Err(diagnostic),
         }
@@ -138,11 +148,13 @@ impl Snapshot {
         if let Some(reason) = self.outage.get() {
             return Err(Failure::Unreachable(reason.clone()));
         }
-        self.client.look_up(revision, name).inspect_err(|failure| {
-            if let Failure::Unreachable(reason) = failure {
-                self.outage.get_or_init(|| reason.clone());
-            }
-        })
+        let answer = self.client.look_up(revision, name);
+        if let Err(Failure::Unreachable(reason)) = &answer {
+            self.outage.get_or_init(|| reason.clone());
+        } else {
+            self.has_answered.store(true, Ordering::Relaxed);
+        }
+        answer
     }
 
     fn store(&self, name: &str, remote: &Remote, progress: &dyn Fn(Progress)) -> Result<()> {

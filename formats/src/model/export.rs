@@ -18,7 +18,7 @@ const TOP_LEVEL_ROPE: [&str; 2] = ["rope_theta", "partial_rotary_factor"];
 impl ModelFiles {
     /// Copies whichever tokenizer and chat template files the model has into the folder `dest`.
     pub fn copy_tokenizer(&self, dest: &Path) -> Result<()> {
-        text::FILES.iter().chain(&OTHER_TOKENIZER_FILES).try_for_each(|name| self.copy(name, dest))
+        tokenizer_files().try_for_each(|name| self.copy(name, dest))
     }
 
     /// Copies `generation_config.json`, if the model has one, into the folder `dest`.
@@ -47,6 +47,10 @@ impl ModelFiles {
         let Some(path) = self.file(name)? else { return Ok(()) };
         files::write(&dest.join(name), &fs::read(&path).map_err(|error| Diagnostic::io("read", &path, &error))?)
     }
+}
+
+pub(super) fn tokenizer_files() -> impl Iterator<Item = &'static str> {
+    text::FILES.into_iter().chain(OTHER_TOKENIZER_FILES)
 }
 
 fn spell_rope_both_ways(config: &mut Object) {

@@ -7,7 +7,8 @@ use ftc_ir::job::ModelSource;
 use ftc_ir::{Diagnostic, Result};
 use serde_json::Value;
 
-use super::{ModelFiles, WEIGHTS_FILE};
+use super::export::tokenizer_files;
+use super::{GENERATION_CONFIG, ModelFiles, WEIGHTS_FILE};
 use crate::tensors::{TensorFiles, TensorInfo};
 use crate::{Progress, files};
 
@@ -27,11 +28,18 @@ impl ModelFiles {
                 return Ok(None);
             }
         }
-        Ok(Some(self.weights(&|_| ())?.into_table()))
+        Ok(Some(self.open_weights(&|_| ())?.into_table()))
     }
 
-    /// The weights, downloaded if need be.
+    /// The weights, downloaded if need be. The files that an export copies come with them, so that the end of a run
+    /// needs no network.
     pub fn weights(&self, progress: &dyn Fn(Progress)) -> Result<TensorFiles> {
+        let weights = self.open_weights(progress)?;
+        tokenizer_files().chain([GENERATION_CONFIG]).try_for_each(|name| self.file(name).map(drop))?;
+        Ok(weights)
+    }
+
+    fn open_weights(&self, progress: &dyn Fn(Progress)) -> Result<TensorFiles> {
         let known_sharded = self.at_hand(WEIGHTS_FILE).is_none() && self.at_hand(INDEX_FILE).is_some();
         if !known_sharded && let Some(path) = self.fetch(WEIGHTS_FILE, progress)? {
             return TensorFiles::open([path]);

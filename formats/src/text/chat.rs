@@ -29,34 +29,46 @@ pub fn message(role: &str, content: &str) -> Json {
 
 pub struct ChatTemplate {
     jinja: Jinja,
-    /// What follows a reply's content, through the token that ends the turn.
-    closing: String,
+    /// What follows a reply's content, through the token that ends the turn: at the end of a chat, then within one.
+    closings: Vec<String>,
     pub end_of_turn: Option<u32>,
 }
 
 impl ChatTemplate {
-    /// `first_marker` gives the first added token in a text, and the offset at which it ends.
-    pub fn new(jinja: Jinja, first_marker: impl Fn(&str) -> Result<Option<(u32, usize)>>) -> Result<Self> {
-        let mut template = Self { jinja, closing: String::new(), end_of_turn: None };
+    /// `markers` gives the added tokens in a text, each with the offset at which it ends.
+    pub fn new(jinja: Jinja, markers: impl Fn(&str) -> Result<Vec<(u32, usize)>>) -> Result<Self> {
+        let mut template = Self { jinja, closings: Vec::new(), end_of_turn: None };
+        let tail = template.after_reply(false)?;
+        let marker = markers(&tail)?.first().copied();
+        template.end_of_turn = marker.map(|(id, _)| id);
+        template.closings.push(match marker.and_then(|(_, end)| tail.get(..end)).unwrap_or(&tail).trim_end() {
+            "" => tail.clone(),
+            closing => closing.to_owned(),
+        });
+        // A lone marker between two turns is the header of the second.
+        if marker.is_some()
+            && let Ok(gap) = template.after_reply(true)
+            && let [(_, end), _, ..] = markers(&gap)?[..]
+        {
+            template.closings.extend(gap.get(..end).map(|closing| closing.trim_end().to_owned()));
+        }
+        Ok(template)
+    }
+
+    /// What the template writes after a reply: up to the user's next words if the chat `goes_on`, else to the end.
+    fn after_reply(&self, goes_on: bool) -> Result<String> {
         let placeholder = PLACEHOLDERS.start.to_string();
-        let sample = [("system", "Be brief."), ("user", "Hello"), ("assistant", &placeholder)]
-            .map(|(role, content)| Value::from(Serde(message(role, content))));
+        let turns = [("system", "Be brief."), ("user", "Hello"), ("assistant", &placeholder), ("user", &placeholder)];
+        let sample = values(&turns.map(|(role, content)| message(role, content))[..3 + usize::from(goes_on)]);
         let none = Value::from(());
         // Some templates refuse a system message, and some need one.
-        let text = template.render(&sample[1..], &none, false).or_else(|_| template.render(&sample, &none, false))?;
-        let Some((_, tail)) = text.rsplit_once(&placeholder) else {
-            return Err(Diagnostic::new(
+        let text = self.render(&sample[1..], &none, false).or_else(|_| self.render(&sample, &none, false))?;
+        text.split(&placeholder).nth(1).map(str::to_owned).ok_or_else(|| {
+            Diagnostic::new(
                 "the chat template does not write the assistant's reply",
                 "make it write the `content` of each of `messages`, or set `data.chat_template` to another",
-            ));
-        };
-        let marker = first_marker(tail)?;
-        template.end_of_turn = marker.map(|(id, _)| id);
-        template.closing = match marker.and_then(|(_, end)| tail.get(..end)).unwrap_or(tail).trim_end() {
-            "" => tail.to_owned(),
-            closing => closing.to_owned(),
-        };
-        Ok(template)
+            )
+        })
     }
 
     /// The text that asks for a reply to `messages`.
@@ -66,6 +78,7 @@ impl ChatTemplate {
 
     /// The chat's text, and the bytes of it that each reply takes, from the end of its header through its end of turn.
     pub fn render_with_replies(&self, chat: &Chat) -> Result<(String, Vec<Range<usize>>)> {
+        self.check_tools(chat)?;
         let (messages, tools) = (values(&chat.messages), Value::from(Serde(&chat.tools)));
         let text = self.render(&messages, &tools, false)?;
         let placeholder = PLACEHOLDERS.into_iter().find(|letter| !text.contains(*letter)).ok_or_else(inseparable)?;
@@ -74,23 +87,48 @@ impl ChatTemplate {
         for &reply in &chat.replies {
             let mut altered = messages.clone();
             altered[reply] = stand_in.clone();
-            let altered = self.render(&altered, &tools, false)?;
+            let altered = self.render(&altered, &tools, false).map_err(|_| inseparable())?;
             // A template may leave a turn out.
             let Some((before, after)) = altered.split_once(placeholder) else { continue };
             let content = self.difference(&text, before, after).ok_or_else(inseparable)?;
+            // Some templates write a tool's result as a part of the call.
+            if let Some(result) = chat.messages.get(reply + 1).filter(|next| next["role"] == "tool")
+                && let Some(result) = result["content"].as_str()
+                && text[content.clone()].contains(result)
+                && !after.contains(result)
+            {
+                return Err(inseparable());
+            }
             let start = self.header_end(&text, &messages[..reply], &tools).filter(|end| *end < content.start);
-            let closing = if text[content.end..].starts_with(&self.closing) { self.closing.len() } else { 0 };
-            spans.push(start.unwrap_or(content.start)..content.end + closing);
+            let closing = self.closings.iter().find(|closing| text[content.end..].starts_with(*closing));
+            spans.push(start.unwrap_or(content.start)..content.end + closing.map_or(0, String::len));
         }
         Ok((text, spans))
+    }
+
+    /// A template that knows nothing of tools would turn a call into an empty reply.
+    fn check_tools(&self, chat: &Chat) -> Result<()> {
+        let has_calls = |turn: &Json| turn["tool_calls"].as_array().is_some_and(|calls| !calls.is_empty());
+        let (key, alternative) = if chat.messages.iter().any(has_calls) && !self.jinja.mentions("tool_calls") {
+            ("tool_calls", "write the calls into `content`")
+        } else if chat.tools.is_some() && !self.jinja.mentions("tools") {
+            ("tools", "leave them out with `data.columns: {\"tools\": \"unused\"}`")
+        } else {
+            return Ok(());
+        };
+        Err(Diagnostic::new(
+            format!("the chat has `{key}`, which the chat template does not write"),
+            format!("set `data.chat_template` to one that does, or {alternative}"),
+        ))
     }
 
     /// The part of `text` that stands where the placeholder does, unless the difference reaches into other turns.
     fn difference(&self, text: &str, before: &str, after: &str) -> Option<Range<usize>> {
         let start = shared_bytes(text.chars(), before.chars());
         let tail = shared_bytes(text[start..].chars().rev(), after.chars().rev());
-        let changes_earlier_turn = !self.closing.trim().is_empty() && before[start..].contains(&self.closing);
-        let changes_later_turn = after.len() - tail > self.closing.len();
+        let changes_earlier_turn =
+            self.closings.iter().any(|closing| !closing.trim().is_empty() && before[start..].contains(closing));
+        let changes_later_turn = self.closings.iter().all(|closing| after.len() - tail > closing.len());
         (!changes_earlier_turn && !changes_later_turn).then_some(start..text.len() - tail)
     }
 

@@ -1,6 +1,7 @@
 //! Turns texts, completions and chats into tokens, and says which of them are trained.
 
 use std::collections::BTreeMap;
+use std::ops::Range;
 
 use ftc_ir::{Diagnostic, Result};
 
@@ -31,13 +32,16 @@ impl TextCodec {
     /// Also gives the added tokens that the template wrote, as opposed to the messages.
     pub(crate) fn encode_chat(&self, chat: &Chat) -> Result<(Encoded, BTreeMap<u32, String>)> {
         let (text, spans) = self.template(chat.tools.is_some())?.render_with_replies(chat)?;
-        let encoding = self.tokenizer.encode(text, false).map_err(untokenizable)?;
+        let encoding = self.tokenizer.encode(text.as_str(), false).map_err(untokenizable)?;
         let skipped = self.surplus_bos(encoding.get_ids());
         let ids = encoding.get_ids()[skipped..].to_vec();
         let label = |(&id, &(start, end)): (&u32, &(usize, usize))| {
-            // A header's marker may swallow the white space that a reply starts with.
-            let overlaps = |span: &std::ops::Range<usize>| {
-                start < span.end && end > span.start && (start >= span.start || self.marker(id).is_none())
+            let overlaps = |span: &Range<usize>| {
+                // A header's marker may swallow the white space that a reply starts with.
+                let is_header = || {
+                    self.marker(id).is_some() && text.get(span.start..end).is_some_and(|part| part.trim().is_empty())
+                };
+                start < span.end && end > span.start && !is_header()
             };
             if spans.iter().any(overlaps) { id } else { IGNORE }
         };

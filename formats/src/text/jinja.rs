@@ -41,6 +41,10 @@ impl Jinja {
         Ok(Self(environment))
     }
 
+    pub fn mentions(&self, name: &str) -> bool {
+        self.0.get_template(NAME).is_ok_and(|template| template.source().contains(name))
+    }
+
     pub fn render(&self, context: Value) -> Result<String> {
         self.0.get_template(NAME).and_then(|template| template.render(context)).map_err(|error| {
             Diagnostic::new(

@@ -3,6 +3,7 @@
 mod chat;
 mod encode;
 mod jinja;
+mod memory;
 mod source;
 
 use std::path::Path;
@@ -12,6 +13,7 @@ pub(crate) use chat::{Chat, message};
 use encode::untokenizable;
 use ftc_ir::{Diagnostic, Result};
 use jinja::Jinja;
+pub use memory::memory_bound;
 use serde_json::Value;
 use tokenizers::{PostProcessorWrapper, Tokenizer};
 
@@ -26,10 +28,6 @@ const TOOL_TEMPLATE_FILE: &str = "additional_chat_templates/tool_use.jinja";
 /// The tokenizer's files that ftc reads.
 pub(crate) const FILES: [&str; 5] =
     [TOKENIZER_FILE, SETTINGS_FILE, SPECIAL_TOKENS_FILE, TEMPLATE_FILE, TOOL_TEMPLATE_FILE];
-
-/// Resident bytes for the code, regular expressions and template, and for each byte of `tokenizer.json`.
-const FIXED_BYTES: usize = 10 << 20;
-const BYTES_PER_FILE_BYTE: usize = 30;
 
 pub struct TextCodec {
     tokenizer: Tokenizer,
@@ -63,7 +61,7 @@ impl TextCodec {
         let mut codec =
             Self { tokenizer, opening, bos, eos, stop_tokens: Vec::new(), template: None, tool_template: None };
         let compile =
-            |source: String| ChatTemplate::new(Jinja::compile(&source, &special)?, |text| codec.first_marker(text));
+            |source: String| ChatTemplate::new(Jinja::compile(&source, &special)?, |text| codec.markers(text));
         (codec.template, codec.tool_template) = match chat_template {
             Some(setting) => {
                 let template = compile(source::from_setting(root, setting)?);
@@ -139,18 +137,12 @@ impl TextCodec {
         Some(token.content.as_str()).filter(|text| !text.trim().is_empty())
     }
 
-    fn first_marker(&self, text: &str) -> Result<Option<(u32, usize)>> {
+    fn markers(&self, text: &str) -> Result<Vec<(u32, usize)>> {
         let encoding = self.tokenizer.encode(text, false).map_err(untokenizable)?;
-        let mut tokens = encoding.get_ids().iter().zip(encoding.get_offsets()).map(|(&id, &(_, end))| (id, end));
+        let tokens = encoding.get_ids().iter().zip(encoding.get_offsets()).map(|(&id, &(_, end))| (id, end));
         // The unknown token is an added one too, but stands for other text than its own.
-        Ok(tokens.find(|&(id, _)| self.marker(id).is_some_and(|marker| text.contains(marker))))
+        Ok(tokens.filter(|&(id, _)| self.marker(id).is_some_and(|marker| text.contains(marker))).collect())
     }
-}
-
-/// A bound on the resident memory that loading and using the model's tokenizer adds; 0 if it has none.
-pub fn memory_bound(model: &ModelFiles) -> usize {
-    let file = model.file(TOKENIZER_FILE).ok().flatten().and_then(|path| path.metadata().ok());
-    file.map_or(0, |file| FIXED_BYTES + BYTES_PER_FILE_BYTE * file.len() as usize)
 }
 
 /// Makes the template that `chat_template` gives or names the one of the exported tokenizer in the folder `dest`.
