@@ -6,6 +6,7 @@
 mod case;
 mod cases;
 mod checks;
+mod codec;
 mod gradients;
 mod random;
 mod runner;
