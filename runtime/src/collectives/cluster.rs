@@ -86,14 +86,16 @@ impl Cluster {
                 )
             };
             let threads: Vec<_> = self.topology.ranks_on(self.node()).filter_map(start).collect();
-            let failure = verdict(&self.supervise(rendezvous), ranks);
-            if let Some(failure) = &failure
+            let failures = self.supervise(rendezvous);
+            if let Some(failure) = &verdict(&failures, ranks)
                 && !rendezvous.empties_within(GRACE)
             {
                 (self.on_stuck)(failure);
             }
             let values = threads.into_iter().filter_map(|thread| thread.join().ok().flatten()).collect();
-            failure.map_or(Ok(values), Err)
+            // Nodes stand by the account that they have agreed on. One node alone can hear its slowest rank too.
+            let failures = if self.link.is_some() { failures } else { rendezvous.failures() };
+            verdict(&failures, ranks).map_or(Ok(values), Err)
         })
     }
 
