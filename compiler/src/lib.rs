@@ -1,1 +1,45 @@
-//! specs, model families and passes
+//! ftc's compiler: a spec, a model's config and facts about the data in, a verified plan out.
+//!
+//! It does no I/O and reads no clock, environment or device, so a job gives the same plan on every machine.
+//!
+//! Internal to `ftc`, with no stable API.
+
+#![forbid(unsafe_code)]
+
+mod cost;
+mod explanation;
+mod fit;
+mod hardware;
+mod library;
+mod model;
+mod passes;
+mod pipeline;
+mod remedies;
+pub mod spec;
+
+use ftc_ir::Result;
+use ftc_ir::job::{DataFacts, ModelSource};
+
+pub use hardware::Machine;
+pub use model::Config;
+pub use pipeline::compile;
+pub use spec::Spec;
+
+/// All that a plan depends on.
+#[derive(Clone, Debug)]
+pub struct Job<'a> {
+    pub spec: &'a Spec,
+    pub source: ModelSource,
+    pub config: &'a Config,
+    pub config_fingerprint: &'a str,
+    /// A bound on the memory that the model's tokenizer takes; 0 if it has none.
+    pub tokenizer_bytes: usize,
+    /// Without them the plan is sized for `max_len`.
+    pub data: Option<&'a DataFacts>,
+    pub machine: Machine,
+}
+
+/// The size of the model's vocabulary, if ftc can compile the model. It lets callers refuse before they read data.
+pub fn vocabulary(config: &Config) -> Result<usize> {
+    model::Architecture::read(config).map(|architecture| architecture.vocabulary)
+}

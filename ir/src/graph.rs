@@ -62,11 +62,17 @@ pub enum Source {
 /// Where a node came from, for `ftc explain`.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Note {
-    /// The module that the node computes for, within its block.
-    pub name: String,
+    /// A name for each result, as far as they have names.
+    pub names: Vec<String>,
     /// The rules that shaped it, in order.
     pub rules: Vec<&'static str>,
     pub backward: bool,
+}
+
+impl Note {
+    pub fn named(name: &str) -> Self {
+        Self { names: vec![name.to_owned()], ..Self::default() }
+    }
 }
 
 #[derive(Clone, Debug)]
@@ -93,7 +99,7 @@ impl Graph {
     pub fn input(&mut self, input: Input, ty: Type, note: Note) -> Value {
         let source = Source::Input(input);
         let known = self.ids().find(|id| self[*id].source == source);
-        let node = known.unwrap_or_else(|| self.nodes.add_node(Node { source, types: vec![ty], note }));
+        let node = known.unwrap_or_else(|| self.add(source, vec![ty], note));
         self.value(node, 0)
     }
 
@@ -104,12 +110,32 @@ impl Graph {
     /// If the operands do not fit the op. Sizes are checked as the config is read, so that is a bug in a pass.
     pub fn push(&mut self, op: Op, operands: &[Value], note: Note) -> Value {
         let inputs: Vec<Type> = operands.iter().map(|operand| self[operand.node].types[operand.output]).collect();
-        let types = op.infer(&inputs).unwrap_or_else(|fault| panic!("{op} for {}: {fault}", note.name));
-        let node = self.nodes.add_node(Node { source: Source::Op(op), types, note });
+        let types = op.infer(&inputs).unwrap_or_else(|fault| panic!("{op} for {:?}: {fault}", note.names));
+        let node = self.add(Source::Op(op), types, note);
         for (input, operand) in operands.iter().enumerate() {
             self.nodes.add_edge(operand.node, node, Edge { output: operand.output, input });
         }
         self.value(node, 0)
+    }
+
+    fn add(&mut self, source: Source, types: Vec<Type>, mut note: Note) -> NodeId {
+        note.names.resize(types.len(), String::new());
+        self.nodes.add_node(Node { source, types, note })
+    }
+
+    pub fn name(&self, value: Value) -> String {
+        let names = &self[value.node].note.names;
+        match names[value.output].as_str() {
+            "" => format!("{}.{}", names[0], value.output),
+            name => name.to_owned(),
+        }
+    }
+
+    pub fn name_if_unnamed(&mut self, value: Value, name: &str) {
+        let known = &mut self.nodes[value.node].note.names[value.output];
+        if known.is_empty() {
+            name.clone_into(known);
+        }
     }
 
     pub fn ids(&self) -> impl DoubleEndedIterator<Item = NodeId> + use<> {

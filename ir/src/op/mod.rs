@@ -74,7 +74,7 @@ pub trait Tape {
     fn wants(&self, input: usize) -> bool;
     fn send(&mut self, input: usize, gradient: Value);
     /// The running f32 gradient sum of an input that is a trainable parameter.
-    fn sum(&self, input: usize) -> Option<Value>;
+    fn sum(&mut self, input: usize) -> Option<Value>;
     fn set_sum(&mut self, input: usize, sum: Value);
 }
 

@@ -1,0 +1,92 @@
+//! The cost model: a roofline for each op, and a timeline of the compute, communication and copy streams.
+
+use ftc_ir::plan::{Body, Command, Program, Scope, Stream, Transfer};
+
+use crate::hardware::Hardware;
+use crate::passes::bodies::input_types;
+use crate::passes::schedule::Code;
+
+/// The share of a transfer's time that computation loses even when the two overlap, to shared cores and bandwidth.
+const INTERFERENCE: f64 = 0.25;
+
+/// For one rank.
+#[derive(Clone, Copy, Debug, Default)]
+pub(crate) struct Estimate {
+    pub seconds: f64,
+    pub traffic: usize,
+    pub copies: usize,
+}
+
+struct Model<'a> {
+    code: &'a Code,
+    hardware: &'a Hardware,
+    shards: usize,
+    body_seconds: Vec<f64>,
+}
+
+/// One optimizer step of `passes` full passes.
+pub(crate) fn estimate(code: &Code, hardware: &Hardware, shards: usize, passes: usize) -> Estimate {
+    let body_seconds = code.bodies.iter().map(|routine| body_seconds(&routine.body, hardware)).collect();
+    let (model, programs) = (Model { code, hardware, shards, body_seconds }, &code.programs);
+    let mut step = Estimate::default();
+    for (program, times) in [(&programs.train, passes), (&programs.reduce, 1), (&programs.update, 1)] {
+        let once = model.program(program);
+        step.seconds += once.seconds * times as f64;
+        step.traffic = step.traffic.saturating_add(once.traffic.saturating_mul(times));
+        step.copies = step.copies.saturating_add(once.copies.saturating_mul(times));
+    }
+    step
+}
+
+fn body_seconds(body: &Body, Hardware { rates, .. }: &Hardware) -> f64 {
+    let seconds = body.instructions.iter().map(|instruction| {
+        let operands = instruction.inputs.iter().chain(&instruction.outputs);
+        let moved: f64 = operands.map(|operand| body.variables[*operand].ty.bytes(body.capacity) as f64).sum();
+        let flops = instruction.op.flops(&input_types(body, instruction), body.capacity);
+        rates.launch + (flops / rates.flops).max(moved / rates.memory)
+    });
+    seconds.sum()
+}
+
+impl Model<'_> {
+    fn program(&self, program: &Program) -> Estimate {
+        let (mut total, mut events) = (Estimate::default(), Vec::<f64>::new());
+        let (mut communication_free, mut copy_free) = (0.0, 0.0);
+        for command in &program.commands {
+            match command {
+                Command::Call(call) => total.seconds += self.body_seconds[call.body.0],
+                Command::Wait(event) => total.seconds = total.seconds.max(events[*event]),
+                Command::Start { transfer, after } => {
+                    let (bytes, rate) = self.transfer(*transfer);
+                    let (free, count) = match transfer.stream() {
+                        Stream::Communication => (&mut communication_free, &mut total.traffic),
+                        Stream::Copy => (&mut copy_free, &mut total.copies),
+                    };
+                    let seconds = self.hardware.rates.latency + bytes as f64 / rate;
+                    *count += bytes;
+                    *free = total.seconds.max(*free).max(after.map_or(0.0, |event| events[event])) + seconds;
+                    events.push(*free);
+                    total.seconds += INTERFERENCE * seconds;
+                }
+            }
+        }
+        total
+    }
+
+    /// The bytes that a rank sends, as in a ring, and the rate of the slowest link that they cross.
+    fn transfer(&self, transfer: Transfer) -> (usize, f64) {
+        let Hardware { ranks, nodes, rates, .. } = *self.hardware;
+        let (buffer, scope, rounds) = match transfer {
+            Transfer::Copy { from, .. } => return (self.code.buffers[from.0].bytes, rates.host),
+            Transfer::AllGather { whole, .. } | Transfer::ReduceScatter { whole, .. } => (whole, Scope::Shards, 1),
+            Transfer::AllReduce { buffer, among } => (buffer, among, 2),
+        };
+        let (members, leaves_node) = match scope {
+            Scope::World => (ranks, nodes > 1),
+            Scope::Shards => (self.shards, self.shards > ranks / nodes),
+            Scope::Replicas => (ranks / self.shards, nodes > 1),
+        };
+        let bytes = rounds * self.code.buffers[buffer.0].bytes.div_ceil(members) * (members - 1);
+        (bytes, if leaves_node { rates.network.min(rates.link) } else { rates.link })
+    }
+}

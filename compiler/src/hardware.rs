@@ -1,0 +1,161 @@
+//! What the compiler knows of the target: its memory, and the rates that the cost model uses.
+
+use ftc_ir::plan::{Device, Target};
+use ftc_ir::units::bytes;
+use ftc_ir::{DType, Diagnostic, Result};
+
+use crate::spec::{self, Spec, parse_size};
+
+/// The machine that `Auto` and `Cpu` stand for.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Machine {
+    pub memory: usize,
+    pub cores: usize,
+}
+
+/// One rank's rates, per second, as sustained in training.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Rates {
+    pub flops: f64,
+    pub memory: f64,
+    /// To the other ranks of its node.
+    pub link: f64,
+    /// To other nodes.
+    pub network: f64,
+    pub host: f64,
+    /// Seconds to start an op, and to start a transfer.
+    pub launch: f64,
+    pub latency: f64,
+}
+
+#[derive(Clone, Debug)]
+pub(crate) struct Hardware {
+    pub device: Device,
+    pub ranks: usize,
+    pub nodes: usize,
+    pub thread_cap: usize,
+    pub budget: usize,
+    /// For the host arenas of one node.
+    pub host_budget: Option<usize>,
+    pub rates: Rates,
+    /// Rows of logits at a time: enough to use the head's weight well, once it has been read.
+    pub head_chunk: usize,
+    /// A unit of this size already hides the latency of gathering it.
+    pub unit_bytes: usize,
+}
+
+struct Card {
+    name: &'static str,
+    /// What a process can allocate, rounded down.
+    gib: f64,
+    /// Dense peaks from the data sheets, in TFLOP/s, with f32 accumulation.
+    bf16: f64,
+    f32: f64,
+    /// In GB/s, one way.
+    memory: f64,
+    link: f64,
+    pcie: f64,
+}
+
+#[rustfmt::skip]
+const CARDS: [Card; 9] = [
+    Card { name: "A100-80GB", gib:  79.0, bf16:  312.0, f32:  19.5, memory: 2039.0, link: 300.0, pcie: 32.0 },
+    Card { name: "A100-40GB", gib:  39.3, bf16:  312.0, f32:  19.5, memory: 1555.0, link: 300.0, pcie: 32.0 },
+    Card { name: "H100",      gib:  79.0, bf16:  989.0, f32:  67.0, memory: 3350.0, link: 450.0, pcie: 64.0 },
+    Card { name: "H200",      gib: 139.0, bf16:  989.0, f32:  67.0, memory: 4800.0, link: 450.0, pcie: 64.0 },
+    Card { name: "B200",      gib: 178.0, bf16: 2250.0, f32:  75.0, memory: 7700.0, link: 900.0, pcie: 64.0 },
+    Card { name: "L40S",      gib:  44.3, bf16:  362.0, f32:  91.6, memory:  864.0, link:  32.0, pcie: 32.0 },
+    Card { name: "RTX 3090",  gib:  23.5, bf16:   71.0, f32:  35.6, memory:  936.0, link:  16.0, pcie: 32.0 },
+    Card { name: "RTX 4090",  gib:  23.5, bf16:  165.0, f32:  82.6, memory: 1008.0, link:  16.0, pcie: 32.0 },
+    Card { name: "RTX 5090",  gib:  31.3, bf16:  209.5, f32: 104.8, memory: 1792.0, link:  32.0, pcie: 64.0 },
+];
+/// The share of a data sheet's peak that the cost model expects.
+const SUSTAINED: f64 = 0.65;
+/// So that a plan from a laptop can use a larger machine's cores.
+const LEAST_THREAD_CAP: usize = 16;
+
+fn size(field: &str, text: Option<&str>) -> Result<Option<usize>> {
+    let fault =
+        |text| Diagnostic::new(format!("`{text}` is not a size"), "write it as in `20GiB` or `512MB`").in_field(field);
+    text.map(|text| parse_size(text).ok_or_else(|| fault(text))).transpose()
+}
+
+/// The card and its memory. A bare size stands for a card of that size with the first card's rates.
+fn card(name: &str) -> Result<(&'static Card, usize)> {
+    let plain = |name: &str| name.to_lowercase().replace("nvidia", "").replace([' ', '-', '_'], "");
+    let spelt = |card: &&Card| {
+        let (known, given) = (plain(card.name), plain(name));
+        [known.replace("80gb", ""), known.replace("rtx", ""), known].contains(&given)
+            || (card.name, &*given) == ("H100", "h10080gb")
+    };
+    let named = CARDS.iter().find(spelt).map(|card| (card, (card.gib * f64::from(1 << 30)) as usize));
+    named.or_else(|| Some((&CARDS[0], parse_size(name)?))).ok_or_else(|| {
+        let remedy =
+            format!("give a size, as in `Cuda(\"48GiB\")`, or one of: {}", CARDS.map(|card| card.name).join(", "));
+        Diagnostic::new(format!("ftc does not know the card `{name}`"), remedy).in_field("target.device")
+    })
+}
+
+impl Hardware {
+    pub fn resolve(spec: &Spec, machine: Machine) -> Result<Self> {
+        let (target, ranks) = (&spec.target, spec.ranks());
+        let local_ranks = ranks / target.nodes;
+        let asked = size("target.memory", target.memory.as_deref())?;
+        let threads = target.threads.unwrap_or((machine.cores / local_ranks).clamp(1, Target::MAX_THREADS));
+        let cpu = Self {
+            device: Device::Cpu,
+            ranks,
+            nodes: target.nodes,
+            thread_cap: target.threads.unwrap_or(threads.max(LEAST_THREAD_CAP / local_ranks)),
+            budget: asked.unwrap_or(machine.memory / local_ranks),
+            host_budget: size("target.host_memory", target.host_memory.as_deref())?,
+            rates: Rates {
+                flops: 70e9 * threads as f64,
+                memory: 10e9 * (threads as f64).sqrt(),
+                link: 5e9,
+                network: 1e9,
+                host: 5e9,
+                launch: 2e-6,
+                latency: 5e-5,
+            },
+            head_chunk: 256,
+            unit_bytes: 32 << 20,
+        };
+        match &target.device {
+            spec::Device::Auto | spec::Device::Cpu => Ok(cpu),
+            spec::Device::Gpu => {
+                let remedy =
+                    "use `Cpu` to train here, or name a card, as in `Cuda(\"A100-80GB\")`, to see what would fit";
+                Err(Diagnostic::new("this version of ftc has no CUDA back end", remedy).in_field("target.device"))
+            }
+            spec::Device::Cuda(name) => cpu.with_card(spec, name, asked),
+        }
+    }
+
+    fn with_card(self, spec: &Spec, name: &str, asked: Option<usize>) -> Result<Self> {
+        let (card, capacity) = card(name)?;
+        if let Some(asked) = asked.filter(|asked| *asked > capacity) {
+            let cause =
+                format!("the budget is {}, but a process gets only {} of {name}", bytes(asked), bytes(capacity));
+            return Err(Diagnostic::new(cause, "lower `target.memory`, or leave it out").in_field("target.memory"));
+        }
+        let giga = |peak: f64| peak * 1e9 * SUSTAINED;
+        Ok(Self {
+            device: Device::Cuda { card: if parse_size(name).is_some() { name } else { card.name }.to_owned() },
+            budget: asked.unwrap_or(capacity),
+            thread_cap: spec.target.threads.unwrap_or(1),
+            rates: Rates {
+                flops: giga(1e3 * if spec.compute_dtype() == DType::F32 { card.f32 } else { card.bf16 }),
+                memory: giga(card.memory),
+                link: giga(card.link),
+                network: giga(25.0),
+                host: giga(card.pcie),
+                launch: 4e-6,
+                latency: 2e-5,
+            },
+            head_chunk: 1024,
+            unit_bytes: 256 << 20,
+            ..self
+        })
+    }
+}

@@ -1,0 +1,109 @@
+//! The passes from lowering to bodies. They run once for each kind of block, whatever the depth and the target's size.
+
+use std::collections::BTreeMap;
+use std::rc::Rc;
+
+use ftc_ir::op::AdamW;
+use ftc_ir::plan::Device;
+use ftc_ir::{DType, Extent, Result};
+
+use crate::passes::bodies::{self, Kept, Routine};
+use crate::passes::differentiate::differentiate;
+use crate::passes::lower::{Kind, Lowered, Treatment};
+use crate::passes::recompute::{self, Keep};
+use crate::passes::{BlockGraph, Root, rules};
+
+/// A block's part in a training pass.
+#[derive(Debug)]
+pub(crate) struct TrainingCode {
+    pub forward: Rc<Routine>,
+    /// `None` where no gradient reaches, and for the head, whose one call does both.
+    pub backward: Option<Rc<Routine>>,
+    pub kept_bytes: usize,
+}
+
+#[derive(Debug)]
+pub(crate) struct KindCode {
+    pub score: Rc<Routine>,
+    pub decode: Rc<Routine>,
+    /// By whether the input's gradient is wanted, and by level.
+    training: BTreeMap<(bool, Keep), TrainingCode>,
+}
+
+/// The bodies that a plan may call.
+#[derive(Debug)]
+pub(crate) struct Library {
+    pub lowered: Lowered,
+    pub kinds: Vec<KindCode>,
+    pub vocabulary: usize,
+    pub compute: DType,
+    /// `None` for SGD.
+    pub adamw: Option<AdamW>,
+    pub pass: Extent,
+    pub decode: Extent,
+}
+
+impl Library {
+    /// Fills `kinds` from `lowered`.
+    pub fn compile(mut self, device: &Device) -> Result<Self> {
+        for (number, kind) in self.lowered.kinds.iter().enumerate() {
+            let typed = |graph| rules::assign_types(graph, self.compute, &kind.treatments);
+            let inference = |graph, purpose: &str, capacity| -> Result<_> {
+                let fused = rules::fuse(&typed(graph)?, device)?;
+                Ok(one_call(format!("{}.{purpose}", kind.name), &fused, capacity))
+            };
+            let (score, decode) =
+                (inference(&kind.score, "score", self.pass)?, inference(&kind.decode, "decode", self.decode)?);
+
+            let (forward, mut training) = (typed(&kind.train)?, BTreeMap::new());
+            for (block, _) in self.lowered.blocks.iter().enumerate().filter(|(_, block)| block.kind == number) {
+                let downstream = self.wants_input_gradient(block);
+                if !training.contains_key(&(downstream, Keep::All)) {
+                    let fused = rules::fuse(&differentiate(&forward, &kind.treatments, downstream)?, device)?;
+                    training
+                        .extend(Keep::LEVELS.map(|keep| ((downstream, keep), split(kind, &fused, keep, self.pass))));
+                }
+            }
+            self.kinds.push(KindCode { score, decode, training });
+        }
+        Ok(self)
+    }
+
+    pub fn training(&self, block: usize, keep: Keep) -> &TrainingCode {
+        &self.kinds[self.lowered.blocks[block].kind].training[&(self.wants_input_gradient(block), keep)]
+    }
+
+    /// Whether an earlier block has anything to train.
+    fn wants_input_gradient(&self, block: usize) -> bool {
+        let Lowered { kinds, blocks, .. } = &self.lowered;
+        blocks[..block].iter().any(|earlier| kinds[earlier.kind].treatments.contains(&Treatment::Trained))
+    }
+}
+
+fn one_call(name: String, block: &BlockGraph, capacity: Extent) -> Rc<Routine> {
+    Rc::new(bodies::build(name, block, (&recompute::whole(block), &block.roots), &Kept::default(), capacity))
+}
+
+fn split(kind: &Kind, block: &BlockGraph, keep: Keep, capacity: Extent) -> TrainingCode {
+    let (result, gradients) = block.roots.split_at(1);
+    if result[0].0 != Root::Hidden || gradients.is_empty() {
+        let purpose = if gradients.is_empty() { "forward" } else { "train" };
+        let forward = one_call(format!("{}.{purpose}", kind.name), block, capacity);
+        return TrainingCode { forward, backward: None, kept_bytes: 0 };
+    }
+    let split = recompute::split(block, keep);
+    let kept = Kept::new(&split.kept, capacity);
+    let first = if gradients[0].0 == Root::Downstream { "" } else { ", no input gradient" };
+    let body = |direction: &str, work| {
+        Rc::new(bodies::build(
+            format!("{}.{direction}[{}{first}]", kind.name, keep.label()),
+            block,
+            work,
+            &kept,
+            capacity,
+        ))
+    };
+    let (forward, backward) =
+        (body("forward", (&split.forward, result)), body("backward", (&split.backward, gradients)));
+    TrainingCode { forward, backward: Some(backward), kept_bytes: kept.bytes }
+}

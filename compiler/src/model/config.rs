@@ -1,0 +1,88 @@
+//! Typed access to `config.json`. A key that is null counts as absent, as in `transformers`.
+
+use ftc_ir::{Diagnostic, Result};
+use serde_json::{Map, Value};
+
+const RESTORE: &str = "correct it, or restore the model's original config.json";
+
+#[derive(Clone, Debug)]
+pub struct Config {
+    keys: Map<String, Value>,
+    file: String,
+}
+
+impl Config {
+    /// Far above any real model's width, and low enough that no product of sizes overflows.
+    pub(super) const MAX_WIDTH: usize = 1 << 20;
+    pub(super) const MAX_LAYERS: usize = 2048;
+    const MAX_VOCABULARY: usize = 1 << 22;
+
+    /// `file` names the text in errors.
+    pub fn parse(text: &str, file: &str) -> Result<Self> {
+        let keys = serde_json::from_str(text.trim_start_matches('\u{feff}')).map_err(|error| {
+            let cause = format!("the model's config is not a whole JSON object: {error}");
+            Diagnostic::new(cause, RESTORE).at(format!("{file}:{}", error.line().max(1)))
+        })?;
+        Ok(Self { keys, file: file.to_owned() })
+    }
+
+    pub fn vocabulary(&self) -> Result<Option<usize>> {
+        self.size("vocab_size", Self::MAX_VOCABULARY)
+    }
+
+    /// The longest sequence that the model was made for.
+    pub fn position_limit(&self) -> Result<Option<usize>> {
+        let key =
+            ["max_position_embeddings", "n_positions", "max_sequence_length"].into_iter().find(|key| self.has(key));
+        key.map_or(Ok(None), |key| self.size(key, usize::MAX))
+    }
+
+    pub(super) fn fault(&self, cause: impl Into<String>, remedy: impl Into<String>) -> Diagnostic {
+        Diagnostic::new(cause, remedy).at(&self.file)
+    }
+
+    /// Refuses sizes that do not fit together.
+    pub(super) fn require(&self, holds: bool, otherwise: impl Into<String>) -> Result<()> {
+        if holds { Ok(()) } else { Err(self.fault(otherwise, RESTORE)) }
+    }
+
+    pub(super) fn has(&self, key: &str) -> bool {
+        self.keys.get(key).is_some_and(|value| !value.is_null())
+    }
+
+    fn read<'a, T>(&'a self, key: &str, wanted: &str, convert: impl Fn(&'a Value) -> Option<T>) -> Result<Option<T>> {
+        let Some(value) = self.keys.get(key).filter(|value| !value.is_null()) else { return Ok(None) };
+        convert(value).map(Some).ok_or_else(|| self.fault(format!("`{key}` is {value}, not {wanted}"), RESTORE))
+    }
+
+    pub(super) fn size(&self, key: &str, most: usize) -> Result<Option<usize>> {
+        let wanted = format!("a whole number from 1 to {most}");
+        self.read(key, &wanted, |value| usize::try_from(value.as_u64()?).ok().filter(|size| (1..=most).contains(size)))
+    }
+
+    pub(super) fn positive(&self, key: &str) -> Result<Option<f64>> {
+        self.read(key, "a number above 0", |value| value.as_f64().filter(|number| (1e-37..1e37).contains(number)))
+    }
+
+    pub(super) fn probability(&self, key: &str) -> Result<Option<f64>> {
+        let wanted = "a number of at least 0 and below 1";
+        self.read(key, wanted, |value| value.as_f64().filter(|rate| (0.0..1.0).contains(&(*rate as f32))))
+    }
+
+    pub(super) fn number(&self, key: &str) -> Result<Option<f64>> {
+        self.read(key, "a number", Value::as_f64)
+    }
+
+    pub(super) fn flag(&self, key: &str) -> Result<Option<bool>> {
+        self.read(key, "true or false", Value::as_bool)
+    }
+
+    pub(super) fn text(&self, key: &str) -> Result<Option<&str>> {
+        self.read(key, "a string", Value::as_str)
+    }
+
+    pub(super) fn table(&self, key: &str) -> Result<Option<Self>> {
+        let keys = self.read(key, "an object", Value::as_object)?.filter(|keys| !keys.is_empty());
+        Ok(keys.map(|keys| Self { keys: keys.clone(), file: self.file.clone() }))
+    }
+}

@@ -1,0 +1,210 @@
+//! Turns a list of a block's ops into a body, with its slots named and its temporaries placed.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use ftc_ir::graph::{Form, Graph, Input, NodeId, Source, Value};
+use ftc_ir::op::Op;
+use ftc_ir::plan::{Access, Body, Home, Instruction, Operand, Port, Variable};
+use ftc_ir::{Extent, Type};
+
+use super::allocate::{Lifetime, aligned, allocate};
+use super::recompute::is_copy;
+use super::siblings::{Step, merge_siblings};
+use super::{BlockGraph, Root};
+
+/// What a call binds a slot to.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) enum Binding {
+    Input,
+    Output,
+    Upstream,
+    Downstream,
+    Port(Port),
+    Parameter(usize, Form),
+    /// At this offset in what the block keeps.
+    Kept(usize),
+}
+
+/// A body, and the meaning of each of its slots.
+#[derive(Debug)]
+pub(crate) struct Routine {
+    pub body: Body,
+    pub slots: Vec<Binding>,
+}
+
+/// Values that cross from a forward to a backward call, end to end in one buffer.
+#[derive(Debug, Default)]
+pub(crate) struct Kept {
+    offsets: BTreeMap<Value, usize>,
+    pub bytes: usize,
+}
+
+impl Kept {
+    pub fn new(values: &BTreeSet<Value>, capacity: Extent) -> Self {
+        let mut kept = Self::default();
+        for value in values {
+            kept.offsets.insert(*value, kept.bytes);
+            kept.bytes += aligned(value.ty.bytes(capacity));
+        }
+        kept
+    }
+}
+
+struct Draft<'a> {
+    block: &'a BlockGraph,
+    kept: &'a Kept,
+    /// The roots that this body is to deliver.
+    roots: &'a [(Root, Value)],
+    variables: Vec<(Variable, Option<Binding>)>,
+    current: BTreeMap<Value, Operand>,
+    instructions: Vec<Instruction>,
+}
+
+pub(crate) fn build(
+    name: String,
+    block: &BlockGraph,
+    (nodes, roots): (&[NodeId], &[(Root, Value)]),
+    kept: &Kept,
+    capacity: Extent,
+) -> Routine {
+    let graph = &block.graph;
+    let mut draft =
+        Draft { block, kept, roots, variables: Vec::new(), current: BTreeMap::new(), instructions: Vec::new() };
+    for step in merge_siblings(nodes.iter().filter_map(|node| Step::of(graph, *node)).filter(|step| !is_copy(&step.op)))
+    {
+        // Copies are made here, after the e-graph, whose hash-consing would merge them into one long-lived buffer.
+        for copy in step.inputs.iter().filter_map(|input| Step::of(graph, input.node)).filter(|step| is_copy(&step.op))
+        {
+            draft.emit(copy);
+        }
+        draft.emit(step);
+    }
+    draft.finish(name, capacity)
+}
+
+fn strings(rules: &[&str]) -> Vec<String> {
+    rules.iter().map(|rule| (*rule).to_owned()).collect()
+}
+
+fn variable_name(graph: &Graph, value: Value) -> String {
+    let suffix = match graph[value.node].source {
+        Source::Input(Input::Parameter(_, Form::Codes)) => ".codes",
+        Source::Input(Input::Parameter(_, Form::Scales)) => ".scales",
+        Source::Input(Input::Parameter(_, Form::NestedScales)) => ".nested",
+        Source::Input(_) | Source::Op(_) => "",
+    };
+    graph.name(value) + suffix
+}
+
+impl Draft<'_> {
+    fn declare(&mut self, value: Value, slot: Option<(Binding, Access)>) -> Operand {
+        let graph = &self.block.graph;
+        let home = slot.map_or(Home::Frame(0), |(_, access)| Home::Slot(access));
+        let is_input = matches!(graph[value.node].source, Source::Input(_));
+        let rules = if is_input { strings(&graph[value.node].note.rules) } else { Vec::new() };
+        let variable = Variable { name: variable_name(graph, value), ty: value.ty, home, rules };
+        self.variables.push((variable, slot.map(|(binding, _)| binding)));
+        self.current.insert(value, self.variables.len() - 1);
+        self.variables.len() - 1
+    }
+
+    fn read(&mut self, value: Value) -> Operand {
+        self.current.get(&value).copied().unwrap_or_else(|| {
+            let binding = match self.block.graph[value.node].source {
+                Source::Input(Input::Hidden) => Binding::Input,
+                Source::Input(Input::Upstream) => Binding::Upstream,
+                Source::Input(Input::Port(port)) => Binding::Port(port),
+                Source::Input(Input::Parameter(number, form)) => Binding::Parameter(number, form),
+                Source::Op(_) => Binding::Kept(self.kept.offsets[&value]),
+            };
+            self.declare(value, Some((binding, Access::Read)))
+        })
+    }
+
+    fn write(&mut self, value: Value) -> Operand {
+        let root = self.roots.iter().find(|(_, root)| *root == value).and_then(|(root, _)| match root {
+            Root::Hidden => Some(Binding::Output),
+            Root::Downstream => Some(Binding::Downstream),
+            Root::Port(port) => Some(Binding::Port(*port)),
+            Root::Gradient(_) => None,
+        });
+        let binding = root.or_else(|| self.kept.offsets.get(&value).map(|offset| Binding::Kept(*offset)));
+        self.declare(value, binding.map(|binding| (binding, Access::Write)))
+    }
+
+    fn emit(&mut self, step: Step) {
+        let inputs: Vec<Operand> = step.inputs.iter().map(|input| self.read(*input)).collect();
+        let result = |(output, value): (usize, &Value)| match step.op.overwrites(output) {
+            Some(input) => {
+                self.variables[inputs[input]].0.home = Home::Slot(Access::Update);
+                self.current.insert(*value, inputs[input]);
+                inputs[input]
+            }
+            None => self.write(*value),
+        };
+        let outputs = step.outputs.iter().enumerate().map(result).collect();
+        self.instructions.push(Instruction { op: step.op, inputs, outputs, workspace: 0, rules: strings(&step.rules) });
+    }
+
+    /// Puts the slots first, and places the temporaries and workspaces.
+    fn finish(mut self, name: String, capacity: Extent) -> Routine {
+        let mut order: Vec<Operand> = (0..self.variables.len()).collect();
+        order.sort_by_key(|old| (self.variables[*old].1.is_none(), self.variables[*old].1));
+        let mut renumbered = vec![0; order.len()];
+        order.iter().enumerate().for_each(|(new, old)| renumbered[*old] = new);
+        for instruction in &mut self.instructions {
+            instruction.inputs.iter_mut().chain(&mut instruction.outputs).for_each(|old| *old = renumbered[*old]);
+        }
+        let slots: Vec<Binding> = order.iter().filter_map(|old| self.variables[*old].1).collect();
+        let variables = order.iter().map(|old| self.variables[*old].0.clone()).collect();
+        let mut body = Body { name, capacity, variables, instructions: self.instructions, frame_bytes: 0 };
+        place_frame(&mut body, slots.len());
+        Routine { body, slots }
+    }
+}
+
+pub(crate) fn input_types(body: &Body, instruction: &Instruction) -> Vec<Type> {
+    instruction.inputs.iter().map(|input| body.variables[*input].ty).collect()
+}
+
+fn place_frame(body: &mut Body, slots: usize) {
+    let temporary = |operand: Operand| {
+        let touches =
+            |instruction: &Instruction| instruction.inputs.contains(&operand) || instruction.outputs.contains(&operand);
+        let (first, last) = (body.instructions.iter().position(touches), body.instructions.iter().rposition(touches));
+        Lifetime {
+            bytes: body.variables[operand].ty.bytes(body.capacity),
+            alive: first.unwrap_or(0)..=last.unwrap_or(0),
+        }
+    };
+    let workspace = |(at, instruction): (usize, &Instruction)| Lifetime {
+        bytes: instruction.op.workspace(&input_types(body, instruction), body.capacity),
+        alive: at..=at,
+    };
+    let workspaces = body.instructions.iter().enumerate().map(workspace);
+    let (offsets, span) = allocate(&(slots..body.variables.len()).map(temporary).chain(workspaces).collect::<Vec<_>>());
+
+    let (temporaries, workspaces) = offsets.split_at(body.variables.len() - slots);
+    body.variables[slots..].iter_mut().zip(temporaries).for_each(|(variable, at)| variable.home = Home::Frame(*at));
+    body.instructions.iter_mut().zip(workspaces).for_each(|(instruction, at)| instruction.workspace = *at);
+    body.frame_bytes = span;
+}
+
+/// A body of one op over whole buffers. Its slots are the inputs, then the results that are not in place.
+pub(crate) fn single(name: String, op: Op, slots: &[(&str, Type)], inputs: usize) -> Body {
+    let types: Vec<Type> = slots[..inputs].iter().map(|(_, ty)| *ty).collect();
+    let mut fresh = inputs..;
+    let results = 0..op.infer(&types).map_or(0, |results| results.len());
+    let outputs: Vec<Operand> = results.filter_map(|output| op.overwrites(output).or_else(|| fresh.next())).collect();
+    let variable = |(slot, (name, ty)): (usize, &(&str, Type))| {
+        let access = match (slot < inputs, outputs.contains(&slot)) {
+            (true, true) => Access::Update,
+            (true, false) => Access::Read,
+            (false, _) => Access::Write,
+        };
+        Variable { name: (*name).to_owned(), ty: *ty, home: Home::Slot(access), rules: Vec::new() }
+    };
+    let variables = slots.iter().enumerate().map(variable).collect();
+    let instruction = Instruction { op, inputs: (0..inputs).collect(), outputs, workspace: 0, rules: Vec::new() };
+    Body { name, capacity: Extent::default(), variables, instructions: vec![instruction], frame_bytes: 0 }
+}

@@ -1,0 +1,176 @@
+//! Lays each unit's tensors out in flat groups, one for each dtype and role, and gives the groups their buffers.
+
+use ftc_ir::graph::Form;
+use ftc_ir::plan::{Buffer, BufferId, BufferKind, Group, GroupId, Member, Role, Space, State, Storage, Strategy};
+use ftc_ir::{ALIGNMENT, DType};
+
+use super::lower::{Tensor, Treatment};
+use super::wrap::Unit;
+
+/// Where the weights rest.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Placement {
+    pub strategy: Strategy,
+    pub ranks: usize,
+    pub offload: bool,
+}
+
+impl Placement {
+    pub const fn shards(self) -> usize {
+        self.strategy.shards(self.ranks)
+    }
+
+    pub const fn shards_weights(self) -> bool {
+        self.shards() > 1 && !matches!(self.strategy, Strategy::GradOp)
+    }
+
+    /// Whether any unit is gathered, copied or reduced within a pass.
+    pub const fn moves_units(self) -> bool {
+        self.shards() > 1 || self.offload
+    }
+}
+
+#[derive(Clone, Debug)]
+pub(crate) struct Layout {
+    pub placement: Placement,
+    pub groups: Vec<Group>,
+    /// For each group, the end of the tensors that weight decay reaches.
+    pub decay_ends: Vec<usize>,
+    /// For each tensor.
+    pub storage: Vec<Storage>,
+    /// Not yet placed.
+    pub buffers: Vec<Buffer>,
+    compute: DType,
+    moments: usize,
+}
+
+/// Starts for pieces of the given lengths, and their end. Starts are multiples of `ALIGNMENT` elements, which aligns
+/// them in every dtype, so a master and its working copy share one layout.
+fn end_to_end(lengths: impl Iterator<Item = usize>, shards: usize) -> (Vec<usize>, usize) {
+    let mut end = 0;
+    let place = |length: usize| {
+        let start = end;
+        end += length.next_multiple_of(ALIGNMENT);
+        start
+    };
+    let starts = lengths.map(place).collect();
+    (starts, end.next_multiple_of(ALIGNMENT * shards))
+}
+
+impl Layout {
+    pub fn new(tensors: &[Tensor], units: &[Unit], placement: Placement, compute: DType, moments: usize) -> Self {
+        let storage = vec![Storage::Dense(Member { group: GroupId(0), start: 0 }); tensors.len()];
+        let (groups, decay_ends, buffers) = (Vec::new(), Vec::new(), Vec::new());
+        let mut layout = Self { placement, groups, decay_ends, storage, buffers, compute, moments };
+        for unit in units.iter().enumerate() {
+            layout.add_dense(tensors, unit, Treatment::Frozen, Role::Frozen);
+            layout.add_quantized(tensors, unit);
+            layout.add_dense(tensors, unit, Treatment::Constant, Role::Constants);
+            layout.add_dense(tensors, unit, Treatment::Trained, Role::Trainable);
+        }
+        layout
+    }
+
+    pub fn member(&self, tensor: usize, form: Form) -> Member {
+        match (self.storage[tensor], form) {
+            (Storage::Dense(member), _) => member,
+            (Storage::Quantized { scales, .. }, Form::Scales) => scales,
+            (Storage::Quantized { nested: Some(nested), .. }, Form::NestedScales) => nested,
+            (Storage::Quantized { codes, .. }, _) => codes,
+        }
+    }
+
+    /// Pieces that the group's length must divide into.
+    fn pieces(&self, role: Role) -> usize {
+        if role == Role::Trainable || (self.placement.shards_weights() && travels(role)) {
+            self.placement.shards()
+        } else {
+            1
+        }
+    }
+
+    fn add_dense(&mut self, tensors: &[Tensor], unit: (usize, &Unit), treatment: Treatment, role: Role) {
+        let mut members: Vec<usize> =
+            unit.1.tensors.iter().copied().filter(|t| tensors[*t].treatment == treatment).collect();
+        if members.is_empty() {
+            return;
+        }
+        // Matrices decay and vectors do not, so with matrices first the optimizer needs only one boundary.
+        let is_vector = |tensor: &usize| tensors[*tensor].shape.len() == 1;
+        members.sort_by_key(is_vector);
+        let (starts, len) = end_to_end(members.iter().map(|tensor| tensors[*tensor].elements()), self.pieces(role));
+        let group = self.add_group(unit, role, if role == Role::Constants { DType::F32 } else { self.compute }, len);
+        self.decay_ends[group.0] = members.iter().position(is_vector).map_or(len, |first| starts[first]);
+        for (tensor, start) in members.into_iter().zip(starts) {
+            self.storage[tensor] = Storage::Dense(Member { group, start });
+        }
+    }
+
+    /// Codes and scales are laid out in step, by blocks, so any cut between shards falls between blocks in both.
+    fn add_quantized(&mut self, tensors: &[Tensor], unit: (usize, &Unit)) {
+        let quantized = |tensor: &usize| match tensors[*tensor].treatment {
+            Treatment::Quantized(weight) => Some((*tensor, weight)),
+            Treatment::Frozen | Treatment::Trained | Treatment::Constant => None,
+        };
+        let members: Vec<_> = unit.1.tensors.iter().filter_map(quantized).collect();
+        let Some(scheme) = members.first().map(|(_, weight)| weight.scheme) else { return };
+        let (starts, blocks) = end_to_end(members.iter().map(|(_, weight)| weight.blocks()), self.pieces(Role::Codes));
+        let (nested_starts, nested_len) =
+            end_to_end(members.iter().map(|(_, w)| w.nested().map_or(0, |ty| ty.cols)), 1);
+
+        let block_bytes = scheme.block / 2;
+        let codes = self.add_group(unit, Role::Codes, DType::U8, blocks * block_bytes);
+        let scales = self.add_group(unit, Role::Scales, scheme.scale_dtype(), blocks);
+        let nested = scheme.double.then(|| self.add_group(unit, Role::NestedScales, DType::F32, nested_len));
+        for (((tensor, weight), start), nested_start) in members.into_iter().zip(starts).zip(nested_starts) {
+            self.storage[tensor] = Storage::Quantized {
+                weight,
+                codes: Member { group: codes, start: start * block_bytes },
+                scales: Member { group: scales, start },
+                nested: nested.map(|group| Member { group, start: nested_start }),
+            };
+        }
+    }
+
+    fn add_group(
+        &mut self,
+        (unit, Unit { name, .. }): (usize, &Unit),
+        role: Role,
+        dtype: DType,
+        len: usize,
+    ) -> GroupId {
+        let name = format!("{name}/{}", role.name());
+        let shard_len = len / self.placement.shards();
+        let sharded = self.placement.shards_weights() && travels(role);
+        let space = if self.placement.offload && travels(role) { Space::Host } else { Space::Device };
+        let mut buffer = |part: &str, kind, dtype: DType, space, len: usize| {
+            let (name, bytes) = (format!("{name}{part}"), len * dtype.size());
+            self.buffers.push(Buffer { name, kind, dtype: Some(dtype), space, offset: 0, bytes });
+            BufferId(self.buffers.len() - 1)
+        };
+
+        let mut state_buffer = |part, kind| buffer(part, kind, DType::F32, Space::Device, shard_len);
+        let state = (role == Role::Trainable).then(|| State {
+            masters: state_buffer(".masters", BufferKind::Masters),
+            gradients: state_buffer(".gradients", BufferKind::Gradients),
+            moments: [".mean", ".variance"][..self.moments]
+                .iter()
+                .map(|part| state_buffer(part, BufferKind::Moments))
+                .collect(),
+        });
+        let held = if sharded { shard_len } else { len };
+        let weights = match &state {
+            Some(state) if dtype == DType::F32 && held == shard_len && space == Space::Device => state.masters,
+            Some(_) => buffer("", BufferKind::Working, dtype, space, held),
+            None => buffer("", BufferKind::Frozen, dtype, space, held),
+        };
+        self.groups.push(Group { name, unit, role, dtype, len, weights, sharded, state, rules: Vec::new() });
+        self.decay_ends.push(0);
+        GroupId(self.groups.len() - 1)
+    }
+}
+
+/// Whether a group is sharded and offloaded with the rest. The others are tiny, and stay whole on every device.
+const fn travels(role: Role) -> bool {
+    !matches!(role, Role::NestedScales | Role::Constants)
+}

@@ -1,0 +1,203 @@
+//! The blocks that families are written in. Adapters, dropout and the objective enter the graph here.
+
+use ftc_ir::graph::{Form, Graph, Input, Note, Value};
+use ftc_ir::op::{self, Layout, Op, Pointwise, Product};
+use ftc_ir::plan::{Origin, Port};
+use ftc_ir::{DType, Rows, Type};
+
+use super::{Inventory, Module, Policy, Purpose, Sizes, Tensor, Treatment};
+use crate::model::{BlockDefinition, Rotary};
+use crate::passes::{BlockGraph, Root};
+
+/// Names are relative to the block's module.
+pub(crate) struct Builder<'a> {
+    graph: Graph,
+    module: &'a str,
+    purpose: Purpose,
+    policy: &'a Policy<'a>,
+    sizes: Sizes,
+    inventory: &'a mut Inventory,
+    tensors: Vec<usize>,
+    dropout_sites: u32,
+    root: Root,
+}
+
+impl<'a> Builder<'a> {
+    /// Returns the block's graph, and the inventory's tensor behind each of its parameters.
+    pub(super) fn run(
+        block: &'a BlockDefinition,
+        purpose: Purpose,
+        policy: &'a Policy<'a>,
+        sizes: Sizes,
+        inventory: &'a mut Inventory,
+    ) -> (BlockGraph, Vec<usize>) {
+        let (graph, module, tensors, root) = (Graph::default(), block.module.as_str(), Vec::new(), Root::Hidden);
+        let mut builder = Self { graph, module, purpose, policy, sizes, inventory, tensors, dropout_sites: 0, root };
+        let result = (block.build)(&mut builder);
+        (BlockGraph { graph: builder.graph, roots: vec![(builder.root, result)] }, builder.tensors)
+    }
+
+    /// Declares a module that only holds others.
+    pub fn container(&mut self, name: &str, class: &'static str) {
+        self.declare(name, class, false);
+    }
+
+    /// The previous block's result.
+    pub fn hidden(&mut self, width: usize) -> Value {
+        self.graph.input(Input::Hidden, Type::new(DType::F32, Rows::Tokens, width), Note::named("input"))
+    }
+
+    /// The rows of the previous block's result whose successors are scored.
+    pub fn scored_hidden(&mut self, width: usize) -> Value {
+        let operands = [self.hidden(width), self.port(Port::ScoredRows)];
+        self.emit("scored", op::SelectRows, &operands)
+    }
+
+    pub fn embed(&mut self, name: &str, vocabulary: usize, width: usize) -> Value {
+        let module = self.declare(name, "Embedding", false);
+        let operands = [self.weight(&module, "weight", &[vocabulary, width], None), self.port(Port::Ids)];
+        self.emit(name, op::Embed, &operands)
+    }
+
+    pub fn linear(&mut self, name: &str, x: Value, outputs: usize, bias: bool) -> Value {
+        let (module, inputs) = (self.declare(name, "Linear", true), x.ty.cols);
+        let weight = self.weight(&module, "weight", &[outputs, inputs], self.policy.scheme(&module));
+        let mut y = self.emit(name, Product::plain(Layout::Nt), &[x, weight]);
+        if bias {
+            let bias = self.weight(&module, "bias", &[outputs], None);
+            y = self.emit(name, op::AddBias, &[y, bias]);
+        }
+        let Some(lora) = self.policy.adapter(&module) else { return y };
+
+        let bound = (1.0 / (inputs as f64).sqrt()) as f32;
+        let down = self.factor(format!("{module}.lora_A.weight"), [lora.rank, inputs], Origin::Uniform { bound });
+        let up = self.factor(format!("{module}.lora_B.weight"), [outputs, lora.rank], Origin::Zeros);
+        let dropped = match self.dropout(lora.dropout) {
+            Some((dropout, keys)) => self.emit(&format!("{name}.dropped"), dropout, &[x, keys]),
+            None => x,
+        };
+        // The scale goes on the narrow side, where it is nearly free and leaves the wide products plain to sum.
+        let narrow = self.emit(&format!("{name}.lora"), Product::plain(Layout::Nt), &[dropped, down]);
+        let narrow = self.emit(&format!("{name}.lora"), Pointwise::Scale((lora.scale() as f32).into()), &[narrow]);
+        let change = self.emit(&format!("{name}.change"), Product::plain(Layout::Nt), &[narrow, up]);
+        self.add(name, y, change)
+    }
+
+    pub fn rms_norm(&mut self, name: &str, class: &'static str, x: Value, eps: f64) -> Value {
+        let module = self.declare(name, class, false);
+        let weight = self.weight(&module, "weight", &[x.ty.cols], None);
+        self.emit(name, op::RmsNorm { eps: (eps as f32).into() }, &[x, weight])
+    }
+
+    pub fn rope(&mut self, name: &str, x: Value, rotary: &Rotary) -> Value {
+        let angles = self.parameter(Tensor {
+            name: "rotary_angles".to_owned(),
+            aliases: Vec::new(),
+            shape: vec![self.sizes.max_len, 2 * rotary.frequencies.len()],
+            origin: Origin::Angles { frequencies: rotary.frequencies.clone(), amplitude: rotary.amplitude },
+            treatment: Treatment::Constant,
+        });
+        let operands = [x, angles, self.port(Port::Positions)];
+        self.emit(name, op::Rope { head_size: rotary.head_size, inverse: false }, &operands)
+    }
+
+    /// Causal attention. `dropout` is the config's rate.
+    pub fn attention(&mut self, name: &str, [q, k, v]: [Value; 3], head_size: usize, dropout: f64) -> Value {
+        let (dropout, keys) = self.dropout(self.policy.spec.model.dropout.unwrap_or(dropout)).unzip();
+        let (heads, kv_heads) = (q.ty.cols / head_size, k.ty.cols / head_size);
+        let scale = ((1.0 / (head_size as f64).sqrt()) as f32).into();
+        let operands = [&[q, k, v, self.port(Port::Positions)], keys.as_slice()].concat();
+        self.emit(name, op::Attention { heads, kv_heads, head_size, scale, window: None, dropout }, &operands)
+    }
+
+    /// `silu(gate) · up`.
+    pub fn silu_gate(&mut self, name: &str, gate: Value, up: Value) -> Value {
+        let activated = self.emit(&format!("{name}.silu"), Pointwise::Silu, &[gate]);
+        self.emit(name, Pointwise::Mul, &[activated, up])
+    }
+
+    pub fn add(&mut self, name: &str, a: Value, b: Value) -> Value {
+        self.emit(name, Pointwise::Add, &[a, b])
+    }
+
+    /// The output head, and whatever follows it for this graph's purpose.
+    pub fn head(&mut self, name: &str, x: Value, vocabulary: usize) -> Value {
+        let module = self.declare(name, "Linear", false);
+        let weight = self.weight(self.policy.owner(&module), "weight", &[vocabulary, x.ty.cols], None);
+        if self.purpose == Purpose::Decode {
+            self.root = Root::Port(Port::Logits);
+            return self.emit(Port::Logits.name(), Product { wide: true, ..Product::plain(Layout::Nt) }, &[x, weight]);
+        }
+        let operands = [x, weight, self.port(Port::Targets)];
+        let log_probs = self.emit(Port::LogProbs.name(), op::HeadScores { chunk: self.sizes.head_chunk }, &operands);
+        if self.purpose == Purpose::Score {
+            self.root = Root::Port(Port::LogProbs);
+            return log_probs;
+        }
+        self.root = Root::Port(Port::Loss);
+        let operands = [self.port(Port::Loss), log_probs];
+        self.emit(Port::Loss.name(), op::SftLoss, &operands)
+    }
+
+    fn emit(&mut self, name: &str, op: impl Into<Op>, operands: &[Value]) -> Value {
+        self.graph.push(op.into(), operands, Note::named(name))
+    }
+
+    /// Not for `Port::Logits`, the one port whose type depends on the vocabulary.
+    fn port(&mut self, port: Port) -> Value {
+        self.graph.input(Input::Port(port), port.ty(0), Note::named(port.name()))
+    }
+
+    /// A new dropout site and its keys, if this graph drops anything at `rate`.
+    fn dropout(&mut self, rate: f64) -> Option<(op::Dropout, Value)> {
+        (self.purpose == Purpose::Train && rate > 0.0).then(|| {
+            self.dropout_sites += 1;
+            (op::Dropout { rate: (rate as f32).into(), site: self.dropout_sites }, self.port(Port::DropoutKeys))
+        })
+    }
+
+    /// Returns the module's full name.
+    fn declare(&mut self, name: &str, class: &'static str, linear: bool) -> String {
+        let name = format!("{}.{name}", self.module).trim_matches('.').to_owned();
+        self.inventory.modules.push(Module { name: name.clone(), class, linear });
+        name
+    }
+
+    /// A tensor of the checkpoint.
+    fn weight(&mut self, module: &str, part: &str, shape: &[usize], scheme: Option<op::Scheme>) -> Value {
+        let treatment = match scheme {
+            Some(scheme) => Treatment::Quantized(op::Quantized { scheme, rows: shape[0], cols: shape[1] }),
+            None if self.policy.trains(module) => Treatment::Trained,
+            None => Treatment::Frozen,
+        };
+        let aliases = self.policy.borrowers(module).map(|other| format!("{other}.{part}")).collect();
+        let (name, shape) = (format!("{module}.{part}"), shape.to_vec());
+        self.parameter(Tensor { name, aliases, shape, origin: Origin::Checkpoint, treatment })
+    }
+
+    fn factor(&mut self, name: String, shape: [usize; 2], origin: Origin) -> Value {
+        self.parameter(Tensor {
+            name,
+            aliases: Vec::new(),
+            shape: shape.to_vec(),
+            origin,
+            treatment: Treatment::Trained,
+        })
+    }
+
+    fn parameter(&mut self, tensor: Tensor) -> Value {
+        let cols = tensor.shape[tensor.shape.len() - 1];
+        let ty = Type::matrix(DType::F32, tensor.elements() / cols, cols);
+        let note = Note::named(tensor.name.strip_prefix(self.module).unwrap_or(&tensor.name).trim_start_matches('.'));
+        let Inventory { tensors, by_name, .. } = &mut *self.inventory;
+        let index = *by_name.entry(tensor.name.clone()).or_insert_with(|| {
+            tensors.push(tensor);
+            tensors.len() - 1
+        });
+        let number = self.tensors.iter().position(|known| *known == index).unwrap_or_else(|| {
+            self.tensors.push(index);
+            self.tensors.len() - 1
+        });
+        self.graph.input(Input::Parameter(number, Form::Abstract), ty, note)
+    }
+}

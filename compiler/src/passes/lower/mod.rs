@@ -1,0 +1,135 @@
+//! Lowering: model, adapter and objective to one graph for each kind of block.
+//!
+//! A lowered graph is the real-valued mathematics, typed f32 throughout. No storage or precision is chosen yet.
+
+mod builder;
+mod policy;
+
+use ftc_ir::plan::Origin;
+use ftc_ir::{Result, job, op};
+
+pub(crate) use builder::Builder;
+use policy::Policy;
+
+use super::BlockGraph;
+use crate::model::Architecture;
+use crate::spec::Spec;
+
+/// What the job does with a tensor.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Treatment {
+    Frozen,
+    Quantized(op::Quantized),
+    Trained,
+    /// A computed f32 table.
+    Constant,
+}
+
+#[derive(Clone, Debug)]
+pub(crate) struct Tensor {
+    pub name: String,
+    pub aliases: Vec<String>,
+    pub shape: Vec<usize>,
+    pub origin: Origin,
+    pub treatment: Treatment,
+}
+
+impl Tensor {
+    pub fn elements(&self) -> usize {
+        self.shape.iter().product()
+    }
+}
+
+#[derive(Clone, Debug)]
+pub(crate) struct Module {
+    pub name: String,
+    pub class: &'static str,
+    /// Whether LoRA and quantization can apply: a linear layer other than the head.
+    pub linear: bool,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Purpose {
+    Train,
+    Score,
+    Decode,
+}
+
+/// Blocks that are the same but for their tensors' values.
+#[derive(Debug)]
+pub(crate) struct Kind {
+    pub name: String,
+    /// Of each parameter, by its number in the graphs.
+    pub treatments: Vec<Treatment>,
+    pub train: BlockGraph,
+    pub score: BlockGraph,
+    pub decode: BlockGraph,
+}
+
+#[derive(Debug)]
+pub(crate) struct Block {
+    pub label: String,
+    pub kind: usize,
+    /// The tensor behind each parameter of the kind's graphs.
+    pub tensors: Vec<usize>,
+}
+
+/// The tensors and modules that building the blocks comes upon.
+#[derive(Debug, Default)]
+pub(crate) struct Inventory {
+    pub tensors: Vec<Tensor>,
+    pub modules: Vec<Module>,
+    by_name: std::collections::HashMap<String, usize>,
+}
+
+#[derive(Debug)]
+pub(crate) struct Lowered {
+    pub inventory: Inventory,
+    pub kinds: Vec<Kind>,
+    pub blocks: Vec<Block>,
+    pub adapter: Option<job::Adapter>,
+}
+
+/// The sizes that lowering builds in.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Sizes {
+    pub max_len: usize,
+    pub head_chunk: usize,
+}
+
+pub(crate) fn lower(architecture: &Architecture, spec: &Spec, sizes: Sizes) -> Result<Lowered> {
+    let policy = Policy { spec, ties: &architecture.ties };
+    let mut inventory = Inventory::default();
+    let containers = architecture.containers.iter();
+    inventory.modules.extend(containers.map(|(name, class)| Module { name: (*name).to_owned(), class, linear: false }));
+
+    let mut kinds: Vec<(&str, Vec<String>, Kind)> = Vec::new();
+    let mut blocks = Vec::new();
+    for definition in &architecture.blocks {
+        let build = |purpose, inventory: &mut Inventory| Builder::run(definition, purpose, &policy, sizes, inventory);
+        let (train, tensors) = build(Purpose::Train, &mut inventory);
+        let treatments: Vec<_> = tensors.iter().map(|tensor| inventory.tensors[*tensor].treatment).collect();
+        let names: Vec<_> = train.graph.ids().map(|node| train.graph.name(train.graph.value(node, 0))).collect();
+        let same = |(base, nodes, kind): &(&str, Vec<String>, Kind)| {
+            *base == definition.kind && *nodes == names && kind.treatments == treatments
+        };
+        let kind = kinds.iter().position(same).unwrap_or_else(|| {
+            let name = match kinds.iter().filter(|(base, ..)| *base == definition.kind).count() {
+                0 => definition.kind.to_owned(),
+                others => format!("{}_{}", definition.kind, others + 1),
+            };
+            let [score, decode] = [Purpose::Score, Purpose::Decode].map(|p| build(p, &mut Inventory::default()).0);
+            kinds.push((definition.kind, names, Kind { name, treatments, train, score, decode }));
+            kinds.len() - 1
+        });
+        let label = if definition.module.is_empty() { definition.kind } else { &definition.module };
+        blocks.push(Block { label: label.to_owned(), kind, tensors });
+    }
+    let adapter = policy.confirm(&inventory.modules)?;
+    Ok(Lowered { inventory, kinds: kinds.into_iter().map(|(.., kind)| kind).collect(), blocks, adapter })
+}
+
+/// A module's or tensor's name, then the name of each module around it, ending with the model's empty one.
+pub(crate) fn lineage(name: &str) -> impl Iterator<Item = &str> {
+    std::iter::successors(Some(name), |name| (!name.is_empty()).then(|| name.rsplit_once('.').map_or("", |(up, _)| up)))
+}

@@ -1,0 +1,118 @@
+//! Which modules the spec adapts, trains and quantizes, by PEFT's rules for names.
+
+use ftc_ir::op::Scheme;
+use ftc_ir::{Diagnostic, Result, job, nearest};
+
+use super::{Module, lineage};
+use crate::spec::{Lora, Spec};
+
+pub(super) struct Policy<'a> {
+    pub spec: &'a Spec,
+    pub ties: &'a [(&'static str, &'static str)],
+}
+
+/// An entry matches a whole name, or its tail after a dot.
+fn matches(entry: &str, module: &str) -> bool {
+    !entry.is_empty() && module.strip_suffix(entry).is_some_and(|rest| rest.is_empty() || rest.ends_with('.'))
+}
+
+/// Whether an entry matches the module or one around it.
+fn covers(entries: &[String], module: &str) -> bool {
+    lineage(module).any(|name| entries.iter().any(|entry| matches(entry, name)))
+}
+
+/// The distinct last parts of the modules' names.
+fn short_names<'a>(modules: impl Iterator<Item = &'a Module>) -> Vec<&'a str> {
+    let mut names = Vec::new();
+    for name in modules.filter_map(|module| module.name.rsplit('.').next()) {
+        if name.starts_with(char::is_alphabetic) && !names.contains(&name) {
+            names.push(name);
+        }
+    }
+    names
+}
+
+fn unmatched(field: &str, entry: &str, what: &str, choices: &[&str]) -> Diagnostic {
+    let hint = nearest(entry, choices.iter().copied()).map(|name| format!("did you mean `{name}`? "));
+    let remedy = format!("{}this model has: {}", hint.unwrap_or_default(), choices.join(", "));
+    Diagnostic::new(format!("`{entry}` in `{field}` matches no {what}"), remedy).in_field(field)
+}
+
+impl Policy<'_> {
+    /// The module whose weight `module` uses.
+    pub fn owner<'a>(&self, module: &'a str) -> &'a str {
+        self.ties.iter().find(|(borrower, _)| *borrower == module).map_or(module, |(_, owner)| owner)
+    }
+
+    pub fn borrowers(&self, owner: &str) -> impl Iterator<Item = &'static str> {
+        self.ties.iter().filter(move |(_, tied)| *tied == owner).map(|(borrower, _)| *borrower)
+    }
+
+    /// Whether the module's own tensors train. Naming either end of a tie trains the one weight.
+    pub fn trains(&self, module: &str) -> bool {
+        self.spec.lora().is_none_or(|lora| {
+            covers(&lora.train_also, module) || self.borrowers(module).any(|other| covers(&lora.train_also, other))
+        })
+    }
+
+    pub fn adapter(&self, linear: &str) -> Option<&Lora> {
+        let targeted =
+            |lora: &&Lora| lora.targets.iter().any(|entry| entry == Lora::ALL_LINEAR || matches(entry, linear));
+        self.spec.lora().filter(targeted).filter(|_| !self.trains(linear))
+    }
+
+    pub fn scheme(&self, linear: &str) -> Option<Scheme> {
+        self.spec.scheme().filter(|(_, skip)| !covers(skip, linear) && !self.trains(linear)).map(|(scheme, _)| scheme)
+    }
+
+    /// Checks that every entry of the spec's lists has an effect, and describes the adapter as PEFT would.
+    pub fn confirm(&self, modules: &[Module]) -> Result<Option<job::Adapter>> {
+        let must_match = |field, entries: &[String]| {
+            let idle = entries.iter().find(|entry| !modules.iter().any(|module| matches(entry, &module.name)));
+            idle.map_or(Ok(()), |entry| Err(unmatched(field, entry, "module", &short_names(modules.iter()))))
+        };
+        must_match("quantize.skip", self.spec.scheme().map_or(&[], |(_, skip)| skip))?;
+        let Some(lora) = self.spec.lora() else { return Ok(None) };
+        must_match("adapter.train_also", &lora.train_also)?;
+
+        let mut target_modules: Vec<String> = Vec::new();
+        for entry in &lora.targets {
+            for name in self.expand(entry, modules)? {
+                if !target_modules.iter().any(|known| known == name) {
+                    target_modules.push(name.to_owned());
+                }
+            }
+        }
+        Ok(Some(job::Adapter {
+            rank: lora.rank,
+            alpha: lora.alpha,
+            dropout: lora.dropout,
+            rslora: lora.rslora,
+            target_modules,
+            modules_to_save: lora.train_also.clone(),
+            init_from: lora.init_from.clone(),
+        }))
+    }
+
+    /// What stands for a target in `target_modules`.
+    fn expand<'a>(&self, entry: &'a str, modules: &'a [Module]) -> Result<Vec<&'a str>> {
+        const FIELD: &str = "adapter.targets";
+        let all = entry == Lora::ALL_LINEAR;
+        let matched = || modules.iter().filter(|module| if all { module.linear } else { matches(entry, &module.name) });
+        let adapted = || matched().filter(|module| !self.trains(&module.name));
+        let linear_names = short_names(modules.iter().filter(|module| module.linear));
+        if let Some(Module { name, .. }) = matched().find(|module| !module.linear) {
+            let cause = format!("the target `{entry}` matches `{name}`, which cannot take a LoRA");
+            let remedy =
+                format!("train it whole with `train_also: [\"{entry}\"]`, or target: {}", linear_names.join(", "));
+            Err(Diagnostic::new(cause, remedy).in_field(FIELD))
+        } else if matched().next().is_none() {
+            Err(unmatched(FIELD, entry, "linear layer", &linear_names))
+        } else if adapted().next().is_none() {
+            let cause = format!("the target `{entry}` matches only modules that `train_also` trains whole");
+            Err(Diagnostic::new(cause, "remove it from one of the two lists").in_field(FIELD))
+        } else {
+            Ok(if all { short_names(adapted()) } else { vec![entry] })
+        }
+    }
+}

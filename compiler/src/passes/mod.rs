@@ -1,0 +1,34 @@
+//! The passes. `crate::pipeline` lists them in order.
+
+pub(crate) mod allocate;
+pub(crate) mod bodies;
+pub(crate) mod differentiate;
+pub(crate) mod layout;
+pub(crate) mod lower;
+pub(crate) mod recompute;
+pub(crate) mod rules;
+pub(crate) mod schedule;
+pub(crate) mod siblings;
+pub(crate) mod wrap;
+
+use ftc_ir::graph::{Graph, Value};
+use ftc_ir::plan::Port;
+
+/// What a block gives back.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Root {
+    /// The next block's input.
+    Hidden,
+    /// The gradient of this block's input.
+    Downstream,
+    /// A parameter's new gradient sum.
+    Gradient(usize),
+    Port(Port),
+}
+
+#[derive(Clone, Debug)]
+pub(crate) struct BlockGraph {
+    pub graph: Graph,
+    /// The forward result comes first.
+    pub roots: Vec<(Root, Value)>,
+}

@@ -1,0 +1,87 @@
+//! Cuts a differentiated block into its forward and backward work, and decides what crosses between the two.
+
+use std::collections::BTreeSet;
+
+use ftc_ir::graph::{Graph, NodeId, Source, Value};
+use ftc_ir::op::Op;
+
+use super::BlockGraph;
+
+/// What a block keeps from its forward call for its backward call, beside its input.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) enum Keep {
+    All,
+    /// The results of matmuls and attention; norms, rope and gates are redone.
+    Products,
+    Input,
+}
+
+impl Keep {
+    pub const LEVELS: [Self; 3] = [Self::All, Self::Products, Self::Input];
+
+    pub const fn label(self) -> &'static str {
+        match self {
+            Self::All => "keep all",
+            Self::Products => "keep products",
+            Self::Input => "keep input",
+        }
+    }
+
+    fn holds(self, op: &Op) -> bool {
+        match self {
+            Self::All => !is_copy(op),
+            Self::Products => matches!(op, Op::MatMul(_) | Op::Attention(_)),
+            Self::Input => false,
+        }
+    }
+}
+
+/// Whether the op only expands a weight. It is redone before each use: keeping it would undo the quantization.
+pub(crate) const fn is_copy(op: &Op) -> bool {
+    matches!(op, Op::Dequantize(_))
+}
+
+/// The ops of a block's two calls, each in order of execution.
+#[derive(Debug)]
+pub(crate) struct Split {
+    pub forward: Vec<NodeId>,
+    pub kept: BTreeSet<Value>,
+    pub backward: Vec<NodeId>,
+}
+
+/// Every op that the block's roots need, for a block that runs as one call.
+pub(crate) fn whole(block: &BlockGraph) -> Vec<NodeId> {
+    ops_for(&block.graph, block.roots.iter().map(|(_, value)| value.node))
+}
+
+fn ops_for(graph: &Graph, roots: impl Iterator<Item = NodeId>) -> Vec<NodeId> {
+    let needed = graph.needed_by(roots);
+    graph.ids().filter(|node| needed[node.index()] && matches!(graph[*node].source, Source::Op(_))).collect()
+}
+
+pub(crate) fn split(block: &BlockGraph, keep: Keep) -> Split {
+    let (graph, result) = (&block.graph, block.roots[0].1);
+    let forward = ops_for(graph, [result.node].into_iter());
+    let mut split = Split { forward, kept: BTreeSet::new(), backward: Vec::new() };
+    for node in ops_for(graph, block.roots[1..].iter().map(|(_, value)| value.node)) {
+        if !split.forward.contains(&node) {
+            split.compute(graph, node, keep, result);
+        }
+    }
+    split
+}
+
+impl Split {
+    /// Appends `node` to the backward ops, after whatever it needs redone. Redoing late keeps the frame small.
+    fn compute(&mut self, graph: &Graph, node: NodeId, keep: Keep, result: Value) {
+        for operand in graph.operands(node) {
+            let Source::Op(op) = &graph[operand.node].source else { continue };
+            if self.forward.contains(&operand.node) && keep.holds(op) && operand != result {
+                self.kept.insert(operand);
+            } else if !self.backward.contains(&operand.node) {
+                self.compute(graph, operand.node, keep, result);
+            }
+        }
+        self.backward.push(node);
+    }
+}

@@ -1,0 +1,181 @@
+//! Rules that fuse ops. Each keeps the real-valued result, and at most leaves out roundings.
+
+use egg::Id;
+use ftc_ir::op::{
+    Dequantize, Dropout, HeadGrad, HeadLoss, HeadScores, Layout, MatMul, Op, Pointwise, Product, RmsNormGrad,
+    SftLossGrad, Start,
+};
+
+use super::language::{Equalities, Expr, Kind, Node, Rule, View, rule};
+
+pub(super) const CPU_RULES: &[Rule] =
+    &[rule("decode-in-matmul", decode_in_matmul, "4-bit weights are decoded as they are packed, and never expanded")];
+
+pub(super) const RULES: &[Rule] = &[
+    rule("mask-operand", mask_operand, "a product applies dropout as it reads its operand"),
+    rule("mask-result", mask_result, "a product applies dropout to its own result"),
+    rule("scale-in-matmul", scale_in_matmul, "a product scales its result as it stores it"),
+    rule("bias-in-matmul", bias_in_matmul, "a product adds its bias as it stores its result"),
+    rule("sum-products", sum_products, "a sum of products, such as a layer with its LoRA, is one deeper product"),
+    rule("add-in-matmul", add_in_matmul, "a product adds the residual as it stores its result"),
+    rule("add-in-norm", add_in_norm, "a norm's gradient adds the residual's"),
+    rule("swiglu", swiglu, "the gate's activation and its product take one sweep"),
+    rule("swiglu-grad", swiglu_grad, "the gate's two gradients take one sweep, and need no activation kept"),
+    rule(
+        "head-with-loss",
+        head_with_loss,
+        "SFT's row weights are known beforehand, so each chunk's logits are made once",
+    ),
+];
+
+/// The one product of a matmul. Siblings merge only after these rules.
+fn product(node: &Node) -> Option<(&MatMul, &Product)> {
+    let Op::MatMul(matmul) = node.op()? else { return None };
+    let [product] = &matmul.products[..] else { return None };
+    Some((matmul, product))
+}
+
+/// A product in `class` that starts from zero and passes `test`, with its operands.
+fn fresh_product<'a>(view: &View<'a>, class: Id, test: fn(&Product) -> bool) -> Option<(Product, &'a [Id])> {
+    view.find(class, |node| {
+        let (_, product) = product(node).filter(|(_, product)| product.start == Start::Zero && test(product))?;
+        Some((product.clone(), &node.children[..]))
+    })
+}
+
+fn operands_of(node: &Node, op: impl Into<Op>) -> Option<&[Id]> {
+    (*node.op()? == op.into()).then_some(&node.children)
+}
+
+/// Both ways of taking the operands of an addition.
+fn addends(node: &Node) -> Option<[(Id, Id); 2]> {
+    let &[a, b] = operands_of(node, Pointwise::Add)? else { return None };
+    Some([(a, b), (b, a)])
+}
+
+fn decode_in_matmul(view: &View, node: &Node) -> Option<Equalities> {
+    let (matmul, original) = product(node)?;
+    let dealt = matmul.deal(&node.children).next()?;
+    let (mut fused, mut operands) =
+        (original.clone(), dealt.start.into_iter().chain(dealt.bias).copied().collect::<Vec<_>>());
+    for (term, old) in fused.terms.iter_mut().zip(dealt.terms()) {
+        let mut rhs = old.rhs;
+        let decoding = |inner: &'_ Node| {
+            if let Op::Dequantize(Dequantize { weight, .. }) = inner.op()? { Some(*weight) } else { None }
+        };
+        if term.quantized.is_none()
+            && term.layout != Layout::Tn
+            && let Some((weight, parts)) = view.find(rhs[0], |inner| Some((decoding(inner)?, &inner.children[..])))
+        {
+            (term.quantized, rhs) = (Some(weight), parts);
+        }
+        operands.extend([old.lhs].into_iter().chain(rhs).chain(old.keys));
+    }
+    (fused != *original).then(|| Expr::op(fused, &operands))?.replaces()
+}
+
+/// The dropout that `node` is, with its operand and keys.
+fn dropout(node: &Node) -> Option<(Dropout, Id, Id)> {
+    let &Op::Dropout(dropout) = node.op()? else { return None };
+    Some((dropout, node.children[0], node.children[1]))
+}
+
+fn mask_operand(view: &View, node: &Node) -> Option<Equalities> {
+    let (mut product, mut operands) = (product(node)?.1.clone(), node.children.clone());
+    let [term] = &mut product.terms[..] else { return None };
+    let lhs = operands.len() - term.operands();
+    let masked = match (term.layout, term.dropout) {
+        (Layout::Nt, None) => lhs,
+        (Layout::Tn, None) => lhs + 1,
+        (Layout::Nn, _) | (_, Some(_)) => return None,
+    };
+    let (dropout, x, keys) = view.find(operands[masked], dropout)?;
+    (term.dropout, operands[masked]) = (Some(dropout), x);
+    operands.push(keys);
+    Expr::op(product, &operands).replaces()
+}
+
+fn mask_result(view: &View, node: &Node) -> Option<Equalities> {
+    let (dropout, x, keys) = dropout(node)?;
+    let lone_nn = |product: &Product| {
+        !product.bias && matches!(product.terms[..], [term] if term.layout == Layout::Nn && term.dropout.is_none())
+    };
+    let (mut product, operands) = fresh_product(view, x, lone_nn)?;
+    product.terms[0].dropout = Some(dropout);
+    Expr::op(product, &[operands, &[keys]].concat()).replaces()
+}
+
+fn scale_in_matmul(view: &View, node: &Node) -> Option<Equalities> {
+    let &Op::Pointwise(Pointwise::Scale(scale)) = node.op()? else { return None };
+    let (product, operands) = fresh_product(view, node.children[0], |product| !product.bias && product.scale == 1.0)?;
+    Expr::op(Product { scale, ..product }, operands).replaces()
+}
+
+fn bias_in_matmul(view: &View, node: &Node) -> Option<Equalities> {
+    let &[x, bias] = operands_of(node, ftc_ir::op::AddBias)? else { return None };
+    let (product, operands) = fresh_product(view, x, |product| !product.bias && !product.wide)?;
+    Expr::op(Product { bias: true, ..product }, &[&[bias], operands].concat()).replaces()
+}
+
+fn sum_products(view: &View, node: &Node) -> Option<Equalities> {
+    let [(a, b), _] = addends(node)?;
+    let (mut first, first_operands) = fresh_product(view, a, |product| product.scale == 1.0)?;
+    let (second, second_operands) = fresh_product(view, b, |product| product.scale == 1.0 && !product.bias)?;
+    (view.ty(*first_operands.first()?)?.dtype == view.ty(*second_operands.first()?)?.dtype).then_some(())?;
+    first.terms.extend(second.terms);
+    Expr::op(first, &[first_operands, second_operands].concat()).replaces()
+}
+
+fn add_in_matmul(view: &View, node: &Node) -> Option<Equalities> {
+    let fused = |(addend, x)| {
+        let (product, operands) = fresh_product(view, x, |_| true)?;
+        Some((None, Expr::op(Product { start: Start::Addend, ..product }, &[&[addend], operands].concat())))
+    };
+    let ways: Vec<_> = addends(node)?.into_iter().filter_map(fused).collect();
+    (!ways.is_empty()).then_some(Equalities(ways))
+}
+
+fn add_in_norm(view: &View, node: &Node) -> Option<Equalities> {
+    addends(node)?.into_iter().find_map(|(addend, x)| {
+        view.find(x, |inner| {
+            let &Op::RmsNormGrad(RmsNormGrad { eps, addend: false }) = inner.op()? else { return None };
+            Expr::op(RmsNormGrad { eps, addend: true }, &[&inner.children[..], &[addend]].concat()).replaces()
+        })
+    })
+}
+
+fn swiglu(view: &View, node: &Node) -> Option<Equalities> {
+    let &[activated, up] = operands_of(node, Pointwise::Mul)? else { return None };
+    Expr::op(Pointwise::SwiGlu, &[view.operands(activated, Pointwise::Silu)?[0], up]).replaces()
+}
+
+fn swiglu_grad(view: &View, node: &Node) -> Option<Equalities> {
+    let &[d_activated, gate] = operands_of(node, Pointwise::SiluGrad)? else { return None };
+    let &[dy, up] = view.operands(d_activated, Pointwise::Mul)? else { return None };
+    let activated = view.lookup(Kind::Op(Pointwise::Silu.into()), &[gate])?;
+    let d_up = view.lookup(Kind::Op(Pointwise::Mul.into()), &[dy, activated])?;
+    let fused = Expr::op(Pointwise::SwiGluGrad, &[dy, gate, up]);
+    Some(Equalities(vec![(None, fused.result(0)), (Some(d_up), fused.result(1))]))
+}
+
+fn head_with_loss(view: &View, node: &Node) -> Option<Equalities> {
+    let &Op::HeadGrad(HeadGrad { chunk, trains_weight }) = node.op()? else { return None };
+    let (&[row_weights, lse], operands) = node.children.split_first_chunk()?;
+    let scores = view.lookup(Kind::Op(HeadScores { chunk }.into()), &operands[..3])?;
+    let log_probs = view.lookup(Kind::Result(0), &[scores])?;
+    let own_scores = view.same(log_probs, view.operands(row_weights, SftLossGrad)?[0])
+        && view.same(lse, view.lookup(Kind::Result(1), &[scores])?);
+    own_scores.then_some(())?;
+
+    let fused = Expr::op(HeadLoss { chunk, trains_weight }, operands);
+    let gradients = view.lookup(node.kind.clone(), &node.children)?;
+    let mut equalities = vec![(Some(log_probs), fused.result(0))];
+    if trains_weight {
+        for output in 0..2 {
+            equalities.push((Some(view.lookup(Kind::Result(output), &[gradients])?), fused.result(output + 1)));
+        }
+    } else {
+        equalities.push((None, fused.result(1)));
+    }
+    Some(Equalities(equalities))
+}

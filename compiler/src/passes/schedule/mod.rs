@@ -1,0 +1,205 @@
+//! Scheduling: the programs, with an explicit start and wait for every transfer, and their buffers placed.
+
+mod pass;
+mod step;
+
+use std::collections::HashMap;
+use std::rc::Rc;
+
+use ftc_ir::op::{Op, Zero};
+use ftc_ir::plan::{
+    BodyId, Buffer, BufferId, BufferKind, Call, Command, Memory, Place, Port, Program, Programs, Space, Transfer,
+};
+use ftc_ir::{DType, Extent, Type};
+
+use super::allocate::{Lifetime, aligned, allocate};
+use super::bodies::{self, Routine};
+use super::layout::Layout;
+use super::recompute::Keep;
+use crate::library::Library;
+
+/// The executable part of a plan.
+#[derive(Debug)]
+pub(crate) struct Code {
+    pub buffers: Vec<Buffer>,
+    pub ports: Vec<(Port, BufferId)>,
+    pub bodies: Vec<Rc<Routine>>,
+    pub programs: Programs,
+    /// Without the reserves.
+    pub memory: Memory,
+}
+
+/// `keeps` has a level for each block.
+pub(crate) fn schedule(library: &Library, layout: &Layout, keeps: &[Keep]) -> Code {
+    let mut scheduler = Scheduler::new(library, layout);
+    let prepare = scheduler.program(Extent::default(), Scheduler::prepare);
+    let train = scheduler.program(library.pass, |s| s.train(keeps));
+    let reduce = scheduler.program(Extent::default(), Scheduler::reduce);
+    let update = scheduler.program(Extent::default(), Scheduler::update);
+    let score = scheduler.program(library.pass, |s| s.infer(|kind| &kind.score));
+    let decode = scheduler.program(library.decode, |s| s.infer(|kind| &kind.decode));
+    let Scheduler { buffers, ports, bodies, memory, .. } = scheduler;
+    Code { buffers, ports, bodies, memory, programs: Programs { prepare, train, reduce, update, score, decode } }
+}
+
+struct Scheduler<'a> {
+    library: &'a Library,
+    layout: &'a Layout,
+    buffers: Vec<Buffer>,
+    ports: Vec<(Port, BufferId)>,
+    bodies: Vec<Rc<Routine>>,
+    body_ids: HashMap<String, BodyId>,
+    memory: Memory,
+    /// Buffers before this one persist, and fill the arenas' first bytes.
+    persistent: usize,
+    persistent_bytes: usize,
+    /// The program being written, and its transfers by event.
+    commands: Vec<Command>,
+    transfers: Vec<Transfer>,
+}
+
+impl<'a> Scheduler<'a> {
+    fn new(library: &'a Library, layout: &'a Layout) -> Self {
+        let mut buffers = layout.buffers.clone();
+        let port = |port: Port| {
+            let (name, dtype) = (port.name().to_owned(), Some(port.ty(library.vocabulary).dtype));
+            let bytes = port.bytes(library.vocabulary, library.pass, library.decode);
+            buffers.push(Buffer { name, kind: BufferKind::Port, dtype, space: Space::Device, offset: 0, bytes });
+            (port, BufferId(buffers.len() - 1))
+        };
+        let ports = Port::FEEDS.into_iter().chain(Port::RESULTS).map(port).collect();
+
+        let mut memory = Memory::default();
+        for buffer in &mut buffers {
+            let end = if buffer.space == Space::Device { &mut memory.device_arena } else { &mut memory.host_arena };
+            buffer.offset = *end;
+            *end += aligned(buffer.bytes);
+        }
+        let (persistent, persistent_bytes) = (buffers.len(), memory.device_arena);
+        let (bodies, body_ids, commands, transfers) = Default::default();
+        Self {
+            library,
+            layout,
+            buffers,
+            ports,
+            bodies,
+            body_ids,
+            memory,
+            persistent,
+            persistent_bytes,
+            commands,
+            transfers,
+        }
+    }
+
+    /// Writes a program, then places its transient buffers behind the persistent ones.
+    fn program(&mut self, capacity: Extent, write: impl FnOnce(&mut Self)) -> Program {
+        let first = self.buffers.len();
+        write(self);
+        let lifetimes = self.lifetimes(first);
+        let (offsets, span) = allocate(&lifetimes);
+        for (buffer, offset) in self.buffers[first..].iter_mut().zip(offsets) {
+            buffer.offset = self.persistent_bytes + offset;
+        }
+        if self.persistent_bytes + span >= self.memory.device_arena {
+            self.memory.device_arena = self.persistent_bytes + span;
+            self.memory.at_peak = self.fullest(first, &lifetimes);
+        }
+        self.transfers.clear();
+        Program { capacity, commands: std::mem::take(&mut self.commands) }
+    }
+
+    /// Of the buffers from `first` on. A transfer holds its buffers from its start to its wait.
+    fn lifetimes(&self, first: usize) -> Vec<Lifetime> {
+        let mut spans = vec![(usize::MAX, 0); self.buffers.len() - first];
+        for (at, command) in self.commands.iter().enumerate() {
+            let mut touch = |buffer: BufferId| {
+                if let Some(index) = buffer.0.checked_sub(first) {
+                    spans[index] = (spans[index].0.min(at), at);
+                }
+            };
+            match command {
+                Command::Call(call) => call.bindings.iter().map(|place| place.0).chain(call.frame).for_each(touch),
+                Command::Start { transfer, .. } => <[_; 2]>::from(transfer.ends()).into_iter().for_each(&mut touch),
+                Command::Wait(event) => <[_; 2]>::from(self.transfers[*event].ends()).into_iter().for_each(&mut touch),
+            }
+        }
+        let lifetime = |(buffer, (born, dies)): (&Buffer, _)| Lifetime { bytes: buffer.bytes, alive: born..=dies };
+        self.buffers[first..].iter().zip(spans).map(lifetime).collect()
+    }
+
+    /// The device's bytes by kind, at the command where most are live.
+    fn fullest(&self, first: usize, lifetimes: &[Lifetime]) -> Vec<(BufferKind, usize)> {
+        let mut changes = vec![0isize; self.commands.len() + 1];
+        for Lifetime { bytes, alive } in lifetimes.iter().filter(|lifetime| !lifetime.alive.is_empty()) {
+            changes[*alive.start()] += *bytes as isize;
+            changes[*alive.end() + 1] -= *bytes as isize;
+        }
+        let live = changes.iter().scan(0, |total, change| Some(*total + change).inspect(|sum| *total = *sum));
+        let moment = live.enumerate().max_by_key(|(_, bytes)| *bytes).map_or(0, |(at, _)| at);
+
+        let transient = self.buffers[first..].iter().zip(lifetimes).filter(|(_, life)| life.alive.contains(&moment));
+        let persistent = self.buffers[..self.persistent].iter().filter(|buffer| buffer.space == Space::Device);
+        let mut by_kind = std::collections::BTreeMap::new();
+        for buffer in persistent.chain(transient.map(|(buffer, _)| buffer)) {
+            *by_kind.entry(buffer.kind).or_default() += buffer.bytes;
+        }
+        by_kind.into_iter().collect()
+    }
+
+    fn port(&self, port: Port) -> BufferId {
+        self.ports.iter().find(|(known, _)| *known == port).expect("every port has a buffer").1
+    }
+
+    fn transient(&mut self, name: String, kind: BufferKind, dtype: Option<DType>, bytes: usize) -> BufferId {
+        self.buffers.push(Buffer { name, kind, dtype, space: Space::Device, offset: 0, bytes });
+        BufferId(self.buffers.len() - 1)
+    }
+
+    fn transit(&mut self, name: String, dtype: DType, len: usize) -> BufferId {
+        self.transient(name, BufferKind::Transit, Some(dtype), len * dtype.size())
+    }
+
+    /// Returns the transfer's event.
+    fn start(&mut self, transfer: Transfer, after: Option<usize>) -> usize {
+        self.commands.push(Command::Start { transfer, after });
+        self.transfers.push(transfer);
+        self.transfers.len() - 1
+    }
+
+    fn wait(&mut self, events: impl IntoIterator<Item = usize>) {
+        self.commands.extend(events.into_iter().map(Command::Wait));
+    }
+
+    /// Bodies are known by their names.
+    fn body(&mut self, name: &str, make: impl FnOnce() -> Rc<Routine>) -> BodyId {
+        self.body_ids.get(name).copied().unwrap_or_else(|| {
+            self.bodies.push(make());
+            self.body_ids.insert(name.to_owned(), BodyId(self.bodies.len() - 1));
+            BodyId(self.bodies.len() - 1)
+        })
+    }
+
+    /// Calls one op on whole buffers: `inputs` of them are its operands, and the rest its new results.
+    fn call_op(&mut self, name: &str, op: impl Into<Op>, slots: &[(&str, BufferId)], inputs: usize, label: &str) {
+        let typed: Vec<(&str, Type)> = slots.iter().map(|(name, buffer)| (*name, self.vector(*buffer))).collect();
+        let longest = typed.iter().map(|(_, ty)| ty.cols).max().unwrap_or(0);
+        let name = format!("{name}[{longest}]");
+        let make =
+            || Rc::new(Routine { body: bodies::single(name.clone(), op.into(), &typed, inputs), slots: Vec::new() });
+        let (body, bindings) = (self.body(&name, make), slots.iter().map(|(_, buffer)| Place(*buffer, 0)).collect());
+        self.commands.push(Command::Call(Call { body, label: label.to_owned(), block: 0, bindings, frame: None }));
+    }
+
+    fn zero(&mut self, buffer: BufferId) {
+        let label = self.buffers[buffer.0].name.clone();
+        self.call_op("zero", Zero(self.vector(buffer)), &[("sum", buffer)], 0, &label);
+    }
+
+    /// A buffer of one dtype, as a flat tensor.
+    fn vector(&self, buffer: BufferId) -> Type {
+        let Buffer { dtype, bytes, .. } = self.buffers[buffer.0];
+        let dtype = dtype.unwrap_or(DType::U8);
+        Type::vector(dtype, bytes / dtype.size())
+    }
+}

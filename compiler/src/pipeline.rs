@@ -1,0 +1,182 @@
+//! The compiler from end to end.
+//!
+//! | pass | where |
+//! | --- | --- |
+//! | lower | here, for every block |
+//! | assign types, differentiate, fuse, recompute, merge siblings, place frames | `library`, once for each kind of block |
+//! | wrap, lay out, schedule, allocate | `fit`, for each candidate of the search |
+//! | verify | here |
+
+use ftc_ir::job::{Data, DataRecipe, Model};
+use ftc_ir::op::AdamW;
+use ftc_ir::plan::{Device, Explanation, Parameter, Plan, Target, Unit, host};
+use ftc_ir::units::count;
+use ftc_ir::{Diagnostic, Extent, Result, Verified};
+
+use crate::fit::{Candidate, Fit, Search};
+use crate::hardware::Hardware;
+use crate::library::Library;
+use crate::model::Architecture;
+use crate::passes::lower::{Lowered, Sizes, Treatment, lower};
+use crate::spec::Optimizer;
+use crate::{Job, explanation, remedies};
+
+/// With the limits on a model's sizes, these keep every count of bytes far from overflow.
+const MAX_PASS_TOKENS: usize = 1 << 22;
+const MAX_PARAMETERS: usize = 1 << 44;
+
+const CUDA_RESERVE: usize = 1 << 30;
+const NCCL_RESERVE: usize = 512 << 20;
+const MPI_RESERVE: usize = 40 << 20;
+
+/// What is settled before the search.
+pub(crate) struct Setting {
+    pub hardware: Hardware,
+    pub library: Library,
+    recipe: DataRecipe,
+    family: &'static str,
+}
+
+pub fn compile(job: &Job) -> Result<Verified> {
+    let (setting, fit) = search(job)?;
+    let (chosen, verdicts) = match fit {
+        Fit::Found(chosen, verdicts) => (chosen, verdicts),
+        Fit::TooBig(nearest) => return Err(remedies::too_big(job, &setting, &nearest)),
+    };
+    let mut plan = assemble(job, &setting, &chosen);
+    plan.explanation =
+        explanation::explain(&plan, job.spec, &setting.library, (&chosen, &verdicts), warnings(job, &plan)?);
+    Verified::new(plan).map_err(|fault| Diagnostic::bug(format!("the compiler made an unsound plan: {}", fault.cause)))
+}
+
+pub(crate) fn search(job: &Job) -> Result<(Setting, Fit)> {
+    let spec = job.spec;
+    spec.check()?;
+    let architecture = Architecture::read(job.config)?;
+    let hardware = Hardware::resolve(spec, job.machine)?;
+    let recipe = spec.data_recipe(job.config)?;
+    let lowered = lower(&architecture, spec, Sizes { max_len: recipe.max_len, head_chunk: hardware.head_chunk })?;
+    if lowered.inventory.tensors.iter().map(|tensor| tensor.elements() as u128).sum::<u128>() > MAX_PARAMETERS as u128 {
+        let cause = format!("the model has over {} parameters", count(MAX_PARAMETERS));
+        return Err(Diagnostic::new(cause, "check the sizes in its config.json").in_field("model.source"));
+    }
+
+    let reserves = reserves(job, &hardware, &lowered);
+    let library = Library {
+        lowered,
+        kinds: Vec::new(),
+        vocabulary: architecture.vocabulary,
+        compute: spec.compute_dtype(),
+        adamw: adamw(&spec.train.optimizer),
+        pass: pass_capacity(job, recipe.max_len)?,
+        decode: Extent { tokens: recipe.max_len, scored: 1 },
+    }
+    .compile(&hardware.device)?;
+    let fit = Search { spec, hardware: &hardware, library: &library, reserves: &reserves }.run()?;
+    Ok((Setting { hardware, library, recipe, family: architecture.family }, fit))
+}
+
+/// Room for a pass of the data's longest sequences.
+fn pass_capacity(job: &Job, max_len: usize) -> Result<Extent> {
+    let longest = job.data.map(|facts| facts.train.longest.max(facts.eval.as_ref().map_or(0, |eval| eval.longest)));
+    let tokens = job.spec.train.micro_batch * longest.unwrap_or(max_len).clamp(1, max_len);
+    if tokens > MAX_PASS_TOKENS {
+        let cause = format!("a pass would hold {} tokens, and the limit is {}", count(tokens), count(MAX_PASS_TOKENS));
+        return Err(Diagnostic::new(cause, "lower it, and raise `train.accumulate`").in_field("train.micro_batch"));
+    }
+    Ok(Extent { tokens, scored: tokens })
+}
+
+fn adamw(optimizer: &Optimizer) -> Option<AdamW> {
+    let Optimizer::AdamW(settings) = optimizer else { return None };
+    let [beta1, beta2, eps, weight_decay] =
+        [settings.betas.0, settings.betas.1, settings.eps, settings.weight_decay].map(Into::into);
+    Some(AdamW { beta1, beta2, eps, weight_decay, decay_end: 0 })
+}
+
+/// What a rank needs on its device beside the arena.
+fn reserves(job: &Job, hardware: &Hardware, lowered: &Lowered) -> Vec<(String, usize)> {
+    let blocks = |treatment| if let Treatment::Quantized(weight) = treatment { weight.blocks() } else { 0 };
+    let most_blocks = lowered.inventory.tensors.iter().map(|tensor| blocks(tensor.treatment)).max().unwrap_or(0);
+    let for_samples = if job.spec.output.samples.is_empty() { 0 } else { job.tokenizer_bytes };
+    let reserves = match hardware.device {
+        Device::Cpu => vec![
+            ("the process", host::PROCESS),
+            ("loading and saving", host::STAGING + most_blocks * (size_of::<f32>() + 1)),
+            ("kernels' scratch", host::SHARED_SCRATCH + hardware.thread_cap * host::SCRATCH_PER_THREAD),
+            ("data and tokenizer", job.data.map_or(job.tokenizer_bytes, |facts| facts.reader_bytes) + for_samples),
+            ("MPI", if hardware.nodes > 1 { MPI_RESERVE } else { 0 }),
+        ],
+        Device::Cuda { .. } => {
+            vec![("driver and libraries", CUDA_RESERVE), ("NCCL", if hardware.ranks > 1 { NCCL_RESERVE } else { 0 })]
+        }
+    };
+    reserves.into_iter().filter(|(_, bytes)| *bytes > 0).map(|(name, bytes)| (name.to_owned(), bytes)).collect()
+}
+
+fn warnings(job: &Job, plan: &Plan) -> Result<Vec<Diagnostic>> {
+    let mut warnings = Vec::new();
+    let max_len = plan.data.recipe.max_len;
+    if let Some(limit) = job.config.position_limit()?.filter(|limit| max_len > *limit) {
+        let cause = format!("`data.max_len` is {max_len}, but the model was made for {limit} positions");
+        warnings
+            .push(Diagnostic::new(cause, "lower it, unless you mean to extend the context").in_field("data.max_len"));
+    }
+    if let (ftc_ir::job::Warmup::Steps(warmup), Some(steps)) = (plan.training.warmup, plan.steps())
+        && warmup >= steps
+    {
+        let cause =
+            format!("the warm-up of {warmup} steps outlasts the run of {steps}, so the full rate is never reached");
+        warnings.push(Diagnostic::new(cause, "shorten it, or use `Ratio(0.03)`").in_field("train.warmup"));
+    }
+    Ok(warnings)
+}
+
+fn assemble(job: &Job, Setting { hardware, library, recipe, family }: &Setting, chosen: &Candidate) -> Plan {
+    let (code, placement) = (&chosen.code, chosen.layout.placement);
+    let parameters =
+        library.lowered.inventory.tensors.iter().zip(&chosen.layout.storage).map(|(tensor, storage)| Parameter {
+            name: tensor.name.clone(),
+            aliases: tensor.aliases.clone(),
+            shape: tensor.shape.clone(),
+            origin: tensor.origin.clone(),
+            trainable: tensor.treatment == Treatment::Trained,
+            storage: *storage,
+        });
+    Plan {
+        root: ".".to_owned(),
+        model: Model {
+            source: job.source.clone(),
+            fingerprint: job.config_fingerprint.to_owned(),
+            family: (*family).to_owned(),
+            vocabulary: library.vocabulary,
+            precision: library.compute,
+        },
+        adapter: library.lowered.adapter.clone(),
+        data: Data { recipe: recipe.clone(), facts: job.data.cloned() },
+        training: job.spec.training(),
+        output: job.spec.outputs(),
+        target: Target {
+            device: hardware.device.clone(),
+            ranks: hardware.ranks,
+            nodes: hardware.nodes,
+            strategy: placement.strategy,
+            offload: placement.offload,
+            thread_cap: hardware.thread_cap,
+            budget: hardware.budget,
+        },
+        parameters: parameters.collect(),
+        units: chosen
+            .units
+            .iter()
+            .map(|unit| Unit { name: unit.name.clone(), rules: vec![unit.rule.to_owned()] })
+            .collect(),
+        groups: explanation::annotated_groups(library, chosen),
+        memory: code.memory.clone(),
+        buffers: code.buffers.clone(),
+        ports: code.ports.clone(),
+        bodies: code.bodies.iter().map(|routine| routine.body.clone()).collect(),
+        programs: code.programs.clone(),
+        explanation: Explanation::default(),
+    }
+}

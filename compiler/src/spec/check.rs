@@ -1,0 +1,170 @@
+//! Refuses values out of range, settings that contradict each other, and those that this version cannot honour.
+
+use std::fmt::Debug;
+use std::ops::RangeBounds;
+
+use ftc_ir::job::Warmup;
+use ftc_ir::op::Scheme;
+use ftc_ir::plan::Target;
+use ftc_ir::{Diagnostic, Result};
+
+use super::{Adapter, Objective, Optimizer, Precision, Spec, Strategy, Wrap};
+
+const MAX_COUNT: usize = 1 << 31;
+const MAX_LEN: usize = 1 << 22;
+const MAX_PASSES: usize = 1 << 16;
+
+/// The outcome of the checks so far: the first fault found.
+struct Checks(Result<()>);
+
+impl Checks {
+    fn refuse(&mut self, field: &str, faulty: bool, cause: &str, remedy: &str) {
+        if faulty && self.0.is_ok() {
+            self.0 = Err(Diagnostic::new(cause, remedy).in_field(field));
+        }
+    }
+
+    fn within<T: PartialOrd + Debug>(&mut self, field: &str, value: T, range: impl RangeBounds<T>, allowed: &str) {
+        let cause = format!("`{field}` is {value:?}, which is out of range");
+        self.refuse(field, !range.contains(&value), &cause, &format!("give a value {allowed}"));
+    }
+
+    fn count(&mut self, field: &str, value: impl Into<Option<usize>>, most: usize) {
+        self.within(field, value.into().unwrap_or(1), 1..=most, &format!("from 1 to {most}"));
+    }
+
+    fn positive(&mut self, field: &str, value: f64) {
+        self.within(field, value, 1e-37..1e37, "above 0");
+    }
+
+    fn not_negative(&mut self, field: &str, value: f64) {
+        self.within(field, value, 0.0..1e37, "of 0 or more");
+    }
+
+    fn probability(&mut self, field: &str, value: f64) {
+        self.within(field, value as f32, 0.0..1.0, "of at least 0 and below 1");
+    }
+
+    fn at_most_one(&mut self, (first, one): (&str, bool), (second, other): (&str, bool)) {
+        self.refuse(second, one && other, &format!("`{first}` and `{second}` are both set"), "keep one of the two");
+    }
+
+    fn unsupported(&mut self, field: &str, asked: bool, what: &str, remedy: &str) {
+        self.refuse(field, asked, &format!("this version of ftc does not support {what}"), remedy);
+    }
+}
+
+impl Spec {
+    pub fn check(&self) -> Result<()> {
+        let mut checks = Checks(Ok(()));
+        self.check_model(&mut checks);
+        self.check_data(&mut checks);
+        self.check_training(&mut checks);
+        self.check_target(&mut checks);
+        checks.0
+    }
+
+    fn check_model(&self, c: &mut Checks) {
+        let model = &self.model;
+        c.refuse("model.source", model.source.is_empty(), "the spec names no model", "set it to a folder or a hub id");
+        c.probability("model.dropout", model.dropout.unwrap_or(0.0));
+        c.unsupported("model.add_tokens", !model.add_tokens.is_empty(), "adding tokens", "remove it; ftc never pads");
+        let experts = "models with experts";
+        c.unsupported("model.router_loss", model.router_loss.is_some_and(|x| x != 0.0), experts, "remove it");
+        c.unsupported("precision", self.precision == Precision::F16, "`F16`", "use `Bf16` or `F32`");
+        c.unsupported("objective", self.objective != Objective::Sft, "ranking or preference objectives", "use `Sft`");
+        if let Some((scheme, _)) = self.scheme() {
+            let cause = format!("a 4-bit block cannot hold {} weights", scheme.block);
+            let remedy = "give a power of two from 32 to 4096";
+            c.refuse("quantize.block", !Scheme::BLOCKS.contains(&scheme.block), &cause, remedy);
+            let cause = "`adapter: Full` trains every weight, but 4-bit weights cannot train";
+            c.refuse("quantize", self.adapter == Adapter::Full, cause, "use `adapter: Lora()`, or `quantize: Off`");
+        }
+        if let Some(lora) = self.lora() {
+            c.count("adapter.rank", lora.rank, 4096);
+            c.positive("adapter.alpha", lora.alpha);
+            c.probability("adapter.dropout", lora.dropout);
+            c.unsupported("adapter.experts", lora.experts, experts, "remove it");
+            let remedy = r#"name some linear layers, or `["all-linear"]`"#;
+            c.refuse("adapter.targets", lora.targets.is_empty(), "the adapter has no targets to train", remedy);
+        }
+    }
+
+    fn check_data(&self, c: &mut Checks) {
+        let data = &self.data;
+        c.refuse("data.source", data.source.0.is_empty(), "the spec names no data", "set it to a JSON Lines file");
+        let no_files = data.eval_source.as_ref().is_some_and(|sources| sources.0.is_empty());
+        c.refuse("data.eval_source", no_files, "`data.eval_source` is an empty list", "name a file, or remove it");
+        let use_files = "name JSON Lines files in `data.source` and `data.eval_source`";
+        c.unsupported("data.config", data.config.is_some(), "data sets on the hub", use_files);
+        c.unsupported("data.split", data.split != "train", "named splits", use_files);
+        c.unsupported("data.eval_split", data.eval_split.is_some(), "named splits", use_files);
+        c.unsupported("data.candidates", data.candidates.is_some(), "ranked records", "remove it");
+        c.at_most_one(
+            ("data.eval_source", data.eval_source.is_some()),
+            ("data.eval_fraction", data.eval_fraction.is_some()),
+        );
+        c.within("data.eval_fraction", data.eval_fraction.unwrap_or(0.5), f64::MIN_POSITIVE..1.0, "between 0 and 1");
+        c.within("data.max_len", data.max_len.unwrap_or(2), 2..=MAX_LEN, &format!("from 2 to {MAX_LEN}"));
+    }
+
+    fn check_training(&self, c: &mut Checks) {
+        let (train, output) = (&self.train, &self.output);
+        c.count("train.epochs", train.epochs, MAX_COUNT);
+        c.count("train.steps", train.steps, MAX_COUNT);
+        c.count("train.micro_batch", train.micro_batch, MAX_PASSES);
+        c.count("train.accumulate", train.accumulate, MAX_PASSES);
+        c.not_negative("train.optimizer.lr", self.learning_rate());
+        if let Optimizer::AdamW(adamw) = &train.optimizer {
+            c.probability("train.optimizer.betas", adamw.betas.0);
+            c.probability("train.optimizer.betas", adamw.betas.1);
+            c.positive("train.optimizer.eps", adamw.eps);
+            c.not_negative("train.optimizer.weight_decay", adamw.weight_decay);
+        }
+        if let Warmup::Ratio(ratio) = train.warmup {
+            c.within("train.warmup", ratio, 0.0..=1.0, "from 0 to 1, or use `Steps(n)`");
+        }
+        c.not_negative("train.clip", train.clip);
+
+        let cadences = [
+            [("train.eval_every", train.eval_every), ("train.evals_per_epoch", train.evals_per_epoch)],
+            [("output.save_every", output.save_every), ("output.saves_per_epoch", output.saves_per_epoch)],
+        ];
+        for pair in cadences {
+            pair.iter().for_each(|(field, count)| c.count(field, *count, MAX_COUNT));
+            let [every, per_epoch] = pair.map(|(field, count)| (field, count.is_some()));
+            c.at_most_one(every, per_epoch);
+        }
+        let no_records = self.data.eval_source.is_none() && self.data.eval_fraction.is_none();
+        let asked = cadences[0].map(|(field, count)| (field, count.is_some()));
+        for (field, set) in asked.into_iter().chain([("train.eval_at_start", train.eval_at_start)]) {
+            let cause = format!("`{field}` is set, but there are no evaluation records");
+            c.refuse(field, set && no_records, &cause, "set `data.eval_source` or `data.eval_fraction`");
+        }
+        c.count("output.keep", output.keep, MAX_COUNT);
+        c.refuse("output.dir", output.dir.is_empty(), "`output.dir` is empty", "name a folder");
+    }
+
+    fn check_target(&self, c: &mut Checks) {
+        c.count("target.ranks", self.target.ranks, Target::MAX_RANKS);
+        c.count("target.nodes", self.target.nodes, Target::MAX_RANKS);
+        c.count("target.threads", self.target.threads, Target::MAX_THREADS);
+        let (ranks, nodes) = (self.ranks(), self.target.nodes.max(1));
+        let cause = format!("{ranks} ranks cannot be spread evenly over {nodes} nodes");
+        c.refuse(
+            "target.ranks",
+            !ranks.is_multiple_of(nodes),
+            &cause,
+            "it counts all ranks: give a multiple of the nodes",
+        );
+        if let Strategy::Hybrid { group } = self.sharding.strategy {
+            let local = ranks / nodes;
+            let fits = ranks.is_multiple_of(group) && (local.is_multiple_of(group) || group.is_multiple_of(local));
+            let cause = format!("groups of {group} do not tile {ranks} ranks at {local} a node");
+            let remedy = format!("give a group that divides {local}, or a whole number of nodes that divides {ranks}");
+            c.refuse("sharding.strategy", !fits, &cause, &remedy);
+        }
+        let no_classes = self.sharding.wrap == Wrap::Classes(Vec::new());
+        c.refuse("sharding.wrap", no_classes, "`Classes` names no class", "name one, or use `Auto`");
+    }
+}

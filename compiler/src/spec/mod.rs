@@ -1,0 +1,245 @@
+//! The spec, as users write it. `docs/spec.md` describes each field.
+
+mod check;
+mod parse;
+mod resolve;
+
+use std::collections::BTreeMap;
+
+use ftc_ir::job::{Overlong, Schedule, TrainOn, Warmup};
+use serde::Deserialize;
+
+pub use parse::{locate, parse_size};
+
+/// Declares a table of settings, each with its default.
+macro_rules! table {
+    ($($name:ident { $($field:ident: $ty:ty = $default:expr,)* })*) => {$(
+        #[derive(Clone, Debug, PartialEq, Deserialize)]
+        #[serde(default, deny_unknown_fields)]
+        pub struct $name {
+            $(pub $field: $ty,)*
+        }
+
+        impl Default for $name {
+            fn default() -> Self {
+                Self { $($field: $default,)* }
+            }
+        }
+    )*};
+}
+
+#[derive(Clone, Debug, PartialEq, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Spec {
+    pub model: Model,
+    #[serde(default)]
+    pub quantize: Quantize,
+    #[serde(default)]
+    pub adapter: Adapter,
+    #[serde(default)]
+    pub precision: Precision,
+    #[serde(default)]
+    pub objective: Objective,
+    pub data: Data,
+    #[serde(default)]
+    pub train: Train,
+    #[serde(default)]
+    pub sharding: Sharding,
+    #[serde(default)]
+    pub target: Target,
+    #[serde(default)]
+    pub output: Output,
+}
+
+table! {
+    Model {
+        source: String = String::new(),
+        revision: Option<String> = None,
+        add_tokens: Vec<String> = Vec::new(),
+        dropout: Option<f64> = None,
+        router_loss: Option<f64> = None,
+    }
+
+    FourBit {
+        block: usize = 64,
+        double_quant: bool = true,
+        skip: Vec<String> = Vec::new(),
+    }
+
+    Lora {
+        rank: usize = 16,
+        alpha: f64 = 32.0,
+        dropout: f64 = 0.0,
+        targets: Vec<String> = vec![Lora::ALL_LINEAR.to_owned()],
+        rslora: bool = false,
+        train_also: Vec<String> = Vec::new(),
+        experts: bool = false,
+        init_from: Option<String> = None,
+    }
+
+    Rrhf {
+        weight: f64 = 1.0,
+        length_penalty: f64 = 1.0,
+    }
+
+    Dpo {
+        beta: f64 = 0.1,
+    }
+
+    Data {
+        source: Sources = Sources(Vec::new()),
+        config: Option<String> = None,
+        drop_system: bool = false,
+        columns: BTreeMap<String, String> = BTreeMap::new(),
+        split: String = "train".to_owned(),
+        eval_split: Option<String> = None,
+        eval_source: Option<Sources> = None,
+        eval_fraction: Option<f64> = None,
+        max_len: Option<usize> = None,
+        overlong: Overlong = Overlong::Truncate,
+        packing: bool = false,
+        shuffle: bool = true,
+        train_on: TrainOn = TrainOn::Response,
+        chat_template: Option<String> = None,
+        candidates: Option<usize> = None,
+    }
+
+    Train {
+        epochs: usize = 1,
+        steps: Option<usize> = None,
+        micro_batch: usize = 1,
+        accumulate: usize = 1,
+        optimizer: Optimizer = Optimizer::AdamW(AdamW::default()),
+        schedule: Schedule = Schedule::Cosine,
+        warmup: Warmup = Warmup::Steps(0),
+        clip: f64 = 1.0,
+        recompute: Recompute = Recompute::Auto,
+        eval_every: Option<usize> = None,
+        evals_per_epoch: Option<usize> = None,
+        eval_at_start: bool = false,
+        seed: u64 = 42,
+    }
+
+    AdamW {
+        lr: f64 = 2e-4,
+        betas: (f64, f64) = (0.9, 0.999),
+        eps: f64 = 1e-8,
+        weight_decay: f64 = 0.0,
+    }
+
+    Sharding {
+        strategy: Strategy = Strategy::Auto,
+        wrap: Wrap = Wrap::Auto,
+        offload: Offload = Offload::Auto,
+    }
+
+    Target {
+        device: Device = Device::Auto,
+        ranks: Option<usize> = None,
+        nodes: usize = 1,
+        threads: Option<usize> = None,
+        memory: Option<String> = None,
+        host_memory: Option<String> = None,
+    }
+
+    Output {
+        dir: String = "out".to_owned(),
+        save_every: Option<usize> = None,
+        saves_per_epoch: Option<usize> = None,
+        keep: usize = 2,
+        samples: Vec<String> = Vec::new(),
+    }
+}
+
+impl Lora {
+    pub const ALL_LINEAR: &str = "all-linear";
+
+    pub fn scale(&self) -> f64 {
+        self.alpha / if self.rslora { (self.rank as f64).sqrt() } else { self.rank as f64 }
+    }
+}
+
+/// One path, or a list of them.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Sources(pub Vec<String>);
+
+#[derive(Clone, Debug, Default, PartialEq, Deserialize)]
+pub enum Quantize {
+    #[default]
+    Off,
+    Nf4(FourBit),
+    Fp4(FourBit),
+}
+
+#[derive(Clone, Debug, PartialEq, Deserialize)]
+pub enum Adapter {
+    Full,
+    Lora(Lora),
+}
+
+impl Default for Adapter {
+    fn default() -> Self {
+        Self::Lora(Lora::default())
+    }
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Deserialize)]
+pub enum Precision {
+    F32,
+    #[default]
+    Bf16,
+    F16,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Deserialize)]
+pub enum Objective {
+    #[default]
+    Sft,
+    Rrhf(Rrhf),
+    Dpo(Dpo),
+}
+
+#[derive(Clone, Debug, PartialEq, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub enum Optimizer {
+    AdamW(AdamW),
+    Sgd { lr: f64 },
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize)]
+pub enum Recompute {
+    Auto,
+    Never,
+    Layers,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub enum Strategy {
+    Auto,
+    Replicate,
+    GradOp,
+    Full,
+    Hybrid { group: usize },
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Deserialize)]
+pub enum Wrap {
+    Auto,
+    Classes(Vec<String>),
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize)]
+pub enum Offload {
+    Auto,
+    Never,
+    Params,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Deserialize)]
+pub enum Device {
+    Auto,
+    Cpu,
+    Gpu,
+    Cuda(String),
+}

@@ -1,0 +1,156 @@
+//! From RON text to a [`Spec`], and from a field's name back to its place in the text.
+
+use std::fmt;
+
+use ftc_ir::{Diagnostic, Result, nearest};
+use ron::error::{Error, SpannedError};
+use ron::extensions::Extensions;
+use serde::de::{Deserialize, Deserializer, SeqAccess, Visitor};
+
+use super::{Sources, Spec};
+
+const SHAPE: &str = r#"a spec looks like `Spec(model: (source: "org/model"), data: (source: "train.jsonl"))`"#;
+/// The variants whose settings all have defaults, so that users leave off the parentheses.
+const TAKE_SETTINGS: [&str; 7] = ["Nf4", "Fp4", "Lora", "AdamW", "Sgd", "Rrhf", "Dpo"];
+
+impl Spec {
+    /// `file` names the text in errors. The values are checked later, when the spec is used.
+    pub fn parse(text: &str, file: &str) -> Result<Self> {
+        let text = text.trim_start_matches('\u{feff}');
+        let extensions = Extensions::IMPLICIT_SOME | Extensions::UNWRAP_VARIANT_NEWTYPES;
+        ron::Options::default().with_default_extension(extensions).from_str(text).map_err(|error| {
+            let ron::error::Position { line, col } = error.span.end;
+            let before: String = text.lines().nth(line - 1).unwrap_or_default().chars().take(col - 1).collect();
+            explain(&error, before.trim_end()).at(format!("{file}:{line}"))
+        })
+    }
+}
+
+fn explain(error: &SpannedError, before: &str) -> Diagnostic {
+    let unknown = |what: &str, found: &str, expected: &[&str]| {
+        let all = expected.iter().map(|name| format!("`{name}`")).collect::<Vec<_>>().join(", ");
+        let remedy = match nearest(found, expected.iter().copied()) {
+            Some(name) => format!("did you mean `{name}`? The {what}s here are {all}"),
+            None => format!("the {what}s here are {all}"),
+        };
+        Diagnostic::new(format!("unknown {what} `{found}`"), remedy)
+    };
+    match (&error.code, TAKE_SETTINGS.iter().find(|name| before.ends_with(**name))) {
+        (Error::NoSuchStructField { expected, found, .. }, _) => unknown("field", found, expected),
+        (Error::NoSuchEnumVariant { expected, found, .. }, _) => unknown("choice", found, expected),
+        (Error::MissingStructField { field, .. }, _) => {
+            Diagnostic::new(format!("the field `{field}` is missing"), format!("add it; {SHAPE}"))
+        }
+        (Error::DuplicateStructField { field, .. }, _) => {
+            Diagnostic::new(format!("the field `{field}` is given twice"), "keep one of the two")
+        }
+        (_, Some(name)) => Diagnostic::new(format!("`{name}` needs parentheses"), format!("write `{name}()`")),
+        (Error::Eof, _) => Diagnostic::new("the spec ends too early", format!("close every parenthesis; {SHAPE}")),
+        (Error::ExpectedIdentifier, _) => Diagnostic::new(
+            "expected the name of a field or a choice",
+            "write names without quotes, as in `precision: Bf16`; comments start with `//`",
+        ),
+        (code, _) => Diagnostic::new(format!("cannot read the spec: {code}"), SHAPE),
+    }
+}
+
+impl<'de> Deserialize<'de> for Sources {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        struct OneOrMany;
+
+        impl<'de> Visitor<'de> for OneOrMany {
+            type Value = Sources;
+
+            fn expecting(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+                f.write_str("a path in quotes, or a list of them")
+            }
+
+            fn visit_str<E>(self, path: &str) -> Result<Sources, E> {
+                Ok(Sources(vec![path.to_owned()]))
+            }
+
+            fn visit_seq<A: SeqAccess<'de>>(self, mut list: A) -> Result<Sources, A::Error> {
+                std::iter::from_fn(|| list.next_element().transpose()).collect::<Result<_, _>>().map(Sources)
+            }
+        }
+
+        deserializer.deserialize_any(OneOrMany)
+    }
+}
+
+/// The line, from 1, that sets a field such as `train.optimizer.lr`, or else the nearest table around it.
+///
+/// `ron` keeps no spans of the values that it parses, so this scans the text again.
+pub fn locate(text: &str, field: &str) -> Option<usize> {
+    let wanted: Vec<&str> = field.split('.').collect();
+    let mut path: Vec<&str> = Vec::new();
+    let mut best = (0, None);
+    let mut rest = text;
+    while let Some(first) = rest.chars().next() {
+        let through = |end: &str| rest[2..].find(end).map_or(rest.len(), |at| at + 2 + end.len());
+        let length = match first {
+            '/' if rest.starts_with("//") => through("\n"),
+            '/' if rest.starts_with("/*") => through("*/"),
+            '"' => string_length(rest),
+            '(' => (path.push(""), 1).1,
+            ')' => (path.pop(), 1).1,
+            _ if first.is_ascii_alphabetic() => {
+                let length = rest.find(|c: char| !c.is_ascii_alphanumeric() && c != '_').unwrap_or(rest.len());
+                if let Some(key) = path.last_mut().filter(|_| rest[length..].trim_start().starts_with(':')) {
+                    *key = &rest[..length];
+                    if wanted.starts_with(&path) && path.len() > best.0 {
+                        best = (path.len(), Some(1 + text[..text.len() - rest.len()].matches('\n').count()));
+                    }
+                }
+                length
+            }
+            _ => first.len_utf8(),
+        };
+        rest = &rest[length..];
+    }
+    best.1
+}
+
+/// The length of the quoted string that `text` starts with.
+fn string_length(text: &str) -> usize {
+    let mut escaped = true;
+    let closes = |c: char| {
+        let closing = c == '"' && !escaped;
+        escaped = c == '\\' && !escaped;
+        closing
+    };
+    text.find(closes).map_or(text.len(), |at| at + 1)
+}
+
+/// Bytes in a size such as `20GiB` or `512 MB`.
+pub fn parse_size(text: &str) -> Option<usize> {
+    let (number, unit) = text.split_at(text.find(|c: char| c.is_ascii_alphabetic())?);
+    let unit = unit.trim().to_ascii_lowercase();
+    let power = ["b", "k", "m", "g", "t"].iter().position(|prefix| unit.starts_with(prefix))?;
+    let base: u64 = match &unit[1..] {
+        "" if power == 0 => 1,
+        "ib" if power > 0 => 1024,
+        "b" if power > 0 => 1000,
+        _ => return None,
+    };
+    let bytes = number.trim().parse::<f64>().ok()? * base.pow(power as u32) as f64;
+    (1.0..1e18).contains(&bytes).then_some(bytes as usize)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn sizes_need_an_unambiguous_unit() {
+        let sizes = ["20GiB", "1.5 kb", "16KiB", "7B", "20", "20G", "-1GiB", "GiB"].map(parse_size);
+        assert_eq!(sizes, [Some(20 << 30), Some(1500), Some(16384), Some(7), None, None, None, None]);
+    }
+
+    #[test]
+    fn fields_are_found_past_strings_and_comments() {
+        let text = "Spec(\n// train: (\nmodel: (source: \"a\\\") train: (\"),\ntrain: (\noptimizer: AdamW(\nlr: 0)))";
+        let lines = ["train.optimizer.lr", "train.clip", "model.source", "data.source"].map(|f| locate(text, f));
+        assert_eq!(lines, [Some(6), Some(4), Some(3), None]);
+    }
+}

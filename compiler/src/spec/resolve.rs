@@ -1,0 +1,106 @@
+//! What a checked spec means, in the plan's terms.
+
+use ftc_ir::job::{Cadence, DataRecipe, Duration, EvalRecords, Output, Training};
+use ftc_ir::op::{Codebook, Scheme};
+use ftc_ir::{DType, Result};
+
+use super::{Adapter, Lora, Optimizer, Precision, Quantize, Spec};
+use crate::model::Config;
+
+const DEFAULT_MAX_LEN: usize = 2048;
+
+fn cadence(every: Option<usize>, per_epoch: Option<usize>) -> Cadence {
+    every.map(Cadence::EverySteps).or(per_epoch.map(Cadence::PerEpoch)).unwrap_or(Cadence::AtEnd)
+}
+
+impl Spec {
+    pub fn lora(&self) -> Option<&Lora> {
+        match &self.adapter {
+            Adapter::Full => None,
+            Adapter::Lora(lora) => Some(lora),
+        }
+    }
+
+    /// The 4-bit format, and the modules that it skips.
+    pub fn scheme(&self) -> Option<(Scheme, &[String])> {
+        let (codebook, settings) = match &self.quantize {
+            Quantize::Off => return None,
+            Quantize::Nf4(settings) => (Codebook::Nf4, settings),
+            Quantize::Fp4(settings) => (Codebook::Fp4, settings),
+        };
+        Some((Scheme { codebook, block: settings.block, double: settings.double_quant }, &settings.skip))
+    }
+
+    pub fn compute_dtype(&self) -> DType {
+        if self.precision == Precision::F32 { DType::F32 } else { DType::Bf16 }
+    }
+
+    pub fn ranks(&self) -> usize {
+        self.target.ranks.unwrap_or(self.target.nodes)
+    }
+
+    pub fn learning_rate(&self) -> f64 {
+        match &self.train.optimizer {
+            Optimizer::AdamW(adamw) => adamw.lr,
+            Optimizer::Sgd { lr } => *lr,
+        }
+    }
+
+    /// Works for a model of any family.
+    pub fn data_recipe(&self, config: &Config) -> Result<DataRecipe> {
+        let data = &self.data;
+        let limit = config.position_limit()?.unwrap_or(usize::MAX).max(2);
+        Ok(DataRecipe {
+            sources: data.source.0.clone(),
+            eval: match (&data.eval_source, data.eval_fraction) {
+                (Some(sources), _) => EvalRecords::Sources(sources.0.clone()),
+                (None, Some(share)) => EvalRecords::Fraction { share, seed: self.train.seed },
+                (None, None) => EvalRecords::None,
+            },
+            columns: data.columns.clone(),
+            drop_system: data.drop_system,
+            max_len: data.max_len.unwrap_or(DEFAULT_MAX_LEN.min(limit)),
+            overlong: data.overlong,
+            packing: data.packing,
+            train_on: data.train_on,
+            chat_template: data.chat_template.clone(),
+        })
+    }
+
+    pub fn training(&self) -> Training {
+        let train = &self.train;
+        let optimizer = match &train.optimizer {
+            Optimizer::AdamW(adamw) => {
+                format!("AdamW(betas: {:?}, eps: {:e}, weight_decay: {})", adamw.betas, adamw.eps, adamw.weight_decay)
+            }
+            Optimizer::Sgd { .. } => "Sgd".to_owned(),
+        };
+        let quantize = self.scheme().map_or("Off".to_owned(), |(scheme, skip)| format!("{scheme}, skipping {skip:?}"));
+        let dropout = self.model.dropout.map_or("the config's".to_owned(), |rate| rate.to_string());
+        let arithmetic = [("train.optimizer", optimizer), ("quantize", quantize), ("model.dropout", dropout)];
+        Training {
+            duration: train.steps.map_or(Duration::Epochs(train.epochs), Duration::Steps),
+            micro_batch: train.micro_batch,
+            accumulate: train.accumulate,
+            shuffle: self.data.shuffle,
+            seed: train.seed,
+            learning_rate: self.learning_rate(),
+            schedule: train.schedule,
+            warmup: train.warmup,
+            clip: train.clip,
+            evaluate: cadence(train.eval_every, train.evals_per_epoch),
+            evaluate_at_start: train.eval_at_start,
+            arithmetic: arithmetic.into_iter().map(|(field, value)| (field.to_owned(), value)).collect(),
+        }
+    }
+
+    pub fn outputs(&self) -> Output {
+        let output = &self.output;
+        Output {
+            dir: output.dir.clone(),
+            save: cadence(output.save_every, output.saves_per_epoch),
+            keep: output.keep,
+            samples: output.samples.clone(),
+        }
+    }
+}
