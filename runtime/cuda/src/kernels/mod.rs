@@ -1,0 +1,1 @@
+//! The kernels, and how an op becomes launches of them.
