@@ -5,7 +5,7 @@
 
 use super::typing::{exactly, expect, float, indices, require, table, with_optional};
 use super::{Definition, Dropout, Tape, Typing, settings, text};
-use crate::{DType, Extent, Real, Rows, Type};
+use crate::{ALIGNMENT, DType, Extent, Real, Rows, Type};
 
 settings! {
     /// `(x, angles, positions) -> x` with each head rotated.
@@ -108,6 +108,13 @@ impl Definition for Attention {
     }
 }
 
+impl AttentionGrad {
+    /// The length of a head's row of gradient sums in the workspace, which makes each row aligned.
+    pub const fn padded_head_size(&self) -> usize {
+        self.0.head_size.next_multiple_of(ALIGNMENT / DType::F32.size())
+    }
+}
+
 impl Definition for AttentionGrad {
     fn infer(&self, inputs: &[Type]) -> Typing {
         let ([dy, out, lse], forward) = inputs.split_first_chunk().ok_or("has too few operands")?;
@@ -120,5 +127,11 @@ impl Definition for AttentionGrad {
 
     fn flops(&self, _inputs: &[Type], extent: Extent) -> f64 {
         5.0 * self.0.product_flops(extent)
+    }
+
+    /// The three gradients in f32, while blocks of scores add to them.
+    fn workspace(&self, _inputs: &[Type], capacity: Extent) -> usize {
+        let heads = self.0.heads.saturating_add(self.0.kv_heads.saturating_mul(2));
+        Type::new(DType::F32, Rows::Tokens, heads.saturating_mul(self.padded_head_size())).bytes(capacity)
     }
 }

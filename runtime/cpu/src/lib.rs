@@ -2,8 +2,20 @@
 //!
 //! Internal to `ftc`, with no stable API.
 
+mod attention;
 pub mod codec;
+mod cpu;
+mod gemm;
 mod launch;
+mod leaf;
+mod level;
+mod ops;
+mod pool;
 pub mod reference;
+mod simd;
+mod team;
+mod view;
 
+pub use cpu::Cpu;
 pub use launch::{BadIndex, Launch, Tensor};
+pub use level::Level;

@@ -1,0 +1,145 @@
+//! The backward pass, which recomputes each block of scores once and takes all three gradients from it.
+//!
+//! A block adds to the gradients of its queries and of its keys. The blocks on one diagonal of the score matrix have
+//! neither in common, so they run side by side; and the diagonals run in order, which fixes the order of every sum.
+
+use std::ops::Range;
+
+use ftc_ir::DType;
+use ftc_ir::op::AttentionGrad;
+
+use super::Pass;
+use crate::gemm::engine::{Depth, MAX_TILE_ROWS};
+use crate::leaf::Words;
+use crate::team::{Scratch, Team};
+use crate::view::{View, piece, pieces};
+use crate::{BadIndex, Launch};
+
+const BLOCK: usize = 128;
+
+struct Gradient<'a> {
+    pass: Pass<'a>,
+    dy: View,
+    out: View,
+    lse: View,
+    /// The f32 sums of dq, dk and dv, in the workspace, with a row for each token of one head after another.
+    sums: [View; 3],
+}
+
+/// # Safety
+///
+/// The launch is a sound one of `op`.
+pub unsafe fn backward(team: &mut Team, op: AttentionGrad, launch: &Launch) -> Result<(), BadIndex> {
+    // SAFETY: the launch is sound, and its later operands are those of the forward op.
+    let pass = unsafe { Pass::new(op.0, &launch.inputs[3..], launch.scalars.block, team.kernels)? };
+    let [dy, out, lse] = [0, 1, 2].map(|input| View::from(&launch.inputs[input]));
+    let (tokens, heads, kv_heads) = (pass.tokens(), op.0.heads, op.0.kv_heads);
+    let workspace = View::dense(launch.workspace, DType::F32, (heads + 2 * kv_heads) * tokens, op.padded_head_size());
+    let sums = [(0, heads), (heads, kv_heads), (heads + kv_heads, kv_heads)]
+        .map(|(first, count)| workspace.cut(first * tokens..(first + count) * tokens, 0..op.0.head_size));
+    let diagonals = (0..tokens).map(|query| query / BLOCK - pass.first_key(query) / BLOCK + 1).max().unwrap_or(0);
+    let gradient = Gradient { pass, dy, out, lse, sums };
+
+    for diagonal in 0..diagonals {
+        let blocks = tokens.div_ceil(BLOCK) - diagonal;
+        team.run(kv_heads * blocks, &|task, scratch| {
+            let [queries, keys] = [diagonal, 0].map(|offset| piece(tokens, BLOCK, task % blocks + offset));
+            // SAFETY: the launch is sound, and no other task of this diagonal has these queries or keys of this head.
+            unsafe { gradient.add_block(task / blocks, queries, keys, scratch) }
+        });
+    }
+    let (pass, results) = (&gradient.pass, [0, 1, 2].map(|output| View::from(&launch.outputs[output])));
+    team.split_rows(dy, &|rows| {
+        for ((sums, result), scale) in sums.into_iter().zip(results).zip([op.0.scale.0, op.0.scale.0, 1.0]) {
+            for head in 0..result.cols / op.0.head_size {
+                let (sums, result) = (gradient.rows(sums, head, rows.clone()), pass.head(result, head, rows.clone()));
+                // SAFETY: the main diagonal wrote all the sums, and these rows of the results are this task's alone.
+                unsafe { (pass.leaves.typed.finish)(sums, scale, None, None, result) }
+            }
+        }
+    });
+    Ok(())
+}
+
+impl Gradient<'_> {
+    fn rows(&self, sums: View, head: usize, tokens: Range<usize>) -> View {
+        let first = head * self.pass.tokens();
+        sums.cut_rows(first + tokens.start..first + tokens.end)
+    }
+
+    /// The log-sum-exp and `dy · out` of some queries. The second is the mean of the weights' gradients.
+    unsafe fn statistics(&self, head: usize, queries: Range<usize>) -> [[f32; 2]; MAX_TILE_ROWS] {
+        let mut rows = [[0.0; 2]; MAX_TILE_ROWS];
+        for (row, query) in rows.iter_mut().zip(queries) {
+            let [dy, out] = [self.dy, self.out].map(|matrix| self.pass.head(matrix, head, query..query + 1));
+            // SAFETY: the operands are valid, and `lse` has a column for each head.
+            *row = unsafe { [*self.lse.row::<f32>(query).add(head), (self.pass.leaves.typed.dot)(dy, out) as f32] };
+        }
+        rows
+    }
+
+    /// The queries from the first to the last that sees one of the keys.
+    fn seeing(&self, queries: &Range<usize>, keys: &Range<usize>) -> Option<Range<usize>> {
+        let first = queries.start.max(keys.start);
+        (first..queries.end).rfind(|&query| self.pass.first_key(query) < keys.end).map(|last| first..last + 1)
+    }
+
+    unsafe fn add_block(&self, kv_head: usize, queries: Range<usize>, keys: Range<usize>, mut scratch: Scratch) {
+        let (pass, [dq, dk, dv]) = (&self.pass, self.sums);
+        let (leaves, size) = (pass.leaves, pass.op.head_size);
+        // The main diagonal comes first and reaches every query and key, so it starts the sums.
+        let adds = queries != keys;
+        let Some((keys, queries)) = pass.seen(queries.clone(), &keys).zip(self.seeing(&queries, &keys)) else { return };
+
+        let [keys_across, values_across] = [(); 2].map(|()| leaves.panels(&mut scratch, BLOCK, size));
+        let [keys_down, q_down, dy_down] = [(); 3].map(|()| leaves.panels(&mut scratch, size, BLOCK));
+        let [scores, dweights] = [(); 2].map(|()| scratch.matrix(DType::F32, leaves.tile_rows, BLOCK));
+        let [weights, dscores] = [(); 2].map(|()| scratch.matrix(leaves.packed, BLOCK, BLOCK));
+        let row_buffer = scratch.matrix(leaves.packed, leaves.tile_rows, size + 1);
+        let column_buffer = leaves.panels(&mut scratch, 1, BLOCK);
+        let rows_of = |some: &Range<usize>| some.start - queries.start..some.end - queries.start;
+        let cols_of = |some: &Range<usize>| some.start - keys.start..some.end - keys.start;
+
+        // SAFETY: the caller vouches for the operands and sums, whose rows have room for whole vectors. All else is
+        // scratch made for a whole block, and the bands write all of `weights` and `dscores` before they are read.
+        unsafe {
+            let [k, v] = [pass.k, pass.v].map(|matrix| pass.head(matrix, kv_head, keys.clone()));
+            leaves.pack(k, Depth::AlongRows, keys_across);
+            leaves.pack(v, Depth::AlongRows, values_across);
+            leaves.pack(k, Depth::DownColumns, keys_down);
+            for (number, head) in pass.group(kv_head).enumerate() {
+                for queries in pieces(queries.clone(), leaves.tile_rows) {
+                    let band = pass.band(head, queries.clone(), &keys);
+                    let cols = band.as_ref().map_or(0..0, |band| cols_of(&band.keys));
+                    let [weights, dscores] = [weights, dscores].map(|matrix| {
+                        matrix.cut(rows_of(&queries), 0..cols.start).clear();
+                        matrix.cut(rows_of(&queries), cols.end..keys.len()).clear();
+                        matrix.cut(rows_of(&queries), cols.clone())
+                    });
+                    let Some(band) = band else { continue };
+                    let [scores, dweights] = [scores, dweights].map(|matrix| band.corner(matrix));
+                    for (lhs, rhs, factor, result) in
+                        [(pass.q, keys_across, pass.op.scale.0, scores), (self.dy, values_across, 1.0, dweights)]
+                    {
+                        let lhs = leaves.words(pass.head(lhs, head, queries.clone()), None, row_buffer);
+                        leaves.multiply(lhs, leaves.skip(rhs, cols.start, 0), size, factor, false, result);
+                    }
+                    let statistics = self.statistics(head, queries.clone());
+                    (leaves.softmax.weigh_grad)(scores, dweights, &band.sights(), &statistics, weights, dscores);
+                    let (rhs, dq) = (leaves.skip(keys_down, 0, cols.start), self.rows(dq, head, queries));
+                    leaves.multiply(Words::of_rows(dscores), rhs, cols.len(), 1.0, adds, dq);
+                }
+                for (lhs, rhs, panels, sums) in [(weights, self.dy, dy_down, dv), (dscores, pass.q, q_down, dk)] {
+                    leaves.pack(pass.head(rhs, head, queries.clone()), Depth::DownColumns, panels);
+                    for keys in pieces(keys.clone(), leaves.panel_width()) {
+                        let Some(rows) = self.seeing(&queries, &keys).map(|some| rows_of(&some)) else { continue };
+                        let lhs = lhs.cut(rows.clone(), cols_of(&keys));
+                        let lhs = pass.kernels.of(lhs.dtype).transposed_words(lhs, column_buffer);
+                        let (rhs, sums) = (leaves.skip(panels, 0, rows.start), self.rows(sums, kv_head, keys));
+                        leaves.multiply(lhs, rhs, rows.len(), 1.0, adds || number > 0, sums);
+                    }
+                }
+            }
+        }
+    }
+}

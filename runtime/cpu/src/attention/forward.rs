@@ -1,0 +1,93 @@
+//! The forward pass: each block of queries keeps a running softmax as it sweeps its keys.
+
+use std::ops::Range;
+
+use ftc_ir::DType;
+use ftc_ir::op::{Attention, Dropout};
+
+use super::Pass;
+use crate::gemm::engine::Depth;
+use crate::leaf::{Running, Words};
+use crate::team::{Scratch, Team};
+use crate::view::{View, even_size, piece, pieces};
+use crate::{BadIndex, Launch};
+
+const QUERIES: usize = 96;
+const KEYS: usize = 256;
+/// The most query heads that share one packing of keys and values.
+const HEADS: usize = 4;
+
+/// # Safety
+///
+/// The launch is a sound one of `op`.
+pub unsafe fn forward(team: &mut Team, op: Attention, launch: &Launch) -> Result<(), BadIndex> {
+    // SAFETY: the launch is sound.
+    let pass = unsafe { Pass::new(op, launch.inputs, launch.scalars.block, team.kernels)? };
+    let [out, lse] = [0, 1].map(|output| View::from(&launch.outputs[output]));
+    let (blocks, group) = (pass.tokens().div_ceil(QUERIES), pass.group(0).len());
+    let heads = even_size(group, HEADS, 1);
+    let parts = group.div_ceil(heads);
+    team.run(op.kv_heads * parts * blocks, &|task, scratch| {
+        // Late queries see the most keys, so they go first.
+        let queries = piece(pass.tokens(), QUERIES, blocks - 1 - task % blocks);
+        let (kv_head, part) = (task / blocks / parts, task / blocks % parts);
+        let heads = pieces(pass.group(kv_head), heads).nth(part).expect("a group has that many parts");
+        // SAFETY: the launch is sound, and these heads of these queries are this task's alone.
+        unsafe { pass.attend(kv_head, heads, queries, [out, lse], scratch) }
+    });
+    Ok(())
+}
+
+impl Pass<'_> {
+    unsafe fn attend(
+        &self,
+        kv_head: usize,
+        heads: Range<usize>,
+        queries: Range<usize>,
+        [out, lse]: [View; 2],
+        mut scratch: Scratch,
+    ) {
+        let (leaves, size) = (self.leaves, self.op.head_size);
+        let key_panels = leaves.panels(&mut scratch, KEYS, size);
+        let value_panels = leaves.panels(&mut scratch, size, KEYS);
+        let buffer = scratch.matrix(leaves.packed, leaves.tile_rows, size + 1);
+        let scores = scratch.matrix(DType::F32, leaves.tile_rows, KEYS);
+        let weights = scratch.matrix(leaves.packed, leaves.tile_rows, KEYS);
+        // These two have a row for each query of each head.
+        let sums = scratch.matrix(DType::F32, heads.len() * queries.len(), size);
+        let mut running = [Running::EMPTY; HEADS * QUERIES];
+        let row = |head: usize, query: usize| (head - heads.start) * queries.len() + query - queries.start;
+
+        // SAFETY: the caller vouches for the operands and results. All else is scratch with room for whole vectors,
+        // and a band's keys lie in the block that was packed.
+        unsafe {
+            sums.clear();
+            let seen = self.seen(queries.clone(), &(0..self.tokens())).expect("a query sees itself");
+            for keys in pieces(seen, KEYS) {
+                leaves.pack(self.head(self.k, kv_head, keys.clone()), Depth::AlongRows, key_panels);
+                leaves.pack(self.head(self.v, kv_head, keys.clone()), Depth::DownColumns, value_panels);
+                for head in heads.clone() {
+                    for queries in pieces(queries.clone(), leaves.tile_rows) {
+                        let Some(band) = self.band(head, queries.clone(), &keys) else { continue };
+                        let (skipped, rows) =
+                            (band.keys.start - keys.start, row(head, queries.start)..row(head, queries.end));
+                        let (scores, sums) = (band.corner(scores), sums.cut_rows(rows.clone()));
+                        let q = leaves.words(self.head(self.q, head, queries), None, buffer);
+                        leaves.multiply(q, leaves.skip(key_panels, skipped, 0), size, self.op.scale.0, false, scores);
+                        (leaves.softmax.weigh)(scores, &band.sights(), &mut running[rows], sums, weights);
+                        let values = leaves.skip(value_panels, 0, skipped);
+                        leaves.multiply(Words::of_rows(weights), values, band.keys.len(), 1.0, true, sums);
+                    }
+                }
+            }
+            let kept = self.op.dropout.map_or(1.0, Dropout::scale);
+            for head in heads.clone() {
+                for query in queries.clone() {
+                    let (Running { max, sum }, sums) = (running[row(head, query)], sums.cut_row(row(head, query)));
+                    (leaves.typed.finish)(sums, kept / sum, None, None, self.head(out, head, query..query + 1));
+                    *lse.row::<f32>(query).add(head) = max + sum.ln();
+                }
+            }
+        }
+    }
+}

@@ -1,0 +1,111 @@
+//! Tiled attention: scores exist only for one block of queries and keys at a time.
+//!
+//! Blocks lie on one grid over all the tokens, whatever the records. Each query knows the keys that it sees, and a
+//! band of queries computes only the columns that one of them sees.
+
+mod backward;
+mod forward;
+
+use std::ops::Range;
+
+pub use backward::backward;
+pub use forward::forward;
+use ftc_ir::op::{Attention, Dropout};
+
+use crate::gemm::engine::{MAX_TILE_ROWS, UNIT};
+use crate::leaf::{Kernels, Leaves, Sight, Sights};
+use crate::view::View;
+use crate::{BadIndex, Tensor};
+
+/// The operands that attention and its gradient share.
+struct Pass<'a> {
+    op: Attention,
+    q: View,
+    k: View,
+    v: View,
+    positions: &'a [u32],
+    dropout: Option<(Dropout, &'a [u32])>,
+    block: u32,
+    kernels: &'a Kernels,
+    leaves: &'a Leaves,
+}
+
+/// A tile's worth of queries of one head, against one block of keys.
+struct Band {
+    /// The keys from the panel with the first that a query sees, to the last.
+    keys: Range<usize>,
+    sights: [Sight; MAX_TILE_ROWS],
+    rows: usize,
+    dropout: Option<(u32, f32)>,
+}
+
+impl Band {
+    fn sights(&self) -> Sights<'_> {
+        Sights { rows: &self.sights[..self.rows], dropout: self.dropout }
+    }
+
+    /// The band's corner of a matrix for scores.
+    fn corner(&self, scores: View) -> View {
+        scores.cut(0..self.rows, 0..self.keys.len())
+    }
+}
+
+impl<'a> Pass<'a> {
+    /// # Safety
+    ///
+    /// `inputs` are those of a sound launch of `op`.
+    unsafe fn new(op: Attention, inputs: &'a [Tensor], block: u32, kernels: &'a Kernels) -> Result<Self, BadIndex> {
+        let [q, k, v] = [0, 1, 2].map(|input| View::from(&inputs[input]));
+        // SAFETY: the positions and dropout keys are indices, which no op writes.
+        let indices = |input: usize| unsafe { View::from(&inputs[input]).elements::<u32>() };
+        let positions = indices(3);
+        if positions.iter().enumerate().any(|(token, &position)| position as usize > token) {
+            return Err(BadIndex);
+        }
+        let dropout = op.dropout.map(|dropout| (dropout, indices(4)));
+        Ok(Self { op, q, k, v, positions, dropout, block, kernels, leaves: kernels.of(q.dtype) })
+    }
+
+    fn tokens(&self) -> usize {
+        self.positions.len()
+    }
+
+    /// The query heads that read one key and value head.
+    fn group(&self, kv_head: usize) -> Range<usize> {
+        let size = self.op.heads / self.op.kv_heads;
+        kv_head * size..(kv_head + 1) * size
+    }
+
+    fn head(&self, matrix: View, head: usize, tokens: Range<usize>) -> View {
+        matrix.cut(tokens, head * self.op.head_size..(head + 1) * self.op.head_size)
+    }
+
+    /// The first key that a query sees.
+    fn first_key(&self, query: usize) -> usize {
+        query - (self.positions[query] as usize).min(self.op.window.map_or(usize::MAX, |window| window - 1))
+    }
+
+    /// The keys among `keys` from the first that one of the queries sees, rounded down to a unit, to the last.
+    fn seen(&self, queries: Range<usize>, keys: &Range<usize>) -> Option<Range<usize>> {
+        let first = queries.clone().map(|query| self.first_key(query)).min()?.max(keys.start);
+        let end = queries.end.min(keys.end);
+        (first < end).then(|| first - (first - keys.start) % UNIT..end)
+    }
+
+    fn band(&self, head: usize, queries: Range<usize>, keys: &Range<usize>) -> Option<Band> {
+        let keys = self.seen(queries.clone(), keys)?;
+        let mut sights = [Sight::default(); MAX_TILE_ROWS];
+        for (sight, query) in sights.iter_mut().zip(queries.clone()) {
+            let seen = self.first_key(query).max(keys.start)..keys.end.min(query + 1);
+            (sight.first, sight.count) = ((seen.start - keys.start) as u32, seen.len() as u32);
+            if let Some((dropout, token_keys)) = self.dropout {
+                // The channel of column 0 is negative if the query's record starts after it.
+                let channel = keys.start.wrapping_sub(query - self.positions[query] as usize) as u32;
+                let seed = dropout.row_seed(token_keys[query], self.block, head as u32);
+                sight.seed = seed.wrapping_add(channel.wrapping_mul(Dropout::CHANNEL_STRIDE));
+            }
+        }
+        let dropout = self.op.dropout.map(|dropout| (dropout.threshold(), dropout.scale()));
+        Some(Band { keys, sights, rows: queries.len(), dropout })
+    }
+}

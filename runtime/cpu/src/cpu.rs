@@ -1,0 +1,101 @@
+//! The tuned back end: a team of threads, and the driver of each op.
+
+use std::io::{self, ErrorKind};
+
+use ftc_ir::op::{HeadGrad, HeadLoss, HeadScores, Op};
+
+use crate::gemm::Gemm;
+use crate::leaf::Coded;
+use crate::ops::head::{self, Gradient, Head, Softmax};
+use crate::ops::{elementwise, norm, optimizer, rows};
+use crate::team::Team;
+use crate::view::View;
+use crate::{BadIndex, Launch, Level, attention};
+
+/// One rank's compute threads. At one level, a launch gives the same bits whatever their number.
+pub struct Cpu {
+    team: Team,
+    gemm: Gemm,
+}
+
+impl Cpu {
+    /// Whichever thread calls [`Cpu::run`] is one of the `threads`.
+    pub fn new(threads: usize, level: Level) -> io::Result<Self> {
+        let kernels = level.kernels().ok_or_else(|| {
+            let message = format!("this machine cannot run the {level} kernels; it has {}", Level::choices());
+            io::Error::new(ErrorKind::Unsupported, message)
+        })?;
+        if threads == 0 {
+            return Err(io::Error::new(ErrorKind::InvalidInput, "the CPU back end needs at least one thread"));
+        }
+        Ok(Self { team: Team::new(threads, kernels)?, gemm: Gemm::new() })
+    }
+
+    /// Calls `f` once with each number below `count`, on all the threads.
+    pub fn for_each(&mut self, count: usize, f: &(dyn Fn(usize) + Sync)) {
+        self.team.run(count, &|index, _| f(index));
+    }
+
+    /// Runs one op. After an error its results are garbage, but for those that replace an operand, which are unchanged.
+    ///
+    /// # Safety
+    ///
+    /// The launch is sound, as [`Launch`] defines.
+    pub unsafe fn run(&mut self, launch: &Launch) -> Result<(), BadIndex> {
+        let (team, gemm, scalars) = (&mut self.team, &mut self.gemm, launch.scalars);
+        // A sum that a result replaces is reached as that result.
+        let x = |input: usize| View::from(&launch.inputs[input]);
+        let y = |output: usize| View::from(&launch.outputs[output]);
+        let head = |chunk, first: usize, softmax, gradient| Head {
+            chunk,
+            hidden: x(first),
+            weight: x(first + 1),
+            targets: x(first + 2),
+            workspace: launch.workspace,
+            softmax,
+            gradient,
+        };
+        // SAFETY: each driver gets the operands and results of a sound launch of its own op.
+        unsafe {
+            match *launch.op {
+                Op::Cast(_) => elementwise::cast(team, x(0), y(0)),
+                Op::Dequantize(op) => elementwise::dequantize(team, Coded::new(op.weight, launch.inputs), y(0)),
+                Op::Embed(_) | Op::SelectRows(_) => rows::gather(team, x(0), x(1), y(0))?,
+                Op::EmbedGrad(_) => rows::embed_grad(team, x(1), x(2), y(0))?,
+                Op::SelectRowsGrad(_) => rows::select_rows_grad(team, x(0), x(1), y(0))?,
+                Op::MatMul(ref op) => gemm.run(team, op, launch),
+                Op::AddBias(_) => elementwise::add_bias(team, x(0), x(1), y(0)),
+                Op::BiasGrad(_) => norm::add_column_sums(team, x(1), None, y(0)),
+                Op::Pointwise(op) => elementwise::pointwise(team, op, launch.inputs, launch.outputs),
+                Op::Dropout(op) => elementwise::dropout(team, op, scalars.block, x(0), x(1), y(0)),
+                Op::RmsNorm(op) => norm::rms_norm(team, op.eps.0, x(0), x(1), y(0)),
+                Op::RmsNormGrad(op) => {
+                    norm::rms_norm_grad(team, op.eps.0, [0, 1, 2].map(x), op.addend.then(|| x(3)), y(0))
+                }
+                Op::RmsNormWeightGrad(op) => norm::rms_norm_weight_grad(team, op.eps.0, x(1), x(2), y(0)),
+                Op::Rope(op) => elementwise::rope(team, op, [0, 1, 2].map(x), y(0))?,
+                Op::Attention(op) => attention::forward(team, op, launch)?,
+                Op::AttentionGrad(op) => attention::backward(team, op, launch)?,
+                Op::HeadScores(HeadScores { chunk }) => {
+                    head(chunk, 0, Softmax::Wanted { logp: y(0), lse: Some(y(1)) }, None).sweep(team, gemm)?;
+                }
+                Op::HeadGrad(HeadGrad { chunk, trains_weight }) => {
+                    let gradient = Gradient { dlogp: x(0), dhidden: y(0), weight_sum: trains_weight.then(|| y(1)) };
+                    head(chunk, 2, Softmax::Known(x(1)), Some(gradient)).sweep(team, gemm)?;
+                }
+                Op::HeadLoss(HeadLoss { chunk, trains_weight }) => {
+                    let mut dlogp = [-scalars.loss_weight];
+                    let dlogp = View::of_floats(&mut dlogp).repeated(x(0).rows);
+                    let gradient = Gradient { dlogp, dhidden: y(1), weight_sum: trains_weight.then(|| y(2)) };
+                    head(chunk, 0, Softmax::Wanted { logp: y(0), lse: None }, Some(gradient)).sweep(team, gemm)?;
+                }
+                Op::SftLoss(_) => head::sft_loss(scalars.loss_weight, x(1), y(0)),
+                Op::SftLossGrad(_) => head::sft_loss_grad(scalars.loss_weight, y(0)),
+                Op::Zero(_) => elementwise::zero(team, y(0)),
+                Op::SquareSum(_) => optimizer::square_sum(team, x(1), y(0)),
+                Op::Update(op) => optimizer::update(team, op, launch),
+            }
+        }
+        Ok(())
+    }
+}

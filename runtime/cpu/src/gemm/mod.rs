@@ -1,0 +1,209 @@
+//! Matrix products.
+//!
+//! A result is cut into blocks, and one task computes a block to its full depth: no two tasks meet, and an op is one
+//! hand-off to the pool. An element's sum is cut only where its own terms' depths decide, so its bits depend neither
+//! on the blocks, nor on the threads, nor on the other products of its op.
+
+mod block;
+pub mod engine;
+mod tiling;
+
+use std::ops::Range;
+
+use engine::Depth;
+use ftc_ir::DType;
+use ftc_ir::op::{Layout, MatMul};
+use tiling::Tiling;
+
+use crate::Launch;
+use crate::leaf::{Coded, Mask};
+use crate::team::Team;
+use crate::view::View;
+
+#[derive(Clone, Copy, PartialEq)]
+enum Factor {
+    Dense(View),
+    Coded(Coded),
+}
+
+#[derive(Clone, Copy)]
+struct Term {
+    layout: Layout,
+    lhs: View,
+    rhs: Factor,
+    mask: Option<Mask>,
+}
+
+impl Term {
+    fn depth(&self) -> usize {
+        if self.layout == Layout::Tn { self.lhs.rows } else { self.lhs.cols }
+    }
+
+    fn rhs_depth(&self) -> Depth {
+        if self.layout == Layout::Nt { Depth::AlongRows } else { Depth::DownColumns }
+    }
+
+    /// The mask, if the term has this layout, which says what it masks.
+    fn mask_if(&self, layout: Layout) -> Option<Mask> {
+        self.mask.filter(|_| self.layout == layout)
+    }
+
+    fn shares_lhs(&self, other: &Self) -> bool {
+        self.lhs == other.lhs && self.mask_if(Layout::Nt) == other.mask_if(Layout::Nt)
+    }
+
+    fn shares_rhs(&self, other: &Self) -> bool {
+        self.rhs == other.rhs && self.mask_if(Layout::Tn) == other.mask_if(Layout::Tn)
+    }
+}
+
+/// `result = start + bias + scale · Σ terms`.
+#[derive(Clone)]
+struct Product {
+    result: View,
+    start: Option<View>,
+    bias: Option<View>,
+    scale: f32,
+    /// Its place among the op's terms.
+    terms: Range<usize>,
+}
+
+/// Products of one shape whose blocks are computed together.
+///
+/// Packing an operand costs about as much as multiplying it by a thin matrix, so thin products with an operand in
+/// common, as the adapters of Q, K and V are, form one group and pack it once. Any other product is a group of one.
+struct Group {
+    products: Range<usize>,
+    shares_lhs: bool,
+    shares_rhs: bool,
+    tiling: Tiling,
+    first_task: usize,
+}
+
+/// The lists that describe one op. They are kept between ops for their memory.
+pub struct Gemm {
+    terms: Vec<Term>,
+    products: Vec<Product>,
+    groups: Vec<Group>,
+}
+
+impl Gemm {
+    const MAX_GROUP: usize = 3;
+    /// The most rows or columns of a thin result.
+    const THIN: usize = 64;
+    /// More than any op of a model has, so that the lists never grow.
+    const ROOM: usize = 64;
+
+    pub fn new() -> Self {
+        let room = Self::ROOM;
+        Self { terms: Vec::with_capacity(room), products: Vec::with_capacity(room), groups: Vec::with_capacity(room) }
+    }
+
+    /// # Safety
+    ///
+    /// The launch is a sound one of `op`.
+    pub unsafe fn run(&mut self, team: &mut Team, op: &MatMul, launch: &Launch) {
+        self.clear();
+        for (operands, result) in op.deal(launch.inputs).zip(launch.outputs) {
+            let first = self.terms.len();
+            self.terms.extend(operands.terms().map(|operands| {
+                let (term, rhs) = (operands.term, operands.rhs);
+                let dropout = term.dropout.zip(operands.keys);
+                Term {
+                    layout: term.layout,
+                    lhs: operands.lhs.into(),
+                    rhs: term.quantized.map_or(Factor::Dense((&rhs[0]).into()), |q| Factor::Coded(Coded::new(q, rhs))),
+                    mask: dropout.map(|(dropout, keys)| Mask::unscaled(dropout, launch.scalars.block, keys.into())),
+                }
+            }));
+            self.products.push(Product {
+                result: result.into(),
+                start: operands.start.map(View::from),
+                bias: operands.bias.map(View::from),
+                scale: operands.product.scale.0,
+                terms: first..self.terms.len(),
+            });
+        }
+        // SAFETY: a sound launch has valid operands of matching shapes, and results that nothing else overlaps.
+        unsafe { self.execute(team) }
+    }
+
+    /// `result = start + lhs · rhs`, with the transposes of `layout`.
+    ///
+    /// # Safety
+    ///
+    /// The views are valid and fit such a product. `result` overlaps none of the others, unless it is `start`.
+    pub unsafe fn single(
+        &mut self,
+        team: &mut Team,
+        layout: Layout,
+        [lhs, rhs]: [View; 2],
+        start: Option<View>,
+        result: View,
+    ) {
+        self.clear();
+        self.terms.push(Term { layout, lhs, rhs: Factor::Dense(rhs), mask: None });
+        self.products.push(Product { result, start, bias: None, scale: 1.0, terms: 0..1 });
+        // SAFETY: the terms are the same.
+        unsafe { self.execute(team) }
+    }
+
+    fn clear(&mut self) {
+        self.terms.clear();
+        self.products.clear();
+        self.groups.clear();
+    }
+
+    fn terms(&self, product: &Product) -> &[Term] {
+        &self.terms[product.terms.clone()]
+    }
+
+    fn dtype(&self, product: &Product) -> DType {
+        self.terms(product)[0].lhs.dtype
+    }
+
+    /// Whether two products can be in one group that shares its left operand, and one that shares its right.
+    fn sharing(&self, a: &Product, b: &Product) -> (bool, bool) {
+        let ([x], [y]) = (self.terms(a), self.terms(b)) else { return (false, false) };
+        let shape = |term: &Term, result: View| (term.layout, term.lhs.dtype, term.depth(), result.rows, result.cols);
+        let alike = shape(x, a.result) == shape(y, b.result);
+        (
+            alike && a.result.cols <= Self::THIN && x.shares_lhs(y),
+            alike && a.result.rows <= Self::THIN && x.shares_rhs(y),
+        )
+    }
+
+    /// Brings each group's products together, and returns the number of tasks.
+    fn form_groups(&mut self, team: &Team) -> usize {
+        let (mut first, mut tasks) = (0, 0);
+        while first < self.products.len() {
+            let (mut end, mut shared) = (first + 1, (false, false));
+            for other in first + 1..self.products.len() {
+                let sharing = self.sharing(&self.products[first], &self.products[other]);
+                let joins = sharing != (false, false) && (end == first + 1 || sharing == shared);
+                if joins && end - first < Self::MAX_GROUP {
+                    self.products.swap(end, other);
+                    (end, shared) = (end + 1, sharing);
+                }
+            }
+            let product = &self.products[first];
+            let depth = self.terms(product).iter().map(Term::depth).sum();
+            let leaves = team.kernels.of(self.dtype(product));
+            let band = block::band_rows(leaves, self.terms(product));
+            let tiling = Tiling::choose(product.result, depth, end - first, band, team.threads());
+            let (shares_lhs, shares_rhs) = shared;
+            self.groups.push(Group { products: first..end, shares_lhs, shares_rhs, tiling, first_task: tasks });
+            (first, tasks) = (end, tasks + tiling.blocks());
+        }
+        tasks
+    }
+
+    unsafe fn execute(&mut self, team: &mut Team) {
+        let (tasks, kernels) = (self.form_groups(team), team.kernels);
+        team.run(tasks, &|task, scratch| {
+            let group = &self.groups[self.groups.partition_point(|group| group.first_task <= task) - 1];
+            // SAFETY: the caller vouches for the products, and each block of each result belongs to one task.
+            unsafe { block::compute(self, kernels, group, task - group.first_task, scratch) }
+        });
+    }
+}

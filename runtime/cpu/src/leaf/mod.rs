@@ -1,0 +1,137 @@
+//! Leaf kernels: loops over one thread's piece of an op, each written once over [`Simd`].
+//!
+//! A level is a table of them, so the drivers above are compiled once. Every leaf is unsafe on the same terms: its
+//! views are valid, have the types and shapes that it states, and no other thread uses what it writes.
+
+mod convert;
+mod decode;
+mod optimizer;
+mod pack;
+mod pointwise;
+mod rowwise;
+mod softmax;
+mod tile;
+
+use std::ops::Range;
+
+pub use convert::Mask;
+pub use decode::Coded;
+use ftc_ir::DType;
+use ftc_ir::op::{Pointwise, Rope};
+use half::bf16;
+pub use optimizer::{Moments, Step};
+pub use pack::Panels;
+pub use rowwise::inverse_rms;
+pub use softmax::{Running, Sight, Sights};
+pub use tile::{Strip, Words};
+
+use crate::simd::{Element, Simd};
+use crate::view::View;
+
+/// Declares a table of leaves, and a constructor that compiles each with the instructions of `S`.
+macro_rules! table {
+    ($(
+        $(#[$doc:meta])*
+        struct $table:ident<$simd:ident $(, $element:ident)?> {
+            $($name:ident($($arg:ident: $ty:ty),*) $(-> $result:ty)? = $leaf:expr;)*
+        }
+    )*) => {$(
+        $(#[$doc])*
+        pub struct $table {
+            $(pub $name: unsafe fn($($ty),*) $(-> $result)?,)*
+        }
+
+        impl $table {
+            const fn new<$simd: Simd $(, $element: Element)?>() -> Self {
+                Self {
+                    // SAFETY: a table is reached only through a detected level, and the caller meets the leaf's terms.
+                    $($name: |$($arg),*| unsafe { $simd::enter(#[inline(always)] move || $leaf($($arg),*)) },)*
+                }
+            }
+        }
+    )*};
+}
+
+table! {
+    /// Leaves whose operands are of type `E`.
+    struct Typed<S, E> {
+        widen(from: View, to: View, mask: Option<&Mask>) = convert::copy::<S, E, f32>;
+        mask(from: View, to: View, mask: Option<&Mask>) = convert::copy::<S, E, E>;
+        add_into(from: View, sum: View, mask: Option<&Mask>) = convert::add_into::<S, E>;
+        pack_down(from: View, to: Panels) = pack::down::<S, E>;
+        pack_across(from: View, to: Panels) = pack::across::<S, E>;
+        decode_down(weight: &Coded, rows: Range<usize>, cols: Range<usize>, to: Panels) = decode::down::<S, E>;
+        decode_across(weight: &Coded, rows: Range<usize>, cols: Range<usize>, to: Panels) = decode::across::<S, E>;
+        finish(sums: View, scale: f32, bias: Option<View>, start: Option<View>, to: View) = tile::finish::<S, E>;
+        pointwise(op: Pointwise, inputs: &[View], outputs: &[View]) = pointwise::apply::<S, E>;
+        dot(a: View, b: View) -> f64 = rowwise::dot::<S, E>;
+        rms_norm(x: View, weight: View, eps: f32, to: View) = rowwise::rms_norm::<S, E>;
+        rms_norm_grad(dy: View, x: View, weight: View, eps: f32, addend: Option<View>, to: View) =
+            rowwise::rms_norm_grad::<S, E>;
+        add_column_sums(dy: View, factors: Option<(View, &[f32])>, sum: View) = rowwise::add_column_sums::<S, E>;
+        rope(op: Rope, x: View, angles: View, positions: &[u32], to: View) = rowwise::rope::<S, E>;
+        logits_grad(logits: View, lse: f32, target: usize, dlogp: f32, to: View) = softmax::logits_grad::<S, E>;
+    }
+
+    /// Leaves that make weights of type `E`, whose rounding is the same at every level.
+    struct Exact<S, E> {
+        narrow(from: View, to: View, mask: Option<&Mask>) = convert::copy::<S, f32, E>;
+        decode(weight: &Coded, first: usize, to: View) = decode::run::<S, E>;
+        update(step: &Step, masters: View, gradient: View, moments: Option<&Moments>, working: Option<View>) =
+            optimizer::update::<S, E>;
+    }
+
+    /// Leaves that read f32 scores.
+    struct Softmax<S> {
+        log_sum_exp(logits: View) -> f64 = softmax::log_sum_exp::<S>;
+        weigh(scores: View, sights: &Sights, running: &mut [Running], sums: View, weights: View) = softmax::weigh::<S>;
+        weigh_grad(scores: View, dweights: View, sights: &Sights, rows: &[[f32; 2]], weights: View, dscores: View) =
+            softmax::weigh_grad::<S>;
+    }
+}
+
+/// All the leaves of one level for operands of one type.
+pub struct Leaves {
+    pub lanes: usize,
+    pub tile_rows: usize,
+    /// What the microkernel multiplies: f32, or pairs of bf16.
+    pub packed: DType,
+    pub strips: &'static [(usize, unsafe fn(&Strip))],
+    pub typed: Typed,
+    pub exact: Exact,
+    pub softmax: Softmax,
+}
+
+impl Leaves {
+    const fn new<S: Simd, Unpaired: Simd, E: Element>() -> Self {
+        Self {
+            lanes: S::LANES,
+            tile_rows: S::TILE_ROWS,
+            packed: if S::PAIRED { DType::Bf16 } else { DType::F32 },
+            strips: tile::strips::<S>(),
+            typed: Typed::new::<S, E>(),
+            exact: Exact::new::<Unpaired, E>(),
+            softmax: Softmax::new::<S>(),
+        }
+    }
+}
+
+pub struct Kernels {
+    pub f32: Leaves,
+    bf16: Leaves,
+}
+
+impl Kernels {
+    /// `ForBf16` is `S`, or `S` with instructions for bf16.
+    pub const fn new<S: Simd, ForBf16: Simd>() -> Self {
+        Self { f32: Leaves::new::<S, S, f32>(), bf16: Leaves::new::<ForBf16, S, bf16>() }
+    }
+
+    pub fn of(&self, dtype: DType) -> &Leaves {
+        match dtype {
+            DType::F32 => &self.f32,
+            DType::Bf16 => &self.bf16,
+            DType::Index | DType::U8 => unreachable!("a sound launch computes on floats"),
+        }
+    }
+}

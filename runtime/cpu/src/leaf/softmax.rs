@@ -1,0 +1,173 @@
+//! Softmax and its gradient, over a row of logits or a band of attention scores.
+//!
+//! A maximum may lose a NaN, but the NaN then reaches the sum through its own exponential.
+
+use half::bf16;
+
+use crate::simd::math::{dropout_hashes, exp, max_lanes, sum_lanes, total};
+use crate::simd::{Element, Simd, for_vectors};
+use crate::view::View;
+
+/// The columns of a band that one query sees, and the dropout seed that makes column 0 channel 0.
+#[derive(Clone, Copy, Default)]
+pub struct Sight {
+    pub first: u32,
+    pub count: u32,
+    pub seed: u32,
+}
+
+pub struct Sights<'a> {
+    pub rows: &'a [Sight],
+    /// The threshold, and the factor on what is kept.
+    pub dropout: Option<(u32, f32)>,
+}
+
+/// A softmax so far: the largest score, and the sum of exponentials measured from it.
+#[derive(Clone, Copy)]
+pub struct Running {
+    pub max: f32,
+    pub sum: f32,
+}
+
+impl Running {
+    /// The maximum is finite, so that a band in which the query sees nothing changes nothing.
+    pub const EMPTY: Self = Self { max: f32::MIN, sum: 0.0 };
+}
+
+impl Sight {
+    /// `scores` where the query sees the vector at column `at`, and minus infinity elsewhere.
+    #[inline(always)]
+    fn hide<S: Simd>(self, at: usize, scores: S) -> S {
+        let offsets = S::lane_numbers().wrapping_add(S::bits((at as u32).wrapping_sub(self.first)));
+        offsets.if_below(S::bits(self.count), scores, S::splat(f32::NEG_INFINITY))
+    }
+}
+
+/// Stores a vector in a matrix of the type that the microkernel multiplies.
+#[inline(always)]
+unsafe fn store_packed<S: Simd>(value: S, to: View, row: usize, at: usize) {
+    // SAFETY: the caller vouches for the vector.
+    unsafe {
+        if S::PAIRED {
+            bf16::store(value, to.row::<bf16>(row).add(at))
+        } else {
+            value.store(to.row::<f32>(row).add(at))
+        }
+    }
+}
+
+/// Takes a band of scores into each row's running softmax. Writes the band's unnormalized `weights`, cleared by
+/// dropout but not scaled, and rescales the f32 `sums` of earlier bands to the new maximum.
+///
+/// Every row of every view has room to end on a whole vector.
+#[inline(always)]
+pub unsafe fn weigh<S: Simd>(scores: View, sights: &Sights, running: &mut [Running], sums: View, weights: View) {
+    let (width, dropout) = (scores.cols.next_multiple_of(S::LANES), sights.dropout);
+    // SAFETY: there is a sight for each row of the views, whose rows have room for whole vectors.
+    unsafe {
+        // All the maxima come first, so that the rows' long chains of latency overlap.
+        for (row, (sight, running)) in sights.rows.iter().zip(&mut *running).enumerate() {
+            let scores = scores.row::<f32>(row);
+            let [mut even, mut odd] = [S::splat(running.max); 2];
+            for at in (0..width).step_by(S::LANES) {
+                let mut score = S::load(scores.add(at));
+                if (sight.count as usize) < width {
+                    score = sight.hide(at, score);
+                    score.store(scores.add(at));
+                }
+                (even, odd) = (odd, score.max(even));
+            }
+            let max = max_lanes(even.max(odd));
+            let shrink = exp(S::splat(running.max) - max);
+            *running = Running { max: max.first(), sum: running.sum * shrink.first() };
+            for at in (0..sums.cols).step_by(S::LANES) {
+                let sum = sums.row::<f32>(row).add(at);
+                (S::load(sum) * shrink).store(sum);
+            }
+        }
+        for (row, (sight, running)) in sights.rows.iter().zip(running).enumerate() {
+            let (max, mut sum) = (S::splat(running.max), S::splat(0.0));
+            for at in (0..width).step_by(S::LANES) {
+                let mut weight = exp(S::load(scores.row::<f32>(row).add(at)) - max);
+                sum = sum + weight;
+                if let Some((threshold, _)) = dropout {
+                    weight = dropout_hashes::<S>(sight.seed, at).if_below(S::bits(threshold), S::splat(0.0), weight);
+                }
+                store_packed(weight, weights, row, at);
+            }
+            running.sum += sum_lanes(sum).first();
+        }
+    }
+}
+
+/// Recomputes a band's `weights`, after dropout, and turns their gradient into that of the scores.
+/// `rows` has each row's log-sum-exp and its `dy · out`. The views are as for [`weigh`].
+#[inline(always)]
+pub unsafe fn weigh_grad<S: Simd>(
+    scores: View,
+    dweights: View,
+    sights: &Sights,
+    rows: &[[f32; 2]],
+    weights: View,
+    dscores: View,
+) {
+    let (width, dropout) = (scores.cols.next_multiple_of(S::LANES), sights.dropout);
+    for (row, (&sight, &[lse, mean])) in sights.rows.iter().zip(rows).enumerate() {
+        for at in (0..width).step_by(S::LANES) {
+            // SAFETY: there is a sight for each row of the views, whose rows have room for whole vectors.
+            unsafe {
+                let mut score = S::load(scores.row::<f32>(row).add(at));
+                if (sight.count as usize) < width {
+                    score = sight.hide(at, score);
+                }
+                let probability = exp(score - S::splat(lse));
+                let (mut weight, mut dweight) = (probability, S::load(dweights.row::<f32>(row).add(at)));
+                if let Some((threshold, scale)) = dropout {
+                    let hashes = dropout_hashes::<S>(sight.seed, at);
+                    let factor = hashes.if_below(S::bits(threshold), S::splat(0.0), S::splat(scale));
+                    (weight, dweight) = (weight * factor, dweight * factor);
+                }
+                store_packed(weight, weights, row, at);
+                store_packed(probability * (dweight - S::splat(mean)), dscores, row, at);
+            }
+        }
+    }
+}
+
+/// Reads up to a vector of logits. The other lanes are minus infinity.
+#[inline(always)]
+unsafe fn read_logits<S: Simd>(from: *const f32, count: usize) -> S {
+    // SAFETY: the caller vouches for `count` logits.
+    Sight { first: 0, count: count as u32, seed: 0 }.hide(0, unsafe { S::read(from, count) })
+}
+
+/// Of one row.
+#[inline(always)]
+pub unsafe fn log_sum_exp<S: Simd>(logits: View) -> f64 {
+    let (len, logits) = (logits.cols, logits.row::<f32>(0));
+    let [mut even, mut odd] = [S::splat(f32::MIN); 2];
+    // SAFETY: each vector lies in the row.
+    unsafe {
+        for_vectors!(S, len, |at, count| (even, odd) = (odd, read_logits::<S>(logits.add(at), count).max(even)));
+        let max = max_lanes(even.max(odd));
+        let sum = total::<S>(
+            len,
+            #[inline(always)]
+            |at, count, sum| sum + exp(read_logits::<S>(logits.add(at), count) - max),
+        );
+        f64::from(max.first()) + sum.ln()
+    }
+}
+
+/// `to = dlogp · (one-hot(target) - softmax(logits))`, for one row, in which the target lies.
+#[inline(always)]
+pub unsafe fn logits_grad<S: Simd, E: Element>(logits: View, lse: f32, target: usize, dlogp: f32, to: View) {
+    let (len, logits, to) = (logits.cols, logits.row::<f32>(0), to.row::<E>(0));
+    // SAFETY: the target and each vector lie in both rows.
+    unsafe {
+        for_vectors!(S, len, |at, count| {
+            (exp(S::read(logits.add(at), count) - S::splat(lse)) * S::splat(-dlogp)).write(to.add(at), count);
+        });
+        S::splat(-dlogp * (*logits.add(target) - lse).exp_m1()).write(to.add(target), 1);
+    }
+}

@@ -1,0 +1,81 @@
+//! Ops whose every result depends on the operands at its own place.
+
+use std::array;
+
+use ftc_ir::DType;
+use ftc_ir::op::{Dropout, Pointwise, Rope};
+
+use super::checked_indices;
+use crate::leaf::{Coded, Mask};
+use crate::team::Team;
+use crate::view::View;
+use crate::{BadIndex, Tensor};
+
+pub unsafe fn zero(team: &mut Team, result: View) {
+    let result = result.flat();
+    // SAFETY: the result is valid, and these columns are this task's alone.
+    team.split_cols(result, &|cols| unsafe { result.cut_cols(cols).clear() });
+}
+
+pub unsafe fn cast(team: &mut Team, x: View, result: View) {
+    let (kernels, x, result) = (team.kernels, x.flat(), result.flat());
+    team.split_cols(x, &|cols| {
+        let (from, to) = (x.cut_cols(cols.clone()), result.cut_cols(cols));
+        // SAFETY: the two have one shape, and these columns are this task's alone.
+        unsafe {
+            match from.dtype {
+                dtype if dtype == to.dtype => from.copy_to(to),
+                DType::F32 => (kernels.of(to.dtype).exact.narrow)(from, to, None),
+                dtype => (kernels.of(dtype).typed.widen)(from, to, None),
+            }
+        }
+    });
+}
+
+pub unsafe fn dequantize(team: &mut Team, weight: Coded, result: View) {
+    let (decode, result) = (team.kernels.of(result.dtype).exact.decode, result.flat());
+    // SAFETY: the result has the weight's elements, and these are this task's alone.
+    team.split_cols(result, &|cols| unsafe { decode(&weight, cols.start, result.cut_cols(cols)) });
+}
+
+pub unsafe fn pointwise(team: &mut Team, op: Pointwise, inputs: &[Tensor], outputs: &[Tensor]) {
+    const MOST: usize = 3;
+    let flat =
+        |tensors: &[Tensor]| -> [View; MOST] { array::from_fn(|i| View::from(&tensors[i % tensors.len()]).flat()) };
+    let (counts, inputs, outputs) = ((inputs.len(), outputs.len()), flat(inputs), flat(outputs));
+    let apply = team.kernels.of(inputs[0].dtype).typed.pointwise;
+    team.split_cols(inputs[0], &|cols| {
+        let [inputs, outputs] = [inputs, outputs].map(|views| views.map(|view| view.cut_cols(cols.clone())));
+        // SAFETY: all have one type, and these columns are this task's alone.
+        unsafe { apply(op, &inputs[..counts.0], &outputs[..counts.1]) }
+    });
+}
+
+pub unsafe fn add_bias(team: &mut Team, x: View, bias: View, result: View) {
+    let apply = team.kernels.of(x.dtype).typed.pointwise;
+    team.split_rows(x, &|rows| {
+        let inputs = [x.cut_rows(rows.clone()), bias.repeated(rows.len())];
+        // SAFETY: all have one type and shape, and these rows are this task's alone.
+        unsafe { apply(Pointwise::Add, &inputs, &[result.cut_rows(rows)]) }
+    });
+}
+
+pub unsafe fn dropout(team: &mut Team, op: Dropout, block: u32, x: View, keys: View, result: View) {
+    let (apply, mask) =
+        (team.kernels.of(x.dtype).typed.mask, Mask { scale: op.scale(), ..Mask::unscaled(op, block, keys) });
+    team.split_rows(x, &|rows| {
+        // SAFETY: the two have one type and a key for each row, and these rows are this task's alone.
+        unsafe { apply(x.cut_rows(rows.clone()), result.cut_rows(rows.clone()), Some(&mask.cut(rows, 0))) }
+    });
+}
+
+pub unsafe fn rope(team: &mut Team, op: Rope, [x, angles, positions]: [View; 3], result: View) -> Result<(), BadIndex> {
+    // SAFETY: the positions are an operand.
+    let positions = unsafe { checked_indices(positions, angles.rows)? };
+    let rotate = team.kernels.of(x.dtype).typed.rope;
+    team.split_rows(x, &|rows| {
+        // SAFETY: the positions are checked, and these rows are this task's alone.
+        unsafe { rotate(op, x.cut_rows(rows.clone()), angles, &positions[rows.clone()], result.cut_rows(rows)) }
+    });
+    Ok(())
+}

@@ -1,0 +1,102 @@
+//! The output head, a chunk of rows at a time, and the loss.
+
+use ftc_ir::op::Layout;
+use ftc_ir::{ALIGNMENT, DType};
+
+use super::checked_indices;
+use crate::BadIndex;
+use crate::gemm::Gemm;
+use crate::team::Team;
+use crate::view::{View, even_size, pieces};
+
+/// What the three head ops have in common. Each asks for its own part of the work.
+pub struct Head {
+    pub chunk: usize,
+    pub hidden: View,
+    pub weight: View,
+    pub targets: View,
+    pub workspace: *mut u8,
+    pub softmax: Softmax,
+    pub gradient: Option<Gradient>,
+}
+
+#[derive(Clone, Copy)]
+pub enum Softmax {
+    /// Each row's log-sum-exp, from the forward pass.
+    Known(View),
+    Wanted {
+        logp: View,
+        lse: Option<View>,
+    },
+}
+
+#[derive(Clone, Copy)]
+pub struct Gradient {
+    /// An f32 for each row.
+    pub dlogp: View,
+    pub dhidden: View,
+    pub weight_sum: Option<View>,
+}
+
+impl Head {
+    pub unsafe fn sweep(self, team: &mut Team, gemm: &mut Gemm) -> Result<(), BadIndex> {
+        let Self { chunk, hidden, weight, softmax, gradient, .. } = self;
+        // SAFETY: the targets are an operand.
+        let targets = unsafe { checked_indices(self.targets, weight.rows)? };
+        let leaves = team.kernels.of(weight.dtype);
+        // Every chunk streams the whole weight, which a short last one would not repay.
+        let chunk = even_size(hidden.rows, chunk, 1);
+        let logits = View::dense(self.workspace, DType::F32, chunk, weight.rows);
+        let after_logits = self.workspace.wrapping_add((chunk * logits.row_bytes()).next_multiple_of(ALIGNMENT));
+        let dlogits = View::dense(after_logits, weight.dtype, chunk, weight.rows);
+
+        for rows in pieces(0..hidden.rows, chunk) {
+            let [logits, dlogits] = [logits, dlogits].map(|matrix| matrix.cut_rows(0..rows.len()));
+            let hidden = hidden.cut_rows(rows.clone());
+            // SAFETY: the workspace holds a chunk of logits and, if there is a gradient, one of theirs. The targets
+            // are checked, and each row is one task's alone.
+            unsafe {
+                gemm.single(team, Layout::Nt, [hidden, weight], None, logits);
+                team.split_rows(logits, &|own| {
+                    for (own, row) in own.map(|own| (own, rows.start + own)) {
+                        let (logits, target) = (logits.cut_row(own), targets[row] as usize);
+                        let lse = match softmax {
+                            Softmax::Known(lse) => *lse.row(row),
+                            Softmax::Wanted { logp, lse } => {
+                                let exact = (leaves.softmax.log_sum_exp)(logits);
+                                *logp.row(row) = (f64::from(*logits.row::<f32>(0).add(target)) - exact) as f32;
+                                if let Some(lse) = lse {
+                                    *lse.row(row) = exact as f32;
+                                }
+                                exact as f32
+                            }
+                        };
+                        if let Some(Gradient { dlogp, .. }) = gradient {
+                            (leaves.typed.logits_grad)(logits, lse, target, *dlogp.row(row), dlogits.cut_row(own));
+                        }
+                    }
+                });
+                if let Some(Gradient { dhidden, weight_sum, .. }) = gradient {
+                    gemm.single(team, Layout::Nn, [dlogits, weight], None, dhidden.cut_rows(rows));
+                    if let Some(sum) = weight_sum {
+                        gemm.single(team, Layout::Tn, [dlogits, hidden], Some(sum), sum);
+                    }
+                }
+            }
+        }
+        Ok(())
+    }
+}
+
+pub unsafe fn sft_loss(loss_weight: f32, logp: View, loss: View) {
+    // SAFETY: the operand is a column of f32, and the loss is one.
+    unsafe {
+        let total: f64 = logp.elements::<f32>().iter().map(|&logp| f64::from(logp)).sum();
+        *loss.row::<f32>(0) = (f64::from(*loss.row::<f32>(0)) - f64::from(loss_weight) * total) as f32;
+    }
+}
+
+pub unsafe fn sft_loss_grad(loss_weight: f32, dlogp: View) {
+    // SAFETY: the result is a column of f32.
+    (0..dlogp.rows).for_each(|row| unsafe { *dlogp.row(row) = -loss_weight });
+}

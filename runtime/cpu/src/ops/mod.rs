@@ -1,0 +1,23 @@
+//! Drivers of the ops other than matrix products and attention: they deal out the work, and call the leaves.
+//!
+//! Each needs the views of a sound launch of its op.
+
+pub mod elementwise;
+pub mod head;
+pub mod norm;
+pub mod optimizer;
+pub mod rows;
+
+use crate::BadIndex;
+use crate::view::View;
+
+/// The indices, if each is below `bound`.
+///
+/// # Safety
+///
+/// The view is an operand of a sound launch, and the slice does not outlive that.
+unsafe fn checked_indices<'a>(indices: View, bound: usize) -> Result<&'a [u32], BadIndex> {
+    // SAFETY: no op writes indices.
+    let indices = unsafe { indices.elements::<u32>() };
+    if indices.iter().all(|&index| (index as usize) < bound) { Ok(indices) } else { Err(BadIndex) }
+}

@@ -1,0 +1,117 @@
+//! Functions of vectors that are built from the primitives, and so are the same at every level.
+
+use std::f32::consts::LOG2_E;
+
+use ftc_ir::op::Dropout;
+
+use super::{Simd, Table, for_vectors};
+
+/// The nearest bf16, ties to even, in the low half of each lane. A NaN stays one.
+#[inline(always)]
+pub fn bf16_bits<S: Simd>(x: S) -> S {
+    let half = x.shift_right(16).and(S::bits(1)).wrapping_add(S::bits(0x7fff));
+    x.if_nan(S::splat(f32::NAN), x.wrapping_add(half)).shift_right(16)
+}
+
+/// Rounds to the precision of bf16 by adding and removing a number whose last place is that precision.
+/// It is exact for zero and for normal numbers below 2¹¹¹, and leaves no larger number finite.
+#[inline(always)]
+pub fn bf16_precision<S: Simd>(x: S) -> S {
+    const LIFT: f32 = 1.5 * 65536.0;
+    let power = x.and(S::splat(f32::INFINITY));
+    power.mul_add(S::splat(-LIFT), power.mul_add(S::splat(LIFT), x))
+}
+
+/// `eˣ` to about one unit in the last place. It is zero below -87.7 and infinite above 88.4.
+#[inline(always)]
+pub fn exp<S: Simd>(x: S) -> S {
+    // Adding this rounds to a whole number, and leaves that number's biased exponent in the low bits.
+    const ROUNDER: f32 = 1.5 * 8_388_608.0 + 127.0;
+    // The high part of ln 2 has so few bits that its multiples are exact.
+    const LN2_HIGH: f32 = 355.0 / 512.0;
+    const LN2_LOW: f32 = (std::f64::consts::LN_2 - LN2_HIGH as f64) as f32;
+    const TAYLOR: [f32; 7] = [1.0 / 720.0, 1.0 / 120.0, 1.0 / 24.0, 1.0 / 6.0, 0.5, 1.0, 1.0];
+
+    let x = S::splat(89.0).min(S::splat(-88.0).max(x));
+    let rounded = x.mul_add(S::splat(LOG2_E), S::splat(ROUNDER));
+    let twos = rounded - S::splat(ROUNDER);
+    let rest = twos.mul_add(S::splat(-LN2_LOW), twos.mul_add(S::splat(-LN2_HIGH), x));
+    let mut series = S::splat(1.0 / 5040.0);
+    for coefficient in TAYLOR {
+        series = series.mul_add(rest, S::splat(coefficient));
+    }
+    series * rounded.shift_left(23)
+}
+
+#[inline(always)]
+pub fn sigmoid<S: Simd>(x: S) -> S {
+    S::splat(1.0) / (S::splat(1.0) + exp(S::splat(0.0) - x))
+}
+
+/// Swaps lanes whose numbers differ by `distance`, or nothing if there are none.
+#[inline(always)]
+fn across<S: Simd>(x: S, distance: usize) -> S {
+    S::lane_numbers().xor(S::bits(distance as u32)).look_up(&[x; 4])
+}
+
+/// The sum of the lanes, in every lane.
+#[inline(always)]
+pub fn sum_lanes<S: Simd>(mut x: S) -> S {
+    for level in (0..S::LANES.ilog2()).rev() {
+        x = x + across(x, 1 << level);
+    }
+    x
+}
+
+/// The largest lane, in every lane. A NaN may be lost.
+#[inline(always)]
+pub fn max_lanes<S: Simd>(mut x: S) -> S {
+    for level in (0..S::LANES.ilog2()).rev() {
+        x = x.max(across(x, 1 << level));
+    }
+    x
+}
+
+/// Sums over `len` elements. `add` takes a vector's offset and count, and adds its terms to a sum.
+///
+/// An f32 sum takes only a few terms before it joins an f64 total, so the error does not grow with `len`.
+#[inline(always)]
+pub fn total<S: Simd>(len: usize, add: impl Fn(usize, usize, S) -> S) -> f64 {
+    let (mut total, mut start) = (0.0, 0);
+    while start < len {
+        let block = (len - start).min(64 * S::LANES);
+        // Four sums take turns, to hide the latency of an addition.
+        let [mut a, mut b, mut c, mut d] = [S::splat(0.0); 4];
+        for_vectors!(S, block, |at, count| (a, b, c, d) = (b, c, d, add(start + at, count, a)));
+        total += f64::from(sum_lanes((a + b) + (c + d)).first());
+        start += block;
+    }
+    total
+}
+
+/// Transposes the 4 × 4 matrix in each four lanes.
+#[inline(always)]
+pub fn transpose_quads<S: Simd>([a, b, c, d]: [S; 4]) -> [S; 4] {
+    let [a, b, c, d] = [a.zip_low(c), a.zip_high(c), b.zip_low(d), b.zip_high(d)];
+    [a.zip_low(c), a.zip_high(c), b.zip_low(d), b.zip_high(d)]
+}
+
+#[inline(always)]
+pub fn table<S: Simd>(values: &[f32; 16]) -> Table<S> {
+    let mut table = [S::splat(0.0); 4];
+    for (vector, values) in table.iter_mut().zip(values.chunks_exact(S::LANES)) {
+        // SAFETY: a chunk is one vector long.
+        *vector = unsafe { S::load(values.as_ptr()) };
+    }
+    table
+}
+
+/// Dropout's hashes of the channels from `channel` on: `Dropout::keeps` holds where one reaches the threshold.
+#[inline(always)]
+pub fn dropout_hashes<S: Simd>(row_seed: u32, channel: usize) -> S {
+    let first = row_seed.wrapping_add((channel as u32).wrapping_mul(Dropout::CHANNEL_STRIDE));
+    let x = S::lane_numbers().wrapping_mul(S::bits(Dropout::CHANNEL_STRIDE)).wrapping_add(S::bits(first));
+    let x = x.xor(x.shift_right(16)).wrapping_mul(S::bits(0x7feb_352d));
+    let x = x.xor(x.shift_right(15)).wrapping_mul(S::bits(0x846c_a68b));
+    x.xor(x.shift_right(16))
+}
