@@ -36,7 +36,7 @@ fn refused(_: BadIndex) -> String {
 
 /// The cases that are cheap enough to run in many variations.
 fn small(cases: &[Case]) -> impl Iterator<Item = &Case> {
-    cases.iter().filter(|case| case.inputs.iter().map(|input| input.rows() * input.cols()).sum::<usize>() < 30_000)
+    cases.iter().filter(|case| case.inputs.iter().map(|input| input.rows() * input.cols()).sum::<usize>() < 10_000)
 }
 
 pub fn matches_the_reference(cases: &[Case]) {

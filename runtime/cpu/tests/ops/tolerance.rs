@@ -70,8 +70,13 @@ fn noise(case: &Case, output: usize) -> Option<f64> {
         Op::Attention(Attention { head_size, .. }) => {
             softmax(*head_size, tokens) + if output == 0 { narrowing(case.types[0].dtype) } else { 0.0 }
         }
-        // Twice the forward op's chain: the scores again, then the probabilities' gradients.
-        Op::AttentionGrad(AttentionGrad(op)) => 2.0 * softmax(op.head_size, tokens) + narrowing(case.types[0].dtype),
+        // Twice the forward op's chain: the scores again, then the probabilities' gradients. A query's score gradients
+        // sum to 0, so what the keys share drops out of `dq` but still multiplies its error.
+        Op::AttentionGrad(AttentionGrad(op)) => {
+            let largest_key = case.inputs[4].to_f32().into_iter().map(f32::abs).fold(0.0, f32::max);
+            let gain = if output == 0 { f64::from(op.scale.0 * largest_key).max(1.0) } else { 1.0 };
+            2.0 * gain * softmax(op.head_size, tokens) + narrowing(case.types[0].dtype)
+        }
         Op::HeadScores(_) => head(1, false),
         Op::HeadGrad(_) => head(3, true),
         Op::HeadLoss(_) => head(1, output > 0),

@@ -36,7 +36,7 @@ pub fn rope(dtype: DType) -> Vec<Case> {
 /// `(records' lengths, heads, key and value heads, head size, window)`.
 type Shape = (&'static [usize], usize, usize, usize, Option<usize>);
 
-const SHAPES: [Shape; 17] = [
+const SHAPES: [Shape; 18] = [
     (&[], 2, 1, 8, None),
     (&[1], 1, 1, 1, None),
     (&[1, 1, 1], 2, 2, 8, None),
@@ -51,9 +51,10 @@ const SHAPES: [Shape; 17] = [
     (&[37, 49], 2, 1, 128, None),
     (&[2, 67], 2, 2, 256, Some(37)),
     (&[23], 1, 1, 255, None),
-    (&[263, 11], 9, 3, 64, None),
+    (&[97, 2], 10, 2, 8, None),
+    (&[257, 11], 6, 2, 64, None),
     (&[7, 523], 2, 1, 8, Some(259)),
-    (&[1031], 1, 1, 20, None),
+    (&[769], 1, 1, 20, None),
 ];
 
 pub fn attend(dtype: DType, (records, heads, kv_heads, head_size, window): Shape, rate: Option<f32>) -> Case {

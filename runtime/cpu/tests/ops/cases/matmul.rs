@@ -16,7 +16,7 @@ const SCHEMES: [Scheme; 6] = [
 ];
 
 /// `(tokens, outputs, inputs)` of a linear layer. Each layout puts a different one in the depth.
-const LAYERS: [(usize, usize, usize); 19] = [
+const LAYERS: [(usize, usize, usize); 22] = [
     (0, 5, 7),
     (1, 1, 1),
     (2, 3, 5),
@@ -35,7 +35,10 @@ const LAYERS: [(usize, usize, usize); 19] = [
     (1031, 9, 19),
     (37, 13, 2051),
     (1, 577, 1088),
-    (145, 273, 513),
+    (641, 193, 5),
+    (13, 641, 65),
+    (769, 65, 33),
+    (73, 193, 385),
 ];
 
 pub fn dequantize(dtype: DType) -> Vec<Case> {
@@ -197,7 +200,7 @@ fn crowds(dtype: DType) -> [Case; 2] {
 }
 
 pub fn products(dtype: DType) -> Vec<Case> {
-    let blocks = [(0, 8, 4, 2), (1, 64, 32, 8), (11, 21, 7, 3), (53, 192, 64, 16), (151, 263, 45, 5)];
+    let blocks = [(0, 8, 4, 2), (1, 64, 32, 8), (11, 21, 7, 3), (53, 192, 64, 16), (71, 197, 65, 5)];
     let blocks =
         blocks.into_iter().flat_map(|block| [None, Some(SCHEMES[0])].map(|scheme| fused(dtype, block, scheme)));
     [single_terms(dtype), every_epilogue(dtype), crowds(dtype).into()].into_iter().chain(blocks).flatten().collect()
