@@ -1,10 +1,10 @@
 //! Bodies and their instructions.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
-use super::layout::{self, columns, comment, commented, named};
+use super::layout::{self, columns, comment, commented, fold, fold_list, named};
 use crate::op::{MatMul, Op, Product, Quantized};
-use crate::plan::{Body, Home, Instruction, Operand};
+use crate::plan::{Access, Body, Home, Instruction, Operand, Variable};
 use crate::units::bytes;
 use crate::{Extent, Type};
 
@@ -13,14 +13,44 @@ pub fn instruction(body: &Body, instruction: &Instruction) -> String {
     Printer::new(body, true).instruction(instruction)
 }
 
-pub(super) fn section(body: &Body, full: bool) -> String {
-    let printer = Printer::new(body, full);
+/// Unless `full`, what an earlier body has shown is not shown again: a slot's type and rules, or all of the code.
+pub(super) fn sections(bodies: &[Body], full: bool) -> Vec<String> {
+    let (mut declared, mut listings) = (BTreeSet::new(), BTreeMap::new());
+    let section = |body: &Body| {
+        let printer = Printer::new(body, full);
+        let code: Vec<_> = body.instructions.iter().map(|instruction| printer.instruction(instruction)).collect();
+        let (slots, heading) = (printer.slots(), heading(body));
+        if let Some(twin) = listings.get(&(slots.clone(), code.clone())).filter(|_| !full) {
+            return layout::section(&heading, [format!("the slots and code of {twin}")]);
+        }
+        listings.insert((slots.clone(), code.clone()), body.name.clone());
+        // A result shows its type where it is made.
+        let (new, known): (Vec<_>, Vec<_>) = slots
+            .into_iter()
+            .partition(|[access, rest @ ..]| full || (declared.insert(rest.clone()) && access != verb(Access::Write)));
+        let lists = [Access::Read, Access::Update, Access::Write].map(verb).into_iter().filter_map(|access| {
+            let names: Vec<_> = known.iter().filter(|slot| slot[0] == access).map(|slot| &*slot[1]).collect();
+            (!names.is_empty()).then(|| fold_list(&format!("{access}  {}", names.join(", ")), access.len() + 2))
+        });
+        layout::section(&heading, columns(new).into_iter().chain(lists).chain(code))
+    };
+    bodies.iter().map(section).collect()
+}
+
+fn heading(body: &Body) -> String {
     let capacity = (body.capacity != Extent::default()).then(|| format!("up to {}", super::extent(body.capacity)));
     let frame = (body.frame_bytes > 0).then(|| format!("frame of {}", bytes(body.frame_bytes)));
     let facts = capacity.into_iter().chain(frame).collect::<Vec<_>>().join("; ");
-    let facts = if facts.is_empty() { facts } else { format!(" ({facts})") };
-    let code = body.instructions.iter().map(|instruction| printer.instruction(instruction));
-    layout::section(&format!("body {}{facts}", body.name), printer.slots().into_iter().chain(code))
+    if facts.is_empty() { format!("body {}", body.name) } else { format!("body {} ({facts})", body.name) }
+}
+
+/// All are of one width.
+const fn verb(access: Access) -> &'static str {
+    match access {
+        Access::Read => "read  ",
+        Access::Write => "write ",
+        Access::Update => "update",
+    }
 }
 
 /// The op, if it is a product whose operands and results can be dealt out.
@@ -83,11 +113,13 @@ impl<'a> Printer<'a> {
         Self { body, variables, full }
     }
 
-    fn slots(&self) -> Vec<String> {
-        columns(self.body.variables.iter().zip(&self.variables).filter_map(|(variable, shown)| {
+    /// Each slot's access, name, type and rules.
+    fn slots(&self) -> Vec<[String; 4]> {
+        let row = |(variable, shown): (&Variable, &Shown)| {
             let (Home::Slot(access), Shown::As { name, ty }) = (variable.home, shown) else { return None };
-            Some([format!("{access:?}").to_lowercase(), name.clone(), ty.clone(), comment(&variable.rules)])
-        }))
+            Some([verb(access).to_owned(), name.clone(), ty.clone(), comment(&variable.rules)])
+        };
+        self.body.variables.iter().zip(&self.variables).filter_map(row).collect()
     }
 
     fn operand(&self, operand: Operand) -> Option<String> {
@@ -107,10 +139,13 @@ impl<'a> Printer<'a> {
         }
     }
 
-    fn assignment(&self, outputs: &[Operand], op: &str, inputs: &[Operand]) -> String {
+    fn assignment(&self, lead: &str, outputs: &[Operand], op: &str, inputs: &[Operand]) -> String {
         let results: Vec<_> = outputs.iter().map(|output| self.result(*output)).collect();
-        let operands: Vec<_> = inputs.iter().filter_map(|input| self.operand(*input)).collect();
-        format!("{} = {op}({})", results.join(", "), operands.join(", "))
+        let operands = inputs.iter().filter_map(|input| self.operand(*input)).collect::<Vec<_>>().join(", ");
+        let call = format!("{operands})");
+        let mut operands = call.split_inclusive(", ").map(|operand| operand.trim_end().to_owned());
+        let opening = format!("{op}({}", operands.next().unwrap_or_default());
+        fold([format!("{lead}{} =", results.join(", ")), opening].into_iter().chain(operands), 4)
     }
 
     /// Products that share an op stand one to a line, joined by `&`.
@@ -119,14 +154,14 @@ impl<'a> Printer<'a> {
         let text = match matmul(instruction) {
             Some(op) => {
                 let mut rest = &inputs[..];
-                let lines = op.products.iter().zip(outputs).map(|(product, output)| {
+                let lines = op.products.iter().zip(outputs).enumerate().map(|(index, (product, output))| {
                     let own;
                     (own, rest) = rest.split_at(product.operands());
-                    self.assignment(&[*output], &format!("matmul<{product}>"), own)
+                    self.assignment(if index > 0 { "& " } else { "" }, &[*output], &format!("matmul<{product}>"), own)
                 });
-                lines.collect::<Vec<_>>().join("\n  & ")
+                lines.collect::<Vec<_>>().join("\n")
             }
-            None => self.assignment(outputs, &op.to_string(), inputs),
+            None => self.assignment("", outputs, &op.to_string(), inputs),
         };
         let scratch = self.full.then(|| self.workspace(instruction)).flatten().unwrap_or_default();
         commented(&(text + &scratch), rules)

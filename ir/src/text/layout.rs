@@ -1,5 +1,8 @@
 //! Sections, columns and comments.
 
+/// Lines are folded at this many characters, before they are indented.
+const WIDTH: usize = 116;
+
 /// A heading with its lines indented below it, or nothing if there are no lines.
 pub(super) fn section(heading: &str, lines: impl IntoIterator<Item = String>) -> String {
     let body: String = lines.into_iter().map(|line| indent(&line) + "\n").collect();
@@ -8,6 +11,27 @@ pub(super) fn section(heading: &str, lines: impl IntoIterator<Item = String>) ->
 
 pub(super) fn indent(text: &str) -> String {
     format!("  {}", text.replace('\n', "\n  "))
+}
+
+/// Joins phrases by spaces, and folds between them where a line would grow too long.
+pub(super) fn fold(phrases: impl IntoIterator<Item = impl AsRef<str>>, hanging: usize) -> String {
+    let (mut text, mut used) = (String::new(), 0);
+    for phrase in phrases {
+        let width = phrase.as_ref().chars().count();
+        if used > 0 {
+            let fits = used + 1 + width <= WIDTH;
+            text += &if fits { " ".to_owned() } else { format!("\n{:hanging$}", "") };
+            used = if fits { used + 1 } else { hanging };
+        }
+        text += phrase.as_ref();
+        used += width;
+    }
+    text
+}
+
+/// Folds a line after its commas.
+pub(super) fn fold_list(line: &str, hanging: usize) -> String {
+    fold(line.split_inclusive(", ").map(|item| item.strip_suffix(' ').unwrap_or(item)), hanging)
 }
 
 /// Lines up the cells of each column.
@@ -29,9 +53,14 @@ pub(super) fn comment(rules: &[String]) -> String {
     if rules.is_empty() { String::new() } else { format!("# {}", rules.join(", ")) }
 }
 
-/// `line`, then the rules behind it.
-pub(super) fn commented(line: &str, rules: &[String]) -> String {
-    if rules.is_empty() { line.to_owned() } else { format!("{line}  {}", comment(rules)) }
+/// `text`, then the rules behind it: on its last line if they fit, else below.
+pub(super) fn commented(text: &str, rules: &[String]) -> String {
+    let (comment, used) = (comment(rules), text.lines().last().map_or(0, |line| line.chars().count()));
+    match comment.len() {
+        0 => text.to_owned(),
+        width if used + 2 + width <= WIDTH => format!("{text}  {comment}"),
+        _ => format!("{text}\n    {comment}"),
+    }
 }
 
 /// The name of what an id stands for. A broken plan's id may stand for nothing.

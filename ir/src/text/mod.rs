@@ -29,7 +29,7 @@ impl fmt::Display for Plan {
         let mut sections = vec![tables::target(self), tables::decisions(self), tables::units(self, full)];
         sections.push(tables::memory(self));
         sections.extend(full.then(|| tables::buffers(self)));
-        sections.extend(self.bodies.iter().map(|body| body::section(body, full)));
+        sections.extend(body::sections(&self.bodies, full));
         sections.extend(self.programs.named().map(|(name, program)| program::section(self, name, program, full)));
         sections.push(tables::glossary(self));
         let sections: Vec<_> = sections.into_iter().filter(|section| !section.is_empty()).collect();

@@ -1,9 +1,9 @@
 //! Programs and their commands.
 
-use super::layout::{self, columns, indent, named};
+use super::layout::{self, columns, fold_list, indent, named};
 use super::repeats::{Entry, collapse};
 use super::tables::buffer_name;
-use crate::plan::{Call, Command, Place, Program, Transfer};
+use crate::plan::{BufferId, Call, Command, Place, Program, Transfer};
 use crate::{Extent, Plan};
 
 /// One of `program`'s commands on one line, with its events by number.
@@ -15,15 +15,25 @@ pub fn command(plan: &Plan, program: &Program, command: &Command) -> String {
 
 pub(super) fn section(plan: &Plan, name: &str, program: &Program, full: bool) -> String {
     let printer = Printer::new(plan, program, if full { Detail::Bindings } else { Detail::Names });
-    let mut events = 0;
-    let entry = |command| {
+    let (mut events, mut lines) = (0, Vec::<String>::new());
+    for command in &program.commands {
         let line = printer.command(command, events);
         events += usize::from(matches!(command, Command::Start { .. }));
-        Entry::new(&line, String::new())
-    };
-    let entries: Vec<_> = program.commands.iter().map(entry).collect();
+        // Waits for one unit's buffers share a line.
+        let rest = lines.last().filter(|_| matches!(command, Command::Wait(_))).and_then(|last| beside(last, &line));
+        match rest.zip(lines.last_mut()) {
+            Some((rest, last)) => *last += &format!(", {rest}"),
+            None => lines.push(line),
+        }
+    }
+    let entries: Vec<_> = lines.iter().map(|line| Entry::new(line, String::new())).collect();
     let lines = collapse(&entries, full).into_iter().map(|run| {
-        let lines = run.entries.into_iter().map(|(line, _)| line).collect::<Vec<_>>().join("\n");
+        let lines = run
+            .entries
+            .into_iter()
+            .map(|(line, _)| if full { line } else { fold_list(&line, 6) })
+            .collect::<Vec<_>>()
+            .join("\n");
         if run.times > 1 { format!("repeat {} times\n{}", run.times, indent(&lines)) } else { lines }
     });
     let fixed = program.capacity == Extent::default();
@@ -31,9 +41,15 @@ pub(super) fn section(plan: &Plan, name: &str, program: &Program, full: bool) ->
     layout::section(&format!("program {name}{capacity}"), lines)
 }
 
+/// `name` without its unit, if `first` begins with the same `unit/`.
+fn beside<'a>(first: &str, name: &'a str) -> Option<&'a str> {
+    name.strip_prefix(first.split_inclusive('/').next().filter(|unit| unit.ends_with('/'))?)
+}
+
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum Detail {
-    /// An event goes by the buffer that its transfer writes, so that every layer reads alike.
+    /// An event goes by the buffer that its transfer writes, so that every layer reads alike, and a line names its
+    /// unit only once.
     Names,
     Events,
     Bindings,
@@ -55,7 +71,7 @@ impl<'a> Printer<'a> {
         Self { plan, transfers: transfers.collect(), detail }
     }
 
-    fn buffer(&self, id: crate::plan::BufferId) -> String {
+    fn buffer(&self, id: BufferId) -> String {
         buffer_name(self.plan, id.0, self.detail == Detail::Bindings)
     }
 
@@ -65,8 +81,8 @@ impl<'a> Printer<'a> {
             Command::Call(call) => self.call(call),
             Command::Start { transfer, after } => {
                 let event = if self.detail == Detail::Names { String::new() } else { format!("e{event} = ") };
-                let after = after.map(|event| format!(" after {}", self.event(event))).unwrap_or_default();
-                format!("start {event}{}{after}", self.transfer(*transfer))
+                let after = after.map(|event| format!(" after {}", self.following(*transfer, self.event(event))));
+                format!("start {event}{}{}", self.transfer(*transfer), after.unwrap_or_default())
             }
             Command::Wait(event) => format!("wait  {}", self.event(*event)),
         }
@@ -79,13 +95,19 @@ impl<'a> Printer<'a> {
         }
     }
 
+    /// A name that comes after that of the transfer's source.
+    fn following(&self, transfer: Transfer, name: String) -> String {
+        let short = beside(&self.buffer(transfer.ends().0), &name).filter(|_| self.detail == Detail::Names);
+        short.unwrap_or(&name).to_owned()
+    }
+
     fn transfer(&self, transfer: Transfer) -> String {
-        let (from, to) = (self.buffer(transfer.ends().0), self.buffer(transfer.ends().1));
+        let (from, to) = (self.buffer(transfer.ends().0), self.following(transfer, self.buffer(transfer.ends().1)));
         match transfer {
             Transfer::AllGather { .. } => format!("all_gather {from} -> {to}"),
             Transfer::ReduceScatter { .. } => format!("reduce_scatter {from} -> {to}"),
             Transfer::AllReduce { among, .. } => {
-                format!("all_reduce {to} among {}", format!("{among:?}").to_lowercase())
+                format!("all_reduce {from} among {}", format!("{among:?}").to_lowercase())
             }
             Transfer::Copy { .. } => format!("copy {from} -> {to}"),
         }
