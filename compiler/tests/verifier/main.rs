@@ -1,0 +1,11 @@
+//! The verifier accepts what the compiler emits, and rejects each plan that is broken in one way.
+
+mod accepted;
+mod bodies;
+mod edit;
+mod fixtures;
+mod mutations;
+mod programs;
+mod steps;
+mod tables;
+mod text;
