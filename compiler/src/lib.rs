@@ -22,7 +22,7 @@ use ftc_ir::job::{DataFacts, ModelSource};
 
 pub use hardware::Machine;
 pub use model::Config;
-pub use pipeline::compile;
+pub use pipeline::{check, compile};
 pub use spec::Spec;
 
 /// All that a plan depends on.

@@ -18,7 +18,8 @@ use crate::hardware::Hardware;
 use crate::library::Library;
 use crate::model::Architecture;
 use crate::passes::lower::{Lowered, Sizes, Treatment, lower};
-use crate::spec::Optimizer;
+use crate::passes::wrap;
+use crate::spec::{Optimizer, Wrap};
 use crate::{Job, explanation, remedies};
 
 /// With the limits on a model's sizes, these keep every count of bytes far from overflow.
@@ -49,7 +50,16 @@ pub fn compile(job: &Job) -> Result<Verified> {
     Verified::new(plan).map_err(|fault| Diagnostic::bug(format!("the compiler made an unsound plan: {}", fault.cause)))
 }
 
-pub(crate) fn search(job: &Job) -> Result<(Setting, Fit)> {
+/// Finds the faults that do not depend on the data or the budget.
+pub fn check(job: &Job) -> Result<()> {
+    let (.., lowered) = lower_job(job)?;
+    match &job.spec.sharding.wrap {
+        Wrap::Classes(classes) => wrap::by_class(&lowered, classes).map(drop),
+        Wrap::Auto => Ok(()),
+    }
+}
+
+fn lower_job(job: &Job) -> Result<(Architecture, Hardware, DataRecipe, Lowered)> {
     let spec = job.spec;
     spec.check()?;
     let architecture = Architecture::read(job.config)?;
@@ -60,7 +70,11 @@ pub(crate) fn search(job: &Job) -> Result<(Setting, Fit)> {
         let cause = format!("the model has over {} parameters", count(MAX_PARAMETERS));
         return Err(Diagnostic::new(cause, "check the sizes in its config.json").in_field("model.source"));
     }
+    Ok((architecture, hardware, recipe, lowered))
+}
 
+pub(crate) fn search(job: &Job) -> Result<(Setting, Fit)> {
+    let (spec, (architecture, hardware, recipe, lowered)) = (job.spec, lower_job(job)?);
     let reserves = reserves(job, &hardware, &lowered);
     let library = Library {
         lowered,

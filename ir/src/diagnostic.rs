@@ -9,6 +9,7 @@ pub type Result<T, E = Diagnostic> = std::result::Result<T, E>;
 
 /// A problem with the spec, model, data, plan or machine. It cannot be built without a remedy.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[non_exhaustive]
 pub struct Diagnostic {
     pub cause: String,
     pub remedy: String,
@@ -24,6 +25,7 @@ impl Diagnostic {
     }
 
     /// A failed file operation; `action` completes "cannot …".
+    #[doc(hidden)]
     pub fn io(action: &str, path: &Path, error: &std::io::Error) -> Self {
         use std::io::ErrorKind::{NotFound, PermissionDenied, QuotaExceeded, StorageFull, UnexpectedEof};
         let remedy = match error.kind() {
@@ -37,6 +39,7 @@ impl Diagnostic {
     }
 
     /// A fault of ftc's own.
+    #[doc(hidden)]
     pub fn bug(cause: impl fmt::Display) -> Self {
         Self::new(format!("internal error: {cause}"), "this is a bug in ftc; please report it with your spec")
     }
@@ -44,6 +47,19 @@ impl Diagnostic {
     #[must_use]
     pub fn at(mut self, place: impl fmt::Display) -> Self {
         self.place = Some(place.to_string());
+        self
+    }
+
+    /// Puts `context` and a colon before the cause.
+    #[must_use]
+    pub fn within(mut self, context: impl fmt::Display) -> Self {
+        self.cause = format!("{context}: {}", self.cause);
+        self
+    }
+
+    #[must_use]
+    pub fn with_remedy(mut self, remedy: &str) -> Self {
+        remedy.clone_into(&mut self.remedy);
         self
     }
 

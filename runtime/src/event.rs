@@ -5,6 +5,7 @@ use ftc_ir::Diagnostic;
 
 /// Only the process that holds rank 0 sends events.
 #[derive(Clone, Debug, PartialEq)]
+#[non_exhaustive]
 pub enum Event {
     /// Of a download, tokenizing or loading, in bytes.
     Progress {

@@ -19,6 +19,7 @@ use crate::random::Random;
 use crate::{RunOptions, export, machine};
 
 #[derive(Clone, Debug, PartialEq)]
+#[non_exhaustive]
 pub struct Prompt {
     pub text: String,
     pub system: Option<String>,
@@ -27,6 +28,13 @@ pub struct Prompt {
     pub temperature: f32,
     /// Ask the model as it was before any training.
     pub base: bool,
+}
+
+impl Prompt {
+    /// Asks the trained model for its likeliest reply of up to 128 tokens.
+    pub fn new(text: impl Into<String>) -> Self {
+        Self { text: text.into(), system: None, max_tokens: 128, temperature: 0.0, base: false }
+    }
 }
 
 /// A prompt as tokens that fit the plan.

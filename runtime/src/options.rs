@@ -11,6 +11,7 @@ use crate::Kernels;
 use crate::device::Settings;
 
 #[derive(Clone, Debug)]
+#[non_exhaustive]
 pub struct RunOptions {
     /// Go on from the last whole checkpoint in the output folder.
     pub resume: bool,
@@ -27,6 +28,7 @@ pub struct RunOptions {
     /// Gets the error when the job has failed but a rank is stuck, which keeps the run from returning it.
     /// A program should report it and exit.
     pub on_stuck: fn(&Diagnostic),
+    #[doc(hidden)]
     pub kernels: Kernels,
     /// Fill dead memory with NaNs, to expose any read of it.
     pub poison: bool,

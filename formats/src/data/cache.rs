@@ -98,8 +98,6 @@ impl Entry {
 }
 
 pub fn unwritable(folder: &Path, error: &std::io::Error) -> Diagnostic {
-    Diagnostic {
-        remedy: "set FTC_CACHE to a writable folder with room for 8 bytes a token".into(),
-        ..Diagnostic::io("write the tokenized data to", folder, error)
-    }
+    Diagnostic::io("write the tokenized data to", folder, error)
+        .with_remedy("set FTC_CACHE to a writable folder with room for 8 bytes a token")
 }

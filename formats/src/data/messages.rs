@@ -41,8 +41,7 @@ pub fn chat(context: Vec<Value>, turns: Vec<Value>, fields: &mut Object, drop_sy
     let system = take_text(fields, "system")?;
     let first_turn = context.len();
     for (index, raw) in context.into_iter().chain(turns).enumerate() {
-        let turn = normalize(raw)
-            .map_err(|error| Diagnostic { cause: format!("message {}: {}", index + 1, error.cause), ..error })?;
+        let turn = normalize(raw).map_err(|error| error.within(format!("message {}", index + 1)))?;
         let is_system = turn["role"] == "system" || turn["role"] == "developer";
         if index == 0 && !is_system && !system.is_empty() && !drop_system {
             chat.messages.push(message("system", &system));

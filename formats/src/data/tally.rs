@@ -84,6 +84,6 @@ impl Tally {
             return None;
         }
         let reason = self.warnings(noun, max_len).next()?;
-        Some(Diagnostic { cause: format!("there is nothing to {purpose}: {}", reason.cause), ..reason })
+        Some(reason.within(format!("there is nothing to {purpose}")))
     }
 }

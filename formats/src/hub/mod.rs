@@ -160,9 +160,9 @@ impl Snapshot {
     fn store(&self, name: &str, remote: &Remote, progress: &dyn Fn(Progress)) -> Result<()> {
         let blobs = self.repository.join("blobs");
         let blob = blobs.join(&remote.etag);
-        let unwritable = |error| Diagnostic {
-            remedy: "make room in the hub's cache and allow writing to it, or set HF_HOME to another folder".into(),
-            ..Diagnostic::io("write to", &self.repository, &error)
+        let unwritable = |error| {
+            Diagnostic::io("write to", &self.repository, &error)
+                .with_remedy("make room in the hub's cache and allow writing to it, or set HF_HOME to another folder")
         };
         fs::create_dir_all(&blobs).and_then(|()| fs::create_dir_all(&self.locks)).map_err(unwritable)?;
         let lock = File::create(self.locks.join(format!("{}.lock", remote.etag))).map_err(unwritable)?;

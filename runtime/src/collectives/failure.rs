@@ -28,7 +28,7 @@ pub fn verdict(failures: &[Failure], ranks: usize) -> Option<Diagnostic> {
     if culprits.is_empty() || culprits.len() == ranks {
         return Some(first.clone());
     }
-    Some(Diagnostic { cause: format!("{} failed: {}", name_ranks(culprits), first.cause), ..first.clone() })
+    Some(first.clone().within(format!("{} failed", name_ranks(culprits))))
 }
 
 /// `rank 1`, `ranks 1 and 3`, `ranks 0, 1, 2 and 5 more`.

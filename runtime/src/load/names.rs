@@ -90,7 +90,7 @@ impl Kind {
     fn check_tensor(self, name: &str, info: &TensorInfo, parameter: &Parameter) -> Result<()> {
         if !info.is_readable() {
             let error = self.error(format!("the tensor `{name}` stored as {}", info.dtype));
-            return Err(Diagnostic { remedy: "use weights stored as F32, BF16 or F16".to_owned(), ..error });
+            return Err(error.with_remedy("use weights stored as F32, BF16 or F16"));
         }
         if info.shape != parameter.shape {
             return Err(self.error(format!("the tensor `{name}` in shape {:?}, not {:?}", info.shape, parameter.shape)));

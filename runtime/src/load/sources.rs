@@ -42,7 +42,9 @@ impl Source {
                 };
                 let cause = format!("config.json ties `{copy}` to `{name}`, but the two hold different values");
                 let place = self.files.path_of(copy).map(|path| path.display().to_string());
-                return Err(Diagnostic { place, ..Diagnostic::new(cause, remedy) });
+                let mut error = Diagnostic::new(cause, remedy);
+                error.place = place;
+                return Err(error);
             }
         }
         Ok(())

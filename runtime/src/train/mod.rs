@@ -22,6 +22,7 @@ use job::Job;
 use trainer::Trainer;
 
 #[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
 pub enum Outcome {
     /// `export` is the folder of the adapter or model.
     Finished { export: PathBuf, steps: usize },

@@ -1,0 +1,148 @@
+//! The commands and their flags. The doc comments here are the help text.
+
+use std::num::NonZero;
+use std::path::PathBuf;
+
+use clap::{Args, Parser, Subcommand};
+use ftc::RunOptions;
+use ftc_runtime::Kernels;
+
+/// A fine-tuning compiler and runtime: if it compiles, it trains.
+#[derive(Parser)]
+#[command(name = "ftc", version)]
+pub struct Arguments {
+    #[command(subcommand)]
+    pub command: Command,
+}
+
+#[derive(Subcommand)]
+pub enum Command {
+    /// Compile a spec to a plan and summarize it; loads no weights
+    Compile(Compile),
+    /// Train, from a plan or a spec
+    Run(Run),
+    /// Show a plan's types, groups, memory and schedule, with the rule behind each
+    Explain {
+        /// A plan, or a spec to compile first
+        plan: PathBuf,
+        /// Spell out every layer, binding and address
+        #[arg(long)]
+        full: bool,
+    },
+    /// Show the first records as the model will see them, with the trained spans marked
+    Data {
+        spec: PathBuf,
+        /// Print every record's ids and labels, one JSON object a line
+        #[arg(long)]
+        json: bool,
+    },
+    /// Print the trained model's reply to a prompt
+    Generate(Generate),
+}
+
+#[derive(Args)]
+pub struct Compile {
+    pub spec: PathBuf,
+    /// Where to write the plan [default: the spec's name with .plan]
+    #[arg(short, long, value_name = "PLAN")]
+    pub output: Option<PathBuf>,
+    /// Print the summary as one JSON object
+    #[arg(long)]
+    pub json: bool,
+    /// Leave the data unread, and size the plan for data.max_len
+    #[arg(long)]
+    pub no_data: bool,
+    /// Override the target: cpu, gpu, a card such as A100-80GB, or a card's size
+    #[arg(long)]
+    pub device: Option<String>,
+    /// Override the number of ranks
+    #[arg(long, value_name = "N")]
+    pub ranks: Option<usize>,
+    /// Override one rank's budget, such as 20GiB
+    #[arg(long, value_name = "SIZE")]
+    pub memory: Option<String>,
+}
+
+#[derive(Args)]
+pub struct Run {
+    /// A plan, or a spec to compile first
+    pub plan: PathBuf,
+    /// Go on from the last whole checkpoint, or start afresh if there is none
+    #[arg(long)]
+    pub resume: bool,
+    /// Replace the run that is in the output folder
+    #[arg(long, conflicts_with = "resume")]
+    pub overwrite: bool,
+    /// Save and exit once step N is done
+    #[arg(long, value_name = "N")]
+    pub stop_after: Option<NonZero<usize>>,
+    /// How long ranks wait for a silent one before all give up
+    #[arg(long, value_name = "SECONDS", default_value = "1800")]
+    pub timeout: NonZero<u32>,
+    #[command(flatten)]
+    pub machine: Machine,
+}
+
+#[derive(Args)]
+pub struct Generate {
+    /// A plan, or a spec to compile first
+    pub plan: PathBuf,
+    /// The user's message
+    #[arg(long, value_name = "TEXT", allow_hyphen_values = true)]
+    pub prompt: String,
+    /// Ask the model as it was before training
+    #[arg(long)]
+    pub base: bool,
+    /// A system message
+    #[arg(long, value_name = "TEXT", allow_hyphen_values = true)]
+    pub system: Option<String>,
+    /// The longest reply
+    #[arg(long, value_name = "N", default_value_t = 128)]
+    pub max_tokens: usize,
+    /// 0 takes the likeliest token each time
+    #[arg(long, value_name = "X", default_value_t = 0.0, value_parser = temperature)]
+    pub temperature: f32,
+    #[command(flatten)]
+    pub machine: Machine,
+}
+
+#[derive(Args)]
+pub struct Machine {
+    /// Compute threads, shared among this process's ranks [default: the cores]
+    #[arg(long, value_name = "N")]
+    threads: Option<NonZero<usize>>,
+    /// CPU kernels: best, reference, or an instruction set such as avx2
+    #[arg(long, default_value = "best", value_parser = kernels, help_heading = "Debugging")]
+    kernels: Kernels,
+    /// Fill dead memory with NaNs, to expose any read of it
+    #[arg(long, help_heading = "Debugging")]
+    poison: bool,
+}
+
+impl Machine {
+    pub fn threads(&self) -> Option<usize> {
+        self.threads.map(NonZero::get)
+    }
+
+    pub fn options(&self) -> RunOptions {
+        let mut options = RunOptions::default();
+        (options.threads, options.kernels, options.poison) = (self.threads(), self.kernels, self.poison);
+        options.on_stuck = |error| {
+            super::terminal::fail(error);
+            std::process::exit(1)
+        };
+        options
+    }
+}
+
+fn temperature(text: &str) -> Result<f32, &'static str> {
+    text.parse().ok().filter(|value| (0.0..f32::INFINITY).contains(value)).ok_or("give a number of 0 or more")
+}
+
+fn kernels(name: &str) -> Result<Kernels, String> {
+    match name {
+        "best" => Ok(Kernels::Best),
+        "reference" => Ok(Kernels::Reference),
+        level => level.parse().map(Kernels::Level).map_err(|error| error.to_string()),
+    }
+}

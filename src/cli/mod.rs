@@ -1,0 +1,82 @@
+//! The command line: its arguments, and each command's wiring to the library.
+
+mod arguments;
+mod data;
+mod progress;
+mod run;
+mod terminal;
+
+use std::io::Read;
+use std::path::Path;
+use std::process::ExitCode;
+
+use clap::Parser;
+use ftc::{CompileOptions, Error, Observer, Plan, Prompt, Spec};
+
+use arguments::{Arguments, Command, Compile, Generate};
+use progress::Progress;
+
+type Result<T = ()> = std::result::Result<T, Error>;
+
+pub fn main() -> ExitCode {
+    let progress = Progress::default();
+    let observer: Observer = &|event| progress.show(event);
+    let result = match Arguments::parse().command {
+        Command::Compile(arguments) => compile(arguments, observer),
+        Command::Run(arguments) => run::run(&arguments, &progress),
+        Command::Explain { plan, full } => {
+            open(&plan, None, observer).and_then(|plan| terminal::result(&plan.explain(full)))
+        }
+        Command::Data { spec, json } => Spec::load(&spec).and_then(|spec| data::show(&spec, json)),
+        Command::Generate(arguments) => generate(arguments, observer),
+    };
+    progress.clear();
+    result.map_or_else(|error| terminal::fail(&error), |()| ExitCode::SUCCESS)
+}
+
+/// Whether `file` is meant as a plan rather than a spec.
+fn is_plan(file: &Path) -> bool {
+    let mut start = [0; 8];
+    let begins_as_one = std::fs::File::open(file).and_then(|mut file| file.read_exact(&mut start)).is_ok();
+    file.extension().is_some_and(|extension| extension == "plan") || (begins_as_one && ftc_ir::Plan::recognizes(&start))
+}
+
+/// Loads a plan, or compiles a spec.
+fn open(file: &Path, threads: Option<usize>, observer: Observer) -> Result<Plan> {
+    if is_plan(file) {
+        return Plan::load(file);
+    }
+    let mut options = CompileOptions::default();
+    options.threads = threads;
+    Spec::load(file)?.compile(&options, observer)
+}
+
+fn compile(arguments: Compile, observer: Observer) -> Result {
+    let Compile { spec, output, json, no_data, device, ranks, memory } = arguments;
+    let output = output.unwrap_or_else(|| spec.with_extension("plan"));
+    if is_plan(&spec) {
+        return Err(
+            Error::new("this is a plan, not a spec", "give `ftc compile` the spec, a `.ron` file").at(spec.display())
+        );
+    }
+    if output.exists() && !is_plan(&output) {
+        let cause = format!("{} exists and is not a plan", output.display());
+        return Err(Error::new(cause, "give `-o` the name of a new file, or of a plan to replace"));
+    }
+    let mut options = CompileOptions::default();
+    (options.no_data, options.device, options.ranks, options.memory) = (no_data, device, ranks, memory);
+    let plan = Spec::load(&spec)?.compile(&options, observer)?;
+    plan.save(&output)?;
+    terminal::result(&match json {
+        true => plan.summary().to_json() + "\n",
+        false => format!("{}{:<12}{}\n", plan.summary(), "plan", output.display()),
+    })
+}
+
+fn generate(arguments: Generate, observer: Observer) -> Result {
+    let Generate { plan, prompt, base, system, max_tokens, temperature, machine } = arguments;
+    let mut prompt = Prompt::new(prompt);
+    (prompt.base, prompt.system, prompt.max_tokens, prompt.temperature) = (base, system, max_tokens, temperature);
+    let reply = open(&plan, machine.threads(), observer)?.generate(&prompt, &machine.options(), observer)?;
+    terminal::result(&(reply + "\n"))
+}

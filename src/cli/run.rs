@@ -1,0 +1,74 @@
+//! `ftc run`.
+
+use std::num::NonZero;
+use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
+use std::time::{Duration, Instant};
+
+use ftc::{Error, Event, Outcome};
+use ftc_ir::units::{duration, plural};
+use signal_hook::consts::{SIGINT, SIGTERM, SIGXFSZ};
+use signal_hook::flag;
+
+use super::arguments::Run;
+use super::progress::Progress;
+use super::{Result, open, terminal};
+
+pub fn run(arguments: &Run, progress: &Progress) -> Result {
+    let launched = Instant::now();
+    let plan = open(&arguments.plan, arguments.machine.threads(), &|event| progress.show(event))?;
+    let mut options = arguments.machine.options();
+    (options.resume, options.overwrite) = (arguments.resume, arguments.overwrite);
+    options.stop_after = arguments.stop_after.map(NonZero::get);
+    options.stall_timeout = Duration::from_secs(arguments.timeout.get().into());
+
+    // Of several nodes only the first gets events, and only it should speak.
+    let (alone, started) = (plan.nodes() == 1, std::sync::Once::new());
+    let introduce = || progress.suspend(|| terminal::note(&plan.summary().to_string()));
+    let stop_on_signals = || {
+        if let Err(error) = stop_on_signals(&options.stop) {
+            terminal::warn(&Error::new(format!("cannot catch signals: {error}"), "rely on `output.save_every`"));
+        }
+    };
+    if alone {
+        introduce()
+    } else {
+        stop_on_signals()
+    }
+    let outcome = plan.train(&options, &|event| {
+        if let Event::Started { .. } = event {
+            // Until now there was nothing to save, so a signal could simply end the process.
+            started.call_once(|| if alone { stop_on_signals() } else { introduce() });
+        }
+        progress.show(event);
+    })?;
+
+    progress.clear();
+    match outcome {
+        Outcome::Finished { export, steps } if alone || started.is_completed() => {
+            let time = duration(launched.elapsed().as_secs_f64());
+            terminal::note(&format!(
+                "finished {} in {time}; the result is in {}",
+                plural(steps, "step"),
+                export.display()
+            ));
+        }
+        Outcome::Stopped { step } if alone || started.is_completed() => {
+            terminal::note(&format!(
+                "stopped after step {step}; go on with `ftc run {} --resume`",
+                arguments.plan.display()
+            ));
+        }
+        _ => {}
+    }
+    Ok(())
+}
+
+/// Ctrl-C and SIGTERM save at the end of the step. A second Ctrl-C does not wait.
+fn stop_on_signals(stop: &Arc<AtomicBool>) -> std::io::Result<()> {
+    flag::register_conditional_shutdown(SIGINT, 130, Arc::clone(stop))?;
+    flag::register(SIGINT, Arc::clone(stop))?;
+    flag::register(SIGTERM, Arc::clone(stop))?;
+    // Past a limit on file size, a write should fail as on a full disk instead of killing the process.
+    flag::register(SIGXFSZ, Arc::default()).map(drop)
+}

@@ -1,0 +1,37 @@
+//! Results go to standard output and all else to standard error. A closed pipe on either is no error.
+
+use std::io::{ErrorKind, Write};
+use std::ops::ControlFlow;
+use std::process::ExitCode;
+
+use console::style;
+use ftc::Error;
+
+use super::Result;
+
+/// Breaks once nobody reads any more.
+pub fn stream(text: &str) -> Result<ControlFlow<()>> {
+    match std::io::stdout().write_all(text.as_bytes()) {
+        Ok(()) => Ok(ControlFlow::Continue(())),
+        Err(error) if error.kind() == ErrorKind::BrokenPipe => Ok(ControlFlow::Break(())),
+        Err(error) => Err(Error::io("write to", "standard output".as_ref(), &error)),
+    }
+}
+
+pub fn result(text: &str) -> Result {
+    stream(text).map(drop)
+}
+
+pub fn note(text: &str) {
+    // With standard error gone there is nowhere to complain, and the run is worth more than its log.
+    let _ = std::io::stderr().write_all(format!("{text}\n").as_bytes());
+}
+
+pub fn warn(warning: &Error) {
+    note(&format!("{}: {warning}", style("warning").for_stderr().yellow().bold()));
+}
+
+pub fn fail(error: &Error) -> ExitCode {
+    note(&format!("{}: {error}", style("error").for_stderr().red().bold()));
+    ExitCode::FAILURE
+}

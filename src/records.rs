@@ -1,0 +1,64 @@
+//! The records of a spec's data, as the model will see them.
+
+use std::ops::ControlFlow;
+
+use ftc_formats::data::{self, Encoded, IGNORE};
+use ftc_formats::text::TextCodec;
+use ftc_ir::Result;
+
+use crate::{Error, Spec};
+
+/// One tokenized record.
+pub struct Record<'a> {
+    encoded: Encoded,
+    codec: &'a dyn Fn() -> Option<&'a TextCodec>,
+}
+
+impl Record<'_> {
+    /// The tokens.
+    pub fn ids(&self) -> &[u32] {
+        &self.encoded.ids
+    }
+
+    /// For each token, what is trained at its place, if anything.
+    pub fn labels(&self) -> impl Iterator<Item = Option<u32>> {
+        self.encoded.labels.iter().map(|label| Some(*label).filter(|label| *label != IGNORE))
+    }
+
+    /// The record cut into stretches, each with whether it is trained. With no tokenizer, the text is the ids.
+    pub fn spans(&self) -> Result<Vec<(String, bool)>> {
+        let (mut spans, mut end, mut shown) = (Vec::new(), 0, String::new());
+        for run in self.encoded.labels.chunk_by(|a, b| (*a == IGNORE) == (*b == IGNORE)) {
+            end += run.len();
+            // A tokenizer may spell a token differently at the start of a text, so each stretch is decoded in context.
+            let through = match (self.codec)() {
+                Some(codec) => codec.decode_verbatim(&self.ids()[..end])?,
+                None => self.ids()[..end].iter().map(|id| format!("{id} ")).collect(),
+            };
+            let common =
+                shown.chars().zip(through.chars()).take_while(|(a, b)| a == b).map(|(a, _)| a.len_utf8()).sum();
+            spans.push((through[common..].to_owned(), run[0] != IGNORE));
+            shown = through;
+        }
+        Ok(spans)
+    }
+}
+
+impl Spec {
+    /// Shows `each` the records of `data.source` in file order, before packing, until it breaks.
+    /// This needs only the model's config and tokenizer, of any family.
+    pub fn records(&self, mut each: impl FnMut(Record) -> Result<ControlFlow<()>>) -> Result<()> {
+        let mut stopped = false;
+        let result = self.model().and_then(|(model, config, _)| {
+            let recipe = self.settings.data_recipe(&config)?;
+            let loaded = std::cell::OnceCell::new();
+            let load = || TextCodec::load(&model, &self.root, recipe.chat_template.as_deref()).ok();
+            let codec = || loaded.get_or_init(load).as_ref();
+            data::encode(&self.root, &recipe, &model, config.vocabulary()?, &mut |encoded| {
+                stopped = each(Record { encoded, codec: &codec })?.is_break();
+                if stopped { Err(Error::bug("the caller stopped reading")) } else { Ok(()) }
+            })
+        });
+        if stopped { Ok(()) } else { result.map_err(|error| self.place(error)) }
+    }
+}

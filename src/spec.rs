@@ -1,0 +1,125 @@
+//! A spec with its place on disk, and the reading that the compiler needs done for it.
+
+use std::path::{Path, PathBuf};
+
+use ftc_compiler::spec::{Device, locate};
+use ftc_compiler::{Config, Job, Machine};
+use ftc_formats::data::{Dataset, default_cache_dir};
+use ftc_formats::model::ModelFiles;
+use ftc_ir::Result;
+
+use crate::{Error, Event, Observer, Plan, folder_of};
+
+/// A job, as its user describes it.
+#[derive(Clone, Debug)]
+pub struct Spec {
+    pub(crate) settings: ftc_compiler::Spec,
+    /// Where relative paths start.
+    pub(crate) root: PathBuf,
+    file: String,
+    text: String,
+}
+
+/// Choices made beside the spec. Those about the target override the spec's.
+#[derive(Clone, Debug, Default)]
+#[non_exhaustive]
+pub struct CompileOptions {
+    /// Leave the data unread, and size the plan for `data.max_len`.
+    pub no_data: bool,
+    /// `cpu`, `gpu`, `auto`, or a card such as `A100-80GB`.
+    pub device: Option<String>,
+    /// Ranks on all nodes together.
+    pub ranks: Option<usize>,
+    /// One rank's budget, such as `20GiB`.
+    pub memory: Option<String>,
+    /// Compute threads for the whole process, if not this machine's cores.
+    pub threads: Option<usize>,
+}
+
+impl Spec {
+    /// Reads a spec file. Its paths are relative to its folder.
+    pub fn load(file: &Path) -> Result<Self> {
+        let bytes = std::fs::read(file).map_err(|error| Error::io("read the spec", file, &error))?;
+        let not_text = |_| Error::new("the spec is not UTF-8 text", "save it as UTF-8").at(file.display());
+        let (text, name) = (String::from_utf8(bytes).map_err(not_text)?, file.display().to_string());
+        let settings = ftc_compiler::Spec::parse(&text, &name)?;
+        Ok(Self { settings, root: folder_of(file).to_owned(), file: name, text })
+    }
+
+    /// Reads the model's config and tensor metadata and the data, but no weights, and makes a verified plan.
+    pub fn compile(&self, options: &CompileOptions, observer: Observer) -> Result<Plan> {
+        let placed = |event| match event {
+            Event::Warning(warning) => observer(Event::Warning(self.place(warning))),
+            other => observer(other),
+        };
+        self.overridden(options).compile_as_is(options, &placed).map_err(|error| self.place(error))
+    }
+
+    fn overridden(&self, options: &CompileOptions) -> Self {
+        let mut spec = self.clone();
+        let target = &mut spec.settings.target;
+        if let Some(name) = &options.device {
+            target.device = match name.to_lowercase().as_str() {
+                "auto" => Device::Auto,
+                "cpu" => Device::Cpu,
+                "gpu" => Device::Gpu,
+                _ => Device::Cuda(name.clone()),
+            };
+        }
+        target.ranks = options.ranks.or(target.ranks);
+        target.memory = options.memory.clone().or(target.memory.take());
+        spec
+    }
+
+    fn compile_as_is(&self, options: &CompileOptions, observer: Observer) -> Result<Plan> {
+        let (model, config, fingerprint) = self.model()?;
+        let (vocabulary, recipe) = (ftc_compiler::vocabulary(&config)?, self.settings.data_recipe(&config)?);
+        let mut job = Job {
+            spec: &self.settings,
+            source: model.source(),
+            config: &config,
+            config_fingerprint: &fingerprint,
+            tokenizer_bytes: ftc_formats::text::memory_bound(&model),
+            data: None,
+            machine: this_machine(options.threads),
+        };
+        // Tokenizing can take minutes, and a misspelt target should not wait for it.
+        ftc_compiler::check(&job)?;
+        let progress = |progress: ftc_formats::Progress| observer(progress.into());
+        let read = || Dataset::prepare(&self.root, &recipe, &model, vocabulary, &default_cache_dir(), &progress);
+        let dataset = (!options.no_data).then(read).transpose()?;
+        job.data = dataset.as_ref().map(Dataset::facts);
+
+        let verified = ftc_compiler::compile(&job)?;
+        if let Some(table) = model.tensor_table()? {
+            ftc_runtime::check_weights(&verified, &table)?;
+        }
+        ftc_runtime::check_adapter(&verified, &self.root)?;
+        let warnings = dataset.iter().flat_map(Dataset::warnings).chain(&verified.explanation.warnings);
+        warnings.for_each(|warning| observer(Event::Warning(warning.clone())));
+        Ok(Plan { verified, root: self.root.clone() })
+    }
+
+    /// The model's files, its config and the config's fingerprint, once the spec's own values have passed.
+    pub(crate) fn model(&self) -> Result<(ModelFiles, Config, String)> {
+        self.settings.check()?;
+        let wanted = &self.settings.model;
+        let model = ModelFiles::locate(&self.root, &wanted.source, wanted.revision.as_deref())?;
+        let file = model.config()?;
+        Ok((model, Config::parse(&file.text, &file.place)?, file.fingerprint))
+    }
+
+    /// Points an error about a field at the line that sets it.
+    pub(crate) fn place(&self, error: Error) -> Error {
+        let (None, Some(field)) = (&error.place, &error.field) else { return error };
+        let line = locate(&self.text, field).map(|line| format!(":{line}")).unwrap_or_default();
+        let place = format!("{}{line}, {field}", self.file);
+        error.at(place)
+    }
+}
+
+fn this_machine(threads: Option<usize>) -> Machine {
+    let cores = std::thread::available_parallelism().map_or(1, usize::from);
+    // Where the system does not say, only `target.memory` limits a plan.
+    Machine { memory: ftc_runtime::machine_memory().unwrap_or(1 << 50), cores: threads.unwrap_or(cores) }
+}

@@ -1,0 +1,239 @@
+//! What a plan comes to, for a person and as JSON.
+
+use std::collections::BTreeMap;
+use std::fmt;
+
+use ftc_ir::Plan;
+use ftc_ir::job::{ModelSource, SplitFacts};
+use ftc_ir::plan::{BufferKind, Device, Group, Space, Storage};
+use ftc_ir::units::{bytes, count, duration, plural};
+use serde_json::json;
+
+/// A plan's headline facts. `Display` lays them out for a person.
+#[derive(Clone, Copy, Debug)]
+pub struct Summary<'a>(pub(crate) &'a Plan);
+
+fn group_bytes(group: &Group) -> usize {
+    group.len * group.dtype.size()
+}
+
+fn percent(part: usize, whole: usize) -> String {
+    let share = 100.0 * part as f64 / whole.max(1) as f64;
+    format!("{share:.*}%", if share < 10.0 { 1 } else { 0 })
+}
+
+fn describe_split(split: &SplitFacts) -> String {
+    let mut text = format!(
+        "{}, {} ({} trained), longest sequence {}",
+        plural(split.records, "record"),
+        plural(split.tokens, "token"),
+        percent(split.trained_tokens, split.tokens),
+        count(split.longest)
+    );
+    let packs = if split.sequences < split.records { split.sequences } else { 0 };
+    let notes = [
+        (packs, "packs"),
+        (split.truncated, "truncated"),
+        (split.dropped, "dropped"),
+        (split.untrained, "with nothing to train"),
+    ];
+    text.extend(
+        notes.iter().filter(|(number, _)| *number > 0).map(|(number, what)| format!("; {} {what}", count(*number))),
+    );
+    text
+}
+
+/// Lines of a name and a size, with the sizes aligned.
+fn sizes(rows: impl IntoIterator<Item = (String, usize)>) -> Vec<String> {
+    rows.into_iter().map(|(name, size)| format!("{:>10}  {name}", bytes(size))).collect()
+}
+
+impl Summary<'_> {
+    /// One JSON object. Later versions only add keys.
+    pub fn to_json(&self) -> String {
+        let plan = self.0;
+        let by_kind = |rows: Vec<(String, usize)>| {
+            rows.into_iter().map(|(name, size)| (name, json!(size))).collect::<serde_json::Map<_, _>>()
+        };
+        let group = |group: &Group| {
+            json!({
+                "name": group.name,
+                "dtype": group.dtype.to_string(),
+                "trainable": group.state.is_some(),
+                "sharded": group.sharded,
+                "offloaded": plan.buffers[group.weights.0].space == Space::Host,
+                "bytes": group_bytes(group),
+            })
+        };
+        let facts = plan.data.facts.as_ref();
+        json!({
+            "parameters": {"total": plan.base_parameters(), "trainable": plan.trainable_parameters()},
+            "memory": {
+                "peak_bytes_per_rank": plan.peak_bytes_per_rank(),
+                "budget_bytes_per_rank": plan.target.budget,
+                "host_bytes_per_rank": plan.memory.host_arena,
+                "device_by_kind": by_kind(self.device_memory()),
+                "host_by_kind": by_kind(self.host_memory()),
+            },
+            "groups": plan.groups.iter().map(group).collect::<Vec<_>>(),
+            "communication": {
+                "bytes_per_rank_per_step": plan.explanation.traffic_per_step,
+                "host_copy_bytes_per_rank_per_step": plan.explanation.copies_per_step,
+            },
+            "sharding": {"ranks": plan.target.ranks, "strategy": plan.target.strategy.to_string(), "offload": plan.target.offload},
+            "decisions": plan.explanation.decisions,
+            "data": facts.map(|facts| json!({"train": facts.train, "eval": facts.eval})),
+            "steps": plan.steps(),
+            "estimated_step_seconds": plan.explanation.estimated_step_seconds,
+        })
+        .to_string()
+    }
+
+    fn model(&self) -> Vec<String> {
+        let model = &self.0.model;
+        let (ModelSource::Folder(name) | ModelSource::Hub { id: name, .. }) = &model.source;
+        vec![format!(
+            "{name}: {}, {}, in {}",
+            model.family,
+            plural(self.0.base_parameters(), "parameter"),
+            model.precision
+        )]
+    }
+
+    fn quantized(&self) -> Vec<String> {
+        let weights = self.0.parameters.iter().filter_map(|parameter| match parameter.storage {
+            Storage::Quantized { weight, .. } => Some(weight),
+            Storage::Dense(_) => None,
+        });
+        let (layers, elements) = (weights.clone().count(), weights.clone().map(|weight| weight.elements()).sum());
+        let line =
+            |scheme| format!("{} in {}, as {scheme}", plural(elements, "weight"), plural(layers, "linear layer"));
+        weights.take(1).map(|weight| line(weight.scheme)).collect()
+    }
+
+    fn trains(&self) -> Vec<String> {
+        let trainable = self.0.trainable_parameters();
+        let size = format!("{} ({})", plural(trainable, "parameter"), percent(trainable, self.0.base_parameters()));
+        let Some(lora) = &self.0.adapter else { return vec![format!("{size}: the whole model")] };
+        let whole =
+            (!lora.modules_to_save.is_empty()).then(|| format!("and all of {}", lora.modules_to_save.join(", ")));
+        [format!("{size}: LoRA of rank {} on {}", lora.rank, lora.target_modules.join(", "))]
+            .into_iter()
+            .chain(whole)
+            .collect()
+    }
+
+    fn data(&self) -> Vec<String> {
+        let Some(facts) = &self.0.data.facts else {
+            return vec![format!("not read; sized for {} a sequence", plural(self.0.data.recipe.max_len, "token"))];
+        };
+        let eval = facts.eval.as_ref().map(|split| format!("evaluation: {}", describe_split(split)));
+        [describe_split(&facts.train)].into_iter().chain(eval).collect()
+    }
+
+    fn steps(&self) -> Vec<String> {
+        let (training, ranks) = (&self.0.training, self.0.target.ranks);
+        let per_epoch = self.0.data.facts.as_ref().map(|facts| training.steps_per_epoch(ranks, facts.train.sequences));
+        vec![format!(
+            "{}{} of {}: {} × {} × {}",
+            self.0.steps().map_or("as many as the data gives".to_owned(), count),
+            per_epoch.map(|steps| format!(" ({} an epoch)", count(steps))).unwrap_or_default(),
+            plural(training.sequences_per_step(ranks), "sequence"),
+            plural(ranks, "rank"),
+            plural(training.accumulate, "pass"),
+            plural(training.micro_batch, "sequence"),
+        )]
+    }
+
+    fn target(&self) -> Vec<String> {
+        let target = &self.0.target;
+        let device = match &target.device {
+            Device::Cpu => "CPU",
+            Device::Cuda { card } => card,
+        };
+        let decisions = self.0.explanation.decisions.iter();
+        let decisions =
+            decisions.map(|decision| format!("{}: {} ({})", decision.subject, decision.choice, decision.reason));
+        let machines = format!("{device}, {} on {}", plural(target.ranks, "rank"), plural(target.nodes, "node"));
+        [machines].into_iter().chain(decisions).collect()
+    }
+
+    fn groups(&self) -> Vec<String> {
+        let mut alike = BTreeMap::new();
+        for group in &self.0.groups {
+            let offloaded = self.0.buffers[group.weights.0].space == Space::Host;
+            let (number, size) = alike.entry((group.role, group.dtype, group.sharded, offloaded)).or_insert((0, 0));
+            (*number, *size) = (*number + 1, *size + group_bytes(group));
+        }
+        sizes(alike.into_iter().map(|((role, dtype, sharded, offloaded), (number, size))| {
+            let [sharded, offloaded] =
+                [(sharded, ", sharded"), (offloaded, ", on the host")].map(|(is, text)| if is { text } else { "" });
+            (
+                format!(
+                    "{}: {} of {dtype}{sharded}{offloaded}",
+                    role.name().replace('_', " "),
+                    plural(number, "group")
+                ),
+                size,
+            )
+        }))
+    }
+
+    /// The arena at its fullest, then the reserves.
+    fn device_memory(&self) -> Vec<(String, usize)> {
+        let memory = &self.0.memory;
+        let gaps = memory.device_arena.saturating_sub(memory.at_peak.iter().map(|(_, size)| size).sum());
+        let kinds = memory.at_peak.iter().map(|(kind, size)| (kind.label().to_owned(), *size));
+        let reserves = memory.reserves.iter().map(|(name, size)| (format!("reserve for {name}"), *size));
+        kinds.chain([("gaps in the arena".to_owned(), gaps)]).chain(reserves).filter(|(_, size)| *size > 0).collect()
+    }
+
+    fn host_memory(&self) -> Vec<(String, usize)> {
+        let mut by_kind = BTreeMap::<BufferKind, usize>::new();
+        for buffer in self.0.buffers.iter().filter(|buffer| buffer.space == Space::Host) {
+            *by_kind.entry(buffer.kind).or_default() += buffer.bytes;
+        }
+        by_kind.into_iter().map(|(kind, size)| (kind.label().to_owned(), size)).collect()
+    }
+
+    fn memory(&self) -> Vec<String> {
+        let (peak, budget) = (self.0.peak_bytes_per_rank(), self.0.target.budget);
+        let headline = format!("peak {} for each rank, of a budget of {}", bytes(peak), bytes(budget));
+        [vec![headline], sizes(self.device_memory())].concat()
+    }
+
+    fn step(&self) -> Vec<String> {
+        let explanation = &self.0.explanation;
+        let moved = [
+            (explanation.traffic_per_step, "sent by each rank"),
+            (explanation.copies_per_step, "copied to or from the host"),
+        ];
+        let moved =
+            moved.into_iter().filter(|(size, _)| *size > 0).map(|(size, what)| format!("{} {what}", bytes(size)));
+        let time = format!("about {} with full passes (an estimate)", duration(explanation.estimated_step_seconds));
+        [time].into_iter().chain(moved).collect()
+    }
+}
+
+impl fmt::Display for Summary<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let sections = [
+            ("model", self.model()),
+            ("quantized", self.quantized()),
+            ("trains", self.trains()),
+            ("data", self.data()),
+            ("steps", self.steps()),
+            ("target", self.target()),
+            ("groups", self.groups()),
+            ("memory", self.memory()),
+            ("on the host", sizes(self.host_memory())),
+            ("each step", self.step()),
+        ];
+        for (title, lines) in sections {
+            for (number, line) in lines.iter().enumerate() {
+                writeln!(f, "{:<12}{line}", if number == 0 { title } else { "" })?;
+            }
+        }
+        Ok(())
+    }
+}
