@@ -1,13 +1,13 @@
 //! Which elements of which parameters a rank holds, and where.
 
 use std::collections::BTreeMap;
-use std::ops::Range;
 
 use ftc_ir::plan::{BufferId, Storage};
 use ftc_ir::{Plan, Result};
 
 use super::identity::different_job;
 use super::manifest::Manifest;
+use crate::window::Window;
 
 pub struct Layout<'a> {
     pub shard: usize,
@@ -18,37 +18,20 @@ pub struct Layout<'a> {
 /// A rank's part of one parameter.
 pub struct Holding {
     total: usize,
-    /// Of the parameter. It may be empty.
-    pub elements: Range<usize>,
+    /// In the masters. The moments are laid out alike.
+    pub window: Window,
     /// The masters, then the moments.
     pub buffers: Vec<BufferId>,
-    /// Where `elements` begin in each buffer, in elements.
-    start: usize,
-}
-
-impl Holding {
-    /// Where in each buffer the parameter's `element` lies.
-    pub const fn byte_offset(&self, element: usize) -> usize {
-        (self.start + element - self.elements.start) * size_of::<f32>()
-    }
 }
 
 impl<'a> Layout<'a> {
     pub fn of(plan: &'a Plan, rank: usize) -> Self {
-        let shards = plan.target.shards();
-        let shard = rank % shards;
+        let shard = rank % plan.target.shards();
         let holdings = plan.parameters.iter().filter_map(|parameter| {
             let Storage::Dense(member) = parameter.storage else { return None };
-            let group = &plan.groups[member.group.0];
-            let state = group.state.as_ref()?;
-            let (total, shard_len) = (parameter.elements(), group.len / shards);
-            let element_at = |in_group: usize| in_group.saturating_sub(member.start).min(total);
-            let holding = Holding {
-                total,
-                elements: element_at(shard * shard_len)..element_at((shard + 1) * shard_len),
-                buffers: [state.masters].into_iter().chain(state.moments.iter().copied()).collect(),
-                start: member.start.saturating_sub(shard * shard_len),
-            };
+            let (state, total) = (plan.groups[member.group.0].state.as_ref()?, parameter.elements());
+            let buffers = [state.masters].into_iter().chain(state.moments.iter().copied()).collect();
+            let holding = Holding { total, window: Window::of(plan, member, total, shard), buffers };
             Some((parameter.name.as_str(), holding))
         });
         Self { shard, holdings: holdings.collect() }

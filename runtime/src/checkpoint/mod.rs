@@ -71,6 +71,12 @@ impl Store {
         self.folder.steps().ok()?.first().copied()
     }
 
+    /// Removes every checkpoint, and nothing else in their folder.
+    pub fn clear(&self) -> Result<()> {
+        self.folder.tidy();
+        self.folder.steps()?.into_iter().rev().try_for_each(|step| self.folder.discard(step))
+    }
+
     /// Saves the state after `step`, then prunes. All ranks call it, and all succeed or fail alike.
     pub fn save(
         &self,

@@ -45,9 +45,9 @@ pub fn write(folder: &Path, layout: &Layout, buffers: &dyn BufferAccess) -> Resu
     };
     let mut file = File::create(&path).map_err(failed)?;
     let (mut staging, mut pieces) = (vec![0; CHUNK_BYTES], Vec::new());
-    for (name, holding) in layout.holdings.iter().filter(|(_, holding)| !holding.elements.is_empty()) {
+    for (name, holding) in layout.holdings.iter().filter(|(_, holding)| !holding.window.held.is_empty()) {
         let mut hasher = blake3::Hasher::new();
-        let bytes = holding.byte_offset(holding.elements.start)..holding.byte_offset(holding.elements.end);
+        let bytes = holding.window.offset(holding.window.held.start)..holding.window.offset(holding.window.held.end);
         for buffer in &holding.buffers {
             stream(bytes.clone(), &mut staging, |offset, chunk| {
                 buffers.read(*buffer, offset, chunk);
@@ -60,7 +60,7 @@ pub fn write(folder: &Path, layout: &Layout, buffers: &dyn BufferAccess) -> Resu
             })?;
         }
         let blake3 = hasher.finalize().to_string();
-        pieces.push(Piece { parameter: (*name).to_owned(), elements: holding.elements.clone(), blake3 });
+        pieces.push(Piece { parameter: (*name).to_owned(), elements: holding.window.held.clone(), blake3 });
     }
     file.sync_all().map_err(failed)?;
     Ok(pieces)
@@ -111,8 +111,7 @@ pub fn read(folder: &Path, manifest: &Manifest, layout: &Layout, buffers: &mut d
     for shard in 0..manifest.shards.len() {
         let overlaps = manifest.placed(shard).filter_map(|(offset, piece)| {
             let holding = layout.holdings.get(piece.parameter.as_str())?;
-            let both = piece.elements.start.max(holding.elements.start)..piece.elements.end.min(holding.elements.end);
-            (!both.is_empty()).then_some((offset, piece, holding, both))
+            Some((offset, piece, holding, holding.window.clip(&piece.elements)?))
         });
         let mut overlaps = overlaps.peekable();
         if overlaps.peek().is_none() {
@@ -124,7 +123,7 @@ pub fn read(folder: &Path, manifest: &Manifest, layout: &Layout, buffers: &mut d
         for (offset, piece, holding, both) in overlaps {
             for (state, buffer) in holding.buffers.iter().enumerate() {
                 let skipped = state * piece.elements.len() + (both.start - piece.elements.start);
-                let (from, to) = (offset + skipped * size_of::<f32>(), holding.byte_offset(both.start));
+                let (from, to) = (offset + skipped * size_of::<f32>(), holding.window.offset(both.start));
                 stream(0..both.len() * size_of::<f32>(), &mut staging, |done, chunk| {
                     file.read_exact_at(chunk, (from + done) as u64).map_err(failed)?;
                     buffers.write(*buffer, to + done, chunk);

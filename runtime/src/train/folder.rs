@@ -80,9 +80,6 @@ impl OutputFolder {
     /// Removes an earlier run's exports and checkpoints, and nothing else.
     pub fn clear(&self) -> Result<()> {
         self.exports().try_for_each(|folder| export::remove(&folder))?;
-        let entries = std::fs::read_dir(self.path.join("checkpoints")).into_iter().flatten().flatten();
-        entries.filter(|entry| entry.file_name().to_string_lossy().starts_with("step-")).try_for_each(|entry| {
-            std::fs::remove_dir_all(entry.path()).map_err(|error| Diagnostic::io("remove", &entry.path(), &error))
-        })
+        self.checkpoints.clear()
     }
 }
