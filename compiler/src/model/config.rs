@@ -26,6 +26,13 @@ impl Config {
         Ok(Self { keys, file: file.to_owned() })
     }
 
+    /// Fills in the keys that are missing from `defaults`, a JSON object. A key that is null stays so.
+    pub(super) fn with_defaults(&self, defaults: &str) -> Self {
+        let mut keys: Map<_, _> = serde_json::from_str(defaults).expect("a family's defaults are a JSON object");
+        keys.extend(self.keys.clone());
+        Self { keys, file: self.file.clone() }
+    }
+
     pub fn vocabulary(&self) -> Result<Option<usize>> {
         self.size("vocab_size", Self::MAX_VOCABULARY)
     }
@@ -44,6 +51,32 @@ impl Config {
     /// Refuses sizes that do not fit together.
     pub(super) fn require(&self, holds: bool, otherwise: impl Into<String>) -> Result<()> {
         if holds { Ok(()) } else { Err(self.fault(otherwise, RESTORE)) }
+    }
+
+    /// Refuses a variant of a family, which `what` names.
+    pub(super) fn refuse(&self, asked: bool, what: &str) -> Result<()> {
+        if asked { Err(self.fault(format!("ftc cannot train {what}"), "use another model")) } else { Ok(()) }
+    }
+
+    /// Reads a key that must have a value.
+    pub(super) fn needed<T>(&self, key: &str, read: impl Fn(&str) -> Result<Option<T>>) -> Result<T> {
+        read(key)?.ok_or_else(|| self.fault(format!("`{key}` has no value"), RESTORE))
+    }
+
+    pub(super) fn width(&self, key: &str) -> Result<usize> {
+        self.needed(key, |key| self.size(key, Self::MAX_WIDTH))
+    }
+
+    pub(super) fn is_on(&self, key: &str) -> Result<bool> {
+        Ok(self.flag(key)? == Some(true))
+    }
+
+    /// A list that gives each layer one of two kinds. Returns whether each has the second.
+    pub(super) fn layer_kinds(&self, key: &str, depth: usize, [first, second]: [&str; 2]) -> Result<Option<Vec<bool>>> {
+        self.read(key, &format!("\"{first}\" or \"{second}\" for each of {depth} layers"), |value| {
+            let kinds = value.as_array().filter(|kinds| kinds.len() == depth)?;
+            kinds.iter().map(|kind| (kind == first || kind == second).then(|| kind == second)).collect()
+        })
     }
 
     pub(super) fn has(&self, key: &str) -> bool {

@@ -1,8 +1,11 @@
 //! Model families. A family reads a config and describes its blocks; it knows nothing of precision, adapters,
 //! sharding or back ends.
 
+mod blocks;
 mod config;
 mod llama;
+mod mistral;
+mod qwen2;
 mod rotary;
 
 use std::rc::Rc;
@@ -18,7 +21,12 @@ use crate::passes::lower::Builder;
 type Family = fn(&Config) -> Result<Architecture>;
 
 /// By `model_type`.
-const FAMILIES: [(&str, Family); 1] = [("llama", llama::describe)];
+#[rustfmt::skip]
+const FAMILIES: &[(&str, Family)] = &[
+    ("llama", llama::describe),
+    ("mistral", mistral::describe),
+    ("qwen2", qwen2::describe),
+];
 
 /// A model as a chain of blocks: an embedding, the layers, and a head.
 pub(crate) struct Architecture {
@@ -32,7 +40,7 @@ pub(crate) struct Architecture {
 }
 
 pub(crate) struct BlockDefinition {
-    /// Blocks of one kind have the same `build`.
+    /// Blocks of one kind share their code if their graphs are the same.
     pub kind: &'static str,
     /// The module that the block's names are relative to; empty for the model itself.
     pub module: String,
@@ -40,9 +48,15 @@ pub(crate) struct BlockDefinition {
     pub build: Rc<dyn Fn(&mut Builder) -> Value>,
 }
 
+impl BlockDefinition {
+    fn new(kind: &'static str, module: impl Into<String>, build: impl Fn(&mut Builder) -> Value + 'static) -> Self {
+        Self { kind, module: module.into(), build: Rc::new(build) }
+    }
+}
+
 impl Architecture {
     pub fn read(config: &Config) -> Result<Self> {
-        let names = FAMILIES.map(|(name, _)| name);
+        let names: Vec<_> = FAMILIES.iter().map(|(name, _)| *name).collect();
         let supported = format!("choose a model whose `model_type` is one of: {}", names.join(", "));
         let Some(model_type) = config.text("model_type")? else {
             return Err(config.fault("the config has no `model_type`", supported));

@@ -102,12 +102,20 @@ impl<'a> Builder<'a> {
     }
 
     /// Causal attention. `dropout` is the config's rate.
-    pub fn attention(&mut self, name: &str, [q, k, v]: [Value; 3], head_size: usize, dropout: f64) -> Value {
+    pub fn attention(
+        &mut self,
+        name: &str,
+        [q, k, v]: [Value; 3],
+        head_size: usize,
+        window: Option<usize>,
+        dropout: f64,
+    ) -> Value {
         let (dropout, keys) = self.dropout(self.policy.spec.model.dropout.unwrap_or(dropout)).unzip();
         let (heads, kv_heads) = (q.ty.cols / head_size, k.ty.cols / head_size);
         let scale = ((1.0 / (head_size as f64).sqrt()) as f32).into();
+        let window = window.filter(|window| *window < self.sizes.max_len);
         let operands = [&[q, k, v, self.port(Port::Positions)], keys.as_slice()].concat();
-        self.emit(name, op::Attention { heads, kv_heads, head_size, scale, window: None, dropout }, &operands)
+        self.emit(name, op::Attention { heads, kv_heads, head_size, scale, window, dropout }, &operands)
     }
 
     /// `silu(gate) · up`.

@@ -5,6 +5,7 @@
 mod builder;
 mod policy;
 
+use ftc_ir::graph::{Graph, Source, Value};
 use ftc_ir::plan::Origin;
 use ftc_ir::{Result, job, op};
 
@@ -103,15 +104,15 @@ pub(crate) fn lower(architecture: &Architecture, spec: &Spec, sizes: Sizes) -> R
     let containers = architecture.containers.iter();
     inventory.modules.extend(containers.map(|(name, class)| Module { name: (*name).to_owned(), class, linear: false }));
 
-    let mut kinds: Vec<(&str, Vec<String>, Kind)> = Vec::new();
+    let mut kinds: Vec<(&str, Outline, Kind)> = Vec::new();
     let mut blocks = Vec::new();
     for definition in &architecture.blocks {
         let build = |purpose, inventory: &mut Inventory| Builder::run(definition, purpose, &policy, sizes, inventory);
         let (train, tensors) = build(Purpose::Train, &mut inventory);
         let treatments: Vec<_> = tensors.iter().map(|tensor| inventory.tensors[*tensor].treatment).collect();
-        let names: Vec<_> = train.graph.ids().map(|node| train.graph.name(train.graph.value(node, 0))).collect();
-        let same = |(base, nodes, kind): &(&str, Vec<String>, Kind)| {
-            *base == definition.kind && *nodes == names && kind.treatments == treatments
+        let outline = outline(&train.graph);
+        let same = |(base, nodes, kind): &(&str, Outline, Kind)| {
+            *base == definition.kind && *nodes == outline && kind.treatments == treatments
         };
         let kind = kinds.iter().position(same).unwrap_or_else(|| {
             let name = match kinds.iter().filter(|(base, ..)| *base == definition.kind).count() {
@@ -119,7 +120,7 @@ pub(crate) fn lower(architecture: &Architecture, spec: &Spec, sizes: Sizes) -> R
                 others => format!("{}_{}", definition.kind, others + 1),
             };
             let [score, decode] = [Purpose::Score, Purpose::Decode].map(|p| build(p, &mut Inventory::default()).0);
-            kinds.push((definition.kind, names, Kind { name, treatments, train, score, decode }));
+            kinds.push((definition.kind, outline, Kind { name, treatments, train, score, decode }));
             kinds.len() - 1
         });
         let label = if definition.module.is_empty() { definition.kind } else { &definition.module };
@@ -127,6 +128,16 @@ pub(crate) fn lower(architecture: &Architecture, spec: &Spec, sizes: Sizes) -> R
     }
     let adapter = policy.confirm(&inventory.modules)?;
     Ok(Lowered { inventory, kinds: kinds.into_iter().map(|(.., kind)| kind).collect(), blocks, adapter })
+}
+
+/// Each node's name, op and operands: all that tells two graphs apart.
+type Outline = Vec<(String, Source, Vec<Value>)>;
+
+fn outline(graph: &Graph) -> Outline {
+    graph
+        .ids()
+        .map(|node| (graph.name(graph.value(node, 0)), graph[node].source.clone(), graph.operands(node)))
+        .collect()
 }
 
 /// A module's or tensor's name, then the name of each module around it, ending with the model's empty one.
