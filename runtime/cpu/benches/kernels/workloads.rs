@@ -1,0 +1,215 @@
+//! The ops that training SmolLM2-135M with rank-16 adapters is made of, and a few of a 4096-wide model.
+
+use ftc_ir::DType::{Bf16, F32, Index};
+use ftc_ir::op::{self, Codebook, Dropout, Layout, MatMul, Op, Pointwise, Product, Quantized, Scheme, Start, Term};
+use ftc_ir::{DType, Rows, Type};
+
+const HIDDEN: usize = 576;
+const QKV: &[usize] = &[576, 192, 192];
+const INNER: usize = 1536;
+const VOCABULARY: usize = 49152;
+const RANK: usize = 16;
+
+pub struct Workload {
+    pub name: String,
+    pub op: Op,
+    pub inputs: Vec<Input>,
+    pub tokens: usize,
+}
+
+#[derive(Clone, Copy)]
+pub struct Input {
+    pub ty: Type,
+    /// Shared inputs of one type are one tensor.
+    shared: bool,
+}
+
+impl Input {
+    pub fn is_shared_with(&self, other: &Self) -> bool {
+        self.shared && other.shared && self.ty == other.ty
+    }
+}
+
+impl From<Type> for Input {
+    fn from(ty: Type) -> Self {
+        Self { ty, shared: false }
+    }
+}
+
+const fn per_token(dtype: DType, cols: usize) -> Type {
+    Type::new(dtype, Rows::Tokens, cols)
+}
+
+/// A setting of the linear layers, whose methods give their ops.
+#[derive(Clone, Copy)]
+struct Linear {
+    dtype: DType,
+    quantized: bool,
+    dropout: bool,
+}
+
+type Built = (Op, Vec<Input>);
+type BuiltTerm = (Term, Vec<Input>);
+type BuiltProduct = (Product, Vec<Input>);
+
+fn product(start: Option<(Start, Type)>, terms: impl IntoIterator<Item = BuiltTerm>) -> BuiltProduct {
+    let (terms, factors): (Vec<Term>, Vec<Vec<Input>>) = terms.into_iter().unzip();
+    let inputs = start.iter().map(|(_, ty)| Input::from(*ty)).chain(factors.concat()).collect();
+    let start = start.map_or(Start::Zero, |(start, _)| start);
+    (Product { start, terms, wide: start == Start::Sum, ..Product::plain(Layout::Nt) }, inputs)
+}
+
+fn matmul(products: impl IntoIterator<Item = BuiltProduct>) -> Built {
+    let (products, inputs): (Vec<Product>, Vec<Vec<Input>>) = products.into_iter().unzip();
+    (MatMul { products }.into(), inputs.concat())
+}
+
+impl Linear {
+    fn activation(self, cols: usize) -> Input {
+        per_token(self.dtype, cols).into()
+    }
+
+    fn x(self, cols: usize) -> Input {
+        Input { shared: true, ..self.activation(cols) }
+    }
+
+    fn dense(self, layout: Layout, lhs: Input, rows: usize, cols: usize) -> BuiltTerm {
+        (Term::plain(layout), vec![lhs, Type::matrix(self.dtype, rows, cols).into()])
+    }
+
+    fn base(self, layout: Layout, lhs: Input, rows: usize, cols: usize) -> BuiltTerm {
+        if !self.quantized {
+            return self.dense(layout, lhs, rows, cols);
+        }
+        let weight = Quantized { scheme: Scheme { codebook: Codebook::Nf4, block: 64, double: true }, rows, cols };
+        let parts = [weight.codes(), weight.scales()].into_iter().chain(weight.nested()).map(Input::from);
+        (Term { quantized: Some(weight), ..Term::plain(layout) }, [lhs].into_iter().chain(parts).collect())
+    }
+
+    fn masked(self, site: usize, (mut term, mut inputs): BuiltTerm) -> BuiltTerm {
+        if self.dropout {
+            term.dropout = Some(Dropout { rate: 0.05.into(), site: site as u32 });
+            inputs.push(per_token(Index, 1).into());
+        }
+        (term, inputs)
+    }
+
+    fn forward(self, input: usize, outputs: &[usize]) -> Built {
+        matmul(outputs.iter().map(|&output| {
+            let addend = (outputs.len() == 1).then(|| (Start::Addend, per_token(self.dtype, output)));
+            let adapter = self.dense(Layout::Nt, self.activation(RANK), output, RANK);
+            product(addend, [self.base(Layout::Nt, self.x(input), output, input), adapter])
+        }))
+    }
+
+    fn input_gradient(self, input: usize, outputs: &[usize]) -> Built {
+        let terms = outputs.iter().enumerate().flat_map(|(site, &output)| {
+            let adapter = self.masked(site, self.dense(Layout::Nn, self.activation(RANK), RANK, input));
+            [self.base(Layout::Nn, self.activation(output), output, input), adapter]
+        });
+        matmul([product(None, terms)])
+    }
+
+    fn weight_gradient(self, dy: Input, x: Input, site: Option<usize>) -> BuiltProduct {
+        let term = (Term::plain(Layout::Tn), vec![dy, x]);
+        let term = site.map_or(term.clone(), |site| self.masked(site, term));
+        product(Some((Start::Sum, Type::matrix(F32, dy.ty.cols, x.ty.cols))), [term])
+    }
+
+    fn adapters_down(self, input: usize, count: usize) -> Built {
+        matmul(
+            (0..count)
+                .map(|site| product(None, [self.masked(site, self.dense(Layout::Nt, self.x(input), RANK, input))])),
+        )
+    }
+
+    fn adapters_back(self, outputs: &[usize]) -> Built {
+        matmul(
+            outputs
+                .iter()
+                .map(|&output| product(None, [self.dense(Layout::Nn, self.activation(output), output, RANK)])),
+        )
+    }
+
+    fn adapter_gradients(self, input: usize, outputs: &[usize]) -> Built {
+        matmul(outputs.iter().enumerate().flat_map(|(site, &output)| {
+            let narrow = self.activation(RANK);
+            [
+                self.weight_gradient(self.activation(output), narrow, None),
+                self.weight_gradient(narrow, self.x(input), Some(site)),
+            ]
+        }))
+    }
+}
+
+fn plain(op: impl Into<Op>, types: &[Type]) -> Built {
+    (op.into(), types.iter().copied().map(Input::from).collect())
+}
+
+fn attention(backward: bool) -> Built {
+    let op = op::Attention { heads: 9, kv_heads: 3, head_size: 64, scale: 0.125.into(), window: None, dropout: None };
+    let (q, kv, positions) = (per_token(Bf16, QKV[0]), per_token(Bf16, QKV[1]), per_token(Index, 1));
+    if backward {
+        plain(op::AttentionGrad(op), &[q, q, per_token(F32, op.heads), q, kv, kv, positions])
+    } else {
+        plain(op, &[q, kv, kv, positions])
+    }
+}
+
+fn head(chunk: usize, trains_weight: bool) -> Built {
+    let (hidden, weight) = (Type::new(Bf16, Rows::Scored, HIDDEN), Type::matrix(Bf16, VOCABULARY, HIDDEN));
+    let types = [hidden, weight, Type::new(Index, Rows::Scored, 1), weight.with_dtype(F32)];
+    plain(op::HeadLoss { chunk, trains_weight }, &types[..3 + usize::from(trains_weight)])
+}
+
+pub fn all() -> Vec<Workload> {
+    let nf4 = Linear { dtype: Bf16, quantized: true, dropout: false };
+    let (bf16, dropout) = (Linear { quantized: false, ..nf4 }, Linear { dropout: true, ..nf4 });
+    let f32 = Linear { dtype: F32, ..bf16 };
+    let (x, inner, scale) = (per_token(Bf16, HIDDEN), per_token(Bf16, INNER), Type::vector(Bf16, HIDDEN));
+    let (eps, angles) = (1e-5.into(), Type::matrix(F32, 512, 64));
+    let adamw =
+        op::AdamW { beta1: 0.9.into(), beta2: 0.999.into(), eps: 1e-8.into(), weight_decay: 0.1.into(), decay_end: 0 };
+    let state = Type::vector(F32, 1 << 22);
+    let table: Vec<(&str, &[usize], Built)> = vec![
+        ("nf4 qkv", &[512, 128, 64, 1], nf4.forward(HIDDEN, QKV)),
+        ("nf4 gate+up", &[512, 128], nf4.forward(HIDDEN, &[INNER; 2])),
+        ("nf4 down", &[512, 128], nf4.forward(INNER, &[HIDDEN])),
+        ("nf4 dx of qkv", &[512, 128], nf4.input_gradient(HIDDEN, QKV)),
+        ("nf4 dx of qkv, dropout", &[512], dropout.input_gradient(HIDDEN, QKV)),
+        ("nf4 dx of gate+up", &[512, 128], nf4.input_gradient(HIDDEN, &[INNER; 2])),
+        ("nf4 dx of down", &[512], nf4.input_gradient(INNER, &[HIDDEN])),
+        ("bf16 gate+up", &[512, 128, 1], bf16.forward(HIDDEN, &[INNER; 2])),
+        ("bf16 dx of gate+up", &[512, 128], bf16.input_gradient(HIDDEN, &[INNER; 2])),
+        ("bf16 dw of gate", &[512, 128], matmul([bf16.weight_gradient(inner.into(), x.into(), None)])),
+        ("f32 gate+up", &[512], f32.forward(HIDDEN, &[INNER; 2])),
+        ("wide nf4", &[1024], nf4.forward(4096, &[4096])),
+        ("wide nf4 dx", &[1024], nf4.input_gradient(4096, &[4096])),
+        ("wide bf16", &[1024], bf16.forward(4096, &[4096])),
+        ("wide bf16 dw", &[1024], matmul([bf16.weight_gradient(bf16.activation(4096), bf16.activation(4096), None)])),
+        ("lora down", &[512], nf4.adapters_down(HIDDEN, 3)),
+        ("lora down, dropout", &[512], dropout.adapters_down(HIDDEN, 3)),
+        ("lora back", &[512], nf4.adapters_back(&[INNER; 2])),
+        ("lora dw of qkv", &[512], nf4.adapter_gradients(HIDDEN, QKV)),
+        ("lora dw of qkv, dropout", &[512], dropout.adapter_gradients(HIDDEN, QKV)),
+        ("lora dw of gate+up", &[512], nf4.adapter_gradients(HIDDEN, &[INNER; 2])),
+        ("attention", &[128, 512, 4096], attention(false)),
+        ("attention grad", &[128, 512, 4096], attention(true)),
+        ("head, chunks of 128", &[128], head(128, false)),
+        ("head, chunks of 512", &[512], head(512, false)),
+        ("head and its weight, chunks of 256", &[256], head(256, true)),
+        ("swiglu", &[512], plain(Pointwise::SwiGlu, &[inner; 2])),
+        ("swiglu grad", &[512], plain(Pointwise::SwiGluGrad, &[inner; 3])),
+        ("norm", &[512], plain(op::RmsNorm { eps }, &[x, scale])),
+        ("norm grad", &[512], plain(op::RmsNormGrad { eps, addend: true }, &[x, x, scale, x])),
+        ("rope", &[512], plain(op::Rope { head_size: 64, inverse: false }, &[x, angles, per_token(Index, 1)])),
+        ("adamw of 4M", &[0], plain(op::Update { adamw: Some(adamw), working: Some(Bf16) }, &[state; 4])),
+    ];
+    let workloads = table.into_iter().flat_map(|(name, lengths, (op, inputs))| {
+        lengths.iter().map(move |&tokens| {
+            let name = if tokens == 0 { name.to_owned() } else { format!("{name} ×{tokens}") };
+            Workload { name, op: op.clone(), inputs: inputs.clone(), tokens }
+        })
+    });
+    workloads.collect()
+}
