@@ -129,9 +129,10 @@ impl Definition for AttentionGrad {
         5.0 * self.0.product_flops(extent)
     }
 
-    /// The three gradients in f32, while blocks of scores add to them.
+    /// The three gradients in f32, while blocks of scores add to them, then each head's `dy · out`.
     fn workspace(&self, _inputs: &[Type], capacity: Extent) -> usize {
         let heads = self.0.heads.saturating_add(self.0.kv_heads.saturating_mul(2));
-        Type::new(DType::F32, Rows::Tokens, heads.saturating_mul(self.padded_head_size())).bytes(capacity)
+        let cols = heads.saturating_mul(self.padded_head_size()).saturating_add(self.0.heads);
+        Type::new(DType::F32, Rows::Tokens, cols).bytes(capacity)
     }
 }

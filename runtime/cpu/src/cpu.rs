@@ -85,7 +85,7 @@ impl Cpu {
                 }
                 Op::HeadLoss(HeadLoss { chunk, trains_weight }) => {
                     let mut dlogp = [-scalars.loss_weight];
-                    let dlogp = View::of_floats(&mut dlogp).repeated(x(0).rows);
+                    let dlogp = View::column_of(&mut dlogp).repeated(x(0).rows);
                     let gradient = Gradient { dlogp, dhidden: y(1), weight_sum: trains_weight.then(|| y(2)) };
                     head(chunk, 0, Softmax::Wanted { logp: y(0), lse: None }, Some(gradient)).sweep(team, gemm)?;
                 }

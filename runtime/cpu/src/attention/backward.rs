@@ -9,8 +9,8 @@ use ftc_ir::DType;
 use ftc_ir::op::AttentionGrad;
 
 use super::Pass;
-use crate::gemm::engine::{Depth, MAX_TILE_ROWS};
-use crate::leaf::Words;
+use crate::gemm::engine::Depth;
+use crate::leaf::{Ahead, Sums, Words};
 use crate::team::{Scratch, Team};
 use crate::view::{View, piece, pieces};
 use crate::{BadIndex, Launch};
@@ -20,8 +20,9 @@ const BLOCK: usize = 128;
 struct Gradient<'a> {
     pass: Pass<'a>,
     dy: View,
-    out: View,
     lse: View,
+    /// Each head's `dy · out`, which is the mean of its weights' gradients. It follows the sums in the workspace.
+    means: View,
     /// The f32 sums of dq, dk and dv, in the workspace, with a row for each token of one head after another.
     sums: [View; 3],
 }
@@ -38,7 +39,15 @@ pub unsafe fn backward(team: &mut Team, op: AttentionGrad, launch: &Launch) -> R
     let sums = [(0, heads), (heads, kv_heads), (heads + kv_heads, kv_heads)]
         .map(|(first, count)| workspace.cut(first * tokens..(first + count) * tokens, 0..op.0.head_size));
     let diagonals = (0..tokens).map(|query| query / BLOCK - pass.first_key(query) / BLOCK + 1).max().unwrap_or(0);
-    let gradient = Gradient { pass, dy, out, lse, sums };
+    let means = View::dense(workspace.address(workspace.rows, 0), DType::F32, tokens, heads);
+    team.split_rows(dy, &|rows| {
+        for head in 0..heads {
+            let [dy, out] = [dy, out].map(|matrix| pass.head(matrix, head, rows.clone()));
+            // SAFETY: the launch is sound, and these rows of the means are this task's alone.
+            unsafe { (pass.leaves.typed.dots)(dy, out, means.cut(rows.clone(), head..head + 1)) }
+        }
+    });
+    let gradient = Gradient { pass, dy, lse, means, sums };
 
     for diagonal in 0..diagonals {
         let blocks = tokens.div_ceil(BLOCK) - diagonal;
@@ -67,17 +76,6 @@ impl Gradient<'_> {
         sums.cut_rows(first + tokens.start..first + tokens.end)
     }
 
-    /// The log-sum-exp and `dy · out` of some queries. The second is the mean of the weights' gradients.
-    unsafe fn statistics(&self, head: usize, queries: Range<usize>) -> [[f32; 2]; MAX_TILE_ROWS] {
-        let mut rows = [[0.0; 2]; MAX_TILE_ROWS];
-        for (row, query) in rows.iter_mut().zip(queries) {
-            let [dy, out] = [self.dy, self.out].map(|matrix| self.pass.head(matrix, head, query..query + 1));
-            // SAFETY: the operands are valid, and `lse` has a column for each head.
-            *row = unsafe { [*self.lse.row::<f32>(query).add(head), (self.pass.leaves.typed.dot)(dy, out) as f32] };
-        }
-        rows
-    }
-
     /// The queries from the first to the last that sees one of the keys.
     fn seeing(&self, queries: &Range<usize>, keys: &Range<usize>) -> Option<Range<usize>> {
         let first = queries.start.max(keys.start);
@@ -97,6 +95,7 @@ impl Gradient<'_> {
         let [weights, dscores] = [(); 2].map(|()| scratch.matrix(leaves.packed, BLOCK, BLOCK));
         let row_buffer = scratch.matrix(leaves.packed, leaves.tile_rows, size + 1);
         let column_buffer = leaves.panels(&mut scratch, 1, BLOCK);
+        let mut ahead = Ahead::new();
         let rows_of = |some: &Range<usize>| some.start - queries.start..some.end - queries.start;
         let cols_of = |some: &Range<usize>| some.start - keys.start..some.end - keys.start;
 
@@ -108,35 +107,47 @@ impl Gradient<'_> {
             leaves.pack(v, Depth::AlongRows, values_across);
             leaves.pack(k, Depth::DownColumns, keys_down);
             for (number, head) in pass.group(kv_head).enumerate() {
-                for queries in pieces(queries.clone(), leaves.tile_rows) {
-                    let band = pass.band(head, queries.clone(), &keys);
+                for own in pieces(queries.clone(), leaves.tile_rows) {
+                    let band = pass.band(head, own.clone(), &keys);
                     let cols = band.as_ref().map_or(0..0, |band| cols_of(&band.keys));
-                    let [weights, dscores] = [weights, dscores].map(|matrix| {
-                        matrix.cut(rows_of(&queries), 0..cols.start).clear();
-                        matrix.cut(rows_of(&queries), cols.end..keys.len()).clear();
-                        matrix.cut(rows_of(&queries), cols.clone())
-                    });
-                    let Some(band) = band else { continue };
-                    let [scores, dweights] = [scores, dweights].map(|matrix| band.corner(matrix));
-                    for (lhs, rhs, factor, result) in
-                        [(pass.q, keys_across, pass.op.scale.0, scores), (self.dy, values_across, 1.0, dweights)]
-                    {
-                        let lhs = leaves.words(pass.head(lhs, head, queries.clone()), None, row_buffer);
-                        leaves.multiply(lhs, leaves.skip(rhs, cols.start, 0), size, factor, false, result);
+                    let [weights, dscores] = [weights, dscores].map(|matrix| matrix.cut_rows(rows_of(&own)));
+                    for unseen in [0..cols.start, cols.end..keys.len()].into_iter().filter(|cols| !cols.is_empty()) {
+                        weights.cut_cols(unseen.clone()).clear();
+                        dscores.cut_cols(unseen).clear();
                     }
-                    let statistics = self.statistics(head, queries.clone());
-                    (leaves.softmax.weigh_grad)(scores, dweights, &band.sights(), &statistics, weights, dscores);
-                    let (rhs, dq) = (leaves.skip(keys_down, 0, cols.start), self.rows(dq, head, queries));
-                    leaves.multiply(Words::of_rows(dscores), rhs, cols.len(), 1.0, adds, dq);
+                    let Some(band) = band else { continue };
+                    let dq = Sums { view: self.rows(dq, head, own.clone()), factor: 1.0, adds };
+                    let (next_head, next_queries) = pass.band_after(head, &own, &queries);
+                    ahead.restart();
+                    ahead.push(dq.view);
+                    ahead.push(pass.head(pass.q, next_head, next_queries.clone()));
+                    ahead.push(pass.head(self.dy, next_head, next_queries));
+
+                    let (scores, dweights) = (band.corner(scores), band.corner(dweights));
+                    let mut across = |lhs: View, rhs, view, factor| {
+                        let lhs = leaves.words(pass.head(lhs, head, own.clone()), None, row_buffer);
+                        let sums = Sums { view, factor, adds: false };
+                        leaves.multiply(lhs, leaves.skip(rhs, cols.start, 0), size, sums, &mut ahead);
+                    };
+                    across(pass.q, keys_across, scores, pass.op.scale.0);
+                    across(self.dy, values_across, dweights, 1.0);
+                    let rows = [self.lse.cut(own.clone(), head..head + 1), self.means.cut(own.clone(), head..head + 1)];
+                    let (weights, dscores) = (weights.cut_cols(cols.clone()), dscores.cut_cols(cols.clone()));
+                    (leaves.softmax.weigh_grad)(scores, dweights, &band.sights(), rows, weights, dscores);
+                    let rhs = leaves.skip(keys_down, 0, cols.start);
+                    leaves.multiply(Words::of_rows(dscores), rhs, cols.len(), dq, &mut ahead);
                 }
                 for (lhs, rhs, panels, sums) in [(weights, self.dy, dy_down, dv), (dscores, pass.q, q_down, dk)] {
                     leaves.pack(pass.head(rhs, head, queries.clone()), Depth::DownColumns, panels);
+                    if number == 0 {
+                        ahead.push(self.rows(sums, kv_head, keys.clone()));
+                    }
                     for keys in pieces(keys.clone(), leaves.panel_width()) {
                         let Some(rows) = self.seeing(&queries, &keys).map(|some| rows_of(&some)) else { continue };
                         let lhs = lhs.cut(rows.clone(), cols_of(&keys));
                         let lhs = pass.kernels.of(lhs.dtype).transposed_words(lhs, column_buffer);
-                        let (rhs, sums) = (leaves.skip(panels, 0, rows.start), self.rows(sums, kv_head, keys));
-                        leaves.multiply(lhs, rhs, rows.len(), 1.0, adds || number > 0, sums);
+                        let sums = Sums { view: self.rows(sums, kv_head, keys), factor: 1.0, adds: adds || number > 0 };
+                        leaves.multiply(lhs, leaves.skip(panels, 0, rows.start), rows.len(), sums, &mut ahead);
                     }
                 }
             }

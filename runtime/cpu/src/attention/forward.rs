@@ -7,7 +7,7 @@ use ftc_ir::op::{Attention, Dropout};
 
 use super::Pass;
 use crate::gemm::engine::Depth;
-use crate::leaf::{Running, Words};
+use crate::leaf::{Ahead, Running, Sums, Words};
 use crate::team::{Scratch, Team};
 use crate::view::{View, even_size, piece, pieces};
 use crate::{BadIndex, Launch};
@@ -58,33 +58,48 @@ impl Pass<'_> {
         let mut running = [Running::EMPTY; HEADS * QUERIES];
         let row = |head: usize, query: usize| (head - heads.start) * queries.len() + query - queries.start;
 
+        let seen = self.seen(queries.clone(), &(0..self.tokens())).expect("a query sees itself");
+        let (mut ahead, band_count) = (Ahead::new(), heads.len() * queries.len().div_ceil(leaves.tile_rows));
+
         // SAFETY: the caller vouches for the operands and results. All else is scratch with room for whole vectors,
         // and a band's keys lie in the block that was packed.
         unsafe {
             sums.clear();
-            let seen = self.seen(queries.clone(), &(0..self.tokens())).expect("a query sees itself");
-            for keys in pieces(seen, KEYS) {
+            for keys in pieces(seen.clone(), KEYS) {
                 leaves.pack(self.head(self.k, kv_head, keys.clone()), Depth::AlongRows, key_panels);
                 leaves.pack(self.head(self.v, kv_head, keys.clone()), Depth::DownColumns, value_panels);
-                for head in heads.clone() {
-                    for queries in pieces(queries.clone(), leaves.tile_rows) {
-                        let Some(band) = self.band(head, queries.clone(), &keys) else { continue };
-                        let (skipped, rows) =
-                            (band.keys.start - keys.start, row(head, queries.start)..row(head, queries.end));
-                        let (scores, sums) = (band.corner(scores), sums.cut_rows(rows.clone()));
-                        let q = leaves.words(self.head(self.q, head, queries), None, buffer);
-                        leaves.multiply(q, leaves.skip(key_panels, skipped, 0), size, self.op.scale.0, false, scores);
-                        (leaves.softmax.weigh)(scores, &band.sights(), &mut running[rows], sums, weights);
-                        let values = leaves.skip(value_panels, 0, skipped);
-                        leaves.multiply(Words::of_rows(weights), values, band.keys.len(), 1.0, true, sums);
+                let mut next_keys = pieces(keys.end..seen.end.min(keys.end + KEYS), KEYS.div_ceil(band_count));
+                let bands = heads
+                    .clone()
+                    .flat_map(|head| pieces(queries.clone(), leaves.tile_rows).map(move |own| (head, own)));
+                for (head, own) in bands {
+                    let Some(band) = self.band(head, own.clone(), &keys) else { continue };
+                    let (next_head, next_queries) = self.band_after(head, &own, &queries);
+                    ahead.restart();
+                    ahead.push(self.head(self.q, next_head, next_queries));
+                    match next_keys.next() {
+                        Some(keys) => {
+                            [self.k, self.v].into_iter().for_each(|x| ahead.push(self.head(x, kv_head, keys.clone())))
+                        }
+                        None => ahead.push(self.head(out, head, own.clone())),
                     }
+
+                    let (skipped, rows) = (band.keys.start - keys.start, row(head, own.start)..row(head, own.end));
+                    let scores = Sums { view: band.corner(scores), factor: self.op.scale.0, adds: false };
+                    let sums = Sums { view: sums.cut_rows(rows.clone()), factor: 1.0, adds: true };
+                    let q = leaves.words(self.head(self.q, head, own), None, buffer);
+                    leaves.multiply(q, leaves.skip(key_panels, skipped, 0), size, scores, &mut ahead);
+                    (leaves.softmax.weigh)(scores.view, &band.sights(), &mut running[rows], sums.view, weights);
+                    let values = leaves.skip(value_panels, 0, skipped);
+                    leaves.multiply(Words::of_rows(weights), values, band.keys.len(), sums, &mut ahead);
                 }
             }
             let kept = self.op.dropout.map_or(1.0, Dropout::scale);
             for head in heads.clone() {
-                for query in queries.clone() {
-                    let (Running { max, sum }, sums) = (running[row(head, query)], sums.cut_row(row(head, query)));
-                    (leaves.typed.finish)(sums, kept / sum, None, None, self.head(out, head, query..query + 1));
+                let rows = row(head, queries.start)..row(head, queries.end);
+                let (sums, running) = (sums.cut_rows(rows.clone()), &running[rows]);
+                (leaves.typed.normalize)(sums, running, kept, self.head(out, head, queries.clone()));
+                for (query, Running { max, sum }) in queries.clone().zip(running) {
                     *lse.row::<f32>(query).add(head) = max + sum.ln();
                 }
             }

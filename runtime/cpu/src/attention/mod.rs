@@ -80,6 +80,12 @@ impl<'a> Pass<'a> {
         matrix.cut(tokens, head * self.op.head_size..(head + 1) * self.op.head_size)
     }
 
+    /// The band of queries that follows this one, in the same head or the next.
+    fn band_after(&self, head: usize, band: &Range<usize>, queries: &Range<usize>) -> (usize, Range<usize>) {
+        let (head, first) = if band.end < queries.end { (head, band.end) } else { (head + 1, queries.start) };
+        (head.min(self.op.heads - 1), first..queries.end.min(first + self.leaves.tile_rows))
+    }
+
     /// The first key that a query sees.
     fn first_key(&self, query: usize) -> usize {
         query - (self.positions[query] as usize).min(self.op.window.map_or(usize::MAX, |window| window - 1))

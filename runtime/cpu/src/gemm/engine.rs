@@ -6,7 +6,7 @@ use std::ops::Range;
 
 use ftc_ir::DType;
 
-use crate::leaf::{Coded, Leaves, Mask, Panels, Strip, Words};
+use crate::leaf::{Ahead, Coded, Leaves, Mask, Panels, Strip, Sums, Words};
 use crate::simd::MAX_LANES;
 use crate::team::Scratch;
 use crate::view::{View, pieces};
@@ -43,8 +43,13 @@ impl Leaves {
         if self.packed == DType::Bf16 { depth.div_ceil(2) } else { depth }
     }
 
+    /// Rounds up to whole panels, whose width is a power of two.
+    pub fn whole_panels(&self, cols: usize) -> usize {
+        (cols + self.panel_width() - 1) & !(self.panel_width() - 1)
+    }
+
     pub fn panel_bytes(&self, cols: usize, depth: usize) -> usize {
-        cols.next_multiple_of(self.panel_width()) * self.steps(depth).next_multiple_of(Panels::STEP_UNIT) * 4
+        self.whole_panels(cols) * self.steps(depth).next_multiple_of(Panels::STEP_UNIT) * 4
     }
 
     pub fn panels(&self, scratch: &mut Scratch, cols: usize, depth: usize) -> Panels {
@@ -115,6 +120,7 @@ impl Leaves {
     }
 
     /// A left operand whose depth runs along its rows: where it lies if it can be read there, or else in `buffer`.
+    #[inline]
     pub unsafe fn words(&self, from: View, mask: Option<&Mask>, buffer: View) -> Words {
         let size = from.dtype.size();
         let whole_words = (from.cols * size).is_multiple_of(4) && (from.stride * size).is_multiple_of(4);
@@ -145,18 +151,18 @@ impl Leaves {
         Words { data: panel.data.cast(), row_stride: 1, step_stride: self.panel_width() }
     }
 
-    /// `sums = factor · lhs · rhs`, or adds that. The rows of `sums` have room to end on a whole vector.
-    pub unsafe fn multiply(&self, lhs: Words, rhs: Panels, depth: usize, factor: f32, adds: bool, sums: View) {
+    #[inline]
+    pub unsafe fn multiply(&self, lhs: Words, rhs: Panels, depth: usize, sums: Sums, ahead: &mut Ahead) {
         let mut row = 0;
-        while row < sums.rows {
-            let left = sums.rows - row;
+        while row < sums.view.rows {
+            let left = sums.view.rows - row;
             // Two tiles of two thirds the height beat a whole one and a third, which has too few sums in flight.
             let most = if 3 * left == 4 * self.tile_rows { left / 2 } else { left };
             let &(rows, strip) = self.strips.iter().find(|(rows, _)| *rows <= most).expect("one strip has one row");
             let lhs = Words { data: lhs.data.wrapping_add(row * lhs.row_stride), ..lhs };
-            let sums = sums.cut_rows(row..row + rows);
-            // SAFETY: the caller vouches that the operands cover `sums` to this depth.
-            unsafe { strip(&Strip { lhs, rhs, steps: self.steps(depth), factor, adds, sums }) };
+            let sums = Sums { view: sums.view.cut_rows(row..row + rows), ..sums };
+            // SAFETY: the caller vouches that the operands cover the sums to this depth.
+            unsafe { strip(&Strip { lhs, rhs, steps: self.steps(depth), sums }, ahead) };
             row += rows;
         }
     }

@@ -6,6 +6,7 @@
 
 mod block;
 pub mod engine;
+mod task;
 mod tiling;
 
 use std::ops::Range;
@@ -39,13 +40,19 @@ impl Term {
         if self.layout == Layout::Tn { self.lhs.rows } else { self.lhs.cols }
     }
 
+    /// The part of the left operand that holds some depth of some rows of the result.
+    #[inline]
+    fn lhs(&self, rows: Range<usize>, depth: Range<usize>) -> View {
+        if self.layout == Layout::Tn { self.lhs.cut(depth, rows) } else { self.lhs.cut(rows, depth) }
+    }
+
     fn rhs_depth(&self) -> Depth {
         if self.layout == Layout::Nt { Depth::AlongRows } else { Depth::DownColumns }
     }
 
     /// The mask, if the term has this layout, which says what it masks.
-    fn mask_if(&self, layout: Layout) -> Option<Mask> {
-        self.mask.filter(|_| self.layout == layout)
+    fn mask_if(&self, layout: Layout) -> Option<&Mask> {
+        self.mask.as_ref().filter(|_| self.layout == layout)
     }
 
     fn shares_lhs(&self, other: &Self) -> bool {
@@ -77,7 +84,9 @@ struct Group {
     shares_lhs: bool,
     shares_rhs: bool,
     tiling: Tiling,
-    first_task: usize,
+    /// The rows that go through a round together.
+    band: usize,
+    tasks: Range<usize>,
 }
 
 /// The lists that describe one op. They are kept between ops for their memory.
@@ -189,10 +198,12 @@ impl Gemm {
             let product = &self.products[first];
             let depth = self.terms(product).iter().map(Term::depth).sum();
             let leaves = team.kernels.of(self.dtype(product));
-            let band = block::band_rows(leaves, self.terms(product));
+            // A transposed left operand is packed a panel at a time.
+            let transposed = self.terms(product).iter().any(|term| term.layout == Layout::Tn);
+            let band = if transposed { leaves.panel_width() } else { leaves.tile_rows };
             let tiling = Tiling::choose(product.result, depth, end - first, band, team.threads());
-            let (shares_lhs, shares_rhs) = shared;
-            self.groups.push(Group { products: first..end, shares_lhs, shares_rhs, tiling, first_task: tasks });
+            let ((shares_lhs, shares_rhs), own) = (shared, tasks..tasks + tiling.blocks());
+            self.groups.push(Group { products: first..end, shares_lhs, shares_rhs, tiling, band, tasks: own });
             (first, tasks) = (end, tasks + tiling.blocks());
         }
         tasks
@@ -200,10 +211,7 @@ impl Gemm {
 
     unsafe fn execute(&mut self, team: &mut Team) {
         let (tasks, kernels) = (self.form_groups(team), team.kernels);
-        team.run(tasks, &|task, scratch| {
-            let group = &self.groups[self.groups.partition_point(|group| group.first_task <= task) - 1];
-            // SAFETY: the caller vouches for the products, and each block of each result belongs to one task.
-            unsafe { block::compute(self, kernels, group, task - group.first_task, scratch) }
-        });
+        // SAFETY: the caller vouches for the products, and each block of each result belongs to one task.
+        team.run(tasks, &|task, scratch| unsafe { task::compute(self, kernels, task, scratch) });
     }
 }

@@ -35,6 +35,11 @@ impl Coded {
         self.shape.cols.is_multiple_of(RUN) && self.shape.rows.is_multiple_of(MAX_LANES)
     }
 
+    /// The codes as a matrix of bytes, which is only roughly right if a row ends within a byte.
+    pub fn bytes(&self) -> View {
+        View::dense(self.codes.address(0, 0), DType::U8, self.shape.rows, self.shape.cols / 2)
+    }
+
     /// The end of the columns from `col` on that lie in one block in every row.
     #[inline(always)]
     fn span_end(&self, col: usize) -> usize {

@@ -3,6 +3,7 @@
 //! A level is a table of them, so the drivers above are compiled once. Every leaf is unsafe on the same terms: its
 //! views are valid, have the types and shapes that it states, and no other thread uses what it writes.
 
+mod ahead;
 mod convert;
 mod decode;
 mod optimizer;
@@ -14,6 +15,7 @@ mod tile;
 
 use std::ops::Range;
 
+pub use ahead::Ahead;
 pub use convert::Mask;
 pub use decode::Coded;
 use ftc_ir::DType;
@@ -23,7 +25,7 @@ pub use optimizer::{Moments, Step};
 pub use pack::Panels;
 pub use rowwise::inverse_rms;
 pub use softmax::{Running, Sight, Sights};
-pub use tile::{Strip, Words};
+pub use tile::{Strip, Sums, Words};
 
 use crate::simd::{Element, Simd};
 use crate::view::View;
@@ -64,13 +66,14 @@ table! {
         decode_across(weight: &Coded, rows: Range<usize>, cols: Range<usize>, to: Panels) = decode::across::<S, E>;
         finish(sums: View, scale: f32, bias: Option<View>, start: Option<View>, to: View) = tile::finish::<S, E>;
         pointwise(op: Pointwise, inputs: &[View], outputs: &[View]) = pointwise::apply::<S, E>;
-        dot(a: View, b: View) -> f64 = rowwise::dot::<S, E>;
+        dots(a: View, b: View, to: View) = rowwise::dots::<S, E>;
         rms_norm(x: View, weight: View, eps: f32, to: View) = rowwise::rms_norm::<S, E>;
         rms_norm_grad(dy: View, x: View, weight: View, eps: f32, addend: Option<View>, to: View) =
             rowwise::rms_norm_grad::<S, E>;
         add_column_sums(dy: View, factors: Option<(View, &[f32])>, sum: View) = rowwise::add_column_sums::<S, E>;
         rope(op: Rope, x: View, angles: View, positions: &[u32], to: View) = rowwise::rope::<S, E>;
         logits_grad(logits: View, lse: f32, target: usize, dlogp: f32, to: View) = softmax::logits_grad::<S, E>;
+        normalize(sums: View, running: &[Running], scale: f32, to: View) = softmax::normalize::<S, E>;
     }
 
     /// Leaves that make weights of type `E`, whose rounding is the same at every level.
@@ -85,7 +88,7 @@ table! {
     struct Softmax<S> {
         log_sum_exp(logits: View) -> f64 = softmax::log_sum_exp::<S>;
         weigh(scores: View, sights: &Sights, running: &mut [Running], sums: View, weights: View) = softmax::weigh::<S>;
-        weigh_grad(scores: View, dweights: View, sights: &Sights, rows: &[[f32; 2]], weights: View, dscores: View) =
+        weigh_grad(scores: View, dweights: View, sights: &Sights, rows: [View; 2], weights: View, dscores: View) =
             softmax::weigh_grad::<S>;
     }
 }
@@ -96,7 +99,7 @@ pub struct Leaves {
     pub tile_rows: usize,
     /// What the microkernel multiplies: f32, or pairs of bf16.
     pub packed: DType,
-    pub strips: &'static [(usize, unsafe fn(&Strip))],
+    pub strips: &'static [tile::Microkernel],
     pub typed: Typed,
     pub exact: Exact,
     pub softmax: Softmax,

@@ -14,7 +14,7 @@ pub fn inverse_rms(square_sum: f64, cols: usize, eps: f32) -> f64 {
 
 /// Of two rows of one length.
 #[inline(always)]
-pub unsafe fn dot<S: Simd, E: Element>(a: View, b: View) -> f64 {
+unsafe fn dot<S: Simd, E: Element>(a: View, b: View) -> f64 {
     let (len, a, b) = (a.cols, a.row::<E>(0), b.row::<E>(0));
     // SAFETY: each vector lies in both rows.
     unsafe {
@@ -23,6 +23,15 @@ pub unsafe fn dot<S: Simd, E: Element>(a: View, b: View) -> f64 {
             #[inline(always)]
             |at, count, sum| S::read(a.add(at), count).mul_add(S::read(b.add(at), count), sum),
         )
+    }
+}
+
+/// Fills the f32 column `to` with the dot product of each row of `a` and the same row of `b`.
+#[inline(always)]
+pub unsafe fn dots<S: Simd, E: Element>(a: View, b: View, to: View) {
+    for row in 0..a.rows {
+        // SAFETY: all three have the row, and two have one shape.
+        unsafe { *to.row(row) = dot::<S, E>(a.cut_row(row), b.cut_row(row)) as f32 }
     }
 }
 

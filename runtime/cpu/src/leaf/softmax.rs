@@ -100,19 +100,35 @@ pub unsafe fn weigh<S: Simd>(scores: View, sights: &Sights, running: &mut [Runni
     }
 }
 
+/// `to = scale · sums`, over the sum of each row's finished softmax.
+#[inline(always)]
+pub unsafe fn normalize<S: Simd, E: Element>(sums: View, running: &[Running], scale: f32, to: View) {
+    for (row, running) in running.iter().enumerate() {
+        let factor = S::splat(scale / running.sum);
+        // SAFETY: the views have one shape, with a row for each softmax.
+        unsafe {
+            for_vectors!(S, to.cols, |at, count| {
+                (S::read(sums.row::<f32>(row).add(at), count) * factor).write(to.row::<E>(row).add(at), count);
+            });
+        }
+    }
+}
+
 /// Recomputes a band's `weights`, after dropout, and turns their gradient into that of the scores.
-/// `rows` has each row's log-sum-exp and its `dy · out`. The views are as for [`weigh`].
+/// Two f32 columns hold each row's log-sum-exp and its `dy · out`. The other views are as for [`weigh`].
 #[inline(always)]
 pub unsafe fn weigh_grad<S: Simd>(
     scores: View,
     dweights: View,
     sights: &Sights,
-    rows: &[[f32; 2]],
+    [lse, means]: [View; 2],
     weights: View,
     dscores: View,
 ) {
     let (width, dropout) = (scores.cols.next_multiple_of(S::LANES), sights.dropout);
-    for (row, (&sight, &[lse, mean])) in sights.rows.iter().zip(rows).enumerate() {
+    for (row, &sight) in sights.rows.iter().enumerate() {
+        // SAFETY: both columns have the row.
+        let (lse, mean) = unsafe { (*lse.row::<f32>(row), *means.row::<f32>(row)) };
         for at in (0..width).step_by(S::LANES) {
             // SAFETY: there is a sight for each row of the views, whose rows have room for whole vectors.
             unsafe {

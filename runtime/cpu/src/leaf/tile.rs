@@ -1,13 +1,13 @@
 //! The microkernel and the epilogue.
 
-use super::Panels;
+use super::{Ahead, Panels};
 use crate::simd::{Element, Simd, for_vectors};
 use crate::view::View;
 
 /// The left operand, wherever its words lie. The microkernel broadcasts them one by one, so it needs no packing.
 #[derive(Clone, Copy)]
 pub struct Words {
-    pub data: *const u32,
+    pub data: *mut u32,
     pub row_stride: usize,
     pub step_stride: usize,
 }
@@ -19,19 +19,29 @@ impl Words {
     }
 }
 
-/// `sums = factor · lhs · rhs`, or `sums +=` that, for as many rows as a tile has.
+/// Where a product goes.
+#[derive(Clone, Copy)]
+pub struct Sums {
+    /// f32, with room for each row to end on a whole vector.
+    pub view: View,
+    pub factor: f32,
+    /// Whether the product adds to what is there.
+    pub adds: bool,
+}
+
+/// A product with as many rows as a tile.
 pub struct Strip {
     pub lhs: Words,
     pub rhs: Panels,
     pub steps: usize,
-    pub factor: f32,
-    pub adds: bool,
-    /// f32, with room for each row to end on a whole vector.
-    pub sums: View,
+    pub sums: Sums,
 }
 
-/// The microkernels and their numbers of rows, tallest first.
-pub const fn strips<S: Simd>() -> &'static [(usize, unsafe fn(&Strip))] {
+/// A microkernel and its number of rows.
+pub type Microkernel = (usize, unsafe fn(&Strip, &mut Ahead));
+
+/// Tallest first.
+pub const fn strips<S: Simd>() -> &'static [Microkernel] {
     if S::TILE_ROWS == 12 {
         &[(12, strip::<S, 12>), (8, strip::<S, 8>), (4, strip::<S, 4>), (2, strip::<S, 2>), (1, strip::<S, 1>)]
     } else {
@@ -39,52 +49,105 @@ pub const fn strips<S: Simd>() -> &'static [(usize, unsafe fn(&Strip))] {
     }
 }
 
-unsafe fn strip<S: Simd, const ROWS: usize>(strip: &Strip) {
+unsafe fn strip<S: Simd, const ROWS: usize>(strip: &Strip, ahead: &mut Ahead) {
     // SAFETY: the table that holds this is of a detected level, and the tiles cover the vectors of `sums` and no more.
     unsafe {
         S::enter(
             #[inline(always)]
             || {
                 let mut col = 0;
-                while col + S::LANES < strip.sums.cols {
-                    tile::<S, ROWS, 2>(strip, col);
+                while col + S::LANES < strip.sums.view.cols {
+                    tile::<S, ROWS, 2>(strip, col, ahead);
                     col += 2 * S::LANES;
                 }
-                if col < strip.sums.cols {
-                    tile::<S, ROWS, 1>(strip, col);
+                if col < strip.sums.view.cols {
+                    tile::<S, ROWS, 1>(strip, col, ahead);
                 }
             },
         );
     }
 }
 
-/// Every element takes its steps in order from zero, so its bits do not depend on the tile that it falls in.
+/// Hides a pointer's history from the optimizer, at no cost.
+///
+/// If it sees that a tile's rows advance together, it gives each an address of its own, and they spill; or it reaches
+/// each row by adding to the last, in a chain that is slower than the arithmetic.
 #[inline(always)]
-unsafe fn tile<S: Simd, const ROWS: usize, const VECTORS: usize>(strip: &Strip, col: usize) {
-    let Words { data: mut lhs, row_stride, step_stride } = strip.lhs;
-    let mut rhs = strip.rhs.column::<S>(col);
-    let mut tile = [[S::splat(0.0); VECTORS]; ROWS];
-    // SAFETY: both operands have `steps` steps, `lhs` and `sums` have `ROWS` rows, and the vectors lie in the strip.
-    unsafe {
-        for _ in 0..strip.steps {
-            let mut columns = [S::splat(0.0); VECTORS];
+fn opaque<T>(pointer: *mut T) -> *mut T {
+    cfg_select! {
+        any(target_arch = "x86_64", target_arch = "aarch64") => {
+            let mut pointer = pointer;
+            // SAFETY: there is no instruction.
+            unsafe { std::arch::asm!("/* {0} */", inout(reg) pointer, options(pure, readonly, nostack, preserves_flags)) };
+            pointer
+        }
+        _ => pointer,
+    }
+}
+
+/// The rows that are reached from one address. A taller tile has two, and uses the same offsets from both.
+const HALF: usize = 6;
+
+/// Sums in registers, and the next step of their operands.
+struct Tile<S, const ROWS: usize, const VECTORS: usize> {
+    sums: [[S; VECTORS]; ROWS],
+    halves: [*mut u32; 2],
+    rhs: *const f32,
+}
+
+impl<S: Simd, const ROWS: usize, const VECTORS: usize> Tile<S, ROWS, VECTORS> {
+    #[inline(always)]
+    unsafe fn step(&mut self, lhs: Words) {
+        let mut columns = [S::splat(0.0); VECTORS];
+        // SAFETY: the caller vouches that both operands have another step.
+        unsafe {
             for (vector, column) in columns.iter_mut().enumerate() {
-                *column = S::load(rhs.add(vector * S::LANES));
+                *column = S::load(self.rhs.add(vector * S::LANES));
             }
-            for (row, sums) in tile.iter_mut().enumerate() {
-                let word = S::bits(lhs.add(row * row_stride).read_unaligned());
+            for (row, sums) in self.sums.iter_mut().enumerate() {
+                let word = self.halves[row / HALF].add(row % HALF * lhs.row_stride);
+                let word = S::bits(word.read_unaligned());
                 for (sum, column) in sums.iter_mut().zip(columns) {
                     *sum = column.dot(word, *sum);
                 }
             }
-            lhs = lhs.wrapping_add(step_stride);
-            rhs = rhs.wrapping_add(2 * S::LANES);
         }
-        let (factor, adds, target) = (S::splat(strip.factor), strip.adds, strip.sums);
-        for (row, sums) in tile.iter().enumerate() {
+        for half in &mut self.halves {
+            *half = opaque(half.wrapping_add(lhs.step_stride));
+        }
+        self.rhs = self.rhs.wrapping_add(2 * S::LANES);
+    }
+}
+
+/// Every element takes its steps in order from zero, so its bits do not depend on the tile that it falls in.
+#[inline(always)]
+unsafe fn tile<S: Simd, const ROWS: usize, const VECTORS: usize>(strip: &Strip, col: usize, ahead: &mut Ahead) {
+    // A full tile takes a cycle for each row of a step. A line in 24 cycles is about what one core gets from memory.
+    let (period, lhs) = (24 / S::TILE_ROWS, strip.lhs);
+    let mut ahead = std::ptr::from_mut(ahead);
+    let mut tile = Tile {
+        sums: [[S::splat(0.0); VECTORS]; ROWS],
+        halves: [lhs.data, lhs.data.wrapping_add(HALF * lhs.row_stride)],
+        rhs: strip.rhs.column::<S>(col),
+    };
+    // SAFETY: both operands have `steps` steps, `lhs` and `sums` have `ROWS` rows, and the vectors lie in the strip.
+    unsafe {
+        for _ in 0..strip.steps / period {
+            // This keeps the queue's state in memory, and the registers for the tile.
+            ahead = opaque(ahead);
+            (*ahead).fetch();
+            for _ in 0..period {
+                tile.step(lhs);
+            }
+        }
+        for _ in 0..strip.steps % period {
+            tile.step(lhs);
+        }
+        let Sums { view, factor, adds } = strip.sums;
+        for (row, sums) in tile.sums.iter().enumerate() {
             for (vector, &sum) in sums.iter().enumerate() {
-                let target = target.row::<f32>(row).add(col + vector * S::LANES);
-                sum.mul_add(factor, if adds { S::load(target) } else { S::splat(0.0) }).store(target);
+                let target = view.row::<f32>(row).add(col + vector * S::LANES);
+                sum.mul_add(S::splat(factor), if adds { S::load(target) } else { S::splat(0.0) }).store(target);
             }
         }
     }

@@ -20,20 +20,18 @@ pub unsafe fn rms_norm_grad(team: &mut Team, eps: f32, [dy, x, weight]: [View; 3
 }
 
 pub unsafe fn rms_norm_weight_grad(team: &mut Team, eps: f32, dy: View, x: View, sum: View) {
-    let dot = team.kernels.of(x.dtype).typed.dot;
+    let dots = team.kernels.of(x.dtype).typed.dots;
     let mut factors = [0.0; 1024];
     for rows in pieces(0..x.rows, factors.len()) {
-        let (dy, x, slots) = (dy.cut_rows(rows.clone()), x.cut_rows(rows), View::of_floats(&mut factors));
-        // SAFETY: there is a slot for each row, which is one task's alone, and the rest is as the op has it.
-        unsafe {
-            team.split_rows(x, &|rows| {
-                for row in rows {
-                    *slots.row::<f32>(0).add(row) =
-                        inverse_rms(dot(x.cut_row(row), x.cut_row(row)), x.cols, eps) as f32;
-                }
-            });
-            add_column_sums(team, dy, Some((x, &factors)), sum);
-        }
+        let (dy, x, factors) = (dy.cut_rows(rows.clone()), x.cut_rows(rows.clone()), &mut factors[..rows.len()]);
+        let squares = View::column_of(factors);
+        // SAFETY: there is a square for each row, which is one task's alone.
+        team.split_rows(x, &|rows| unsafe {
+            dots(x.cut_rows(rows.clone()), x.cut_rows(rows.clone()), squares.cut_rows(rows))
+        });
+        factors.iter_mut().for_each(|factor| *factor = inverse_rms(f64::from(*factor), x.cols, eps) as f32);
+        // SAFETY: the shapes are the op's.
+        unsafe { add_column_sums(team, dy, Some((x, factors)), sum) }
     }
 }
 

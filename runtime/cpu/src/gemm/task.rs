@@ -1,0 +1,208 @@
+//! The computing of one block.
+//!
+//! Each round packs its right operands, then takes the block's rows a *band* at a time through all its segments. In the
+//! last round a band's sums go straight on to the epilogue, while they are in the first cache.
+
+use std::ops::Range;
+
+use ftc_ir::DType;
+use ftc_ir::op::Layout;
+
+use super::block::{Block, Round, Segment, deepest_segment};
+use super::engine::{Depth, UNIT};
+use super::{Factor, Gemm, Product, Term};
+use crate::leaf::{Ahead, Kernels, Panels, Sums, Words};
+use crate::team::Scratch;
+use crate::view::{View, pieces};
+
+struct Task<'a> {
+    block: Block<'a>,
+    kernels: &'a Kernels,
+    /// Each product's f32 sums, side by side.
+    sums: View,
+    /// Where a band of a left operand is copied to, as it lies or transposed.
+    row_buffer: View,
+    column_buffer: Panels,
+    /// Where a right operand is masked or decoded, if that cannot be done while packing it.
+    staging: View,
+    /// A band's sums for one segment, before dropout masks them.
+    partial: View,
+    bias: View,
+    /// The rest of the scratch memory, in which each round lays out its panels afresh.
+    panels: Scratch,
+}
+
+/// # Safety
+///
+/// The op's operands are valid, and no one else uses this task's block of the results.
+pub(super) unsafe fn compute(gemm: &Gemm, kernels: &Kernels, task: usize, mut scratch: Scratch) {
+    let block = Block::of_task(gemm, kernels, task).expect("the task is one of the op's");
+    let (leaves, cols, deepest) = (block.leaves, block.cols.len(), deepest_segment(block.leaves));
+    let own = Task {
+        kernels,
+        sums: scratch.matrix(DType::F32, block.rows.len(), block.products.len() * leaves.whole_panels(cols)),
+        row_buffer: scratch.matrix(leaves.packed, block.group.band, deepest),
+        column_buffer: leaves.panels(&mut scratch, 1, deepest),
+        staging: scratch.matrix(gemm.dtype(&block.products[0]), UNIT, deepest),
+        partial: scratch.matrix(DType::F32, block.group.band, cols),
+        bias: scratch.matrix(DType::F32, 1, cols),
+        panels: scratch,
+        block,
+    };
+    // The same thread is likely to take the next task.
+    let successor = Block::of_task(gemm, kernels, task + 1);
+    let mut rounds = own.block.rounds().peekable();
+    while let Some(round) = rounds.next() {
+        let upcoming = match rounds.peek() {
+            Some(next) => Some((&own.block, next.clone())),
+            None => successor.as_ref().and_then(|block| Some((block, block.rounds().next()?))),
+        };
+        // SAFETY: the terms are the same.
+        unsafe { own.run(&round, upcoming) }
+    }
+}
+
+impl Task<'_> {
+    unsafe fn run(&self, round: &Round, upcoming: Option<(&Block, Round)>) {
+        let (block, mut ahead) = (&self.block, Ahead::new());
+        let bands = pieces(block.rows.clone(), block.group.band);
+        let band_count = block.rows.len().div_ceil(block.group.band);
+        let sources = upcoming.iter().flat_map(|(block, round)| block.rhs_sources(round));
+        let mut sources = sources.map(|source| (source, source.rows.div_ceil(band_count)));
+        let sources: [_; Round::MAX_SEGMENTS] = std::array::from_fn(|_| sources.next());
+        // SAFETY: the caller vouches for the operands and results. All else is this task's scratch, in which packing
+        // and multiplying lay out the panels alike.
+        unsafe {
+            self.pack(round);
+            for (number, band) in bands.enumerate() {
+                ahead.restart();
+                self.announce(round, &band, &mut ahead);
+                for &(source, share) in sources.iter().map_while(Option::as_ref) {
+                    ahead.push(source.cut_rows(source.rows.min(number * share)..source.rows.min((number + 1) * share)));
+                }
+                let mut panels = self.panels.clone();
+                for (number, segment) in round.segments().iter().enumerate() {
+                    self.multiply(round, segment, &band, number > 0 || !round.is_first, &mut panels, &mut ahead);
+                }
+                if round.is_last {
+                    for (number, product) in block.products.iter().enumerate() {
+                        self.finish(product, &band, self.sums(round, &band, number));
+                    }
+                }
+            }
+        }
+    }
+
+    #[inline]
+    fn sums(&self, round: &Round, band: &Range<usize>, product: usize) -> View {
+        // Sums that need not outlast a round all use the same rows.
+        let row = if round.is_first && round.is_last { 0 } else { band.start - self.block.rows.start };
+        let col = product * self.block.leaves.whole_panels(self.block.cols.len());
+        self.sums.cut(row..row + band.len(), col..col + self.block.cols.len())
+    }
+
+    /// Names what a band's epilogue and the next band will touch.
+    fn announce(&self, round: &Round, band: &Range<usize>, ahead: &mut Ahead) {
+        let block = &self.block;
+        let next = band.end..block.rows.end.min(band.end + band.len());
+        for segment in round.segments() {
+            for product in block.distinct(block.group.shares_lhs) {
+                ahead.push(block.term(product, segment).lhs(next.clone(), segment.depth.clone()));
+            }
+        }
+        if round.is_last {
+            for product in block.products {
+                let views = [Some(product.result), product.start.filter(|start| *start != product.result)];
+                views.into_iter().flatten().for_each(|view| ahead.push(view.cut(band.clone(), block.cols.clone())));
+            }
+        }
+        if !(round.is_first && round.is_last) {
+            ahead.push(self.sums.cut_rows(next.start - block.rows.start..next.end - block.rows.start));
+        }
+    }
+
+    unsafe fn pack(&self, round: &Round) {
+        let (block, leaves, mut scratch) = (&self.block, self.block.leaves, self.panels.clone());
+        for segment in round.segments() {
+            for product in block.distinct(block.group.shares_rhs) {
+                let term = block.term(product, segment);
+                let to = leaves.panels(&mut scratch, block.cols.len(), segment.depth.len());
+                let (rows, cols) = term.rhs_depth().locate(block.cols.clone(), segment.depth.clone());
+                // SAFETY: the rectangle lies in the operand, and the panels were made for it.
+                unsafe {
+                    match (&term.rhs, term.mask_if(Layout::Tn)) {
+                        (Factor::Coded(rhs), _) => leaves.decode(rhs, (rows, cols), term.rhs_depth(), self.staging, to),
+                        (Factor::Dense(rhs), None) => leaves.pack(rhs.cut(rows, cols), term.rhs_depth(), to),
+                        (Factor::Dense(rhs), Some(mask)) => {
+                            let staging = self.staging.cut_cols(0..cols.len());
+                            leaves.pack_staged(staging, rows.len(), Depth::DownColumns, to, |first, staged| {
+                                let rows = rows.start + first..rows.start + first + staged.rows;
+                                let mask = mask.cut(rows.clone(), cols.start);
+                                (leaves.typed.mask)(rhs.cut(rows, cols.clone()), staged, Some(&mask));
+                            });
+                        }
+                    }
+                }
+            }
+        }
+    }
+
+    #[inline]
+    unsafe fn words(&self, term: &Term, band: &Range<usize>, depth: &Range<usize>) -> Words {
+        let (leaves, lhs) = (self.block.leaves, term.lhs(band.clone(), depth.clone()));
+        // SAFETY: the buffers have room for a band of a segment.
+        unsafe {
+            if term.layout == Layout::Tn {
+                return leaves.transposed_words(lhs, self.column_buffer);
+            }
+            let mask = term.mask_if(Layout::Nt).map(|mask| mask.cut(band.clone(), depth.start));
+            leaves.words(lhs, mask.as_ref(), self.row_buffer)
+        }
+    }
+
+    /// Takes a band through a segment, whose panels are the next in `panels`.
+    unsafe fn multiply(
+        &self,
+        round: &Round,
+        segment: &Segment,
+        band: &Range<usize>,
+        adds: bool,
+        panels: &mut Scratch,
+        ahead: &mut Ahead,
+    ) {
+        let (block, leaves, depth) = (&self.block, self.block.leaves, segment.depth.len());
+        let (mut shared_lhs, mut shared_rhs) = (None, None);
+        for (number, product) in block.products.iter().enumerate() {
+            let (term, view) = (block.term(product, segment), self.sums(round, band, number));
+            let rhs = shared_rhs.unwrap_or_else(|| leaves.panels(panels, block.cols.len(), depth));
+            // Dropout's scale multiplies the sums, so that masking an operand rounds nothing.
+            let factor = term.mask.as_ref().map_or(1.0, |mask| mask.dropout.scale());
+            // SAFETY: both operands cover the band to the segment's depth, and the sums are in scratch.
+            unsafe {
+                let lhs = shared_lhs.unwrap_or_else(|| self.words(term, band, &segment.depth));
+                if let Some(mask) = term.mask_if(Layout::Nn) {
+                    let (partial, typed) = (self.partial.like(view), &self.kernels.f32.typed);
+                    leaves.multiply(lhs, rhs, depth, Sums { view: partial, factor, adds: false }, ahead);
+                    let merge = if adds { typed.add_into } else { typed.mask };
+                    merge(partial, view, Some(&mask.cut(band.clone(), block.cols.start)));
+                } else {
+                    leaves.multiply(lhs, rhs, depth, Sums { view, factor, adds }, ahead);
+                }
+                (shared_lhs, shared_rhs) =
+                    (block.group.shares_lhs.then_some(lhs), block.group.shares_rhs.then_some(rhs));
+            }
+        }
+    }
+
+    unsafe fn finish(&self, product: &Product, band: &Range<usize>, sums: View) {
+        let cut = |view: View| view.cut(band.clone(), self.block.cols.clone());
+        // SAFETY: all the views have the band's shape or are one row of it, and the start has the result's type.
+        unsafe {
+            if let Some(bias) = product.bias {
+                (self.block.leaves.typed.widen)(bias.cut_cols(self.block.cols.clone()), self.bias, None);
+            }
+            let (bias, start) = (product.bias.map(|_| self.bias), product.start.map(cut));
+            (self.kernels.of(product.result.dtype).typed.finish)(sums, product.scale, bias, start, cut(product.result));
+        }
+    }
+}

@@ -1,0 +1,82 @@
+//! Prefetching, paced by the microkernel.
+//!
+//! Packing and epilogues do little but wait for memory, while the microkernel leaves memory idle. So a driver names
+//! what it will touch next, and the microkernel asks for one cache line of that every few steps.
+
+use crate::view::{CACHE_LINE, View};
+
+/// A queue of rectangles to bring into the cache. It is only a hint: the views need not be valid.
+pub struct Ahead {
+    /// The next line of the current row, and that row's end.
+    line: usize,
+    row_end: usize,
+    /// The current rectangle, whose `rows` counts those not yet begun.
+    current: Rectangle,
+    queue: [Rectangle; Self::ROOM],
+    begun: usize,
+    len: usize,
+}
+
+/// In bytes.
+#[derive(Clone, Copy, Default)]
+struct Rectangle {
+    start: usize,
+    width: usize,
+    stride: usize,
+    rows: usize,
+}
+
+impl Ahead {
+    const ROOM: usize = 24;
+
+    pub fn new() -> Self {
+        let none = Rectangle::default();
+        Self { line: 0, row_end: 0, current: none, queue: [none; Self::ROOM], begun: 0, len: 0 }
+    }
+
+    /// Drops whatever was not fetched in time.
+    #[inline]
+    pub fn restart(&mut self) {
+        (self.line, self.row_end, self.current.rows, self.begun, self.len) = (0, 0, 0, 0, 0);
+    }
+
+    #[inline]
+    pub fn push(&mut self, view: View) {
+        if view.rows > 0 && self.len < Self::ROOM {
+            let (start, stride) = (view.address(0, 0).addr(), view.stride * view.dtype.size());
+            self.queue[self.len] = Rectangle { start, width: view.row_bytes(), stride, rows: view.rows };
+            self.len += 1;
+        }
+    }
+
+    /// Asks for the next line. This is all integer work, for units that the microkernel leaves idle.
+    #[inline(always)]
+    pub fn fetch(&mut self) {
+        if self.line >= self.row_end {
+            if self.current.rows == 0 {
+                if self.begun == self.len {
+                    return;
+                }
+                self.current = self.queue[self.begun.min(Self::ROOM - 1)];
+                self.begun += 1;
+            }
+            let Rectangle { start, width, stride, rows } = self.current;
+            (self.line, self.row_end) = (start - start % CACHE_LINE, start.wrapping_add(width));
+            (self.current.start, self.current.rows) = (start.wrapping_add(stride), rows - 1);
+        }
+        prefetch(self.line);
+        self.line = self.line.wrapping_add(CACHE_LINE);
+    }
+}
+
+#[inline(always)]
+fn prefetch(address: usize) {
+    #[cfg(target_arch = "x86_64")]
+    // SAFETY: every x86-64 has the instruction, and it never faults.
+    unsafe {
+        use std::arch::x86_64::{_MM_HINT_T1, _mm_prefetch};
+        _mm_prefetch::<_MM_HINT_T1>(std::ptr::without_provenance(address));
+    }
+    #[cfg(not(target_arch = "x86_64"))]
+    let _ = address;
+}
