@@ -72,7 +72,7 @@ impl Attention {
     pub const MAX_HEAD_SIZE: usize = 256;
 
     /// One product of scores over the causal half, for a pass that is a single record.
-    fn product_flops(&self, extent: Extent) -> f64 {
+    pub fn product_flops(&self, extent: Extent) -> f64 {
         let seen = (extent.tokens / 2).min(self.window.unwrap_or(usize::MAX));
         2.0 * extent.tokens as f64 * seen as f64 * (self.heads * self.head_size) as f64
     }

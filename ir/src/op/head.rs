@@ -52,9 +52,16 @@ fn check_head(chunk: usize, [hidden, weight, targets]: [Type; 3], sum: Option<Ty
     sum.map_or(Ok(()), |sum| expect("the gradient sum", sum, weight.with_dtype(DType::F32)))
 }
 
+impl HeadScores {
+    /// The room for a row of logits in a workspace. Tensor cores need each row to start on 16 bytes.
+    pub const fn pitch(vocabulary: usize) -> usize {
+        vocabulary.div_ceil(8).saturating_mul(8)
+    }
+}
+
 /// One chunk of logits in `dtype`.
 fn chunk_bytes(chunk: usize, weight: Type, dtype: DType, capacity: Extent) -> usize {
-    let logits = Type::matrix(dtype, chunk.min(capacity.scored), capacity.rows(weight.rows));
+    let logits = Type::matrix(dtype, chunk.min(capacity.scored), HeadScores::pitch(capacity.rows(weight.rows)));
     logits.bytes(capacity).checked_next_multiple_of(ALIGNMENT).unwrap_or(usize::MAX)
 }
 

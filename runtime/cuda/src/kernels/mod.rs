@@ -1,1 +1,78 @@
-//! The kernels, and how an op becomes launches of them.
+//! The kernels, and how an op becomes launches of them. Lowering is pure, so a plan's work can be counted with no GPU.
+//!
+//! Launches are sized for a *bucket* of rows, and read the pass's true counts on the device, so that one graph serves
+//! many passes. Our kernels never read a row beyond the count, and write zeros from there up to the bucket, which is
+//! what lets a library multiply whole buckets. Sums run in a fixed order, and no float is added atomically.
+//!
+//! A new op is a kernel in a `.cu` file, its launch in the Rust file of that name, and an arm in [`lower`].
+
+mod attention;
+mod codec;
+mod elementwise;
+mod gemm;
+mod head;
+mod module;
+mod norm;
+mod optimizer;
+mod product;
+mod rows;
+mod site;
+mod step;
+
+use ftc_ir::op::{Op, Scheme};
+use ftc_ir::{DType, Extent, Type};
+
+pub use attention::Width;
+pub use gemm::Tiling;
+pub use module::{Family, Float, Module};
+pub use step::{
+    Address, Argument, Base, DeviceScalars, Factor, Launch, LibraryGemm, MAX_SHARED_BYTES, SCRATCH_BYTES, Step, Work,
+};
+
+use site::{Site, Tensor};
+
+/// The steps of a well-typed op, for passes of up to `bucket` rows. `block` is `Scalars::block`.
+pub fn lower(op: &Op, inputs: &[Type], outputs: &[Type], bucket: Extent, block: u32) -> Vec<Step> {
+    let site = &Site::new(inputs, outputs, bucket, block);
+    without_empty_grids(match op {
+        Op::Cast(_) => vec![elementwise::cast(site)],
+        Op::Dequantize(op) => vec![codec::dequantize(site, op.weight)],
+        Op::Embed(_) | Op::SelectRows(_) => vec![rows::gather(site)],
+        Op::EmbedGrad(_) => vec![rows::embed_grad(site)],
+        Op::SelectRowsGrad(_) => vec![rows::scatter(site)],
+        Op::MatMul(op) => product::matmul(site, op),
+        Op::AddBias(_) => vec![rows::add_bias(site)],
+        Op::BiasGrad(_) => norm::bias_grad(site),
+        Op::Pointwise(op) => vec![elementwise::pointwise(site, *op)],
+        Op::Dropout(op) => vec![rows::dropout(site, *op)],
+        Op::RmsNorm(op) => vec![norm::forward(site, op.eps.0)],
+        Op::RmsNormGrad(op) => vec![norm::input_grad(site, op.eps.0)],
+        Op::RmsNormWeightGrad(op) => norm::weight_grad(site, op.eps.0),
+        Op::Rope(op) => vec![rows::rope(site, *op)],
+        Op::Attention(op) => attention::forward(site, *op),
+        Op::AttentionGrad(op) => attention::backward(site, op.0),
+        Op::HeadScores(op) => head::scores(site, op.chunk),
+        Op::HeadGrad(op) => head::gradients(site, op.chunk),
+        Op::HeadLoss(op) => head::loss(site, op.chunk),
+        Op::SftLoss(_) => vec![head::sft_loss(site)],
+        Op::SftLossGrad(_) => vec![head::sft_loss_grad(site)],
+        Op::Zero(_) => vec![elementwise::zero(site)],
+        Op::SquareSum(_) => optimizer::square_sum(site),
+        Op::Update(op) => vec![optimizer::update(site, *op)],
+    })
+}
+
+/// Sets the `u32` at `Output(0)` to 1 if a live row of the float tensor at `Input(0)` holds a NaN or an infinity.
+pub fn not_finite(ty: Type, bucket: Extent) -> Vec<Step> {
+    without_empty_grids(vec![elementwise::not_finite(Tensor::new(Base::Input(0), ty, bucket))])
+}
+
+/// `ftc_cpu::codec::quantize`, bit for bit: from `len` floats at `Input(0)` to codes at `Output(0)` and scales at `Output(1)`.
+pub fn quantize(scheme: Scheme, dtype: DType, len: usize) -> Vec<Step> {
+    without_empty_grids(vec![codec::quantize(scheme, Float::of(dtype), len)])
+}
+
+fn without_empty_grids(mut steps: Vec<Step>) -> Vec<Step> {
+    steps.retain(|step| !matches!(step, Step::Kernel(launch) if launch.grid.contains(&0)));
+    steps
+}

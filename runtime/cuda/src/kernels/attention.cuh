@@ -1,0 +1,72 @@
+// What attention and its gradient share. Heads are padded with zeros to WIDTH channels as they are fetched.
+//
+// Tiles are cut from the flat run of tokens, whatever the records. The first key that a token sees never falls from one
+// token to the next, so a tile of queries sees one run of keys, a tile of keys is seen by one run of queries, and
+// nothing outside those runs is fetched.
+
+struct Attention {
+    const T *q, *k, *v;
+    const u32* positions;
+    Scalars* scalars;
+    Rows tokens;
+    Dropout dropout;
+    u32 heads, kv_heads, head_size, window;
+    float scale;
+
+    // Even a bad position gives a row that exists.
+    INLINE u32 record_start(u32 token) const { return token - min(positions[token], token); }
+    INLINE u32 first_key(u32 token) const { return token - min(min(positions[token], window - 1), token); }
+
+    // Positions count up from 0 in each record.
+    INLINE void check_positions(u32 first, u32 end) const {
+        for (u32 token = first + threadIdx.x; token < end; token += blockDim.x) {
+            const u32 position = positions[token];
+            if (position != 0 && (token == 0 || position != positions[token - 1] + 1)) scalars->refuse_index();
+        }
+    }
+
+    // A seed for which the channel is the key's row in the pass, rather than its position in the record.
+    INLINE u32 seed(u32 token, u32 head) const {
+        return dropout.seed(token, head) - record_start(token) * Dropout::CHANNEL_STRIDE;
+    }
+
+    // Where a head of a token starts, in a matrix of `count` heads.
+    INLINE u64 offset(u32 token, u32 head, u32 count) const { return (u64(token) * count + head) * head_size; }
+
+    template <int THREADS, class Heads> INLINE void fetch(Heads tile, const T* matrix, u32 token, u32 end, u32 head, u32 count) const {
+        tile.template fetch<THREADS>(matrix + offset(token, head, count), count * head_size, end - token, head_size);
+    }
+
+    // Stores a warp's sums as the channels of a head from `channel` on, by way of rows in `staging` that only this warp uses.
+    template <int M, int N> INLINE void store(Sums<M, N>& sums, T* staging, T* matrix, u32 token, u32 head, u32 count, u32 channel = 0) const {
+        const Tile<16 * M, 8 * N> tile = {staging};
+        const u32 live = tokens.live();
+        __syncwarp();
+        sums.store(tile.data, tile.PITCH);
+        __syncwarp();
+        by_width(head_size, [&](auto zeros) {
+            constexpr int W = zeros.WIDTH, PER_ROW = 8 * N / W;
+            const u32 end = (min(max(tokens.room, token) - token, 16 * M)) * PER_ROW;
+            ROLLED for (u32 piece = lane(); piece < end; piece += 32) {
+                const u32 row = piece / PER_ROW, col = piece % PER_ROW * W;
+                if (channel + col >= head_size) continue;
+                const auto values = token + row < live ? zeros.load(tile.at(row, col)) : zeros;
+                values.store(matrix + offset(token + row, head, count) + channel + col);
+            }
+        });
+    }
+};
+
+// A block's head, and its tile of `ROWS` queries. The last tiles come first, since they see the most keys.
+template <int ROWS> struct QueryTile {
+    u32 head, kv_head, first, end;
+
+    INLINE QueryTile(const Attention& op) {
+        head = blockIdx.x % op.heads, kv_head = head / (op.heads / op.kv_heads);
+        first = (gridDim.x - 1 - blockIdx.x) / op.heads * ROWS, end = min(first + ROWS, op.tokens.live());
+        if (head == 0) op.check_positions(first, end);
+    }
+
+    // Rows beyond the pass stand in for its last token, and are not stored.
+    INLINE u32 live(u32 token) const { return min(token, end - 1); }
+};

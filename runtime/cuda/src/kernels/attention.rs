@@ -1,0 +1,155 @@
+//! Launches of the attention kernels, and the sizes of their tiles.
+
+use ftc_ir::op::Attention;
+
+use super::module::Constants;
+use super::site::{Site, Tensor, arguments, narrowed};
+use super::{Argument, Base, Family, Float, Launch, Module, Step, Work};
+
+/// The channels that a head is padded to.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub enum Width {
+    Narrow,
+    Usual,
+    Broad,
+}
+
+impl Width {
+    pub(super) const ALL: [Self; 3] = [Self::Narrow, Self::Usual, Self::Broad];
+
+    pub const fn channels(self) -> usize {
+        match self {
+            Self::Narrow => 64,
+            Self::Usual => 128,
+            Self::Broad => Attention::MAX_HEAD_SIZE,
+        }
+    }
+
+    fn of(op: Attention) -> Self {
+        Self::ALL.into_iter().find(|width| op.head_size <= width.channels()).expect("a well-typed head size")
+    }
+}
+
+/// The size of `Query` in `attention_backward.cu`.
+const QUERY_BYTES: usize = 16;
+
+/// The largest tiles that fit 255 registers and 99 KiB of shared memory.
+#[derive(Clone, Copy)]
+pub(super) struct Shape {
+    module: Module,
+    width: usize,
+    warps: usize,
+    /// Of 16 rows each, for a warp. With two, a fragment of keys serves twice, and shared memory keeps up with an H100.
+    strips: usize,
+    /// Rows of the streaming side in a tile.
+    step: usize,
+    shared_bytes: usize,
+}
+
+impl Shape {
+    pub fn forward(width: Width, float: Float) -> Self {
+        let (warps, strips, step) = match (float, width) {
+            (Float::F32, _) => (4, 1, 16),
+            (Float::Bf16 | Float::F16, Width::Narrow | Width::Usual) => (4, 2, 64),
+            (Float::Bf16 | Float::F16, Width::Broad) => (4, 1, 32),
+        };
+        let (module, width) = (Module { family: Family::Attention(width), float }, width.channels());
+        Self {
+            module,
+            width,
+            warps,
+            strips,
+            step,
+            shared_bytes: float.tile_bytes(16 * warps * strips + 2 * step, width),
+        }
+    }
+
+    pub fn backward(width: Width, float: Float) -> Self {
+        let (warps, step) = match (float, width) {
+            (Float::F32, Width::Narrow | Width::Usual) => (4, 8),
+            (Float::F32, Width::Broad) => (2, 8),
+            (Float::Bf16 | Float::F16, Width::Narrow) => (4, 64),
+            (Float::Bf16 | Float::F16, Width::Usual) => (4, 32),
+            (Float::Bf16 | Float::F16, Width::Broad) => (3, 16),
+        };
+        let (module, width) = (Module { family: Family::AttentionGrad(width), float }, width.channels());
+        let shared_bytes = float.tile_bytes(2 * 16 * warps + 4 * step, width) + 2 * step * QUERY_BYTES;
+        Self { module, width, warps, strips: 1, step, shared_bytes }
+    }
+
+    /// Those of the keys' and values' gradients that one block makes.
+    fn channels(self) -> usize {
+        self.width.min(128)
+    }
+
+    pub fn constants(self) -> Constants {
+        vec![
+            ("WIDTH", self.width),
+            ("CHANNELS", self.channels()),
+            ("WARPS", self.warps),
+            ("STRIPS", self.strips),
+            ("STEP", self.step),
+            ("SHARED_BYTES", self.shared_bytes),
+        ]
+    }
+
+    fn tiles(self, tokens: usize) -> usize {
+        tokens.div_ceil(16 * self.warps * self.strips)
+    }
+
+    fn launch(self, entry: &'static str, grid: [usize; 2], arguments: Vec<Argument>, work: Work) -> Step {
+        Step::Kernel(Launch {
+            module: self.module,
+            entry,
+            grid: [narrowed(grid[0]), narrowed(grid[1]), 1],
+            threads: narrowed(32 * self.warps),
+            shared_bytes: narrowed(self.shared_bytes),
+            arguments,
+            work,
+        })
+    }
+}
+
+/// `Attention` in `attention.cuh`, from the operands of the forward op.
+fn settings(site: &Site, op: Attention, operands: &[Tensor]) -> Argument {
+    let (q, k, v, positions) = (operands[0], operands[1], operands[2], operands[3]);
+    let (mask, window) = (site.mask(op.dropout, operands.get(4)), op.window.unwrap_or(usize::MAX).min(q.rows.room));
+    let Attention { heads, kv_heads, head_size, scale, .. } = op;
+    arguments![q, k, v, positions, Base::Scalars, q.rows, mask, heads, kv_heads, head_size, window, scale.0].into()
+}
+
+fn work(op: Attention, products: usize, tensors: &[Tensor]) -> Work {
+    let extent = ftc_ir::Extent { tokens: tensors[0].rows.room, scored: 0 };
+    let bytes: usize = tensors.iter().map(|tensor| tensor.bytes()).sum();
+    Work { flops: products as f64 * op.product_flops(extent), bytes: bytes as f64 }
+}
+
+pub(super) fn forward(site: &Site, op: Attention) -> Vec<Step> {
+    let (q, k, v, out, lse) = (site.inputs[0], site.inputs[1], site.inputs[2], site.outputs[0], site.outputs[1]);
+    let shape = Shape::forward(Width::of(op), q.float());
+    let (grid, arguments) =
+        ([shape.tiles(q.rows.room) * op.heads, 1], arguments![settings(site, op, &site.inputs), out, lse]);
+    vec![shape.launch("attention", grid, arguments, work(op, 2, &[q, k, v, out, lse]))]
+}
+
+/// The workspace, which has room for a row of f32 gradients for each head, holds a `Query` for each.
+pub(super) fn backward(site: &Site, op: Attention) -> Vec<Step> {
+    let [dy, out, lse, q, k, v] = [0, 1, 2, 3, 4, 5].map(|input| site.inputs[input]);
+    let [dq, dk, dv] = [0, 1, 2].map(|output| site.outputs[output]);
+    let (shape, settings) = (Shape::backward(Width::of(op), q.float()), settings(site, op, &site.inputs[3..]));
+    let (tiles, parts) = (shape.tiles(q.rows.room), op.head_size.div_ceil(shape.channels()));
+    vec![
+        shape.launch(
+            "attention_grad_queries",
+            [tiles * op.heads, 1],
+            arguments![settings.clone(), dy, out, lse, Base::Workspace, dq],
+            work(op, 3, &[dy, out, lse, q, k, v, dq]),
+        ),
+        shape.launch(
+            "attention_grad_keys",
+            [tiles * op.kv_heads, parts],
+            arguments![settings, dy, Base::Workspace, dk, dv],
+            work(op, 2 + 2 * parts, &[dy, q, k, v, dk, dv]),
+        ),
+    ]
+}

@@ -1,0 +1,163 @@
+// Attention's gradient in two sweeps, one by queries and one by keys. Both make the scores again, which costs 7 products
+// where atomic sums would cost 5; in return each result has one owner, and its bits never vary.
+//
+// A warp holds 16 rows of one side. The other side streams past, STEP rows at a time, through two buffers.
+
+constexpr int THREADS = 32 * WARPS, ROWS = 16 * WARPS;
+using Held = Tile<ROWS, WIDTH>;
+using Streamed = Tile<STEP, WIDTH>;
+using Scores = Sums<1, STEP / 8>;
+
+// What the sweep by queries learns of one head of one token, and leaves for the sweep by keys.
+struct alignas(16) Query {
+    // In units of ln 2.
+    float lse;
+    // `dy · out`, which is the mean of the probabilities' gradients.
+    float mean;
+    u32 first_key, seed;
+};
+
+static_assert((2 * Held::SIZE + 4 * Streamed::SIZE) * sizeof(T) + 2 * STEP * sizeof(Query) <= SHARED_BYTES);
+
+INLINE Held held(int which) { return {reinterpret_cast<T*>(shared_memory) + which * Held::SIZE}; }
+INLINE Streamed streamed(int which, u32 turn) { return {held(2).data + (turn % 2 * 2 + which) * Streamed::SIZE}; }
+INLINE Query* streamed_queries(u32 turn) { return reinterpret_cast<Query*>(held(2).data + 4 * Streamed::SIZE) + turn % 2 * STEP; }
+INLINE u32 warp_row() { return threadIdx.x / 32 * 16; }
+
+struct Pair {
+    Query query;
+    u32 token, key;
+};
+
+// The probabilities after dropout, and the gradients of the scaled scores.
+struct Softmax {
+    Scores weights = {}, gradients = {};
+
+    // `pair` says what meets at a place. The first tile of either side holds queries or keys, the second `dy` or values.
+    template <class F> INLINE Softmax(const Attention& op, u32 turn, F pair) {
+        multiply<WIDTH, ALONG, ALONG>(weights, held(0).from(warp_row(), 0), streamed(0, turn));
+        multiply<WIDTH, ALONG, ALONG>(gradients, held(1).from(warp_row(), 0), streamed(1, turn));
+        const auto differentiate = [&](auto mask) {
+            Scores::each([&](int strip, int place) {
+                const auto [query, token, key] = pair(strip, place);
+                const bool seen = query.first_key <= key && key <= token;
+                const float weight = seen ? power_of_2(weights(strip, place) * (op.scale * LOG2_E) - query.lse) : 0;
+                const float kept = mask(query.seed, key);
+                weights(strip, place) = weight * kept;
+                gradients(strip, place) = weight * (gradients(strip, place) * kept - query.mean);
+            });
+        };
+        if (op.dropout.keys) differentiate([&](u32 seed, u32 key) { return op.dropout.apply(seed, key, 1); });
+        else differentiate([](u32, u32) { return 1.0f; });
+    }
+};
+
+// A quad's work.
+INLINE Query describe(const Attention& op, u32 token, u32 head, const T* dy, const T* out, const float* lse) {
+    const u64 at = op.offset(token, head, op.heads);
+    float mean = 0;
+    by_width(op.head_size, [&](auto v) {
+#pragma unroll 4
+        for (u32 channel = lane() % 4 * v.WIDTH; channel < op.head_size; channel += 4 * v.WIDTH) {
+            const auto gradients = v.load(dy + at + channel), values = v.load(out + at + channel);
+            UNROLL for (int i = 0; i < v.WIDTH; i++) mean += gradients[i] * values[i];
+        }
+    });
+    mean = reduce_lanes<4>(mean, Plus());
+    return {lse[u64(token) * op.heads + head] * LOG2_E, mean, op.first_key(token), op.dropout.keys ? op.seed(token, head) : 0};
+}
+
+KERNEL(THREADS) attention_grad_queries(const __grid_constant__ Attention op, const T* dy, const T* out, const float* lse, Query* notes, T* dq) {
+    const QueryTile<ROWS> tile(op);
+    const u32 warp_token = tile.first + warp_row();
+    Sums<1, WIDTH / 8> sums = {};
+
+    if (tile.first < tile.end) {
+        const auto fetch = [&](u32 key) {
+            op.fetch<THREADS>(streamed(0, key / STEP), op.k, key, tile.end, tile.kv_head, op.kv_heads);
+            op.fetch<THREADS>(streamed(1, key / STEP), op.v, key, tile.end, tile.kv_head, op.kv_heads);
+            commit_copies();
+        };
+        const u32 earliest = op.first_key(tile.live(warp_token));
+        u32 key = op.first_key(tile.first) / STEP * STEP;
+        op.fetch<THREADS>(held(0), op.q, tile.first, tile.end, tile.head, op.heads);
+        op.fetch<THREADS>(held(1), dy, tile.first, tile.end, tile.head, op.heads);
+        fetch(key);
+
+        Query queries[2];
+        UNROLL for (int strip = 0; strip < 2; strip++) {
+            const u32 token = warp_token + Scores::row(strip);
+            queries[strip] = describe(op, tile.live(token), tile.head, dy, out, lse);
+            if (token < tile.end && lane() % 4 == 0) notes[u64(tile.head) * op.tokens.room + token] = queries[strip];
+        }
+
+        ROLLED for (; key < tile.end; key += STEP) {
+            await_copies();
+            __syncthreads();
+            if (key + STEP < tile.end) fetch(key + STEP);
+            if (warp_token >= tile.end || key >= warp_token + 16 || key + STEP <= earliest) continue;
+            Softmax softmax(op, key / STEP, [&](int strip, int place) {
+                return Pair{queries[strip], warp_token + Scores::row(strip), key + Scores::col(place)};
+            });
+            multiply_held(sums, softmax.gradients, streamed(0, key / STEP));
+        }
+    }
+    sums.each([&](int strip, int place) { sums(strip, place) *= op.scale; });
+    op.store(sums, held(0).at(warp_row(), 0), dq, warp_token, tile.head, op.heads);
+}
+
+// The first token after `key` that sees neither it nor any before it.
+INLINE u32 end_of_queries(const Attention& op, u32 key, u32 live) {
+    u32 low = key + 1;
+    for (u32 high = live; low < high;) {
+        const u32 middle = (low + high) / 2;
+        if (op.first_key(middle) <= key) low = middle + 1;
+        else high = middle;
+    }
+    return low;
+}
+
+// A block takes all the query heads of its group in turn. It makes CHANNELS channels of both gradients, which is what
+// registers hold. Queries beyond the run arrive as zeros, and add nothing.
+KERNEL(THREADS) attention_grad_keys(const __grid_constant__ Attention op, const T* dy, const Query* notes, T* dk, T* dv) {
+    const u32 kv_head = blockIdx.x % op.kv_heads, first = blockIdx.x / op.kv_heads * ROWS, channel = blockIdx.y * CHANNELS;
+    const u32 live = op.tokens.live(), warp_key = first + warp_row(), group = op.heads / op.kv_heads;
+    Sums<1, CHANNELS / 8> key_sums = {}, value_sums = {};
+
+    if (first < live) {
+        op.fetch<THREADS>(held(0), op.k, first, live, kv_head, op.kv_heads);
+        op.fetch<THREADS>(held(1), op.v, first, live, kv_head, op.kv_heads);
+        const u32 end = end_of_queries(op, min(first + ROWS, live) - 1, live), turns = (end - first + STEP - 1) / STEP * group;
+        // Where the next fetch is from, and the first token of the last one.
+        u32 head = kv_head * group, next = first, fetched = first;
+        ROLLED for (u32 turn = 0; turn <= turns; turn++) {
+            const u32 token = fetched;
+            if (turn > 0) {
+                await_copies();
+                __syncthreads();
+            }
+            if (turn < turns) {
+                op.fetch<THREADS>(streamed(0, turn), op.q, next, end, head, op.heads);
+                op.fetch<THREADS>(streamed(1, turn), dy, next, end, head, op.heads);
+                if (threadIdx.x < STEP) {
+                    const Query* note = notes + u64(head) * op.tokens.room + next + threadIdx.x;
+                    copy_async(streamed_queries(turn) + threadIdx.x, note, next + threadIdx.x < end ? sizeof(Query) : 0);
+                }
+                commit_copies();
+                fetched = next, next += STEP;
+                if (next >= end) next = first, head++;
+            }
+            if (turn == 0 || warp_key >= live || token + STEP <= warp_key) continue;
+            const Query* queries = streamed_queries(turn - 1);
+            if (queries[0].first_key >= warp_key + 16) continue;
+            Softmax softmax(op, turn - 1, [&](int strip, int place) {
+                return Pair{queries[Scores::col(place)], token + Scores::col(place), warp_key + Scores::row(strip)};
+            });
+            multiply_held(value_sums, softmax.weights, streamed(1, turn - 1).from(0, channel));
+            multiply_held(key_sums, softmax.gradients, streamed(0, turn - 1).from(0, channel));
+        }
+    }
+    key_sums.each([&](int strip, int place) { key_sums(strip, place) *= op.scale; });
+    op.store(key_sums, held(0).at(warp_row(), 0), dk, warp_key, kv_head, op.kv_heads, channel);
+    op.store(value_sums, held(1).at(warp_row(), 0), dv, warp_key, kv_head, op.kv_heads, channel);
+}

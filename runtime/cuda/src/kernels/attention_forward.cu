@@ -1,0 +1,97 @@
+// Flash attention. A warp keeps the output of 16 · STRIPS queries in registers, with each one's largest score and sum so far.
+// Values arrive while the scores are made, and the next keys while the values are mixed.
+
+constexpr int THREADS = 32 * WARPS, WARP_ROWS = 16 * STRIPS, ROWS = WARPS * WARP_ROWS;
+using Queries = Tile<ROWS, WIDTH>;
+using Keys = Tile<STEP, WIDTH>;
+using Scores = Sums<STRIPS, STEP / 8>;
+static_assert((Queries::SIZE + 2 * Keys::SIZE) * sizeof(T) <= SHARED_BYTES);
+
+struct Softmax {
+    Sums<STRIPS, WIDTH / 8> mixed = {};
+    // In units of ln 2. A thread's sums cover only its own columns until the end.
+    float largest[2 * STRIPS], sum[2 * STRIPS] = {};
+
+    INLINE Softmax() {
+        UNROLL for (float& each : largest) each = LOWEST;
+    }
+
+    // Turns scores into weights relative to the new maxima, and brings what came before to the same terms.
+    INLINE void absorb(Scores& scores) {
+        UNROLL for (int strip = 0; strip < 2 * STRIPS; strip++) {
+            float top = largest[strip];
+            UNROLL for (int place = 0; place < STEP / 4; place++) top = max(top, scores(strip, place));
+            top = reduce_lanes<4>(top, Larger());
+            const float shrink = power_of_2(largest[strip] - top);
+            largest[strip] = top, sum[strip] *= shrink;
+            UNROLL for (int place = 0; place < WIDTH / 4; place++) mixed(strip, place) *= shrink;
+            UNROLL for (int place = 0; place < STEP / 4; place++) {
+                scores(strip, place) = power_of_2(scores(strip, place) - top);
+                sum[strip] += scores(strip, place);
+            }
+        }
+    }
+};
+
+KERNEL(THREADS) attention(const __grid_constant__ Attention op, T* out, float* lse) {
+    const Queries queries = {reinterpret_cast<T*>(shared_memory)};
+    const Keys keys = {queries.data + Queries::SIZE}, values = {keys.data + Keys::SIZE};
+    const QueryTile<ROWS> tile(op);
+    const u32 warp_row = threadIdx.x / 32 * WARP_ROWS, warp_token = tile.first + warp_row;
+    Softmax softmax;
+
+    if (tile.first < tile.end) {
+        // Some query of the warp sees the keys from `earliest` on, and none misses those from `common` on.
+        const u32 earliest = op.first_key(tile.live(warp_token)), common = op.first_key(tile.live(warp_token + WARP_ROWS - 1));
+        u32 key = op.first_key(tile.first) / STEP * STEP;
+        op.fetch<THREADS>(queries, op.q, tile.first, tile.end, tile.head, op.heads);
+        op.fetch<THREADS>(keys, op.k, key, tile.end, tile.kv_head, op.kv_heads);
+        commit_copies();
+        ROLLED for (; key < tile.end; key += STEP) {
+            await_copies();
+            __syncthreads();
+            op.fetch<THREADS>(values, op.v, key, tile.end, tile.kv_head, op.kv_heads);
+            commit_copies();
+
+            const bool seen = warp_token < tile.end && key < warp_token + WARP_ROWS && key + STEP > earliest;
+            Scores scores = {};
+            if (seen) multiply<WIDTH, ALONG, ALONG>(scores, queries.from(warp_row, 0), keys);
+
+            await_copies();
+            __syncthreads();
+            if (key + STEP < tile.end) op.fetch<THREADS>(keys, op.k, key + STEP, tile.end, tile.kv_head, op.kv_heads);
+            commit_copies();
+            if (!seen) continue;
+
+            scores.each([&](int strip, int place) { scores(strip, place) *= op.scale * LOG2_E; });
+            if (key < common || key + STEP - 1 > warp_token) {
+                UNROLL for (int strip = 0; strip < 2 * STRIPS; strip++) {
+                    const u32 token = tile.live(warp_token + scores.row(strip)), first = op.first_key(token);
+                    UNROLL for (int place = 0; place < STEP / 4; place++) {
+                        if (key + scores.col(place) - first > token - first) scores(strip, place) = __uint_as_float(0xff800000);
+                    }
+                }
+            }
+            softmax.absorb(scores);
+            if (op.dropout.keys) {
+                UNROLL for (int strip = 0; strip < 2 * STRIPS; strip++) {
+                    const u32 seed = op.seed(tile.live(warp_token + scores.row(strip)), tile.head);
+                    UNROLL for (int place = 0; place < STEP / 4; place++) {
+                        if (!op.dropout.keeps(seed, key + scores.col(place))) scores(strip, place) *= 0;
+                    }
+                }
+            }
+            multiply_held(softmax.mixed, scores, values);
+        }
+    }
+
+    UNROLL for (int strip = 0; strip < 2 * STRIPS; strip++) {
+        const u32 token = warp_token + Scores::row(strip);
+        const float sum = reduce_lanes<4>(softmax.sum[strip], Plus()), factor = __fdividef(op.dropout.scale, sum);
+        UNROLL for (int place = 0; place < WIDTH / 4; place++) softmax.mixed(strip, place) *= factor;
+        if (lane() % 4 == 0 && token < op.tokens.room) {
+            lse[u64(token) * op.heads + tile.head] = token < tile.end ? (softmax.largest[strip] + log2f(sum)) * LN_2 : 0;
+        }
+    }
+    op.store(softmax.mixed, queries.at(warp_row, 0), out, warp_token, tile.head, op.heads);
+}

@@ -1,0 +1,30 @@
+// Reading 4-bit weights. `CODEBOOKS` and `SCALE_MAP` are generated from `ftc_cpu::codec`.
+// The format fixes every rounding, so each is spelt out: the compiler would fuse a product into a sum.
+
+struct Quantized {
+    // Null if the matrix is not quantized.
+    const u8* codes;
+    const void* scales;
+    // Null unless the scales are bytes.
+    const float *nested, *mean;
+    u32 block_bits, codebook;
+
+    INLINE const float* table() const { return CODEBOOKS + 16 * codebook; }
+
+    INLINE float scale(u64 element) const {
+        const u64 block = element >> block_bits;
+        if (!nested) return static_cast<const float*>(scales)[block];
+        return __fadd_rn(__fmul_rn(SCALE_MAP[static_cast<const u8*>(scales)[block]], nested[block / NESTED_BLOCK]), *mean);
+    }
+
+    // Elements from a multiple of `W` on, which therefore share a scale. `values` is the table, or a copy of it.
+    template <int W> INLINE Vec<W> decode(u64 element, const float* values) const {
+        const u8* bytes = codes + element / 2;
+        u32 word;
+        if constexpr (W == 8) word = *reinterpret_cast<const u32*>(bytes);
+        else if constexpr (W == 4) word = *reinterpret_cast<const u16*>(bytes);
+        else word = *bytes << element % 2 * 4;
+        const float factor = scale(element);
+        return Vec<W>::of([&](int i) { return __fmul_rn(values[word >> 4 * (i ^ 1) & 15], factor); });
+    }
+};

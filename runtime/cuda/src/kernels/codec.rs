@@ -1,0 +1,73 @@
+//! Launches of `codec.cu`, and the tables that the kernels take from the CPU's codec.
+
+use ftc_cpu::codec;
+use ftc_ir::op::{Codebook, Quantized, Scheme};
+
+use super::site::{SWEEP_THREADS, Site, Sweep, Tensor, arguments};
+use super::{Address, Argument, Base, Float, Step};
+
+/// The vectors that a thread decodes.
+pub(super) const DECODE_BATCH: usize = 4;
+
+/// In the order of their discriminants, which is how a kernel is told of one.
+const CODEBOOKS: [Codebook; 2] = [Codebook::Nf4, Codebook::Fp4];
+
+/// Rust prints the shortest decimal that reads back as the same f32.
+pub(super) fn tables() -> String {
+    let table = |name: &str, values: &[f32]| {
+        let values: Vec<String> = values.iter().map(|value| format!("{value:e}f")).collect();
+        format!("__device__ const float {name}[] = {{{}}};\n", values.join(", "))
+    };
+    table("CODEBOOKS", CODEBOOKS.map(|codebook| *codec::table(codebook)).as_flattened())
+        + &table("SCALE_MAP", codec::scale_map())
+        + &format!("constexpr int NESTED_BLOCK = {};\n", Scheme::NESTED_BLOCK)
+}
+
+/// `Quantized` in `codec.cuh`.
+#[derive(Clone, Copy, Debug, Default)]
+pub(super) struct Coded {
+    /// The codes, the scales, the nested scales and their mean.
+    parts: [Option<Address>; 4],
+    block_bits: u32,
+    codebook: u32,
+    pub bytes: usize,
+}
+
+impl Coded {
+    pub fn new(Quantized { scheme, .. }: Quantized, parts: &[Tensor]) -> Self {
+        let address = |part: usize| parts.get(part).map(|part| part.address);
+        let mean = parts.get(2).map(|nested| nested.address.plus(nested.bytes() - size_of::<f32>()));
+        Self {
+            parts: [address(0), address(1), address(2), mean],
+            block_bits: scheme.block.ilog2(),
+            codebook: scheme.codebook as u32,
+            bytes: parts.iter().map(|part| part.bytes()).sum(),
+        }
+    }
+}
+
+impl From<Coded> for Argument {
+    fn from(Coded { parts: [codes, scales, nested, mean], block_bits, codebook, .. }: Coded) -> Self {
+        arguments![codes, scales, nested, mean, block_bits, codebook].into()
+    }
+}
+
+pub(super) fn dequantize(site: &Site, weight: Quantized) -> Step {
+    let out = site.outputs[0];
+    let blocks = Sweep::vectors(out.elements(), out.float().vector()).div_ceil(DECODE_BATCH * SWEEP_THREADS);
+    let arguments = arguments![out.elements() as u64, Coded::new(weight, &site.inputs), out];
+    Sweep::new(out.float(), blocks).launch("dequantize", arguments, site.bytes())
+}
+
+pub(super) fn quantize(scheme: Scheme, float: Float, len: usize) -> Step {
+    let table = codec::table(scheme.codebook);
+    let mut codes: Vec<usize> = (0..table.len()).collect();
+    // The sort is stable, which puts FP4's code 0 below its code 8.
+    codes.sort_by(|&a, &b| table[a].total_cmp(&table[b]));
+    let midpoints = codes.windows(2).map(|pair| Argument::from((table[pair[0]] + table[pair[1]]) / 2.0));
+    let ladder: Vec<Argument> = codes.iter().map(|&code| code.into()).chain(midpoints).collect();
+    let blocks = len.div_ceil(scheme.block);
+    let arguments = arguments![len as u64, scheme.block, ladder, Base::Input(0), Base::Output(0), Base::Output(1)];
+    let bytes = len * float.size() + len.div_ceil(2) + blocks * size_of::<f32>();
+    Sweep::new(float, blocks.div_ceil(SWEEP_THREADS / 32)).launch("quantize", arguments, bytes)
+}

@@ -1,0 +1,144 @@
+//! Divides a matrix product between the library and our own GEMM.
+//!
+//! The library gets each large plain term. Ours goes first, with the start, the bias and all the other terms, such as a
+//! LoRA's, and the library then adds to its result. So a wide result is written once more than it would be without the
+//! adapter, and is read back only under the cover of a product that waits for arithmetic, not for memory. A 16-bit
+//! result is rounded after each of these passes.
+
+use ftc_ir::op::{Layout, MatMul, ProductOperands, Start, TermOperands};
+
+use super::codec::Coded;
+use super::gemm::{self, MAX_TERMS};
+use super::site::{Mask, Rows, Site, Tensor};
+use super::{Factor, Float, LibraryGemm, Step, Work};
+
+/// A term with a fixed size below this waits for memory, and is better off fused.
+const LEAST_LIBRARY_SIZE: usize = 64;
+
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Term {
+    pub layout: Layout,
+    pub lhs: Tensor,
+    /// If `coded`, only its shape counts.
+    pub rhs: Tensor,
+    pub coded: Option<Coded>,
+    pub mask: Option<Mask>,
+}
+
+impl Term {
+    pub const fn plain(layout: Layout, lhs: Tensor, rhs: Tensor) -> Self {
+        Self { layout, lhs, rhs, coded: None, mask: None }
+    }
+
+    fn new(site: &Site, TermOperands { term, lhs, rhs, keys }: TermOperands<Tensor>) -> Self {
+        let decoded = term.quantized.map(|weight| Tensor {
+            rows: Rows::fixed(weight.rows),
+            cols: weight.cols,
+            pitch: weight.cols,
+            ..rhs[0]
+        });
+        Self {
+            coded: term.quantized.map(|weight| Coded::new(weight, rhs)),
+            mask: keys.map(|keys| site.mask(term.dropout, Some(keys))),
+            ..Self::plain(term.layout, *lhs, decoded.unwrap_or(rhs[0]))
+        }
+    }
+
+    pub const fn depth(&self) -> Rows {
+        match self.layout {
+            Layout::Nt | Layout::Nn => Rows::fixed(self.lhs.cols),
+            Layout::Tn => self.lhs.rows,
+        }
+    }
+
+    fn suits_library(&self) -> bool {
+        let large = |rows: Rows| rows.room >= if rows.count.is_some() { 1 } else { LEAST_LIBRARY_SIZE };
+        let large = |factor: Tensor| large(factor.rows) && factor.cols >= LEAST_LIBRARY_SIZE;
+        self.coded.is_none() && self.mask.is_none() && large(self.lhs) && large(self.rhs)
+    }
+}
+
+/// `out = start + bias + scale · Σ terms`.
+#[derive(Clone, Debug)]
+pub(super) struct Product {
+    pub out: Tensor,
+    pub start: Option<Tensor>,
+    pub bias: Option<Tensor>,
+    pub scale: f32,
+    /// The type of the factors and the bias.
+    pub float: Float,
+    pub terms: Vec<Term>,
+}
+
+impl Product {
+    pub fn of(out: Tensor, start: Option<Tensor>, term: Term) -> Self {
+        Self { out, start, bias: None, scale: 1.0, float: term.lhs.float(), terms: vec![term] }
+    }
+
+    pub fn flops(&self) -> f64 {
+        self.terms.iter().map(|term| 2.0 * self.out.elements() as f64 * term.depth().room as f64).sum()
+    }
+
+    pub fn factor_bytes(&self) -> usize {
+        let bytes = |term: &Term| term.lhs.bytes() + term.coded.map_or(term.rhs.bytes(), |coded| coded.bytes);
+        self.terms.iter().map(bytes).sum()
+    }
+
+    pub fn epilogue_bytes(&self) -> usize {
+        [Some(self.out), self.start, self.bias].into_iter().flatten().map(Tensor::bytes).sum()
+    }
+
+    /// Products that give this one when run in turn: those for our GEMM, then those for the library.
+    fn passes(&self) -> (Vec<Self>, Vec<Self>) {
+        let (large, small): (Vec<Term>, Vec<Term>) = self.terms.iter().partition(|term| term.suits_library());
+        let mut own: Vec<&[Term]> = small.chunks(MAX_TERMS).collect();
+        // The library would put the bias in the rows beyond the count as well.
+        if own.is_empty() && self.bias.is_some() {
+            own.push(&[]);
+        }
+        let (mut start, mut bias) = (self.start, self.bias);
+        let mut pass =
+            |terms: &[Term]| Self { start: start.replace(self.out), bias: bias.take(), terms: terms.to_vec(), ..*self };
+        (own.into_iter().map(&mut pass).collect(), large.chunks(1).map(pass).collect())
+    }
+
+    fn on_library(self) -> Step {
+        let Term { layout, lhs, rhs, .. } = self.terms[0];
+        let factor = |tensor: Tensor, transposed| Factor { address: tensor.address, pitch: tensor.pitch, transposed };
+        Step::Library(LibraryGemm {
+            m: self.out.rows.room,
+            n: self.out.cols,
+            k: self.terms[0].depth().room,
+            operands: self.float,
+            result: self.out.float(),
+            lhs: factor(lhs, layout == Layout::Tn),
+            rhs: factor(rhs, layout == Layout::Nt),
+            scale: self.scale,
+            addend: self.start.map(|start| start.address),
+            out: self.out.address,
+            out_pitch: self.out.pitch,
+            work: Work { flops: self.flops(), bytes: (self.factor_bytes() + self.epilogue_bytes()) as f64 },
+            fallback: gemm::lower(vec![self]),
+        })
+    }
+}
+
+/// No product may read another's result.
+pub(super) fn lower(products: Vec<Product>) -> Vec<Step> {
+    let products = products.iter().filter(|product| product.out.elements() > 0);
+    let (own, library): (Vec<_>, Vec<_>) = products.map(Product::passes).unzip();
+    let rounds = (0..own.iter().map(Vec::len).max().unwrap_or(0))
+        .map(|round| own.iter().filter_map(|passes| passes.get(round).cloned()).collect());
+    let own = rounds.flat_map(gemm::lower).map(Step::Kernel);
+    own.chain(library.into_iter().flatten().map(Product::on_library)).collect()
+}
+
+pub(super) fn matmul(site: &Site, op: &MatMul) -> Vec<Step> {
+    let product = |(operands, &out): (ProductOperands<Tensor>, &Tensor)| {
+        let terms: Vec<Term> = operands.terms().map(|term| Term::new(site, term)).collect();
+        let start = if operands.product.start == Start::Sum { Some(out) } else { operands.start.copied() };
+        let (bias, scale) = (operands.bias.copied(), operands.product.scale.0);
+        Product { out, start, bias, scale, float: terms[0].lhs.float(), terms }
+    };
+    lower(op.deal(&site.inputs).zip(&site.outputs).map(product).collect())
+}

@@ -1,0 +1,103 @@
+// Ops that give each row a block of threads.
+
+// Where this block's row starts, in a matrix of `cols` columns.
+INLINE u64 row_offset(u32 cols) { return u64(blockIdx.x) * cols; }
+
+INLINE void copy_row(const T* __restrict__ from, T* __restrict__ to, u32 cols) {
+    across_block(cols, [&](auto v, u32 col) { v.load(from + col).store(to + col); });
+}
+
+// Whether `index` is below `limit`. If not, the pass is refused.
+INLINE bool check_index(u32 index, u32 limit, Scalars* scalars) {
+    if (index >= limit && threadIdx.x == 0) scalars->refuse_index();
+    return index < limit;
+}
+
+KERNEL(SWEEP_THREADS) add_bias(Rows rows, u32 cols, const T* __restrict__ x, const T* __restrict__ bias, T* __restrict__ out) {
+    x += row_offset(cols), out += row_offset(cols);
+    if (blockIdx.x >= rows.live()) return clear_row(out, cols);
+    across_block(cols, [&](auto v, u32 col) {
+        const auto values = v.load(x + col), biases = v.load(bias + col);
+        v.of([&](int i) { return values[i] + biases[i]; }).store(out + col);
+    });
+}
+
+KERNEL(SWEEP_THREADS) dropout(Rows rows, u32 cols, Dropout mask, const T* __restrict__ x, T* __restrict__ out) {
+    x += row_offset(cols), out += row_offset(cols);
+    if (blockIdx.x >= rows.live()) return clear_row(out, cols);
+    const u32 seed = mask.seed(blockIdx.x);
+    across_block(cols, [&](auto v, u32 col) {
+        const auto values = v.load(x + col);
+        v.of([&](int i) { return mask.apply(seed, col + i, values[i]); }).store(out + col);
+    });
+}
+
+KERNEL(SWEEP_THREADS) gather_rows(Rows rows, u32 cols, Rows table_rows, const T* table, const u32* ids, T* out, Scalars* scalars) {
+    out += row_offset(cols);
+    if (blockIdx.x >= rows.live() || !check_index(ids[blockIdx.x], table_rows.live(), scalars)) return clear_row(out, cols);
+    copy_row(table + u64(ids[blockIdx.x]) * cols, out, cols);
+}
+
+// Each row looks for itself among the ascending `picks`, so that it is written once.
+KERNEL(SWEEP_THREADS) scatter_rows(Rows rows, u32 cols, Rows picked, const T* x, const u32* picks, T* out, Scalars* scalars) {
+    const u32 row = blockIdx.x, count = picked.live();
+    if (row < count) check_index(picks[row], row + 1 < count ? picks[row + 1] : rows.live(), scalars);
+    if (row >= rows.room) return;
+    u32 low = 0;
+    for (u32 high = count; low < high;) {
+        const u32 middle = (low + high) / 2;
+        if (picks[middle] < row) low = middle + 1;
+        else high = middle;
+    }
+    out += row_offset(cols);
+    if (low < count && picks[low] == row) copy_row(x + u64(low) * cols, out, cols);
+    else clear_row(out, cols);
+}
+
+// The first token with an id adds up all the tokens with that id, in order. So there is no atomic and no sort.
+KERNEL(SWEEP_THREADS) embed_grad(Rows rows, u32 cols, u32 vocabulary, const T* dy, const u32* ids, float* sum, Scalars* scalars) {
+    const u32 token = blockIdx.x, live = rows.live();
+    if (token >= live || !check_index(ids[token], vocabulary, scalars)) return;
+    const u32 id = ids[token];
+    bool repeats = false;
+    for (u32 earlier = threadIdx.x; earlier < token; earlier += blockDim.x) repeats |= ids[earlier] == id;
+    if (reduce_block(repeats, Plus()) > 0) return;
+
+    sum += u64(id) * cols;
+    by_width(cols, [&](auto total) {
+        constexpr int W = total.WIDTH;
+        ROLLED for (u32 first_col = 0; first_col < cols; first_col += blockDim.x * W) {
+            const u32 col = first_col + threadIdx.x * W;
+            if (col < cols) total = total.load(sum + col);
+            ROLLED for (u32 first = token; first < live; first += 32) {
+                u32 matches = __ballot_sync(WHOLE_WARP, first + lane() < live && ids[first + lane()] == id);
+                ROLLED for (; matches && col < cols; matches &= matches - 1) {
+                    const auto values = total.load(dy + u64(first + __ffs(matches) - 1) * cols + col);
+                    UNROLL for (int i = 0; i < W; i++) total[i] += values[i];
+                }
+            }
+            if (col < cols) total.store(sum + col);
+        }
+    });
+}
+
+// A thread takes a vector of pairs, or a vector of the channels that pass unchanged. `sign` is -1 for the inverse.
+KERNEL(SWEEP_THREADS) rope(Rows rows, u32 cols, u32 head_size, u32 pairs, u32 longest, float sign, const T* __restrict__ x,
+                           const float* __restrict__ angles, const u32* positions, T* __restrict__ out, Scalars* scalars) {
+    x += row_offset(cols), out += row_offset(cols);
+    if (blockIdx.x >= rows.live() || !check_index(positions[blockIdx.x], longest, scalars)) return clear_row(out, cols);
+    angles += u64(positions[blockIdx.x]) * 2 * pairs;
+    const u32 per_head = head_size - pairs, items = cols / head_size * per_head;
+    by_width(head_size | pairs, [&](auto v) {
+        ROLLED for (u32 item = threadIdx.x * v.WIDTH; item < items; item += blockDim.x * v.WIDTH) {
+            const u32 channel = item % per_head, first = item / per_head * head_size + channel, second = first + pairs;
+            auto b = v.load(x + second);
+            if (channel < pairs) {
+                const auto a = v.load(x + first), cos = v.load(angles + channel), sin = v.load(angles + pairs + channel);
+                v.of([&](int i) { return a[i] * cos[i] - b[i] * (sign * sin[i]); }).store(out + first);
+                b = v.of([&](int i) { return b[i] * cos[i] + a[i] * (sign * sin[i]); });
+            }
+            b.store(out + second);
+        }
+    });
+}
