@@ -66,6 +66,12 @@ impl Fault {
         Self::new(FaultKind::Unsupported, format!("{what} is not modelled"))
     }
 
+    /// Keeps a line that is already known, which lies deeper in the calls.
+    pub(crate) fn at_line(mut self, line: u32) -> Self {
+        self.place.ptx.get_or_insert((line, String::new()));
+        self
+    }
+
     pub(crate) fn at_address(mut self, address: u64) -> Self {
         self.place.address = Some(address);
         self

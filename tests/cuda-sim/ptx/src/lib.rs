@@ -1,61 +1,28 @@
-//! A strict interpreter for PTX.
-#![allow(dead_code)]
+//! A strict interpreter for PTX, so that CUDA kernels can be tested with no GPU.
+//!
+//! It runs the 32 lanes of a warp at once, and the warps and blocks of a launch one after another. What a GPU would let
+//! pass with a wrong or lucky result is a [`Fault`] here (see [`FaultKind`]), and so is any instruction or modifier
+//! that is not modelled. Atomics on floats are refused on purpose: their order changes the sum.
+//!
+//! It does not model timing, the order in which tensor cores add, or the error of `.approx` instructions, which are as
+//! exact as the host's. In global memory it sees a block use what an earlier block of the launch wrote, but not a block
+//! overwrite what an earlier one read, nor races within a block.
+//!
+//! `syntax` reads the text, `decode` resolves names and inlines calls, `isa` turns each instruction into a closure, and
+//! `machine` runs those. To model a new instruction, add it to a file in `isa` and name it in `isa::decode`.
 
 mod cubin;
+mod decode;
 mod fault;
+mod isa;
+mod kernel;
+mod machine;
 mod memory;
-
-use std::sync::Arc;
+mod module;
+mod syntax;
 
 pub use cubin::ptx_of_cubin;
 pub use fault::{Fault, FaultKind, Place};
+pub use kernel::{Kernel, Param};
 pub use memory::{Memory, Snapshot};
-
-pub struct Module;
-
-impl Module {
-    pub fn parse(_ptx: &str) -> Result<Self, Fault> {
-        Err(Fault::unsupported("PTX"))
-    }
-
-    pub fn from_cubin(cubin: &[u8]) -> Result<Self, Fault> {
-        Self::parse(&ptx_of_cubin(cubin)?)
-    }
-
-    /// Decodes the kernel on first use. `FaultKind::UnknownKernel` if there is none of that name.
-    pub fn kernel(&self, _name: &str) -> Result<Arc<Kernel>, Fault> {
-        Err(Fault::unsupported("PTX"))
-    }
-}
-
-/// A parameter's place in the buffer that a launch takes.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Param {
-    pub offset: usize,
-    pub size: usize,
-    pub align: usize,
-}
-
-pub struct Kernel {
-    pub name: String,
-    pub params: Vec<Param>,
-    /// The length of the buffer that a launch takes.
-    pub param_bytes: usize,
-    pub static_shared_bytes: usize,
-    /// The most threads in a block, from `.maxntid` or `.reqntid`.
-    pub max_threads: Option<u32>,
-}
-
-impl Kernel {
-    /// Checks the limits common to all devices. The device's own limit on shared memory is the caller's to check.
-    pub fn launch(
-        &self,
-        _grid: [u32; 3],
-        _block: [u32; 3],
-        _dynamic_shared: usize,
-        _params: &[u8],
-        _memory: &mut Memory,
-    ) -> Result<(), Fault> {
-        Err(Fault::unsupported("PTX"))
-    }
-}
+pub use module::Module;
