@@ -143,19 +143,19 @@ struct Block {
         else right.fetch(term.layout != NT, stage + Left::SIZE, at, term.right);
     }
 
-    // A masked result is made 16 columns at a time, apart from the other terms' sums.
+    // A masked result is made apart from the other terms' sums, in pieces of 16 × 16, which registers have room for.
     INLINE void add_masked(WarpSums& sums, const Dropout& dropout, Left::Along a, Right::Across b) const {
-        u32 seeds[WARP_M / 8];
-        UNROLL for (int strip = 0; strip < WARP_M / 8; strip++) {
-            seeds[strip] = dropout.seed(min(left.first + warp_row() + sums.row(strip), left.limit - 1));
-        }
-        UNROLL for (int col = 0; col < WARP_N; col += 16) {
-            Sums<WARP_M / 16, 2> part = {};
-            multiply<TILE_K, ALONG, ACROSS>(part, a, b.from(0, col));
-            part.each([&](int strip, int place) {
-                const bool kept = dropout.keeps(seeds[strip], right.first + warp_col() + col + part.col(place));
-                if (kept) sums(strip, col / 4 + place) += dropout.scale * part(strip, place);
-            });
+        UNROLL for (int row = 0; row < WARP_M; row += 16) {
+            const auto seed = [&](int strip) { return dropout.seed(min(left.first + warp_row() + row + sums.row(strip), left.limit - 1)); };
+            const u32 seeds[2] = {seed(0), seed(1)};
+            UNROLL for (int col = 0; col < WARP_N; col += 16) {
+                Sums<1, 2> piece = {};
+                multiply<TILE_K, ALONG, ACROSS>(piece, a.from(row, 0), b.from(0, col));
+                piece.each([&](int strip, int place) {
+                    const bool kept = dropout.keeps(seeds[strip], right.first + warp_col() + col + piece.col(place));
+                    if (kept) sums(row / 8 + strip, col / 4 + place) += dropout.scale * piece(strip, place);
+                });
+            }
         }
     }
 

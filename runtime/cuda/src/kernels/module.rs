@@ -78,6 +78,9 @@ macro_rules! files {
 }
 
 impl Module {
+    /// What NVRTC must be told. It would take a generic lambda for a host function.
+    pub const OPTIONS: [&str; 2] = ["--std=c++17", "--device-as-default-execution-space"];
+
     pub fn all() -> Vec<Self> {
         let attention =
             Width::ALL.into_iter().flat_map(|width| [Family::Attention(width), Family::AttentionGrad(width)]);
@@ -85,7 +88,7 @@ impl Module {
         families.flat_map(|family| Float::ALL.map(|float| Self { family, float })).collect()
     }
 
-    /// C++17 that includes nothing. It must not be compiled with fast math, or with subnormals flushed.
+    /// It includes nothing. It must not be compiled with fast math, or with subnormals flushed.
     pub fn source(self) -> String {
         let (preamble, constants, files): (_, _, &[(&str, &str)]) = match self.family {
             Family::Sweeps => (
@@ -111,7 +114,7 @@ impl Module {
         };
         let mut source = format!("#define ELEMENT {}\n{preamble}", self.float.name());
         for (name, value) in constants.into_iter().chain([("SWEEP_THREADS", site::SWEEP_THREADS)]) {
-            let _ = writeln!(source, "constexpr int {name} = {value};");
+            let _ = writeln!(source, "[[maybe_unused]] constexpr int {name} = {value};");
         }
         for (name, text) in [("common.cuh", include_str!("common.cuh"))].iter().chain(files) {
             let _ = write!(source, "#line 1 \"{name}\"\n{text}");
