@@ -13,8 +13,8 @@ pub mod host {
     pub const STAGING: usize = 8 << 20;
     /// Packed panels and tiles for each compute thread of the CPU back end.
     pub const SCRATCH_PER_THREAD: usize = 1 << 20;
-    /// Packed panels that a rank's compute threads share.
-    pub const SHARED_SCRATCH: usize = 8 << 20;
+    /// What a rank's compute threads share: the description of the op in hand.
+    pub const SHARED_SCRATCH: usize = 64 << 10;
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]

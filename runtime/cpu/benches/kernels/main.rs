@@ -21,17 +21,17 @@ const COLD_BYTES: usize = 96 << 20;
 const TIME_PER_WORKLOAD: Duration = Duration::from_millis(150);
 const LEAST_RUNS: usize = 3;
 
-/// The shortest of several runs.
+/// One of the shortest of several runs. Other work slows some runs, and a virtual machine's clock shortens a rare one.
 fn seconds(clock: ClockId, budget: Duration, mut run: impl FnMut(usize)) -> f64 {
     let now = || Duration::try_from(clock_gettime(clock)).expect("a clock is not negative");
-    let (start, mut best, mut runs) = (now(), Duration::MAX, 0);
-    while runs < LEAST_RUNS || now() - start < budget {
+    let (start, mut times) = (now(), vec![]);
+    while times.len() < LEAST_RUNS || now() - start < budget {
         let before = now();
-        run(runs);
-        best = best.min(now() - before);
-        runs += 1;
+        run(times.len());
+        times.push(now() - before);
     }
-    best.as_secs_f64()
+    times.sort_unstable();
+    times[times.len() / 8].as_secs_f64()
 }
 
 /// An operand of plausible values. Indices count up, which makes the tokens one record.

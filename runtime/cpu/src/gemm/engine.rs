@@ -9,7 +9,7 @@ use ftc_ir::DType;
 use crate::leaf::{Ahead, Coded, Leaves, Mask, Panels, Strip, Sums, Words};
 use crate::simd::MAX_LANES;
 use crate::team::Scratch;
-use crate::view::{View, pieces};
+use crate::view::{CACHE_LINE, View, pieces};
 
 /// Columns and depth are cut at multiples of this: whole panels, whole steps and whole runs of codes at every level.
 pub const UNIT: usize = 2 * MAX_LANES;
@@ -144,8 +144,12 @@ impl Leaves {
         Words::of_rows(to)
     }
 
-    /// A left operand whose depth runs down its columns, which are no more than one panel.
+    /// A left operand whose depth runs down its columns, which are no more than one panel: in place, or in `panel`.
     pub unsafe fn transposed_words(&self, from: View, panel: Panels) -> Words {
+        // Rows that are an odd number of cache lines apart spread over the cache as well as a panel's do.
+        if from.dtype == DType::F32 && from.stride * 4 % (2 * CACHE_LINE) == CACHE_LINE {
+            return Words { data: from.address(0, 0).cast(), row_stride: 1, step_stride: from.stride };
+        }
         // SAFETY: the caller made the panel for this much depth.
         unsafe { self.pack(from, Depth::DownColumns, panel) };
         Words { data: panel.data.cast(), row_stride: 1, step_stride: self.panel_width() }

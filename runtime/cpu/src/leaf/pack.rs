@@ -9,7 +9,7 @@ use ftc_ir::DType;
 
 use crate::simd::math::transpose_quads;
 use crate::simd::{Element, MAX_LANES, Simd, for_vectors};
-use crate::view::View;
+use crate::view::{View, pieces};
 
 /// The bytes of a row that are transposed at a time.
 pub const QUAD: usize = 16;
@@ -41,19 +41,36 @@ pub const fn step_depth<S: Simd>() -> usize {
 /// Packs a matrix whose depth runs down its columns.
 #[inline(always)]
 pub unsafe fn down<S: Simd, E: Element>(from: View, to: Panels) {
-    for step in 0..from.rows.div_ceil(step_depth::<S>()) {
-        let row = step * step_depth::<S>();
-        let (first, second) = (from.row::<E>(row), from.row::<E>(row + 1));
+    // Several rows at a time: enough to repay finding a column, and few enough to stay in the first cache.
+    for rows in pieces(0..from.rows, 8) {
+        let first_step = rows.start / step_depth::<S>();
         // SAFETY: the rows that are read lie in `from`, and the panels have room for its steps and columns.
         unsafe {
             for_vectors!(S, from.cols, |at, count| {
-                let mut words = S::read(first.add(at), count);
-                if S::PAIRED {
-                    let high = if row + 1 < from.rows { S::read(second.add(at), count) } else { S::splat(0.0) };
-                    words = words.shift_right(16).or(high);
+                let source = from.row::<E>(rows.start).add(at);
+                let target = to.column::<S>(at).add(first_step * 2 * S::LANES);
+                if count == S::LANES && rows.len() == 8 {
+                    down_vector::<S, E>(source, from.stride, 8, count, target);
+                } else {
+                    down_vector::<S, E>(source, from.stride, rows.len(), count, target);
                 }
-                words.store(to.column::<S>(at).add(step * 2 * S::LANES));
             });
+        }
+    }
+}
+
+#[inline(always)]
+unsafe fn down_vector<S: Simd, E: Element>(from: *const E, stride: usize, rows: usize, count: usize, to: *mut f32) {
+    for step in 0..rows.div_ceil(step_depth::<S>()) {
+        let row = step * step_depth::<S>();
+        // SAFETY: the caller vouches for `count` elements in each row, and for the steps.
+        unsafe {
+            let mut words = S::read(from.add(row * stride), count);
+            if S::PAIRED {
+                let high = if row + 1 < rows { S::read(from.add((row + 1) * stride), count) } else { S::splat(0.0) };
+                words = words.shift_right(16).or(high);
+            }
+            words.store(to.add(step * 2 * S::LANES));
         }
     }
 }

@@ -163,7 +163,6 @@ impl<const N: usize, const PAIRED: bool> Simd for Array<N, PAIRED> {
         fn bits(bits: u32) = Self([f32::from_bits(bits); N]);
         fn sqrt(self) = Self::each(|i| self.0[i].sqrt());
         fn max(self, other: Self) = Self::each(|i| if self.0[i] > other.0[i] { self.0[i] } else { other.0[i] });
-        fn min(self, other: Self) = Self::each(|i| if self.0[i] < other.0[i] { self.0[i] } else { other.0[i] });
         fn and(self, other: Self) = Self::each_int(|i| self.int(i) & other.int(i));
         fn or(self, other: Self) = Self::each_int(|i| self.int(i) | other.int(i));
         fn xor(self, other: Self) = Self::each_int(|i| self.int(i) ^ other.int(i));

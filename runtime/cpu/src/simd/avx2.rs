@@ -64,7 +64,6 @@ impl Simd for Avx2 {
         fn mul_add(self, factor: Self, addend: Self) -> Self = Self(_mm256_fmadd_ps(self.0, factor.0, addend.0));
         fn sqrt(self) -> Self = Self(_mm256_sqrt_ps(self.0));
         fn max(self, other: Self) -> Self = Self(_mm256_max_ps(self.0, other.0));
-        fn min(self, other: Self) -> Self = Self(_mm256_min_ps(self.0, other.0));
         fn and(self, other: Self) -> Self = Self(_mm256_and_ps(self.0, other.0));
         fn or(self, other: Self) -> Self = Self(_mm256_or_ps(self.0, other.0));
         fn xor(self, other: Self) -> Self = Self(_mm256_xor_ps(self.0, other.0));

@@ -87,7 +87,6 @@ impl<const BF16: bool> Simd for Avx512<BF16> {
         fn mul_add(self, factor: Self, addend: Self) -> Self = Self(_mm512_fmadd_ps(self.0, factor.0, addend.0));
         fn sqrt(self) -> Self = Self(_mm512_sqrt_ps(self.0));
         fn max(self, other: Self) -> Self = Self(_mm512_max_ps(self.0, other.0));
-        fn min(self, other: Self) -> Self = Self(_mm512_min_ps(self.0, other.0));
         fn and(self, other: Self) -> Self = Self(_mm512_and_ps(self.0, other.0));
         fn or(self, other: Self) -> Self = Self(_mm512_or_ps(self.0, other.0));
         fn xor(self, other: Self) -> Self = Self(_mm512_xor_ps(self.0, other.0));

@@ -22,7 +22,7 @@ pub fn bf16_precision<S: Simd>(x: S) -> S {
     power.mul_add(S::splat(-LIFT), power.mul_add(S::splat(LIFT), x))
 }
 
-/// `eˣ` to about one unit in the last place. It is zero below -87.7 and infinite above 88.4.
+/// `eˣ` for `x` up to 89, to about one unit in the last place. It is zero below -87.7 and infinite above 88.4.
 #[inline(always)]
 pub fn exp<S: Simd>(x: S) -> S {
     // Adding this rounds to a whole number, and leaves that number's biased exponent in the low bits.
@@ -32,7 +32,7 @@ pub fn exp<S: Simd>(x: S) -> S {
     const LN2_LOW: f32 = (std::f64::consts::LN_2 - LN2_HIGH as f64) as f32;
     const TAYLOR: [f32; 7] = [1.0 / 720.0, 1.0 / 120.0, 1.0 / 24.0, 1.0 / 6.0, 0.5, 1.0, 1.0];
 
-    let x = S::splat(89.0).min(S::splat(-88.0).max(x));
+    let x = S::splat(-88.0).max(x);
     let rounded = x.mul_add(S::splat(LOG2_E), S::splat(ROUNDER));
     let twos = rounded - S::splat(ROUNDER);
     let rest = twos.mul_add(S::splat(-LN2_LOW), twos.mul_add(S::splat(-LN2_HIGH), x));
@@ -45,7 +45,7 @@ pub fn exp<S: Simd>(x: S) -> S {
 
 #[inline(always)]
 pub fn sigmoid<S: Simd>(x: S) -> S {
-    S::splat(1.0) / (S::splat(1.0) + exp(S::splat(0.0) - x))
+    S::splat(1.0) / (S::splat(1.0) + exp(S::splat(0.0) - S::splat(-89.0).max(x)))
 }
 
 /// Swaps lanes whose numbers differ by `distance`, or nothing if there are none.

@@ -57,8 +57,6 @@ pub trait Simd: Copy + Add<Output = Self> + Sub<Output = Self> + Mul<Output = Se
     fn sqrt(self) -> Self;
     /// `other` if either is NaN.
     fn max(self, other: Self) -> Self;
-    /// `other` if either is NaN.
-    fn min(self, other: Self) -> Self;
 
     fn and(self, other: Self) -> Self;
     fn or(self, other: Self) -> Self;
@@ -228,3 +226,6 @@ use intrinsics;
 /// The shift that brings each nibble of a little-endian word to the bottom, the high one of each byte first.
 #[cfg(target_arch = "x86_64")]
 const NIBBLE_SHIFTS: [u32; MAX_LANES] = [4, 0, 12, 8, 20, 16, 28, 24, 4, 0, 12, 8, 20, 16, 28, 24];
+
+#[cfg(test)]
+mod tests;

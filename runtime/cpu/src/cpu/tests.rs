@@ -1,0 +1,142 @@
+//! What the op suite cannot see: allocation, and sizes that are too large for the reference kernels.
+
+use std::alloc::{self, GlobalAlloc, System};
+use std::cell::Cell;
+
+use ftc_ir::DType::{Bf16, F32, Index, U8};
+use ftc_ir::op::{self, Codebook, Dequantize, Dropout, Layout, Product, Quantized, Scheme, Term};
+use ftc_ir::{Extent, Rows, Scalars, Type};
+
+use super::*;
+use crate::reference::Array;
+
+thread_local!(static ALLOCATIONS: Cell<usize> = const { Cell::new(0) });
+
+struct Counting;
+
+#[global_allocator]
+static ALLOCATOR: Counting = Counting;
+
+// SAFETY: the system's allocator does the work.
+unsafe impl GlobalAlloc for Counting {
+    unsafe fn alloc(&self, layout: alloc::Layout) -> *mut u8 {
+        ALLOCATIONS.set(ALLOCATIONS.get() + 1);
+        // SAFETY: the terms are the same.
+        unsafe { System.alloc(layout) }
+    }
+
+    unsafe fn dealloc(&self, pointer: *mut u8, layout: alloc::Layout) {
+        // SAFETY: the terms are the same.
+        unsafe { System.dealloc(pointer, layout) }
+    }
+}
+
+type Operand = (Type, Array);
+
+/// Indices count up, which makes the tokens one record.
+fn noise(ty: Type, tokens: usize) -> Operand {
+    let extent = Extent { tokens, scored: tokens };
+    let (rows, numbers) = (extent.rows(ty.rows), 0..ty.elements(extent) as u32);
+    let unit = |number| Dropout::mix(number) as i32 as f32 / 2f32.powi(31);
+    let array = match ty.dtype {
+        Index => Array::from_indices(&numbers.collect::<Vec<_>>()),
+        U8 => {
+            Array::from_bytes(U8, rows, ty.cols, &numbers.map(|number| Dropout::mix(number) as u8).collect::<Vec<_>>())
+        }
+        F32 | Bf16 => Array::from_f32(ty.dtype, rows, ty.cols, &numbers.map(unit).collect::<Vec<_>>()),
+    };
+    (ty, array)
+}
+
+/// Runs an op on one thread of a new back end, and checks that it allocates nothing.
+fn run(level: Level, op: impl Into<Op>, operands: &[Operand], tokens: usize) -> Vec<Operand> {
+    let (op, extent) = (op.into(), Extent { tokens, scored: tokens });
+    let (types, mut arrays): (Vec<Type>, Vec<Array>) = operands.iter().cloned().unzip();
+    let mut results: Vec<Operand> = op.infer(&types).unwrap().into_iter().map(|ty| noise(ty, tokens)).collect();
+    let mut inputs: Vec<_> = arrays.iter_mut().map(Array::tensor).collect();
+    let mut outputs = vec![];
+    for (output, (_, result)) in results.iter_mut().enumerate() {
+        let replaced = op.overwrites(output).inspect(|&input| *result = operands[input].1.clone());
+        outputs.push(result.tensor());
+        replaced.into_iter().for_each(|input| inputs[input] = outputs[output]);
+    }
+    let mut workspace = noise(Type::vector(U8, op.workspace(&types, extent)), 0).1;
+    let scalars = Scalars { extent, ..Scalars::default() };
+    let launch = Launch { op: &op, inputs: &inputs, outputs: &outputs, workspace: workspace.tensor().data, scalars };
+    let (mut cpu, before) = (Cpu::new(1, level).unwrap(), ALLOCATIONS.get());
+    // SAFETY: the tensors are aligned arrays of the op's types, and only what a result replaces is also a result.
+    unsafe { cpu.run(&launch) }.unwrap();
+    assert_eq!(ALLOCATIONS.get(), before, "{op} allocated at {level}");
+    results
+}
+
+#[test]
+fn decoding_while_packing_is_decoding_first() {
+    let scheme = Scheme { codebook: Codebook::Nf4, block: 64, double: true };
+    for (level, dtype) in Level::available().into_iter().flat_map(|level| [(level, F32), (level, Bf16)]) {
+        // Several rounds and blocks, in rows that are whole blocks, whole runs, and neither.
+        for (rows, cols) in [(1616, 256), (208, 1632), (811, 803)] {
+            let weight = Quantized { scheme, rows, cols };
+            let parts = [weight.codes(), weight.scales(), weight.nested().unwrap()].map(|ty| noise(ty, 0));
+            let decoded = run(level, Dequantize { weight, dtype }, &parts, 0);
+            for (layout, depth) in [(Layout::Nt, cols), (Layout::Nn, rows)] {
+                let x = [noise(Type::new(dtype, Rows::Tokens, depth), 3)];
+                let term = Term { quantized: Some(weight), ..Term::plain(layout) };
+                let fused =
+                    run(level, Product { terms: vec![term], ..Product::plain(layout) }, &[&x[..], &parts].concat(), 3);
+                let apart = run(level, Product::plain(layout), &[&x[..], &decoded].concat(), 3);
+                assert!(fused == apart, "{level}: {layout:?} of {dtype}[{rows}, {cols}]");
+            }
+        }
+    }
+}
+
+/// Taking more than there is panics.
+#[test]
+fn the_largest_blocks_fit_the_scratch_memory() {
+    for (level, dtype) in
+        [Level::best(), Level::EmulatedAvx512, Level::EmulatedAvx512Bf16].into_iter().zip([Bf16, F32, Bf16])
+    {
+        let depth = if level == Level::EmulatedAvx512Bf16 { 768 } else { 384 };
+        let [dy, x] = [640, 192].map(|cols| noise(Type::new(dtype, Rows::Tokens, cols), depth));
+        let [(_, dw)] = &run(level, Product::plain(Layout::Tn), &[dy, x], depth)[..] else { panic!("one result") };
+        assert!(dw.to_f32().iter().all(|x| x.is_finite()));
+
+        let head_size = op::Attention::MAX_HEAD_SIZE;
+        let op = op::Attention { heads: 4, kv_heads: 1, head_size, scale: 0.1.into(), window: None, dropout: None };
+        let types = [(dtype, 4 * head_size), (dtype, head_size), (dtype, head_size), (Index, 1)];
+        let operands = types.map(|(dtype, cols)| noise(Type::new(dtype, Rows::Tokens, cols), 96));
+        let results = run(level, op, &operands, 96);
+        let gradients = run(level, op::AttentionGrad(op), &[&operands[..1], &results, &operands].concat(), 96);
+        assert!(gradients.iter().flat_map(|(_, gradient)| gradient.to_f32()).all(f32::is_finite));
+    }
+}
+
+#[test]
+fn long_sums_keep_their_precision() {
+    let x = noise(Type::vector(F32, 1 << 23), 0);
+    let wanted: f64 = x.1.to_f32().iter().map(|&x| f64::from(x).powi(2)).sum();
+    let operands = [(Type::vector(F32, 1), Array::from_f32(F32, 1, 1, &[0.0])), x];
+
+    let hidden = (Type::new(F32, Rows::Scored, 1), Array::from_f32(F32, 1, 1, &[1.0]));
+    let head = [hidden, noise(Type::matrix(F32, 1 << 17, 1), 1), noise(Type::new(Index, Rows::Scored, 1), 1)];
+    let lse = head[1].1.to_f32().iter().map(|&logit| f64::from(logit).exp()).sum::<f64>().ln();
+
+    let error = |found: &Operand, wanted: f64| (f64::from(found.1.to_f32()[0]) / wanted - 1.0).abs();
+    for level in Level::available() {
+        assert!(error(&run(level, op::SquareSum, &operands, 0)[0], wanted) < 1e-7, "{level}");
+        assert!(error(&run(level, HeadScores { chunk: 1 }, &head, 1)[1], lse) < 1e-7, "{level}");
+    }
+}
+
+#[test]
+fn levels_are_named_and_checked() {
+    let available = Level::available();
+    assert_eq!(available.last(), Some(&Level::best()));
+    assert!(available.iter().all(|level| level.to_string().parse() == Ok(*level)));
+    assert!("mmx".parse::<Level>().unwrap_err().contains("portable"));
+    for level in [Level::Portable, Level::Avx2, Level::Avx512, Level::Avx512Bf16] {
+        assert_eq!(Cpu::new(1, level).is_ok(), available.contains(&level));
+    }
+    assert!(Cpu::new(0, Level::Portable).is_err());
+}
