@@ -20,11 +20,15 @@
 #![forbid(unsafe_code)]
 #![warn(missing_docs)]
 
+mod doctor;
 mod plan;
 mod records;
+mod roofline;
 mod spec;
 mod summary;
 
+pub use doctor::doctor;
+pub use ftc_cuda::KernelTime;
 pub use ftc_ir::Diagnostic as Error;
 pub use ftc_runtime::{Event, Outcome, Prompt, RunOptions};
 pub use plan::Plan;
@@ -35,7 +39,7 @@ pub use summary::Summary;
 /// Receives the [`Event`]s of a compilation or a run, from any thread.
 pub type Observer<'a> = &'a (dyn Fn(Event) + Sync);
 
-/// The folder that holds `file`.
+/// The folder that holds `file`. The current one is empty, so that paths joined to it read as the user wrote them.
 fn folder_of(file: &std::path::Path) -> &std::path::Path {
-    file.parent().filter(|folder| !folder.as_os_str().is_empty()).unwrap_or(".".as_ref())
+    file.parent().unwrap_or("".as_ref())
 }

@@ -31,9 +31,9 @@ impl Plan {
     /// folder.
     pub fn save(&self, file: &Path) -> Result<()> {
         let write = || {
-            let folder = folder_of(file);
+            let folder = &Path::new(".").join(folder_of(file));
             std::fs::create_dir_all(folder)?;
-            let root = self.root.canonicalize()?;
+            let root = Path::new(".").join(&self.root).canonicalize()?;
             let relative = pathdiff::diff_paths(&root, folder.canonicalize()?).unwrap_or(root);
             let root =
                 if relative.as_os_str().is_empty() { ".".into() } else { relative.to_string_lossy().into_owned() };

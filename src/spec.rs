@@ -3,7 +3,7 @@
 use std::path::{Path, PathBuf};
 
 use ftc_compiler::spec::{Device, locate};
-use ftc_compiler::{Config, Job, Machine};
+use ftc_compiler::{Config, Gpus, Job, Machine};
 use ftc_formats::data::{Dataset, default_cache_dir};
 use ftc_formats::model::ModelFiles;
 use ftc_ir::Result;
@@ -52,7 +52,10 @@ impl Spec {
             Event::Warning(warning) => observer(Event::Warning(self.place(warning))),
             other => observer(other),
         };
-        self.overridden(options).compile_as_is(options, &placed).map_err(|error| self.place(error))
+        let mut spec = self.overridden(options);
+        let machine = this_machine(&spec.settings.target.device, options.threads);
+        spec.settings.default_ranks_on(&machine);
+        spec.compile_as_is(machine, options, &placed).map_err(|error| self.place(error))
     }
 
     fn overridden(&self, options: &CompileOptions) -> Self {
@@ -71,7 +74,7 @@ impl Spec {
         spec
     }
 
-    fn compile_as_is(&self, options: &CompileOptions, observer: Observer) -> Result<Plan> {
+    fn compile_as_is(&self, machine: Machine, options: &CompileOptions, observer: Observer) -> Result<Plan> {
         let (model, config, fingerprint) = self.model()?;
         let (vocabulary, recipe) = (ftc_compiler::vocabulary(&config)?, self.settings.data_recipe(&config)?);
         let mut job = Job {
@@ -81,7 +84,7 @@ impl Spec {
             config_fingerprint: &fingerprint,
             tokenizer_bytes: ftc_formats::text::memory_bound(&model),
             data: None,
-            machine: this_machine(options.threads),
+            machine,
         };
         // Tokenizing can take minutes, and a misspelt target should not wait for it.
         ftc_compiler::check(&job)?;
@@ -118,8 +121,9 @@ impl Spec {
     }
 }
 
-fn this_machine(threads: Option<usize>) -> Machine {
+fn this_machine(device: &Device, threads: Option<usize>) -> Machine {
     let cores = std::thread::available_parallelism().map_or(1, usize::from);
+    let gpus = if matches!(device, Device::Auto | Device::Gpu) { crate::doctor::gpus() } else { Gpus::default() };
     // Where the system does not say, only `target.memory` limits a plan.
-    Machine { memory: ftc_runtime::machine_memory().unwrap_or(1 << 50), cores: threads.unwrap_or(cores) }
+    Machine { memory: ftc_runtime::machine_memory().unwrap_or(1 << 50), cores: threads.unwrap_or(cores), gpus }
 }

@@ -135,9 +135,12 @@ impl Summary<'_> {
         let (training, ranks) = (&self.0.training, self.0.target.ranks);
         let per_epoch = self.0.data.facts.as_ref().map(|facts| training.steps_per_epoch(ranks, facts.train.sequences));
         vec![format!(
-            "{}{} of {}: {} × {} × {}",
+            "{}{}, each of {}: {} × {} × {}",
             self.0.steps().map_or("as many as the data gives".to_owned(), count),
-            per_epoch.map(|steps| format!(" ({} an epoch)", count(steps))).unwrap_or_default(),
+            per_epoch
+                .filter(|steps| Some(*steps) != self.0.steps())
+                .map(|steps| format!(" ({} an epoch)", count(steps)))
+                .unwrap_or_default(),
             plural(training.sequences_per_step(ranks), "sequence"),
             plural(ranks, "rank"),
             plural(training.accumulate, "pass"),

@@ -6,11 +6,35 @@ use ftc_ir::{DType, Diagnostic, Result};
 
 use crate::spec::{self, Spec, parse_size};
 
-/// The machine that `Auto` and `Cpu` stand for.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+/// The machine that `Auto`, `Cpu` and `Gpu` stand for.
+#[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Machine {
     pub memory: usize,
     pub cores: usize,
+    pub gpus: Gpus,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Gpus {
+    /// At least one.
+    Found(Vec<Gpu>),
+    /// With the reason, if any was sought. `Auto` takes the CPU.
+    Absent(Option<Diagnostic>),
+    /// There is one, but something that it needs is missing. `Auto` is refused, as a CPU would be far slower.
+    Unusable(Diagnostic),
+}
+
+impl Default for Gpus {
+    fn default() -> Self {
+        Self::Absent(None)
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Gpu {
+    /// As its driver gives it.
+    pub name: String,
+    pub memory: usize,
 }
 
 /// One rank's rates, per second, as sustained in training.
@@ -73,6 +97,8 @@ const CARDS: [Card; 9] = [
 const SUSTAINED: f64 = 0.65;
 /// So that a plan from a laptop can use a larger machine's cores.
 const LEAST_THREAD_CAP: usize = 16;
+/// Beside a GPU, threads only read weights.
+const READING_THREADS: usize = 8;
 
 fn size(field: &str, text: Option<&str>) -> Result<Option<usize>> {
     let fault =
@@ -80,15 +106,43 @@ fn size(field: &str, text: Option<&str>) -> Result<Option<usize>> {
     text.map(|text| parse_size(text).ok_or_else(|| fault(text))).transpose()
 }
 
+impl Card {
+    fn capacity(&self) -> usize {
+        (self.gib * f64::from(1 << 30)) as usize
+    }
+
+    fn flops(&self, dtype: DType) -> f64 {
+        1e12 * if dtype == DType::F32 { self.f32 } else { self.bf16 }
+    }
+}
+
+fn plain(name: &str) -> String {
+    name.to_lowercase().replace("nvidia", "").replace([' ', '-', '_'], "")
+}
+
+/// The listed card most like a real one: of the same model if there is one, and then the closest in memory.
+fn nearest(name: &str, memory: usize) -> &'static Card {
+    let distance = |card: &&Card| {
+        let model = card.name.split('-').next().unwrap_or(card.name);
+        (!plain(name).contains(&plain(model)), card.capacity().abs_diff(memory))
+    };
+    CARDS.iter().min_by_key(distance).unwrap_or(&CARDS[0])
+}
+
+/// The listed card whose rates stand for a plan's, with its peak FLOPs and bytes of memory a second.
+pub fn peaks(name: &str, memory: usize, dtype: DType) -> (&'static str, f64, f64) {
+    let card = card(name).map_or_else(|_| nearest(name, memory), |(card, _)| card);
+    (card.name, card.flops(dtype), card.memory * 1e9)
+}
+
 /// The card and its memory. A bare size stands for a card of that size with the first card's rates.
 fn card(name: &str) -> Result<(&'static Card, usize)> {
-    let plain = |name: &str| name.to_lowercase().replace("nvidia", "").replace([' ', '-', '_'], "");
     let spelt = |card: &&Card| {
         let (known, given) = (plain(card.name), plain(name));
         [known.replace("80gb", ""), known.replace("rtx", ""), known].contains(&given)
             || (card.name, &*given) == ("H100", "h10080gb")
     };
-    let named = CARDS.iter().find(spelt).map(|card| (card, (card.gib * f64::from(1 << 30)) as usize));
+    let named = CARDS.iter().find(spelt).map(|card| (card, card.capacity()));
     named.or_else(|| Some((&CARDS[0], parse_size(name)?))).ok_or_else(|| {
         let remedy =
             format!("give a size, as in `Cuda(\"48GiB\")`, or one of: {}", CARDS.map(|card| card.name).join(", "));
@@ -97,7 +151,7 @@ fn card(name: &str) -> Result<(&'static Card, usize)> {
 }
 
 impl Hardware {
-    pub fn resolve(spec: &Spec, machine: Machine) -> Result<Self> {
+    pub fn resolve(spec: &Spec, machine: &Machine) -> Result<Self> {
         let (target, ranks) = (&spec.target, spec.ranks());
         let local_ranks = ranks / target.nodes;
         let asked = size("target.memory", target.memory.as_deref())?;
@@ -121,19 +175,28 @@ impl Hardware {
             head_chunk: 256,
             unit_bytes: 32 << 20,
         };
-        match &target.device {
-            spec::Device::Auto | spec::Device::Cpu => Ok(cpu),
-            spec::Device::Gpu => {
+        match (&target.device, &machine.gpus) {
+            (spec::Device::Cpu, _) | (spec::Device::Auto, Gpus::Absent(_)) => Ok(cpu),
+            (spec::Device::Cuda(name), _) => {
+                let (card, capacity) = card(name)?;
+                cpu.with_card(spec, if parse_size(name).is_some() { name } else { card.name }, card, capacity, asked)
+            }
+            (_, Gpus::Found(gpus)) => {
+                // All ranks run one plan, which must fit the smallest card.
+                let smallest = gpus.iter().take(local_ranks).min_by_key(|gpu| gpu.memory);
+                let Gpu { name, memory } = smallest.ok_or_else(|| Diagnostic::bug("no GPU was found"))?;
+                cpu.with_card(spec, name, nearest(name, *memory), *memory, asked)
+            }
+            (_, Gpus::Unusable(reason) | Gpus::Absent(Some(reason))) => Err(reason.clone().in_field("target.device")),
+            (_, Gpus::Absent(None)) => {
                 let remedy =
                     "use `Cpu` to train here, or name a card, as in `Cuda(\"A100-80GB\")`, to see what would fit";
-                Err(Diagnostic::new("this version of ftc has no CUDA back end", remedy).in_field("target.device"))
+                Err(Diagnostic::new("this machine has no GPU", remedy).in_field("target.device"))
             }
-            spec::Device::Cuda(name) => cpu.with_card(spec, name, asked),
         }
     }
 
-    fn with_card(self, spec: &Spec, name: &str, asked: Option<usize>) -> Result<Self> {
-        let (card, capacity) = card(name)?;
+    fn with_card(self, spec: &Spec, name: &str, card: &Card, capacity: usize, asked: Option<usize>) -> Result<Self> {
         if let Some(asked) = asked.filter(|asked| *asked > capacity) {
             let cause =
                 format!("the budget is {}, but a process gets only {} of {name}", bytes(asked), bytes(capacity));
@@ -141,11 +204,11 @@ impl Hardware {
         }
         let giga = |peak: f64| peak * 1e9 * SUSTAINED;
         Ok(Self {
-            device: Device::Cuda { card: if parse_size(name).is_some() { name } else { card.name }.to_owned() },
+            device: Device::Cuda { card: name.to_owned() },
             budget: asked.unwrap_or(capacity),
-            thread_cap: spec.target.threads.unwrap_or(1),
+            thread_cap: spec.target.threads.unwrap_or(READING_THREADS),
             rates: Rates {
-                flops: giga(1e3 * if spec.compute_dtype() == DType::F32 { card.f32 } else { card.bf16 }),
+                flops: card.flops(spec.compute_dtype()) * SUSTAINED,
                 memory: giga(card.memory),
                 link: giga(card.link),
                 network: giga(25.0),

@@ -20,7 +20,7 @@ pub mod spec;
 use ftc_ir::Result;
 use ftc_ir::job::{DataFacts, ModelSource};
 
-pub use hardware::Machine;
+pub use hardware::{Gpu, Gpus, Machine, peaks};
 pub use model::Config;
 pub use pipeline::{check, compile};
 pub use spec::Spec;

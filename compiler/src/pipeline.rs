@@ -19,14 +19,16 @@ use crate::library::Library;
 use crate::model::Architecture;
 use crate::passes::lower::{Lowered, Sizes, Treatment, lower};
 use crate::passes::wrap;
-use crate::spec::{Optimizer, Wrap};
+use crate::spec::{Optimizer, Strategy, Wrap};
 use crate::{Job, explanation, remedies};
 
 /// With the limits on a model's sizes, these keep every count of bytes far from overflow.
 const MAX_PASS_TOKENS: usize = 1 << 22;
 const MAX_PARAMETERS: usize = 1 << 44;
 
+/// The context, code, graphs and 64 MiB of scratch memory.
 const CUDA_RESERVE: usize = 1 << 30;
+/// For each communicator.
 const NCCL_RESERVE: usize = 512 << 20;
 const MPI_RESERVE: usize = 40 << 20;
 
@@ -63,7 +65,7 @@ fn lower_job(job: &Job) -> Result<(Architecture, Hardware, DataRecipe, Lowered)>
     let spec = job.spec;
     spec.check()?;
     let architecture = Architecture::read(job.config)?;
-    let hardware = Hardware::resolve(spec, job.machine)?;
+    let hardware = Hardware::resolve(spec, &job.machine)?;
     let recipe = spec.data_recipe(job.config)?;
     let lowered = lower(&architecture, spec, Sizes { max_len: recipe.max_len, head_chunk: hardware.head_chunk })?;
     if lowered.inventory.tensors.iter().map(|tensor| tensor.elements() as u128).sum::<u128>() > MAX_PARAMETERS as u128 {
@@ -122,7 +124,11 @@ fn reserves(job: &Job, hardware: &Hardware, lowered: &Lowered) -> Vec<(String, u
             ("MPI", if hardware.nodes > 1 { MPI_RESERVE } else { 0 }),
         ],
         Device::Cuda { .. } => {
-            vec![("driver and libraries", CUDA_RESERVE), ("NCCL", if hardware.ranks > 1 { NCCL_RESERVE } else { 0 })]
+            // Shard groups and replicas have a communicator each, beside the world's. `Auto` tries them across nodes.
+            let strategy = &job.spec.sharding.strategy;
+            let hybrid = matches!(strategy, Strategy::Hybrid { .. }) || (*strategy == Strategy::Auto && hardware.nodes > 1);
+            let communicators = if hybrid { 3 } else { usize::from(hardware.ranks > 1) };
+            vec![("driver and libraries", CUDA_RESERVE), ("NCCL", communicators * NCCL_RESERVE)]
         }
     };
     reserves.into_iter().filter(|(_, bytes)| *bytes > 0).map(|(name, bytes)| (name.to_owned(), bytes)).collect()

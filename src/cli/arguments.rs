@@ -28,6 +28,9 @@ pub enum Command {
         /// Spell out every layer, binding and address
         #[arg(long)]
         full: bool,
+        /// Instead, count each GPU kernel's launches, FLOPs and bytes in a step, with the roofline bound
+        #[arg(long, conflicts_with = "full")]
+        kernels: bool,
     },
     /// Show the first records as the model will see them, with the trained spans marked
     Data {
@@ -38,6 +41,8 @@ pub enum Command {
     },
     /// Print the trained model's reply to a prompt
     Generate(Generate),
+    /// Show the devices and libraries found and what is missing, and check every GPU kernel
+    Doctor,
 }
 
 #[derive(Args)]
@@ -79,6 +84,9 @@ pub struct Run {
     /// How long ranks wait for a silent one before all give up
     #[arg(long, value_name = "SECONDS", default_value = "1800")]
     pub timeout: NonZero<u32>,
+    /// Print the time of each GPU kernel, as a line of JSON for each step; slows the run
+    #[arg(long, help_heading = "Debugging")]
+    pub time_kernels: bool,
     #[command(flatten)]
     pub machine: Machine,
 }

@@ -24,11 +24,12 @@ pub fn main() -> ExitCode {
     let result = match Arguments::parse().command {
         Command::Compile(arguments) => compile(arguments, observer),
         Command::Run(arguments) => run::run(&arguments, &progress),
-        Command::Explain { plan, full } => {
-            open(&plan, None, observer).and_then(|plan| terminal::result(&plan.explain(full)))
-        }
+        Command::Explain { plan, full, kernels } => open(&plan, None, observer)
+            .and_then(|plan| if kernels { plan.explain_kernels() } else { Ok(plan.explain(full)) })
+            .and_then(|text| terminal::result(&text)),
         Command::Data { spec, json } => Spec::load(&spec).and_then(|spec| data::show(&spec, json)),
         Command::Generate(arguments) => generate(arguments, observer),
+        Command::Doctor => doctor(),
     };
     progress.clear();
     result.map_or_else(|error| terminal::fail(&error), |()| ExitCode::SUCCESS)
@@ -71,6 +72,11 @@ fn compile(arguments: Compile, observer: Observer) -> Result {
         true => plan.summary().to_json() + "\n",
         false => format!("{}{:<12}{}\n", plan.summary(), "plan", output.display()),
     })
+}
+
+fn doctor() -> Result {
+    let mut shown = Ok(());
+    ftc::doctor(|line| shown = shown.clone().and_then(|()| terminal::result(line))).and(shown)
 }
 
 fn generate(arguments: Generate, observer: Observer) -> Result {

@@ -118,3 +118,71 @@ impl Tape for Reverse {
         self.sums.extend(self.parameter(value).map(|number| (number, sum)));
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use ftc_ir::plan::Device;
+
+    use super::*;
+    use crate::model::Architecture;
+    use crate::passes::interpret::{Inputs, direction};
+    use crate::passes::lower::{Kind, Sizes, lower};
+    use crate::passes::rules::{assign_types, fuse};
+    use crate::{Config, Spec};
+
+    const LLAMA: &str = r#"{"model_type": "llama", "vocab_size": 9, "hidden_size": 8, "intermediate_size": 12,
+        "num_hidden_layers": 1, "num_attention_heads": 2, "num_key_value_heads": 1, "attention_bias": true,
+        "mlp_bias": true, "attention_dropout": 0.2}"#;
+
+    fn kinds(method: &str) -> Vec<Kind> {
+        let spec = Spec::parse(&format!(r#"(model: (source: "m"), data: (source: "d"), {method})"#), "spec").unwrap();
+        let architecture = Architecture::read(&Config::parse(LLAMA, "config").unwrap()).unwrap();
+        lower(&architecture, &spec, Sizes { max_len: 8, head_chunk: 3 }).unwrap().kinds
+    }
+
+    fn dot(a: impl IntoIterator<Item = f32>, b: impl IntoIterator<Item = f32>) -> f64 {
+        a.into_iter().zip(b).map(|(a, b)| f64::from(a) * f64::from(b)).sum()
+    }
+
+    /// Checks each gradient of the fused graph along one direction, and returns how many there are.
+    fn check_gradients(kind: &Kind) -> usize {
+        const STEP: f32 = 2e-3;
+        let forward = assign_types(&kind.train, DType::F32, &kind.treatments).unwrap();
+        let both = fuse(&differentiate(&forward, &kind.treatments, true).unwrap(), &Device::Cpu).unwrap();
+        let (inputs, (root, result)) = (Inputs::default(), forward.roots[0]);
+        let upstream = if root == Root::Hidden { inputs.array(Input::Upstream, result.ty).to_f32() } else { vec![1.0] };
+
+        for ((root, gradient), (_, value)) in inputs.run(&both).into_iter().zip(&both.roots).skip(1) {
+            let (input, start) = match root {
+                Root::Gradient(number) => (
+                    Input::Parameter(number, Form::Dense),
+                    inputs.array(Input::Parameter(number, Form::Gradient), value.ty).to_f32(),
+                ),
+                _ => (Input::Hidden, Vec::new()),
+            };
+            let loss = |step| {
+                dot(Inputs { treatments: &[], nudge: Some((input, step)) }.run(&forward).remove(0).1, upstream.clone())
+            };
+            let measured = (loss(STEP) - loss(-STEP)) / f64::from(2.0 * STEP);
+            let len = gradient.len();
+            let derived = dot(gradient, direction(len)) - dot(start, direction(len));
+            assert!(
+                (measured - derived).abs() < 2e-3 * (1.0 + derived.abs()),
+                "{}, {root:?}: {measured} vs {derived}",
+                kind.name
+            );
+        }
+        both.roots.len() - 1
+    }
+
+    #[test]
+    fn full_training_matches_finite_differences() {
+        assert_eq!(Vec::from_iter(kinds("adapter: Full").iter().map(check_gradients)), [1, 17, 3]);
+    }
+
+    #[test]
+    fn qlora_with_dropout_matches_finite_differences_and_differentiates_nothing_frozen() {
+        let kinds = kinds("quantize: Nf4(block: 32), adapter: Lora(rank: 2, alpha: 1.0, dropout: 0.25)");
+        assert_eq!(Vec::from_iter(kinds.iter().map(check_gradients)), [0, 15, 1]);
+    }
+}

@@ -3,6 +3,8 @@
 pub(crate) mod allocate;
 pub(crate) mod bodies;
 pub(crate) mod differentiate;
+#[cfg(test)]
+mod interpret;
 pub(crate) mod layout;
 pub(crate) mod lower;
 pub(crate) mod recompute;

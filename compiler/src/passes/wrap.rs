@@ -190,13 +190,13 @@ impl Analysis<Wrap> for Tree {
 }
 
 impl CostFunction<Wrap> for &Tree {
-    /// Ties cut, then bytes over the limit, then units.
-    type Cost = [usize; 3];
+    /// Ties cut, then the squares of the bytes over the limit, so that two large units beat one huge one, then units.
+    type Cost = [u128; 3];
 
     fn cost<C: FnMut(Id) -> Self::Cost>(&mut self, wrap: &Wrap, mut costs: C) -> Self::Cost {
         let own = wrap.unit().map_or([0; 3], |(blocks, _)| {
             let cut = self.ties.iter().filter(|(a, b)| blocks.contains(a) != blocks.contains(b)).count();
-            [cut, self.size(blocks).saturating_sub(self.limit), 1]
+            [cut as u128, (self.size(blocks).saturating_sub(self.limit) as u128).pow(2), 1]
         });
         wrap.fold(own, |total, part| std::array::from_fn(|at| total[at] + costs(part)[at]))
     }
@@ -262,5 +262,66 @@ impl Directed<Wrap, Tree> for Rule {
         let parts = parts.into_iter().map(class_of).collect();
         let wrap = egraph.add(Wrap::Parts(parts));
         egraph.union(class, wrap)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::model::Architecture;
+    use crate::passes::lower::{Sizes, lower};
+    use crate::{Config, Spec};
+
+    /// The bytes that one of the test model's layers moves.
+    const LAYER: usize = (7 * 64 * 64 + 2 * 64) * 6;
+
+    fn lowered(tied: bool) -> Lowered {
+        let config = format!(
+            r#"{{"model_type": "llama", "vocab_size": 1000, "hidden_size": 64, "intermediate_size": 64,
+                "num_hidden_layers": 5, "num_attention_heads": 4, "tie_word_embeddings": {tied}}}"#
+        );
+        let spec = Spec::parse(r#"(model: (source: "m"), data: (source: "d"), adapter: Full)"#, "spec").unwrap();
+        let architecture = Architecture::read(&Config::parse(&config, "config").unwrap()).unwrap();
+        lower(&architecture, &spec, Sizes { max_len: 8, head_chunk: 8 }).unwrap()
+    }
+
+    /// The units' names and rules, having checked that they hold each tensor once.
+    fn describe(lowered: &Lowered, units: Vec<Unit>) -> String {
+        let mut tensors: Vec<usize> = units.iter().flat_map(|unit| unit.tensors.clone()).collect();
+        tensors.sort_unstable();
+        assert_eq!(tensors, Vec::from_iter(0..lowered.inventory.tensors.len()));
+        let text = units.iter().map(|unit| format!("{} {}", unit.name, unit.rule)).collect::<Vec<_>>().join(", ");
+        text.replace("model.layers.", "").replace("wrap-", "")
+    }
+
+    fn wrapped(tied: bool, limit: usize) -> String {
+        let lowered = lowered(tied);
+        describe(&lowered, by_rules(&lowered, DType::Bf16, limit).unwrap())
+    }
+
+    #[test]
+    fn a_model_within_the_limit_is_not_split() {
+        assert_eq!(wrapped(false, 10 * LAYER), "model whole");
+    }
+
+    #[test]
+    fn neighbours_merge_only_if_they_fit_together() {
+        assert_eq!(wrapped(false, 2 * LAYER), "embedding split, 0~1 merge, 2~3 merge, 4 split, head split");
+        assert_eq!(
+            wrapped(false, 2 * LAYER - 1),
+            "embedding split, 0 split, 1 split, 2 split, 3 split, 4 split, head split"
+        );
+    }
+
+    #[test]
+    fn a_tied_weight_keeps_its_users_together_however_big() {
+        assert_eq!(wrapped(true, 0), "embedding+head tied, 0 split, 1 split, 2 split, 3 split, 4 split");
+    }
+
+    #[test]
+    fn the_innermost_named_class_holds_a_tensor() {
+        let lowered = lowered(true);
+        let units = by_class(&lowered, &["LlamaDecoderLayer".to_owned(), "LlamaMLP".to_owned()]).unwrap();
+        assert!(describe(&lowered, units).starts_with("root class, 0 class, 0.mlp class, 1 class"));
     }
 }

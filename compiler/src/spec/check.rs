@@ -160,7 +160,7 @@ impl Spec {
         if let Strategy::Hybrid { group } = self.sharding.strategy {
             let local = ranks / nodes;
             let fits = ranks.is_multiple_of(group) && (local.is_multiple_of(group) || group.is_multiple_of(local));
-            let cause = format!("groups of {group} do not tile {ranks} ranks at {local} a node");
+            let cause = format!("groups of {group} do not fit `target.ranks: {ranks}`, with {local} on each node");
             let remedy = format!("give a group that divides {local}, or a whole number of nodes that divides {ranks}");
             c.refuse("sharding.strategy", !fits, &cause, &remedy);
         }

@@ -4,8 +4,9 @@ use ftc_ir::job::{Cadence, DataRecipe, Duration, EvalRecords, Output, Training};
 use ftc_ir::op::{Codebook, Scheme};
 use ftc_ir::{DType, Result};
 
-use super::{Adapter, Lora, Optimizer, Precision, Quantize, Spec};
+use super::{Adapter, Device, Lora, Optimizer, Precision, Quantize, Spec};
 use crate::model::Config;
+use crate::{Gpus, Machine};
 
 const DEFAULT_MAX_LEN: usize = 2048;
 
@@ -33,6 +34,13 @@ impl Spec {
 
     pub fn compute_dtype(&self) -> DType {
         if self.precision == Precision::F32 { DType::F32 } else { DType::Bf16 }
+    }
+
+    /// Gives a spec that leaves the ranks open, and runs on `machine`'s GPUs, a rank for each of them on each node.
+    pub fn default_ranks_on(&mut self, machine: &Machine) {
+        if let (Device::Auto | Device::Gpu, Gpus::Found(gpus)) = (&self.target.device, &machine.gpus) {
+            self.target.ranks.get_or_insert(gpus.len().saturating_mul(self.target.nodes));
+        }
     }
 
     pub fn ranks(&self) -> usize {

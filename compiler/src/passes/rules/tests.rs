@@ -1,1 +1,297 @@
+//! Each rule fires, declines a near miss, and keeps the value.
 
+use ftc_ir::graph::{Form, Graph, Input, Note, Source, Value};
+use ftc_ir::op::{
+    AddBias, Cast, Codebook, Dequantize, Dropout, HeadGrad, HeadScores, Layout, Op, Pointwise, Product, Quantized,
+    RmsNorm, RmsNormGrad, Scheme, SftLossGrad, Start,
+};
+use ftc_ir::plan::{Device, Port};
+use ftc_ir::{DType, Rows, Type};
+
+use super::language::{Context, Rule, Stage, enter};
+use super::saturate::{Directed, saturate};
+use super::{assign_types, fuse, rewrite, storage};
+use crate::passes::interpret::Inputs;
+use crate::passes::lower::Treatment;
+use crate::passes::{BlockGraph, Root};
+
+const WIDTH: usize = 8;
+const FOUR_BIT: Quantized =
+    Quantized { scheme: Scheme { codebook: Codebook::Nf4, block: 32, double: true }, rows: WIDTH, cols: WIDTH };
+const DROPOUT: Dropout = Dropout { rate: ordered_float::OrderedFloat(0.3), site: 1 };
+const NORM_GRAD: RmsNormGrad = RmsNormGrad { eps: ordered_float::OrderedFloat(1e-5), addend: false };
+
+/// A graph under construction. Each call for an operand gives a new one.
+#[derive(Default)]
+struct Sketch(std::cell::RefCell<Graph>);
+
+impl Sketch {
+    fn input(&self, input: Input, ty: Type) -> Value {
+        self.0.borrow_mut().input(input, ty, Note::named("input"))
+    }
+
+    fn fresh(&self, form: Form, ty: Type) -> Value {
+        let number = self.0.borrow().ids().count();
+        self.input(Input::Parameter(number, form), ty)
+    }
+
+    fn x(&self) -> Value {
+        self.fresh(Form::Dense, Type::new(DType::F32, Rows::Tokens, WIDTH))
+    }
+
+    fn w(&self) -> Value {
+        self.fresh(Form::Dense, Type::matrix(DType::F32, WIDTH, WIDTH))
+    }
+
+    fn vector(&self) -> Value {
+        self.fresh(Form::Dense, Type::vector(DType::F32, WIDTH))
+    }
+
+    fn port(&self, port: Port) -> Value {
+        self.input(Input::Port(port), port.ty(0))
+    }
+
+    fn op(&self, op: impl Into<Op>, operands: &[Value]) -> Value {
+        self.0.borrow_mut().push(op.into(), operands, Note::named("op"))
+    }
+
+    fn product(&self, layout: Layout) -> Value {
+        self.op(Product::plain(layout), &[self.x(), self.w()])
+    }
+
+    fn dropped(&self, x: Value) -> Value {
+        self.op(DROPOUT, &[x, self.port(Port::DropoutKeys)])
+    }
+
+    fn decoded(&self, dtype: DType) -> Value {
+        let parts = [
+            (Form::Codes, FOUR_BIT.codes()),
+            (Form::Scales, FOUR_BIT.scales()),
+            (Form::NestedScales, FOUR_BIT.nested().unwrap()),
+        ];
+        self.op(Dequantize { weight: FOUR_BIT, dtype }, &parts.map(|(form, ty)| self.fresh(form, ty)))
+    }
+
+    /// A head's log-probabilities and gradients, with the row weights that `objective` gives.
+    fn head(&self, objective: fn(&Self, Value) -> Value) -> Vec<Value> {
+        let hidden = self.fresh(Form::Dense, Type::new(DType::F32, Rows::Scored, WIDTH));
+        let (operands, sum) = ([hidden, self.w(), self.port(Port::Targets)], self.w());
+        let scores = self.op(HeadScores { chunk: 3 }, &operands);
+        let before = [objective(self, scores), scores.sibling(1, scores.ty)];
+        let gradients = self.op(HeadGrad { chunk: 3, trains_weight: true }, &[&before[..], &operands, &[sum]].concat());
+        vec![scores, gradients, gradients.sibling(1, sum.ty)]
+    }
+
+    /// The gradients of `silu(gate) · up`; `other` puts a stranger in the place of `dy` in the second.
+    fn gate_gradients(&self, other: bool) -> Vec<Value> {
+        let (dy, gate, up) = (self.x(), self.x(), self.x());
+        let d_up = self.op(Pointwise::Mul, &[if other { self.x() } else { dy }, self.op(Pointwise::Silu, &[gate])]);
+        vec![self.op(Pointwise::SiluGrad, &[self.op(Pointwise::Mul, &[dy, up]), gate]), d_up]
+    }
+}
+
+type Draw = fn(&Sketch) -> Vec<Value>;
+
+fn block(draw: impl FnOnce(&Sketch) -> Vec<Value>) -> BlockGraph {
+    let sketch = Sketch::default();
+    let roots = draw(&sketch).into_iter().enumerate().map(|(number, value)| (Root::Gradient(number), value)).collect();
+    BlockGraph { graph: sketch.0.into_inner(), roots }
+}
+
+fn ops(block: &BlockGraph) -> Vec<String> {
+    let text = |node| if let Source::Op(op) = &block.graph[node].source { Some(op.to_string()) } else { None };
+    block.graph.ids().filter_map(text).collect()
+}
+
+/// Whether `rule` finds anything to propose once `rules` have saturated the graph.
+fn fires(rule: Rule, rules: &[Rule], block: &BlockGraph, stage: Stage, context: Context) -> bool {
+    let egraph = saturate(enter(block, stage, context).0, rules.iter().copied()).unwrap();
+    egraph.classes().flat_map(|class| class.iter()).any(|node| rule.propose(&egraph, node).is_some())
+}
+
+/// For each fusion: a graph that it makes into the one op given, and a near miss.
+fn fusion_case(rule: &str) -> (Draw, &'static str, Draw) {
+    use Layout::{Nn, Nt, Tn};
+    use Pointwise::{Add, Mul, Scale, Silu};
+    match rule {
+        "decode-in-matmul" => (
+            |s| vec![s.op(Product::plain(Nn), &[s.x(), s.decoded(DType::F32)])],
+            "matmul<nn nf4/32/double>",
+            |s| vec![s.op(Product::plain(Tn), &[s.w(), s.decoded(DType::F32)])],
+        ),
+        "mask-operand" => (
+            |s| vec![s.op(Product::plain(Tn), &[s.x(), s.dropped(s.x())])],
+            "matmul<tn dropout<0.3 at 1>>",
+            |s| vec![s.op(Product::plain(Nn), &[s.dropped(s.x()), s.w()])],
+        ),
+        "mask-result" => {
+            (|s| vec![s.dropped(s.product(Nn))], "matmul<nn dropout<0.3 at 1>>", |s| vec![s.dropped(s.product(Nt))])
+        }
+        "scale-in-matmul" => (
+            |s| vec![s.op(Scale(3.0.into()), &[s.product(Nt)])],
+            "matmul<3 × (nt)>",
+            |s| {
+                vec![s.op(
+                    Scale(3.0.into()),
+                    &[s.op(Product { bias: true, ..Product::plain(Nt) }, &[s.vector(), s.x(), s.w()])],
+                )]
+            },
+        ),
+        "bias-in-matmul" => (
+            |s| vec![s.op(AddBias, &[s.product(Nt), s.vector()])],
+            "matmul<bias + nt>",
+            |s| {
+                vec![s.op(
+                    AddBias,
+                    &[s.op(Product { bias: true, ..Product::plain(Nt) }, &[s.vector(), s.x(), s.w()]), s.vector()],
+                )]
+            },
+        ),
+        "sum-products" => (
+            |s| vec![s.op(Add, &[s.op(Add, &[s.product(Nt), s.product(Nn)]), s.product(Nt)])],
+            "matmul<nt + nn + nt>",
+            |s| {
+                vec![s.op(
+                    Add,
+                    &[s.product(Nt), s.op(Product { scale: 2.0.into(), ..Product::plain(Nt) }, &[s.x(), s.w()])],
+                )]
+            },
+        ),
+        "add-in-matmul" => (
+            |s| vec![s.op(Add, &[s.product(Nt), s.x()])],
+            "matmul<addend + nt>",
+            |s| {
+                vec![s.op(
+                    Add,
+                    &[s.x(), s.op(Product { start: Start::Addend, ..Product::plain(Nt) }, &[s.x(), s.x(), s.w()])],
+                )]
+            },
+        ),
+        "add-in-norm" => (
+            |s| vec![s.op(Add, &[s.x(), s.op(NORM_GRAD, &[s.x(), s.x(), s.vector()])])],
+            "rms_norm_grad_add",
+            |s| {
+                vec![s.op(
+                    Add,
+                    &[s.x(), s.op(RmsNormGrad { addend: true, ..NORM_GRAD }, &[s.x(), s.x(), s.vector(), s.x()])],
+                )]
+            },
+        ),
+        "swiglu" => (
+            |s| vec![s.op(Mul, &[s.op(Silu, &[s.x()]), s.x()])],
+            "swiglu",
+            |s| vec![s.op(Add, &[s.op(Silu, &[s.x()]), s.x()])],
+        ),
+        "swiglu-grad" => (|s| s.gate_gradients(false), "swiglu_grad", |s| s.gate_gradients(true)),
+        "head-with-loss" => (
+            |s| s.head(|s, scores| s.op(SftLossGrad, &[scores])),
+            "head_loss<chunks of 3>",
+            |s| s.head(|s, scores| s.op(Scale(2.0.into()), &[scores])),
+        ),
+        other => panic!("the rule {other} has no test"),
+    }
+}
+
+#[test]
+fn each_fusion_fires_declines_a_near_miss_and_keeps_the_value() {
+    for &rule in fuse::CPU_RULES.iter().chain(fuse::RULES) {
+        let (hit, fused_op, miss) = fusion_case(rule.name);
+        let (hit, context) = (block(hit), Context::new(DType::F32, &[]));
+        let fused = rewrite(&hit, Stage::Typed, context.clone(), &[rule]).unwrap();
+        assert_eq!(ops(&fused), [fused_op], "{}", rule.name);
+        Inputs::default().assert_same(&hit, &fused, 1e-6, rule.name);
+        assert!(!fires(rule, &[rule], &block(miss), Stage::Typed, context), "{} took a near miss", rule.name);
+    }
+}
+
+#[test]
+fn a_product_with_two_uses_is_not_computed_twice() {
+    let shared = block(|s| {
+        let product = s.product(Layout::Nt);
+        vec![s.op(Pointwise::Add, &[product, s.x()]), s.op(Pointwise::Silu, &[product])]
+    });
+    assert_eq!(ops(&fuse(&shared, &Device::Cpu).unwrap()), ["matmul<nt>", "add", "silu"]);
+}
+
+#[test]
+fn a_deep_residual_chain_extracts_in_linear_size() {
+    let deep = block(|s| {
+        let layer = |x, _| s.op(Pointwise::Add, &[x, s.op(Product::plain(Layout::Nt), &[x, s.w()])]);
+        vec![(0..70).fold(s.x(), layer)]
+    });
+    assert_eq!(ops(&fuse(&deep, &Device::Cpu).unwrap()), ["matmul<addend + nt>"; 70]);
+}
+
+/// A lowered linear layer behind a norm. Parameter 0 is the layer's weight.
+fn lowered_linear(s: &Sketch) -> Vec<Value> {
+    let x = s.input(Input::Hidden, Type::new(DType::F32, Rows::Tokens, WIDTH));
+    let scale = s.input(Input::Parameter(1, Form::Abstract), Type::vector(DType::F32, WIDTH));
+    let weight = s.input(Input::Parameter(0, Form::Abstract), Type::matrix(DType::F32, WIDTH, WIDTH));
+    vec![s.op(Product::plain(Layout::Nt), &[s.op(RmsNorm { eps: NORM_GRAD.eps }, &[x, scale]), weight])]
+}
+
+/// A lowered lookup in parameter 0, which takes no hidden state.
+fn lowered_embedding(s: &Sketch) -> Vec<Value> {
+    let table = s.input(Input::Parameter(0, Form::Abstract), Type::matrix(DType::F32, WIDTH, WIDTH));
+    vec![s.op(ftc_ir::op::Embed, &[table, s.port(Port::Ids)])]
+}
+
+#[test]
+fn each_storage_rule_fires_declines_a_near_miss_and_keeps_the_value() {
+    use DType::{Bf16, F32};
+    use Treatment::{Constant, Frozen, Trained};
+    let (linear, embedding, four_bit): (Draw, Draw, _) =
+        (lowered_linear, lowered_embedding, Treatment::Quantized(FOUR_BIT));
+    let bare_port: Draw = |s| vec![s.port(Port::Loss)];
+    for &rule in storage::RULES {
+        let [hit, miss] = match rule.name {
+            "store-frozen" => [(embedding, Bf16, Frozen), (embedding, Bf16, Trained)],
+            "store-constant" => [(linear, Bf16, Constant), (linear, Bf16, Frozen)],
+            "split-4bit" => [(linear, F32, four_bit), (linear, F32, Frozen)],
+            "split-master" | "working-copy" => [(linear, Bf16, Trained), (linear, Bf16, Constant)],
+            "type-hidden" => [(linear, Bf16, Frozen), (embedding, Bf16, Frozen)],
+            "type-op" => [(embedding, Bf16, Frozen), (bare_port, Bf16, Frozen)],
+            "insert-cast" => [(embedding, Bf16, Constant), (embedding, Bf16, Frozen)],
+            "drop-exact-cast" => [(embedding, F32, Constant), (embedding, Bf16, Constant)],
+            "cast-in-decoding" => [(linear, Bf16, four_bit), (linear, F32, four_bit)],
+            other => panic!("the rule {other} has no test"),
+        };
+        for ((draw, compute, treatment), expected) in [(hit, true), (miss, false)] {
+            let (lowered, treatments) = (block(draw), [treatment, Frozen]);
+            let fired = fires(rule, storage::RULES, &lowered, Stage::Lowered, Context::new(compute, &treatments));
+            assert_eq!(fired, expected, "{} with {treatment:?} in {compute}", rule.name);
+            let (typed, inputs) = (
+                assign_types(&lowered, compute, &treatments).unwrap(),
+                Inputs { treatments: &treatments, nudge: None },
+            );
+            inputs.assert_same(&lowered, &typed, if compute == F32 { 0.0 } else { 0.02 }, rule.name);
+        }
+    }
+}
+
+#[test]
+fn roundings_are_never_rewritten_away() {
+    let there_and_back = block(|s| vec![s.op(Cast(DType::F32), &[s.op(Cast(DType::Bf16), &[s.x()])])]);
+    let widened = block(|s| vec![s.op(Cast(DType::F32), &[s.decoded(DType::Bf16)])]);
+    for block in [there_and_back, widened] {
+        let rewritten = rewrite(&block, Stage::Typed, Context::new(DType::Bf16, &[]), storage::RULES).unwrap();
+        assert_eq!(ops(&rewritten), ops(&block));
+    }
+}
+
+#[test]
+fn a_trained_weight_is_read_as_its_working_copy_and_ids_are_never_cast() {
+    for compute in [DType::F32, DType::Bf16] {
+        let typed = assign_types(&block(lowered_embedding), compute, &[Treatment::Trained]).unwrap();
+        let inputs = typed.graph.ids().filter_map(|node| match typed.graph[node].source {
+            Source::Input(input) => Some((input, typed.graph[node].types[0].dtype)),
+            Source::Op(_) => None,
+        });
+        let inputs = std::collections::BTreeSet::from_iter(inputs);
+        assert_eq!(
+            inputs,
+            [(Input::Parameter(0, Form::Dense), compute), (Input::Port(Port::Ids), DType::Index)].into()
+        );
+        assert_eq!(ops(&typed), ["embed"]);
+    }
+}

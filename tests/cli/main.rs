@@ -1,0 +1,11 @@
+//! End-to-end tests of the real `ftc` binary on the CPU.
+
+mod arithmetic;
+mod diagnostics;
+mod fixtures;
+mod nodes;
+mod plans;
+mod resume;
+mod splits;
+mod support;
+mod text;

@@ -1,0 +1,82 @@
+//! Two nodes under a real `mpiexec`, over TCP on loopback.
+
+use std::process::Command;
+use std::sync::LazyLock;
+
+use serde_json::json;
+
+use crate::support::{Folder, Output, Run, repository};
+
+static MPIEXEC: LazyLock<String> = LazyLock::new(|| {
+    Output::of(Command::new(repository().join("scripts/install-mpi")).output().unwrap())
+        .succeeded()
+        .stdout
+        .trim()
+        .to_owned()
+});
+
+const JOB: [&str; 5] = [
+    "quantize: Nf4()",
+    "train.epochs: 2",
+    "train.clip: 0.5",
+    "train.optimizer: AdamW(lr: 0.01, eps: 1e-3)",
+    "target.threads: 1",
+];
+const TWO_NODES: [&str; 3] = ["target.nodes: 2", "target.ranks: 4", r#"sharding.wrap: Classes(["LlamaDecoderLayer"])"#];
+
+/// Starts one node for each list of `ftc run`'s arguments.
+fn launch(folder: &Folder, nodes: &[&[&str]]) -> Output {
+    let mut command = folder.command(&*MPIEXEC);
+    command.args(["-launcher", "fork", "-hosts", "127.0.0.1", "-iface", "lo"]).env("MPIEXEC_TIMEOUT", "300");
+    command.envs([
+        ("MPIR_CVAR_NOLOCAL", "1"),
+        ("MPIR_CVAR_CH4_NETMOD", "ofi"),
+        ("FI_PROVIDER", "tcp"),
+        ("FI_TCP_IFACE", "lo"),
+    ]);
+    for (node, arguments) in nodes.iter().enumerate() {
+        command.args((node > 0).then_some(":")).args(["-n", "1", env!("CARGO_BIN_EXE_ftc"), "run"]).args(*arguments);
+    }
+    Output::of(command.output().unwrap())
+}
+
+fn compile(folder: &Folder, name: &str, extra: &[&str]) -> String {
+    folder.ftc(&["compile", &folder.write_spec(name, &[&JOB[..], &TWO_NODES, extra].concat())]).succeeded();
+    format!("{name}.plan")
+}
+
+#[test]
+fn two_nodes_train_and_resume_as_one_rank_does() {
+    let folder = Folder::with_job(10);
+    let plain = folder.train("plain", &[&JOB[..], &["train.micro_batch: 4"]].concat());
+    for (name, strategy) in [("full", "sharding.strategy: Full"), ("hybrid", "sharding.strategy: Hybrid(group: 2)")] {
+        let plan = compile(&folder, name, &[strategy]);
+        launch(&folder, &[&[plan.as_str(), "--stop-after", "2"][..]; 2]).succeeded();
+        let log = launch(&folder, &[&[plan.as_str(), "--resume"][..]; 2]).succeeded().stderr;
+        assert_eq!(log.matches("finished 6 steps").count(), 1, "only the first node speaks: {log}");
+        plain.assert_close(&Run::read(&folder.path(name)), 2e-5, name);
+    }
+}
+
+#[test]
+fn nodes_with_different_plans_or_data_all_exit() {
+    let folder = Folder::with_job(10);
+    let (first, second) = (compile(&folder, "a", &[]), compile(&folder, "b", &["train.seed: 1", r#"output.dir: "a""#]));
+    let error = launch(&folder, &[&[&first], &[&second]]).refusal();
+    assert!(error.contains("plan") && error.contains("node 1"), "{error}");
+
+    let elsewhere = Folder::with_job(0);
+    elsewhere.write_records(&[json!({"input_ids": [1, 2, 3]})]);
+    std::fs::copy(folder.path(&first), elsewhere.path(&first)).unwrap();
+    let error = launch(&folder, &[&[&first], &[elsewhere.path(&first).to_str().unwrap()]]).refusal();
+    assert!(error.contains("data") && error.contains("rank"), "{error}");
+}
+
+#[test]
+fn a_launch_that_does_not_match_the_plan_is_refused() {
+    let folder = Folder::with_job(4);
+    let plan = compile(&folder, "job", &[]);
+    assert!(folder.ftc(&["run", &plan]).refusal().contains("mpiexec"));
+    assert!(launch(&folder, &[&[plan.as_str()][..]; 3]).refusal().contains("2 nodes"));
+    assert!(launch(&folder, &[&[folder.write_spec("single", &[]).as_str()][..]; 2]).refusal().contains("node"));
+}

@@ -1,0 +1,78 @@
+//! A tiny Llama with random weights, and random records for it.
+
+use serde_json::{Value, json};
+
+use super::{Folder, Tensors, write_tensors};
+
+pub const VOCABULARY: usize = 48;
+const WIDTH: usize = 32;
+const INNER: usize = 56;
+const LAYERS: usize = 3;
+
+/// A seeded generator, so that a failing case comes again.
+pub struct Random(pub u32);
+
+impl Random {
+    pub fn below(&mut self, bound: usize) -> usize {
+        self.0 = self.0.wrapping_add(1);
+        ftc_ir::op::Dropout::mix(self.0.wrapping_mul(0x9e37_79b9)) as usize % bound
+    }
+
+    pub fn pick<T: Copy>(&mut self, choices: &[T]) -> T {
+        choices[self.below(choices.len())]
+    }
+
+    fn signed(&mut self) -> f32 {
+        self.below(2001) as f32 / 1000.0 - 1.0
+    }
+}
+
+pub fn write(folder: &Folder, changes: &Value) {
+    let mut config = json!({
+        "architectures": ["LlamaForCausalLM"], "model_type": "llama", "vocab_size": VOCABULARY, "hidden_size": WIDTH,
+        "intermediate_size": INNER, "num_hidden_layers": LAYERS, "num_attention_heads": 4, "num_key_value_heads": 2,
+        "max_position_embeddings": 64, "eos_token_id": 0,
+    });
+    config.as_object_mut().unwrap().extend(changes.as_object().unwrap().clone());
+    folder.write("model/config.json", config.to_string());
+
+    let mut shapes =
+        vec![("model.embed_tokens".to_owned(), vec![VOCABULARY, WIDTH]), ("model.norm".to_owned(), vec![WIDTH])];
+    if config["tie_word_embeddings"] != true {
+        shapes.push(("lm_head".to_owned(), vec![VOCABULARY, WIDTH]));
+    }
+    let layer: [(&str, &[usize]); 9] = [
+        ("input_layernorm", &[WIDTH]),
+        ("self_attn.q_proj", &[WIDTH, WIDTH]),
+        ("self_attn.k_proj", &[WIDTH / 2, WIDTH]),
+        ("self_attn.v_proj", &[WIDTH / 2, WIDTH]),
+        ("self_attn.o_proj", &[WIDTH, WIDTH]),
+        ("post_attention_layernorm", &[WIDTH]),
+        ("mlp.gate_proj", &[INNER, WIDTH]),
+        ("mlp.up_proj", &[INNER, WIDTH]),
+        ("mlp.down_proj", &[WIDTH, INNER]),
+    ];
+    shapes.extend(
+        (0..LAYERS).flat_map(|n| layer.map(|(name, shape)| (format!("model.layers.{n}.{name}"), shape.to_vec()))),
+    );
+
+    let mut random = Random(1);
+    let tensor = |(module, shape): (String, Vec<usize>)| {
+        let mean = if shape.len() == 1 { 1.0 } else { 0.0 };
+        let values = (0..shape.iter().product()).map(|_| mean + 0.3 * random.signed()).collect();
+        (format!("{module}.weight"), (shape, values))
+    };
+    write_tensors(&folder.path("model/model.safetensors"), &shapes.into_iter().map(tensor).collect::<Tensors>());
+}
+
+/// Records of 3 to 16 tokens, each with an untrained start.
+pub fn records(count: usize) -> Vec<Value> {
+    let mut random = Random(2);
+    let record = |_| {
+        let ids: Vec<i64> = (0..3 + random.below(14)).map(|_| random.below(VOCABULARY) as i64).collect();
+        let prompt = random.below(ids.len() / 2 + 1);
+        let labels: Vec<i64> = ids.iter().enumerate().map(|(at, id)| if at < prompt { -100 } else { *id }).collect();
+        json!({"input_ids": ids, "labels": labels})
+    };
+    (0..count).map(record).collect()
+}
