@@ -18,7 +18,9 @@ pub(crate) fn gpus() -> Gpus {
         Err(Unavailable::Broken(reason)) => return Gpus::Unusable(reason),
     };
     match cuda.admit(1, 1) {
-        Ok(()) => Gpus::Found(cuda.cards.into_iter().map(|card| Gpu { name: card.name, memory: card.memory }).collect()),
+        Ok(()) => {
+            Gpus::Found(cuda.cards.into_iter().map(|card| Gpu { name: card.name, memory: card.memory }).collect())
+        }
         Err(reason) => Gpus::Unusable(reason),
     }
 }
@@ -66,7 +68,10 @@ impl Report<'_> {
                 _ = write!(faults, "\n  {name}: {fault}");
             }
             if faults.is_empty() {
-                self.line("", &format!("all {} of its kernels agree with the CPU reference", plural(checks.len(), "check")));
+                self.line(
+                    "",
+                    &format!("all {} of its kernels agree with the CPU reference", plural(checks.len(), "check")),
+                );
             } else {
                 let cause = format!("kernels on {card} disagree with the CPU reference:{faults}");
                 self.problem("", Error::new(cause, "do not train on this card; report this with the output above"));

@@ -48,15 +48,26 @@ impl Plan {
             flops / 1e12,
             bytes / 1e9
         );
-        _ = writeln!(text, "{:<30}{:>9}{:>10}{:>10}{:>10}{:>8}", "kernel", "launches", "TFLOP", "GB", "bound, ms", "share");
+        _ = writeln!(
+            text,
+            "{:<30}{:>9}{:>10}{:>10}{:>10}{:>8}",
+            "kernel", "launches", "TFLOP", "GB", "bound, ms", "share"
+        );
         for section in [&kernels[..], &kinds, std::slice::from_ref(&all)] {
             for KernelWork { name, launches, flops, bytes, seconds } in section {
                 let (flops, bytes, share) = (flops / 1e12, bytes / 1e9, 100.0 * seconds / all.seconds);
-                _ = writeln!(text, "{name:<30}{launches:>9}{flops:>10.2}{bytes:>10.2}{:>10.2}{share:>7.1}%", seconds * 1e3);
+                _ = writeln!(
+                    text,
+                    "{name:<30}{launches:>9}{flops:>10.2}{bytes:>10.2}{:>10.2}{share:>7.1}%",
+                    seconds * 1e3
+                );
             }
             text.push('\n');
         }
         let rate = count((tokens as f64 / all.seconds) as usize);
-        Ok(text + &format!("The roofline bound is {rate} tokens/s for each rank, with no time for launches or transfers.\n"))
+        Ok(text
+            + &format!(
+                "The roofline bound is {rate} tokens/s for each rank, with no time for launches or transfers.\n"
+            ))
     }
 }

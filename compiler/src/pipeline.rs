@@ -126,7 +126,8 @@ fn reserves(job: &Job, hardware: &Hardware, lowered: &Lowered) -> Vec<(String, u
         Device::Cuda { .. } => {
             // Shard groups and replicas have a communicator each, beside the world's. `Auto` tries them across nodes.
             let strategy = &job.spec.sharding.strategy;
-            let hybrid = matches!(strategy, Strategy::Hybrid { .. }) || (*strategy == Strategy::Auto && hardware.nodes > 1);
+            let hybrid =
+                matches!(strategy, Strategy::Hybrid { .. }) || (*strategy == Strategy::Auto && hardware.nodes > 1);
             let communicators = if hybrid { 3 } else { usize::from(hardware.ranks > 1) };
             vec![("driver and libraries", CUDA_RESERVE), ("NCCL", communicators * NCCL_RESERVE)]
         }

@@ -67,12 +67,12 @@ impl Batch {
     }
 
     /// Fills the ports, and gives the scalars of a pass over them.
-    pub fn feed(&self, executor: &mut Executor) -> Scalars {
-        executor.feed(Port::Ids, &self.ids);
-        executor.feed(Port::Positions, &self.positions);
-        executor.feed(Port::DropoutKeys, &self.dropout_keys);
-        executor.feed(Port::ScoredRows, &self.scored_rows);
-        executor.feed(Port::Targets, &self.targets);
-        Scalars { extent: Extent { tokens: self.ids.len(), scored: self.targets.len() }, ..Scalars::default() }
+    pub fn feed(&self, executor: &mut Executor) -> Result<Scalars> {
+        executor.feed(Port::Ids, &self.ids)?;
+        executor.feed(Port::Positions, &self.positions)?;
+        executor.feed(Port::DropoutKeys, &self.dropout_keys)?;
+        executor.feed(Port::ScoredRows, &self.scored_rows)?;
+        executor.feed(Port::Targets, &self.targets)?;
+        Ok(Scalars { extent: Extent { tokens: self.ids.len(), scored: self.targets.len() }, ..Scalars::default() })
     }
 }

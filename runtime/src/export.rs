@@ -86,7 +86,7 @@ impl<'a, 'p> Exporter<'a, 'p> {
                 values.fill(-0.0);
                 if let Some(held) = window.clip(&chunk) {
                     let own = &mut values[held.start - chunk.start..held.end - chunk.start];
-                    self.executor.read(window.buffer, window.offset(held.start), cast_slice_mut(own));
+                    self.executor.read(window.buffer, window.offset(held.start), cast_slice_mut(own))?;
                 }
                 self.executor.collectives().all_reduce(values, Scope::Shards)?;
                 if self.dtype == DType::Bf16 {

@@ -2,7 +2,6 @@
 
 use std::path::Path;
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::thread;
 
 use ftc_formats::model::ModelFiles;
 use ftc_formats::text::TextCodec;
@@ -12,7 +11,7 @@ use ftc_ir::{Diagnostic, Plan, Result, Scalars, Verified, units};
 
 use crate::batch::Batch;
 use crate::collectives::Cluster;
-use crate::device::Executor;
+use crate::device::{Executor, Site};
 use crate::event::{Event, Observer, first_only};
 use crate::load::{self, Load, Sources};
 use crate::random::Random;
@@ -74,7 +73,7 @@ impl<'a> Question<'a> {
             executor.collectives().exchange(GO_ON)?;
             batch.continuation(&ids);
             decode(executor, &batch)?;
-            executor.fetch(Port::Logits, &mut logits);
+            executor.fetch([(Port::Logits, &mut logits)])?;
             let next = choose(&logits, self.temperature, random.unit(index)).ok_or_else(|| {
                 Diagnostic::new("the model's logits are not finite", "check its weights, or train with a lower rate")
             })?;
@@ -92,7 +91,7 @@ impl<'a> Question<'a> {
 const GO_ON: &[u8] = &[1];
 
 fn decode(executor: &mut Executor, batch: &Batch) -> Result<()> {
-    let scalars = batch.feed(executor);
+    let scalars = batch.feed(executor)?;
     executor.run(|programs| &programs.decode, scalars)
 }
 
@@ -154,17 +153,16 @@ pub fn generate(
     options: &RunOptions,
     observer: &(dyn Fn(Event) + Sync),
 ) -> Result<String> {
-    machine::check_device(&plan.target)?;
     let threads = machine::admit(plan, plan.target.ranks, options.threads)?;
+    let site = Site::open(plan, threads.len(), options)?;
     let model = load::open_model(plan, root)?;
     let codec = TextCodec::load(&model, root, plan.data.recipe.chat_template.as_deref())?;
     let question = Question::new(plan, &codec, prompt)?;
     let sources = sources(plan, root, &model, prompt.base, observer)?;
     let cluster = Cluster::join(&plan.target, true, options.stall_timeout)?.on_stuck(options.on_stuck);
     let replies = cluster.run(|collectives| {
-        thread::scope(|scope| {
+        site.with_executor(collectives, &threads, |mut executor| {
             let rank = collectives.rank();
-            let mut executor = Executor::new(scope, plan, collectives, options.settings(&threads, rank))?;
             load::load(&mut executor, &sources, Load::All, first_only(rank, observer))?;
             executor.run(|programs| &programs.prepare, Scalars::default())?;
             match rank {

@@ -3,7 +3,7 @@
 use std::fs;
 use std::path::Path;
 
-use ftc_ir::plan::{Device, Target};
+use ftc_ir::plan::Device;
 use ftc_ir::{Diagnostic, Plan, Result, units};
 
 /// The memory that this process may use: the machine's, or its control group's limit if that is lower.
@@ -39,18 +39,9 @@ pub fn admit(plan: &Plan, ranks: usize, threads: Option<usize>) -> Result<Vec<us
     share_threads(threads, ranks, plan.target.thread_cap)
 }
 
-pub fn check_device(target: &Target) -> Result<()> {
-    match &target.device {
-        Device::Cpu => Ok(()),
-        Device::Cuda { card } => {
-            let cause = format!("the plan is for a GPU ({card}), and this version of ftc has no CUDA back end");
-            Err(Diagnostic::new(cause, "compile it with `target: (device: Cpu)`").in_field("target.device"))
-        }
-    }
-}
-
 fn check_memory(plan: &Plan, ranks: usize) -> Result<()> {
-    let needed = plan.peak_bytes_per_rank().saturating_mul(ranks);
+    let on_cpu = plan.target.device == Device::Cpu;
+    let needed = if on_cpu { plan.peak_bytes_per_rank() } else { plan.memory.host_arena }.saturating_mul(ranks);
     let Some(memory) = machine_memory().filter(|memory| *memory < needed) else { return Ok(()) };
     let cause = format!(
         "the plan needs {} of memory for {}, and this machine allows {}",
@@ -58,6 +49,10 @@ fn check_memory(plan: &Plan, ranks: usize) -> Result<()> {
         units::plural(ranks, "rank"),
         units::bytes(memory)
     );
+    if !on_cpu {
+        let remedy = "it is for offloaded weights: use a larger machine, or compile with a lower `target.host_memory`";
+        return Err(Diagnostic::new(cause, remedy).in_field("target.host_memory"));
+    }
     let remedy = format!("use a larger machine, or compile with `--memory {}MiB`", (memory / ranks) >> 20);
     Err(Diagnostic::new(cause, remedy).in_field("target.memory"))
 }

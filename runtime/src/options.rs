@@ -32,7 +32,9 @@ pub struct RunOptions {
     pub kernels: Kernels,
     /// Fill dead memory with NaNs, to expose any read of it.
     pub poison: bool,
-    /// Where tokenized data is kept.
+    /// Time a GPU's kernels, and report them after each step. They then run one by one, which is slower.
+    pub time_kernels: bool,
+    /// Where tokenized data and compiled kernels are kept.
     pub cache_dir: PathBuf,
 }
 
@@ -48,6 +50,7 @@ impl Default for RunOptions {
             on_stuck: |_| (),
             kernels: Kernels::Best,
             poison: false,
+            time_kernels: false,
             cache_dir: ftc_formats::data::default_cache_dir(),
         }
     }
@@ -56,6 +59,7 @@ impl Default for RunOptions {
 impl RunOptions {
     /// For a rank, given the compute threads of each rank in its process.
     pub(crate) fn settings(&self, threads: &[usize], rank: usize) -> Settings {
-        Settings { threads: threads[rank % threads.len()], kernels: self.kernels, poison: self.poison }
+        let Self { kernels, poison, time_kernels, .. } = *self;
+        Settings { threads: threads[rank % threads.len()], kernels, poison, time_kernels }
     }
 }

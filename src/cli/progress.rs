@@ -5,9 +5,9 @@ use std::sync::{Mutex, MutexGuard, PoisonError};
 
 use console::style;
 use ftc::{Event, KernelTime};
-use serde_json::json;
 use ftc_ir::units::{bytes, duration};
 use indicatif::{ProgressBar, ProgressStyle};
+use serde_json::json;
 
 use super::terminal;
 
@@ -59,8 +59,10 @@ impl Progress {
             }
             Event::Step { step, loss, tokens, seconds, .. } => self.state().step(step, loss, tokens as f64, seconds),
             Event::KernelTimes { step, kernels } => self.suspend(|| {
-                let entry = |KernelTime { name, launches, seconds }| (name, json!({"launches": launches, "seconds": seconds}));
-                let line = json!({"step": step, "kernels": kernels.into_iter().map(entry).collect::<serde_json::Map<_, _>>()});
+                let entry =
+                    |KernelTime { name, launches, seconds }| (name, json!({"launches": launches, "seconds": seconds}));
+                let line =
+                    json!({"step": step, "kernels": kernels.into_iter().map(entry).collect::<serde_json::Map<_, _>>()});
                 terminal::result(&format!("{line}\n")).unwrap_or_else(|error| terminal::warn(&error));
             }),
             Event::Evaluated { step, loss } => note(format!("evaluation loss at step {step}: {loss:.4}")),

@@ -40,7 +40,7 @@ pub fn plan(layers: usize, method: &str, ranks: usize, strategy: &str, offload: 
         config_fingerprint: "f1ae4b21",
         tokenizer_bytes: 0,
         data: None,
-        machine: Machine { memory: 16 << 30, cores: 4 },
+        machine: Machine { memory: 16 << 30, cores: 4, gpus: Default::default() },
     };
     ftc_compiler::compile(&job).unwrap_or_else(|error| panic!("{error}")).into_plan()
 }

@@ -76,6 +76,16 @@ pub struct Call {
     pub frame: Option<BufferId>,
 }
 
+impl Call {
+    /// Where a variable of its `body` is. `None` for a temporary of a call with no frame, which is empty.
+    pub fn place(&self, body: &Body, operand: Operand) -> Option<Place> {
+        match body.variables[operand].home {
+            Home::Slot(_) => Some(self.bindings[operand]),
+            Home::Frame(offset) => self.frame.map(|frame| Place(frame, offset)),
+        }
+    }
+}
+
 /// The ranks that take part in a collective, with `s` for `Target::shards`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Scope {
@@ -94,7 +104,7 @@ pub enum Transfer {
         shard: BufferId,
         whole: BufferId,
     },
-    /// Among `Scope::Shards`: adds this rank's piece of everyone's `whole` to `shard`.
+    /// Among `Scope::Shards`: adds this rank's piece of everyone's `whole` to `shard`. It may write `whole` too.
     ReduceScatter {
         whole: BufferId,
         shard: BufferId,

@@ -130,5 +130,5 @@ pub(super) fn transfer(plan: &Plan, transfer: Transfer) -> Checked<Vec<Touch>> {
             false
         }
     };
-    apart(plan, vec![touch(ends.0, from, true, false), touch(ends.1, to, adds, true)])
+    apart(plan, vec![touch(ends.0, from, true, adds), touch(ends.1, to, adds, true)])
 }

@@ -50,7 +50,7 @@ pub fn write(folder: &Path, layout: &Layout, buffers: &dyn BufferAccess) -> Resu
         let bytes = holding.window.offset(holding.window.held.start)..holding.window.offset(holding.window.held.end);
         for buffer in &holding.buffers {
             stream(bytes.clone(), &mut staging, |offset, chunk| {
-                buffers.read(*buffer, offset, chunk);
+                buffers.read(*buffer, offset, chunk)?;
                 if !all_finite(chunk) {
                     let cause = format!("{name} or its optimizer state is not finite");
                     return Err(Diagnostic::new(cause, "lower the learning rate; earlier checkpoints are untouched"));
@@ -126,8 +126,7 @@ pub fn read(folder: &Path, manifest: &Manifest, layout: &Layout, buffers: &mut d
                 let (from, to) = (offset + skipped * size_of::<f32>(), holding.window.offset(both.start));
                 stream(0..both.len() * size_of::<f32>(), &mut staging, |done, chunk| {
                     file.read_exact_at(chunk, (from + done) as u64).map_err(failed)?;
-                    buffers.write(*buffer, to + done, chunk);
-                    Ok::<_, Diagnostic>(())
+                    buffers.write(*buffer, to + done, chunk)
                 })?;
             }
         }

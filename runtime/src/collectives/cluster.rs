@@ -2,15 +2,19 @@
 
 use std::cell::RefCell;
 use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::path::Path;
+use std::sync::Arc;
 use std::thread;
 use std::time::Duration;
 
 use ftc_ir::plan::Target;
-use ftc_ir::{Diagnostic, Result};
+use ftc_ir::{Diagnostic, Plan, Result};
 
 use super::Collectives;
 use super::failure::{Failure, verdict};
+use super::mailbox::{Mailbox, launched_as};
 use super::mpi::{Link, refuse_launcher};
+use super::post::Op;
 use super::rendezvous::{Rank, Rendezvous};
 use super::team::Topology;
 
@@ -27,8 +31,10 @@ type StuckHandler = Box<dyn Fn(&Diagnostic)>;
 pub struct Cluster {
     topology: Topology,
     stall_timeout: Duration,
-    /// `None` on one node.
+    /// Between CPU nodes.
     link: Option<RefCell<Link>>,
+    /// Between GPU nodes.
+    mailbox: Option<Arc<Mailbox>>,
     on_stuck: StuckHandler,
 }
 
@@ -44,7 +50,17 @@ impl Cluster {
         } else if !local_only {
             refuse_launcher()?;
         }
-        Ok(Self { topology, stall_timeout, link, on_stuck: Box::new(|_| {}) })
+        Ok(Self { topology, stall_timeout, link, mailbox: None, on_stuck: Box::new(|_| {}) })
+    }
+
+    /// Joins the other nodes of a plan for GPUs through `output`, its output folder. Of the collectives that span
+    /// nodes this carries one exchange, with which the ranks start NCCL for the rest.
+    pub fn join_by_mail(plan: &Plan, output: &Path, stall_timeout: Duration) -> Result<Self> {
+        let nodes = plan.target.nodes;
+        let topology = Topology { node: launched_as(nodes)?, ..Topology::new(&plan.target, nodes)? };
+        let join = || Mailbox::join(output, topology.node, nodes, plan.fingerprint(), stall_timeout).map(Arc::new);
+        let mailbox = (nodes > 1).then(join).transpose()?;
+        Ok(Self { topology, stall_timeout, link: None, mailbox, on_stuck: Box::new(|_| {}) })
     }
 
     /// A thread cannot be stopped, and [`Self::run`] cannot return while one still borrows its work. So when the job
@@ -63,7 +79,7 @@ impl Cluster {
     /// Runs `work` on each of this node's ranks, and returns their results in rank order once all nodes are done.
     /// If any rank of any node fails, panics or stalls, the error names it.
     pub fn run<T: Send>(&self, work: impl Fn(&dyn Collectives) -> Result<T> + Sync) -> Result<Vec<T>> {
-        let rendezvous = &Rendezvous::new(self.topology, self.stall_timeout);
+        let rendezvous = &Rendezvous::new(self.topology, self.stall_timeout, self.mailbox.clone());
         let live = &|rank: usize| {
             let collectives = Rank::new(rendezvous, rank);
             let outcome = unless_panic(|| work(&collectives)).and_then(|value| collectives.finish().map(|()| value));
@@ -103,6 +119,16 @@ impl Cluster {
     fn supervise(&self, rendezvous: &Rendezvous) -> Vec<Failure> {
         let mut link = self.link.as_ref().map(RefCell::borrow_mut);
         rendezvous.serve(|posts| {
+            if let Some(mailbox) = &self.mailbox {
+                // SAFETY: `serve` lends the posts to this call alone.
+                let messages = posts.iter().map(|post| unsafe { post.message() }.to_vec());
+                return match posts[0].op {
+                    Op::Exchange => mailbox.exchange(messages.collect()).map_err(|failure| vec![failure]),
+                    // The ranks have just met on NCCL.
+                    Op::Finish => Ok(Vec::new()),
+                    op => Err(vec![Diagnostic::bug(format!("{op} cannot travel as a file")).into()]),
+                };
+            }
             let link = link.as_mut().expect("only a job of several nodes has rounds that span them");
             // SAFETY: `serve` lends the posts to this call alone.
             unsafe { link.carry(posts) }

@@ -1,4 +1,4 @@
-//! Collectives among ranks: threads within a node, MPI between nodes.
+//! Collectives among ranks: threads within a node, MPI between CPU nodes, NCCL between GPU nodes.
 //!
 //! Every rank issues the same collectives in the same order, whatever their scope. The ranks of a node meet at each
 //! one and lend each other their buffers. Where a scope spans nodes, the thread that called [`Cluster::run`] borrows
@@ -6,7 +6,9 @@
 
 mod cluster;
 mod failure;
+mod mailbox;
 mod mpi;
+mod nccl;
 mod post;
 mod rendezvous;
 mod team;
@@ -17,6 +19,7 @@ use ftc_ir::plan::Scope;
 use ftc_ir::{Diagnostic, Result};
 
 pub use cluster::Cluster;
+pub use nccl::{AcrossNodes, Introductions};
 
 /// One rank's side of the collectives. A rank runs one at a time, from any of its threads.
 ///
@@ -36,6 +39,9 @@ pub trait Collectives: Send + Sync {
 
     /// Every rank's small message, of any length, in rank order. It is also the barrier.
     fn exchange(&self, mine: &[u8]) -> Result<Vec<Vec<u8>>>;
+
+    /// The job's failure, if it has failed.
+    fn check(&self) -> Result<()>;
 
     /// Fails the job, and with it every collective that is waiting or yet to come.
     fn abort(&self, cause: &Diagnostic);

@@ -3,7 +3,7 @@
 //! A round has two phases. While ranks arrive, a failure or the time-out sends them away. Once all have posted the
 //! same op the round is *agreed*: their buffers are lent, and nobody leaves until the work on them is done.
 
-use std::sync::{Condvar, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
 use bytemuck::{cast_slice, cast_slice_mut};
@@ -12,12 +12,15 @@ use ftc_ir::{Diagnostic, Result};
 
 use super::Collectives;
 use super::failure::{Failure, name_ranks, stall, verdict};
+use super::mailbox::Mailbox;
 use super::post::{Op, Post, take_part};
 use super::team::Topology;
 
 pub struct Rendezvous {
     topology: Topology,
     stall_timeout: Duration,
+    /// Where GPU nodes learn of each other's failures.
+    mailbox: Option<Arc<Mailbox>>,
     state: Mutex<State>,
     changed: Condvar,
 }
@@ -46,7 +49,7 @@ struct State {
 type Guard<'a> = MutexGuard<'a, State>;
 
 impl Rendezvous {
-    pub fn new(topology: Topology, stall_timeout: Duration) -> Self {
+    pub fn new(topology: Topology, stall_timeout: Duration, mailbox: Option<Arc<Mailbox>>) -> Self {
         let ranks = topology.per_node;
         let state = State {
             arrivals: vec![None; ranks],
@@ -55,7 +58,7 @@ impl Rendezvous {
             running: ranks,
             ..State::default()
         };
-        Self { topology, stall_timeout, state: Mutex::new(state), changed: Condvar::new() }
+        Self { topology, stall_timeout, mailbox, state: Mutex::new(state), changed: Condvar::new() }
     }
 
     fn lock(&self) -> Guard<'_> {
@@ -172,9 +175,21 @@ impl Rendezvous {
     fn fail(&self, rank: usize, cause: &Diagnostic) {
         let mut state = self.lock();
         if !std::mem::replace(&mut state.informed[self.local(rank)], true) {
-            state.failures.push(Failure { rank: Some(rank), diagnostic: cause.clone() });
+            let failure = Failure { rank: Some(rank), diagnostic: cause.clone() };
+            let mailbox = self.mailbox.as_ref().filter(|_| state.failures.is_empty());
+            state.failures.push(mailbox.map_or(failure.clone(), |mailbox| mailbox.report(failure)));
             self.changed.notify_all();
         }
+    }
+
+    fn check(&self, rank: usize) -> Result<()> {
+        let news = self.mailbox.as_ref().and_then(|mailbox| mailbox.news());
+        let mut state = self.lock();
+        if news.is_some() && state.failures.is_empty() {
+            state.failures.extend(news);
+            self.changed.notify_all();
+        }
+        self.inform(&mut state, rank)
     }
 
     /// Records that `rank` has ended, and how.
@@ -248,6 +263,10 @@ impl Collectives for Rank<'_> {
 
     fn exchange(&self, mine: &[u8]) -> Result<Vec<Vec<u8>>> {
         self.meet(Post::new(Op::Exchange, mine, &mut []))
+    }
+
+    fn check(&self) -> Result<()> {
+        self.rendezvous.check(self.rank)
     }
 
     fn abort(&self, cause: &Diagnostic) {

@@ -7,7 +7,7 @@ use std::thread::Scope;
 
 use bytemuck::cast_slice;
 use ftc_cpu::{BadIndex, Cpu, Launch, Level, Tensor, reference};
-use ftc_ir::plan::{Body, BufferId, Call, Home, Instruction, Operand, Place, Transfer};
+use ftc_ir::plan::{Body, BufferId, Call, Instruction, Operand, Place, Transfer};
 use ftc_ir::{DType, Diagnostic, Extent, Plan, Result, Scalars};
 use half::bf16;
 
@@ -89,10 +89,7 @@ impl<'p> CpuBackend<'p> {
     }
 
     fn place(&self, call: &Call, operand: Operand) -> Option<Place> {
-        match self.body(call).variables[operand].home {
-            Home::Slot(_) => Some(call.bindings[operand]),
-            Home::Frame(offset) => call.frame.map(|frame| Place(frame, offset)),
-        }
+        call.place(self.body(call), operand)
     }
 
     /// A call with no frame has only empty temporaries, which need no more than an aligned address.
@@ -133,12 +130,7 @@ impl<'p> CpuBackend<'p> {
     /// Poisons what an instruction leaves dead: its results' unused rows, its workspace and spent temporaries.
     fn poison_after(&self, call: &Call, index: usize, extent: Extent) {
         let (Some(dead), body) = (&self.dead, self.body(call)) else { return };
-        let unused_rows = body.instructions[index].outputs.iter().filter_map(|output| {
-            let (Place(buffer, start), ty) = (self.place(call, *output)?, body.variables[*output].ty);
-            Some((buffer, start + ty.bytes(extent)..start + ty.bytes(self.capacity)))
-        });
-        let temporaries = dead[call.body.0][index].iter().filter_map(|range| Some((call.frame?, range.clone())));
-        for (buffer, range) in unused_rows.chain(temporaries) {
+        for (buffer, range) in poison::left_dead(body, call, index, extent, self.capacity, &dead[call.body.0][index]) {
             // SAFETY: the range was the instruction's alone, and it has ended.
             unsafe { &mut *self.arenas.range(buffer, range.start, range.len()) }.fill(poison::BYTE);
         }
@@ -160,14 +152,16 @@ impl<'p> CpuBackend<'p> {
 }
 
 impl BufferAccess for CpuBackend<'_> {
-    fn read(&self, buffer: BufferId, offset: usize, bytes: &mut [u8]) {
+    fn read(&self, buffer: BufferId, offset: usize, bytes: &mut [u8]) -> Result<()> {
         // SAFETY: between programs no kernel or transfer runs.
         bytes.copy_from_slice(unsafe { &*self.arenas.range(buffer, offset, bytes.len()) });
+        Ok(())
     }
 
-    fn write(&mut self, buffer: BufferId, offset: usize, bytes: &[u8]) {
+    fn write(&mut self, buffer: BufferId, offset: usize, bytes: &[u8]) -> Result<()> {
         // SAFETY: between programs no kernel or transfer runs.
         unsafe { &mut *self.arenas.range(buffer, offset, bytes.len()) }.copy_from_slice(bytes);
+        Ok(())
     }
 }
 
@@ -195,8 +189,9 @@ impl Backend for CpuBackend<'_> {
         Ok(first)
     }
 
-    fn start(&mut self, event: usize, transfer: Transfer, after: Option<usize>) {
+    fn start(&mut self, event: usize, transfer: Transfer, after: Option<usize>) -> Result<()> {
         self.streams.start(event, transfer, after);
+        Ok(())
     }
 
     fn wait(&mut self, event: usize) -> Result<()> {
@@ -207,9 +202,10 @@ impl Backend for CpuBackend<'_> {
         self.streams.settle()
     }
 
-    fn poison(&mut self, buffer: BufferId, offset: usize) {
+    fn poison(&mut self, buffer: BufferId, offset: usize) -> Result<()> {
         // SAFETY: when poisoning, the executor awaits each transfer at once, so nothing else is running.
         unsafe { &mut *self.arenas.rest(buffer, offset) }.fill(poison::BYTE);
+        Ok(())
     }
 
     fn for_each(&mut self, count: usize, task: &(dyn Fn(usize) + Sync)) {

@@ -1,15 +1,14 @@
 //! Runs a plan's programs on one rank.
 
 use std::collections::BTreeMap;
-use std::thread::Scope;
 
 use bytemuck::{cast_slice, cast_slice_mut};
-use ftc_ir::plan::{BufferId, Call, Command, Port, Program, Programs};
+use ftc_cuda::KernelTime;
+use ftc_ir::plan::{BufferId, Call, Command, Place, Port, Program, Programs};
 use ftc_ir::{Diagnostic, Plan, Result, Scalars, Verified};
 use serde::{Deserialize, Serialize};
 
-use super::cpu::{CpuBackend, Kernels};
-use super::{Backend, BufferAccess, NotFinite, poison};
+use super::{Backend, BufferAccess, Kernels, NotFinite, Quantizer, poison};
 use crate::collectives::Collectives;
 
 #[derive(Clone, Copy, Debug)]
@@ -18,6 +17,7 @@ pub struct Settings {
     pub threads: usize,
     pub kernels: Kernels,
     pub poison: bool,
+    pub time_kernels: bool,
 }
 
 /// The first op of a program whose result was not finite. Earlier ones sort first.
@@ -39,15 +39,14 @@ pub struct Executor<'p> {
 }
 
 impl<'p> Executor<'p> {
-    /// Allocates the arenas. The streams' threads live in `scope` until the executor is dropped.
-    pub fn new(
-        scope: &'p Scope<'p, '_>,
+    /// `backend` is one for `plan`.
+    pub(super) fn new(
         plan: &'p Verified,
         collectives: &'p dyn Collectives,
+        backend: Box<dyn Backend + 'p>,
         settings: Settings,
-    ) -> Result<Self> {
-        let backend = Box::new(CpuBackend::new(scope, plan, collectives, settings)?);
-        Ok(Self { plan, collectives, backend, poison: settings.poison })
+    ) -> Self {
+        Self { plan, collectives, backend, poison: settings.poison }
     }
 
     pub const fn plan(&self) -> &'p Plan {
@@ -73,16 +72,24 @@ impl<'p> Executor<'p> {
         self.plan.port(port).expect("a verified plan has every port")
     }
 
-    pub fn feed(&mut self, port: Port, values: &[u32]) {
+    pub fn feed(&mut self, port: Port, values: &[u32]) -> Result<()> {
         let buffer = self.port(port);
-        self.backend.write(buffer, 0, cast_slice(values));
-        if self.poison {
-            self.backend.poison(buffer, size_of_val(values));
-        }
+        self.backend.write(buffer, 0, cast_slice(values))?;
+        if self.poison { self.backend.poison(buffer, size_of_val(values)) } else { Ok(()) }
     }
 
-    pub fn fetch(&self, port: Port, values: &mut [f32]) {
-        self.backend.read(self.port(port), 0, cast_slice_mut(values));
+    /// This is where the host waits for a GPU, so ports that are wanted together are fetched together.
+    pub fn fetch<const N: usize>(&self, ports: [(Port, &mut [f32]); N]) -> Result<()> {
+        self.backend.read_all(&mut ports.map(|(port, values)| (Place(self.port(port), 0), cast_slice_mut(values))))
+    }
+
+    pub fn quantizer(&mut self) -> Option<&mut dyn Quantizer> {
+        self.backend.quantizer()
+    }
+
+    /// Since this was last called, if kernels are being timed.
+    pub fn kernel_times(&mut self) -> Result<Vec<KernelTime>> {
+        self.backend.kernel_times()
     }
 
     /// Runs a program. The executor fills in `Scalars::shard` and `Scalars::block`.
@@ -130,18 +137,18 @@ impl<'p> Executor<'p> {
         let backend = &mut *self.backend;
         backend.begin(program.capacity);
         let transient = if self.poison { poison::transient_buffers(self.plan, program) } else { BTreeMap::new() };
-        transient.keys().for_each(|buffer| backend.poison(*buffer, 0));
+        transient.keys().try_for_each(|buffer| backend.poison(*buffer, 0))?;
         let mut events = 0;
         for (index, command) in program.commands.iter().enumerate() {
             match command {
                 Command::Call(call) => {
                     if let Some(frame) = call.frame.filter(|_| self.poison) {
-                        backend.poison(frame, 0);
+                        backend.poison(frame, 0)?;
                     }
                     run_call(backend, index, call, Scalars { block: call.block, ..scalars })?;
                 }
                 Command::Start { transfer, after } => {
-                    backend.start(events, *transfer, *after);
+                    backend.start(events, *transfer, *after)?;
                     // With no overlap, a buffer is dead as soon as its last command is past.
                     if self.poison {
                         backend.wait(events)?;
@@ -150,7 +157,8 @@ impl<'p> Executor<'p> {
                 }
                 Command::Wait(event) => backend.wait(*event)?,
             }
-            transient.iter().filter(|(_, last)| **last == index).for_each(|(buffer, _)| backend.poison(*buffer, 0));
+            let mut spent = transient.iter().filter(|(_, last)| **last == index);
+            spent.try_for_each(|(buffer, _)| backend.poison(*buffer, 0))?;
         }
         Ok(())
     }
@@ -171,11 +179,11 @@ fn describe(plan: &Plan, command: usize, call: &Call, NotFinite { instruction, o
 }
 
 impl BufferAccess for Executor<'_> {
-    fn read(&self, buffer: BufferId, offset: usize, bytes: &mut [u8]) {
-        self.backend.read(buffer, offset, bytes);
+    fn read(&self, buffer: BufferId, offset: usize, bytes: &mut [u8]) -> Result<()> {
+        self.backend.read(buffer, offset, bytes)
     }
 
-    fn write(&mut self, buffer: BufferId, offset: usize, bytes: &[u8]) {
-        self.backend.write(buffer, offset, bytes);
+    fn write(&mut self, buffer: BufferId, offset: usize, bytes: &[u8]) -> Result<()> {
+        self.backend.write(buffer, offset, bytes)
     }
 }

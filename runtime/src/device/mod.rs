@@ -2,20 +2,34 @@
 
 mod arena;
 mod cpu;
+mod cuda;
 mod executor;
 mod poison;
+mod site;
 mod streams;
 
-use ftc_ir::plan::{BufferId, Call, Operand, Transfer};
-use ftc_ir::{Extent, Result, Scalars};
+use ftc_cuda::KernelTime;
+use ftc_ir::op::Scheme;
+use ftc_ir::plan::{BufferId, Call, Operand, Place, Transfer};
+use ftc_ir::{DType, Extent, Result, Scalars};
 
 pub use cpu::Kernels;
 pub use executor::{Executor, Fault, Settings};
+pub use site::Site;
 
 /// The host's way into a rank's buffers, between programs. A range outside its buffer is a bug, and panics.
 pub trait BufferAccess {
-    fn read(&self, buffer: BufferId, offset: usize, bytes: &mut [u8]);
-    fn write(&mut self, buffer: BufferId, offset: usize, bytes: &[u8]);
+    fn read(&self, buffer: BufferId, offset: usize, bytes: &mut [u8]) -> Result<()>;
+    fn write(&mut self, buffer: BufferId, offset: usize, bytes: &[u8]) -> Result<()>;
+}
+
+/// A device that makes 4-bit codes itself, the same as [`ftc_cpu::codec`] does, between programs.
+pub trait Quantizer {
+    /// Takes some of up to [`ftc_cuda::QUANTIZED_AT_ONCE`] weights, from `offset` bytes into them.
+    fn stage(&mut self, offset: usize, weights: &[u8]) -> Result<()>;
+
+    /// Quantizes the first `len` of them into `codes`, and gives each block's scale.
+    fn quantize(&mut self, scheme: Scheme, dtype: DType, len: usize, codes: Place, absmax: &mut [f32]) -> Result<()>;
 }
 
 /// The first instruction of a call to give a result that is not finite.
@@ -31,6 +45,11 @@ struct NotFinite {
 /// Only [`Executor`] drives a back end, and only with the commands of a verified program, in order, at an extent
 /// within that program's capacity. A back end's `unsafe` code rests on that.
 trait Backend: BufferAccess {
+    /// Several reads, for which a GPU is awaited once.
+    fn read_all(&self, parts: &mut [(Place, &mut [u8])]) -> Result<()> {
+        parts.iter_mut().try_for_each(|(Place(buffer, offset), bytes)| self.read(*buffer, *offset, bytes))
+    }
+
     /// Begins a program of this capacity.
     fn begin(&mut self, capacity: Extent);
 
@@ -39,7 +58,7 @@ trait Backend: BufferAccess {
     /// As `call`, looking at every result.
     fn audit(&mut self, call: &Call, scalars: Scalars) -> Result<Option<NotFinite>>;
 
-    fn start(&mut self, event: usize, transfer: Transfer, after: Option<usize>);
+    fn start(&mut self, event: usize, transfer: Transfer, after: Option<usize>) -> Result<()>;
 
     fn wait(&mut self, event: usize) -> Result<()>;
 
@@ -47,8 +66,17 @@ trait Backend: BufferAccess {
     fn settle(&mut self) -> Result<()>;
 
     /// Fills a buffer with NaNs from `offset` on.
-    fn poison(&mut self, buffer: BufferId, offset: usize);
+    fn poison(&mut self, buffer: BufferId, offset: usize) -> Result<()>;
 
     /// Runs `task` on the host's threads, once for each number below `count`.
     fn for_each(&mut self, count: usize, task: &(dyn Fn(usize) + Sync));
+
+    fn quantizer(&mut self) -> Option<&mut dyn Quantizer> {
+        None
+    }
+
+    /// Since this was last called, if kernels are being timed.
+    fn kernel_times(&mut self) -> Result<Vec<KernelTime>> {
+        Ok(Vec::new())
+    }
 }

@@ -3,8 +3,8 @@
 use std::collections::BTreeMap;
 use std::ops::Range;
 
-use ftc_ir::Plan;
-use ftc_ir::plan::{Body, BufferId, Command, Home, Program};
+use ftc_ir::plan::{Body, BufferId, Call, Command, Home, Place, Program};
+use ftc_ir::{Extent, Plan};
 
 /// Any run of these bytes is a NaN in every float type, and an index beyond every table.
 pub const BYTE: u8 = 0xff;
@@ -21,6 +21,22 @@ pub fn transient_buffers(plan: &Plan, program: &Program) -> BTreeMap<BufferId, u
         last.extend(used.into_iter().filter(|id| !plan.buffers[id.0].kind.persists()).map(|id| (id, index)));
     }
     last
+}
+
+/// What an instruction leaves dead: its results' rows beyond `written`, and its share of [`dead_temporaries`].
+pub fn left_dead<'a>(
+    body: &Body,
+    call: &Call,
+    index: usize,
+    written: Extent,
+    capacity: Extent,
+    temporaries: impl IntoIterator<Item = &'a Range<usize>>,
+) -> impl Iterator<Item = (BufferId, Range<usize>)> {
+    let unused_rows = body.instructions[index].outputs.iter().filter_map(move |output| {
+        let (Place(buffer, start), ty) = (call.place(body, *output)?, body.variables[*output].ty);
+        Some((buffer, start + ty.bytes(written)..start + ty.bytes(capacity)))
+    });
+    unused_rows.chain(temporaries.into_iter().filter_map(|range| Some((call.frame?, range.clone()))))
 }
 
 /// For each instruction, the parts of the frame that it uses and that hold nothing of use afterwards.

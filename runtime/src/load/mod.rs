@@ -9,8 +9,9 @@ use std::sync::{Mutex, PoisonError};
 
 use bytemuck::cast_slice;
 use ftc_cpu::codec;
+use ftc_cuda::QUANTIZED_AT_ONCE;
 use ftc_ir::op::{Quantized, Scheme};
-use ftc_ir::plan::{Member, Origin, Parameter, Scope, Storage, host};
+use ftc_ir::plan::{Member, Origin, Parameter, Place, Scope, Storage, host};
 use ftc_ir::{DType, Diagnostic, Result};
 use half::bf16;
 use half::slice::HalfFloatSliceExt;
@@ -43,6 +44,13 @@ struct Piece {
     rounded: [bf16; PIECE],
     codes: [u8; PIECE / 2],
     absmax: [f32; PIECE / Scheme::BLOCKS[0]],
+}
+
+impl Piece {
+    /// The first `len` elements that [`Reader::read`] has left.
+    fn bytes(&self, dtype: DType, len: usize) -> &[u8] {
+        if dtype == DType::F32 { cast_slice(&self.values[..len]) } else { cast_slice(&self.rounded[..len]) }
+    }
 }
 
 /// Where one parameter's values come from.
@@ -105,7 +113,7 @@ impl Loader<'_, '_> {
         &mut self,
         elements: Range<usize>,
         fill: impl Fn(&Range<usize>, &mut Piece) -> Result<()> + Sync,
-        mut drain: impl FnMut(&Range<usize>, &Piece, &mut Executor),
+        mut drain: impl FnMut(&Range<usize>, &Piece, &mut Executor) -> Result<()>,
     ) -> Result<()> {
         let lock = |index: usize| self.pieces[index].lock().unwrap_or_else(PoisonError::into_inner);
         for round in runs(elements, PIECE * PIECES) {
@@ -117,7 +125,7 @@ impl Loader<'_, '_> {
             for (index, part) in parts.iter().enumerate() {
                 let (piece, outcome) = &*lock(index);
                 outcome.clone()?;
-                drain(part, piece, self.executor);
+                drain(part, piece, self.executor)?;
             }
         }
         Ok(())
@@ -131,8 +139,7 @@ impl Loader<'_, '_> {
             window.held.clone(),
             |part, piece| reader.read(part, dtype, piece),
             |part, piece, executor| {
-                let bytes = if dtype == DType::F32 { cast_slice(&piece.values) } else { cast_slice(&piece.rounded) };
-                executor.write(window.buffer, window.offset(part.start), &bytes[..part.len() * dtype.size()]);
+                executor.write(window.buffer, window.offset(part.start), piece.bytes(dtype, part.len()))
             },
         )
     }
@@ -142,8 +149,12 @@ impl Loader<'_, '_> {
         let (block, precision) = (weight.scheme.block, self.executor.plan().model.precision);
         let window = self.window(member, weight.codes().cols);
         let mut absmax = vec![0.0; weight.blocks()];
+        let held = 2 * window.held.start..(2 * window.held.end).min(weight.elements());
+        if self.executor.quantizer().is_some() {
+            return self.codes_on_device(reader, weight.scheme, &window, held, &mut absmax).map(|()| absmax);
+        }
         self.stream(
-            2 * window.held.start..(2 * window.held.end).min(weight.elements()),
+            held,
             |part, piece| {
                 // `transformers` too rounds a weight to the type that it loads in before it quantizes.
                 reader.read(part, precision, piece)?;
@@ -156,20 +167,43 @@ impl Loader<'_, '_> {
                 Ok(())
             },
             |part, piece, executor| {
-                executor.write(window.buffer, window.offset(part.start / 2), &piece.codes[..part.len().div_ceil(2)]);
                 let blocks = part.len().div_ceil(block);
                 absmax[part.start / block..][..blocks].copy_from_slice(&piece.absmax[..blocks]);
+                executor.write(window.buffer, window.offset(part.start / 2), &piece.codes[..part.len().div_ceil(2)])
             },
         )?;
         Ok(absmax)
     }
 
+    fn codes_on_device(
+        &mut self,
+        reader: Reader,
+        scheme: Scheme,
+        window: &Window,
+        held: Range<usize>,
+        absmax: &mut [f32],
+    ) -> Result<()> {
+        let (dtype, lost) = (self.executor.plan().model.precision, || Diagnostic::bug("the device cannot quantize"));
+        runs(held, QUANTIZED_AT_ONCE).try_for_each(|slab| {
+            self.stream(
+                slab.clone(),
+                |part, piece| reader.read(part, dtype, piece),
+                |part, piece, executor| {
+                    let offset = (part.start - slab.start) * dtype.size();
+                    executor.quantizer().ok_or_else(lost)?.stage(offset, piece.bytes(dtype, part.len()))
+                },
+            )?;
+            let codes = Place(window.buffer, window.offset(slab.start / 2));
+            let absmax = &mut absmax[slab.start / scheme.block..slab.end.div_ceil(scheme.block)];
+            self.executor.quantizer().ok_or_else(lost)?.quantize(scheme, dtype, slab.len(), codes, absmax)
+        })
+    }
+
     /// Writes what this rank holds of a whole tensor.
-    fn keep<T: bytemuck::Pod>(&mut self, member: Member, tensor: &[T]) {
+    fn keep<T: bytemuck::Pod>(&mut self, member: Member, tensor: &[T]) -> Result<()> {
         let window = self.window(member, tensor.len());
-        if let Some(held) = window.clip(&(0..tensor.len())) {
-            self.executor.write(window.buffer, window.offset(held.start), cast_slice(&tensor[held]));
-        }
+        let Some(held) = window.clip(&(0..tensor.len())) else { return Ok(()) };
+        self.executor.write(window.buffer, window.offset(held.start), cast_slice(&tensor[held]))
     }
 
     fn parameter(&mut self, reader: Reader) -> Result<()> {
@@ -178,8 +212,7 @@ impl Loader<'_, '_> {
             Storage::Quantized { weight, codes, scales, nested } => {
                 let mut absmax = self.codes(reader, weight, codes)?;
                 let Some((nested, nested_type)) = nested.zip(weight.nested()) else {
-                    self.keep(scales, &absmax);
-                    return Ok(());
+                    return self.keep(scales, &absmax);
                 };
                 // Every scale's byte depends on the mean of all. Adding zeros is exact, so any rank count agrees.
                 if self.executor.plan().groups[codes.group.0].sharded {
@@ -187,8 +220,8 @@ impl Loader<'_, '_> {
                 }
                 let (mut bytes, mut nested_scales) = (vec![0; absmax.len()], vec![0.0; nested_type.cols]);
                 codec::compress_scales(&absmax, &mut bytes, &mut nested_scales);
-                self.keep(scales, &bytes);
-                self.keep(nested, &nested_scales);
+                self.keep(scales, &bytes)?;
+                self.keep(nested, &nested_scales)?;
             }
         }
         Ok(())

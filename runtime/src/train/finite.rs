@@ -51,15 +51,19 @@ pub fn blame_evaluation(executor: &mut Executor, batch: &mut Batch, passes: &Pas
 pub fn spoiled_parameter<'p>(executor: &Executor<'p>) -> Result<Option<&'p str>> {
     const CHUNK: usize = host::STAGING / 128;
     let (plan, mut values) = (executor.plan(), vec![0f32; CHUNK]);
-    let mine = plan.parameters.iter().position(|parameter| {
-        let (Storage::Dense(member), true) = (parameter.storage, parameter.trainable) else { return false };
+    let mut mine = None;
+    'search: for (index, parameter) in plan.parameters.iter().enumerate() {
+        let (Storage::Dense(member), true) = (parameter.storage, parameter.trainable) else { continue };
         let window = Window::of(plan, member, parameter.elements(), executor.shard());
-        runs(window.held.clone(), CHUNK).any(|chunk| {
+        for chunk in runs(window.held.clone(), CHUNK) {
             let values = &mut values[..chunk.len()];
-            executor.read(window.buffer, window.offset(chunk.start), cast_slice_mut(values));
+            executor.read(window.buffer, window.offset(chunk.start), cast_slice_mut(values))?;
             // With no early exit, the loop vectorizes.
-            values.iter().fold(false, |spoiled, value| spoiled | !value.is_finite())
-        })
-    });
+            if values.iter().fold(false, |spoiled, value| spoiled | !value.is_finite()) {
+                mine = Some(index);
+                break 'search;
+            }
+        }
+    }
     Ok(earliest(executor, mine)?.map(|(index, _)| plan.parameters[index].name.as_str()))
 }

@@ -6,11 +6,12 @@ use ftc_formats::data::Dataset;
 use ftc_formats::model::ModelFiles;
 use ftc_formats::text::TextCodec;
 use ftc_ir::job::{DataFacts, SplitFacts};
-use ftc_ir::{Diagnostic, Plan, Result, units};
+use ftc_ir::{Diagnostic, Plan, Result, Verified, units};
 
 use super::folder::OutputFolder;
 use crate::checkpoint::Identity;
 use crate::collectives::Collectives;
+use crate::device::Site;
 use crate::event::{Event, Observer};
 use crate::generate::{Prompt, Question};
 use crate::load::{self, Sources};
@@ -25,6 +26,7 @@ pub struct Job<'a> {
     pub options: &'a RunOptions,
     /// The compute threads of each of this process's ranks.
     pub threads: Vec<usize>,
+    pub site: Site<'a>,
     pub folder: OutputFolder,
     pub model: ModelFiles,
     pub data: Dataset,
@@ -38,13 +40,14 @@ pub struct Job<'a> {
 
 impl<'a> Job<'a> {
     pub fn open(
-        plan: &'a Plan,
+        plan: &'a Verified,
         root: &'a Path,
         options: &'a RunOptions,
         node: usize,
         observer: Observer,
     ) -> Result<Self> {
         let threads = machine::admit(plan, plan.target.ranks_per_node(), options.threads)?;
+        let site = Site::open(plan, threads.len(), options)?;
         let mut folder = OutputFolder::new(plan, root);
         if node == 0 {
             folder.claim(plan, root, options)?;
@@ -67,8 +70,20 @@ impl<'a> Job<'a> {
 
         let answers = node == 0 && !plan.output.samples.is_empty();
         let codec = answers.then(|| TextCodec::load(&model, root, recipe.chat_template.as_deref())).transpose()?;
-        let job =
-            Self { plan, root, options, threads, folder, model, data, sources, identity, weights_fingerprint, codec };
+        let job = Self {
+            plan,
+            root,
+            options,
+            threads,
+            site,
+            folder,
+            model,
+            data,
+            sources,
+            identity,
+            weights_fingerprint,
+            codec,
+        };
         // A prompt that does not fit should not come to light after the training.
         plan.output.samples.iter().try_for_each(|text| job.question(text).map(drop))?;
         Ok(job)

@@ -10,14 +10,13 @@ mod schedule;
 mod trainer;
 
 use std::path::{Path, PathBuf};
-use std::thread;
 
+use ftc_ir::plan::Device;
 use ftc_ir::{Diagnostic, Result, Verified};
 
+use crate::RunOptions;
 use crate::collectives::Cluster;
-use crate::device::Executor;
 use crate::event::{Event, first_only};
-use crate::{RunOptions, machine};
 use job::Job;
 use trainer::Trainer;
 
@@ -32,8 +31,11 @@ pub enum Outcome {
 
 /// Runs this node's ranks of the plan, to the end or until told to stop.
 pub fn train(plan: &Verified, root: &Path, options: &RunOptions, observer: &(dyn Fn(Event) + Sync)) -> Result<Outcome> {
-    machine::check_device(&plan.target)?;
-    let cluster = Cluster::join(&plan.target, false, options.stall_timeout)?.on_stuck(options.on_stuck);
+    let cluster = match plan.target.device {
+        Device::Cpu => Cluster::join(&plan.target, false, options.stall_timeout),
+        Device::Cuda { .. } => Cluster::join_by_mail(plan, &root.join(&plan.output.dir), options.stall_timeout),
+    };
+    let cluster = cluster?.on_stuck(options.on_stuck);
     let job = match Job::open(plan, root, options, cluster.node(), first_only(cluster.node(), observer)) {
         Err(error) if plan.target.nodes == 1 => return Err(error),
         // The other nodes learn of a failure from this one's ranks.
@@ -41,9 +43,8 @@ pub fn train(plan: &Verified, root: &Path, options: &RunOptions, observer: &(dyn
     };
     let outcomes = cluster.run(|collectives| {
         let (job, rank) = (job.as_ref().map_err(Clone::clone)?, collectives.rank());
-        job.agree(collectives)?;
-        thread::scope(|scope| {
-            let executor = Executor::new(scope, plan, collectives, options.settings(&job.threads, rank))?;
+        job.site.with_executor(collectives, &job.threads, |executor| {
+            job.agree(executor.collectives())?;
             Trainer::new(job, executor, first_only(rank, observer)).run()
         })
     })?;

@@ -42,7 +42,7 @@ impl<'a> Passes<'a> {
         let (rank, seed) = (executor.collectives().rank(), executor.plan().training.seed);
         (0..self.deal.passes()).try_for_each(|pass| {
             batch.read(self.split, self.deal.hand(rank, pass), seed, self.step)?;
-            let extent = batch.feed(executor).extent;
+            let extent = batch.feed(executor)?.extent;
             run(executor, Scalars { extent, ..self.scalars() })
         })
     }
@@ -51,12 +51,9 @@ impl<'a> Passes<'a> {
     pub fn differentiate(&self, executor: &mut Executor, batch: &mut Batch) -> Result<(f64, f64)> {
         self.each(executor, batch, |executor, scalars| executor.run(|programs| &programs.train, scalars))?;
         executor.run(|programs| &programs.reduce, self.scalars())?;
-        let [loss, squared_norm] = [Port::Loss, Port::SquaredNorm].map(|port| {
-            let mut value = [0.0];
-            executor.fetch(port, &mut value);
-            f64::from(value[0])
-        });
-        Ok((loss, squared_norm.sqrt()))
+        let (mut loss, mut squared_norm) = ([0.0], [0.0]);
+        executor.fetch([(Port::Loss, &mut loss), (Port::SquaredNorm, &mut squared_norm)])?;
+        Ok((loss[0].into(), f64::from(squared_norm[0]).sqrt()))
     }
 
     /// The mean loss of a trained token, the same on all ranks.
@@ -65,7 +62,7 @@ impl<'a> Passes<'a> {
         self.each(executor, batch, |executor, scalars| {
             executor.run(|programs| &programs.score, scalars)?;
             let log_probs = &mut log_probs[..scalars.extent.scored];
-            executor.fetch(Port::LogProbs, log_probs);
+            executor.fetch([(Port::LogProbs, log_probs)])?;
             loss -= log_probs.iter().copied().map(f64::from).sum::<f64>();
             Ok(())
         })?;

@@ -37,7 +37,7 @@ impl<'p> Trainer<'p> {
     pub fn run(mut self) -> Result<Outcome> {
         self.start()?;
         let (job, steps, mut done) = (self.job, self.job.steps(), self.saved.unwrap_or(0));
-        let (threads, kernels) = (job.threads.iter().sum(), job.options.kernels.to_string());
+        let (threads, kernels) = (job.threads.iter().sum(), job.site.kernels());
         (self.observer)(Event::Started { done_steps: done, steps, threads, kernels });
         if self.saved.is_none() {
             self.answer_samples(false)?;
@@ -136,7 +136,11 @@ impl<'p> Trainer<'p> {
             lr,
             tokens: passes.tokens,
             seconds: began.elapsed().as_secs_f64(),
-        })
+        })?;
+        if self.job.options.time_kernels {
+            (self.observer)(Event::KernelTimes { step, kernels: self.executor.kernel_times()? });
+        }
+        Ok(())
     }
 
     fn evaluate(&mut self, step: usize) -> Result<()> {

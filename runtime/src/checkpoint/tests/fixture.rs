@@ -124,11 +124,13 @@ impl Buffers {
 }
 
 impl BufferAccess for Buffers {
-    fn read(&self, buffer: BufferId, offset: usize, bytes: &mut [u8]) {
+    fn read(&self, buffer: BufferId, offset: usize, bytes: &mut [u8]) -> ftc_ir::Result<()> {
         bytes.copy_from_slice(&bytemuck::cast_slice(&self.0[buffer.0])[offset..][..bytes.len()]);
+        Ok(())
     }
 
-    fn write(&mut self, buffer: BufferId, offset: usize, bytes: &[u8]) {
+    fn write(&mut self, buffer: BufferId, offset: usize, bytes: &[u8]) -> ftc_ir::Result<()> {
         bytemuck::cast_slice_mut(&mut self.0[buffer.0])[offset..][..bytes.len()].copy_from_slice(bytes);
+        Ok(())
     }
 }

@@ -273,6 +273,10 @@ impl Collectives for FullDisk<'_> {
         self.ranks.all_reduce(values, among)
     }
 
+    fn check(&self) -> Result<()> {
+        self.ranks.check()
+    }
+
     fn abort(&self, cause: &Diagnostic) {
         self.ranks.abort(cause);
     }

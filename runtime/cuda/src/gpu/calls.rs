@@ -1,0 +1,113 @@
+//! Calls. A graph freezes its arguments, so there is one for each call and bucket, and the rest is in the scalars.
+
+use std::rc::Rc;
+
+use ftc_ir::plan::{Body, Call, Instruction, Operand, Place};
+use ftc_ir::{Extent, Result, Rows, Scalars, Type};
+
+use super::Gpu;
+use crate::device::{Device, Operands};
+use crate::driver::Pointer;
+use crate::kernels::{self, Step};
+use crate::lowering::{bucket_of, lower};
+
+type Work = Vec<(Vec<Step>, Operands)>;
+
+/// # Safety
+///
+/// As for [`Device::issue`].
+unsafe fn issue(device: &mut Device, work: &Work) -> Result<()> {
+    // SAFETY: the caller's promise.
+    work.iter().try_for_each(|(steps, operands)| unsafe { device.issue(steps, operands) })
+}
+
+impl<'a> Gpu<'a> {
+    fn body(&self, call: &Call) -> &'a Body {
+        &self.plan.bodies[call.body.0]
+    }
+
+    /// The rows that a call writes in a pass of `extent`. Those beyond the pass's own become zeros.
+    pub fn bucket(&self, call: &Call, extent: Extent) -> Extent {
+        bucket_of(self.body(call), extent, self.capacity)
+    }
+
+    /// A call with no frame has only empty temporaries, which need no more than an aligned address.
+    fn pointer(&self, place: Option<Place>) -> Pointer {
+        self.arena.at(place.map_or(0, |place| self.offset(place, 0)))
+    }
+
+    fn work(&self, call: &Call, instructions: &[Instruction], bucket: Extent) -> Work {
+        let body = self.body(call);
+        let pointers =
+            |operands: &[Operand]| operands.iter().map(|operand| self.pointer(call.place(body, *operand))).collect();
+        let work = |instruction: &Instruction| {
+            let workspace = self.pointer(call.frame.map(|frame| Place(frame, instruction.workspace)));
+            let operands =
+                Operands { inputs: pointers(&instruction.inputs), outputs: pointers(&instruction.outputs), workspace };
+            (lower(body, instruction, bucket, call.block), operands)
+        };
+        instructions.iter().map(work).collect()
+    }
+
+    /// # Safety
+    ///
+    /// See [`Gpu`]. `call` lies in the plan.
+    pub unsafe fn call(&mut self, call: &Call, scalars: Scalars) -> Result<()> {
+        self.device.set_scalars(scalars)?;
+        let bucket = self.bucket(call, scalars.extent);
+        let key @ (_, rows) = (std::ptr::from_ref(call).addr(), (bucket.tokens, bucket.scored));
+        if !self.graphs.contains_key(&key) {
+            let work = self.work(call, &self.body(call).instructions, bucket);
+            let launches = work.iter().map(|(steps, _)| steps.len()).sum();
+            let worthwhile = (2..=self.graph_room).contains(&launches) && self.device.timer.is_none();
+            if self.rehearsed.insert((call.body, rows)) || !worthwhile {
+                // SAFETY: the verifier proves each launch of a plan sound at any extent within the capacity.
+                return self.device.guard(|device| unsafe { issue(device, &work) });
+            }
+            let stream = Rc::clone(&self.device.compute);
+            // SAFETY: a capture runs nothing.
+            let graph = self.device.guard(|device| stream.capture(|| unsafe { issue(device, &work) }))?;
+            self.graphs.insert(key, graph);
+            self.graph_room -= launches;
+        }
+        // SAFETY: the graph holds this call's launches, which are sound as above.
+        self.device.guard(|device| unsafe { device.compute.replay(&self.graphs[&key]) })
+    }
+
+    /// Runs one instruction of a call, so that the caller can look at its memory in between.
+    ///
+    /// # Safety
+    ///
+    /// See [`Gpu`]. The call's earlier instructions have run.
+    pub unsafe fn instruction(&mut self, call: &Call, index: usize, scalars: Scalars) -> Result<()> {
+        self.device.set_scalars(scalars)?;
+        let work = self.work(call, &self.body(call).instructions[index..=index], self.bucket(call, scalars.extent));
+        // SAFETY: the verifier proves each launch of a plan sound at any extent within the capacity.
+        self.device.guard(|device| unsafe { issue(device, &work) })
+    }
+
+    /// Whether an operand holds no infinity and no NaN. It waits for the device.
+    ///
+    /// # Safety
+    ///
+    /// See [`Gpu`]. The operand is one of the instruction that has just run, or an input of the next.
+    pub unsafe fn is_finite(&mut self, call: &Call, operand: Operand, extent: Extent) -> Result<bool> {
+        let (body, flag) = (self.body(call), self.device.scratch.at(0));
+        let ty = body.variables[operand].ty;
+        if !ty.dtype.is_float() || ty.elements(extent) == 0 {
+            return Ok(true);
+        }
+        // With the rows fixed, the search does not depend on which scalars the device has.
+        let steps = kernels::not_finite(Type { rows: Rows::Fixed(extent.rows(ty.rows)), ..ty }, extent);
+        let operands =
+            Operands { inputs: vec![self.pointer(call.place(body, operand))], outputs: vec![flag], workspace: 0 };
+        let mut found = [0; 4];
+        // SAFETY: no transfer writes an operand of the running call, and the scratch memory is free between ops.
+        unsafe {
+            self.device.compute.fill(flag, 0, found.len())?;
+            self.device.issue(&steps, &operands)?;
+            self.device.download([(flag, &mut found[..])])?;
+        }
+        self.waited().map(|()| found == [0; 4])
+    }
+}

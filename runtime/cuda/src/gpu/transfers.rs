@@ -1,0 +1,66 @@
+//! Transfers. The plan's events are the driver's: all the ordering is done on the device.
+
+use ftc_ir::plan::{BufferId, Place, Scope, Space, Stream as Lane, Transfer};
+use ftc_ir::{Diagnostic, Result};
+
+use super::Gpu;
+use crate::device::Operands;
+use crate::kernels::Step;
+use crate::lowering::sum;
+
+impl Gpu<'_> {
+    fn start_of(&self, buffer: BufferId) -> usize {
+        self.offset(Place(buffer, 0), self.plan.buffers[buffer.0].bytes)
+    }
+
+    /// # Safety
+    ///
+    /// See [`Gpu`]. `shard` is the one that this rank holds.
+    pub unsafe fn start(&mut self, event: usize, transfer: Transfer, after: Option<usize>, shard: usize) -> Result<()> {
+        let network = self.network.ok_or_else(|| Diagnostic::bug("a rank that is alone has a collective"));
+        let stream = match transfer.stream() {
+            Lane::Communication => &network.clone()?.stream,
+            Lane::Copy => &self.copy,
+        };
+        self.device.compute.record(&self.started)?;
+        stream.wait(&self.started)?;
+        after.map_or(Ok(()), |after| stream.wait(&self.ended[after]))?;
+
+        let (from, to) = transfer.ends();
+        let [sent, received] = [from, to].map(|buffer| self.plan.buffers[buffer.0].bytes);
+        let [source, target] = [from, to].map(|buffer| self.start_of(buffer));
+        let (arena, host, len) = (&self.arena, &self.host_arena, received / size_of::<f32>());
+        // SAFETY: the verifier proves the sizes right, and that nothing else uses the buffers between the events.
+        unsafe {
+            match transfer {
+                Transfer::AllGather { .. } => {
+                    network?.queue_all_gather(arena.at(source), arena.at(target), sent, Scope::Shards)?;
+                }
+                Transfer::AllReduce { among, .. } => network?.queue_all_reduce(arena.at(target), len, among)?,
+                // NCCL cannot add to its result, so the sum goes by way of this rank's piece of the whole.
+                Transfer::ReduceScatter { .. } => {
+                    let own = arena.at(source + shard * received);
+                    network?.queue_reduce_scatter(arena.at(source), own, len)?;
+                    let operands =
+                        Operands { inputs: vec![arena.at(target), own], outputs: vec![arena.at(target)], workspace: 0 };
+                    for launch in sum(len).iter().flat_map(Step::launches) {
+                        self.device.guard(|device| device.launch(stream, launch, &operands))?;
+                    }
+                }
+                Transfer::Copy { .. } => {
+                    self.copying = true;
+                    self.device.guard(|_| match self.plan.buffers[from.0].space {
+                        Space::Host => stream.upload(arena.at(target), host.at(source), sent),
+                        Space::Device => stream.download(host.at(target), arena.at(source), sent),
+                    })?;
+                }
+            }
+        }
+        stream.record(&self.ended[event])
+    }
+
+    /// Holds the computation, and not the host, until a transfer has ended.
+    pub fn wait(&mut self, event: usize) -> Result<()> {
+        self.device.compute.wait(&self.ended[event])
+    }
+}

@@ -1,0 +1,76 @@
+//! What a process's ranks run on, and the making of an executor for each.
+
+use std::thread;
+
+use ftc_cuda::{Cuda, Seat};
+use ftc_ir::plan::Device;
+use ftc_ir::{Diagnostic, Result, Verified};
+
+use super::cpu::CpuBackend;
+use super::cuda::CudaBackend;
+use super::{Executor, Kernels};
+use crate::RunOptions;
+use crate::collectives::{AcrossNodes, Collectives, Introductions};
+
+pub struct Site<'a> {
+    plan: &'a Verified,
+    options: &'a RunOptions,
+    /// One for each of this process's ranks, or none on a CPU.
+    seats: Vec<Seat>,
+}
+
+impl<'a> Site<'a> {
+    /// Checks that this machine's devices and libraries can run `ranks` of the plan's ranks.
+    pub fn open(plan: &'a Verified, ranks: usize, options: &'a RunOptions) -> Result<Self> {
+        let seats = match &plan.target.device {
+            Device::Cpu if options.time_kernels => {
+                return Err(Diagnostic::new("only a GPU's kernels can be timed", "leave out `--time-kernels`"));
+            }
+            Device::Cpu => Vec::new(),
+            Device::Cuda { .. } if options.kernels != Kernels::Best => {
+                let cause = format!("the {} kernels are a CPU's, and the plan is for a GPU", options.kernels);
+                return Err(Diagnostic::new(cause, "leave out `--kernels`, or compile with `--device cpu`"));
+            }
+            Device::Cuda { card } => {
+                let cuda = Cuda::find().map_err(|reason| {
+                    Diagnostic::from(reason).within(format!("the plan is for a GPU ({card})")).in_field("target.device")
+                })?;
+                cuda.seats(ranks, plan.target.ranks, &options.cache_dir)?
+            }
+        };
+        seats.iter().try_for_each(|seat| seat.check_room(plan))?;
+        Ok(Self { plan, options, seats })
+    }
+
+    /// Names the kernels that run.
+    pub fn kernels(&self) -> String {
+        self.seats.first().map_or_else(|| self.options.kernels.to_string(), |seat| format!("CUDA ({})", seat.card.name))
+    }
+
+    /// Gives `work` the executor of the rank that `collectives` belongs to. `threads` are those of each local rank.
+    pub fn with_executor<T>(
+        &self,
+        collectives: &dyn Collectives,
+        threads: &[usize],
+        work: impl FnOnce(Executor) -> Result<T>,
+    ) -> Result<T> {
+        let (plan, rank) = (self.plan, collectives.rank());
+        let settings = self.options.settings(threads, rank);
+        let Some(seat) = self.seats.get(rank % threads.len()) else {
+            return thread::scope(|scope| {
+                let backend = CpuBackend::new(scope, plan, collectives, settings)?;
+                work(Executor::new(plan, collectives, Box::new(backend), settings))
+            });
+        };
+        seat.join(&plan.target, &Introductions(collectives), self.options.stall_timeout, |network| {
+            let spans_nodes = self.seats.len() < plan.target.ranks;
+            let across = network.filter(|_| spans_nodes).map(|network| AcrossNodes { local: collectives, network });
+            let collectives = across.as_ref().map_or(collectives, |across| across);
+            let backend = CudaBackend::new(plan, seat, network, rank, settings)?;
+            // Allocating can hold up all of a process's devices, so it must not meet another rank's collective.
+            collectives.exchange(&[])?;
+            let value = work(Executor::new(plan, collectives, Box::new(backend), settings))?;
+            collectives.exchange(&[]).map(|_| value)
+        })
+    }
+}
