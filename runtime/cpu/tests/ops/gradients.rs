@@ -3,9 +3,8 @@
 use ftc_cpu::reference::Matrix;
 use ftc_ir::op::*;
 use ftc_ir::{DType::F32, Rows, Type};
-
-use crate::case::{Case, Operands, per_scored, per_token};
-use crate::cases::attention;
+use ftc_op_suite::case::{Case, Operands, per_scored, per_token};
+use ftc_op_suite::cases::attention;
 
 const TOKENS: usize = 7;
 const X: Type = per_token(F32, 6);

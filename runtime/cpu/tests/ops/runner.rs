@@ -2,59 +2,39 @@
 
 use ftc_cpu::reference::{self, Array};
 use ftc_cpu::{BadIndex, Cpu, Level};
+use ftc_op_suite::case::Case;
+use ftc_op_suite::{BackEnd, Runner};
 
-use crate::case::Case;
 use crate::stage::Stage;
-
-pub trait Runner {
-    /// Runs the stage's op and leaves the outcome in `arena`, which starts as the stage's image.
-    ///
-    /// A device would copy the arena over, launch at its own address for it, and copy it back.
-    fn run(&mut self, stage: &Stage, arena: &mut Array) -> Result<(), BadIndex>;
-}
-
-pub struct BackEnd {
-    pub name: String,
-    /// Set-ups that must agree bit for bit. Each serves many cases, so stale scratch memory shows.
-    pub runners: Vec<Box<dyn Runner>>,
-}
 
 pub fn back_ends() -> Vec<BackEnd> {
     let tuned = Level::available().into_iter().map(|level| {
-        let cpu = |threads| Box::new(Cpu::new(threads, level).expect("an available level")) as Box<dyn Runner>;
-        BackEnd { name: format!("{level:?}"), runners: (1..=3).map(cpu).collect() }
+        let cpu = |threads| Kernels::Tuned(Box::new(Cpu::new(threads, level).expect("an available level")));
+        let runners = (1..=3).map(|threads| Box::new(cpu(threads)) as Box<dyn Runner>).collect();
+        BackEnd { name: format!("{level:?}"), runners }
     });
     // The reference is judged too: by its own unrounded results, which tests how it loads and stores.
-    [BackEnd { name: "reference".to_owned(), runners: vec![Box::new(Reference)] }].into_iter().chain(tuned).collect()
+    let reference = BackEnd { name: "reference".to_owned(), runners: vec![Box::new(Kernels::Reference)] };
+    [reference].into_iter().chain(tuned).collect()
 }
 
-impl BackEnd {
-    /// The outcome on the first set-up.
-    pub fn run(&mut self, case: &Case) -> Result<Vec<Array>, BadIndex> {
-        self.run_on(0, case)
-    }
+enum Kernels {
+    Reference,
+    Tuned(Box<Cpu>),
+}
 
-    pub fn run_on(&mut self, setup: usize, case: &Case) -> Result<Vec<Array>, BadIndex> {
+impl Runner for Kernels {
+    fn run(&mut self, case: &Case) -> Result<Vec<Array>, BadIndex> {
         let stage = Stage::new(case);
         let mut arena = stage.image();
-        let outcome = self.runners[setup].run(&stage, &mut arena);
-        assert_eq!(stage.stray_write(&arena), None, "{}: {case} wrote outside its results", self.name);
+        // SAFETY: the arena is an aligned copy of the stage's image, borrowed exclusively.
+        let outcome = stage.launch(arena.tensor().data, |launch| unsafe {
+            match self {
+                Self::Reference => reference::run(launch),
+                Self::Tuned(cpu) => cpu.run(launch),
+            }
+        });
+        assert_eq!(stage.stray_write(&arena), None, "{case} wrote outside its results");
         outcome.map(|()| stage.results(&arena))
-    }
-}
-
-struct Reference;
-
-impl Runner for Reference {
-    fn run(&mut self, stage: &Stage, arena: &mut Array) -> Result<(), BadIndex> {
-        // SAFETY: the arena is an aligned copy of the stage's image, borrowed exclusively.
-        stage.launch(arena.tensor().data, |launch| unsafe { reference::run(launch) })
-    }
-}
-
-impl Runner for Cpu {
-    fn run(&mut self, stage: &Stage, arena: &mut Array) -> Result<(), BadIndex> {
-        // SAFETY: the arena is an aligned copy of the stage's image, borrowed exclusively.
-        stage.launch(arena.tensor().data, |launch| unsafe { Cpu::run(self, launch) })
     }
 }

@@ -6,8 +6,8 @@ use ftc_ir::{DType, Rows, Type};
 use crate::case::{Case, Operands, per_scored, per_token};
 
 /// `(tokens, vocabulary, columns)`. Small vocabularies make ids repeat.
-const TABLES: [(usize, usize, usize); 6] =
-    [(0, 5, 8), (1, 1, 1), (7, 3, 17), (37, 101, 64), (523, 7, 131), (67, 257, 1031)];
+const TABLES: [(usize, usize, usize); 7] =
+    [(0, 5, 8), (1, 1, 1), (7, 3, 17), (37, 101, 64), (523, 7, 131), (67, 257, 1031), (41, 5, 1032)];
 
 /// `(tokens, scored, columns)`.
 const SELECTIONS: [(usize, usize, usize); 7] =

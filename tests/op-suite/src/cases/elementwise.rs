@@ -6,8 +6,8 @@ use ftc_ir::{DType, Type};
 use crate::case::{Case, Operands, per_token, share_of};
 
 /// `(tokens, columns)`. The last ones are enough to be split among threads.
-const SHAPES: [(usize, usize); 10] =
-    [(0, 8), (1, 1), (1, 37), (3, 7), (4, 64), (17, 33), (67, 20), (5, 4099), (1031, 67), (131, 1153)];
+const SHAPES: [(usize, usize); 11] =
+    [(0, 8), (1, 1), (1, 37), (3, 7), (4, 64), (17, 33), (67, 20), (5, 4099), (1031, 67), (131, 1153), (37, 2056)];
 
 /// A case for each shape, from its blank operands and the type of an activation.
 fn shaped(dtype: DType, case: impl Fn(Operands, Type) -> Case) -> Vec<Case> {

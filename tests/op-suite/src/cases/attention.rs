@@ -10,7 +10,7 @@ fn positions(records: &[usize]) -> Vec<u32> {
 }
 
 /// `(records' lengths, heads, head size, rotated channels)`.
-const ROTATIONS: [(&[usize], usize, usize, usize); 8] = [
+const ROTATIONS: [(&[usize], usize, usize, usize); 9] = [
     (&[], 2, 8, 8),
     (&[1], 1, 2, 2),
     (&[3, 1, 5], 3, 8, 8),
@@ -19,6 +19,7 @@ const ROTATIONS: [(&[usize], usize, usize, usize); 8] = [
     (&[5, 13], 2, 128, 34),
     (&[3, 2], 1, 256, 256),
     (&[131, 1, 67], 9, 64, 64),
+    (&[5, 2], 11, 128, 48),
 ];
 
 pub fn rope(dtype: DType) -> Vec<Case> {
@@ -36,7 +37,7 @@ pub fn rope(dtype: DType) -> Vec<Case> {
 /// `(records' lengths, heads, key and value heads, head size, window)`.
 type Shape = (&'static [usize], usize, usize, usize, Option<usize>);
 
-const SHAPES: [Shape; 18] = [
+const SHAPES: [Shape; 20] = [
     (&[], 2, 1, 8, None),
     (&[1], 1, 1, 1, None),
     (&[1, 1, 1], 2, 2, 8, None),
@@ -55,6 +56,8 @@ const SHAPES: [Shape; 18] = [
     (&[257, 11], 6, 2, 64, None),
     (&[7, 523], 2, 1, 8, Some(259)),
     (&[769], 1, 1, 20, None),
+    (&[139, 163], 2, 1, 80, None),
+    (&[101, 13], 2, 1, 192, None),
 ];
 
 pub fn attend(dtype: DType, (records, heads, kv_heads, head_size, window): Shape, rate: Option<f32>) -> Case {

@@ -5,15 +5,16 @@ use ftc_cpu::reference::{Array, Matrix};
 use ftc_ir::op::{MatMul, Op};
 
 use crate::case::Case;
-use crate::runner::{BackEnd, back_ends};
+use crate::runner::BackEnd;
 use crate::tolerance;
 
 /// Tries every trial on every back end before failing, since the pattern of failures points to their cause.
 fn on_every_back_end<T>(
+    mut back_ends: Vec<BackEnd>,
     trials: impl Iterator<Item = (Case, T)>,
     check: impl Fn(&mut BackEnd, &Case, &T) -> Result<(), String>,
 ) {
-    let (mut back_ends, mut count, mut failures) = (back_ends(), 0, vec![]);
+    let (mut count, mut failures) = (0, vec![]);
     for (case, expectation) in trials {
         for back_end in &mut back_ends {
             count += 1;
@@ -39,21 +40,28 @@ fn small(cases: &[Case]) -> impl Iterator<Item = &Case> {
     cases.iter().filter(|case| case.inputs.iter().map(|input| input.rows() * input.cols()).sum::<usize>() < 10_000)
 }
 
-pub fn matches_the_reference(cases: &[Case]) {
-    on_every_back_end(cases.iter().map(|case| (case.clone(), case.unrounded())), |back_end, case, wanted| {
-        let found = back_end.run(case).map_err(refused)?;
-        assert_eq!(found.len(), wanted.len());
-        (0..found.len()).try_for_each(|output| tolerance::check(case, output, &found[output], &wanted[output]))?;
-        match (1..back_end.runners.len()).find(|&setup| back_end.run_on(setup, case).as_ref() != Ok(&found)) {
-            Some(setup) => Err(format!("set-ups 0 and {setup} give different bits")),
-            None => Ok(()),
-        }
-    });
+pub fn matches_the_reference(back_ends: Vec<BackEnd>, cases: &[Case]) {
+    on_every_back_end(
+        back_ends,
+        cases.iter().map(|case| (case.clone(), case.unrounded())),
+        |back_end, case, wanted| {
+            let found = back_end.run(case).map_err(refused)?;
+            assert_eq!(found.len(), wanted.len());
+            for output in 0..found.len() {
+                let partial_stores = back_end.runners[0].partial_stores(case, output);
+                tolerance::check(case, output, partial_stores, &found[output], &wanted[output])?;
+            }
+            match (1..back_end.runners.len()).find(|&setup| back_end.run_on(setup, case).as_ref() != Ok(&found)) {
+                Some(setup) => Err(format!("set-ups 0 and {setup} give different bits")),
+                None => Ok(()),
+            }
+        },
+    );
 }
 
 /// A step that is not finite must be seen to be, so no maximum, clamp or shortcut may swallow a NaN. A kernel may spread
 /// one further than the reference does, but must leave none behind for the next launch.
-pub fn spreads_nan(cases: &[Case]) {
+pub fn spreads_nan(back_ends: Vec<BackEnd>, cases: &[Case]) {
     let trials = small(cases).flat_map(|clean| {
         let floats = (0..clean.inputs.len()).filter(|&input| clean.types[input].dtype.is_float());
         floats.filter(|&input| !clean.inputs[input].bytes().is_empty()).map(move |input| {
@@ -64,6 +72,7 @@ pub fn spreads_nan(cases: &[Case]) {
     });
     let has_nan = |results: &[Matrix]| results.iter().flat_map(Matrix::values).any(|value| value.is_nan());
     on_every_back_end(
+        back_ends,
         trials.filter(|(_, (_, wanted, _))| has_nan(wanted)),
         |back_end, case, (input, wanted, clean)| {
             for (output, (found, wanted)) in back_end.run(case).map_err(refused)?.iter().zip(wanted).enumerate() {
@@ -83,7 +92,7 @@ pub fn spreads_nan(cases: &[Case]) {
 }
 
 /// The op follows its first index operand; a second holds dropout keys, which may be anything.
-pub fn refuses_bad_indices(cases: &[Case]) {
+pub fn refuses_bad_indices(back_ends: Vec<BackEnd>, cases: &[Case]) {
     let trials = small(cases).flat_map(|good| {
         let input = good.types.iter().position(|ty| ty.dtype == ftc_ir::DType::Index).expect("an index operand");
         let count = good.inputs[input].rows();
@@ -97,9 +106,11 @@ pub fn refuses_bad_indices(cases: &[Case]) {
             })
         })
     });
-    on_every_back_end(trials, |back_end, case, (row, index)| match back_end.run_on(back_end.runners.len() - 1, case) {
-        Ok(_) => Err(format!("index {index} in row {row} was accepted")),
-        Err(BadIndex) => Ok(()),
+    on_every_back_end(back_ends, trials, |back_end, case, (row, index)| {
+        match back_end.run_on(back_end.runners.len() - 1, case) {
+            Ok(_) => Err(format!("index {index} in row {row} was accepted")),
+            Err(BadIndex) => Ok(()),
+        }
     });
 }
 
@@ -115,7 +126,7 @@ fn first_bad_index(case: &Case, row: usize) -> u32 {
 }
 
 /// Recomputation may run a product without its siblings, and must get the same bits.
-pub fn keeps_products_apart(cases: &[Case]) {
+pub fn keeps_products_apart(back_ends: Vec<BackEnd>, cases: &[Case]) {
     let trials = cases.iter().filter_map(|case| {
         let Op::MatMul(MatMul { products }) = &case.op else { return None };
         let mut rest = case.clone();
@@ -127,7 +138,7 @@ pub fn keeps_products_apart(cases: &[Case]) {
         });
         (products.len() > 1).then(|| (case.clone(), alone.collect::<Vec<_>>()))
     });
-    on_every_back_end(trials, |back_end, case, alone| {
+    on_every_back_end(back_ends, trials, |back_end, case, alone| {
         let together = back_end.run(case).map_err(refused)?;
         match alone.iter().zip(together).position(|(alone, together)| back_end.run(alone) != Ok(vec![together])) {
             Some(product) => Err(format!("product {product} has other bits when it is alone")),

@@ -6,7 +6,7 @@ use ftc_ir::{DType, Rows, Type};
 use crate::case::{Case, Operands, per_scored, share_of};
 
 /// `(scored rows, hidden size, vocabulary, chunk, the logits' deviation)`. At 40, `exp` of a bare logit overflows.
-const HEADS: [(usize, usize, usize, usize, f32); 11] = [
+const HEADS: [(usize, usize, usize, usize, f32); 12] = [
     (0, 8, 11, 4, 2.0),
     (1, 1, 1, 1, 2.0),
     (1, 20, 257, 64, 2.0),
@@ -18,6 +18,7 @@ const HEADS: [(usize, usize, usize, usize, f32); 11] = [
     (7, 1031, 37, 3, 2.0),
     (11, 16, 8209, 4, 2.0),
     (263, 33, 259, 257, 2.0),
+    (37, 64, 264, 16, 2.0),
 ];
 
 pub fn scores(dtype: DType) -> Vec<Case> {

@@ -16,7 +16,7 @@ const SCHEMES: [Scheme; 6] = [
 ];
 
 /// `(tokens, outputs, inputs)` of a linear layer. Each layout puts a different one in the depth.
-const LAYERS: [(usize, usize, usize); 22] = [
+const LAYERS: [(usize, usize, usize); 25] = [
     (0, 5, 7),
     (1, 1, 1),
     (2, 3, 5),
@@ -39,6 +39,9 @@ const LAYERS: [(usize, usize, usize); 22] = [
     (13, 641, 65),
     (769, 65, 33),
     (73, 193, 385),
+    (523, 16, 136),
+    (131, 136, 264),
+    (9, 72, 1032),
 ];
 
 pub fn dequantize(dtype: DType) -> Vec<Case> {

@@ -84,9 +84,10 @@ fn noise(case: &Case, output: usize) -> Option<f64> {
 }
 
 /// Describes the first element of a result that is out of tolerance.
-pub fn check(case: &Case, output: usize, found: &Array, wanted: &Matrix) -> Result<(), String> {
+pub fn check(case: &Case, output: usize, partial_stores: usize, found: &Array, wanted: &Matrix) -> Result<(), String> {
     let (dtype, cols, found) = (found.dtype(), found.cols(), found.to_f32());
-    let noise = noise(case, output);
+    // Each partial store rounds a value of about the result's size, and their errors add as a random walk.
+    let noise = noise(case, output).map(|noise| noise + (partial_stores as f64).sqrt() * narrowing(dtype));
     for row in 0..wanted.rows() {
         let wanted = wanted.row(row);
         let size = (wanted.iter().map(|x| x * x).sum::<f64>() / cols as f64).sqrt().max(1.0);

@@ -1,0 +1,92 @@
+//! The op suite: every op on a back end, against the reference kernels.
+//!
+//! A new op needs a row in the table below, with cases in `cases/` and a tolerance in `tolerance`. A new back end needs a
+//! [`Runner`], and a test binary that calls [`op_suite!`].
+
+pub mod case;
+pub mod cases;
+pub mod checks;
+mod random;
+mod runner;
+mod tolerance;
+
+use ftc_ir::DType;
+use ftc_ir::op::{Op, Pointwise};
+
+use case::Case;
+use cases::{attention, elementwise, head, matmul, optimizer, rows};
+pub use runner::{BackEnd, Runner};
+
+/// The patterns form one exhaustive match, so no op can be left out.
+macro_rules! table {
+    ($($row:ident: $pattern:pat => $cases:expr $(, also $check:ident)*;)*) => {
+        fn row_of(op: &Op) -> &'static str {
+            match op {
+                $($pattern => stringify!($row)),*
+            }
+        }
+
+        /// The cases of each row, in every type.
+        pub mod table {
+            use super::*;
+
+            $(pub fn $row() -> Vec<Case> {
+                let cases: Vec<Case> = [DType::F32, DType::Bf16].into_iter().flat_map($cases).collect();
+                assert!(!cases.is_empty() && cases.iter().all(|case| row_of(&case.op) == stringify!($row)));
+                cases
+            })*
+        }
+
+        /// Gives each row a module of tests, given the whole path of a `fn() -> Vec<BackEnd>`.
+        #[macro_export]
+        macro_rules! op_suite {
+            ($back_ends:path) => {
+                $(mod $row {
+                    #[test]
+                    fn matches_the_reference_on_every_set_up() {
+                        ftc_op_suite::checks::matches_the_reference($back_ends(), &ftc_op_suite::table::$row());
+                    }
+
+                    $(#[test]
+                    fn $check() {
+                        ftc_op_suite::checks::$check($back_ends(), &ftc_op_suite::table::$row());
+                    })*
+                })*
+            };
+        }
+    };
+}
+
+table! {
+    cast: Op::Cast(_) => elementwise::cast, also spreads_nan;
+    dequantize: Op::Dequantize(_) => matmul::dequantize, also spreads_nan;
+    embed: Op::Embed(_) => rows::embed, also spreads_nan, also refuses_bad_indices;
+    embed_grad: Op::EmbedGrad(_) => rows::embed_grad, also spreads_nan, also refuses_bad_indices;
+    select_rows: Op::SelectRows(_) => rows::select, also spreads_nan, also refuses_bad_indices;
+    select_rows_grad: Op::SelectRowsGrad(_) => rows::select_grad, also spreads_nan, also refuses_bad_indices;
+    mat_mul: Op::MatMul(_) => matmul::products, also spreads_nan, also keeps_products_apart;
+    add_bias: Op::AddBias(_) => elementwise::add_bias, also spreads_nan;
+    bias_grad: Op::BiasGrad(_) => elementwise::bias_grad, also spreads_nan;
+    add: Op::Pointwise(Pointwise::Add) => elementwise::pointwise(Pointwise::Add, 2), also spreads_nan;
+    mul: Op::Pointwise(Pointwise::Mul) => elementwise::pointwise(Pointwise::Mul, 2), also spreads_nan;
+    scale: Op::Pointwise(Pointwise::Scale(_)) => elementwise::pointwise(Pointwise::Scale((-1.7).into()), 1), also spreads_nan;
+    silu: Op::Pointwise(Pointwise::Silu) => elementwise::pointwise(Pointwise::Silu, 1), also spreads_nan;
+    silu_grad: Op::Pointwise(Pointwise::SiluGrad) => elementwise::pointwise(Pointwise::SiluGrad, 2), also spreads_nan;
+    swiglu: Op::Pointwise(Pointwise::SwiGlu) => elementwise::pointwise(Pointwise::SwiGlu, 2), also spreads_nan;
+    swiglu_grad: Op::Pointwise(Pointwise::SwiGluGrad) => elementwise::pointwise(Pointwise::SwiGluGrad, 3), also spreads_nan;
+    dropout: Op::Dropout(_) => elementwise::dropout, also spreads_nan;
+    rms_norm: Op::RmsNorm(_) => elementwise::rms_norm, also spreads_nan;
+    rms_norm_grad: Op::RmsNormGrad(_) => elementwise::rms_norm_grad, also spreads_nan;
+    rms_norm_weight_grad: Op::RmsNormWeightGrad(_) => elementwise::rms_norm_weight_grad, also spreads_nan;
+    rope: Op::Rope(_) => attention::rope, also spreads_nan, also refuses_bad_indices;
+    attend: Op::Attention(_) => attention::forward, also spreads_nan, also refuses_bad_indices;
+    attend_grad: Op::AttentionGrad(_) => attention::backward, also spreads_nan, also refuses_bad_indices;
+    head_scores: Op::HeadScores(_) => head::scores, also spreads_nan, also refuses_bad_indices;
+    head_grad: Op::HeadGrad(_) => head::gradient, also spreads_nan, also refuses_bad_indices;
+    head_loss: Op::HeadLoss(_) => head::fused, also spreads_nan, also refuses_bad_indices;
+    sft_loss: Op::SftLoss(_) => head::sft_loss, also spreads_nan;
+    sft_loss_grad: Op::SftLossGrad(_) => head::sft_loss_grad;
+    zero: Op::Zero(_) => optimizer::zero;
+    square_sum: Op::SquareSum(_) => optimizer::square_sum, also spreads_nan;
+    update: Op::Update(_) => optimizer::update, also spreads_nan;
+}
