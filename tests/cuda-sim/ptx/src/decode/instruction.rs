@@ -16,7 +16,7 @@ pub struct Address {
 impl Address {
     #[inline(always)]
     pub fn lanes(self, registers: &Registers) -> [u64; WARP] {
-        let mut addresses = self.base.map_or([0; WARP], |base| registers.read_bits(base));
+        let mut addresses = if let Some(base) = self.base { registers.read_bits(base) } else { [0; WARP] };
         let narrow = self.space == Space::Shared || self.base.is_some_and(|base| !base.wide);
         let width = if narrow { u64::from(u32::MAX) } else { u64::MAX };
         for address in &mut addresses {

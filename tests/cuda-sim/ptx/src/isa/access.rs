@@ -57,13 +57,13 @@ fn load_bytes<const N: usize>(destinations: Vec<Register>, ty: Type, address: Ad
             let mut words: Words = [[0; WARP]; 4];
             if address.base.is_none() && matches!(address.space, Space::Param | Space::Const) {
                 let bytes = context.load::<N>(address.space, address.offset)?;
-                (0..N.div_ceil(4)).for_each(|index| words[index] = [word(&bytes, index); WARP]);
+                (0..N.div_ceil(4)).for_each(|index| words[index] = [word(bytes, index); WARP]);
             } else {
                 let addresses = address.lanes(&context.registers);
                 for lane in lanes(context.registers.active) {
                     context.lane = lane;
                     let bytes = context.load::<N>(address.space, addresses[lane])?;
-                    (0..N.div_ceil(4)).for_each(|index| words[index][lane] = word(&bytes, index));
+                    (0..N.div_ceil(4)).for_each(|index| words[index][lane] = word(bytes, index));
                 }
             }
             unpack(context, &words, &destinations, ty);

@@ -64,7 +64,7 @@ fn copy_bytes<const N: usize>(destination: Address, source: Address, source_size
                 let mut bytes = [0; N];
                 match source_sizes[lane] as usize {
                     0 => {}
-                    len if len == N => bytes = context.load(Space::Global, sources[lane])?,
+                    len if len == N => bytes = *context.load(Space::Global, sources[lane])?,
                     len if len < N => {
                         resolve(Space::Global, sources[lane], N)?;
                         bytes[..len].copy_from_slice(context.memory.load(sources[lane], len, *context.accessor)?);

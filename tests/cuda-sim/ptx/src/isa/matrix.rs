@@ -32,30 +32,64 @@ fn multiply_as(
     b: Vec<Register>,
     c: Vec<Register>,
 ) -> Op {
+    let [c, d] = [c, d].map(|sums| [sums[0], sums[1], sums[2], sums[3]]);
     compute!(|registers| {
-        let mut sums = [registers.read::<f32>(c[0]), registers.read(c[1]), registers.read(c[2]), registers.read(c[3])];
-        for (a, &b) in a.chunks_exact(2).zip(&b) {
-            let (top, bottom, b) = (registers.row(a[0]), registers.row(a[1]), registers.row(b));
-            for shift in [0, 16] {
-                let half = |tile: &[u32; WARP]| each_lane(|lane| widen((tile[lane] >> shift) as u16));
-                accumulate(&mut sums, [&half(top), &half(bottom)], &half(b));
+        // Each row of sums holds its even columns, then its odd ones.
+        let mut sums = [[[0.0; 8]; 8]; 2];
+        for (index, &c) in c.iter().enumerate() {
+            for (row, quad) in sums[index / 2].iter_mut().zip(registers.read::<f32>(c).as_chunks::<4>().0) {
+                row.as_chunks_mut().0[index % 2] = *quad;
             }
         }
-        for (&d, sums) in d.iter().zip(&sums) {
-            registers.write(d, each_lane(|lane| canonical(sums[lane])));
+        for (a, &b) in a.chunks_exact(2).zip(&b) {
+            let b = registers.row(b);
+            let b = each_lane(|at| b[at % 4 * 8 + at / 4 % 2 * 4 + at / 8]);
+            let b = halves(&b, &widen);
+            for (sums, &a) in sums.iter_mut().zip(a) {
+                accumulate(sums, &halves(registers.row(a), &widen), &b);
+            }
+        }
+        for (index, &d) in d.iter().enumerate() {
+            let mut lanes = [0.0; WARP];
+            for (row, quad) in sums[index / 2].iter().zip(lanes.as_chunks_mut::<4>().0) {
+                *quad = row.as_chunks().0[index % 2];
+            }
+            registers.write(d, each_lane(|lane| canonical(lanes[lane])));
         }
     })
 }
 
-/// Adds the products over four of the depth: `a[_][4 row + k] * b[4 column + k]`.
+/// The low elements of a tile's words, and the high ones.
 #[inline(always)]
-fn accumulate(sums: &mut [[f32; WARP]; 4], a: [&[f32; WARP]; 2], b: &[f32; WARP]) {
-    for k in 0..4 {
-        for (index, sums) in sums.iter_mut().enumerate() {
-            let (a, parity) = (a[index / 2], index % 2);
-            *sums = each_lane(|lane| a[lane / 4 * 4 + k].mul_add(b[lane % 4 * 8 + parity * 4 + k], sums[lane]));
+fn halves(tile: &[u32; WARP], widen: &impl Fn(u16) -> f32) -> [[f32; WARP]; 2] {
+    [each_lane(|lane| widen(tile[lane] as u16)), each_lane(|lane| widen((tile[lane] >> 16) as u16))]
+}
+
+/// Adds the products over 8 of the depth: `a[half][4 row + k] * b[half][8 k + column]`.
+#[inline(always)]
+fn accumulate(sums: &mut [[f32; 8]; 8], a: &[[f32; WARP]; 2], b: &[[f32; WARP]; 2]) {
+    // In memory, an element of `a` is broadcast by its load, which is cheaper than the shuffles it otherwise gets.
+    let (a, b) = std::hint::black_box((a, b));
+    for (row, sums) in sums.iter_mut().enumerate() {
+        for k in 0..4 {
+            for half in 0..2 {
+                *sums = multiply_add(a[half][4 * row + k], b[half].as_chunks().0[k], *sums);
+            }
         }
     }
+}
+
+#[inline(always)]
+fn multiply_add(a: f32, b: [f32; 8], c: [f32; 8]) -> [f32; 8] {
+    #[cfg(target_arch = "x86_64")]
+    {
+        use bytemuck::cast;
+        use std::arch::x86_64::{_mm256_fmadd_ps, _mm256_set1_ps};
+        // SAFETY: this runs only inside an op, and `op` has checked for AVX2 and FMA.
+        cast(unsafe { _mm256_fmadd_ps(_mm256_set1_ps(a), cast(b), cast(c)) })
+    }
+    #[cfg(not(target_arch = "x86_64"))]
+    std::array::from_fn(|at| a.mul_add(b[at], c[at]))
 }
 
 /// Lanes `8 n` to `8 n + 7` give the addresses of the rows of tile `n`.

@@ -43,7 +43,7 @@ impl Context<'_> {
     }
 
     #[inline(always)]
-    pub fn load<const N: usize>(&mut self, space: Space, address: u64) -> Result<[u8; N], Fault> {
+    pub fn load<const N: usize>(&mut self, space: Space, address: u64) -> Result<&[u8; N], Fault> {
         let (space, address) = resolve(space, address, N)?;
         let bytes = match space {
             Space::Shared => return self.shared.load(address, self.thread(), Party::Thread),
@@ -52,7 +52,7 @@ impl Context<'_> {
             Space::Const => part(&self.launch.program.constants, address, N, "constant memory")?,
             Space::Param => part(self.launch.params, address, N, "the parameters")?,
         };
-        Ok(bytes.try_into().expect("N bytes were asked for"))
+        Ok(bytes.first_chunk().expect("N bytes were asked for"))
     }
 
     #[inline(always)]

@@ -142,7 +142,9 @@ impl Registers<'_> {
         if active == u32::MAX {
             *row = values;
         } else {
-            *row = each_lane(|lane| if active & 1 << lane != 0 { values[lane] } else { row[lane] });
+            // Hiding the masks keeps the compiler from turning the blend into 32 branches.
+            let taken = std::hint::black_box(each_lane(|lane| (active >> lane & 1).wrapping_neg()));
+            *row = each_lane(|lane| row[lane] ^ (row[lane] ^ values[lane]) & taken[lane]);
         }
     }
 }

@@ -106,7 +106,7 @@ impl Shared {
     }
 
     #[inline(always)]
-    pub fn load<const N: usize>(&mut self, address: u64, thread: usize, party: Party) -> Result<[u8; N], Fault> {
+    pub fn load<const N: usize>(&mut self, address: u64, thread: usize, party: Party) -> Result<&[u8; N], Fault> {
         let range = self.range(address, N)?;
         let settled = self.settled;
         // The subtraction sends `NEVER` to the slow path too.
@@ -122,7 +122,7 @@ impl Shared {
                 self.readers[at] = self.join(self.readers[at], stamp);
             }
         }
-        Ok(self.bytes[range].try_into().expect("the range has N bytes"))
+        Ok(self.bytes[range].first_chunk().expect("the range has N bytes"))
     }
 
     #[inline(always)]
