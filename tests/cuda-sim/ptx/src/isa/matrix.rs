@@ -34,27 +34,16 @@ fn multiply_as(
 ) -> Op {
     let [c, d] = [c, d].map(|sums| [sums[0], sums[1], sums[2], sums[3]]);
     compute!(|registers| {
-        // Each row of sums holds its even columns, then its odd ones.
-        let mut sums = [[[0.0; 8]; 8]; 2];
-        for (index, &c) in c.iter().enumerate() {
-            for (row, quad) in sums[index / 2].iter_mut().zip(registers.read::<f32>(c).as_chunks::<4>().0) {
-                row.as_chunks_mut().0[index % 2] = *quad;
-            }
-        }
+        let mut sums = [registers.read::<f32>(c[0]), registers.read(c[1]), registers.read(c[2]), registers.read(c[3])];
         for (a, &b) in a.chunks_exact(2).zip(&b) {
             let b = registers.row(b);
-            let b = each_lane(|at| b[at % 4 * 8 + at / 4 % 2 * 4 + at / 8]);
-            let b = halves(&b, &widen);
-            for (sums, &a) in sums.iter_mut().zip(a) {
+            let b = halves(&each_lane(|at| b[at % 4 * 8 + at / 4]), &widen);
+            for (sums, &a) in sums.as_chunks_mut().0.iter_mut().zip(a) {
                 accumulate(sums, &halves(registers.row(a), &widen), &b);
             }
         }
-        for (index, &d) in d.iter().enumerate() {
-            let mut lanes = [0.0; WARP];
-            for (row, quad) in sums[index / 2].iter().zip(lanes.as_chunks_mut::<4>().0) {
-                *quad = row.as_chunks().0[index % 2];
-            }
-            registers.write(d, each_lane(|lane| canonical(lanes[lane])));
+        for (&d, sums) in d.iter().zip(&sums) {
+            registers.write(d, each_lane(|lane| canonical(sums[lane])));
         }
     })
 }
@@ -65,31 +54,35 @@ fn halves(tile: &[u32; WARP], widen: &impl Fn(u16) -> f32) -> [[f32; WARP]; 2] {
     [each_lane(|lane| widen(tile[lane] as u16)), each_lane(|lane| widen((tile[lane] >> 16) as u16))]
 }
 
-/// Adds the products over 8 of the depth: `a[half][4 row + k] * b[half][8 k + column]`.
+/// To `sums[parity][4 row + t]`, adds `a[half][4 row + k] * b[half][16 parity + 4 k + t]` for each `half` and `k`.
 #[inline(always)]
-fn accumulate(sums: &mut [[f32; 8]; 8], a: &[[f32; WARP]; 2], b: &[[f32; WARP]; 2]) {
-    // In memory, an element of `a` is broadcast by its load, which is cheaper than the shuffles it otherwise gets.
-    let (a, b) = std::hint::black_box((a, b));
-    for (row, sums) in sums.iter_mut().enumerate() {
-        for k in 0..4 {
-            for half in 0..2 {
-                *sums = multiply_add(a[half][4 * row + k], b[half].as_chunks().0[k], *sums);
+fn accumulate(sums: &mut [[f32; WARP]; 2], a: &[[f32; WARP]; 2], b: &[[f32; WARP]; 2]) {
+    for k in 0..4 {
+        for (a, b) in a.iter().zip(b) {
+            for (parity, sums) in sums.iter_mut().enumerate() {
+                for (sums, &a) in sums.as_chunks_mut().0.iter_mut().zip(a.as_chunks().0) {
+                    *sums = multiply_add(a, k, b.as_chunks().0[4 * parity + k], *sums);
+                }
             }
         }
     }
 }
 
+/// For two rows: `a[4 row + k] * b[t] + c[4 row + t]`. Compilers do not find the vector form by themselves.
 #[inline(always)]
-fn multiply_add(a: f32, b: [f32; 8], c: [f32; 8]) -> [f32; 8] {
+fn multiply_add(a: [f32; 8], k: usize, b: [f32; 4], c: [f32; 8]) -> [f32; 8] {
     #[cfg(target_arch = "x86_64")]
     {
         use bytemuck::cast;
-        use std::arch::x86_64::{_mm256_fmadd_ps, _mm256_set1_ps};
+        use std::arch::x86_64::{_mm256_fmadd_ps, _mm256_permutevar_ps, _mm256_set_m128, _mm256_set1_epi32};
         // SAFETY: this runs only inside an op, and `op` has checked for AVX2 and FMA.
-        cast(unsafe { _mm256_fmadd_ps(_mm256_set1_ps(a), cast(b), cast(c)) })
+        cast(unsafe {
+            let a = _mm256_permutevar_ps(cast(a), _mm256_set1_epi32(k as i32));
+            _mm256_fmadd_ps(a, _mm256_set_m128(cast(b), cast(b)), cast(c))
+        })
     }
     #[cfg(not(target_arch = "x86_64"))]
-    std::array::from_fn(|at| a.mul_add(b[at], c[at]))
+    std::array::from_fn(|at| a[at / 4 * 4 + k].mul_add(b[at % 4], c[at]))
 }
 
 /// Lanes `8 n` to `8 n + 7` give the addresses of the rows of tile `n`.

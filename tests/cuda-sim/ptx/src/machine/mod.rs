@@ -2,6 +2,7 @@
 
 mod context;
 mod flow;
+mod history;
 mod program;
 mod registers;
 mod shared;
@@ -9,9 +10,10 @@ mod shared;
 use std::cell::RefCell;
 
 pub use context::{AsyncCopy, Context, resolve};
+pub use history::Party;
 pub use program::{Action, Guard, Instruction, Op, Preset, Program, Tally, op};
 pub use registers::{Register, Registers, Value, WARP, each_lane, lanes};
-pub use shared::{DYNAMIC_SHARED_START, MAX_SHARED_BYTES, Party};
+pub use shared::{DYNAMIC_SHARED_START, MAX_SHARED_BYTES};
 
 use crate::memory::Accessor;
 use crate::{Fault, FaultKind, Memory};
@@ -155,5 +157,5 @@ fn run_block(
 }
 
 fn coordinates(index: u32, [x, y, _]: [u32; 3]) -> [u32; 3] {
-    [index % x, index / x % y, index / x / y]
+    if index < x { [index, 0, 0] } else { [index % x, index / x % y, index / x / y] }
 }

@@ -5,7 +5,8 @@
 
 use std::ops::Range;
 
-use super::{MAX_THREADS, WARP, lanes};
+use super::history::{History, Party, Stamp};
+use super::{WARP, lanes};
 use crate::{Fault, FaultKind};
 
 /// The most that any device gives a block.
@@ -13,50 +14,11 @@ pub const MAX_SHARED_BYTES: usize = 227 << 10;
 /// Static variables, with the gaps between them, lie below this address.
 pub const DYNAMIC_SHARED_START: usize = 64 << 10;
 
-/// Who made an access.
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Party {
-    Thread,
-    Atomic,
-    /// The whole warp as one, as in `ldmatrix`, which no lane gets past before all have read.
-    Warp,
-    SeveralLanes,
-    SeveralWarps,
-}
-
-/// The time, the party and a thread of it, from the high bits to the low.
-#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-struct Stamp(u32);
-
-impl Stamp {
-    const NEVER: Self = Self(0);
-    const IN_FLIGHT: Self = Self(u32::MAX - 1);
-    const GAP: Self = Self(u32::MAX);
-    const MAX_TIME: u32 = (u32::MAX >> 13) - 1;
-
-    #[inline(always)]
-    fn new(time: u32, party: Party, thread: usize) -> Self {
-        Self(time << 13 | (party as u32) << 10 | thread as u32)
-    }
-
-    fn time(self) -> u32 {
-        self.0 >> 13
-    }
-
-    fn by(self, party: Party) -> bool {
-        self.0 >> 10 & 7 == party as u32
-    }
-
-    fn thread(self) -> usize {
-        self.0 as usize % MAX_THREADS
-    }
-}
-
 #[derive(Default)]
 pub struct Shared {
     bytes: Vec<u8>,
-    writers: Vec<Stamp>,
-    readers: Vec<Stamp>,
+    writers: History,
+    readers: History,
     static_end: usize,
     dynamic: Range<usize>,
     now: u32,
@@ -72,13 +34,13 @@ impl Shared {
         self.static_end = variables.last().map_or(0, |last| last.end);
         if self.bytes.len() < dynamic.end {
             self.bytes.resize(dynamic.end, 0);
-            self.writers.resize(dynamic.end, Stamp::NEVER);
-            self.readers.resize(dynamic.end, Stamp::NEVER);
+            self.writers.resize(dynamic.end);
+            self.readers.resize(dynamic.end);
         }
-        self.writers[..self.static_end].fill(Stamp::GAP);
+        self.writers.fill(0..self.static_end, Stamp::GAP);
         for range in variables.iter().chain([&dynamic]) {
-            self.writers[range.clone()].fill(Stamp::NEVER);
-            self.readers[range.clone()].fill(Stamp::NEVER);
+            self.writers.fill(range.clone(), Stamp::NEVER);
+            self.readers.fill(range.clone(), Stamp::NEVER);
         }
         self.warp_syncs.clear();
         self.warp_syncs.resize(threads, 0);
@@ -108,19 +70,13 @@ impl Shared {
     #[inline(always)]
     pub fn load<const N: usize>(&mut self, address: u64, thread: usize, party: Party) -> Result<&[u8; N], Fault> {
         let range = self.range(address, N)?;
-        let settled = self.settled;
-        // The subtraction sends `NEVER` to the slow path too.
-        if !all::<N>(&self.writers[range.clone()], |stamp| stamp.0.wrapping_sub(1) < settled - 1) {
+        if !self.writers.all(range.start, N, |writer| (writer != Stamp::NEVER) & (writer.0 < self.settled)) {
             self.check_read(range.clone(), thread, party)?;
         }
-        let (stamp, first) = (Stamp::new(self.now, party, thread), self.readers[range.start]);
-        if all::<N>(&self.readers[range.clone()], |other| other == first) {
-            let joined = self.join(first, stamp);
-            self.readers[range.clone()].fill(joined);
-        } else {
-            for at in range.clone() {
-                self.readers[at] = self.join(self.readers[at], stamp);
-            }
+        let stamp = Stamp::new(self.now, party, thread);
+        match self.readers.common(range.start, N) {
+            Some(reader) => self.readers.set(range.start, N, self.join(reader, stamp)),
+            None => self.join_each(range.clone(), stamp),
         }
         Ok(self.bytes[range].first_chunk().expect("the range has N bytes"))
     }
@@ -139,7 +95,7 @@ impl Shared {
     /// Counts the copy as written by the thread now, so that others still need a barrier to see it.
     #[inline(always)]
     pub fn finish_copy(&mut self, range: Range<usize>, thread: usize) {
-        self.writers[range].fill(Stamp::new(self.now, Party::Thread, thread));
+        self.writers.set(range.start, range.len(), Stamp::new(self.now, Party::Thread, thread));
     }
 
     /// The bytes for an atomic update, which does not race with other atomics.
@@ -147,7 +103,7 @@ impl Shared {
         let range = self.range(address, len)?;
         self.check_read(range.clone(), thread, Party::Atomic)?;
         self.check_readers(range.clone(), thread)?;
-        self.writers[range.clone()].fill(Stamp::new(self.now, Party::Atomic, thread));
+        self.writers.set(range.start, len, Stamp::new(self.now, Party::Atomic, thread));
         Ok(&mut self.bytes[range])
     }
 
@@ -155,13 +111,13 @@ impl Shared {
     fn put<const N: usize>(&mut self, address: u64, bytes: [u8; N], thread: usize, stamp: Stamp) -> Result<(), Fault> {
         let range = self.range(address, N)?;
         let is_settled = |stamp: Stamp| stamp.0 < self.settled;
-        if !all::<N>(&self.writers[range.clone()], is_settled) {
+        if !self.writers.all(range.start, N, is_settled) {
             self.check_writers(range.start, &bytes, thread)?;
         }
-        if !all::<N>(&self.readers[range.clone()], is_settled) {
+        if !self.readers.all(range.start, N, is_settled) {
             self.check_readers(range.clone(), thread)?;
         }
-        self.writers[range.clone()].fill(stamp);
+        self.writers.set(range.start, N, stamp);
         self.bytes[range].copy_from_slice(&bytes);
         Ok(())
     }
@@ -197,8 +153,20 @@ impl Shared {
         Stamp::new(self.now, if one_warp { Party::SeveralLanes } else { Party::SeveralWarps }, old.thread())
     }
 
+    fn join_each(&mut self, range: Range<usize>, new: Stamp) {
+        range.for_each(|at| self.readers.set(at, 1, self.join(self.readers.get(at), new)));
+    }
+
     fn check_read(&self, range: Range<usize>, thread: usize, party: Party) -> Result<(), Fault> {
-        for (at, &writer) in (range.start..).zip(&self.writers[range]) {
+        if self
+            .writers
+            .common(range.start, range.len())
+            .is_some_and(|writer| writer != Stamp::NEVER && self.precedes(writer, thread))
+        {
+            return Ok(());
+        }
+        for at in range {
+            let writer = self.writers.get(at);
             let both_atomic = party == Party::Atomic && writer.by(Party::Atomic);
             if writer == Stamp::NEVER || !(both_atomic || self.precedes(writer, thread)) {
                 return Err(self.refusal(at, writer, "read", "wrote"));
@@ -210,7 +178,7 @@ impl Shared {
     /// Threads may all store the same value, as they do with a replicated tile or a flag.
     fn check_writers(&self, start: usize, bytes: &[u8], thread: usize) -> Result<(), Fault> {
         for (at, &byte) in (start..).zip(bytes) {
-            let writer = self.writers[at];
+            let writer = self.writers.get(at);
             if writer >= Stamp::IN_FLIGHT || !(self.precedes(writer, thread) || self.bytes[at] == byte) {
                 return Err(self.refusal(at, writer, "write", "wrote"));
             }
@@ -219,8 +187,8 @@ impl Shared {
     }
 
     fn check_readers(&self, mut range: Range<usize>, thread: usize) -> Result<(), Fault> {
-        match range.find(|&at| !self.precedes(self.readers[at], thread)) {
-            Some(at) => Err(self.refusal(at, self.readers[at], "write", "read")),
+        match range.find(|&at| !self.precedes(self.readers.get(at), thread)) {
+            Some(at) => Err(self.refusal(at, self.readers.get(at), "write", "read")),
             None => Ok(()),
         }
     }
@@ -243,10 +211,4 @@ impl Shared {
             .map_or(String::new(), |offset| format!(" (offset {offset} in {} dynamic bytes)", self.dynamic.len()));
         Fault::new(kind, format!("{access} of shared memory {what}{dynamic}")).at_address(at as u64)
     }
-}
-
-/// `Iterator::all` with no early exit, so that it is vectorized.
-#[inline(always)]
-fn all<const N: usize>(stamps: &[Stamp], test: impl Fn(Stamp) -> bool) -> bool {
-    stamps[..N].iter().fold(true, |all, &stamp| all & test(stamp))
 }
