@@ -77,4 +77,6 @@ if __name__ == "__main__":
         {"a": "*fp16", "b": "*fp16", "c": "*fp32", "rows": "i32", "columns": "i32", "depth": "i32"},
         ["a", "b", "c", "columns", "depth"],
     )
-    write(attention, {"q": "*bf16", "k": "*bf16", "v": "*bf16", "out": "*bf16", "scale": "fp32"}, ["q", "k", "v", "out"])
+    write(
+        attention, {"q": "*bf16", "k": "*bf16", "v": "*bf16", "out": "*bf16", "scale": "fp32"}, ["q", "k", "v", "out"]
+    )

@@ -46,30 +46,54 @@ pub fn load(i: &mut Decoding) -> Result<Op, Fault> {
 }
 
 fn load_bytes<const N: usize>(destinations: Vec<Register>, ty: Type, address: Address) -> Op {
-    let word = |bytes: &[u8; N], index: usize| {
-        let mut word = [0; 4];
-        word[..N.min(4)].copy_from_slice(&bytes[4 * index..][..N.min(4)]);
-        u32::from_le_bytes(word)
-    };
     op(
         #[inline(always)]
         move |context| {
             let mut words: Words = [[0; WARP]; 4];
-            if address.base.is_none() && matches!(address.space, Space::Param | Space::Const) {
-                let bytes = context.load::<N>(address.space, address.offset)?;
+            let addresses = address.lanes(&context.registers);
+            let first = addresses[context.lane];
+            if is_common(address.space, first) && addresses.iter().fold(true, |all, &at| all & (at == first)) {
+                let bytes = context.load::<N>(address.space, first)?;
                 (0..N.div_ceil(4)).for_each(|index| words[index] = [word(bytes, index); WARP]);
+            } else if address.space == Space::Shared {
+                // The busiest space gets a loop of its own.
+                gather::<N>(context, Space::Shared, &addresses, &mut words)?;
             } else {
-                let addresses = address.lanes(&context.registers);
-                for lane in lanes(context.registers.active) {
-                    context.lane = lane;
-                    let bytes = context.load::<N>(address.space, addresses[lane])?;
-                    (0..N.div_ceil(4)).for_each(|index| words[index][lane] = word(bytes, index));
-                }
+                gather::<N>(context, address.space, &addresses, &mut words)?;
             }
             unpack(context, &words, &destinations, ty);
             Ok(())
         },
     )
+}
+
+/// Whether reading the address is the same for every thread, so that one read can serve a warp.
+#[inline(always)]
+fn is_common(space: Space, address: u64) -> bool {
+    let space = if space == Space::Generic { Space::of_generic(address).0 } else { space };
+    !matches!(space, Space::Shared | Space::Local)
+}
+
+#[inline(always)]
+fn gather<const N: usize>(
+    context: &mut Context,
+    space: Space,
+    addresses: &[u64; WARP],
+    words: &mut Words,
+) -> Result<(), Fault> {
+    for lane in lanes(context.registers.active) {
+        context.lane = lane;
+        let bytes = context.load::<N>(space, addresses[lane])?;
+        (0..N.div_ceil(4)).for_each(|index| words[index][lane] = word(bytes, index));
+    }
+    Ok(())
+}
+
+#[inline(always)]
+fn word<const N: usize>(bytes: &[u8; N], index: usize) -> u32 {
+    let mut word = [0; 4];
+    word[..N.min(4)].copy_from_slice(&bytes[4 * index..][..N.min(4)]);
+    u32::from_le_bytes(word)
 }
 
 #[inline(always)]

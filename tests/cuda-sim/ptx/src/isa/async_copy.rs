@@ -28,10 +28,10 @@ pub fn decode(i: &mut Decoding) -> Result<Op, Fault> {
 /// Completes each active lane's committed groups, but for the `pending` most recent.
 #[inline(always)]
 fn wait(Context { copies, shared, registers, first_thread, .. }: &mut Context, pending: u64) {
-    copies.in_flight.retain(|AsyncCopy { destination, lane, group }| {
-        let done = registers.active & 1 << lane != 0 && u64::from(copies.committed[*lane] - group) > pending;
+    copies.in_flight.retain(|&AsyncCopy { start, len, lane, group }| {
+        let done = registers.active & 1 << lane != 0 && u64::from(copies.committed[lane] - group) > pending;
         if done {
-            shared.finish_copy(destination.clone(), *first_thread + lane);
+            shared.finish_copy(start, len, *first_thread + lane);
         }
         !done
     });
@@ -73,8 +73,8 @@ fn copy_bytes<const N: usize>(destination: Address, source: Address, source_size
                 }
                 let (_, start) = resolve(Space::Shared, destinations[lane], N)?;
                 context.shared.begin_copy(start, bytes, context.thread())?;
-                let (destination, group) = (start as usize..start as usize + N, context.copies.committed[lane]);
-                context.copies.in_flight.push(AsyncCopy { destination, lane, group });
+                let group = context.copies.committed[lane];
+                context.copies.in_flight.push(AsyncCopy { start: start as usize, len: N, lane, group });
             }
             Ok(())
         },

@@ -101,6 +101,8 @@ fn single(i: &mut Decoding, mode: Rounding, ftz: Flush, approximate: bool) -> Op
             Real::sum(f64::from(a) * f64::from(b), c.into(), mode).round(Type::F32, mode) as f32
         }),
         _ if mode != Rounding::Nearest => return None,
+        // Products of `f32` matrices spend their time here.
+        "fma" if ftz.0 == 0.0 => i.map3(|a: f32, b, c| canonical(a.mul_add(b, c))),
         "add" => lift!(map2, |a, b| a + b),
         "sub" => lift!(map2, |a, b| a - b),
         "mul" => lift!(map2, |a, b| a * b),
@@ -132,9 +134,12 @@ fn extreme(a: f64, b: f64, largest: bool, keeps_nan: bool) -> f64 {
     if a.is_nan() | b.is_nan() { unordered } else { ordered }
 }
 
+/// The unrounded result for up to three operands.
+type Exact = fn([f64; 3], Rounding) -> Real;
+
 fn general(i: &mut Decoding, ty: Type, mode: Rounding, shaping: Shaping) -> Result<Op, Fault> {
     let keeps_nan = matches!(i.name, "min" | "max") && i.flag("NaN");
-    let (arity, exact): (usize, fn([f64; 3], Rounding) -> Real) = match i.name {
+    let (arity, exact): (usize, Exact) = match i.name {
         "add" => (2, |[a, b, _], mode| Real::sum(a, b, mode)),
         "sub" => (2, |[a, b, _], mode| Real::sum(a, -b, mode)),
         "mul" => (2, |[a, b, _], _| Real::product(a, b)),

@@ -95,20 +95,20 @@ pub fn load(i: &mut Decoding) -> Result<Action, Fault> {
         #[inline(always)]
         move |context| {
             let addresses = address.lanes(&context.registers);
-            for (index, &register) in tiles.iter().enumerate() {
-                let mut tile = [0; WARP];
-                for (lane, row) in (8 * index..).zip(tile.chunks_exact_mut(4)) {
-                    context.lane = lane;
-                    let (Space::Shared, start) = resolve(address.space, addresses[lane], 16)? else {
-                        let fault = Fault::new(FaultKind::OutOfBounds, "the address is not in shared memory");
-                        return Err(fault.at_address(addresses[lane]));
-                    };
-                    let bytes = context.shared.load::<16>(start, context.thread(), Party::Warp)?;
-                    for (word, bytes) in row.iter_mut().zip(bytes.as_chunks().0) {
-                        *word = u32::from_le_bytes(*bytes);
-                    }
+            let mut words = [[0; WARP]; 4];
+            for (lane, row) in words.as_flattened_mut().chunks_exact_mut(4).take(8 * count).enumerate() {
+                context.lane = lane;
+                let (Space::Shared, start) = resolve(address.space, addresses[lane], 16)? else {
+                    let fault = Fault::new(FaultKind::OutOfBounds, "the address is not in shared memory");
+                    return Err(fault.at_address(addresses[lane]));
+                };
+                let bytes = context.shared.load::<16>(start, context.thread(), Party::Warp)?;
+                for (word, bytes) in row.iter_mut().zip(bytes.as_chunks().0) {
+                    *word = u32::from_le_bytes(*bytes);
                 }
-                context.registers.write(register, if transposes { transposed(&tile) } else { tile });
+            }
+            for (&register, tile) in tiles.iter().zip(&words) {
+                context.registers.write(register, if transposes { transposed(tile) } else { *tile });
             }
             Ok(())
         },

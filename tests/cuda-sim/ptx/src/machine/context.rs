@@ -1,7 +1,5 @@
 //! All that an instruction can reach, and its accesses to each state space.
 
-use std::ops::Range;
-
 use super::{Launch, Party, Registers, Shared, WARP};
 use crate::memory::Accessor;
 use crate::syntax::Space;
@@ -16,7 +14,8 @@ pub struct Copies {
 }
 
 pub struct AsyncCopy {
-    pub destination: Range<usize>,
+    pub start: usize,
+    pub len: usize,
     pub lane: usize,
     pub group: u32,
 }

@@ -13,8 +13,8 @@ pub fn op(run: impl Fn(&mut Context) -> Result<(), Fault> + Send + Sync + 'stati
     #[cfg(target_arch = "x86_64")]
     {
         #[target_feature(enable = "avx2,fma")]
-        #[expect(clippy::redundant_closure, reason = "the new closure is what gets the target features")]
         fn with_avx2(run: impl Fn(&mut Context) -> Result<(), Fault> + Send + Sync + 'static) -> Op {
+            // The new closure is what gets the target features.
             Box::new(move |context| run(context))
         }
         assert!(is_x86_feature_detected!("avx2") && is_x86_feature_detected!("fma"), "the interpreter needs AVX2");

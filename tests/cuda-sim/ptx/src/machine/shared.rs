@@ -94,8 +94,8 @@ impl Shared {
 
     /// Counts the copy as written by the thread now, so that others still need a barrier to see it.
     #[inline(always)]
-    pub fn finish_copy(&mut self, range: Range<usize>, thread: usize) {
-        self.writers.set(range.start, range.len(), Stamp::new(self.now, Party::Thread, thread));
+    pub fn finish_copy(&mut self, start: usize, len: usize, thread: usize) {
+        self.writers.set(start, len, Stamp::new(self.now, Party::Thread, thread));
     }
 
     /// The bytes for an atomic update, which does not race with other atomics.
