@@ -19,7 +19,7 @@ use crate::kernels::Module;
 use crate::survey::{Card, Version};
 
 /// Line numbers leave the machine code as it is, and let profilers and sanitizers name a place in the source.
-const OPTIONS: [&str; 3] = ["--std=c++17", "--generate-line-info", "--ptxas-options=-v"];
+const OPTIONS: [&str; 2] = ["--generate-line-info", "--ptxas-options=-v"];
 
 impl Nvrtc {
     pub fn check(&self, function: &str, status: Status) -> Result<()> {
@@ -141,7 +141,7 @@ impl Compiler {
 
     fn fetch(&self, module: &Module, architecture: u32) -> Result<Cubin> {
         let (source, target) = (module.source(), format!("--gpu-architecture=sm_{architecture}"));
-        let options: Vec<_> = OPTIONS.into_iter().chain([target.as_str()]).collect();
+        let options: Vec<_> = Module::OPTIONS.into_iter().chain(OPTIONS).chain([target.as_str()]).collect();
         let digest = blake3::hash(format!("{options:?}\n{source}").as_bytes()).to_hex();
         let path = self.folder.join(format!("{module}-sm_{architecture}-{}-{:.32}", self.version, &*digest));
         if let Some(cubin) = std::fs::read(&path).ok().and_then(|file| Cubin::decode(&file)) {
