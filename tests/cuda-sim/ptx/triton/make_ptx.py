@@ -4,6 +4,9 @@ Triton and NVRTC share no front end, so these kernels check the interpreter's fr
 the PTX ISA that is not this project's. Needs `triton`, and no GPU.
 """
 
+# Triton is not installed where the types are checked.
+# mypy: allow-untyped-decorators
+
 import re
 from pathlib import Path
 from typing import Any
