@@ -119,6 +119,19 @@ impl Leaves {
         }
     }
 
+    /// Copies an operand to a matrix of its shape and of the packed type.
+    #[inline]
+    pub unsafe fn stage(&self, from: View, mask: Option<&Mask>, to: View) {
+        // SAFETY: `to` has the type that each leaf writes.
+        unsafe {
+            match mask {
+                None if from.dtype == to.dtype => from.copy_to(to),
+                _ if from.dtype == to.dtype => (self.typed.mask)(from, to, mask),
+                _ => (self.typed.widen)(from, to, mask),
+            }
+        }
+    }
+
     /// A left operand whose depth runs along its rows: where it lies if it can be read there, or else in `buffer`.
     #[inline]
     pub unsafe fn words(&self, from: View, mask: Option<&Mask>, buffer: View) -> Words {
@@ -130,13 +143,9 @@ impl Leaves {
             return Words::of_rows(from);
         }
         let to = buffer.like(from);
-        // SAFETY: the cuts have checked that the buffer has room, and it has the type that each leaf writes.
+        // SAFETY: the cuts check that the buffer, which is of the packed type, has room.
         unsafe {
-            match mask {
-                None if from.dtype == to.dtype => from.copy_to(to),
-                _ if from.dtype == to.dtype => (self.typed.mask)(from, to, mask),
-                _ => (self.typed.widen)(from, to, mask),
-            }
+            self.stage(from, mask, to);
             if !to.row_bytes().is_multiple_of(4) {
                 buffer.cut(0..from.rows, from.cols..from.cols + 1).clear();
             }

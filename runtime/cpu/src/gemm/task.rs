@@ -23,8 +23,9 @@ struct Task<'a> {
     /// Where a band of a left operand is copied to, as it lies or transposed.
     row_buffer: View,
     column_buffer: Panels,
-    /// Where a right operand is masked or decoded, if that cannot be done while packing it.
-    staging: View,
+    /// Where rows of a right operand are masked, or decoded if that cannot be done while packing them.
+    masked: View,
+    decoded: View,
     /// A band's sums for one segment, before dropout masks them.
     partial: View,
     bias: View,
@@ -43,7 +44,8 @@ pub(super) unsafe fn compute(gemm: &Gemm, kernels: &Kernels, task: usize, mut sc
         sums: scratch.matrix(DType::F32, block.rows.len(), block.products.len() * leaves.whole_panels(cols)),
         row_buffer: scratch.matrix(leaves.packed, block.group.band, deepest),
         column_buffer: leaves.panels(&mut scratch, 1, deepest),
-        staging: scratch.matrix(gemm.dtype(&block.products[0]), UNIT, deepest),
+        masked: scratch.matrix(leaves.packed, UNIT, cols),
+        decoded: scratch.matrix(gemm.dtype(&block.products[0]), UNIT, deepest),
         partial: scratch.matrix(DType::F32, block.group.band, cols),
         bias: scratch.matrix(DType::F32, 1, cols),
         panels: scratch,
@@ -131,14 +133,14 @@ impl Task<'_> {
                 // SAFETY: the rectangle lies in the operand, and the panels were made for it.
                 unsafe {
                     match (&term.rhs, term.mask_if(Layout::Tn)) {
-                        (Factor::Coded(rhs), _) => leaves.decode(rhs, (rows, cols), term.rhs_depth(), self.staging, to),
+                        (Factor::Coded(rhs), _) => leaves.decode(rhs, (rows, cols), term.rhs_depth(), self.decoded, to),
                         (Factor::Dense(rhs), None) => leaves.pack(rhs.cut(rows, cols), term.rhs_depth(), to),
                         (Factor::Dense(rhs), Some(mask)) => {
-                            let staging = self.staging.cut_cols(0..cols.len());
-                            leaves.pack_staged(staging, rows.len(), Depth::DownColumns, to, |first, staged| {
+                            let packer = self.kernels.of(leaves.packed);
+                            packer.pack_staged(self.masked, rows.len(), Depth::DownColumns, to, |first, staged| {
                                 let rows = rows.start + first..rows.start + first + staged.rows;
                                 let mask = mask.cut(rows.clone(), cols.start);
-                                (leaves.typed.mask)(rhs.cut(rows, cols.clone()), staged, Some(&mask));
+                                leaves.stage(rhs.cut(rows, cols.clone()), Some(&mask), staged);
                             });
                         }
                     }

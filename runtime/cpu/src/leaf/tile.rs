@@ -78,7 +78,9 @@ fn opaque<T>(pointer: *mut T) -> *mut T {
         any(target_arch = "x86_64", target_arch = "aarch64") => {
             let mut pointer = pointer;
             // SAFETY: there is no instruction.
-            unsafe { std::arch::asm!("/* {0} */", inout(reg) pointer, options(pure, readonly, nostack, preserves_flags)) };
+            unsafe {
+                std::arch::asm!("/* {0} */", inout(reg) pointer, options(pure, readonly, nostack, preserves_flags));
+            }
             pointer
         }
         _ => pointer,

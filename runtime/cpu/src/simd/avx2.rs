@@ -69,8 +69,10 @@ impl Simd for Avx2 {
         fn xor(self, other: Self) -> Self = Self(_mm256_xor_ps(self.0, other.0));
         fn wrapping_add(self, other: Self) -> Self = Self::from_int(_mm256_add_epi32(self.int(), other.int()));
         fn wrapping_mul(self, other: Self) -> Self = Self::from_int(_mm256_mullo_epi32(self.int(), other.int()));
-        fn shift_left(self, count: u32) -> Self = Self::from_int(_mm256_sllv_epi32(self.int(), Self::bits(count).int()));
-        fn shift_right(self, count: u32) -> Self = Self::from_int(_mm256_srlv_epi32(self.int(), Self::bits(count).int()));
+        fn shift_left(self, count: u32) -> Self =
+            Self::from_int(_mm256_sllv_epi32(self.int(), Self::bits(count).int()));
+        fn shift_right(self, count: u32) -> Self =
+            Self::from_int(_mm256_srlv_epi32(self.int(), Self::bits(count).int()));
         fn zip_low(self, other: Self) -> Self = Self(_mm256_unpacklo_ps(self.0, other.0));
         fn zip_high(self, other: Self) -> Self = Self(_mm256_unpackhi_ps(self.0, other.0));
         fn if_nan(self, then: Self, otherwise: Self) -> Self =

@@ -12,7 +12,8 @@ pub struct Avx512<const BF16: bool>(__m512);
 /// Interleaves the two halves of a vector of 16-bit values.
 #[rustfmt::skip]
 const INTERLEAVE: [u16; 32] = [
-    0, 16, 1, 17, 2, 18, 3, 19, 4, 20, 5, 21, 6, 22, 7, 23, 8, 24, 9, 25, 10, 26, 11, 27, 12, 28, 13, 29, 14, 30, 15, 31,
+    0, 16, 1, 17, 2, 18, 3, 19, 4, 20, 5, 21, 6, 22, 7, 23,
+    8, 24, 9, 25, 10, 26, 11, 27, 12, 28, 13, 29, 14, 30, 15, 31,
 ];
 
 #[target_feature(enable = "avx512f,avx512bw,avx512dq,avx512vl")]
@@ -92,8 +93,10 @@ impl<const BF16: bool> Simd for Avx512<BF16> {
         fn xor(self, other: Self) -> Self = Self(_mm512_xor_ps(self.0, other.0));
         fn wrapping_add(self, other: Self) -> Self = Self::from_int(_mm512_add_epi32(self.int(), other.int()));
         fn wrapping_mul(self, other: Self) -> Self = Self::from_int(_mm512_mullo_epi32(self.int(), other.int()));
-        fn shift_left(self, count: u32) -> Self = Self::from_int(_mm512_sllv_epi32(self.int(), Self::bits(count).int()));
-        fn shift_right(self, count: u32) -> Self = Self::from_int(_mm512_srlv_epi32(self.int(), Self::bits(count).int()));
+        fn shift_left(self, count: u32) -> Self =
+            Self::from_int(_mm512_sllv_epi32(self.int(), Self::bits(count).int()));
+        fn shift_right(self, count: u32) -> Self =
+            Self::from_int(_mm512_srlv_epi32(self.int(), Self::bits(count).int()));
         fn if_below(self, bound: Self, then: Self, otherwise: Self) -> Self =
             Self(_mm512_mask_blend_ps(_mm512_cmplt_epu32_mask(self.int(), bound.int()), otherwise.0, then.0));
         fn if_nan(self, then: Self, otherwise: Self) -> Self =
