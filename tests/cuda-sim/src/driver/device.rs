@@ -22,6 +22,12 @@ extern "C" fn cuDriverGetVersion(version: Out<i32>) -> u32 {
     call("cuDriverGetVersion", |_| version.set(KNOBS.driver_version))
 }
 
+/// The driver's private interfaces. NVRTC asks for them to use the driver's cache, and does without.
+#[unsafe(no_mangle)]
+extern "C" fn cuGetExportTable(_table: Handle, _id: Handle) -> u32 {
+    Code::NotSupported as u32
+}
+
 fn give_text(name: &str, text: Option<&'static CStr>, out: Out<*const c_char>) -> u32 {
     call(name, |_| {
         out.set(text.map_or(std::ptr::null(), CStr::as_ptr))?;

@@ -62,9 +62,10 @@ unsafe extern "C" fn cuModuleLoadData(module: Out<Handle>, image: *const u8) -> 
     call("cuModuleLoadData", |mut world| {
         let device = world.current()?;
         // SAFETY: the caller passes a module's image.
-        let ptx = ptx_of_cubin(unsafe { cubin(image) }?).map_err(|fault| Code::InvalidImage.because(fault.message))?;
-        check_target(&ptx)?;
-        let code = ftc_sim_ptx::Module::parse(&ptx).map_err(|fault| Code::InvalidPtx.because(fault.to_string()))?;
+        let cubin = unsafe { cubin(image) }?;
+        check_target(&ptx_of_cubin(cubin).map_err(|fault| Code::InvalidImage.because(fault.message))?)?;
+        let code =
+            ftc_sim_ptx::Module::from_cubin(cubin).map_err(|fault| Code::InvalidPtx.because(fault.to_string()))?;
         module.set(world.modules.insert(Module { device, code, functions: Vec::new() }))
     })
 }
