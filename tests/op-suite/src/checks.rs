@@ -16,7 +16,7 @@ fn on_every_back_end<T>(
 ) {
     let (mut count, mut failures) = (0, vec![]);
     for (case, expectation) in trials {
-        for back_end in &mut back_ends {
+        for back_end in back_ends.iter_mut().filter(|back_end| back_end.runners[0].suits(&case)) {
             count += 1;
             let failure = check(back_end, &case, &expectation).err();
             failures.extend(failure.map(|failure| format!("{}: {case}:\n    {failure}", back_end.name)));

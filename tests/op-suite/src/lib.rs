@@ -17,6 +17,9 @@ use case::Case;
 use cases::{attention, elementwise, head, matmul, optimizer, rows};
 pub use runner::{BackEnd, Runner};
 
+/// The types that activations may have.
+pub const FLOATS: [DType; 2] = [DType::F32, DType::Bf16];
+
 /// The patterns form one exhaustive match, so no op can be left out.
 macro_rules! table {
     ($($row:ident: $pattern:pat => $cases:expr $(, also $check:ident)*;)*) => {
@@ -31,25 +34,28 @@ macro_rules! table {
             use super::*;
 
             $(pub fn $row() -> Vec<Case> {
-                let cases: Vec<Case> = [DType::F32, DType::Bf16].into_iter().flat_map($cases).collect();
+                let cases: Vec<Case> = FLOATS.into_iter().flat_map($cases).collect();
                 assert!(!cases.is_empty() && cases.iter().all(|case| row_of(&case.op) == stringify!($row)));
                 cases
             })*
         }
 
-        /// Gives each row a module of tests, given the whole path of a `fn() -> Vec<BackEnd>`.
+        /// Gives each row a module of tests, given the whole path of a `fn(&[Case], impl FnOnce(Vec<BackEnd>))` that
+        /// sets up the back ends for some cases and lends them to a check.
         #[macro_export]
         macro_rules! op_suite {
-            ($back_ends:path) => {
+            ($with_back_ends:path) => {
                 $(mod $row {
                     #[test]
                     fn matches_the_reference_on_every_set_up() {
-                        ftc_op_suite::checks::matches_the_reference($back_ends(), &ftc_op_suite::table::$row());
+                        let cases = &ftc_op_suite::table::$row();
+                        $with_back_ends(cases, |all| ftc_op_suite::checks::matches_the_reference(all, cases));
                     }
 
                     $(#[test]
                     fn $check() {
-                        ftc_op_suite::checks::$check($back_ends(), &ftc_op_suite::table::$row());
+                        let cases = &ftc_op_suite::table::$row();
+                        $with_back_ends(cases, |all| ftc_op_suite::checks::$check(all, cases));
                     })*
                 })*
             };

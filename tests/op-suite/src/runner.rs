@@ -9,19 +9,24 @@ pub trait Runner {
     /// The case's results. Everything around the operands should be poisoned, and a stray write should panic.
     fn run(&mut self, case: &Case) -> Result<Vec<Array>, BadIndex>;
 
+    /// `false` for a case that would run just as it does on another back end.
+    fn suits(&self, _case: &Case) -> bool {
+        true
+    }
+
     /// How often it stores a partial sum of a matrix product in the result's type, and then adds to it.
     fn partial_stores(&self, _case: &Case, _output: usize) -> usize {
         0
     }
 }
 
-pub struct BackEnd {
+pub struct BackEnd<'a> {
     pub name: String,
     /// Set-ups that must agree bit for bit. Each serves many cases, so stale scratch memory shows.
-    pub runners: Vec<Box<dyn Runner>>,
+    pub runners: Vec<Box<dyn Runner + 'a>>,
 }
 
-impl BackEnd {
+impl BackEnd<'_> {
     /// The outcome on the first set-up.
     pub fn run(&mut self, case: &Case) -> Result<Vec<Array>, BadIndex> {
         self.run_on(0, case)

@@ -5,4 +5,4 @@ mod gradients;
 mod runner;
 mod stage;
 
-ftc_op_suite::op_suite!(crate::runner::back_ends);
+ftc_op_suite::op_suite!(crate::runner::with_back_ends);

@@ -7,7 +7,7 @@ use ftc_op_suite::{BackEnd, Runner};
 
 use crate::stage::Stage;
 
-pub fn back_ends() -> Vec<BackEnd> {
+pub fn with_back_ends(_cases: &[Case], check: impl FnOnce(Vec<BackEnd>)) {
     let tuned = Level::available().into_iter().map(|level| {
         let cpu = |threads| Kernels::Tuned(Box::new(Cpu::new(threads, level).expect("an available level")));
         let runners = (1..=3).map(|threads| Box::new(cpu(threads)) as Box<dyn Runner>).collect();
@@ -15,7 +15,7 @@ pub fn back_ends() -> Vec<BackEnd> {
     });
     // The reference is judged too: by its own unrounded results, which tests how it loads and stores.
     let reference = BackEnd { name: "reference".to_owned(), runners: vec![Box::new(Kernels::Reference)] };
-    [reference].into_iter().chain(tuned).collect()
+    check([reference].into_iter().chain(tuned).collect());
 }
 
 enum Kernels {

@@ -31,7 +31,7 @@ struct Attention {
     }
 
     // Where a head of a token starts, in a matrix of `count` heads.
-    INLINE u64 offset(u32 token, u32 head, u32 count) const { return (u64(token) * count + head) * head_size; }
+    INLINE u64 offset(u32 token, u32 head, u32 count) const { return u64(token) * (count * head_size) + head * head_size; }
 
     template <int THREADS, class Heads> INLINE void fetch(Heads tile, const T* matrix, u32 token, u32 end, u32 head, u32 count) const {
         tile.template fetch<THREADS>(matrix + offset(token, head, count), count * head_size, end - token, head_size);

@@ -50,7 +50,8 @@ impl Shape {
     pub fn forward(width: Width, float: Float) -> Self {
         let (warps, strips, step) = match (float, width) {
             (Float::F32, _) => (4, 1, 16),
-            (Float::Bf16 | Float::F16, Width::Narrow | Width::Usual) => (4, 2, 64),
+            (Float::Bf16 | Float::F16, Width::Narrow) => (4, 2, 64),
+            (Float::Bf16 | Float::F16, Width::Usual) => (4, 2, 48),
             (Float::Bf16 | Float::F16, Width::Broad) => (4, 1, 32),
         };
         let (module, width) = (Module { family: Family::Attention(width), float }, width.channels());

@@ -22,7 +22,6 @@ static_assert((2 * Held::SIZE + 4 * Streamed::SIZE) * sizeof(T) + 2 * STEP * siz
 INLINE Held held(int which) { return {reinterpret_cast<T*>(shared_memory) + which * Held::SIZE}; }
 INLINE Streamed streamed(int which, u32 turn) { return {held(2).data + (turn % 2 * 2 + which) * Streamed::SIZE}; }
 INLINE Query* streamed_queries(u32 turn) { return reinterpret_cast<Query*>(held(2).data + 4 * Streamed::SIZE) + turn % 2 * STEP; }
-INLINE u32 warp_row() { return threadIdx.x / 32 * 16; }
 
 struct Pair {
     Query query;
@@ -34,9 +33,9 @@ struct Softmax {
     Scores weights = {}, gradients = {};
 
     // `pair` says what meets at a place. The first tile of either side holds queries or keys, the second `dy` or values.
-    template <class F> INLINE Softmax(const Attention& op, u32 turn, F pair) {
-        multiply<WIDTH, ALONG, ALONG>(weights, held(0).from(warp_row(), 0), streamed(0, turn));
-        multiply<WIDTH, ALONG, ALONG>(gradients, held(1).from(warp_row(), 0), streamed(1, turn));
+    template <class F> INLINE Softmax(const Attention& op, u32 warp_row, u32 turn, F pair) {
+        multiply<WIDTH, ALONG, ALONG>(weights, held(0).from(warp_row, 0), streamed(0, turn));
+        multiply<WIDTH, ALONG, ALONG>(gradients, held(1).from(warp_row, 0), streamed(1, turn));
         const auto differentiate = [&](auto mask) {
             Scores::each([&](int strip, int place) {
                 const auto [query, token, key] = pair(strip, place);
@@ -69,7 +68,7 @@ INLINE Query describe(const Attention& op, u32 token, u32 head, const T* dy, con
 
 KERNEL(THREADS) attention_grad_queries(const __grid_constant__ Attention op, const T* dy, const T* out, const float* lse, Query* notes, T* dq) {
     const QueryTile<ROWS> tile(op);
-    const u32 warp_token = tile.first + warp_row();
+    const u32 warp_row = 16 * warp(), warp_token = tile.first + warp_row;
     Sums<1, WIDTH / 8> sums = {};
 
     if (tile.first < tile.end) {
@@ -96,14 +95,14 @@ KERNEL(THREADS) attention_grad_queries(const __grid_constant__ Attention op, con
             __syncthreads();
             if (key + STEP < tile.end) fetch(key + STEP);
             if (warp_token >= tile.end || key >= warp_token + 16 || key + STEP <= earliest) continue;
-            Softmax softmax(op, key / STEP, [&](int strip, int place) {
+            Softmax softmax(op, warp_row, key / STEP, [&](int strip, int place) {
                 return Pair{queries[strip], warp_token + Scores::row(strip), key + Scores::col(place)};
             });
             multiply_held(sums, softmax.gradients, streamed(0, key / STEP));
         }
     }
     sums.each([&](int strip, int place) { sums(strip, place) *= op.scale; });
-    op.store(sums, held(0).at(warp_row(), 0), dq, warp_token, tile.head, op.heads);
+    op.store(sums, held(0).at(warp_row, 0), dq, warp_token, tile.head, op.heads);
 }
 
 // The first token after `key` that sees neither it nor any before it.
@@ -121,7 +120,7 @@ INLINE u32 end_of_queries(const Attention& op, u32 key, u32 live) {
 // registers hold. Queries beyond the run arrive as zeros, and add nothing.
 KERNEL(THREADS) attention_grad_keys(const __grid_constant__ Attention op, const T* dy, const Query* notes, T* dk, T* dv) {
     const u32 kv_head = blockIdx.x % op.kv_heads, first = blockIdx.x / op.kv_heads * ROWS, channel = blockIdx.y * CHANNELS;
-    const u32 live = op.tokens.live(), warp_key = first + warp_row(), group = op.heads / op.kv_heads;
+    const u32 live = op.tokens.live(), warp_row = 16 * warp(), warp_key = first + warp_row, group = op.heads / op.kv_heads;
     Sums<1, CHANNELS / 8> key_sums = {}, value_sums = {};
 
     if (first < live) {
@@ -150,7 +149,7 @@ KERNEL(THREADS) attention_grad_keys(const __grid_constant__ Attention op, const 
             if (turn == 0 || warp_key >= live || token + STEP <= warp_key) continue;
             const Query* queries = streamed_queries(turn - 1);
             if (queries[0].first_key >= warp_key + 16) continue;
-            Softmax softmax(op, turn - 1, [&](int strip, int place) {
+            Softmax softmax(op, warp_row, turn - 1, [&](int strip, int place) {
                 return Pair{queries[Scores::col(place)], token + Scores::col(place), warp_key + Scores::row(strip)};
             });
             multiply_held(value_sums, softmax.weights, streamed(1, turn - 1).from(0, channel));
@@ -158,6 +157,6 @@ KERNEL(THREADS) attention_grad_keys(const __grid_constant__ Attention op, const 
         }
     }
     key_sums.each([&](int strip, int place) { key_sums(strip, place) *= op.scale; });
-    op.store(key_sums, held(0).at(warp_row(), 0), dk, warp_key, kv_head, op.kv_heads, channel);
-    op.store(value_sums, held(1).at(warp_row(), 0), dv, warp_key, kv_head, op.kv_heads, channel);
+    op.store(key_sums, held(0).at(warp_row, 0), dk, warp_key, kv_head, op.kv_heads, channel);
+    op.store(value_sums, held(1).at(warp_row, 0), dv, warp_key, kv_head, op.kv_heads, channel);
 }

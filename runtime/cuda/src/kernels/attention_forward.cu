@@ -37,13 +37,13 @@ KERNEL(THREADS) attention(const __grid_constant__ Attention op, T* out, float* l
     const Queries queries = {reinterpret_cast<T*>(shared_memory)};
     const Keys keys = {queries.data + Queries::SIZE}, values = {keys.data + Keys::SIZE};
     const QueryTile<ROWS> tile(op);
-    const u32 warp_row = threadIdx.x / 32 * WARP_ROWS, warp_token = tile.first + warp_row;
+    const u32 warp_row = warp() * WARP_ROWS, warp_token = tile.first + warp_row;
     Softmax softmax;
 
     if (tile.first < tile.end) {
-        // Some query of the warp sees the keys from `earliest` on, and none misses those from `common` on.
+        // Some query of the warp sees the keys from `earliest` on, and none has left behind those from `common` on.
         const u32 earliest = op.first_key(tile.live(warp_token)), common = op.first_key(tile.live(warp_token + WARP_ROWS - 1));
-        u32 key = op.first_key(tile.first) / STEP * STEP;
+        u32 key = op.first_key(tile.first);
         op.fetch<THREADS>(queries, op.q, tile.first, tile.end, tile.head, op.heads);
         op.fetch<THREADS>(keys, op.k, key, tile.end, tile.kv_head, op.kv_heads);
         commit_copies();
@@ -76,9 +76,11 @@ KERNEL(THREADS) attention(const __grid_constant__ Attention op, T* out, float* l
             if (op.dropout.keys) {
                 UNROLL for (int strip = 0; strip < 2 * STRIPS; strip++) {
                     const u32 seed = op.seed(tile.live(warp_token + scores.row(strip)), tile.head);
-                    UNROLL for (int place = 0; place < STEP / 4; place++) {
-                        if (!op.dropout.keeps(seed, key + scores.col(place))) scores(strip, place) *= 0;
-                    }
+                    // Unrolled all the way, the hashes would take more registers than are left.
+                    u32 kept = 0;
+#pragma unroll 4
+                    for (u32 place = 0; place < STEP / 4; place++) kept |= op.dropout.keeps(seed, key + scores.col(place)) << place;
+                    UNROLL for (int place = 0; place < STEP / 4; place++) scores(strip, place) = kept >> place & 1 ? scores(strip, place) : 0;
                 }
             }
             multiply_held(softmax.mixed, scores, values);

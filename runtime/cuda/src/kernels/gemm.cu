@@ -97,7 +97,7 @@ template <int OUTER> struct Side {
         });
     }
 
-    INLINE void decode(bool across, T* stage, Cursor at, const Quantized& coded, u32 pitch) const {
+    INLINE void decode(bool across, T* stage, Cursor at, Quantized coded, u32 pitch) const {
         with_tile(across, stage, at, [&](auto tile, u32 first_row, u32 first_col, u32 rows, u32 cols) {
             const auto element = [&](u32 row, u32 col) { return u64(first_row + row) * pitch + first_col + col; };
             if (pitch % VECTOR != 0) {
@@ -105,7 +105,7 @@ template <int OUTER> struct Side {
                     return narrow<T>(coded.decode<1>(element(row, col), coded.table())[0]);
                 });
             }
-            tile.template own_pieces<THREADS, false>(threadIdx.x, [&](u32 row, u32 col) {
+            tile.template own_pieces<THREADS>([&](u32 row, u32 col) {
                 const bool inside = row < rows && col < cols;
                 (inside ? coded.decode<VECTOR>(element(row, col), coded.table()) : Vec<VECTOR>{}).store(tile.at(row, col));
             });
@@ -113,9 +113,9 @@ template <int OUTER> struct Side {
     }
 
     // A thread masks the pieces that it fetched, so each element is hashed once and no further barrier is needed.
-    INLINE void mask(bool across, T* stage, Cursor at, const Dropout& dropout) const {
+    INLINE void mask(bool across, T* stage, Cursor at, Dropout dropout) const {
         with_tile(across, stage, at, [&](auto tile, u32 first_row, u32 first_col, u32 rows, u32 cols) {
-            tile.template own_pieces<THREADS, false>(threadIdx.x, [&](u32 row, u32 col) {
+            tile.template own_pieces<THREADS>([&](u32 row, u32 col) {
                 if (row >= rows || col >= cols) return;
                 const u32 seed = dropout.seed(first_row + row);
                 const auto x = Vec<VECTOR>::load(tile.at(row, col));
@@ -144,7 +144,7 @@ struct Block {
     }
 
     // A masked result is made apart from the other terms' sums, in pieces of 16 × 16, which registers have room for.
-    INLINE void add_masked(WarpSums& sums, const Dropout& dropout, Left::Along a, Right::Across b) const {
+    INLINE void add_masked(WarpSums& sums, Dropout dropout, Left::Along a, Right::Across b) const {
         UNROLL for (int row = 0; row < WARP_M; row += 16) {
             const auto seed = [&](int strip) { return dropout.seed(min(left.first + warp_row() + row + sums.row(strip), left.limit - 1)); };
             const u32 seeds[2] = {seed(0), seed(1)};

@@ -2,8 +2,14 @@
 
 extern __shared__ __align__(16) u8 shared_memory[];
 
+// The shuffle shows the compiler that the lanes agree, so that what follows from it needs no check for divergence.
+INLINE u32 warp() { return __shfl_sync(WHOLE_WARP, threadIdx.x / 32, 0); }
+
 INLINE u32 shared_address(const void* pointer) { return u32(__cvta_generic_to_shared(pointer)); }
 
+INLINE void copy_async(void* to, const void* from) {
+    asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(shared_address(to)), "l"(__cvta_generic_to_global(from)) : "memory");
+}
 // Copies `bytes` bytes, and fills the rest of the 16 with zeros.
 INLINE void copy_async(void* to, const void* from, u32 bytes) {
     asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(shared_address(to)), "l"(__cvta_generic_to_global(from)), "r"(bytes) : "memory");
@@ -21,20 +27,19 @@ template <int ROWS, int COLS> struct Tile {
     INLINE T* at(u32 row, u32 col) const { return data + row * PITCH + col; }
     INLINE Tile from(u32 row, u32 col) const { return {at(row, col)}; }
 
-    // Calls `body(row, col)` for the 16-byte pieces that thread `thread` of `THREADS` owns.
-    template <int THREADS, bool UNROLLED, class F> static INLINE void own_pieces(u32 thread, F body) {
-        constexpr int PER_ROW = COLS / VECTOR, COUNT = ROWS * PER_ROW, UNROLLING = UNROLLED ? 32 : 1;
-#pragma unroll UNROLLING
-        for (int first = 0; first < COUNT; first += THREADS) {
-            if (COUNT % THREADS != 0 && first + thread >= COUNT) break;
-            if constexpr (THREADS % PER_ROW == 0) body(first / PER_ROW + thread / PER_ROW, thread % PER_ROW * VECTOR);
-            else body((first + thread) / PER_ROW, (first + thread) % PER_ROW * VECTOR);
-        }
+    // A thread owns one 16-byte piece in every `THREADS / PER_ROW`th row.
+    static constexpr int PER_ROW = COLS / VECTOR;
+    static INLINE u32 own_row() { return threadIdx.x / PER_ROW; }
+    static INLINE u32 own_col() { return threadIdx.x % PER_ROW * VECTOR; }
+
+    template <int THREADS, class F> static INLINE void own_pieces(F body) {
+        static_assert(THREADS % PER_ROW == 0);
+        ROLLED for (u32 row = own_row(); row < ROWS; row += THREADS / PER_ROW) body(row, own_col());
     }
 
     // Fills the tile with `element(row, col)`, and with zeros beyond `rows` and `cols`: the path for unaligned data.
     template <int THREADS, class F> INLINE void fill(u32 rows, u32 cols, F element) const {
-        own_pieces<THREADS, false>(threadIdx.x, [&](u32 row, u32 col) {
+        own_pieces<THREADS>([&](u32 row, u32 col) {
             Vec<VECTOR>{}.store(at(row, col));
             if (row < rows) {
                 ROLLED for (u32 end = min(col + VECTOR, cols); col < end; col++) *at(row, col) = element(row, col);
@@ -44,14 +49,20 @@ template <int ROWS, int COLS> struct Tile {
 
     // Begins to fill the tile from a matrix that has `rows` and `cols` left at `source`, and with zeros beyond those.
     template <int THREADS> INLINE void fetch(const T* source, u32 pitch, u32 rows, u32 cols) const {
-        if (!aligned(source, pitch)) return fill<THREADS>(rows, cols, [&](u32 row, u32 col) { return source[u64(row) * pitch + col]; });
-        own_pieces<THREADS, true>(threadIdx.x, [&](u32 row, u32 col) {
-            const u32 elements = row < rows ? min(max(cols, col) - col, VECTOR) : 0;
-            copy_async(at(row, col), source + u64(row) * pitch + col, elements * sizeof(T));
-        });
+        if ((reinterpret_cast<u64>(source) | pitch * sizeof(T)) % 16 != 0) {
+            fill<THREADS>(rows, cols, [&](u32 row, u32 col) { return source[u64(row) * pitch + col]; });
+        } else if (rows < ROWS || cols < COLS) {
+            const u32 bytes = min(max(cols, own_col()) - own_col(), VECTOR) * sizeof(T);
+            own_pieces<THREADS>([&](u32 row, u32 col) { copy_async(at(row, col), source + u64(row) * pitch + col, row < rows ? bytes : 0); });
+        } else {
+            // A copy that may be cut short takes several times the instructions, so whole tiles have a path of their own.
+            constexpr int STRIDE = THREADS / PER_ROW;
+            source += u64(own_row()) * pitch + own_col();
+            UNROLL for (int row = 0; row < ROWS; row += STRIDE, source += u64(STRIDE) * pitch) {
+                if (ROWS % STRIDE == 0 || row + own_row() < ROWS) copy_async(from(own_row(), own_col()).at(row, 0), source);
+            }
+        }
     }
-
-    static INLINE bool aligned(const T* data, u32 pitch) { return (reinterpret_cast<u64>(data) | pitch * sizeof(T)) % 16 == 0; }
 };
 
 // A warp's `16·M × 8·N` matrix of f32 sums, held as `mma` leaves it: of each 16 × 8 piece, a thread has two neighbours

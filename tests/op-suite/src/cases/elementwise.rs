@@ -18,7 +18,7 @@ pub fn cast(from: DType) -> Vec<Case> {
     // Ties to either side, their neighbours, a carry into the exponent, an overflow and the infinities.
     let edges =
         [0x3f80_8000, 0x3f81_8000, 0x3f80_8001, 0x3f81_7fff, 0xbfff_ffff, 0x7f7f_ffff, 0x7f80_0000, 0xff80_0000];
-    let cases = [DType::F32, DType::Bf16].into_iter().flat_map(|to| {
+    let cases = crate::FLOATS.into_iter().flat_map(|to| {
         let edges = Operands::tokens(0).floats(Type::vector(from, 43), |i, _| f32::from_bits(edges[i % edges.len()]));
         shaped(from, |operands, x| operands.unit(x).to(Cast(to))).into_iter().chain([edges.to(Cast(to))])
     });
