@@ -222,3 +222,21 @@ impl Hardware {
         })
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_real_card_takes_the_rates_of_its_model_or_of_its_size() {
+        for (name, gib, listed) in [
+            ("NVIDIA H100 80GB HBM3", 79, "H100"),
+            ("NVIDIA A100-SXM4-40GB", 39, "A100-40GB"),
+            ("NVIDIA A100 80GB PCIe", 79, "A100-80GB"),
+            ("NVIDIA GeForce RTX 4090", 23, "RTX 4090"),
+            ("NVIDIA RTX A6000", 47, "L40S"),
+        ] {
+            assert_eq!(nearest(name, gib << 30).name, listed);
+        }
+    }
+}

@@ -5,20 +5,10 @@ use std::path::Path;
 
 use serde_json::Value;
 
-use crate::support::{Folder, Run, read_tensors, repository};
+use crate::support::{Folder, Run, copy_tree, read_tensors, repository};
 
 /// PyTorch's own f32 results are up to 1e-6 from its f64 ones.
 const TOLERANCE: f64 = 2e-5;
-
-fn copy_tree(from: &Path, to: &Path) {
-    fs::create_dir_all(to).unwrap();
-    for entry in fs::read_dir(from).unwrap().map(Result::unwrap) {
-        match entry.path().is_dir() {
-            true => copy_tree(&entry.path(), &to.join(entry.file_name())),
-            false => drop(fs::copy(entry.path(), to.join(entry.file_name())).unwrap()),
-        }
-    }
-}
 
 fn expected(case: &Path, found: &Run) -> Run {
     let metrics: Value = serde_json::from_slice(&fs::read(case.join("expected.json")).unwrap()).unwrap();

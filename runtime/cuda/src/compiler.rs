@@ -14,7 +14,7 @@ use std::thread;
 use cudarc::nvrtc::sys::nvrtcProgram;
 use ftc_ir::{Diagnostic, Result};
 
-use crate::ffi::{Nvrtc, Status, call, text};
+use crate::ffi::{Nvrtc, OVERRIDE, Status, call, text};
 use crate::kernels::Module;
 use crate::survey::{Card, Version};
 
@@ -111,7 +111,11 @@ impl Compiler {
         let runs = |known: &u32| known / 10 == card.architecture / 10 && *known <= card.architecture;
         known.into_iter().map(|known| known as u32).filter(runs).max().ok_or_else(|| {
             let cause = format!("NVRTC {} is too old for {card}, which is sm_{}", self.version, card.architecture);
-            Diagnostic::new(cause, format!("run `{}`", Nvrtc::upgrade(cuda))).at(self.nvrtc.path.display())
+            Diagnostic::new(
+                cause,
+                format!("run `{}`, and set {OVERRIDE} if this one is still found first", Nvrtc::upgrade(cuda)),
+            )
+            .at(self.nvrtc.path.display())
         })
     }
 

@@ -53,6 +53,14 @@ struct Letter {
     failure: Option<Failure>,
 }
 
+impl Letter {
+    /// Those of `letters` whose writers have the numbers that this one's has read, and so are of the same job.
+    fn of_same_job(&self, letters: Vec<Option<Self>>) -> Vec<Option<Self>> {
+        let same = |(node, letter): (usize, Option<Self>)| letter.filter(|it| it.numbers[node] == self.numbers[node]);
+        letters.into_iter().enumerate().map(same).collect()
+    }
+}
+
 struct State {
     mine: Letter,
     last_read: Instant,
@@ -78,8 +86,8 @@ impl Mailbox {
         mailbox.post(&mailbox.lock().mine)?;
         let letters = mailbox.await_all("the start of the job", |letters| {
             let mine = &mut mailbox.lock().mine;
-            let numbers: Vec<_> = (0..nodes).map(|node| letters[node].as_ref()?.numbers[node]).collect();
-            let known = |other: usize| if other == node { mine.numbers[node] } else { numbers[other] };
+            let known =
+                |other: usize| if other == node { mine.numbers[node] } else { letters[other].as_ref()?.numbers[other] };
             let numbers: Vec<_> = (0..nodes).map(known).collect();
             if numbers != mine.numbers {
                 mine.numbers = numbers;
@@ -121,12 +129,6 @@ impl Mailbox {
         (0..nodes).map(|node| read(node).filter(|letter| letter.numbers.len() == nodes)).collect()
     }
 
-    /// The files of this job.
-    fn current(&self, mine: &Letter) -> impl Iterator<Item = Option<Letter>> {
-        let letters = self.read(mine.numbers.len()).into_iter().enumerate();
-        letters.map(|(node, letter)| letter.filter(|letter| letter.numbers[node] == mine.numbers[node]))
-    }
-
     /// Reads the files until `pick` finds something for every node.
     fn await_all<T>(
         &self,
@@ -157,10 +159,7 @@ impl Mailbox {
         };
         let mut failure = None;
         let all = self.await_all("the start of NCCL", |letters| {
-            let ours = |(node, letter): (usize, Option<Letter>)| {
-                letter.filter(|letter| letter.numbers[node] == mine.numbers[node])
-            };
-            let letters: Vec<_> = letters.into_iter().enumerate().map(ours).collect();
+            let letters = mine.of_same_job(letters);
             failure = letters.iter().flatten().find_map(|letter| letter.failure.clone());
             match &failure {
                 Some(failure) => Err(failure.diagnostic.clone()),
@@ -172,7 +171,8 @@ impl Mailbox {
 
     fn failure_elsewhere(&self, state: &mut State) -> Option<Failure> {
         state.last_read = Instant::now();
-        let failure = self.current(&state.mine).flatten().find_map(|letter| letter.failure);
+        let letters = state.mine.of_same_job(self.read(state.mine.numbers.len()));
+        let failure = letters.into_iter().flatten().find_map(|letter| letter.failure);
         state.bereaved |= failure.is_some();
         failure
     }

@@ -1,6 +1,6 @@
 //! A folder with a tiny job in it, and the means to run `ftc` there.
 
-mod model;
+pub mod model;
 mod results;
 
 use std::collections::BTreeMap;
@@ -16,6 +16,16 @@ pub use results::{Run, Tensors, read_tensors, write_tensors};
 
 pub fn repository() -> &'static Path {
     Path::new(env!("CARGO_MANIFEST_DIR"))
+}
+
+pub fn copy_tree(from: &Path, to: &Path) {
+    fs::create_dir_all(to).unwrap();
+    for entry in fs::read_dir(from).unwrap().map(Result::unwrap) {
+        match entry.path().is_dir() {
+            true => copy_tree(&entry.path(), &to.join(entry.file_name())),
+            false => drop(fs::copy(entry.path(), to.join(entry.file_name())).unwrap()),
+        }
+    }
 }
 
 /// Compares `text` with the file of this name under `snapshots/`.

@@ -28,32 +28,36 @@ impl Random {
 }
 
 pub fn write(folder: &Folder, changes: &Value) {
+    write_sized(folder, [WIDTH, INNER, LAYERS], changes);
+}
+
+pub fn write_sized(folder: &Folder, [width, inner, layers]: [usize; 3], changes: &Value) {
     let mut config = json!({
-        "architectures": ["LlamaForCausalLM"], "model_type": "llama", "vocab_size": VOCABULARY, "hidden_size": WIDTH,
-        "intermediate_size": INNER, "num_hidden_layers": LAYERS, "num_attention_heads": 4, "num_key_value_heads": 2,
+        "architectures": ["LlamaForCausalLM"], "model_type": "llama", "vocab_size": VOCABULARY, "hidden_size": width,
+        "intermediate_size": inner, "num_hidden_layers": layers, "num_attention_heads": 4, "num_key_value_heads": 2,
         "max_position_embeddings": 64, "eos_token_id": 0,
     });
     config.as_object_mut().unwrap().extend(changes.as_object().unwrap().clone());
     folder.write("model/config.json", config.to_string());
 
     let mut shapes =
-        vec![("model.embed_tokens".to_owned(), vec![VOCABULARY, WIDTH]), ("model.norm".to_owned(), vec![WIDTH])];
+        vec![("model.embed_tokens".to_owned(), vec![VOCABULARY, width]), ("model.norm".to_owned(), vec![width])];
     if config["tie_word_embeddings"] != true {
-        shapes.push(("lm_head".to_owned(), vec![VOCABULARY, WIDTH]));
+        shapes.push(("lm_head".to_owned(), vec![VOCABULARY, width]));
     }
     let layer: [(&str, &[usize]); 9] = [
-        ("input_layernorm", &[WIDTH]),
-        ("self_attn.q_proj", &[WIDTH, WIDTH]),
-        ("self_attn.k_proj", &[WIDTH / 2, WIDTH]),
-        ("self_attn.v_proj", &[WIDTH / 2, WIDTH]),
-        ("self_attn.o_proj", &[WIDTH, WIDTH]),
-        ("post_attention_layernorm", &[WIDTH]),
-        ("mlp.gate_proj", &[INNER, WIDTH]),
-        ("mlp.up_proj", &[INNER, WIDTH]),
-        ("mlp.down_proj", &[WIDTH, INNER]),
+        ("input_layernorm", &[width]),
+        ("self_attn.q_proj", &[width, width]),
+        ("self_attn.k_proj", &[width / 2, width]),
+        ("self_attn.v_proj", &[width / 2, width]),
+        ("self_attn.o_proj", &[width, width]),
+        ("post_attention_layernorm", &[width]),
+        ("mlp.gate_proj", &[inner, width]),
+        ("mlp.up_proj", &[inner, width]),
+        ("mlp.down_proj", &[width, inner]),
     ];
     shapes.extend(
-        (0..LAYERS).flat_map(|n| layer.map(|(name, shape)| (format!("model.layers.{n}.{name}"), shape.to_vec()))),
+        (0..layers).flat_map(|n| layer.map(|(name, shape)| (format!("model.layers.{n}.{name}"), shape.to_vec()))),
     );
 
     let mut random = Random(1);

@@ -1,5 +1,6 @@
 //! The machine that the stand-in plays, as the environment sets it.
 
+use std::fs::File;
 use std::sync::LazyLock;
 
 use crate::status::report;
@@ -20,6 +21,8 @@ pub struct Knobs {
     pub driver_version: i32,
     pub cublaslt_declines: bool,
     pub nccl_trouble: Option<Trouble>,
+    /// Gets a line with the name of each call.
+    pub calls: Option<File>,
 }
 
 pub static KNOBS: LazyLock<Knobs> = LazyLock::new(|| {
@@ -41,6 +44,7 @@ pub static KNOBS: LazyLock<Knobs> = LazyLock::new(|| {
             ("hang", at) => at.parse().ok().map(Trouble::Hang),
             _ => None,
         }),
+        calls: read("FTC_SIM_CALLS", |path| File::options().append(true).create(true).open(path).ok()),
     }
 });
 

@@ -87,6 +87,9 @@ pub fn report(message: impl std::fmt::Display) {
 
 /// Reports the outcome of the function `name`, and gives its status in the numbering of its library.
 pub fn conclude(name: &str, outcome: Result, number: fn(Code) -> u32) -> u32 {
+    if let Some(mut calls) = crate::knobs::KNOBS.calls.as_ref() {
+        calls.write_all(format!("{name}\n").as_bytes()).unwrap_or_else(report);
+    }
     let Err(refusal) = outcome else { return 0 };
     if let Some(why) = refusal.why {
         report(format_args!("{name}: {why}"));

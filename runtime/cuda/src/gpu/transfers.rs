@@ -22,9 +22,11 @@ impl Gpu<'_> {
             Lane::Communication => &network.clone()?.stream,
             Lane::Copy => &self.copy,
         };
-        self.device.compute.record(&self.started)?;
-        stream.wait(&self.started)?;
-        after.map_or(Ok(()), |after| stream.wait(&self.ended[after]))?;
+        self.device.guard(|device| {
+            device.compute.record(&self.started)?;
+            stream.wait(&self.started)?;
+            after.map_or(Ok(()), |after| stream.wait(&self.ended[after]))
+        })?;
 
         let (from, to) = transfer.ends();
         let [sent, received] = [from, to].map(|buffer| self.plan.buffers[buffer.0].bytes);
@@ -56,11 +58,11 @@ impl Gpu<'_> {
                 }
             }
         }
-        stream.record(&self.ended[event])
+        self.device.guard(|_| stream.record(&self.ended[event]))
     }
 
     /// Holds the computation, and not the host, until a transfer has ended.
     pub fn wait(&mut self, event: usize) -> Result<()> {
-        self.device.compute.wait(&self.ended[event])
+        self.device.guard(|device| device.compute.wait(&self.ended[event]))
     }
 }

@@ -1,0 +1,11 @@
+//! End-to-end tests of the real `ftc` binary on the stand-in for a GPU, which `tests/cuda-sim/README.md` describes.
+
+mod failures;
+mod machine;
+mod nodes;
+mod refusals;
+mod staging;
+#[path = "../cli/support/mod.rs"]
+#[expect(dead_code, reason = "the tests on the CPU use the rest")]
+mod support;
+mod training;

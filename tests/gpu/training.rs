@@ -1,0 +1,180 @@
+//! A GPU trains as the CPU does.
+
+use std::fs;
+
+use serde_json::{Value, json};
+
+use crate::machine::{F32_TOLERANCE, FOUR_GPUS, Machine, wide_job};
+use crate::support::{Folder, Run, VOCABULARY, copy_tree, repository};
+
+const ADAMW: &str = "train.optimizer: AdamW(lr: 0.01, eps: 1e-3, weight_decay: 0.1)";
+
+#[test]
+fn every_fixture_matches_its_run_on_the_cpu() {
+    let folder = &Folder::empty();
+    copy_tree(&repository().join("tests/fixtures"), &folder.path(""));
+    let cases = fs::read_dir(folder.path("")).unwrap().map(|entry| entry.unwrap().path());
+    let cases: Vec<_> = cases.filter(|path| path.is_dir()).collect();
+    assert!(cases.len() >= 15, "fixtures are missing");
+    for case in cases {
+        let [spec, plan] = ["job.ron", "gpu.plan"].map(|name| case.join(name).display().to_string());
+        folder.ftc(&["run", &spec]).succeeded();
+        let (on_cpu, gpu) = (Run::read(&case.join("out")), Machine { folder, variables: &[] });
+        gpu.ftc(&["compile", &spec, "--device", "gpu", "-o", &plan]).succeeded();
+        assert!(gpu.ftc(&["run", &plan, "--overwrite"]).succeeded().stderr.contains("CUDA"));
+        on_cpu.assert_close(&Run::read(&case.join("out")), F32_TOLERANCE, &spec);
+    }
+}
+
+/// The last step has one record, so all ranks but the first have no tokens.
+fn check_splits(method: &[&str], splits: &[(usize, &str, &str, &[&str])]) {
+    let folder = &Folder::with_job(13);
+    let job = [method, &[ADAMW, "train.clip: 0.5"]].concat();
+    let on_cpu = folder.train("cpu", &[&job[..], &["train.micro_batch: 12"]].concat());
+    for (case, (ranks, strategy, offload, flags)) in splits.iter().enumerate() {
+        let split = [
+            format!("target.ranks: {ranks}"),
+            format!("train.micro_batch: {}", 12 / ranks),
+            format!("sharding.strategy: {strategy}"),
+            format!("sharding.offload: {offload}"),
+            r#"sharding.wrap: Classes(["LlamaDecoderLayer"])"#.to_owned(),
+        ];
+        let settings = Vec::from_iter(job.iter().copied().chain(split.iter().map(String::as_str)));
+        let on_gpus = Machine { folder, variables: FOUR_GPUS }.train(&format!("case-{case}"), &settings, flags);
+        on_cpu.assert_close(&on_gpus, F32_TOLERANCE, &split.join(", "));
+    }
+}
+
+#[test]
+fn sharding_and_offloading_do_not_change_full_training() {
+    check_splits(
+        &["adapter: Full"],
+        &[
+            (2, "Replicate", "Never", &[]),
+            (3, "GradOp", "Params", &[]),
+            (2, "Full", "Never", &["--poison"]),
+            (4, "Hybrid(group: 2)", "Params", &[]),
+        ],
+    );
+}
+
+#[test]
+fn sharding_and_offloading_do_not_change_qlora() {
+    check_splits(
+        &["quantize: Nf4()", "adapter: Lora(rank: 3, dropout: 0.1)", "train.recompute: Layers"],
+        &[(1, "Auto", "Params", &["--poison"]), (4, "Full", "Never", &[]), (3, "Full", "Params", &[])],
+    );
+}
+
+/// Each bucket comes back with fewer rows than before, so its graphs replay over stale ones.
+const RAGGED: [usize; 8] = [70, 64, 31, 66, 33, 2, 40, 9];
+
+#[test]
+fn ragged_passes_replay_their_graphs_with_the_library_or_without() {
+    let folder = &wide_job(&RAGGED);
+    let job = ["adapter: Full", "train.accumulate: 4", r#"data.eval_source: "records.jsonl""#];
+    let on_cpu = folder.train("cpu", &job);
+    for (name, variables) in [("library", &[][..]), ("declined", &[("FTC_SIM_CUBLASLT", "decline")])] {
+        let log = folder.path(&format!("{name}.log"));
+        let variables = &[variables, &[("FTC_SIM_CALLS", log.to_str().unwrap())]].concat();
+        on_cpu.assert_close(&Machine { folder, variables }.train(name, &job, &[]), F32_TOLERANCE, name);
+        let calls = fs::read_to_string(log).unwrap();
+        assert_eq!(calls.lines().any(|call| call == "cublasLtMatmul"), name == "library");
+        let count = |name| calls.lines().filter(|call| *call == name).count();
+        assert!(count("cuGraphLaunch") > count("cuStreamEndCapture"));
+    }
+}
+
+#[test]
+fn bf16_qlora_is_close_to_the_cpus_and_the_same_in_every_mode() {
+    let folder = &wide_job(&RAGGED[3..]);
+    let (gpu, job) = (Machine { folder, variables: &[] }, ["precision: Bf16", "quantize: Nf4()"]);
+    let replayed = gpu.train("replayed", &job, &[]);
+    folder.train("cpu", &job).assert_close(&replayed, 0.05, "bf16");
+    replayed.assert_identical(&gpu.train("poisoned", &job, &["--poison"]), "poisoned");
+
+    let timed = gpu.ftc(&["run", &gpu.write_spec("timed", &job), "--time-kernels"]).succeeded().stdout;
+    replayed.assert_identical(&Run::read(&folder.path("timed")), "timed");
+    let first: Value = serde_json::from_str(timed.lines().nth(1).unwrap()).unwrap();
+    assert_eq!((&first["step"], &first["kernels"]["attention"]["launches"]), (&2.into(), &2.into()));
+}
+
+#[test]
+fn a_resumed_run_has_the_same_bits_and_can_change_its_devices() {
+    let folder = &Folder::with_job(6);
+    let gpus = Machine { folder, variables: FOUR_GPUS };
+    let job = [ADAMW, "adapter: Lora(rank: 2, dropout: 0.2)", "target.ranks: 2", "sharding.strategy: Full"];
+    let whole = gpus.train("whole", &job, &[]);
+    gpus.train("parts", &job, &["--stop-after", "1"]);
+    copy_tree(&folder.path("parts"), &folder.path("moved"));
+    whole.assert_identical(&gpus.train("parts", &job, &["--resume"]), "resumed");
+    let moved = folder.train_with("moved", &[job[0], job[1], "train.micro_batch: 2"], &["--resume"]);
+    whole.assert_close(&moved, F32_TOLERANCE, "resumed on the CPU");
+}
+
+#[test]
+fn the_host_waits_once_in_a_step_and_allocates_nothing() {
+    let folder = &Folder::with_job(12);
+    let calls = |steps: usize| {
+        let (name, log) = (format!("run-{steps}"), folder.path(&format!("{steps}.log")));
+        let variables = &[("FTC_SIM_DEVICES", "2"), ("FTC_SIM_CALLS", log.to_str().unwrap())];
+        let job = ["train.accumulate: 2", "sharding.strategy: Full", "sharding.offload: Params", "quantize: Nf4()"];
+        Machine { folder, variables }.train(&name, &[&job[..], &[&format!("train.steps: {steps}")]].concat(), &[]);
+        let calls = fs::read_to_string(log).unwrap();
+        ["Synchronize", "Query", "Alloc", "ModuleLoad"].map(|kind| calls.matches(kind).count())
+    };
+    let (short, long, (ranks, steps)) = (calls(1), calls(3), (2, 2));
+    assert_eq!(long, [short[0] + ranks * steps, short[1], short[2], short[3]]);
+}
+
+#[test]
+fn a_plans_kernels_are_counted_as_they_are_launched() {
+    let folder = &wide_job(&[32; 2]);
+    let gpu = Machine { folder, variables: &[] };
+    let spec = gpu.write_spec("job", &["quantize: Nf4()"]);
+    let counted = gpu.ftc(&["explain", &spec, "--kernels"]).succeeded().stdout;
+    let timed = gpu.ftc(&["run", &spec, "--time-kernels"]).succeeded().stdout;
+    let step: Value = serde_json::from_str(timed.lines().last().unwrap()).unwrap();
+    let launches = |name: &str| {
+        let row = counted.lines().find_map(|line| line.strip_prefix(name)?.strip_prefix("  "))?;
+        row.split_whitespace().next()?.parse::<u64>().ok()
+    };
+    let kernels = step["kernels"].as_object().unwrap();
+    kernels.iter().for_each(|(name, time)| assert_eq!(launches(name), time["launches"].as_u64(), "{name}: {counted}"));
+    assert_eq!(launches("step"), kernels.values().map(|time| time["launches"].as_u64()).sum());
+}
+
+#[test]
+fn sharded_gpus_reply_as_the_cpu_does() {
+    let folder = &Folder::with_job(4);
+    folder.write("model/tokenizer.json", tokenizer());
+    let gpus = Machine { folder, variables: &[("FTC_SIM_DEVICES", "2")] };
+    let ask = |spec| ["generate", spec, "--base", "--prompt", "w3 w7", "--max-tokens", "4"];
+    let [on_cpu, sharded] = [folder.write_spec("cpu", &[]), gpus.write_spec("gpus", &["sharding.strategy: Full"])];
+    let reply = folder.ftc(&ask(&on_cpu)).succeeded().stdout;
+    assert!(reply.contains('w'), "{reply}");
+    assert_eq!(gpus.ftc(&ask(&sharded)).succeeded().stdout, reply);
+}
+
+fn tokenizer() -> String {
+    let vocab = serde_json::Map::from_iter((0..VOCABULARY).map(|id| (format!("w{id}"), id.into())));
+    let model = json!({"type": "WordLevel", "vocab": vocab, "unk_token": "w0"});
+    json!({"version": "1.0", "pre_tokenizer": {"type": "Whitespace"}, "model": model}).to_string()
+}
+
+#[test]
+fn auto_takes_every_gpu() {
+    let folder = &Folder::with_job(4);
+    let gpus = Machine { folder, variables: &[("FTC_SIM_DEVICES", "3")] };
+    let summary = gpus.ftc(&["compile", &gpus.write_spec("job", &["target.device: Auto"])]).succeeded().stdout;
+    assert!(summary.contains("3 ranks on 1 node") && !summary.contains("CPU"), "{summary}");
+}
+
+#[test]
+fn the_doctor_checks_every_kernel() {
+    let report = Machine { folder: &Folder::empty(), variables: FOUR_GPUS }.ftc(&["doctor"]).succeeded().stdout;
+    for line in ["CPU ", "driver    13.0", "NVRTC     13.0", "cuBLASLt ", "NCCL ", "GPU 3 "] {
+        assert!(report.lines().any(|shown| shown.starts_with(line)), "{report}");
+    }
+    assert_eq!(report.matches("agree with the CPU reference").count(), 1, "{report}");
+}
