@@ -23,7 +23,10 @@ impl Blas {
         }
         // SAFETY: the name is a static string.
         let cause = format!("{function} failed with {}", unsafe { text((self.cublasLtGetStatusName)(status)) });
-        Err(Diagnostic::new(cause, "run `ftc doctor`, and check that the GPU has free memory"))
+        Err(Diagnostic::new(
+            cause,
+            format!("check that the GPU has free memory, and that {} suits the driver", self.path.display()),
+        ))
     }
 
     pub fn version(&self) -> Version {

@@ -55,9 +55,9 @@ impl Network {
             return Ok(());
         }
         cast_slice_mut::<_, u8>(values).chunks_mut(BOUNCE_BYTES).try_for_each(|chunk| {
-            let len = chunk.len() / size_of::<f32>();
+            let (len, sent) = (chunk.len() / size_of::<f32>(), chunk.to_vec());
             // SAFETY: the values are in the bounce buffer, which only this stream uses.
-            self.round_trip(&chunk.to_vec(), chunk, 0, |at| unsafe { self.queue_all_reduce(at, len, among) })
+            self.round_trip(&sent, chunk, 0, |at| unsafe { self.queue_all_reduce(at, len, among) })
         })
     }
 
