@@ -31,14 +31,19 @@ struct Attention {
     }
 
     // Where a head of a token starts, in a matrix of `count` heads.
-    INLINE u64 offset(u32 token, u32 head, u32 count) const { return u64(token) * (count * head_size) + head * head_size; }
+    INLINE u64 offset(u32 token, u32 head, u32 count) const {
+        return u64(token) * (count * head_size) + head * head_size;
+    }
 
-    template <int THREADS, class Heads> INLINE void fetch(Heads tile, const T* matrix, u32 token, u32 end, u32 head, u32 count) const {
+    template <int THREADS, class Heads>
+    INLINE void fetch(Heads tile, const T* matrix, u32 token, u32 end, u32 head, u32 count) const {
         tile.template fetch<THREADS>(matrix + offset(token, head, count), count * head_size, end - token, head_size);
     }
 
-    // Stores a warp's sums as the channels of a head from `channel` on, by way of rows in `staging` that only this warp uses.
-    template <int M, int N> INLINE void store(Sums<M, N>& sums, T* staging, T* matrix, u32 token, u32 head, u32 count, u32 channel = 0) const {
+    // Stores a warp's sums as the channels of a head from `channel` on, by way of rows in `staging` that only this warp
+    // uses.
+    template <int M, int N>
+    INLINE void store(Sums<M, N>& sums, T* staging, T* matrix, u32 token, u32 head, u32 count, u32 channel = 0) const {
         const Tile<16 * M, 8 * N> tile = {staging};
         const u32 live = tokens.live();
         __syncwarp();

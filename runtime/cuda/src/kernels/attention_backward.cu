@@ -1,5 +1,5 @@
-// Attention's gradient in two sweeps, one by queries and one by keys. Both make the scores again, which costs 7 products
-// where atomic sums would cost 5; in return each result has one owner, and its bits never vary.
+// Attention's gradient in two sweeps, one by queries and one by keys. Both make the scores again, which costs 7
+// products where atomic sums would cost 5; in return each result has one owner, and its bits never vary.
 //
 // A warp holds 16 rows of one side. The other side streams past, STEP rows at a time, through two buffers.
 
@@ -21,7 +21,9 @@ static_assert((2 * Held::SIZE + 4 * Streamed::SIZE) * sizeof(T) + 2 * STEP * siz
 
 INLINE Held held(int which) { return {reinterpret_cast<T*>(shared_memory) + which * Held::SIZE}; }
 INLINE Streamed streamed(int which, u32 turn) { return {held(2).data + (turn % 2 * 2 + which) * Streamed::SIZE}; }
-INLINE Query* streamed_queries(u32 turn) { return reinterpret_cast<Query*>(held(2).data + 4 * Streamed::SIZE) + turn % 2 * STEP; }
+INLINE Query* streamed_queries(u32 turn) {
+    return reinterpret_cast<Query*>(held(2).data + 4 * Streamed::SIZE) + turn % 2 * STEP;
+}
 
 struct Pair {
     Query query;
@@ -32,7 +34,8 @@ struct Pair {
 struct Softmax {
     Scores weights = {}, gradients = {};
 
-    // `pair` says what meets at a place. The first tile of either side holds queries or keys, the second `dy` or values.
+    // `pair` says what meets at a place. The first tile of either side holds queries or keys, the second `dy` or
+    // values.
     template <class F> INLINE Softmax(const Attention& op, u32 warp_row, u32 turn, F pair) {
         multiply<WIDTH, ALONG, ALONG>(weights, held(0).from(warp_row, 0), streamed(0, turn));
         multiply<WIDTH, ALONG, ALONG>(gradients, held(1).from(warp_row, 0), streamed(1, turn));
@@ -59,14 +62,17 @@ INLINE Query describe(const Attention& op, u32 token, u32 head, const T* dy, con
 #pragma unroll 4
         for (u32 channel = lane() % 4 * v.WIDTH; channel < op.head_size; channel += 4 * v.WIDTH) {
             const auto gradients = v.load(dy + at + channel), values = v.load(out + at + channel);
-            UNROLL for (int i = 0; i < v.WIDTH; i++) mean += gradients[i] * values[i];
+            UNROLL for (int i = 0; i < v.WIDTH; i++)
+                mean += gradients[i] * values[i];
         }
     });
     mean = reduce_lanes<4>(mean, Plus());
-    return {lse[u64(token) * op.heads + head] * LOG2_E, mean, op.first_key(token), op.dropout.keys ? op.seed(token, head) : 0};
+    return {lse[u64(token) * op.heads + head] * LOG2_E, mean, op.first_key(token),
+            op.dropout.keys ? op.seed(token, head) : 0};
 }
 
-KERNEL(THREADS) attention_grad_queries(const __grid_constant__ Attention op, const T* dy, const T* out, const float* lse, Query* notes, T* dq) {
+KERNEL(THREADS) attention_grad_queries(const __grid_constant__ Attention op, const T* dy, const T* out,
+                                       const float* lse, Query* notes, T* dq) {
     const QueryTile<ROWS> tile(op);
     const u32 warp_row = 16 * warp(), warp_token = tile.first + warp_row;
     Sums<1, WIDTH / 8> sums = {};
@@ -118,15 +124,19 @@ INLINE u32 end_of_queries(const Attention& op, u32 key, u32 live) {
 
 // A block takes all the query heads of its group in turn. It makes CHANNELS channels of both gradients, which is what
 // registers hold. Queries beyond the run arrive as zeros, and add nothing.
-KERNEL(THREADS) attention_grad_keys(const __grid_constant__ Attention op, const T* dy, const Query* notes, T* dk, T* dv) {
-    const u32 kv_head = blockIdx.x % op.kv_heads, first = blockIdx.x / op.kv_heads * ROWS, channel = blockIdx.y * CHANNELS;
-    const u32 live = op.tokens.live(), warp_row = 16 * warp(), warp_key = first + warp_row, group = op.heads / op.kv_heads;
+KERNEL(THREADS) attention_grad_keys(const __grid_constant__ Attention op, const T* dy, const Query* notes, T* dk,
+                                    T* dv) {
+    const u32 kv_head = blockIdx.x % op.kv_heads, first = blockIdx.x / op.kv_heads * ROWS,
+              channel = blockIdx.y * CHANNELS;
+    const u32 live = op.tokens.live(), warp_row = 16 * warp(), warp_key = first + warp_row,
+              group = op.heads / op.kv_heads;
     Sums<1, CHANNELS / 8> key_sums = {}, value_sums = {};
 
     if (first < live) {
         op.fetch<THREADS>(held(0), op.k, first, live, kv_head, op.kv_heads);
         op.fetch<THREADS>(held(1), op.v, first, live, kv_head, op.kv_heads);
-        const u32 end = end_of_queries(op, min(first + ROWS, live) - 1, live), turns = (end - first + STEP - 1) / STEP * group;
+        const u32 end = end_of_queries(op, min(first + ROWS, live) - 1, live),
+                  turns = (end - first + STEP - 1) / STEP * group;
         // Where the next fetch is from, and the first token of the last one.
         u32 head = kv_head * group, next = first, fetched = first;
         ROLLED for (u32 turn = 0; turn <= turns; turn++) {
@@ -140,7 +150,8 @@ KERNEL(THREADS) attention_grad_keys(const __grid_constant__ Attention op, const 
                 op.fetch<THREADS>(streamed(1, turn), dy, next, end, head, op.heads);
                 if (threadIdx.x < STEP) {
                     const Query* note = notes + u64(head) * op.tokens.room + next + threadIdx.x;
-                    copy_async(streamed_queries(turn) + threadIdx.x, note, next + threadIdx.x < end ? sizeof(Query) : 0);
+                    copy_async(streamed_queries(turn) + threadIdx.x, note,
+                               next + threadIdx.x < end ? sizeof(Query) : 0);
                 }
                 commit_copies();
                 fetched = next, next += STEP;

@@ -1,5 +1,5 @@
-// Flash attention. A warp keeps the output of 16 · STRIPS queries in registers, with each one's largest score and sum so far.
-// Values arrive while the scores are made, and the next keys while the values are mixed.
+// Flash attention. A warp keeps the output of 16 · STRIPS queries in registers, with each one's largest score and sum
+// so far. Values arrive while the scores are made, and the next keys while the values are mixed.
 
 constexpr int THREADS = 32 * WARPS, WARP_ROWS = 16 * STRIPS, ROWS = WARPS * WARP_ROWS;
 using Queries = Tile<ROWS, WIDTH>;
@@ -13,18 +13,21 @@ struct Softmax {
     float largest[2 * STRIPS], sum[2 * STRIPS] = {};
 
     INLINE Softmax() {
-        UNROLL for (float& each : largest) each = LOWEST;
+        UNROLL for (float& each : largest)
+            each = LOWEST;
     }
 
     // Turns scores into weights relative to the new maxima, and brings what came before to the same terms.
     INLINE void absorb(Scores& scores) {
         UNROLL for (int strip = 0; strip < 2 * STRIPS; strip++) {
             float top = largest[strip];
-            UNROLL for (int place = 0; place < STEP / 4; place++) top = max(top, scores(strip, place));
+            UNROLL for (int place = 0; place < STEP / 4; place++)
+                top = max(top, scores(strip, place));
             top = reduce_lanes<4>(top, Larger());
             const float shrink = power_of_2(largest[strip] - top);
             largest[strip] = top, sum[strip] *= shrink;
-            UNROLL for (int place = 0; place < WIDTH / 4; place++) mixed(strip, place) *= shrink;
+            UNROLL for (int place = 0; place < WIDTH / 4; place++)
+                mixed(strip, place) *= shrink;
             UNROLL for (int place = 0; place < STEP / 4; place++) {
                 scores(strip, place) = power_of_2(scores(strip, place) - top);
                 sum[strip] += scores(strip, place);
@@ -42,7 +45,8 @@ KERNEL(THREADS) attention(const __grid_constant__ Attention op, T* out, float* l
 
     if (tile.first < tile.end) {
         // Some query of the warp sees the keys from `earliest` on, and none has left behind those from `common` on.
-        const u32 earliest = op.first_key(tile.live(warp_token)), common = op.first_key(tile.live(warp_token + WARP_ROWS - 1));
+        const u32 earliest = op.first_key(tile.live(warp_token)),
+                  common = op.first_key(tile.live(warp_token + WARP_ROWS - 1));
         u32 key = op.first_key(tile.first);
         op.fetch<THREADS>(queries, op.q, tile.first, tile.end, tile.head, op.heads);
         op.fetch<THREADS>(keys, op.k, key, tile.end, tile.kv_head, op.kv_heads);
@@ -68,7 +72,8 @@ KERNEL(THREADS) attention(const __grid_constant__ Attention op, T* out, float* l
                 UNROLL for (int strip = 0; strip < 2 * STRIPS; strip++) {
                     const u32 token = tile.live(warp_token + scores.row(strip)), first = op.first_key(token);
                     UNROLL for (int place = 0; place < STEP / 4; place++) {
-                        if (key + scores.col(place) - first > token - first) scores(strip, place) = __uint_as_float(0xff800000);
+                        if (key + scores.col(place) - first > token - first)
+                            scores(strip, place) = __uint_as_float(0xff800000);
                     }
                 }
             }
@@ -79,8 +84,10 @@ KERNEL(THREADS) attention(const __grid_constant__ Attention op, T* out, float* l
                     // Unrolled all the way, the hashes would take more registers than are left.
                     u32 kept = 0;
 #pragma unroll 4
-                    for (u32 place = 0; place < STEP / 4; place++) kept |= op.dropout.keeps(seed, key + scores.col(place)) << place;
-                    UNROLL for (int place = 0; place < STEP / 4; place++) scores(strip, place) = kept >> place & 1 ? scores(strip, place) : 0;
+                    for (u32 place = 0; place < STEP / 4; place++)
+                        kept |= op.dropout.keeps(seed, key + scores.col(place)) << place;
+                    UNROLL for (int place = 0; place < STEP / 4; place++)
+                        scores(strip, place) = kept >> place & 1 ? scores(strip, place) : 0;
                 }
             }
             multiply_held(softmax.mixed, scores, values);
@@ -90,9 +97,11 @@ KERNEL(THREADS) attention(const __grid_constant__ Attention op, T* out, float* l
     UNROLL for (int strip = 0; strip < 2 * STRIPS; strip++) {
         const u32 token = warp_token + Scores::row(strip);
         const float sum = reduce_lanes<4>(softmax.sum[strip], Plus()), factor = __fdividef(op.dropout.scale, sum);
-        UNROLL for (int place = 0; place < WIDTH / 4; place++) softmax.mixed(strip, place) *= factor;
+        UNROLL for (int place = 0; place < WIDTH / 4; place++)
+            softmax.mixed(strip, place) *= factor;
         if (lane() % 4 == 0 && token < op.tokens.room) {
-            lse[u64(token) * op.heads + tile.head] = token < tile.end ? (softmax.largest[strip] + log2f(sum)) * LN_2 : 0;
+            lse[u64(token) * op.heads + tile.head] =
+                token < tile.end ? (softmax.largest[strip] + log2f(sum)) * LN_2 : 0;
         }
     }
     op.store(softmax.mixed, queries.at(warp_row, 0), out, warp_token, tile.head, op.heads);

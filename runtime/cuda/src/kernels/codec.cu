@@ -9,7 +9,8 @@ KERNEL(SWEEP_THREADS) dequantize(u64 length, Quantized weight, T* out) {
         constexpr int W = zeros.WIDTH, STRIDE = SWEEP_THREADS * W;
         const u64 first = u64(blockIdx.x) * DECODE_BATCH * STRIDE + threadIdx.x * W;
         decltype(zeros) values[DECODE_BATCH];
-        UNROLL for (int i = 0; i < DECODE_BATCH; i++) values[i] = weight.decode<W>(min(first + i * STRIDE, length - W), table);
+        UNROLL for (int i = 0; i < DECODE_BATCH; i++)
+            values[i] = weight.decode<W>(min(first + i * STRIDE, length - W), table);
         UNROLL for (int i = 0; i < DECODE_BATCH; i++) {
             if (first + i * STRIDE < length) values[i].store(out + first + i * STRIDE);
         }
@@ -23,7 +24,8 @@ struct Ladder {
 
     INLINE u32 code(float share) const {
         u32 code = codes[0];
-        UNROLL for (int i = 0; i < 15; i++) code = share > midpoints[i] ? codes[i + 1] : code;
+        UNROLL for (int i = 0; i < 15; i++)
+            code = share > midpoints[i] ? codes[i + 1] : code;
         return code;
     }
 };
@@ -48,5 +50,6 @@ KERNEL(SWEEP_THREADS) quantize(u64 length, u32 block, Ladder ladder, const T* va
         const float value = i < count ? widen(values[i]) : 0;
         return ladder.code(whole ? __fmul_rn(value, inverse) : __fdiv_rn(value, scale));
     };
-    ROLLED for (u32 i = 2 * lane(); i < count; i += 64) codes[i / 2] = u8(code(i) << 4 | code(i + 1));
+    ROLLED for (u32 i = 2 * lane(); i < count; i += 64)
+        codes[i / 2] = u8(code(i) << 4 | code(i + 1));
 }

@@ -14,7 +14,8 @@ struct Quantized {
     INLINE float scale(u64 element) const {
         const u64 block = element >> block_bits;
         if (!nested) return static_cast<const float*>(scales)[block];
-        return __fadd_rn(__fmul_rn(SCALE_MAP[static_cast<const u8*>(scales)[block]], nested[block / NESTED_BLOCK]), *mean);
+        return __fadd_rn(__fmul_rn(SCALE_MAP[static_cast<const u8*>(scales)[block]], nested[block / NESTED_BLOCK]),
+                         *mean);
     }
 
     // Elements from a multiple of `W` on, which therefore share a scale. `values` is the table, or a copy of it.

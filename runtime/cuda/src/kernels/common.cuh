@@ -5,8 +5,12 @@ using u16 = unsigned short;
 using u32 = unsigned int;
 using u64 = unsigned long long;
 using f32 = float;
-struct bf16 { u16 bits; };
-struct f16 { u16 bits; };
+struct bf16 {
+    u16 bits;
+};
+struct f16 {
+    u16 bits;
+};
 using T = ELEMENT;
 
 #define INLINE __device__ __forceinline__
@@ -64,7 +68,9 @@ template <class U> INLINE U narrow(float x) {
     else return U{u16(pack<U>(x, 0))};
 }
 
-template <int N> struct alignas(N < 4 ? 4 * N : 16) Words { u32 word[N]; };
+template <int N> struct alignas(N < 4 ? 4 * N : 16) Words {
+    u32 word[N];
+};
 
 // Neighbouring elements of a row. In memory they are aligned to their size, or to 16 bytes if that is less.
 template <int W> struct Vec {
@@ -76,7 +82,8 @@ template <int W> struct Vec {
 
     template <class F> static INLINE Vec of(F element) {
         Vec result;
-        UNROLL for (int i = 0; i < W; i++) result[i] = element(i);
+        UNROLL for (int i = 0; i < W; i++)
+            result[i] = element(i);
         return result;
     }
 
@@ -117,7 +124,8 @@ template <int W = VECTOR, class F> INLINE void by_width(u64 length, F body) {
 // Shares `length` elements among the grid's threads, and calls `body(zeros, offset)` for each vector.
 template <class V, class F> INLINE void across_grid(u64 length, V zeros, F body) {
     const u64 stride = u64(gridDim.x) * blockDim.x * V::WIDTH;
-    ROLLED for (u64 at = (u64(blockIdx.x) * blockDim.x + threadIdx.x) * V::WIDTH; at < length; at += stride) body(zeros, at);
+    ROLLED for (u64 at = (u64(blockIdx.x) * blockDim.x + threadIdx.x) * V::WIDTH; at < length; at += stride)
+        body(zeros, at);
 }
 
 // Shares a row among the block's threads, and calls `body(zeros, column)` for each vector.
@@ -155,7 +163,8 @@ struct Larger {
 
 // Each of `LANES` neighbouring lanes gets the result.
 template <int LANES, class U, class Combine> INLINE U reduce_lanes(U x, Combine combine) {
-    UNROLL for (int distance = LANES / 2; distance > 0; distance /= 2) x = combine(x, __shfl_xor_sync(WHOLE_WARP, x, distance));
+    UNROLL for (int distance = LANES / 2; distance > 0; distance /= 2)
+        x = combine(x, __shfl_xor_sync(WHOLE_WARP, x, distance));
     return x;
 }
 

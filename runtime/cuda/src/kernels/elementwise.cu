@@ -17,13 +17,16 @@ template <int OPERANDS, class Result = T, class F> INLINE void map(const Map& op
         across_grid(op.rows.room * op.cols, zeros, [&](V, u64 at) {
             V in[3] = {}, out[RESULTS] = {};
             if (at < live) {
-                UNROLL for (int operand = 0; operand < OPERANDS; operand++) in[operand] = V::load(op.in[operand] + at);
+                UNROLL for (int operand = 0; operand < OPERANDS; operand++)
+                    in[operand] = V::load(op.in[operand] + at);
                 UNROLL for (int i = 0; i < V::WIDTH; i++) {
                     const auto results = formula(in[0][i], in[1][i], in[2][i]);
-                    UNROLL for (int result = 0; result < RESULTS; result++) out[result][i] = results[result];
+                    UNROLL for (int result = 0; result < RESULTS; result++)
+                        out[result][i] = results[result];
                 }
             }
-            UNROLL for (int result = 0; result < RESULTS; result++) out[result].store(static_cast<Result*>(op.out[result]) + at);
+            UNROLL for (int result = 0; result < RESULTS; result++)
+                out[result].store(static_cast<Result*>(op.out[result]) + at);
         });
     });
 }
@@ -62,7 +65,8 @@ KERNEL(SWEEP_THREADS) not_finite(Rows rows, u64 cols, const T* x, u32* flag) {
     by_width(cols, [&](auto zeros) {
         across_grid(rows.live() * cols, zeros, [&](auto values, u64 at) {
             values = values.load(x + at);
-            UNROLL for (int i = 0; i < values.WIDTH; i++) found |= !(fabsf(values[i]) <= -LOWEST);
+            UNROLL for (int i = 0; i < values.WIDTH; i++)
+                found |= !(fabsf(values[i]) <= -LOWEST);
         });
     });
     if (__any_sync(WHOLE_WARP, found) && lane() == 0) atomicOr(flag, 1u);

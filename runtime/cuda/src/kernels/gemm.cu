@@ -85,7 +85,8 @@ template <int OUTER> struct Side {
     static constexpr int SIZE = Along::SIZE > Across::SIZE ? Along::SIZE : Across::SIZE;
     u32 first, limit;
 
-    // Calls `body(tile, row, col, rows, cols)` with the corner of the cursor's tile in the stored matrix, and what lies beyond.
+    // Calls `body(tile, row, col, rows, cols)` with the corner of the cursor's tile in the stored matrix, and what lies
+    // beyond.
     template <class F> INLINE void with_tile(bool across, T* stage, Cursor at, F body) const {
         if (across) body(Across{stage}, at.depth, first, at.end - at.depth, limit - first);
         else body(Along{stage}, first, at.depth, limit - first, at.end - at.depth);
@@ -107,7 +108,8 @@ template <int OUTER> struct Side {
             }
             tile.template own_pieces<THREADS>([&](u32 row, u32 col) {
                 const bool inside = row < rows && col < cols;
-                (inside ? coded.decode<VECTOR>(element(row, col), coded.table()) : Vec<VECTOR>{}).store(tile.at(row, col));
+                (inside ? coded.decode<VECTOR>(element(row, col), coded.table()) : Vec<VECTOR>{})
+                    .store(tile.at(row, col));
             });
         });
     }
@@ -146,7 +148,9 @@ struct Block {
     // A masked result is made apart from the other terms' sums, in pieces of 16 × 16, which registers have room for.
     INLINE void add_masked(WarpSums& sums, Dropout dropout, Left::Along a, Right::Across b) const {
         UNROLL for (int row = 0; row < WARP_M; row += 16) {
-            const auto seed = [&](int strip) { return dropout.seed(min(left.first + warp_row() + row + sums.row(strip), left.limit - 1)); };
+            const auto seed = [&](int strip) {
+                return dropout.seed(min(left.first + warp_row() + row + sums.row(strip), left.limit - 1));
+            };
             const u32 seeds[2] = {seed(0), seed(1)};
             UNROLL for (int col = 0; col < WARP_N; col += 16) {
                 Sums<1, 2> piece = {};
@@ -162,7 +166,8 @@ struct Block {
     INLINE void add(WarpSums& sums, const Term& term, T* stage) const {
         const auto a = Left::Along{stage}.from(warp_row(), 0);
         const auto b = Right::Across{stage + Left::SIZE}.from(0, warp_col());
-        if (term.layout == NT) multiply<TILE_K, ALONG, ALONG>(sums, a, Right::Along{stage + Left::SIZE}.from(warp_col(), 0));
+        if (term.layout == NT)
+            multiply<TILE_K, ALONG, ALONG>(sums, a, Right::Along{stage + Left::SIZE}.from(warp_col(), 0));
         else if (term.layout == TN) multiply<TILE_K, ACROSS, ACROSS>(sums, Left::Across{stage}.from(0, warp_row()), b);
         else if (term.masked == RESULT) add_masked(sums, term.dropout, a, b);
         else multiply<TILE_K, ALONG, ACROSS>(sums, a, b);
@@ -209,7 +214,8 @@ struct Block {
             if (col >= epilogue.cols) return;
             const V biases = epilogue.bias ? V::load(epilogue.bias + col) : zeros;
             const u64 corner = (u64(share) * epilogue.rows.room + left.first) * epilogue.pitch + col;
-            const u32 live = max(left.limit, left.first) - left.first, room = min(epilogue.rows.room - left.first, TILE_M);
+            const u32 live = max(left.limit, left.first) - left.first,
+                      room = min(epilogue.rows.room - left.first, TILE_M);
             ROLLED for (u32 first = threadIdx.x / PER_ROW; first < room; first += BATCH * STRIDE) {
                 V starts[BATCH];
                 UNROLL for (int i = 0; i < BATCH; i++) {
@@ -218,7 +224,8 @@ struct Block {
                 }
                 UNROLL for (int i = 0; i < BATCH; i++) {
                     const u32 row = first + i * STRIDE;
-                    const V result = epilogue.result(V::load(finished + row * FINISHED_PITCH + own_col), starts[i], biases);
+                    const V result =
+                        epilogue.result(V::load(finished + row * FINISHED_PITCH + own_col), starts[i], biases);
                     if (row < room) epilogue.store(corner + u64(row) * epilogue.pitch, row < live ? result : zeros);
                 }
             }
@@ -234,7 +241,8 @@ INLINE void make_tile(const Product& product, const Term* terms, u32 tile, u32 s
     const u32 down = (epilogue.rows.room + TILE_M - 1) / TILE_M, along = (epilogue.cols + TILE_N - 1) / TILE_N;
     if (tile >= down * along || share >= product.shares) return;
     const u32 top = tile / (BAND * along) * BAND, height = min(down - top, BAND), within = tile - top * along;
-    const Block block = {{(top + within % height) * TILE_M, epilogue.rows.live()}, {within / height * TILE_N, epilogue.cols}};
+    const Block block = {{(top + within % height) * TILE_M, epilogue.rows.live()},
+                         {within / height * TILE_N, epilogue.cols}};
     WarpSums sums = {};
     if (block.left.first < block.left.limit) block.accumulate(sums, product, terms, share);
     block.finish(sums, epilogue, share);
@@ -261,13 +269,15 @@ KERNEL(SWEEP_THREADS) gemm_finish(const __grid_constant__ Finish finish) {
     const u32 size = epilogue.rows.room * epilogue.cols, pitch = transposed ? epilogue.rows.room : epilogue.cols;
     const u32 element = blockIdx.x * blockDim.x + threadIdx.x;
     if (element >= size) return;
-    const u32 row = transposed ? element % pitch : element / pitch, col = transposed ? element / pitch : element % pitch;
+    const u32 row = transposed ? element % pitch : element / pitch,
+              col = transposed ? element / pitch : element % pitch;
     const u64 at = u64(row) * epilogue.pitch + col;
     Vec<1> total = {};
     if (row < epilogue.rows.live()) {
 #pragma unroll 4
         for (u32 share = 0; share < count; share++) total[0] += sums[share * size + element];
-        total = epilogue.result(total, epilogue.load_start<Vec<1>>(at), {epilogue.bias ? widen(epilogue.bias[col]) : 0});
+        total =
+            epilogue.result(total, epilogue.load_start<Vec<1>>(at), {epilogue.bias ? widen(epilogue.bias[col]) : 0});
     }
     epilogue.store(at, total);
 }

@@ -36,9 +36,11 @@ KERNEL(SOFTMAX_THREADS) head_softmax(Softmax op) {
         op.sweep([&](auto v, u32 id) {
             v = v.load(logits + id);
             const float before = own_largest;
-            UNROLL for (int i = 0; i < v.WIDTH; i++) own_largest = max(own_largest, v[i]);
+            UNROLL for (int i = 0; i < v.WIDTH; i++)
+                own_largest = max(own_largest, v[i]);
             sum *= exponential(before - own_largest);
-            UNROLL for (int i = 0; i < v.WIDTH; i++) sum += exponential(v[i] - own_largest);
+            UNROLL for (int i = 0; i < v.WIDTH; i++)
+                sum += exponential(v[i] - own_largest);
         });
         const float largest = reduce_block(own_largest, Larger());
         const float log_sum = logf(reduce_block(sum * exponential(own_largest - largest), Plus()));

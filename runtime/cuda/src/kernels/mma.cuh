@@ -8,15 +8,21 @@ INLINE u32 warp() { return __shfl_sync(WHOLE_WARP, threadIdx.x / 32, 0); }
 INLINE u32 shared_address(const void* pointer) { return u32(__cvta_generic_to_shared(pointer)); }
 
 INLINE void copy_async(void* to, const void* from) {
-    asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(shared_address(to)), "l"(__cvta_generic_to_global(from)) : "memory");
+    asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(shared_address(to)),
+                 "l"(__cvta_generic_to_global(from))
+                 : "memory");
 }
 // Copies `bytes` bytes, and fills the rest of the 16 with zeros.
 INLINE void copy_async(void* to, const void* from, u32 bytes) {
-    asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(shared_address(to)), "l"(__cvta_generic_to_global(from)), "r"(bytes) : "memory");
+    asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(shared_address(to)),
+                 "l"(__cvta_generic_to_global(from)), "r"(bytes)
+                 : "memory");
 }
 INLINE void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
 // Waits for all but the thread's latest `PENDING` commits.
-template <int PENDING = 0> INLINE void await_copies() { asm volatile("cp.async.wait_group %0;" ::"n"(PENDING) : "memory"); }
+template <int PENDING = 0> INLINE void await_copies() {
+    asm volatile("cp.async.wait_group %0;" ::"n"(PENDING) : "memory");
+}
 
 // Rows are 16 bytes longer than their contents. So 8 of them start in 8 different groups of banks, as `ldmatrix` wants,
 // and a fragment's address is a constant away from the last one's, which a swizzle would spend registers on.
@@ -34,7 +40,8 @@ template <int ROWS, int COLS> struct Tile {
 
     template <int THREADS, class F> static INLINE void own_pieces(F body) {
         static_assert(THREADS % PER_ROW == 0);
-        ROLLED for (u32 row = own_row(); row < ROWS; row += THREADS / PER_ROW) body(row, own_col());
+        ROLLED for (u32 row = own_row(); row < ROWS; row += THREADS / PER_ROW)
+            body(row, own_col());
     }
 
     // Fills the tile with `element(row, col)`, and with zeros beyond `rows` and `cols`: the path for unaligned data.
@@ -42,7 +49,8 @@ template <int ROWS, int COLS> struct Tile {
         own_pieces<THREADS>([&](u32 row, u32 col) {
             Vec<VECTOR>{}.store(at(row, col));
             if (row < rows) {
-                ROLLED for (u32 end = min(col + VECTOR, cols); col < end; col++) *at(row, col) = element(row, col);
+                ROLLED for (u32 end = min(col + VECTOR, cols); col < end; col++)
+                    *at(row, col) = element(row, col);
             }
         });
     }
@@ -53,13 +61,17 @@ template <int ROWS, int COLS> struct Tile {
             fill<THREADS>(rows, cols, [&](u32 row, u32 col) { return source[u64(row) * pitch + col]; });
         } else if (rows < ROWS || cols < COLS) {
             const u32 bytes = min(max(cols, own_col()) - own_col(), VECTOR) * sizeof(T);
-            own_pieces<THREADS>([&](u32 row, u32 col) { copy_async(at(row, col), source + u64(row) * pitch + col, row < rows ? bytes : 0); });
+            own_pieces<THREADS>([&](u32 row, u32 col) {
+                copy_async(at(row, col), source + u64(row) * pitch + col, row < rows ? bytes : 0);
+            });
         } else {
-            // A copy that may be cut short takes several times the instructions, so whole tiles have a path of their own.
+            // A copy that may be cut short takes several times the instructions, so whole tiles have a path of their
+            // own.
             constexpr int STRIDE = THREADS / PER_ROW;
             source += u64(own_row()) * pitch + own_col();
             UNROLL for (int row = 0; row < ROWS; row += STRIDE, source += u64(STRIDE) * pitch) {
-                if (ROWS % STRIDE == 0 || row + own_row() < ROWS) copy_async(from(own_row(), own_col()).at(row, 0), source);
+                if (ROWS % STRIDE == 0 || row + own_row() < ROWS)
+                    copy_async(from(own_row(), own_col()).at(row, 0), source);
             }
         }
     }
@@ -78,13 +90,15 @@ template <int M, int N> struct Sums {
 
     template <class F> static INLINE void each(F body) {
         UNROLL for (int strip = 0; strip < 2 * M; strip++) {
-            UNROLL for (int place = 0; place < 2 * N; place++) body(strip, place);
+            UNROLL for (int place = 0; place < 2 * N; place++)
+                body(strip, place);
         }
     }
 
     template <class U> INLINE void store(U* to, u32 pitch) {
         each([&](int strip, int place) {
-            if (place % 2 == 0) Vec<2>{(*this)(strip, place), (*this)(strip, place + 1)}.store(to + row(strip) * pitch + col(place));
+            if (place % 2 == 0)
+                Vec<2>{(*this)(strip, place), (*this)(strip, place + 1)}.store(to + row(strip) * pitch + col(place));
         });
     }
 };
@@ -97,10 +111,14 @@ template <Lie LIE> INLINE Words<4> load_matrices(const T* row) {
     Words<4> m;
     if constexpr (LIE == ALONG) {
         asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
-                     : "=r"(m.word[0]), "=r"(m.word[1]), "=r"(m.word[2]), "=r"(m.word[3]) : "r"(shared_address(row)) : "memory");
+                     : "=r"(m.word[0]), "=r"(m.word[1]), "=r"(m.word[2]), "=r"(m.word[3])
+                     : "r"(shared_address(row))
+                     : "memory");
     } else {
         asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
-                     : "=r"(m.word[0]), "=r"(m.word[1]), "=r"(m.word[2]), "=r"(m.word[3]) : "r"(shared_address(row)) : "memory");
+                     : "=r"(m.word[0]), "=r"(m.word[1]), "=r"(m.word[2]), "=r"(m.word[3])
+                     : "r"(shared_address(row))
+                     : "memory");
     }
     return m;
 }
@@ -110,13 +128,15 @@ template <Lie LIE> INLINE Words<4> load_matrices(const T* row) {
 template <Lie LIE, bool LEFT, class Factor> INLINE Words<4> load_fragment(Factor tile, int outer, int depth) {
     const u32 first = lane() & 8, second = (lane() & 16) / 2;
     const u32 outer_half = LEFT ? first : second, depth_half = LEFT ? second : first;
-    if constexpr (LIE == ALONG) return load_matrices<LIE>(tile.from(outer_half + lane() % 8, depth_half).at(outer, depth));
+    if constexpr (LIE == ALONG)
+        return load_matrices<LIE>(tile.from(outer_half + lane() % 8, depth_half).at(outer, depth));
     else return load_matrices<LIE>(tile.from(depth_half + lane() % 8, outer_half).at(depth, outer));
 }
 
 INLINE void mma(float (&sum)[4], const Words<4>& a, u32 b0, u32 b1) {
 #define MMA(type) \
-    asm("mma.sync.aligned.m16n8k16.row.col.f32." type "." type ".f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};" \
+    asm("mma.sync.aligned.m16n8k16.row.col.f32." type "." type \
+        ".f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};" \
         : "+f"(sum[0]), "+f"(sum[1]), "+f"(sum[2]), "+f"(sum[3]) \
         : "r"(a.word[0]), "r"(a.word[1]), "r"(a.word[2]), "r"(a.word[3]), "r"(b0), "r"(b1))
     if constexpr (same<T, bf16>) MMA("bf16");
@@ -124,7 +144,8 @@ INLINE void mma(float (&sum)[4], const Words<4>& a, u32 b0, u32 b1) {
 }
 
 // Adds a slice of the product that is 16 deep.
-template <Lie LIE, int M, int N, class Right> INLINE void add_slice(Sums<M, N>& sums, const Words<4> (&left)[M], Right right, int depth) {
+template <Lie LIE, int M, int N, class Right>
+INLINE void add_slice(Sums<M, N>& sums, const Words<4> (&left)[M], Right right, int depth) {
     UNROLL for (int n = 0; n < N; n += 2) {
         const Words<4> b = load_fragment<LIE, false>(right, 8 * n, depth);
         UNROLL for (int m = 0; m < M; m++) {
@@ -141,27 +162,32 @@ template <Lie LIE, int W, class Factor> INLINE Vec<W> load_run(Factor tile, u32 
 }
 
 // Adds a slice of an f32 product that is `W` deep.
-template <Lie LIE, int M, int N, int W, class Right> INLINE void add_slice(Sums<M, N>& sums, const Vec<W> (&left)[2 * M], Right right, u32 depth) {
+template <Lie LIE, int M, int N, int W, class Right>
+INLINE void add_slice(Sums<M, N>& sums, const Vec<W> (&left)[2 * M], Right right, u32 depth) {
     UNROLL for (int place = 0; place < 2 * N; place++) {
         const Vec<W> b = load_run<LIE, W>(right, sums.col(place), depth);
         UNROLL for (int strip = 0; strip < 2 * M; strip++) {
-            UNROLL for (int i = 0; i < W; i++) sums(strip, place) += left[strip][i] * b[i];
+            UNROLL for (int i = 0; i < W; i++)
+                sums(strip, place) += left[strip][i] * b[i];
         }
     }
 }
 
 // `sums += left · right`, from the corners of two tiles.
-template <int DEPTH, Lie LEFT, Lie RIGHT, int M, int N, class Left, class Right> INLINE void multiply(Sums<M, N>& sums, Left left, Right right) {
+template <int DEPTH, Lie LEFT, Lie RIGHT, int M, int N, class Left, class Right>
+INLINE void multiply(Sums<M, N>& sums, Left left, Right right) {
     if constexpr (same<T, float>) {
         ROLLED for (u32 depth = 0; depth < DEPTH; depth += 4) {
             Vec<4> a[2 * M];
-            UNROLL for (int strip = 0; strip < 2 * M; strip++) a[strip] = load_run<LEFT, 4>(left, sums.row(strip), depth);
+            UNROLL for (int strip = 0; strip < 2 * M; strip++)
+                a[strip] = load_run<LEFT, 4>(left, sums.row(strip), depth);
             add_slice<RIGHT>(sums, a, right, depth);
         }
     } else {
         UNROLL for (int depth = 0; depth < DEPTH; depth += 16) {
             Words<4> a[M];
-            UNROLL for (int m = 0; m < M; m++) a[m] = load_fragment<LEFT, true>(left, 16 * m, depth);
+            UNROLL for (int m = 0; m < M; m++)
+                a[m] = load_fragment<LEFT, true>(left, 16 * m, depth);
             add_slice<RIGHT>(sums, a, right, depth);
         }
     }
@@ -174,7 +200,8 @@ template <int M, int N, int K, class Right> INLINE void multiply_held(Sums<M, N>
             ROLLED for (u32 holder = 0; holder < 4; holder++) {
                 Vec<2> a[2 * M];
                 UNROLL for (int strip = 0; strip < 2 * M; strip++) {
-                    a[strip] = Vec<2>::of([&](int i) { return __shfl_sync(WHOLE_WARP, left(strip, 2 * k + i), holder, 4); });
+                    a[strip] =
+                        Vec<2>::of([&](int i) { return __shfl_sync(WHOLE_WARP, left(strip, 2 * k + i), holder, 4); });
                 }
                 add_slice<ACROSS>(sums, a, right, 8 * k + 2 * holder);
             }

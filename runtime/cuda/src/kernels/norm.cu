@@ -8,12 +8,14 @@ INLINE float inverse_root(const T* __restrict__ x, u32 cols, float eps) {
     float squares = 0;
     across_block(cols, [&](auto v, u32 col) {
         v = v.load(x + col);
-        UNROLL for (int i = 0; i < v.WIDTH; i++) squares += v[i] * v[i];
+        UNROLL for (int i = 0; i < v.WIDTH; i++)
+            squares += v[i] * v[i];
     });
     return inverse_root(squares, cols, eps);
 }
 
-KERNEL(SWEEP_THREADS) rms_norm(Rows rows, u32 cols, float eps, const T* __restrict__ x, const T* __restrict__ weight, T* __restrict__ out) {
+KERNEL(SWEEP_THREADS) rms_norm(Rows rows, u32 cols, float eps, const T* __restrict__ x, const T* __restrict__ weight,
+                               T* __restrict__ out) {
     x += row_offset(cols), out += row_offset(cols);
     if (blockIdx.x >= rows.live()) return clear_row(out, cols);
     const float factor = inverse_root(x, cols, eps);
@@ -40,7 +42,9 @@ KERNEL(SWEEP_THREADS) rms_norm_grad(Rows rows, u32 cols, float eps, const T* __r
     across_block(cols, [&](auto v, u32 col) {
         const auto gradients = v.load(dy + row + col), values = v.load(x + row + col), weights = v.load(weight + col);
         if (addend) v = v.load(addend + row + col);
-        v.of([&](int i) { return (gradients[i] * weights[i] - values[i] * factor * mean) * factor + v[i]; }).store(out + row + col);
+        v.of([&](int i) {
+             return (gradients[i] * weights[i] - values[i] * factor * mean) * factor + v[i];
+         }).store(out + row + col);
     });
 }
 
@@ -50,7 +54,8 @@ KERNEL(SWEEP_THREADS) rms_norm_factors(Rows rows, u32 cols, float eps, const T* 
     if (threadIdx.x == 0) factors[blockIdx.x] = factor;
 }
 
-// Row `blockIdx.y` of `out` gets the sum of every `gridDim.y`th row of `dy`, or of `dy · x · factors` if there is an `x`.
+// Row `blockIdx.y` of `out` gets the sum of every `gridDim.y`th row of `dy`, or of `dy · x · factors` if there is an
+// `x`.
 KERNEL(SWEEP_THREADS) column_sums(Rows rows, u32 cols, const T* __restrict__ dy, const T* __restrict__ x,
                                   const float* __restrict__ factors, const float* start, float* out) {
     const u32 live = rows.live();
@@ -62,7 +67,8 @@ KERNEL(SWEEP_THREADS) column_sums(Rows rows, u32 cols, const T* __restrict__ dy,
                 const u64 at = u64(row) * cols + col;
                 const auto gradients = total.load(dy + at), values = x ? total.load(x + at) : zeros;
                 const float factor = x ? factors[row] : 0;
-                UNROLL for (int i = 0; i < total.WIDTH; i++) total[i] += gradients[i] * (x ? values[i] * factor : 1);
+                UNROLL for (int i = 0; i < total.WIDTH; i++)
+                    total[i] += gradients[i] * (x ? values[i] * factor : 1);
             }
             total.store(out + u64(blockIdx.y) * cols + col);
         });

@@ -5,7 +5,8 @@ KERNEL(SWEEP_THREADS) square_sums(u64 length, const float* x, float* of_block) {
     by_width<4>(length, [&](auto zeros) {
         across_grid(length, zeros, [&](auto v, u64 at) {
             v = v.load(x + at);
-            UNROLL for (int i = 0; i < v.WIDTH; i++) squares += v[i] * v[i];
+            UNROLL for (int i = 0; i < v.WIDTH; i++)
+                squares += v[i] * v[i];
         });
     });
     squares = reduce_block(squares, Plus());
@@ -48,7 +49,8 @@ INLINE float bias_correction(double beta, u64 step) {
     return float(1 - power);
 }
 
-KERNEL(SWEEP_THREADS) adamw(Group group, float* first, float* second, double beta1, double beta2, float eps, float decay, u64 decay_end) {
+KERNEL(SWEEP_THREADS) adamw(Group group, float* first, float* second, double beta1, double beta2, float eps,
+                            float decay, u64 decay_end) {
     const Scalars* scalars = group.scalars;
     const float rate = scalars->learning_rate, step_size = rate / bias_correction(beta1, scalars->step);
     const float unbias = 1 / bias_correction(beta2, scalars->step);

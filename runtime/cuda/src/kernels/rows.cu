@@ -13,7 +13,8 @@ INLINE bool check_index(u32 index, u32 limit, Scalars* scalars) {
     return index < limit;
 }
 
-KERNEL(SWEEP_THREADS) add_bias(Rows rows, u32 cols, const T* __restrict__ x, const T* __restrict__ bias, T* __restrict__ out) {
+KERNEL(SWEEP_THREADS) add_bias(Rows rows, u32 cols, const T* __restrict__ x, const T* __restrict__ bias,
+                               T* __restrict__ out) {
     x += row_offset(cols), out += row_offset(cols);
     if (blockIdx.x >= rows.live()) return clear_row(out, cols);
     across_block(cols, [&](auto v, u32 col) {
@@ -32,14 +33,17 @@ KERNEL(SWEEP_THREADS) dropout(Rows rows, u32 cols, Dropout mask, const T* __rest
     });
 }
 
-KERNEL(SWEEP_THREADS) gather_rows(Rows rows, u32 cols, Rows table_rows, const T* table, const u32* ids, T* out, Scalars* scalars) {
+KERNEL(SWEEP_THREADS) gather_rows(Rows rows, u32 cols, Rows table_rows, const T* table, const u32* ids, T* out,
+                                  Scalars* scalars) {
     out += row_offset(cols);
-    if (blockIdx.x >= rows.live() || !check_index(ids[blockIdx.x], table_rows.live(), scalars)) return clear_row(out, cols);
+    if (blockIdx.x >= rows.live() || !check_index(ids[blockIdx.x], table_rows.live(), scalars))
+        return clear_row(out, cols);
     copy_row(table + u64(ids[blockIdx.x]) * cols, out, cols);
 }
 
 // Each row looks for itself among the ascending `picks`, so that it is written once.
-KERNEL(SWEEP_THREADS) scatter_rows(Rows rows, u32 cols, Rows picked, const T* x, const u32* picks, T* out, Scalars* scalars) {
+KERNEL(SWEEP_THREADS) scatter_rows(Rows rows, u32 cols, Rows picked, const T* x, const u32* picks, T* out,
+                                   Scalars* scalars) {
     const u32 row = blockIdx.x, count = picked.live();
     if (row < count) check_index(picks[row], row + 1 < count ? picks[row + 1] : rows.live(), scalars);
     if (row >= rows.room) return;
@@ -55,7 +59,8 @@ KERNEL(SWEEP_THREADS) scatter_rows(Rows rows, u32 cols, Rows picked, const T* x,
 }
 
 // The first token with an id adds up all the tokens with that id, in order. So there is no atomic and no sort.
-KERNEL(SWEEP_THREADS) embed_grad(Rows rows, u32 cols, u32 vocabulary, const T* dy, const u32* ids, float* sum, Scalars* scalars) {
+KERNEL(SWEEP_THREADS) embed_grad(Rows rows, u32 cols, u32 vocabulary, const T* dy, const u32* ids, float* sum,
+                                 Scalars* scalars) {
     const u32 token = blockIdx.x, live = rows.live();
     if (token >= live || !check_index(ids[token], vocabulary, scalars)) return;
     const u32 id = ids[token];
@@ -73,7 +78,8 @@ KERNEL(SWEEP_THREADS) embed_grad(Rows rows, u32 cols, u32 vocabulary, const T* d
                 u32 matches = __ballot_sync(WHOLE_WARP, first + lane() < live && ids[first + lane()] == id);
                 ROLLED for (; matches && col < cols; matches &= matches - 1) {
                     const auto values = total.load(dy + u64(first + __ffs(matches) - 1) * cols + col);
-                    UNROLL for (int i = 0; i < W; i++) total[i] += values[i];
+                    UNROLL for (int i = 0; i < W; i++)
+                        total[i] += values[i];
                 }
             }
             if (col < cols) total.store(sum + col);
@@ -82,8 +88,9 @@ KERNEL(SWEEP_THREADS) embed_grad(Rows rows, u32 cols, u32 vocabulary, const T* d
 }
 
 // A thread takes a vector of pairs, or a vector of the channels that pass unchanged. `sign` is -1 for the inverse.
-KERNEL(SWEEP_THREADS) rope(Rows rows, u32 cols, u32 head_size, u32 pairs, u32 longest, float sign, const T* __restrict__ x,
-                           const float* __restrict__ angles, const u32* positions, T* __restrict__ out, Scalars* scalars) {
+KERNEL(SWEEP_THREADS) rope(Rows rows, u32 cols, u32 head_size, u32 pairs, u32 longest, float sign,
+                           const T* __restrict__ x, const float* __restrict__ angles, const u32* positions,
+                           T* __restrict__ out, Scalars* scalars) {
     x += row_offset(cols), out += row_offset(cols);
     if (blockIdx.x >= rows.live() || !check_index(positions[blockIdx.x], longest, scalars)) return clear_row(out, cols);
     angles += u64(positions[blockIdx.x]) * 2 * pairs;
@@ -93,7 +100,8 @@ KERNEL(SWEEP_THREADS) rope(Rows rows, u32 cols, u32 head_size, u32 pairs, u32 lo
             const u32 channel = item % per_head, first = item / per_head * head_size + channel, second = first + pairs;
             auto b = v.load(x + second);
             if (channel < pairs) {
-                const auto a = v.load(x + first), cos = v.load(angles + channel), sin = v.load(angles + pairs + channel);
+                const auto a = v.load(x + first), cos = v.load(angles + channel),
+                           sin = v.load(angles + pairs + channel);
                 v.of([&](int i) { return a[i] * cos[i] - b[i] * (sign * sin[i]); }).store(out + first);
                 b = v.of([&](int i) { return b[i] * cos[i] + a[i] * (sign * sin[i]); });
             }

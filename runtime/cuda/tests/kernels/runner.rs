@@ -78,7 +78,13 @@ impl Runner for OnDevice<'_> {
 
     /// Each tensor has an allocation of its own, so the stand-in sees any overrun.
     fn run(&mut self, case: &Case) -> Result<Vec<Array>, BadIndex> {
-        let (steps, extent, results) = (steps(case, self.library), case.scalars.extent, case.outputs());
+        let (mut steps, extent, results) = (steps(case, self.library), case.scalars.extent, case.outputs());
+        for step in &mut steps {
+            // Otherwise a library that declined everything would pass.
+            if let Step::Library(gemm) = step {
+                gemm.fallback.clear();
+            }
+        }
         let bucket = bucket(extent);
         // Only the library may count on the zeros that a producer leaves beyond the count.
         let tail = |ty: Type| if ty.dtype.is_float() && uses_library(&steps) { 0 } else { POISON };
