@@ -8,9 +8,10 @@ use ftc_ir::Result;
 
 use crate::{Error, Spec};
 
-/// One tokenized record.
+/// One tokenized record, or one response of a ranked record behind its prompt.
 pub struct Record<'a> {
     encoded: Encoded,
+    score: f32,
     codec: &'a dyn Fn() -> Option<&'a TextCodec>,
 }
 
@@ -23,6 +24,11 @@ impl Record<'_> {
     /// For each token, what is trained at its place, if anything.
     pub fn labels(&self) -> impl Iterator<Item = Option<u32>> {
         self.encoded.labels.iter().map(|label| Some(*label).filter(|label| *label != IGNORE))
+    }
+
+    /// A response's score. A chosen answer has 1, and all else that has none 0.
+    pub const fn score(&self) -> f32 {
+        self.score
     }
 
     /// The record cut into stretches, each with whether it is trained. With no tokenizer, the text is the ids.
@@ -45,17 +51,20 @@ impl Record<'_> {
 }
 
 impl Spec {
-    /// Shows `each` the records of `data.source` in file order, before packing, until it breaks.
+    /// Shows `each` the records of `data.source` in file order, before packing, until it breaks. It gets one
+    /// [`Record`] at a time, or for a ranking objective all the responses to one prompt.
+    ///
     /// This needs only the model's config and tokenizer, of any family.
-    pub fn records(&self, mut each: impl FnMut(Record) -> Result<ControlFlow<()>>) -> Result<()> {
+    pub fn records(&self, mut each: impl FnMut(&[Record]) -> Result<ControlFlow<()>>) -> Result<()> {
         let mut stopped = false;
         let result = self.model().and_then(|(model, config, _)| {
             let recipe = self.settings.data_recipe(&config)?;
             let loaded = std::cell::OnceCell::new();
             let load = || TextCodec::load(&model, &self.root, recipe.chat_template.as_deref()).ok();
             let codec = || loaded.get_or_init(load).as_ref();
-            data::encode(&self.root, &recipe, &model, config.vocabulary()?, &mut |encoded| {
-                stopped = each(Record { encoded, codec: &codec })?.is_break();
+            data::encode(&self.root, &recipe, &model, config.vocabulary()?, &mut |example| {
+                let records = example.into_iter().map(|(encoded, score)| Record { encoded, score, codec: &codec });
+                stopped = each(&records.collect::<Vec<_>>())?.is_break();
                 if stopped { Err(Error::bug("the caller stopped reading")) } else { Ok(()) }
             })
         });

@@ -19,7 +19,7 @@ use crate::library::Library;
 use crate::model::Architecture;
 use crate::passes::lower::{Lowered, Sizes, Treatment, lower};
 use crate::passes::wrap;
-use crate::spec::{Optimizer, Strategy, Wrap};
+use crate::spec::{Objective, Optimizer, Strategy, Wrap};
 use crate::{Job, explanation, remedies};
 
 /// With the limits on a model's sizes, these keep every count of bytes far from overflow.
@@ -84,7 +84,7 @@ pub(crate) fn search(job: &Job) -> Result<(Setting, Fit)> {
         vocabulary: architecture.vocabulary,
         compute: spec.compute_dtype(),
         adamw: adamw(&spec.train.optimizer),
-        pass: pass_capacity(job, recipe.max_len)?,
+        pass: pass_capacity(job, &recipe)?,
         decode: Extent { tokens: recipe.max_len, scored: 1 },
     }
     .compile(&hardware.device)?;
@@ -93,9 +93,15 @@ pub(crate) fn search(job: &Job) -> Result<(Setting, Fit)> {
 }
 
 /// Room for a pass of the data's longest sequences.
-fn pass_capacity(job: &Job, max_len: usize) -> Result<Extent> {
+fn pass_capacity(job: &Job, recipe: &DataRecipe) -> Result<Extent> {
+    if job.data.is_none() && matches!(job.spec.objective, Objective::Rrhf(_)) && job.spec.data.candidates.is_none() {
+        let cause = "without the data, the number of responses in a record is unknown";
+        return Err(
+            Diagnostic::new(cause, "set `data.candidates` to the most that one has").in_field("data.candidates")
+        );
+    }
     let longest = job.data.map(|facts| facts.train.longest.max(facts.eval.as_ref().map_or(0, |eval| eval.longest)));
-    let tokens = job.spec.train.micro_batch * longest.unwrap_or(max_len).clamp(1, max_len);
+    let tokens = job.spec.train.micro_batch * longest.unwrap_or(usize::MAX).clamp(1, recipe.most_tokens());
     if tokens > MAX_PASS_TOKENS {
         let cause = format!("a pass would hold {} tokens, and the limit is {}", count(tokens), count(MAX_PASS_TOKENS));
         return Err(Diagnostic::new(cause, "lower it, and raise `train.accumulate`").in_field("train.micro_batch"));

@@ -7,6 +7,7 @@ use std::collections::BTreeMap;
 use serde::{Deserialize, Serialize};
 
 use crate::DType;
+use crate::op::Ranking;
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum ModelSource {
@@ -69,6 +70,27 @@ pub enum EvalRecords {
     },
 }
 
+/// What the objective wants of a record. A record's responses go through a pass together, as one sequence.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Responses {
+    #[default]
+    One,
+    /// A chosen and a rejected one.
+    Pair,
+    /// From two to `most`, with scores.
+    Ranked { most: usize },
+}
+
+impl Responses {
+    pub const fn most(self) -> usize {
+        match self {
+            Self::One => 1,
+            Self::Pair => 2,
+            Self::Ranked { most } => most,
+        }
+    }
+}
+
 /// How files become sequences of tokens.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct DataRecipe {
@@ -83,6 +105,14 @@ pub struct DataRecipe {
     pub train_on: TrainOn,
     /// Jinja text, the path of a `.jinja` file, or the name of a common format.
     pub chat_template: Option<String>,
+    pub responses: Responses,
+}
+
+impl DataRecipe {
+    /// The most tokens that one sequence can have. `max_len` bounds each response with its prompt.
+    pub const fn most_tokens(&self) -> usize {
+        self.max_len.saturating_mul(self.responses.most())
+    }
 }
 
 /// Counts over the training or the evaluation records.
@@ -151,6 +181,8 @@ pub enum Cadence {
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Training {
+    /// `None` for SFT.
+    pub ranking: Option<Ranking>,
     pub duration: Duration,
     /// Sequences for each rank in one pass.
     pub micro_batch: usize,

@@ -125,7 +125,7 @@ impl fmt::Display for Type {
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub struct Scalars {
     pub extent: Extent,
-    /// What one scored token counts for in the loss: one over the step's scored tokens on all ranks.
+    /// One over the step's scored tokens on all ranks, or over its records for a ranking objective.
     pub loss_weight: f32,
     /// The optimizer step, from 1.
     pub step: u64,

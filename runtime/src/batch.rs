@@ -14,28 +14,34 @@ pub struct Batch {
     dropout_keys: Vec<u32>,
     scored_rows: Vec<u32>,
     targets: Vec<u32>,
+    responses: Vec<u32>,
+    /// The bits of f32 values.
+    scores: Vec<u32>,
     labels: Vec<u32>,
 }
 
 impl Batch {
     pub fn new(tokens: usize) -> Self {
-        let [ids, positions, dropout_keys, scored_rows, targets, labels] =
+        let [ids, positions, dropout_keys, scored_rows, targets, responses, scores, labels] =
             std::array::from_fn(|_| Vec::with_capacity(tokens));
-        Self { ids, positions, dropout_keys, scored_rows, targets, labels }
+        Self { ids, positions, dropout_keys, scored_rows, targets, responses, scores, labels }
     }
 
     pub fn clear(&mut self) {
-        let Self { ids, positions, dropout_keys, scored_rows, targets, labels } = self;
-        [ids, positions, dropout_keys, scored_rows, targets, labels].into_iter().for_each(Vec::clear);
+        let Self { ids, positions, dropout_keys, scored_rows, targets, responses, scores, labels } = self;
+        [ids, positions, dropout_keys, scored_rows, targets, responses, scores, labels]
+            .into_iter()
+            .for_each(Vec::clear);
     }
 
     /// Replaces the contents with the records of `sequences`, end to end, with the dropout of `seed` and `step`.
+    /// A record's entry in `scores`, if there is one, replaces its own score.
     pub fn read(
         &mut self,
         split: &Split,
         sequences: impl Iterator<Item = usize>,
-        seed: u64,
-        step: usize,
+        (seed, step): (u64, usize),
+        scores: &[f32],
     ) -> Result<()> {
         self.clear();
         for &record in sequences.flat_map(|sequence| split.records(sequence)) {
@@ -52,6 +58,9 @@ impl Batch {
                 self.scored_rows.push(row);
                 self.targets.push(*label);
             }
+            let (response, score) = split.response(record);
+            self.responses.resize(self.targets.len(), response);
+            self.scores.resize(self.targets.len(), scores.get(record as usize).unwrap_or(&score).to_bits());
         }
         Ok(())
     }
@@ -66,6 +75,11 @@ impl Batch {
         self.targets.resize(self.scored_rows.len(), 0);
     }
 
+    /// The response number and the score of each scored row.
+    pub fn ranks(&self) -> (&[u32], &[f32]) {
+        (&self.responses, bytemuck::cast_slice(&self.scores))
+    }
+
     /// Fills the ports, and gives the scalars of a pass over them.
     pub fn feed(&self, executor: &mut Executor) -> Result<Scalars> {
         executor.feed(Port::Ids, &self.ids)?;
@@ -73,6 +87,10 @@ impl Batch {
         executor.feed(Port::DropoutKeys, &self.dropout_keys)?;
         executor.feed(Port::ScoredRows, &self.scored_rows)?;
         executor.feed(Port::Targets, &self.targets)?;
+        if executor.plan().training.ranking.is_some() {
+            executor.feed(Port::Responses, &self.responses)?;
+            executor.feed(Port::Scores, &self.scores)?;
+        }
         Ok(Scalars { extent: Extent { tokens: self.ids.len(), scored: self.targets.len() }, ..Scalars::default() })
     }
 }

@@ -15,20 +15,38 @@ const IGNORED: i64 = -100;
 
 pub fn show(spec: &Spec, json: bool) -> Result {
     if json {
-        return spec.records(|record| {
-            let labels: Vec<i64> = record.labels().map(|label| label.map_or(IGNORED, i64::from)).collect();
-            terminal::stream(&format!("{{\"input_ids\": {:?}, \"labels\": {labels:?}}}\n", record.ids()))
-        });
+        return spec.records(|records| terminal::stream(&line(records)));
     }
     let mut number = 0;
-    spec.records(|record| {
+    spec.records(|records| {
         number += 1;
-        let flow = terminal::stream(&marked(number, &record)?)?;
+        let titled = |record: &Record| match records.len() {
+            1 => marked(&format!("record {number}"), record),
+            _ => marked(&format!("record {number}, score {}", record.score()), record),
+        };
+        let flow = terminal::stream(&records.iter().map(titled).collect::<Result<String>>()?)?;
         Ok(if number == SHOWN { ControlFlow::Break(()) } else { flow })
     })
 }
 
-fn marked(number: usize, record: &Record) -> Result<String> {
+/// The first sequence, and for a ranked record every response too.
+fn line(records: &[Record]) -> String {
+    let tokens = |record: &Record| {
+        let labels: Vec<i64> = record.labels().map(|label| label.map_or(IGNORED, i64::from)).collect();
+        format!("\"input_ids\": {:?}, \"labels\": {labels:?}", record.ids())
+    };
+    let scored = |record: &Record| format!("{{{}, \"score\": {:?}}}", tokens(record), record.score());
+    match records {
+        [record] => format!("{{{}}}\n", tokens(record)),
+        _ => format!(
+            "{{{}, \"responses\": [{}]}}\n",
+            tokens(&records[0]),
+            Vec::from_iter(records.iter().map(scored)).join(", ")
+        ),
+    }
+}
+
+fn marked(title: &str, record: &Record) -> Result<String> {
     let (tokens, trained) = (plural(record.ids().len(), "token"), record.labels().flatten().count());
     let span = |(text, trained): (String, bool)| {
         // A record's text must not drive the terminal.
@@ -37,5 +55,5 @@ fn marked(number: usize, record: &Record) -> Result<String> {
         if trained { style(format!("⟦{text}⟧")).green().to_string() } else { text }
     };
     let text: String = record.spans()?.into_iter().map(span).collect();
-    Ok(format!("{}\n{}\n\n", style(format!("record {number}: {tokens}, ⟦{trained} trained⟧")).bold(), text.trim_end()))
+    Ok(format!("{}\n{}\n\n", style(format!("{title}: {tokens}, ⟦{trained} trained⟧")).bold(), text.trim_end()))
 }

@@ -4,6 +4,7 @@ mod arithmetic;
 mod diagnostics;
 mod fixtures;
 mod nodes;
+mod objectives;
 mod plans;
 mod resume;
 mod splits;

@@ -5,7 +5,7 @@ use serde_json::{Value, json};
 use crate::support::{Folder, snapshot};
 
 /// A job whose model has a tokenizer of whole words and a chat template, and whose pad token is its EOS.
-fn chat_job() -> Folder {
+pub fn chat_job() -> Folder {
     let folder = Folder::with_job(0);
     let words = ["<end>", "<user>", "<assistant>", "?", "hello", "bye", "ahoy", "matey", "fair", "winds"];
     let special = |id: usize| json!({"id": id, "content": words[id], "special": true, "single_word": false, "lstrip": false, "rstrip": false, "normalized": false});

@@ -3,8 +3,8 @@
 use std::fmt::Debug;
 use std::ops::RangeBounds;
 
-use ftc_ir::job::Warmup;
-use ftc_ir::op::Scheme;
+use ftc_ir::job::{TrainOn, Warmup};
+use ftc_ir::op::{Ranking, Scheme};
 use ftc_ir::plan::Target;
 use ftc_ir::{Diagnostic, Result};
 
@@ -59,6 +59,7 @@ impl Spec {
         let mut checks = Checks(Ok(()));
         self.check_model(&mut checks);
         self.check_data(&mut checks);
+        self.check_objective(&mut checks);
         self.check_training(&mut checks);
         self.check_target(&mut checks);
         checks.0
@@ -72,7 +73,6 @@ impl Spec {
         let experts = "models with experts";
         c.unsupported("model.router_loss", model.router_loss.is_some_and(|x| x != 0.0), experts, "remove it");
         c.unsupported("precision", self.precision == Precision::F16, "`F16`", "use `Bf16` or `F32`");
-        c.unsupported("objective", self.objective != Objective::Sft, "ranking or preference objectives", "use `Sft`");
         if let Some((scheme, _)) = self.scheme() {
             let cause = format!("a 4-bit block cannot hold {} weights", scheme.block);
             let remedy = "give a power of two from 32 to 4096";
@@ -99,13 +99,35 @@ impl Spec {
         c.unsupported("data.config", data.config.is_some(), "data sets on the hub", use_files);
         c.unsupported("data.split", data.split != "train", "named splits", use_files);
         c.unsupported("data.eval_split", data.eval_split.is_some(), "named splits", use_files);
-        c.unsupported("data.candidates", data.candidates.is_some(), "ranked records", "remove it");
         c.at_most_one(
             ("data.eval_source", data.eval_source.is_some()),
             ("data.eval_fraction", data.eval_fraction.is_some()),
         );
         c.within("data.eval_fraction", data.eval_fraction.unwrap_or(0.5), f64::MIN_POSITIVE..1.0, "between 0 and 1");
         c.within("data.max_len", data.max_len.unwrap_or(2), 2..=MAX_LEN, &format!("from 2 to {MAX_LEN}"));
+    }
+
+    fn check_objective(&self, c: &mut Checks) {
+        let (data, ranks) = (&self.data, self.objective != Objective::Sft);
+        match &self.objective {
+            Objective::Sft => {
+                c.refuse("data.candidates", data.candidates.is_some(), "`Sft` ranks no responses", "remove it")
+            }
+            Objective::Rrhf(rrhf) => {
+                c.not_negative("objective.weight", rrhf.weight);
+                c.within("objective.length_penalty", rrhf.length_penalty, 0.0..=4.0, "from 0 to 4");
+                let allowed = format!("from 2 to {}", Ranking::MAX_RESPONSES);
+                c.within("data.candidates", data.candidates.unwrap_or(2), 2..=Ranking::MAX_RESPONSES, &allowed);
+            }
+            Objective::Dpo(dpo) => {
+                c.positive("objective.beta", dpo.beta);
+                c.within("data.candidates", data.candidates.unwrap_or(2), 2..=2, "of 2 for `Dpo`, or remove it");
+            }
+        }
+        let remedy = "remove it, and raise `train.micro_batch` to fill a pass; there is no padding to save";
+        c.refuse("data.packing", ranks && data.packing, "ranked records cannot be packed", remedy);
+        let cause = "a ranking objective scores only the responses";
+        c.refuse("data.train_on", ranks && data.train_on == TrainOn::All, cause, "use `Response`");
     }
 
     fn check_training(&self, c: &mut Checks) {

@@ -1,10 +1,10 @@
 //! What a checked spec means, in the plan's terms.
 
-use ftc_ir::job::{Cadence, DataRecipe, Duration, EvalRecords, Output, Training};
-use ftc_ir::op::{Codebook, Scheme};
+use ftc_ir::job::{Cadence, DataRecipe, Duration, EvalRecords, Output, Responses, Training};
+use ftc_ir::op::{Codebook, Ranking, Scheme};
 use ftc_ir::{DType, Result};
 
-use super::{Adapter, Device, Lora, Optimizer, Precision, Quantize, Spec};
+use super::{Adapter, Device, Lora, Objective, Optimizer, Precision, Quantize, Spec};
 use crate::model::Config;
 use crate::{Gpus, Machine};
 
@@ -47,6 +47,17 @@ impl Spec {
         self.target.ranks.unwrap_or(self.target.nodes)
     }
 
+    pub fn ranking(&self) -> Option<Ranking> {
+        let real = |number: f64| (number as f32).into();
+        match &self.objective {
+            Objective::Sft => None,
+            Objective::Rrhf(rrhf) => {
+                Some(Ranking::Rrhf { weight: real(rrhf.weight), length_penalty: real(rrhf.length_penalty) })
+            }
+            Objective::Dpo(dpo) => Some(Ranking::Dpo { beta: real(dpo.beta) }),
+        }
+    }
+
     pub fn learning_rate(&self) -> f64 {
         match &self.train.optimizer {
             Optimizer::AdamW(adamw) => adamw.lr,
@@ -72,6 +83,11 @@ impl Spec {
             packing: data.packing,
             train_on: data.train_on,
             chat_template: data.chat_template.clone(),
+            responses: match self.objective {
+                Objective::Sft => Responses::One,
+                Objective::Dpo(_) => Responses::Pair,
+                Objective::Rrhf(_) => Responses::Ranked { most: data.candidates.unwrap_or(Ranking::MAX_RESPONSES) },
+            },
         })
     }
 
@@ -87,6 +103,7 @@ impl Spec {
         let dropout = self.model.dropout.map_or("the config's".to_owned(), |rate| rate.to_string());
         let arithmetic = [("train.optimizer", optimizer), ("quantize", quantize), ("model.dropout", dropout)];
         Training {
+            ranking: self.ranking(),
             duration: train.steps.map_or(Duration::Epochs(train.epochs), Duration::Steps),
             micro_batch: train.micro_batch,
             accumulate: train.accumulate,

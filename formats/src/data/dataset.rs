@@ -17,7 +17,7 @@ use crate::model::ModelFiles;
 use crate::{Progress, files, text};
 
 /// Raise it when the store's layout, or the tokens that a record becomes, change within one version of the crate.
-const REVISION: u32 = 1;
+const REVISION: u32 = 2;
 /// Resident bytes for each record, at the height of splitting and packing.
 const RECORD_BYTES: usize = 128;
 /// Bytes read between two reports of progress.
@@ -83,16 +83,18 @@ impl Dataset {
             warnings.push(warning.in_field("data.chat_template"));
         }
 
-        let records = headers.len();
+        let (records, stored) = (summary.train.kept + summary.eval.kept, headers.len());
         let held_out = match recipe.eval {
             EvalRecords::Fraction { share, seed } => draw(records, share, seed)?,
             EvalRecords::None | EvalRecords::Sources(_) => {
                 (0..records).map(|record| record >= summary.train.kept).collect()
             }
         };
-        let (mut sides, mut offset) = ([Vec::new(), Vec::new()], 0);
-        for ([len, trained, truncated], is_held_out) in headers.into_iter().zip(held_out) {
-            sides[usize::from(is_held_out)].push(Stored { offset, len, trained, truncated: truncated != 0 });
+        let (mut sides, mut offset, mut begun) = ([Vec::new(), Vec::new()], 0, 0);
+        for [len, trained, truncated, response, score] in headers {
+            begun += usize::from(response == 0);
+            let (truncated, score) = (truncated != 0, f32::from_bits(score));
+            sides[usize::from(held_out[begun - 1])].push(Stored { offset, len, trained, truncated, response, score });
             offset += u64::from(len) * BYTES_PER_TOKEN;
         }
         let store = Arc::new((path, file));
@@ -104,9 +106,9 @@ impl Dataset {
         std::iter::once(&train).chain(&eval).for_each(|split| split.hash_layout(&mut hasher));
         let facts = DataFacts {
             fingerprint: files::fingerprint(hasher.finalize()),
-            train: train.facts(summary.train.dropped.count),
-            eval: eval.as_ref().map(|eval| eval.facts(summary.eval.dropped.count)),
-            reader_bytes: summary.encoding_bytes + RECORD_BYTES * records,
+            train: train.facts(summary.train.dropped()),
+            eval: eval.as_ref().map(|eval| eval.facts(summary.eval.dropped())),
+            reader_bytes: summary.encoding_bytes + RECORD_BYTES * stored,
         };
         // The sources have trained tokens, so only a draw can leave a side without.
         if std::iter::once(&facts.train).chain(&facts.eval).any(|side| side.trained_tokens == 0) {

@@ -5,13 +5,13 @@ use std::path::Path;
 use std::sync::OnceLock;
 use std::sync::atomic::{AtomicBool, Ordering};
 
-use ftc_ir::job::{DataRecipe, Overlong, TrainOn};
+use ftc_ir::job::{DataRecipe, Overlong, Responses, TrainOn};
 use ftc_ir::{Diagnostic, Result, units};
 use rayon::prelude::*;
 
 use super::container::{Row, Source};
 use super::record::{self, Record};
-use super::{Encoded, IGNORE};
+use super::{Encoded, Example, IGNORE, ranked};
 use crate::model::ModelFiles;
 use crate::text::{self, TextCodec};
 
@@ -31,8 +31,10 @@ const THREAD_BYTES: usize = 3 << 20;
 /// What became of one row.
 pub struct Outcome {
     /// `None` if the record was dropped.
-    pub kept: Option<Encoded>,
+    pub kept: Option<Example>,
     pub overlong: bool,
+    /// Whether it was dropped because one of its responses has no token to score.
+    pub unranked: bool,
     /// For a chat, the added tokens that the template wrote.
     pub template_tokens: Option<BTreeMap<u32, String>>,
 }
@@ -128,24 +130,47 @@ impl<'a> Encoder<'a> {
     }
 
     fn outcome(&self, row: &Row) -> Result<Outcome> {
-        let outcome = self.encode(row).and_then(|(encoded, template_tokens)| {
-            self.check(&encoded)?;
-            let overlong = encoded.ids.len() > self.recipe.max_len;
-            Ok(Outcome { kept: self.fit(encoded)?, overlong, template_tokens })
-        });
         // A fault of the tokenizer or of a setting has its own place.
-        outcome
-            .map_err(|error| if error.place.is_some() || error.field.is_some() { error } else { error.at(row.place) })
+        let place = |error: Diagnostic| {
+            if error.place.is_some() || error.field.is_some() { error } else { error.at(row.place) }
+        };
+        self.records(row).and_then(|records| self.encode_all(records)).map_err(place)
     }
 
-    fn encode(&self, row: &Row) -> Result<(Encoded, Option<BTreeMap<u32, String>>)> {
-        let DataRecipe { columns, chat_template, drop_system, train_on, .. } = self.recipe;
+    fn records(&self, row: &Row) -> Result<Vec<(Record, f32)>> {
+        let DataRecipe { columns, drop_system, responses, .. } = self.recipe;
         let fields = record::fields(row.parse()?, columns, |index| self.renamed[index].store(true, Ordering::Relaxed))?;
+        match responses {
+            Responses::One => Ok(vec![(Record::from_fields(fields, *drop_system)?, 0.0)]),
+            Responses::Pair | Responses::Ranked { .. } => ranked::responses(fields, *responses, *drop_system),
+        }
+    }
+
+    fn encode_all(&self, records: Vec<(Record, f32)>) -> Result<Outcome> {
+        let mut outcome = Outcome { kept: Some(Vec::new()), overlong: false, unranked: false, template_tokens: None };
+        for (record, score) in records {
+            let (encoded, template_tokens) = self.encode(record)?;
+            self.check(&encoded)?;
+            outcome.overlong |= encoded.ids.len() > self.recipe.max_len;
+            outcome.template_tokens = outcome.template_tokens.or(template_tokens);
+            let fitted = self.fit(encoded)?;
+            outcome.unranked |=
+                self.recipe.responses != Responses::One && fitted.as_ref().is_some_and(|it| it.trained() == 0);
+            match (&mut outcome.kept, fitted) {
+                (Some(kept), Some(fitted)) if !outcome.unranked => kept.push((fitted, score)),
+                _ => outcome.kept = None,
+            }
+        }
+        Ok(outcome)
+    }
+
+    fn encode(&self, record: Record) -> Result<(Encoded, Option<BTreeMap<u32, String>>)> {
+        let DataRecipe { chat_template, train_on, .. } = self.recipe;
         let codec = || {
             let loaded = self.codec.get_or_init(|| TextCodec::load(self.model, self.root, chat_template.as_deref()));
             loaded.as_ref().map_err(Clone::clone)
         };
-        Ok(match Record::from_fields(fields, *drop_system)? {
+        Ok(match record {
             Record::Tokenized(encoded) => (encoded, None),
             Record::Text(text) => (codec()?.encode_text(&text)?, None),
             Record::Completion { prompt, completion } => (codec()?.encode_completion(&prompt, &completion)?, None),

@@ -9,6 +9,7 @@ mod dataset;
 mod encoder;
 mod messages;
 mod packing;
+mod ranked;
 mod record;
 mod split;
 mod store;
@@ -41,6 +42,9 @@ impl Encoded {
     }
 }
 
+/// A record's one sequence, or for a ranking objective each response behind the prompt. Each has its score.
+pub type Example = Vec<(Encoded, f32)>;
+
 /// Calls `each` with every record of `recipe.sources` in file order: after truncating or dropping long ones, before
 /// packing, and before any are set aside for evaluation.
 pub fn encode(
@@ -48,7 +52,7 @@ pub fn encode(
     recipe: &DataRecipe,
     model: &ModelFiles,
     vocabulary: Option<usize>,
-    each: &mut dyn FnMut(Encoded) -> Result<()>,
+    each: &mut dyn FnMut(Example) -> Result<()>,
 ) -> Result<()> {
     let sources = container::find_all(root, &recipe.sources, "data.source")?;
     let encoder = Encoder::new(root, recipe, model, vocabulary)?;

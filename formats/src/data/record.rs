@@ -93,9 +93,9 @@ impl Record {
 }
 
 fn tokenized(fields: &Object) -> Result<Encoded> {
-    let mut ids = numbers(fields, "input_ids")?;
+    let mut ids = numbers(&fields["input_ids"], "input_ids")?;
     let beside_ids = |key: &str| {
-        let values = fields.contains_key(key).then(|| numbers(fields, key)).transpose()?;
+        let values = fields.get(key).map(|list| numbers(list, key)).transpose()?;
         match values {
             Some(values) if values.len() != ids.len() => Err(Diagnostic::new(
                 format!("`{key}` has {} entries and `input_ids` has {}", values.len(), ids.len()),
@@ -116,8 +116,8 @@ fn tokenized(fields: &Object) -> Result<Encoded> {
     Ok(Encoded { ids, labels })
 }
 
-fn numbers(fields: &Object, key: &str) -> Result<Vec<u32>> {
-    let values = fields[key].as_array().ok_or_else(|| mistyped(key, &fields[key], "a list of whole numbers"))?;
+pub fn numbers(list: &Value, key: &str) -> Result<Vec<u32>> {
+    let values = list.as_array().ok_or_else(|| mistyped(key, list, "a list of whole numbers"))?;
     let number = |value: &Value| match value.as_i64() {
         Some(UNTRAINED_LABEL) if key == "labels" => Ok(IGNORE),
         number => number.and_then(|number| u32::try_from(number).ok()).filter(|&id| id != IGNORE).ok_or_else(|| {
@@ -172,14 +172,14 @@ fn unknown_shape(fields: &Object) -> Diagnostic {
     if has("chosen") && has("rejected") {
         return Diagnostic::new(
             "this is a preference record (`chosen`, `rejected`), and supervised training takes one answer",
-            "to train on the chosen answers, set `data.columns` to {\"chosen\": \"completion\"}, \
+            "use `objective: Dpo()`; or, to train on the chosen answers, set `data.columns` to {\"chosen\": \"completion\"}, \
              or to {\"chosen\": \"messages\"} if they are whole chats",
         );
     }
     if has("responses") || has("response_ids") {
         return Diagnostic::new(
             "this is a ranked record with several responses, and supervised training takes one answer",
-            "write each query and its best response as `prompt` and `completion`",
+            "use `objective: Rrhf()`, or write each query and its best response as `prompt` and `completion`",
         );
     }
     let keys: Vec<_> = fields.keys().map(|key| format!("`{key}`")).collect();

@@ -16,9 +16,13 @@ pub(super) struct Stored {
     pub len: u32,
     pub trained: u32,
     pub truncated: bool,
+    /// 0, unless it is a later response of a ranked record.
+    pub response: u32,
+    pub score: f32,
 }
 
-/// Records are numbered from 0 in file order. Their tokens stay on disk, and threads may read them at once.
+/// Records are numbered from 0 in file order; each response of a ranked record counts as one here, and together they
+/// are one sequence. Their tokens stay on disk, and threads may read them at once.
 #[derive(Debug)]
 pub struct Split {
     store: Arc<(PathBuf, File)>,
@@ -34,7 +38,10 @@ impl Split {
         let count = stored.len() as u32;
         let (order, starts) = match pack_into {
             Some(capacity) => packing::pack(&stored.iter().map(|record| record.len).collect::<Vec<_>>(), capacity),
-            None => ((0..count).collect(), (0..=count).collect()),
+            None => (
+                (0..count).collect(),
+                (0..count).filter(|at| stored[*at as usize].response == 0).chain([count]).collect(),
+            ),
         };
         Self { store, stored, order, starts }
     }
@@ -43,9 +50,20 @@ impl Split {
         self.starts.len() - 1
     }
 
-    /// The numbers of the records in a sequence: one, unless they are packed.
+    /// The numbers of the records in a sequence: one, unless they are packed or ranked.
     pub fn records(&self, sequence: usize) -> &[u32] {
         &self.order[self.starts[sequence] as usize..self.starts[sequence + 1] as usize]
+    }
+
+    /// One more than the last record's number.
+    pub fn stored(&self) -> usize {
+        self.stored.len()
+    }
+
+    /// Which of a ranked record's responses this is, and its score.
+    pub fn response(&self, record: u32) -> (u32, f32) {
+        let Stored { response, score, .. } = self.stored[record as usize];
+        (response, score)
     }
 
     /// A record's tokens.
@@ -75,13 +93,14 @@ impl Split {
 
     pub(super) fn facts(&self, dropped: usize) -> SplitFacts {
         let tokens_in = |sequence| self.records(sequence).iter().map(|&record| self.len(record)).sum();
+        let records = || self.stored.iter().filter(|record| record.response == 0);
         SplitFacts {
-            records: self.stored.len(),
+            records: records().count(),
             sequences: self.sequences(),
             longest: (0..self.sequences()).map(tokens_in).max().unwrap_or(0),
             tokens: self.stored.iter().map(|record| record.len as usize).sum(),
             trained_tokens: self.stored.iter().map(|record| record.trained as usize).sum(),
-            truncated: self.stored.iter().filter(|record| record.truncated).count(),
+            truncated: records().filter(|record| record.truncated).count(),
             dropped,
             untrained: self.stored.iter().filter(|record| record.trained == 0).count(),
         }
@@ -91,8 +110,8 @@ impl Split {
     pub(super) fn hash_layout(&self, hasher: &mut blake3::Hasher) {
         hasher.update(&(self.starts.len() as u64).to_le_bytes()).update(bytemuck::cast_slice(&self.starts));
         for &record in &self.order {
-            let Stored { offset, len, .. } = self.stored[record as usize];
-            hasher.update(bytemuck::cast_slice(&[offset, len.into()]));
+            let Stored { offset, len, score, .. } = self.stored[record as usize];
+            hasher.update(bytemuck::cast_slice(&[offset, len.into(), score.to_bits().into()]));
         }
     }
 }

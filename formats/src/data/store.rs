@@ -9,15 +9,16 @@ use std::os::unix::fs::FileExt;
 
 use serde::{Deserialize, Serialize};
 
-use super::Encoded;
+use super::Example;
 use super::tally::Tally;
 use crate::files;
 
 const TRAILER_BYTES: u64 = 8 + blake3::OUT_LEN as u64;
 pub const BYTES_PER_TOKEN: u64 = 2 * size_of::<u32>() as u64;
 
-/// A record's tokens, its trained tokens, and whether it was truncated.
-pub type Header = [u32; 3];
+/// A sequence's tokens, its trained tokens, whether its record was truncated, which of the record's responses it is,
+/// and the bits of its score.
+pub type Header = [u32; 5];
 
 /// What tokenizing found, so that a cache hit reports the same.
 #[derive(Debug, Default, Serialize, Deserialize)]
@@ -56,7 +57,7 @@ impl Store {
         let mut json = vec![0; (trailer - summary_start) as usize];
         file.read_exact_at(&mut json, summary_start).ok()?;
         let summary: Summary = serde_json::from_slice(&json).ok()?;
-        let records = summary.train.kept.checked_add(summary.eval.kept)?;
+        let records = summary.train.stored.checked_add(summary.eval.stored)?;
         let headers_start = summary_start.checked_sub(records.checked_mul(size_of::<Header>())? as u64)?;
         let mut headers = vec![Header::default(); records];
         file.read_exact_at(bytemuck::cast_slice_mut(&mut headers), headers_start).ok()?;
@@ -75,10 +76,19 @@ impl StoreWriter {
         Self { file: BufWriter::with_capacity(1 << 16, file), hasher: blake3::Hasher::new(), headers: Vec::new() }
     }
 
-    pub fn push(&mut self, record: &Encoded, truncated: bool) -> io::Result<()> {
-        self.headers.push([record.ids.len() as u32, record.trained() as u32, truncated.into()]);
-        self.write(bytemuck::cast_slice(&record.ids))?;
-        self.write(bytemuck::cast_slice(&record.labels))
+    pub fn push(&mut self, example: &Example, truncated: bool) -> io::Result<()> {
+        for (response, (record, score)) in (0..).zip(example) {
+            self.headers.push([
+                record.ids.len() as u32,
+                record.trained() as u32,
+                truncated.into(),
+                response,
+                score.to_bits(),
+            ]);
+            self.write(bytemuck::cast_slice(&record.ids))?;
+            self.write(bytemuck::cast_slice(&record.labels))?;
+        }
+        Ok(())
     }
 
     /// The file is not synced: its hash tells if a crash left it incomplete.

@@ -13,7 +13,11 @@ const NAMED: usize = 3;
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct Tally {
     pub kept: usize,
-    pub dropped: Cases,
+    /// Sequences in the store: one for each record kept, or for each of its responses.
+    pub stored: usize,
+    dropped: Cases,
+    /// Dropped too, as one of their responses has no token to score.
+    unranked: Cases,
     truncated: Cases,
     /// Records with no trained token, of which truncation may or may not be the cause.
     untrained_truncated: Cases,
@@ -46,20 +50,32 @@ impl Cases {
 
 impl Tally {
     pub fn add(&mut self, place: Place, outcome: &Outcome) {
-        let Some(encoded) = &outcome.kept else { return self.dropped.add(place) };
+        let Some(example) = &outcome.kept else {
+            return if outcome.unranked { &mut self.unranked } else { &mut self.dropped }.add(place);
+        };
         self.kept += 1;
+        self.stored += example.len();
         if outcome.overlong {
             self.truncated.add(place);
         }
-        if encoded.trained() == 0 {
+        if example.iter().all(|(encoded, _)| encoded.trained() == 0) {
             if outcome.overlong { &mut self.untrained_truncated } else { &mut self.untrained_whole }.add(place);
         }
+    }
+
+    pub const fn dropped(&self) -> usize {
+        self.dropped.count + self.unranked.count
     }
 
     /// `noun` is what to call a record. The gravest warning comes first.
     pub fn warnings(&self, noun: &str, max_len: usize) -> impl Iterator<Item = Diagnostic> + use<> {
         let raise = "raise `data.max_len`";
         [
+            self.unranked.report(
+                noun,
+                &format!("dropped for a response that is empty, or that the prompt leaves no room in {max_len} tokens"),
+                "raise `data.max_len`, shorten the prompt, or remove the response",
+            ),
             self.untrained_truncated.report(
                 noun,
                 &format!("left with no trained token by the cut at {max_len} tokens"),

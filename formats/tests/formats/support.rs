@@ -83,7 +83,7 @@ impl Folder {
     pub fn encode_file(&self, recipe: &DataRecipe) -> Result<Vec<Encoded>> {
         let mut all = Vec::new();
         data::encode(self.root(), recipe, &self.model(), Some(VOCABULARY), &mut |record| {
-            all.push(record);
+            all.extend(record.into_iter().map(|(encoded, _)| encoded));
             Ok(())
         })?;
         Ok(all)
@@ -154,6 +154,7 @@ pub fn recipe() -> DataRecipe {
         packing: false,
         train_on: TrainOn::Response,
         chat_template: None,
+        responses: Default::default(),
     }
 }
 

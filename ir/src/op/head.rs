@@ -4,7 +4,7 @@
 //! loss and row weights, and the head's gradient recomputes the chunks. Where the row weights are known beforehand,
 //! as in SFT, [`HeadLoss`] does both in one sweep.
 
-use super::typing::{SCALAR, exactly, expect, float, indices, require, table, with_optional};
+use super::typing::{exactly, expect, float, indices, require, table, with_optional};
 use super::{Definition, Tape, Typing, settings, text};
 use crate::{ALIGNMENT, DType, Extent, Rows, Type};
 
@@ -27,7 +27,7 @@ settings! {
         pub trains_weight: bool,
     }
 
-    /// `(loss, logp) -> loss - loss_weight · Σ logp`.
+    /// `(totals, logp) -> totals`, with `loss_weight · Σ logp` taken from the first, which is the loss.
     pub struct SftLoss;
 
     /// `(logp) -> -loss_weight` in every row.
@@ -145,7 +145,7 @@ impl Definition for HeadLoss {
 impl Definition for SftLoss {
     fn infer(&self, inputs: &[Type]) -> Typing {
         let [loss, logp] = exactly(inputs)?;
-        expect("the loss", loss, SCALAR)?;
+        expect("the totals", loss, super::RankLoss::TOTALS)?;
         expect("the log-probabilities", logp, PER_ROW)?;
         Ok(vec![loss])
     }

@@ -10,6 +10,7 @@ mod matmul;
 mod norm;
 mod optimizer;
 mod pointwise;
+mod ranking;
 mod rows;
 mod typing;
 
@@ -25,6 +26,7 @@ pub use matmul::{Layout, MatMul, Product, ProductOperands, Start, Term, TermOper
 pub use norm::{RmsNorm, RmsNormGrad, RmsNormWeightGrad};
 pub use optimizer::{AdamW, SquareSum, Update, Zero};
 pub use pointwise::{AddBias, BiasGrad, Pointwise};
+pub use ranking::{RankLoss, RankLossGrad, Ranking, Response};
 pub use rows::{Embed, EmbedGrad, SelectRows, SelectRowsGrad};
 
 use crate::graph::Value;
@@ -128,6 +130,7 @@ ops! {
     RmsNorm, RmsNormGrad, RmsNormWeightGrad,
     Rope, Attention, AttentionGrad,
     HeadScores, HeadGrad, HeadLoss, SftLoss, SftLossGrad,
+    RankLoss, RankLossGrad,
     Zero, SquareSum, Update,
 }
 

@@ -90,7 +90,11 @@ pub enum Port {
     ScoredRows,
     /// The successor's label for each scored row.
     Targets,
-    /// The step's loss: summed by `train`, totalled over ranks by `reduce`, cleared by `update`.
+    /// For a ranking objective, each scored row's response number and score; see `op::RankLoss`.
+    Responses,
+    Scores,
+    /// The step's loss, then a ranking objective's margin and accuracy: summed by `train`, totalled over ranks by
+    /// `reduce`, cleared by `update`.
     Loss,
     /// The square of the global gradient norm, from `reduce`.
     SquaredNorm,
@@ -102,15 +106,17 @@ pub enum Port {
 
 impl Port {
     /// Those that the host fills.
-    pub const FEEDS: [Self; 5] = [Self::Ids, Self::Positions, Self::DropoutKeys, Self::ScoredRows, Self::Targets];
+    pub const FEEDS: [Self; 7] =
+        [Self::Ids, Self::Positions, Self::DropoutKeys, Self::ScoredRows, Self::Targets, Self::Responses, Self::Scores];
     pub const RESULTS: [Self; 4] = [Self::Loss, Self::SquaredNorm, Self::LogProbs, Self::Logits];
 
     pub const fn ty(self, vocabulary: usize) -> Type {
         match self {
             Self::Ids | Self::Positions | Self::DropoutKeys => Type::new(DType::Index, Rows::Tokens, 1),
-            Self::ScoredRows | Self::Targets => Type::new(DType::Index, Rows::Scored, 1),
-            Self::Loss | Self::SquaredNorm => Type::vector(DType::F32, 1),
-            Self::LogProbs => Type::new(DType::F32, Rows::Scored, 1),
+            Self::ScoredRows | Self::Targets | Self::Responses => Type::new(DType::Index, Rows::Scored, 1),
+            Self::Loss => crate::op::RankLoss::TOTALS,
+            Self::SquaredNorm => Type::vector(DType::F32, 1),
+            Self::LogProbs | Self::Scores => Type::new(DType::F32, Rows::Scored, 1),
             Self::Logits => Type::new(DType::F32, Rows::Scored, vocabulary),
         }
     }
@@ -128,6 +134,8 @@ impl Port {
             Self::DropoutKeys => "dropout_keys",
             Self::ScoredRows => "scored_rows",
             Self::Targets => "targets",
+            Self::Responses => "responses",
+            Self::Scores => "scores",
             Self::Loss => "loss",
             Self::SquaredNorm => "squared_norm",
             Self::LogProbs => "log_probs",

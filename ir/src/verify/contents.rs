@@ -34,7 +34,7 @@ impl<'a> Contents<'a> {
                 Some(Owner::Port(Port::SquaredNorm)) => phase == Phase::Update,
                 Some(Owner::Port(Port::Ids | Port::Positions | Port::ScoredRows)) => phase.is_pass(),
                 Some(Owner::Port(Port::Targets)) => matches!(phase, Phase::Train | Phase::Score),
-                Some(Owner::Port(Port::DropoutKeys)) => phase == Phase::Train,
+                Some(Owner::Port(Port::DropoutKeys | Port::Responses | Port::Scores)) => phase == Phase::Train,
                 Some(Owner::Port(Port::LogProbs | Port::Logits)) | None => false,
             };
         }

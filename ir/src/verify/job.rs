@@ -1,7 +1,7 @@
 //! The numbers that the trainer divides by, loops over and sizes its passes with.
 
 use super::fault::{Checked, ensure};
-use crate::job::Cadence;
+use crate::job::{Cadence, Responses};
 use crate::plan::Target;
 use crate::{Extent, Plan};
 
@@ -24,6 +24,8 @@ pub(super) fn check(plan: &Plan) -> Checked {
         ensure!(count > 0, Job, "{name} is 0");
     }
     ensure!(plan.model.precision.is_float(), Job, "the precision is {}", plan.model.precision);
+    let ranks_responses = plan.data.recipe.responses != Responses::One;
+    ensure!(plan.training.ranking.is_some() == ranks_responses, Job, "the records do not suit the objective");
     capacities(plan)
 }
 
@@ -42,7 +44,7 @@ fn target(target: &Target) -> Checked {
 fn capacities(plan: &Plan) -> Checked {
     let (train, eval) = match &plan.data.facts {
         Some(facts) => (facts.train.longest, facts.eval.as_ref().map_or(0, |eval| eval.longest)),
-        None => (plan.data.recipe.max_len, plan.data.recipe.max_len),
+        None => (plan.data.recipe.most_tokens(), plan.data.recipe.most_tokens()),
     };
     // A sequence's last token has no successor to score.
     let pass = |longest: usize| Extent {

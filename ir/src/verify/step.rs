@@ -120,7 +120,7 @@ impl<'a> Step<'a> {
             if matches!(op, Op::SquareSum(_)) {
                 self.count(result.buffer, whole(inputs[1]))?;
             } else if op.overwrites(index).is_some() {
-                self.accumulate(result, matches!(op, Op::SftLoss(_)))?;
+                self.accumulate(result, matches!(op, Op::SftLoss(_) | Op::RankLoss(_)))?;
             } else if matches!(op, Op::Zero(_)) && self.is_whole(result) {
                 self.replace(result.buffer, Holds::Zeros)?;
             } else {

@@ -7,7 +7,7 @@ use ftc_ir::op::{HeadGrad, HeadLoss, HeadScores, Op};
 use crate::gemm::Gemm;
 use crate::leaf::Coded;
 use crate::ops::head::{self, Gradient, Head, Softmax};
-use crate::ops::{elementwise, norm, optimizer, rows};
+use crate::ops::{elementwise, norm, optimizer, ranking, rows};
 use crate::team::Team;
 use crate::view::View;
 use crate::{BadIndex, Launch, Level, attention};
@@ -91,6 +91,8 @@ impl Cpu {
                 }
                 Op::SftLoss(_) => head::sft_loss(scalars.loss_weight, x(1), y(0)),
                 Op::SftLossGrad(_) => head::sft_loss_grad(scalars.loss_weight, y(0)),
+                Op::RankLoss(op) => ranking::loss(op.0, scalars.loss_weight, [x(1), x(2), x(3)], y(0))?,
+                Op::RankLossGrad(op) => ranking::gradient(op.0, scalars.loss_weight, [x(0), x(1), x(2)], y(0))?,
                 Op::Zero(_) => elementwise::zero(team, y(0)),
                 Op::SquareSum(_) => optimizer::square_sum(team, x(1), y(0)),
                 Op::Update(op) => optimizer::update(team, op, launch),

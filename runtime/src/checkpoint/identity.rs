@@ -19,6 +19,7 @@ impl Identity {
             ("the model's weights", weights_fingerprint.to_owned()),
             ("precision", format!("{:?}", plan.model.precision)),
             ("adapter", if plan.adapter.is_some() { "Lora" } else { "Full" }.to_owned()),
+            ("objective", training.ranking.map_or("Sft".to_owned(), |ranking| ranking.to_string())),
             ("the tokenized data", data.fingerprint.clone()),
             ("data.packing", recipe.packing.to_string()),
             ("data.shuffle", training.shuffle.to_string()),

@@ -8,6 +8,7 @@ mod identity;
 mod layout;
 mod lock;
 mod manifest;
+mod reference;
 mod shard;
 #[cfg(test)]
 mod tests;
@@ -73,6 +74,7 @@ impl Store {
 
     /// Removes every checkpoint, and nothing else in their folder.
     pub fn clear(&self) -> Result<()> {
+        self.clear_reference()?;
         self.folder.tidy();
         self.folder.steps()?.into_iter().rev().try_for_each(|step| self.folder.discard(step))
     }

@@ -12,8 +12,29 @@ pub const FILE: &str = "metrics.jsonl";
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
 #[serde(untagged)]
 pub enum Line {
-    Step { step: usize, loss: f64, grad_norm: f64, lr: f64, tokens: usize, seconds: f64 },
-    Evaluation { step: usize, eval_loss: f64 },
+    Step {
+        step: usize,
+        loss: f64,
+        grad_norm: f64,
+        lr: f64,
+        tokens: usize,
+        seconds: f64,
+        #[serde(flatten)]
+        preference: Option<Preference>,
+    },
+    Evaluation {
+        step: usize,
+        eval_loss: f64,
+        #[serde(flatten)]
+        preference: Option<Preference>,
+    },
+}
+
+/// How well the model orders responses, as means over records.
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub struct Preference {
+    pub reward_margin: f64,
+    pub ranking_accuracy: f64,
 }
 
 pub struct Metrics {
@@ -71,7 +92,7 @@ mod tests {
     use super::*;
 
     const fn step(step: usize) -> Line {
-        Line::Step { step, loss: 1.5, grad_norm: 2.0, lr: 0.0, tokens: 9, seconds: 0.25 }
+        Line::Step { step, loss: 1.5, grad_norm: 2.0, lr: 0.0, tokens: 9, seconds: 0.25, preference: None }
     }
 
     #[test]
@@ -80,7 +101,7 @@ mod tests {
         let read = || fs::read_to_string(folder.path().join(FILE)).unwrap();
         let mut metrics = Metrics::open(folder.path(), None).unwrap();
         metrics.append(step(1)).unwrap();
-        metrics.append(Line::Evaluation { step: 1, eval_loss: 3.0 }).unwrap();
+        metrics.append(Line::Evaluation { step: 1, eval_loss: 3.0, preference: None }).unwrap();
         let saved = read();
         let lines = [
             r#"{"step":1,"loss":1.5,"grad_norm":2.0,"lr":0.0,"tokens":9,"seconds":0.25}"#,

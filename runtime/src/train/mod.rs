@@ -6,6 +6,7 @@ mod job;
 mod metrics;
 mod order;
 mod passes;
+mod reference;
 mod schedule;
 mod trainer;
 
@@ -57,6 +58,7 @@ mod tests {
 
     pub fn training() -> Training {
         Training {
+            ranking: None,
             duration: Duration::Epochs(1),
             micro_batch: 1,
             accumulate: 1,

@@ -1,10 +1,11 @@
-//! A deal of sequences as the passes of one rank, and the two sums that are taken over passes.
+//! A deal of sequences as the passes of one rank, and the sums that are taken over passes.
 
 use bytemuck::pod_read_unaligned;
 use ftc_formats::data::Split;
 use ftc_ir::plan::Port;
-use ftc_ir::{Result, Scalars};
+use ftc_ir::{Diagnostic, Result, Scalars};
 
+use super::metrics::Preference;
 use super::order::Deal;
 use crate::batch::Batch;
 use crate::device::Executor;
@@ -14,59 +15,118 @@ pub struct Passes<'a> {
     split: &'a Split,
     deal: Deal,
     step: usize,
+    /// DPO's reference scores for the split's records, or none.
+    scores: &'a [f32],
     pub tokens: usize,
-    trained: usize,
+    /// What the loss is a mean over: the trained tokens, or the ranked records.
+    terms: usize,
+    is_ranked: bool,
 }
 
 impl<'a> Passes<'a> {
-    pub fn new(split: &'a Split, deal: Deal, step: usize) -> Self {
-        let records = deal.sequences().flat_map(|sequence| split.records(sequence));
-        let (tokens, trained) = records
-            .fold((0, 0), |(tokens, trained), &record| (tokens + split.len(record), trained + split.trained(record)));
-        Self { split, deal, step, tokens, trained }
+    pub fn new(split: &'a Split, deal: Deal, step: usize, scores: &'a [f32]) -> Self {
+        let (mut tokens, mut trained, mut ranked) = (0, 0, 0);
+        for &record in deal.sequences().flat_map(|sequence| split.records(sequence)) {
+            tokens += split.len(record);
+            trained += split.trained(record);
+            // Every ranked record has a second response.
+            ranked += usize::from(split.response(record).0 == 1);
+        }
+        Self {
+            split,
+            deal,
+            step,
+            scores,
+            tokens,
+            terms: if ranked > 0 { ranked } else { trained },
+            is_ranked: ranked > 0,
+        }
     }
 
     /// The scalars of the programs that take no tokens.
     pub fn scalars(&self) -> Scalars {
-        let loss_weight = if self.trained == 0 { 0.0 } else { (self.trained as f64).recip() as f32 };
+        let loss_weight = if self.terms == 0 { 0.0 } else { (self.terms as f64).recip() as f32 };
         Scalars { loss_weight, step: self.step as u64, ..Scalars::default() }
     }
 
-    /// Feeds each of this rank's passes in turn, and has `run` run it. A pass may be empty.
+    /// Feeds one of this rank's passes, which may be empty.
+    fn feed(&self, pass: usize, executor: &mut Executor, batch: &mut Batch) -> Result<Scalars> {
+        let (rank, seed) = (executor.collectives().rank(), executor.plan().training.seed);
+        batch.read(self.split, self.deal.hand(rank, pass), (seed, self.step), self.scores)?;
+        Ok(Scalars { extent: batch.feed(executor)?.extent, ..self.scalars() })
+    }
+
+    /// Feeds each pass in turn, and has `run` run it.
     pub fn each<'p>(
         &self,
         executor: &mut Executor<'p>,
         batch: &mut Batch,
         mut run: impl FnMut(&mut Executor<'p>, Scalars) -> Result<()>,
     ) -> Result<()> {
-        let (rank, seed) = (executor.collectives().rank(), executor.plan().training.seed);
+        (0..self.deal.passes())
+            .try_for_each(|pass| self.feed(pass, executor, batch).and_then(|scalars| run(executor, scalars)))
+    }
+
+    /// Scores each pass, and shows `visit` its number, its batch and its rows' log-probabilities.
+    fn each_scored(
+        &self,
+        executor: &mut Executor,
+        batch: &mut Batch,
+        mut visit: impl FnMut(usize, &Batch, &[f32]) -> Result<()>,
+    ) -> Result<()> {
+        let mut log_probs = vec![0.0; executor.plan().programs.score.capacity.scored];
         (0..self.deal.passes()).try_for_each(|pass| {
-            batch.read(self.split, self.deal.hand(rank, pass), seed, self.step)?;
-            let extent = batch.feed(executor)?.extent;
-            run(executor, Scalars { extent, ..self.scalars() })
-        })
-    }
-
-    /// Leaves the step's finished gradients, and gives its loss and their norm, the same on all ranks.
-    pub fn differentiate(&self, executor: &mut Executor, batch: &mut Batch) -> Result<(f64, f64)> {
-        self.each(executor, batch, |executor, scalars| executor.run(|programs| &programs.train, scalars))?;
-        executor.run(|programs| &programs.reduce, self.scalars())?;
-        let (mut loss, mut squared_norm) = ([0.0], [0.0]);
-        executor.fetch([(Port::Loss, &mut loss), (Port::SquaredNorm, &mut squared_norm)])?;
-        Ok((loss[0].into(), f64::from(squared_norm[0]).sqrt()))
-    }
-
-    /// The mean loss of a trained token, the same on all ranks.
-    pub fn score(&self, executor: &mut Executor, batch: &mut Batch) -> Result<f64> {
-        let (mut log_probs, mut loss) = (vec![0.0; executor.plan().programs.score.capacity.scored], 0.0);
-        self.each(executor, batch, |executor, scalars| {
+            let scalars = self.feed(pass, executor, batch)?;
             executor.run(|programs| &programs.score, scalars)?;
             let log_probs = &mut log_probs[..scalars.extent.scored];
             executor.fetch([(Port::LogProbs, log_probs)])?;
-            loss -= log_probs.iter().copied().map(f64::from).sum::<f64>();
-            Ok(())
+            visit(pass, batch, log_probs)
+        })
+    }
+
+    fn loss(&self, [loss, reward_margin, ranking_accuracy]: [f64; 3]) -> (f64, Option<Preference>) {
+        (loss, self.is_ranked.then_some(Preference { reward_margin, ranking_accuracy }))
+    }
+
+    /// Leaves the step's finished gradients, and gives its loss and their norm, the same on all ranks.
+    pub fn differentiate(
+        &self,
+        executor: &mut Executor,
+        batch: &mut Batch,
+    ) -> Result<((f64, Option<Preference>), f64)> {
+        self.each(executor, batch, |executor, scalars| executor.run(|programs| &programs.train, scalars))?;
+        executor.run(|programs| &programs.reduce, self.scalars())?;
+        let (mut totals, mut squared_norm) = ([0.0; 3], [0.0]);
+        executor.fetch([(Port::Loss, &mut totals), (Port::SquaredNorm, &mut squared_norm)])?;
+        Ok((self.loss(totals.map(f64::from)), f64::from(squared_norm[0]).sqrt()))
+    }
+
+    /// The objective's loss, the same on all ranks.
+    pub fn score(&self, executor: &mut Executor, batch: &mut Batch) -> Result<(f64, Option<Preference>)> {
+        let (ranking, mut totals) = (executor.plan().training.ranking, [0.0; 3]);
+        let add = |totals: &mut [f64; 3], more: [f64; 3]| *totals = std::array::from_fn(|at| totals[at] + more[at]);
+        self.each_scored(executor, batch, |_, batch, log_probs| {
+            let (Some(ranking), (responses, scores)) = (ranking, batch.ranks()) else {
+                totals[0] -= log_probs.iter().copied().map(f64::from).sum::<f64>();
+                return Ok(());
+            };
+            let judged = ranking.judge((log_probs, responses, scores), |_, figures| add(&mut totals, figures));
+            judged.ok_or_else(|| Diagnostic::bug("a record's responses do not suit the objective"))
         })?;
-        let losses = executor.collectives().exchange(&f64::to_ne_bytes(loss))?;
-        Ok(losses.iter().map(|loss| pod_read_unaligned::<f64>(loss)).sum::<f64>() / self.trained as f64)
+        let all = executor.collectives().exchange(bytemuck::bytes_of(&std::mem::take(&mut totals)))?;
+        all.iter().for_each(|theirs| add(&mut totals, pod_read_unaligned(theirs)));
+        Ok(self.loss(totals.map(|total| total / self.terms as f64)))
+    }
+
+    /// Puts the log-probability of each of this rank's records into `sums`.
+    pub fn sum_responses(&self, executor: &mut Executor, batch: &mut Batch, sums: &mut [f32]) -> Result<()> {
+        let rank = executor.collectives().rank();
+        self.each_scored(executor, batch, |pass, _, log_probs| {
+            let mut rows = log_probs.iter().copied().map(f64::from);
+            for &record in self.deal.hand(rank, pass).flat_map(|sequence| self.split.records(sequence)) {
+                sums[record as usize] = rows.by_ref().take(self.split.trained(record)).sum::<f64>() as f32;
+            }
+            Ok(())
+        })
     }
 }

@@ -3,12 +3,14 @@
 use std::sync::atomic::Ordering;
 use std::time::Instant;
 
+use ftc_ir::op::Ranking;
 use ftc_ir::{Diagnostic, Result, Scalars};
 
 use super::job::Job;
 use super::metrics::{Line, Metrics};
 use super::order::Deal;
 use super::passes::Passes;
+use super::reference::Reference;
 use super::{Outcome, finite, schedule};
 use crate::batch::Batch;
 use crate::device::Executor;
@@ -21,6 +23,7 @@ pub struct Trainer<'p> {
     executor: Executor<'p>,
     observer: Observer<'p>,
     batch: Batch,
+    reference: Reference,
     /// On the first rank, once all is loaded.
     metrics: Option<Metrics>,
     /// The step of the last checkpoint.
@@ -31,7 +34,7 @@ impl<'p> Trainer<'p> {
     pub fn new(job: &'p Job<'p>, executor: Executor<'p>, observer: Observer<'p>) -> Self {
         let programs = &job.plan.programs;
         let batch = Batch::new(programs.train.capacity.tokens.max(programs.score.capacity.tokens));
-        Self { job, executor, observer, batch, metrics: None, saved: None }
+        Self { job, executor, observer, batch, reference: Reference::default(), metrics: None, saved: None }
     }
 
     pub fn run(mut self) -> Result<Outcome> {
@@ -85,17 +88,42 @@ impl<'p> Trainer<'p> {
                 None => format!("there is no checkpoint in {}; starting afresh", job.folder.path.display()),
             }));
         }
-        let which = if self.saved.is_some() { Load::Frozen } else { Load::All };
+        let retakes = self.restore_reference()?;
+        let which = if self.saved.is_some() && !retakes { Load::Frozen } else { Load::All };
         load::load(&mut self.executor, &job.sources, which, self.observer)?;
         self.executor.run(|programs| &programs.prepare, Scalars::default())?;
+        if retakes {
+            (self.observer)(Event::Note("scoring the responses with the starting model, as the reference".to_owned()));
+            self.reference = Reference::take(job, &mut self.executor, &mut self.batch)?;
+            if self.saved.is_some() {
+                job.folder.checkpoints.restore(job.plan, &job.identity, &mut self.executor, collectives)?;
+                self.executor.run(|programs| &programs.prepare, Scalars::default())?;
+            }
+        }
         collectives.exchange(&[])?;
         if self.is_first() {
             if job.options.overwrite {
                 job.folder.clear()?;
             }
             self.metrics = Some(Metrics::open(&job.folder.path, self.saved)?);
+            if retakes {
+                job.folder.checkpoints.save_reference(&job.identity, &self.reference.0)?;
+            }
         }
         Ok(())
+    }
+
+    /// Returns whether DPO's reference scores are still to be taken.
+    fn restore_reference(&mut self) -> Result<bool> {
+        let job = self.job;
+        if !matches!(job.plan.training.ranking, Some(Ranking::Dpo { .. })) {
+            return Ok(false);
+        }
+        let kept = self.saved.and_then(|_| job.folder.checkpoints.reference(&job.identity, Reference::len(job)));
+        let lacking =
+            self.executor.collectives().exchange(&[kept.is_none().into()])?.iter().any(|theirs| theirs == &[1]);
+        self.reference = Reference(kept.unwrap_or_default());
+        Ok(lacking)
     }
 
     fn must_stop(&self, done: usize) -> Result<bool> {
@@ -107,10 +135,10 @@ impl<'p> Trainer<'p> {
     fn log(&mut self, line: Line) -> Result<()> {
         self.metrics.as_mut().map_or(Ok(()), |metrics| metrics.append(line))?;
         (self.observer)(match line {
-            Line::Step { step, loss, grad_norm, lr, tokens, seconds } => {
+            Line::Step { step, loss, grad_norm, lr, tokens, seconds, .. } => {
                 Event::Step { step, loss, grad_norm, lr, tokens, seconds }
             }
-            Line::Evaluation { step, eval_loss } => Event::Evaluated { step, loss: eval_loss },
+            Line::Evaluation { step, eval_loss, .. } => Event::Evaluated { step, loss: eval_loss },
         });
         Ok(())
     }
@@ -118,8 +146,9 @@ impl<'p> Trainer<'p> {
     fn step(&mut self, step: usize) -> Result<()> {
         let began = Instant::now();
         let (plan, split) = (self.job.plan, self.job.data.train());
-        let passes = Passes::new(split, Deal::step(&plan.training, plan.target.ranks, split.sequences(), step), step);
-        let (loss, grad_norm) = passes.differentiate(&mut self.executor, &mut self.batch)?;
+        let deal = Deal::step(&plan.training, plan.target.ranks, split.sequences(), step);
+        let passes = Passes::new(split, deal, step, self.reference.sides(self.job).0);
+        let ((loss, preference), grad_norm) = passes.differentiate(&mut self.executor, &mut self.batch)?;
         if !(loss.is_finite() && grad_norm.is_finite()) {
             let blame = finite::blame_step(&mut self.executor, &mut self.batch, &passes)?;
             let figures = format!("loss {loss:.4}, gradient norm {grad_norm:.4}");
@@ -136,6 +165,7 @@ impl<'p> Trainer<'p> {
             lr,
             tokens: passes.tokens,
             seconds: began.elapsed().as_secs_f64(),
+            preference,
         })?;
         if self.job.options.time_kernels {
             (self.observer)(Event::KernelTimes { step, kernels: self.executor.kernel_times()? });
@@ -145,13 +175,14 @@ impl<'p> Trainer<'p> {
 
     fn evaluate(&mut self, step: usize) -> Result<()> {
         let (plan, Some(split)) = (self.job.plan, self.job.data.eval()) else { return Ok(()) };
-        let passes = Passes::new(split, Deal::whole(&plan.training, plan.target.ranks, split.sequences()), step);
-        let eval_loss = passes.score(&mut self.executor, &mut self.batch)?;
+        let deal = Deal::whole(&plan.training, plan.target.ranks, split.sequences());
+        let passes = Passes::new(split, deal, step, self.reference.sides(self.job).1);
+        let (eval_loss, preference) = passes.score(&mut self.executor, &mut self.batch)?;
         if !eval_loss.is_finite() {
             let blame = finite::blame_evaluation(&mut self.executor, &mut self.batch, &passes)?;
             return Err(self.diverged(&format!("the evaluation loss after step {step} is not finite: {blame}")));
         }
-        self.log(Line::Evaluation { step, eval_loss })
+        self.log(Line::Evaluation { step, eval_loss, preference })
     }
 
     fn save(&mut self, step: usize) -> Result<()> {

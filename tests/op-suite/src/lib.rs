@@ -14,7 +14,7 @@ use ftc_ir::DType;
 use ftc_ir::op::{Op, Pointwise};
 
 use case::Case;
-use cases::{attention, elementwise, head, matmul, optimizer, rows};
+use cases::{attention, elementwise, head, matmul, optimizer, ranking, rows};
 pub use runner::{BackEnd, Runner};
 
 /// The types that activations may have.
@@ -92,6 +92,8 @@ table! {
     head_loss: Op::HeadLoss(_) => head::fused, also spreads_nan, also refuses_bad_indices;
     sft_loss: Op::SftLoss(_) => head::sft_loss, also spreads_nan;
     sft_loss_grad: Op::SftLossGrad(_) => head::sft_loss_grad;
+    rank_loss: Op::RankLoss(_) => ranking::loss, also refuses_bad_indices;
+    rank_loss_grad: Op::RankLossGrad(_) => ranking::gradient, also refuses_bad_indices;
     zero: Op::Zero(_) => optimizer::zero;
     square_sum: Op::SquareSum(_) => optimizer::square_sum, also spreads_nan;
     update: Op::Update(_) => optimizer::update, also spreads_nan;

@@ -55,6 +55,7 @@ fn noise(case: &Case, output: usize) -> Option<f64> {
         Op::Rope(_) | Op::Update(_) => FORMULA,
         Op::EmbedGrad(_) | Op::BiasGrad(_) => sum(tokens),
         Op::SftLoss(_) => sum(scored),
+        Op::RankLoss(_) | Op::RankLossGrad(_) => sum(scored) + TRANSCENDENTAL,
         Op::SquareSum(_) | Op::RmsNorm(_) | Op::RmsNormGrad(_) => sum(case.inputs[1].cols()),
         Op::RmsNormWeightGrad(_) => sum(case.inputs[1].cols()) + sum(tokens),
         Op::MatMul(op) => {

@@ -143,8 +143,12 @@ impl<'a> Builder<'a> {
             return log_probs;
         }
         self.root = Root::Port(Port::Loss);
-        let operands = [self.port(Port::Loss), log_probs];
-        self.emit(Port::Loss.name(), op::SftLoss, &operands)
+        if let Some(ranking) = self.policy.spec.ranking() {
+            let operands = [self.port(Port::Loss), log_probs, self.port(Port::Responses), self.port(Port::Scores)];
+            return self.emit(Port::Loss.name(), op::RankLoss(ranking), &operands);
+        }
+        let loss = self.port(Port::Loss);
+        self.emit(Port::Loss.name(), op::SftLoss, &[loss, log_probs])
     }
 
     fn emit(&mut self, name: &str, op: impl Into<Op>, operands: &[Value]) -> Value {

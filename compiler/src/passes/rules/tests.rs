@@ -242,7 +242,7 @@ fn each_storage_rule_fires_declines_a_near_miss_and_keeps_the_value() {
     use Treatment::{Constant, Frozen, Trained};
     let (linear, embedding, four_bit): (Draw, Draw, _) =
         (lowered_linear, lowered_embedding, Treatment::Quantized(FOUR_BIT));
-    let bare_port: Draw = |s| vec![s.port(Port::Loss)];
+    let bare_port: Draw = |s| vec![s.port(Port::SquaredNorm)];
     for &rule in storage::RULES {
         let [hit, miss] = match rule.name {
             "store-frozen" => [(embedding, Bf16, Frozen), (embedding, Bf16, Trained)],

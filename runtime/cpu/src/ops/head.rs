@@ -89,7 +89,7 @@ impl Head {
 }
 
 pub unsafe fn sft_loss(loss_weight: f32, logp: View, loss: View) {
-    // SAFETY: the operand is a column of f32, and the loss is one.
+    // SAFETY: the operand is a column of f32, and the loss is the first of three.
     unsafe {
         let total: f64 = logp.elements::<f32>().iter().map(|&logp| f64::from(logp)).sum();
         *loss.row::<f32>(0) = (f64::from(*loss.row::<f32>(0)) - f64::from(loss_weight) * total) as f32;

@@ -6,6 +6,7 @@ pub mod elementwise;
 pub mod head;
 pub mod norm;
 pub mod optimizer;
+pub mod ranking;
 pub mod rows;
 
 use crate::BadIndex;

@@ -11,6 +11,7 @@ mod matrix;
 mod norm;
 mod optimizer;
 mod pointwise;
+mod ranking;
 mod rows;
 
 use ftc_ir::op::{Op, Zero};
@@ -90,8 +91,17 @@ pub fn unrounded(op: &Op, inputs: &[&Array], scalars: Scalars) -> Result<Vec<Mat
             let gradients = head.gradients(&logp.map(|_| -loss_weight), &lse);
             [logp].into_iter().chain(gradients).collect()
         }
-        Op::SftLoss(_) => vec![x(0).plus(&x(1).column_sums().map(|total| -loss_weight * total))],
+        Op::SftLoss(_) => {
+            let loss = -loss_weight * x(1).values().iter().sum::<f64>();
+            vec![x(0).plus(&Matrix::from_fn(1, 3, |_, total| if total == 0 { loss } else { 0.0 }))]
+        }
         Op::SftLossGrad(_) => vec![x(0).map(|_| -loss_weight)],
+        Op::RankLoss(op) => {
+            vec![x(0).plus(&ranking::judge(op.0, &x(1), indices(2), &x(3))?.0.map(|sum| loss_weight * sum))]
+        }
+        Op::RankLossGrad(op) => {
+            vec![ranking::judge(op.0, &x(0), indices(1), &x(2))?.1.map(|slope| loss_weight * slope)]
+        }
         Op::Zero(Zero(ty)) => vec![Matrix::zeros(scalars.extent.rows(ty.rows), ty.cols)],
         Op::SquareSum(_) => vec![x(0).plus(&x(1).times(&x(1).transposed()))],
         Op::Update(op) => optimizer::update(*op, x, scalars),

@@ -147,7 +147,20 @@ fn head() {
 
 #[test]
 fn sft_loss() {
-    let forward = pass().unit(Type::vector(F32, 1)).unit(per_scored(F32, 1)).to(SftLoss);
+    let forward = pass().unit(RankLoss::TOTALS).unit(per_scored(F32, 1)).to(SftLoss);
     let backward = forward.sequel().one_of(&forward, 1).to(SftLossGrad);
-    assert_gradient(&forward, 1, &[1.0], backward.unrounded()[0].values());
+    assert_gradient(&forward, 1, &[1.0, 0.0, 0.0], backward.unrounded()[0].values());
+}
+
+#[test]
+fn rank_loss() {
+    for op in [Ranking::Rrhf { weight: 0.7.into(), length_penalty: 0.5.into() }, Ranking::Dpo { beta: 0.3.into() }] {
+        let scores = |row: usize, _: &mut _| [1.0, 1.0, 2.0, 2.0, -1.0, -2.0][row];
+        let operands = Operands::new(8, 6).unit(RankLoss::TOTALS).unit(per_scored(F32, 1));
+        let forward =
+            operands.indices(Rows::Scored, &[0, 0, 1, 1, 0, 1]).floats(per_scored(F32, 1), scores).to(RankLoss(op));
+        let backward =
+            (1..4).fold(forward.sequel(), |operands, input| operands.one_of(&forward, input)).to(RankLossGrad(op));
+        assert_gradient(&forward, 1, &[1.0, 0.0, 0.0], backward.unrounded()[0].values());
+    }
 }

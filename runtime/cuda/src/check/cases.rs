@@ -168,6 +168,8 @@ fn training(dtype: DType, s: &mut Source) -> Vec<Case> {
     let scores =
         case(HeadScores { chunk }, [s.each(&[hidden, weight]), vec![s.below(Rows::Scored, VOCABULARY as u32)]]);
     let [beta1, beta2, eps, weight_decay] = [0.9, 0.999, 1e-8, 0.1].map(Into::into);
+    let rrhf = Ranking::Rrhf { weight: 1.0.into(), length_penalty: 1.0.into() };
+    let responses = || indices(Rows::Scored, (0..).map(|row| row / 5 % 3));
     let adamw = Some(AdamW { beta1, beta2, eps, weight_decay, decay_end: 6000 });
     vec![
         case(
@@ -176,8 +178,10 @@ fn training(dtype: DType, s: &mut Source) -> Vec<Case> {
         ),
         case(HeadLoss { chunk, trains_weight: true }, [scores.1.clone(), s.each(&[sum])]),
         scores,
-        case(SftLoss, [s.each(&[one, per_row])]),
+        case(SftLoss, [s.each(&[RankLoss::TOTALS, per_row])]),
         case(SftLossGrad, [s.each(&[per_row])]),
+        case(RankLoss(rrhf), [s.each(&[RankLoss::TOTALS, per_row]), vec![responses()], s.each(&[per_row])]),
+        case(RankLossGrad(rrhf), [s.each(&[per_row]), vec![responses()], s.each(&[per_row])]),
         case(SquareSum, [s.each(&[one, state])]),
         case(Update { adamw, working: Some(dtype) }, [s.each(&[state; 3]), vec![s.between(state, 0.1, 2.0)]]),
         case(Update { adamw: None, working: None }, [s.each(&[state; 2])]),

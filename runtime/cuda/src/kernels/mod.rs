@@ -15,6 +15,7 @@ mod module;
 mod norm;
 mod optimizer;
 mod product;
+mod ranking;
 mod rows;
 mod site;
 mod step;
@@ -54,6 +55,8 @@ pub fn lower(op: &Op, inputs: &[Type], outputs: &[Type], bucket: Extent, block: 
         Op::HeadScores(op) => head::scores(site, op.chunk),
         Op::HeadGrad(op) => head::gradients(site, op.chunk),
         Op::HeadLoss(op) => head::loss(site, op.chunk),
+        Op::RankLoss(op) => vec![ranking::loss(site, op.0)],
+        Op::RankLossGrad(op) => vec![ranking::gradient(site, op.0)],
         Op::SftLoss(_) => vec![head::sft_loss(site)],
         Op::SftLossGrad(_) => vec![head::sft_loss_grad(site)],
         Op::Zero(_) => vec![elementwise::zero(site)],

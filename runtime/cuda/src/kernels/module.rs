@@ -94,7 +94,16 @@ impl Module {
             Family::Sweeps => (
                 codec::tables(),
                 vec![("DECODE_BATCH", codec::DECODE_BATCH), ("SOFTMAX_THREADS", head::SOFTMAX_THREADS)],
-                files!("codec.cuh", "elementwise.cu", "rows.cu", "norm.cu", "head.cu", "optimizer.cu", "codec.cu"),
+                files!(
+                    "codec.cuh",
+                    "elementwise.cu",
+                    "rows.cu",
+                    "norm.cu",
+                    "head.cu",
+                    "ranking.cu",
+                    "optimizer.cu",
+                    "codec.cu"
+                ),
             ),
             Family::Gemm(tiling) => (
                 format!("#define GEMM {}\n{}", tiling.entry(), codec::tables()),

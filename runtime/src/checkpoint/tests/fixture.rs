@@ -62,6 +62,7 @@ pub fn plan(sizes: &[usize], split: Split) -> Plan {
         packing: false,
         train_on: Default::default(),
         chat_template: None,
+        responses: Default::default(),
     };
     Plan {
         root: String::new(),
@@ -75,6 +76,7 @@ pub fn plan(sizes: &[usize], split: Split) -> Plan {
         adapter: None,
         data: Data { recipe, facts: Some(DataFacts::default()) },
         training: Training {
+            ranking: None,
             duration: Duration::Steps(20),
             micro_batch: 1,
             accumulate: 12 / split.ranks,

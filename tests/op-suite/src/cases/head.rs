@@ -67,7 +67,7 @@ fn scored_rows(dtype: DType) -> [Operands; 5] {
 
 pub fn sft_loss(dtype: DType) -> Vec<Case> {
     let case = |operands: Operands| {
-        let loss = operands.unit(Type::vector(DType::F32, 1));
+        let loss = operands.unit(ftc_ir::op::RankLoss::TOTALS);
         loss.floats(per_scored(DType::F32, 1), |_, random| random.between(-9.0, 0.0)).to(SftLoss)
     };
     scored_rows(dtype).map(case).into()

@@ -5,4 +5,5 @@ pub mod elementwise;
 pub mod head;
 pub mod matmul;
 pub mod optimizer;
+pub mod ranking;
 pub mod rows;

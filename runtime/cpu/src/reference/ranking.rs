@@ -1,0 +1,71 @@
+//! RRHF and DPO.
+
+use ftc_ir::op::Ranking;
+
+use super::Matrix;
+use crate::BadIndex;
+
+/// Each record's responses, as the rows of each.
+fn records(numbers: &[u32]) -> Result<Vec<Vec<Vec<usize>>>, BadIndex> {
+    let mut records: Vec<Vec<Vec<usize>>> = Vec::new();
+    for (row, &number) in numbers.iter().enumerate() {
+        if number as usize >= Ranking::MAX_RESPONSES {
+            return Err(BadIndex);
+        }
+        match records.last_mut().filter(|_| number >= numbers[row - 1]) {
+            None => records.push(vec![vec![row]]),
+            Some(record) if number > numbers[row - 1] => record.push(vec![row]),
+            Some(record) => record.last_mut().into_iter().for_each(|response| response.push(row)),
+        }
+    }
+    Ok(records)
+}
+
+/// The sums of the records' loss, margin and accuracy, and the loss's gradient.
+pub(super) fn judge(
+    op: Ranking,
+    logp: &Matrix,
+    numbers: &[u32],
+    scores: &Matrix,
+) -> Result<(Matrix, Matrix), BadIndex> {
+    let (mut totals, mut dlogp) = (Matrix::zeros(1, 3), Matrix::zeros(logp.rows(), 1));
+    let sum = |rows: &[usize]| rows.iter().map(|row| logp.values()[*row]).sum::<f64>();
+    let score = |rows: &[usize]| scores.values()[rows[0]];
+    let mut pull = |rows: &[usize], slope: f64| rows.iter().for_each(|row| dlogp.row_mut(*row)[0] += slope);
+    for record in records(numbers)? {
+        let totals = totals.row_mut(0);
+        match op {
+            Ranking::Rrhf { weight, length_penalty } => {
+                let (weight, length) =
+                    (f64::from(weight.0), |rows: &[usize]| (rows.len() as f64).powf(length_penalty.0.into()));
+                let pairs = record.iter().flat_map(|low| record.iter().map(move |high| (low, high)));
+                let pairs: Vec<_> = pairs.filter(|(low, high)| score(low) < score(high)).collect();
+                for (low, high) in &pairs {
+                    let lead = sum(high) / length(high) - sum(low) / length(low);
+                    totals[1] += lead / pairs.len() as f64;
+                    totals[2] += f64::from(lead > 0.0) / pairs.len() as f64;
+                    if lead < 0.0 || lead.is_nan() {
+                        totals[0] -= weight * lead;
+                        pull(low, weight / length(low));
+                        pull(high, -weight / length(high));
+                    }
+                }
+                let best =
+                    record.iter().fold(&record[0], |best, next| if score(next) > score(best) { next } else { best });
+                totals[0] -= sum(best) / best.len() as f64;
+                pull(best, -1.0 / best.len() as f64);
+            }
+            Ranking::Dpo { beta } => {
+                let ([chosen, rejected], beta) = (<[_; 2]>::try_from(record).map_err(|_| BadIndex)?, f64::from(beta.0));
+                let margin = beta * (sum(&chosen) - score(&chosen) - sum(&rejected) + score(&rejected));
+                let sigmoid = 1.0 / (1.0 + (-margin).exp());
+                totals[0] -= sigmoid.ln();
+                totals[1] += margin;
+                totals[2] += f64::from(margin > 0.0);
+                pull(&chosen, -beta * (1.0 - sigmoid));
+                pull(&rejected, beta * (1.0 - sigmoid));
+            }
+        }
+    }
+    Ok((totals, dlogp))
+}

@@ -1,0 +1,42 @@
+//! DPO's reference scores, which all of a run's checkpoints share.
+//!
+//! The file is the line `ftc-reference 1 <BLAKE3 of the job's identity and the rest>`, then little-endian f32. One that
+//! is missing, damaged or another job's only costs the time to take the scores again.
+
+use std::fs;
+use std::io::ErrorKind;
+
+use ftc_ir::{Diagnostic, Result};
+
+use super::{Identity, Store};
+
+const FILE: &str = "reference-scores";
+
+fn header(identity: &Identity, scores: &[u8]) -> Vec<u8> {
+    let identity = serde_json::to_vec(identity).unwrap_or_default();
+    format!("ftc-reference 1 {}\n", blake3::Hasher::new().update(&identity).update(scores).finalize()).into_bytes()
+}
+
+impl Store {
+    pub fn save_reference(&self, identity: &Identity, scores: &[f32]) -> Result<()> {
+        let (path, scores) = (self.folder.path().join(FILE), bytemuck::cast_slice(scores));
+        fs::create_dir_all(self.folder.path())
+            .and_then(|()| fs::write(&path, [&header(identity, scores), scores].concat()))
+            .map_err(|error| Diagnostic::io("write", &path, &error))
+    }
+
+    pub fn reference(&self, identity: &Identity, len: usize) -> Option<Vec<f32>> {
+        let bytes = fs::read(self.folder.path().join(FILE)).ok()?;
+        let (found, scores) = bytes.split_at(bytes.len().checked_sub(len * size_of::<f32>())?);
+        (found == header(identity, scores))
+            .then(|| scores.chunks(size_of::<f32>()).map(bytemuck::pod_read_unaligned).collect())
+    }
+
+    pub(super) fn clear_reference(&self) -> Result<()> {
+        let path = self.folder.path().join(FILE);
+        match fs::remove_file(&path) {
+            Err(error) if error.kind() != ErrorKind::NotFound => Err(Diagnostic::io("remove", &path, &error)),
+            Ok(()) | Err(_) => Ok(()),
+        }
+    }
+}

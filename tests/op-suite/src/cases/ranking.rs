@@ -1,0 +1,45 @@
+//! RRHF and DPO.
+
+use ftc_ir::op::{RankLoss, RankLossGrad, Ranking};
+use ftc_ir::{DType, Rows, Type};
+
+use crate::case::{Case, Operands};
+
+/// The lengths of each record's responses. The ops are f32 at every precision, so the type only varies the records.
+fn records(dtype: DType, op: Ranking) -> Vec<Vec<usize>> {
+    match (op, dtype) {
+        (Ranking::Dpo { .. }, DType::F32) => vec![vec![1, 1], vec![32, 64], vec![7, 33]],
+        (Ranking::Dpo { .. }, _) => vec![vec![5, 3]],
+        (Ranking::Rrhf { .. }, DType::F32) => vec![vec![3, 1, 70, 32, 2], vec![1, 4], vec![2; Ranking::MAX_RESPONSES]],
+        (Ranking::Rrhf { .. }, _) => Vec::new(),
+    }
+}
+
+fn cases(dtype: DType, with_totals: bool) -> Vec<Case> {
+    let rrhf = Ranking::Rrhf { weight: 0.7.into(), length_penalty: 0.5.into() };
+    let case = |op: Ranking| {
+        let numbered = records(dtype, op).into_iter().flat_map(|record| record.into_iter().zip(0u32..));
+        let rows: Vec<(u32, usize)> = numbered.flat_map(|(len, number)| vec![(number, len); len]).collect();
+        let score = |(number, len): (u32, usize)| match op {
+            // With ties, also for the best.
+            Ranking::Rrhf { .. } => ((number * 5 + 1) % 3) as f32,
+            Ranking::Dpo { .. } => -2.0 * len as f32,
+        };
+        let per_row = Type::new(DType::F32, Rows::Scored, 1);
+        let operands = Operands::new(rows.len() + 2, rows.len())
+            .unit_if(with_totals, RankLoss::TOTALS)
+            .floats(per_row, |_, random| random.between(-4.0, 0.0))
+            .indices(Rows::Scored, &Vec::from_iter(rows.iter().map(|(number, _)| *number)))
+            .floats(per_row, |row, _| score(rows[row]));
+        if with_totals { operands.to(RankLoss(op)) } else { operands.to(RankLossGrad(op)) }
+    };
+    [rrhf, Ranking::Dpo { beta: 0.3.into() }].map(case).into()
+}
+
+pub fn loss(dtype: DType) -> Vec<Case> {
+    cases(dtype, true)
+}
+
+pub fn gradient(dtype: DType) -> Vec<Case> {
+    cases(dtype, false)
+}
