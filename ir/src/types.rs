@@ -14,6 +14,7 @@ pub type Real = ordered_float::OrderedFloat<f32>;
 pub enum DType {
     F32,
     Bf16,
+    F16,
     /// Token ids, positions and keys, as `u32`. No op produces or casts one.
     Index,
     /// Quantization codes, which only decoding reads.
@@ -24,13 +25,13 @@ impl DType {
     pub const fn size(self) -> usize {
         match self {
             Self::F32 | Self::Index => 4,
-            Self::Bf16 => 2,
+            Self::Bf16 | Self::F16 => 2,
             Self::U8 => 1,
         }
     }
 
     pub const fn is_float(self) -> bool {
-        matches!(self, Self::F32 | Self::Bf16)
+        matches!(self, Self::F32 | Self::Bf16 | Self::F16)
     }
 }
 
@@ -39,6 +40,7 @@ impl fmt::Display for DType {
         f.pad(match self {
             Self::F32 => "f32",
             Self::Bf16 => "bf16",
+            Self::F16 => "f16",
             Self::Index => "index",
             Self::U8 => "u8",
         })
@@ -126,6 +128,7 @@ impl fmt::Display for Type {
 pub struct Scalars {
     pub extent: Extent,
     /// One over the step's scored tokens on all ranks, or over its records for a ranking objective.
+    /// In f16 it also carries the loss scale, which `gradient_scale` takes out again.
     pub loss_weight: f32,
     /// The optimizer step, from 1.
     pub step: u64,

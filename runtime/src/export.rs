@@ -12,8 +12,6 @@ use ftc_formats::{peft, text};
 use ftc_ir::job::ModelSource;
 use ftc_ir::plan::{Parameter, Scope, Storage, host};
 use ftc_ir::{DType, Diagnostic, Plan, Result};
-use half::bf16;
-use half::slice::HalfFloatSliceExt;
 
 use crate::device::{BufferAccess, Executor};
 use crate::window::{Window, runs};
@@ -74,7 +72,7 @@ impl<'a, 'p> Exporter<'a, 'p> {
     /// Shows `visit` every tensor's bytes, a chunk at a time. All ranks sweep together.
     fn sweep(&self, mut visit: impl FnMut(&str, Range<usize>, &[u8]) -> Result<()>) -> Result<()> {
         let plan = self.executor.plan();
-        let (mut values, mut rounded) = (vec![0.0; CHUNK], vec![bf16::ZERO; CHUNK]);
+        let (mut values, mut rounded) = (vec![0.0; CHUNK], vec![0; CHUNK]);
         for (name, parameter) in &self.tensors {
             let Storage::Dense(member) = parameter.storage else {
                 return Err(Diagnostic::bug(format!("`{name}` trains, but is quantized")));
@@ -89,13 +87,18 @@ impl<'a, 'p> Exporter<'a, 'p> {
                     self.executor.read(window.buffer, window.offset(held.start), cast_slice_mut(own))?;
                 }
                 self.executor.collectives().all_reduce(values, Scope::Shards)?;
-                if self.dtype == DType::Bf16 {
-                    rounded.convert_from_f32_slice(values);
-                }
-                visit(name, chunk, if self.dtype == DType::Bf16 { cast_slice(rounded) } else { cast_slice(values) })?;
+                visit(name, chunk, self.encode(values, rounded))?;
             }
         }
         Ok(())
+    }
+
+    fn encode<'b>(&self, values: &'b [f32], rounded: &'b mut [u16]) -> &'b [u8] {
+        if self.dtype == DType::F32 {
+            return cast_slice(values);
+        }
+        crate::halves::narrow(self.dtype, values, rounded);
+        cast_slice(rounded)
     }
 
     /// The two sweeps of a rank that writes nothing.
@@ -109,13 +112,10 @@ impl<'a, 'p> Exporter<'a, 'p> {
         self.sweep(|_, _, bytes| writer.write(bytes))?;
         writer.finish()?;
 
-        let (file, mut stored) = (TensorFiles::open([path])?, vec![0f32; CHUNK]);
+        let (file, mut stored, mut rounded) = (TensorFiles::open([path])?, vec![0.0; CHUNK], vec![0; CHUNK]);
         self.sweep(|name, chunk, bytes| {
-            match self.dtype {
-                DType::Bf16 => file.read_bf16(name, chunk.start, &mut cast_slice_mut(&mut stored)[..chunk.len()])?,
-                _ => file.read_f32(name, chunk.start, &mut stored[..chunk.len()])?,
-            }
-            if cast_slice(&stored).starts_with(bytes) {
+            file.read_f32(name, chunk.start, &mut stored[..chunk.len()])?;
+            if self.encode(&stored[..chunk.len()], &mut rounded[..chunk.len()]) == bytes {
                 return Ok(());
             }
             let cause = format!("`{name}` in {} does not read back as it was written", path.display());

@@ -10,6 +10,7 @@ mod device;
 mod event;
 mod export;
 mod generate;
+mod halves;
 mod load;
 mod machine;
 mod options;

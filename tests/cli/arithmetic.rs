@@ -128,3 +128,26 @@ fn evaluation_follows_its_cadence_and_is_the_training_loss_of_the_same_records()
     }
     assert!(run.evaluations[3].1 < run.evaluations[0].1);
 }
+
+#[test]
+fn f16_rescales_instead_of_overflowing_or_losing_small_gradients() {
+    let folder = Folder::with_job(0);
+    // Weights that f16 holds exactly get the same 4-bit codes in both precisions.
+    let mut weights = read_tensors(&folder.path("model/model.safetensors"));
+    weights.values_mut().flat_map(|(_, values)| values).for_each(|value| *value = (*value * 1024.0).round() / 1024.0);
+    write_tensors(&folder.path("model/model.safetensors"), &weights);
+    // With one trained token in a step, the first loss scale overflows f16.
+    folder.write_records(&[json!({"input_ids": [1, 2]}), json!({"input_ids": [3, 4, 5, 6, 7, 8]})]);
+    for (name, method) in [("full", "adapter: Full"), ("qlora", "quantize: Nf4()")] {
+        let job = [method, "train.steps: 4", "train.optimizer: Sgd(lr: 0.01)"];
+        let half = [&job[..], &["precision: F16"]].concat();
+        let whole = folder.train_with(name, &half, &["--poison"]);
+        folder.train(&format!("{name}-f32"), &job).assert_close(&whole, 0.02, name);
+        let manifest = std::fs::read_to_string(folder.path(&format!("{name}/checkpoints/step-4/manifest"))).unwrap();
+        let manifest: serde_json::Value = serde_json::from_str(manifest.split_once('\n').unwrap().1).unwrap();
+        assert!((256.0..65536.0).contains(&manifest["loss_scale"].as_f64().unwrap()), "{}", manifest["loss_scale"]);
+
+        folder.train_with(name, &half, &["--overwrite", "--stop-after", "1"]);
+        whole.assert_identical(&folder.train_with(name, &half, &["--resume"]), "the scale is restored");
+    }
+}

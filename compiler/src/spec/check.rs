@@ -8,7 +8,7 @@ use ftc_ir::op::{Ranking, Scheme};
 use ftc_ir::plan::Target;
 use ftc_ir::{Diagnostic, Result};
 
-use super::{Adapter, Objective, Optimizer, Precision, Spec, Strategy, Wrap};
+use super::{Adapter, Objective, Optimizer, Spec, Strategy, Wrap};
 
 const MAX_COUNT: usize = 1 << 31;
 const MAX_LEN: usize = 1 << 22;
@@ -72,7 +72,6 @@ impl Spec {
         c.unsupported("model.add_tokens", !model.add_tokens.is_empty(), "adding tokens", "remove it; ftc never pads");
         let experts = "models with experts";
         c.unsupported("model.router_loss", model.router_loss.is_some_and(|x| x != 0.0), experts, "remove it");
-        c.unsupported("precision", self.precision == Precision::F16, "`F16`", "use `Bf16` or `F32`");
         if let Some((scheme, _)) = self.scheme() {
             let cause = format!("a 4-bit block cannot hold {} weights", scheme.block);
             let remedy = "give a power of two from 32 to 4096";

@@ -33,7 +33,11 @@ impl Spec {
     }
 
     pub fn compute_dtype(&self) -> DType {
-        if self.precision == Precision::F32 { DType::F32 } else { DType::Bf16 }
+        match self.precision {
+            Precision::F32 => DType::F32,
+            Precision::Bf16 => DType::Bf16,
+            Precision::F16 => DType::F16,
+        }
     }
 
     /// Gives a spec that leaves the ranks open, and runs on `machine`'s GPUs, a rank for each of them on each node.

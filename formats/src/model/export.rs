@@ -32,6 +32,7 @@ impl ModelFiles {
         let name = match dtype {
             DType::F32 => "float32",
             DType::Bf16 => "bfloat16",
+            DType::F16 => "float16",
             DType::Index | DType::U8 => return Err(Diagnostic::bug(format!("a model cannot be exported as {dtype}"))),
         };
         let mut config = files::read_object(&self.config_path()?)?;

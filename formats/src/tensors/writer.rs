@@ -73,6 +73,7 @@ fn stored(dtype: DType) -> Dtype {
     match dtype {
         DType::F32 => Dtype::F32,
         DType::Bf16 => Dtype::BF16,
+        DType::F16 => Dtype::F16,
         DType::Index => Dtype::U32,
         DType::U8 => Dtype::U8,
     }

@@ -101,6 +101,10 @@ impl Quantized {
 impl Definition for Cast {
     fn infer(&self, inputs: &[Type]) -> Typing {
         let [x] = exactly(inputs)?;
+        require(
+            x.dtype == self.0 || x.dtype.size() != 2 || self.0.size() != 2,
+            "there is no cast between 16-bit types",
+        )?;
         Ok(vec![float("the result of a cast", float("the operand of a cast", x)?.with_dtype(self.0))?])
     }
 

@@ -20,6 +20,8 @@ const VERSION: u64 = 1;
 #[derive(Debug, Serialize, Deserialize)]
 pub struct Manifest {
     pub step: usize,
+    /// For the next step; 1 outside f16.
+    pub loss_scale: f32,
     pub identity: Identity,
     /// Values for each element: its master and its moments.
     pub states: usize,

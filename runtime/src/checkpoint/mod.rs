@@ -35,10 +35,11 @@ pub struct Store {
     keep: usize,
 }
 
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq)]
 pub struct Restored {
     /// `None` if there is no checkpoint, and nothing was written.
     pub step: Option<usize>,
+    pub loss_scale: Option<f32>,
     /// Why each later checkpoint was passed over.
     pub skipped: Vec<Diagnostic>,
 }
@@ -84,7 +85,7 @@ impl Store {
         &self,
         plan: &Plan,
         identity: &Identity,
-        step: usize,
+        (step, loss_scale): (usize, f32),
         buffers: &dyn BufferAccess,
         ranks: &dyn Collectives,
     ) -> Result<()> {
@@ -93,7 +94,7 @@ impl Store {
         let saved = lead(ranks, || self.folder.begin(step)).and_then(|()| {
             let written = (ranks.rank() < plan.target.shards()).then(|| shard::write(&draft, &layout, buffers));
             let shards = pool(ranks, written.transpose())??.into_iter().flatten().collect();
-            let manifest = Manifest { step, identity: identity.clone(), states: layout.states(), shards };
+            let manifest = Manifest { step, loss_scale, identity: identity.clone(), states: layout.states(), shards };
             lead(ranks, || manifest.write(&draft).and_then(|()| self.folder.publish(step)))
         });
         if let Err(mut error) = saved {
@@ -123,7 +124,7 @@ impl Store {
             match self.examine(step, plan.target.ranks, ranks, suits)? {
                 Ok(manifest) => {
                     pool(ranks, shard::read(&path, &manifest, &layout, buffers))??;
-                    return Ok(Restored { step: Some(step), skipped });
+                    return Ok(Restored { step: Some(step), loss_scale: Some(manifest.loss_scale), skipped });
                 }
                 Err(Fault::Refused(refusal)) => return Err(refusal.at(path.display())),
                 Err(Fault::Damaged(why)) => skipped.push(Diagnostic::new(
@@ -133,7 +134,7 @@ impl Store {
             }
         }
         if skipped.is_empty() {
-            return Ok(Restored { step: None, skipped });
+            return Ok(Restored { step: None, loss_scale: None, skipped });
         }
         let causes: String = skipped.iter().map(|damage| format!("\n  {}", damage.cause)).collect();
         let remedy = "put back a copy of one, or start again from the first step with `--overwrite`";

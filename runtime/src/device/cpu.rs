@@ -145,6 +145,7 @@ impl<'p> CpuBackend<'p> {
             match ty.dtype {
                 DType::F32 => cast_slice::<u8, f32>(bytes).iter().any(|value| !value.is_finite()),
                 DType::Bf16 => cast_slice::<u8, bf16>(bytes).iter().any(|value| !value.is_finite()),
+                DType::F16 => cast_slice::<u8, half::f16>(bytes).iter().any(|value| !value.is_finite()),
                 DType::Index | DType::U8 => false,
             }
         })

@@ -7,14 +7,12 @@ mod unlearned;
 use std::ops::Range;
 use std::sync::{Mutex, PoisonError};
 
-use bytemuck::cast_slice;
+use bytemuck::{cast_slice, cast_slice_mut};
 use ftc_cpu::codec;
 use ftc_cuda::QUANTIZED_AT_ONCE;
 use ftc_ir::op::{Quantized, Scheme};
 use ftc_ir::plan::{Member, Origin, Parameter, Place, Scope, Storage, host};
 use ftc_ir::{DType, Diagnostic, Result};
-use half::bf16;
-use half::slice::HalfFloatSliceExt;
 
 pub use names::check_weights;
 pub use sources::{Sources, check_adapter, open_model, starting_adapter};
@@ -41,7 +39,7 @@ pub enum Load {
 #[derive(bytemuck::Zeroable)]
 struct Piece {
     values: [f32; PIECE],
-    rounded: [bf16; PIECE],
+    rounded: [u16; PIECE],
     codes: [u8; PIECE / 2],
     absmax: [f32; PIECE / Scheme::BLOCKS[0]],
 }
@@ -92,8 +90,10 @@ impl Reader<'_> {
         let (values, rounded) = (&mut piece.values[..elements.len()], &mut piece.rounded[..elements.len()]);
         match self.sources.find(self.parameter) {
             _ if dtype == DType::F32 => self.read_f32(elements.start, values),
-            Some((files, name)) => files.read_bf16(name, elements.start, rounded),
-            None => self.read_f32(elements.start, values).map(|()| rounded.convert_from_f32_slice(values)),
+            Some((files, name)) if dtype == DType::Bf16 => {
+                files.read_bf16(name, elements.start, cast_slice_mut(rounded))
+            }
+            _ => self.read_f32(elements.start, values).map(|()| crate::halves::narrow(dtype, values, rounded)),
         }
     }
 }
@@ -159,8 +159,8 @@ impl Loader<'_, '_> {
                 // `transformers` too rounds a weight to the type that it loads in before it quantizes.
                 reader.read(part, precision, piece)?;
                 let (len, values) = (part.len(), &mut piece.values[..part.len()]);
-                if precision == DType::Bf16 {
-                    piece.rounded[..len].convert_to_f32_slice(values);
+                if precision != DType::F32 {
+                    crate::halves::widen(precision, &piece.rounded[..len], values);
                 }
                 let (codes, absmax) = (&mut piece.codes[..len.div_ceil(2)], &mut piece.absmax[..len.div_ceil(block)]);
                 codec::quantize(weight.scheme, values, codes, absmax);

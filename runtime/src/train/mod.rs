@@ -3,6 +3,7 @@
 mod finite;
 mod folder;
 mod job;
+mod loss_scale;
 mod metrics;
 mod order;
 mod passes;

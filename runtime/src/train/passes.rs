@@ -21,6 +21,8 @@ pub struct Passes<'a> {
     /// What the loss is a mean over: the trained tokens, or the ranked records.
     terms: usize,
     is_ranked: bool,
+    /// A factor on the loss and its gradients, which the figures given back are free of.
+    pub loss_scale: f32,
 }
 
 impl<'a> Passes<'a> {
@@ -40,13 +42,14 @@ impl<'a> Passes<'a> {
             tokens,
             terms: if ranked > 0 { ranked } else { trained },
             is_ranked: ranked > 0,
+            loss_scale: 1.0,
         }
     }
 
     /// The scalars of the programs that take no tokens.
     pub fn scalars(&self) -> Scalars {
         let loss_weight = if self.terms == 0 { 0.0 } else { (self.terms as f64).recip() as f32 };
-        Scalars { loss_weight, step: self.step as u64, ..Scalars::default() }
+        Scalars { loss_weight: loss_weight * self.loss_scale, step: self.step as u64, ..Scalars::default() }
     }
 
     /// Feeds one of this rank's passes, which may be empty.
@@ -98,7 +101,8 @@ impl<'a> Passes<'a> {
         executor.run(|programs| &programs.reduce, self.scalars())?;
         let (mut totals, mut squared_norm) = ([0.0; 3], [0.0]);
         executor.fetch([(Port::Loss, &mut totals), (Port::SquaredNorm, &mut squared_norm)])?;
-        Ok((self.loss(totals.map(f64::from)), f64::from(squared_norm[0]).sqrt()))
+        let scale = f64::from(self.loss_scale);
+        Ok((self.loss(totals.map(|total| f64::from(total) / scale)), f64::from(squared_norm[0]).sqrt() / scale))
     }
 
     /// The objective's loss, the same on all ranks.

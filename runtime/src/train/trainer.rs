@@ -7,6 +7,7 @@ use ftc_ir::op::Ranking;
 use ftc_ir::{Diagnostic, Result, Scalars};
 
 use super::job::Job;
+use super::loss_scale::LossScale;
 use super::metrics::{Line, Metrics};
 use super::order::Deal;
 use super::passes::Passes;
@@ -24,6 +25,7 @@ pub struct Trainer<'p> {
     observer: Observer<'p>,
     batch: Batch,
     reference: Reference,
+    loss_scale: LossScale,
     /// On the first rank, once all is loaded.
     metrics: Option<Metrics>,
     /// The step of the last checkpoint.
@@ -34,7 +36,16 @@ impl<'p> Trainer<'p> {
     pub fn new(job: &'p Job<'p>, executor: Executor<'p>, observer: Observer<'p>) -> Self {
         let programs = &job.plan.programs;
         let batch = Batch::new(programs.train.capacity.tokens.max(programs.score.capacity.tokens));
-        Self { job, executor, observer, batch, reference: Reference::default(), metrics: None, saved: None }
+        Self {
+            job,
+            executor,
+            observer,
+            batch,
+            reference: Reference::default(),
+            loss_scale: LossScale::new(job.plan.model.precision),
+            metrics: None,
+            saved: None,
+        }
     }
 
     pub fn run(mut self) -> Result<Outcome> {
@@ -82,6 +93,7 @@ impl<'p> Trainer<'p> {
             let restored = job.folder.checkpoints.restore(job.plan, &job.identity, &mut self.executor, collectives)?;
             restored.skipped.into_iter().for_each(|damage| (self.observer)(Event::Warning(damage)));
             self.saved = restored.step;
+            self.loss_scale.factor = restored.loss_scale.unwrap_or(self.loss_scale.factor);
             (self.observer)(Event::Note(match restored.step {
                 Some(step) if step == job.steps() => "the run is already finished; exporting it again".to_owned(),
                 Some(step) => format!("resuming from the checkpoint of step {step}"),
@@ -147,15 +159,24 @@ impl<'p> Trainer<'p> {
         let began = Instant::now();
         let (plan, split) = (self.job.plan, self.job.data.train());
         let deal = Deal::step(&plan.training, plan.target.ranks, split.sequences(), step);
-        let passes = Passes::new(split, deal, step, self.reference.sides(self.job).0);
-        let ((loss, preference), grad_norm) = passes.differentiate(&mut self.executor, &mut self.batch)?;
+        let mut passes = Passes::new(split, deal, step, self.reference.sides(self.job).0);
+        let ((loss, preference), grad_norm) = loop {
+            passes.loss_scale = self.loss_scale.factor;
+            let figures @ ((loss, _), grad_norm) = passes.differentiate(&mut self.executor, &mut self.batch)?;
+            // No scale mends a forward pass that overflows.
+            if grad_norm.is_finite() || !loss.is_finite() || !self.loss_scale.halve() {
+                break figures;
+            }
+            self.executor.run(|programs| &programs.prepare, Scalars::default())?;
+        };
+        self.loss_scale.after(step);
         if !(loss.is_finite() && grad_norm.is_finite()) {
             let blame = finite::blame_step(&mut self.executor, &mut self.batch, &passes)?;
             let figures = format!("loss {loss:.4}, gradient norm {grad_norm:.4}");
             return Err(self.diverged(&format!("step {step} is not finite ({figures}) and was not applied: {blame}")));
         }
         let lr = schedule::learning_rate(&plan.training, step, self.job.steps());
-        let gradient_scale = schedule::gradient_scale(plan.training.clip, grad_norm) as f32;
+        let gradient_scale = schedule::gradient_scale(plan.training.clip, grad_norm) as f32 / passes.loss_scale;
         let scalars = Scalars { learning_rate: lr as f32, gradient_scale, ..passes.scalars() };
         self.executor.run(|programs| &programs.update, scalars)?;
         self.log(Line::Step {
@@ -191,7 +212,13 @@ impl<'p> Trainer<'p> {
         }
         self.metrics.as_ref().map_or(Ok(()), Metrics::sync)?;
         let Job { plan, identity, folder, .. } = self.job;
-        folder.checkpoints.save(plan, identity, step, &self.executor, self.executor.collectives())?;
+        folder.checkpoints.save(
+            plan,
+            identity,
+            (step, self.loss_scale.factor),
+            &self.executor,
+            self.executor.collectives(),
+        )?;
         self.saved = Some(step);
         (self.observer)(Event::Saved { step });
         Ok(())

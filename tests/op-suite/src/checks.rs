@@ -121,6 +121,7 @@ fn first_bad_index(case: &Case, row: usize) -> u32 {
         Op::Embed(_) | Op::EmbedGrad(_) => case.inputs[0].rows(),
         Op::Rope(_) | Op::HeadScores(_) | Op::HeadLoss(_) => case.inputs[1].rows(),
         Op::HeadGrad(_) => case.inputs[3].rows(),
+        Op::RankLoss(_) | Op::RankLossGrad(_) => ftc_ir::op::Ranking::MAX_RESPONSES,
         _ => panic!("{} follows no index", case.op),
     }) as u32
 }

@@ -18,7 +18,7 @@ use cases::{attention, elementwise, head, matmul, optimizer, ranking, rows};
 pub use runner::{BackEnd, Runner};
 
 /// The types that activations may have.
-pub const FLOATS: [DType; 2] = [DType::F32, DType::Bf16];
+pub const FLOATS: [DType; 3] = [DType::F32, DType::Bf16, DType::F16];
 
 /// The patterns form one exhaustive match, so no op can be left out.
 macro_rules! table {

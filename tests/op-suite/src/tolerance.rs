@@ -15,6 +15,7 @@ const fn rounding(dtype: DType) -> f64 {
     match dtype {
         DType::F32 => 1.0 / (1 << 24) as f64,
         DType::Bf16 => 1.0 / (1 << 8) as f64,
+        DType::F16 => 1.0 / (1 << 11) as f64,
         DType::Index | DType::U8 => 0.0,
     }
 }

@@ -75,6 +75,7 @@ fn word<S: Simd, E: Element>(first: S, second: S) -> S {
     match E::DTYPE {
         DType::Bf16 if S::PAIRED => first.pair(second),
         DType::Bf16 => bf16_precision(first),
+        DType::F16 => math::from_f16_bits(math::f16_bits(first)),
         _ => first,
     }
 }

@@ -20,7 +20,7 @@ pub use convert::Mask;
 pub use decode::Coded;
 use ftc_ir::DType;
 use ftc_ir::op::{Pointwise, Rope};
-use half::bf16;
+use half::{bf16, f16};
 pub use optimizer::{Moments, Step};
 pub use pack::Panels;
 pub use rowwise::inverse_rms;
@@ -122,18 +122,24 @@ impl Leaves {
 pub struct Kernels {
     pub f32: Leaves,
     bf16: Leaves,
+    f16: Leaves,
 }
 
 impl Kernels {
     /// `ForBf16` is `S`, or `S` with instructions for bf16.
     pub const fn new<S: Simd, ForBf16: Simd>() -> Self {
-        Self { f32: Leaves::new::<S, S, f32>(), bf16: Leaves::new::<ForBf16, S, bf16>() }
+        Self {
+            f32: Leaves::new::<S, S, f32>(),
+            bf16: Leaves::new::<ForBf16, S, bf16>(),
+            f16: Leaves::new::<S, S, f16>(),
+        }
     }
 
     pub fn of(&self, dtype: DType) -> &Leaves {
         match dtype {
             DType::F32 => &self.f32,
             DType::Bf16 => &self.bf16,
+            DType::F16 => &self.f16,
             DType::Index | DType::U8 => unreachable!("a sound launch computes on floats"),
         }
     }

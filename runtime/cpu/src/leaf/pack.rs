@@ -123,6 +123,10 @@ pub unsafe fn across<S: Simd, E: Element>(from: View, to: Panels) {
                         word.shift_left(16).store(target);
                         word.and(S::bits(0xffff_0000)).store(target.add(2 * S::LANES));
                         target = target.wrapping_add(4 * S::LANES);
+                    } else if E::DTYPE == DType::F16 {
+                        crate::simd::math::from_f16_bits(word).store(target);
+                        crate::simd::math::from_f16_bits(word.shift_right(16)).store(target.add(2 * S::LANES));
+                        target = target.wrapping_add(4 * S::LANES);
                     } else {
                         word.store(target);
                         target = target.wrapping_add(2 * S::LANES);

@@ -3,7 +3,7 @@
 use std::fmt;
 
 use ftc_ir::{ALIGNMENT, DType};
-use half::bf16;
+use half::{bf16, f16};
 
 use super::Matrix;
 use crate::Tensor;
@@ -47,6 +47,10 @@ impl Array {
                 let values: Vec<bf16> = values.iter().copied().map(bf16::from_f32).collect();
                 Self::from_bytes(dtype, rows, cols, bytemuck::cast_slice(&values))
             }
+            DType::F16 => {
+                let values: Vec<f16> = values.iter().copied().map(f16::from_f32).collect();
+                Self::from_bytes(dtype, rows, cols, bytemuck::cast_slice(&values))
+            }
             DType::Index | DType::U8 => panic!("{dtype} is not a float"),
         }
     }
@@ -81,6 +85,7 @@ impl Array {
         match self.dtype {
             DType::F32 => bytemuck::cast_slice(self.bytes()).to_vec(),
             DType::Bf16 => bytemuck::cast_slice(self.bytes()).iter().copied().map(bf16::to_f32).collect(),
+            DType::F16 => bytemuck::cast_slice(self.bytes()).iter().copied().map(f16::to_f32).collect(),
             DType::Index | DType::U8 => panic!("{} is not a float", self.dtype),
         }
     }
@@ -123,7 +128,7 @@ impl fmt::Debug for Array {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "{}[{}, {}] ", self.dtype, self.rows, self.cols)?;
         match self.dtype {
-            DType::F32 | DType::Bf16 => self.to_f32().fmt(f),
+            DType::F32 | DType::Bf16 | DType::F16 => self.to_f32().fmt(f),
             DType::Index => self.indices().fmt(f),
             DType::U8 => self.bytes().fmt(f),
         }

@@ -115,3 +115,27 @@ pub fn dropout_hashes<S: Simd>(row_seed: u32, channel: usize) -> S {
     let x = x.xor(x.shift_right(15)).wrapping_mul(S::bits(0x846c_a68b));
     x.xor(x.shift_right(16))
 }
+
+/// The f16 in the low half of each lane.
+#[inline(always)]
+pub fn from_f16_bits<S: Simd>(bits: S) -> S {
+    let magnitude = bits.and(S::bits(0x7fff)).shift_left(13);
+    // Multiplying by 2¹¹² changes the exponent's bias, and makes a subnormal normal.
+    let (finite, special) = (magnitude * S::bits(0x7780_0000), magnitude.or(S::bits(0x7f80_0000)));
+    magnitude.if_below(S::bits(0x7c00 << 13), finite, special).or(bits.and(S::bits(0x8000)).shift_left(16))
+}
+
+/// Rounds to the nearest even f16, in the low half of each lane.
+#[inline(always)]
+pub fn f16_bits<S: Simd>(x: S) -> S {
+    const LEAST_NORMAL: u32 = 0x3880_0000;
+    const TOO_LARGE: u32 = 0x4780_0000;
+    let magnitude = x.and(S::bits(0x7fff_ffff));
+    // Adding a half pushes all but a subnormal's ten bits off the end, and the adder does the rounding.
+    let subnormal = (magnitude + S::splat(0.5)).and(S::bits(0x7ff));
+    let odd = magnitude.shift_right(13).and(S::bits(1));
+    let normal = magnitude.wrapping_add(S::bits(0xc800_0fff)).wrapping_add(odd).shift_right(13);
+    let finite = magnitude.if_below(S::bits(LEAST_NORMAL), subnormal, normal);
+    let special = x.if_nan(S::bits(0x7e00), S::bits(0x7c00));
+    magnitude.if_below(S::bits(TOO_LARGE), finite, special).or(x.shift_right(16).and(S::bits(0x8000)))
+}

@@ -21,7 +21,7 @@ pub use avx2::Avx2;
 #[cfg(target_arch = "x86_64")]
 pub use avx512::Avx512;
 use ftc_ir::DType;
-use half::bf16;
+use half::{bf16, f16};
 
 pub const MAX_LANES: usize = 16;
 
@@ -181,6 +181,22 @@ impl Element for bf16 {
     unsafe fn store<S: Simd>(value: S, to: *mut Self) {
         // SAFETY: the caller vouches for a vector of elements.
         unsafe { value.store_bf16(to.cast()) }
+    }
+}
+
+impl Element for f16 {
+    const DTYPE: DType = DType::F16;
+
+    #[inline(always)]
+    unsafe fn load<S: Simd>(from: *const Self) -> S {
+        // SAFETY: the caller vouches for a vector of elements.
+        math::from_f16_bits(unsafe { S::load_halves(from.cast()) })
+    }
+
+    #[inline(always)]
+    unsafe fn store<S: Simd>(value: S, to: *mut Self) {
+        // SAFETY: the caller vouches for a vector of elements.
+        unsafe { math::f16_bits(value).store_halves(to.cast()) }
     }
 }
 

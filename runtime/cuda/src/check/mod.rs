@@ -13,7 +13,7 @@ use crate::lowering::bucket;
 use crate::seat::Seat;
 use cases::{Case, SCALARS, Source, cases, scheme};
 
-const FLOATS: [DType; 2] = [DType::F32, DType::Bf16];
+const FLOATS: [DType; 3] = [DType::F32, DType::Bf16, DType::F16];
 /// A NaN in every float type. Results, and operands' rows beyond the count, start as these.
 const POISON: u8 = 0xff;
 

@@ -25,6 +25,7 @@ impl Float {
         match dtype {
             DType::F32 => Self::F32,
             DType::Bf16 => Self::Bf16,
+            DType::F16 => Self::F16,
             DType::Index | DType::U8 => panic!("{dtype} is not a float"),
         }
     }

@@ -55,7 +55,7 @@ impl Run {
 
     fn save_on(&self, ranks: &dyn Collectives, step: usize) -> Result<()> {
         let buffers = Buffers::at(&self.plan, ranks.rank(), Some(step));
-        self.store.save(&self.plan, &identity(&self.plan), step, &buffers, ranks)
+        self.store.save(&self.plan, &identity(&self.plan), (step, 1.0), &buffers, ranks)
     }
 
     fn save(&self, step: usize) -> Result<()> {
@@ -75,7 +75,7 @@ impl Run {
 }
 
 fn clean(step: usize) -> Result<Restored> {
-    Ok(Restored { step: Some(step), skipped: Vec::new() })
+    Ok(Restored { step: Some(step), loss_scale: Some(1.0), skipped: Vec::new() })
 }
 
 fn edit(path: PathBuf, change: impl FnOnce(&mut Vec<u8>)) {
@@ -122,7 +122,10 @@ fn parameters_longer_than_the_staging_stream() {
 #[test]
 fn no_checkpoint_is_a_fresh_start() {
     let run = Run::new(2, &[]);
-    assert_eq!((run.store.latest(), run.restore()), (None, Ok(Restored { step: None, skipped: Vec::new() })));
+    assert_eq!(
+        (run.store.latest(), run.restore()),
+        (None, Ok(Restored { step: None, loss_scale: None, skipped: Vec::new() }))
+    );
 }
 
 #[test]
@@ -151,7 +154,7 @@ fn damage_is_passed_over_and_then_saved_over() {
     for damage in damages {
         let run = Run::new(2, &[1, 2]);
         damage(&run.path("step-2"));
-        let Restored { step, skipped } = run.restore().unwrap();
+        let Restored { step, skipped, .. } = run.restore().unwrap();
         assert_eq!((step, skipped.len()), (Some(1), 1));
         assert!(skipped[0].cause.starts_with("the checkpoint of step 2 is damaged"), "{}", skipped[0]);
         run.save(2).unwrap();
@@ -237,7 +240,7 @@ fn state_that_is_not_finite_is_not_saved() {
         if ranks.rank() == 1 {
             buffers.0[2][0] = f32::INFINITY;
         }
-        run.store.save(&run.plan, &identity(&run.plan), 2, &buffers, ranks)
+        run.store.save(&run.plan, &identity(&run.plan), (2, 1.0), &buffers, ranks)
     });
     assert_eq!(outcome.unwrap_err().cause, "step 2 was not saved: w0 or its optimizer state is not finite");
     assert_eq!((run.restore(), run.entries("")), (clean(1), vec!["step-1".into()]));

@@ -18,7 +18,11 @@ pub fn cast(from: DType) -> Vec<Case> {
     // Ties to either side, their neighbours, a carry into the exponent, an overflow and the infinities.
     let edges =
         [0x3f80_8000, 0x3f81_8000, 0x3f80_8001, 0x3f81_7fff, 0xbfff_ffff, 0x7f7f_ffff, 0x7f80_0000, 0xff80_0000];
-    let cases = crate::FLOATS.into_iter().flat_map(|to| {
+    // For f16: ties, the last finite value and the first overflow, and subnormals down to half of the least.
+    let edges =
+        [&edges[..], &[0x3f80_1000, 0x3f80_3000, 0x477f_efff, 0x477f_f000, 0x387f_e000, 0xb3c0_0000, 0x3300_0000]]
+            .concat();
+    let cases = crate::FLOATS.into_iter().filter(|to| *to == from || to.size() != from.size()).flat_map(|to| {
         let edges = Operands::tokens(0).floats(Type::vector(from, 43), |i, _| f32::from_bits(edges[i % edges.len()]));
         shaped(from, |operands, x| operands.unit(x).to(Cast(to))).into_iter().chain([edges.to(Cast(to))])
     });
@@ -31,8 +35,13 @@ pub fn pointwise(op: Pointwise, arity: usize) -> impl Fn(DType) -> Vec<Case> {
     move |dtype| {
         let mut cases = shaped(dtype, |operands, x| (0..arity).fold(operands, |operands, _| operands.unit(x)).to(op));
         let (x, gate) = (per_token(dtype, 1), usize::from(matches!(op, Pointwise::SiluGrad | Pointwise::SwiGluGrad)));
+        let least = if dtype == DType::F16 { -6e4 } else { f32::MIN };
         let extremes = (0..arity).fold(Operands::tokens(37), |operands, input| {
-            if input == gate { operands.floats(x, |i, _| EXTREMES[i % EXTREMES.len()]) } else { operands.unit(x) }
+            if input == gate {
+                operands.floats(x, |i, _| EXTREMES[i % EXTREMES.len()].max(least))
+            } else {
+                operands.unit(x)
+            }
         });
         cases.push(extremes.to(op));
         cases

@@ -1,0 +1,20 @@
+//! The two 16-bit floats, as bits, for the host's loading and exporting.
+
+use bytemuck::{cast_slice, cast_slice_mut};
+use ftc_ir::DType;
+use half::slice::HalfFloatSliceExt;
+use half::{bf16, f16};
+
+pub fn narrow(dtype: DType, values: &[f32], bits: &mut [u16]) {
+    match dtype {
+        DType::F16 => cast_slice_mut::<_, f16>(bits).convert_from_f32_slice(values),
+        _ => cast_slice_mut::<_, bf16>(bits).convert_from_f32_slice(values),
+    }
+}
+
+pub fn widen(dtype: DType, bits: &[u16], values: &mut [f32]) {
+    match dtype {
+        DType::F16 => cast_slice::<_, f16>(bits).convert_to_f32_slice(values),
+        _ => cast_slice::<_, bf16>(bits).convert_to_f32_slice(values),
+    }
+}
