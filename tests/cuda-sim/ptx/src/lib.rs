@@ -11,6 +11,7 @@
 //! `syntax` reads the text, `decode` resolves names and inlines calls, `isa` turns each instruction into a closure, and
 //! `machine` runs those. To model a new instruction, add it to a file in `isa` and name it in `isa::decode`.
 
+mod accesses;
 mod cubin;
 mod decode;
 mod fault;
@@ -21,6 +22,7 @@ mod memory;
 mod module;
 mod syntax;
 
+pub use accesses::{Accesses, tagged};
 pub use cubin::ptx_of_cubin;
 pub use fault::{Fault, FaultKind, Place};
 pub use kernel::{Kernel, Param};

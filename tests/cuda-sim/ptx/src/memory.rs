@@ -2,6 +2,7 @@
 
 use std::ops::Range;
 
+use crate::accesses::{Accesses, untagged};
 use crate::{Fault, FaultKind};
 
 // Each byte has a stamp: one of these three, or the serial number of the block that wrote it last.
@@ -56,6 +57,8 @@ pub struct Memory {
     next_serial: u32,
     /// The allocation that the latest access fell in.
     recent: usize,
+    /// Of the latest launch, for each tag.
+    accesses: Vec<Accesses>,
 }
 
 impl Default for Memory {
@@ -65,9 +68,9 @@ impl Default for Memory {
 }
 
 impl Memory {
-    /// An empty memory whose addresses start above `base`, which must be below 2^55.
+    /// An empty memory whose addresses start above `base`, which must be below 2^48.
     pub fn new(base: u64) -> Self {
-        Self { allocations: Vec::new(), next_address: base, next_serial: HOST + 1, recent: 0 }
+        Self { allocations: Vec::new(), next_address: base, next_serial: HOST + 1, recent: 0, accesses: Vec::new() }
     }
 
     /// Allocates `len` unwritten bytes. Pages cost the host nothing until they are touched.
@@ -112,7 +115,7 @@ impl Memory {
     }
 
     pub fn write(&mut self, address: u64, bytes: &[u8]) -> Result<(), Fault> {
-        if bytes.is_empty() { Ok(()) } else { self.store(address, bytes, Accessor::HOST) }
+        if bytes.is_empty() { Ok(()) } else { self.put(address, bytes, Accessor::HOST) }
     }
 
     /// Copies a range out, written or not. A guard in it is a fault.
@@ -143,8 +146,14 @@ impl Memory {
         Ok(())
     }
 
+    /// What the latest launch touched through the pointers of each tag. See [`crate::tagged`].
+    pub fn take_accesses(&mut self) -> Vec<Accesses> {
+        std::mem::take(&mut self.accesses)
+    }
+
     /// Numbers the blocks of a launch, which follow all earlier work but not one another.
     pub(crate) fn begin_launch(&mut self, blocks: u64) -> Result<impl Iterator<Item = Accessor> + use<>, Fault> {
+        self.accesses.clear();
         let horizon = self.next_serial;
         self.next_serial = u32::try_from(u64::from(horizon) + blocks)
             .map_err(|_| Fault::unsupported("running more than 2^32 blocks on a device"))?;
@@ -153,12 +162,30 @@ impl Memory {
 
     #[inline(always)]
     pub(crate) fn load(&mut self, address: u64, len: usize, by: Accessor) -> Result<&[u8], Fault> {
+        let address = self.note(address, len, false);
         let (allocation, offset) = self.find(address, len)?;
         allocation.load(offset, len, by)
     }
 
     #[inline(always)]
     pub(crate) fn store(&mut self, address: u64, bytes: &[u8], by: Accessor) -> Result<(), Fault> {
+        let address = self.note(address, bytes.len(), true);
+        self.put(address, bytes, by)
+    }
+
+    /// Logs a kernel's access, and gives its address without the tag.
+    #[inline(always)]
+    fn note(&mut self, address: u64, len: usize, write: bool) -> u64 {
+        let (tag, address) = untagged(address);
+        if self.accesses.len() <= tag {
+            self.accesses.resize_with(tag + 1, Accesses::default);
+        }
+        self.accesses[tag].note(address, len, write);
+        address
+    }
+
+    #[inline(always)]
+    fn put(&mut self, address: u64, bytes: &[u8], by: Accessor) -> Result<(), Fault> {
         let (allocation, offset) = self.find(address, bytes.len())?;
         let range = offset..offset + bytes.len();
         if !allocation.stamps[range.clone()].iter().fold(true, |all, &stamp| all & by.follows(stamp)) {
@@ -171,6 +198,7 @@ impl Memory {
 
     /// The bytes for an atomic update, which may follow any block's.
     pub(crate) fn update(&mut self, address: u64, len: usize, by: Accessor) -> Result<&mut [u8], Fault> {
+        let address = self.note(address, len, true);
         let (allocation, offset) = self.find(address, len)?;
         allocation.load(offset, len, Accessor::HOST)?;
         allocation.stamps[offset..offset + len].fill(by.serial);

@@ -5,10 +5,11 @@ use std::sync::Arc;
 
 use ftc_sim_ptx::{Kernel, Memory};
 
+use super::arguments::Pointers;
 use super::call;
 use crate::abi::Handle;
 use crate::status::{Result, require};
-use crate::world::{Clock, Footprint, Outcome, Work, World};
+use crate::world::{Clock, Outcome, Work, World};
 
 const MAX_GRID: [u32; 3] = [i32::MAX as u32, 65535, 65535];
 const MAX_BLOCK: [u32; 3] = [1024, 1024, 64];
@@ -39,8 +40,10 @@ impl Work for Launch {
     }
 
     fn run(&self, memory: &mut Memory) -> Outcome {
-        self.kernel.launch(self.grid, self.block, self.shared, &self.parameters, memory)?;
-        Ok(Footprint::default())
+        let mut parameters = self.parameters.clone();
+        let pointers = Pointers::tag(&mut parameters, memory)?;
+        self.kernel.launch(self.grid, self.block, self.shared, &parameters, memory)?;
+        pointers.check(memory.take_accesses())
     }
 }
 

@@ -1,5 +1,6 @@
 //! The functions of `libcuda`.
 
+mod arguments;
 mod copy;
 mod device;
 mod graph;

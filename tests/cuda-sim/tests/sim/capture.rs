@@ -38,6 +38,21 @@ fn a_forked_graph_runs_only_when_launched_and_every_time() {
 }
 
 #[test]
+fn branches_of_a_graph_can_race() {
+    objects(&[], &["race between streams"], || {
+        open(0);
+        let (main, side, values, add) = (stream(), stream(), upload(&[0.0f32]), Kernel::load(c"add"));
+        let instance = graph(main, || {
+            order(main, side);
+            [main, side].into_iter().for_each(|stream| add.add(stream, values, values, 1.0, 1));
+            order(side, main);
+        });
+        ok(unsafe { cuGraphLaunch(instance, main) });
+        assert_eq!(finish(), CUDA_ERROR_LAUNCH_FAILED);
+    });
+}
+
+#[test]
 fn violations_invalidate_the_capture() {
     let words = ["this thread's capture", "stream that is capturing", "outside the capture", "pageable"];
     objects(&[], &words, || unsafe {

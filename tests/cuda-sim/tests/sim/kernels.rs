@@ -30,6 +30,27 @@ fn an_overrun_of_an_allocation_is_caught() {
     });
 }
 
+/// Adds 1 to `count` values, in an arena where the 16 of the input are followed by the output.
+fn add_in_arena(count: u32) -> u64 {
+    open(0);
+    let arena = upload(&[1.0f32; 64]);
+    Kernel::load(c"add").add(stream(), arena + 64, arena, 1.0, count);
+    arena
+}
+
+#[test]
+fn an_overrun_between_tensors_of_one_arena_is_caught() {
+    objects(&[], &["kernel `add`: overrun between tensors"], || {
+        add_in_arena(17);
+        assert_eq!(finish(), CUDA_ERROR_LAUNCH_FAILED);
+    });
+}
+
+#[test]
+fn tensors_may_be_adjacent() {
+    on_sim(&[], || assert_eq!(download(add_in_arena(16), 32), [[1.0; 16], [2.0; 16]].concat()));
+}
+
 #[test]
 fn much_shared_memory_needs_opting_in() {
     objects(&[("FTC_SIM_CAPABILITY", "8.9")], &["opted in to only 49152", "exceed 101376"], || {

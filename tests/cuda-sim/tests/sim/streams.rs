@@ -14,6 +14,23 @@ fn clear_then_add(wait: bool) -> (u64, [CUstream; 2]) {
 }
 
 #[test]
+fn a_missing_wait_is_caught_though_the_order_was_lucky() {
+    objects(&[], &["race between streams", "kernel `add`", "a memset"], || {
+        clear_then_add(false);
+        assert_eq!(finish(), CUDA_ERROR_LAUNCH_FAILED);
+    });
+}
+
+#[test]
+fn a_missing_wait_is_caught_when_the_reader_runs_first() {
+    objects(&[], &["race between streams", "kernel `add`", "a memset"], || {
+        let (_, [_, reader]) = clear_then_add(false);
+        unsafe { cuStreamSynchronize(reader) };
+        assert_eq!(finish(), CUDA_ERROR_LAUNCH_FAILED);
+    });
+}
+
+#[test]
 fn an_event_orders_two_streams() {
     on_sim(&[], || assert_eq!(download(clear_then_add(true).0, 8), [3.0, 3.0, 3.0, 3.0, 2.0, 2.0, 2.0, 2.0]));
 }
