@@ -41,7 +41,7 @@ fn filled(ty: Type, extent: Extent) -> Array {
     match ty.dtype {
         DType::Index => Array::from_indices(&(0..len as u32).collect::<Vec<_>>()),
         DType::U8 => Array::from_bytes(ty.dtype, rows, ty.cols, &noise.collect::<Vec<_>>()),
-        DType::F32 | DType::Bf16 => {
+        DType::F32 | DType::Bf16 | DType::F16 => {
             let values: Vec<f32> = noise.map(|byte| f32::from(byte) / 512.0 - 0.249).collect();
             Array::from_f32(ty.dtype, rows, ty.cols, &values)
         }
