@@ -67,6 +67,11 @@ fn lower_job(job: &Job) -> Result<(Architecture, Hardware, DataRecipe, Lowered)>
     let architecture = Architecture::read(job.config)?;
     let hardware = Hardware::resolve(spec, &job.machine)?;
     let recipe = spec.data_recipe(job.config)?;
+    if let Some(learned) = architecture.learned_positions.filter(|learned| recipe.max_len > *learned) {
+        let cause =
+            format!("`data.max_len` is {}, but the model has embeddings for {learned} positions", recipe.max_len);
+        return Err(Diagnostic::new(cause, format!("set it to {learned} or less")).in_field("data.max_len"));
+    }
     let lowered = lower(&architecture, spec, Sizes { max_len: recipe.max_len, head_chunk: hardware.head_chunk })?;
     if lowered.inventory.tensors.iter().map(|tensor| tensor.elements() as u128).sum::<u128>() > MAX_PARAMETERS as u128 {
         let cause = format!("the model has over {} parameters", count(MAX_PARAMETERS));
@@ -165,6 +170,7 @@ fn assemble(job: &Job, Setting { hardware, library, recipe, family }: &Setting, 
         library.lowered.inventory.tensors.iter().zip(&chosen.layout.storage).map(|(tensor, storage)| Parameter {
             name: tensor.name.clone(),
             aliases: tensor.aliases.clone(),
+            stored_as: tensor.stored_as.clone(),
             shape: tensor.shape.clone(),
             origin: tensor.origin.clone(),
             trainable: tensor.treatment == Treatment::Trained,

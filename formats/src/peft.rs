@@ -54,7 +54,7 @@ pub fn write_config(dir: &Path, adapter: &Adapter, base: &ModelSource, ties_save
         "lora_alpha": if whole_alpha as f64 == adapter.alpha { json!(whole_alpha) } else { json!(adapter.alpha) },
         "lora_dropout": adapter.dropout,
         "use_rslora": adapter.rslora,
-        "fan_in_fan_out": false,
+        "fan_in_fan_out": adapter.fan_in_fan_out,
         "bias": "none",
         "target_modules": adapter.target_modules,
         "modules_to_save": Some(&adapter.modules_to_save).filter(|modules| !modules.is_empty()),

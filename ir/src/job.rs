@@ -37,6 +37,8 @@ pub struct Adapter {
     pub alpha: f64,
     pub dropout: f64,
     pub rslora: bool,
+    /// Whether the base model stores its weights as `[in, out]`. The factors have their usual shapes either way.
+    pub fan_in_fan_out: bool,
     /// Entries that match exactly the adapted modules, with `all-linear` expanded.
     pub target_modules: Vec<String>,
     pub modules_to_save: Vec<String>,

@@ -60,7 +60,8 @@ impl<'a, 'p> Exporter<'a, 'p> {
         let plan = executor.plan();
         let trained = plan.parameters.iter().filter(|parameter| parameter.trainable);
         if plan.adapter.is_none() {
-            let tensors = trained.map(|parameter| (parameter.name.clone(), parameter)).collect();
+            let tensors =
+                trained.map(|parameter| (parameter.stored_as.name(&parameter.name).to_owned(), parameter)).collect();
             return Self { executor, tensors, dtype: plan.model.precision };
         }
         let tensors = trained.flat_map(|parameter| {

@@ -2,6 +2,7 @@
 
 mod arithmetic;
 mod diagnostics;
+mod families;
 mod fixtures;
 mod nodes;
 mod objectives;

@@ -7,7 +7,7 @@ from typing import Any, Literal
 
 @dataclass(frozen=True)
 class Model:
-    """A tiny Llama with random weights."""
+    """A tiny model with random weights."""
 
     config: dict[str, Any]
     dtype: Literal["bfloat16", "float32"] = "bfloat16"
@@ -15,6 +15,9 @@ class Model:
     old_spelling: bool = False
     shard_bytes: int = 1 << 30
     seed: int = 0
+    family: str = "llama"
+    # As on the hub: the tensors lack their outermost prefix, and these buffers lie among them.
+    published_buffers: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -123,6 +126,15 @@ def rope(kind: str, old_spelling: bool, **settings: float) -> Case:
     return Case(f"rope-{kind}-{spelling}", about, model, Lora(rank=2, targets=("q_proj", "k_proj")), records=4)
 
 
+def like_llama(family: str, layers: int, **config: Any) -> Model:
+    return replace(llama(16, 24, layers, (2, 1), **config), family=family)
+
+
+def gpt(family: str, **config: Any) -> Model:
+    sizes = {"vocab_size": 53, "hidden_size": 16, "num_hidden_layers": 2, "num_attention_heads": 2}
+    return Model({**sizes, "max_position_embeddings": 48, "bos_token_id": 0, "eos_token_id": 0, **config}, family=family)
+
+
 LORA = Case(
     "lora-gqa-sgd",
     "LoRA on grouped heads, with accumulation, a short last step in each epoch and evaluation.",
@@ -147,7 +159,59 @@ FULL = Case(
 
 LLAMA3 = {"factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0, "original_max_position_embeddings": 64}
 
+GPT2 = gpt("gpt2", n_inner=24, embd_pdrop=0.0, attn_pdrop=0.0, resid_pdrop=0.0, scale_attn_by_inverse_layer_idx=True)
+GPT2_FULL = Case(
+    "gpt2-full",
+    "GPT-2 as published, with scores scaled by the layer's number.",
+    replace(GPT2, published_buffers=("h.0.attn.bias", "h.0.attn.masked_bias")),
+    lora=None,
+)
+NEOX_ROPE = {"rope_type": "default", "rope_theta": 500.0, "partial_rotary_factor": 0.5}
+OPT_PROJECTED = Case(
+    "opt-postnorm-projected",
+    "OPT with norms after the branches and a narrow embedding, whose padding row takes no gradient from lookups.",
+    gpt("opt", ffn_dim=24, dropout=0.0, do_layer_norm_before=False, word_embed_proj_dim=12),
+    lora=None,
+)
+
+FAMILIES = [
+    Case("mistral-window", "A window shorter than the records.", like_llama("mistral", 1, sliding_window=5)),
+    Case(
+        "qwen2-window",
+        "Qwen2 with a window in its second layer.",
+        like_llama("qwen2", 2, use_sliding_window=True, sliding_window=5, max_window_layers=1),
+    ),
+    Case("qwen3-full", "Qwen3, whose heads' norms train.", like_llama("qwen3", 1, head_dim=12), lora=None),
+    GPT2_FULL,
+    Case("gpt2-lora", "LoRA on Conv1D layers.", GPT2_FULL),
+    Case("gpt2-nf4", "Conv1D weights are quantized transposed.", GPT2_FULL, quantize=Quantize("nf4", double=False)),
+    Case("gptj-full", "GPT-J, whose head's bias trains.", gpt("gptj", n_inner=24, rotary_dim=6), lora=None),
+    Case(
+        "gpt-neo-full",
+        "GPT-Neo with a global and a local layer.",
+        gpt("gpt_neo", intermediate_size=24, attention_types=[[["global", "local"], 1]], window_size=5),
+        lora=None,
+        optimizer=Sgd(0.02),
+    ),
+    Case(
+        "gpt-neox-parallel",
+        "GPT-NeoX in the old spelling of config.json, with LoRA and the head in full.",
+        replace(gpt("gpt_neox", intermediate_size=24, rope_parameters=NEOX_ROPE), old_spelling=True),
+        Lora(train_also=("lm_head",)),
+    ),
+    Case(
+        "gpt-neox-sequential",
+        "GPT-NeoX with one branch after the other.",
+        gpt("gpt_neox", intermediate_size=24, rope_parameters=NEOX_ROPE, use_parallel_residual=False),
+        lora=None,
+    ),
+    Case("opt-prenorm", "OPT with norms before the branches.", gpt("opt", ffn_dim=24, dropout=0.0)),
+    OPT_PROJECTED,
+    Case("opt-projected-lora", "LoRA reaches the embedding's two projections.", OPT_PROJECTED),
+]
+
 CASES = [
+    *FAMILIES,
     LORA,
     FULL,
     Case(

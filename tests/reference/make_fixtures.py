@@ -1,8 +1,10 @@
 """Remakes tests/fixtures: tiny jobs, and what transformers, PEFT and bitsandbytes make of them in f32 on a CPU."""
 
+import copy
 import json
 import random
 import shutil
+import sys
 import tempfile
 from pathlib import Path
 from typing import Any
@@ -26,19 +28,26 @@ def write_json(path: Path, value: object) -> None:
 
 def write_model(model: Model, folder: Path) -> None:
     """The weights are large enough that attention is far from uniform, and no bias is 0 nor any norm's weight 1."""
-    network = transformers.LlamaForCausalLM(transformers.LlamaConfig(**model.config))
+    settings = transformers.AutoConfig.for_model(model.family, **copy.deepcopy(model.config))
+    network = transformers.AutoModelForCausalLM.from_config(settings)
     torch.manual_seed(model.seed)
     for name, weight in network.named_parameters():
         if weight.ndim == 2:
             torch.nn.init.normal_(weight, std=1.3 * weight.shape[1] ** -0.5)
         else:
-            torch.nn.init.normal_(weight, mean=float("norm" in name), std=0.2)
+            torch.nn.init.normal_(weight, mean=float(name.endswith("weight")), std=0.2)
     network.to(getattr(torch, model.dtype)).save_pretrained(folder, max_shard_size=model.shard_bytes)
     (folder / "generation_config.json").unlink()
+    if model.published_buffers:
+        tensors = {name.split(".", 1)[1]: tensor for name, tensor in load_file(folder / "model.safetensors").items()}
+        tensors.update({name: torch.ones(1, 1, 2, 2) for name in model.published_buffers})
+        save_file(tensors, folder / "model.safetensors", metadata={"format": "pt"})
     if model.old_spelling:
         config = json.loads((folder / "config.json").read_text())
         scaling = config.pop("rope_parameters")
         config.update(torch_dtype=config.pop("dtype"), rope_theta=scaling.pop("rope_theta"))
+        if model.family == "gpt_neox":
+            config.update(rotary_emb_base=config.pop("rope_theta"), rotary_pct=scaling.pop("partial_rotary_factor"))
         if scaling["rope_type"] != "llama3":
             scaling["type"] = scaling.pop("rope_type")
         config["rope_scaling"] = None if scaling.get("type") == "default" else scaling
@@ -200,18 +209,20 @@ def write_codec(path: Path) -> None:
     save_file(tensors, path)
 
 
-def main() -> None:
+def main(names: list[str]) -> None:
     torch.set_num_threads(1)
     transformers.logging.disable_progress_bar()
     with tempfile.TemporaryDirectory() as draft:
         for case in CASES:
             write_case(case, Path(draft) / case.name)
         write_codec(Path(draft) / "codec.safetensors")
-        shutil.rmtree(FIXTURES, ignore_errors=True)
-        FIXTURES.mkdir()
-        for path in Path(draft).iterdir():
-            shutil.move(path, FIXTURES)
+        if not names:
+            shutil.rmtree(FIXTURES, ignore_errors=True)
+            FIXTURES.mkdir()
+        for name in names or [path.name for path in Path(draft).iterdir()]:
+            shutil.rmtree(FIXTURES / name, ignore_errors=True)
+            shutil.move(Path(draft) / name, FIXTURES / name)
 
 
 if __name__ == "__main__":
-    main()
+    main(sys.argv[1:])

@@ -9,6 +9,7 @@ const RESTORE: &str = "correct it, or restore the model's original config.json";
 pub struct Config {
     keys: Map<String, Value>,
     file: String,
+    synonyms: &'static [(&'static str, &'static str)],
 }
 
 impl Config {
@@ -23,14 +24,23 @@ impl Config {
             let cause = format!("the model's config is not a whole JSON object: {error}");
             Diagnostic::new(cause, RESTORE).at(format!("{file}:{}", error.line().max(1)))
         })?;
-        Ok(Self { keys, file: file.to_owned() })
+        Ok(Self { keys, file: file.to_owned(), synonyms: &[] })
     }
 
     /// Fills in the keys that are missing from `defaults`, a JSON object. A key that is null stays so.
     pub(super) fn with_defaults(&self, defaults: &str) -> Self {
         let mut keys: Map<_, _> = serde_json::from_str(defaults).expect("a family's defaults are a JSON object");
         keys.extend(self.keys.clone());
-        Self { keys, file: self.file.clone() }
+        Self { keys, file: self.file.clone(), ..*self }
+    }
+
+    /// Pairs each usual key with the family's own, which is read where the usual one is absent.
+    pub(super) fn with_synonyms(self, synonyms: &'static [(&'static str, &'static str)]) -> Self {
+        Self { synonyms, ..self }
+    }
+
+    fn spelling<'a>(&self, key: &'a str) -> &'a str {
+        self.synonyms.iter().find(|(usual, _)| *usual == key && !self.has(key)).map_or(key, |(_, own)| own)
     }
 
     pub fn vocabulary(&self) -> Result<Option<usize>> {
@@ -60,7 +70,7 @@ impl Config {
 
     /// Reads a key that must have a value.
     pub(super) fn needed<T>(&self, key: &str, read: impl Fn(&str) -> Result<Option<T>>) -> Result<T> {
-        read(key)?.ok_or_else(|| self.fault(format!("`{key}` has no value"), RESTORE))
+        read(key)?.ok_or_else(|| self.fault(format!("`{}` has no value", self.spelling(key)), RESTORE))
     }
 
     pub(super) fn width(&self, key: &str) -> Result<usize> {
@@ -83,7 +93,13 @@ impl Config {
         self.keys.get(key).is_some_and(|value| !value.is_null())
     }
 
-    fn read<'a, T>(&'a self, key: &str, wanted: &str, convert: impl Fn(&'a Value) -> Option<T>) -> Result<Option<T>> {
+    pub(super) fn read<'a, T>(
+        &'a self,
+        key: &str,
+        wanted: &str,
+        convert: impl Fn(&'a Value) -> Option<T>,
+    ) -> Result<Option<T>> {
+        let key = self.spelling(key);
         let Some(value) = self.keys.get(key).filter(|value| !value.is_null()) else { return Ok(None) };
         convert(value).map(Some).ok_or_else(|| self.fault(format!("`{key}` is {value}, not {wanted}"), RESTORE))
     }
@@ -97,9 +113,12 @@ impl Config {
         self.read(key, "a number above 0", |value| value.as_f64().filter(|number| (1e-37..1e37).contains(number)))
     }
 
-    pub(super) fn probability(&self, key: &str) -> Result<Option<f64>> {
+    /// A dropout rate, which is 0 if absent.
+    pub(super) fn rate(&self, key: &str) -> Result<f64> {
         let wanted = "a number of at least 0 and below 1";
-        self.read(key, wanted, |value| value.as_f64().filter(|rate| (0.0..1.0).contains(&(*rate as f32))))
+        let rate =
+            self.read(key, wanted, |value| value.as_f64().filter(|rate| (0.0..1.0).contains(&(*rate as f32))))?;
+        Ok(rate.unwrap_or(0.0))
     }
 
     pub(super) fn number(&self, key: &str) -> Result<Option<f64>> {
@@ -116,6 +135,6 @@ impl Config {
 
     pub(super) fn table(&self, key: &str) -> Result<Option<Self>> {
         let keys = self.read(key, "an object", Value::as_object)?.filter(|keys| !keys.is_empty());
-        Ok(keys.map(|keys| Self { keys: keys.clone(), file: self.file.clone() }))
+        Ok(keys.map(|keys| Self { keys: keys.clone(), file: self.file.clone(), ..*self }))
     }
 }

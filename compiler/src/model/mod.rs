@@ -3,9 +3,15 @@
 
 mod blocks;
 mod config;
+mod gpt2;
+mod gpt_neo;
+mod gpt_neox;
+mod gptj;
 mod llama;
 mod mistral;
+mod opt;
 mod qwen2;
+mod qwen3;
 mod rotary;
 
 use std::rc::Rc;
@@ -21,22 +27,31 @@ use crate::passes::lower::Builder;
 type Family = fn(&Config) -> Result<Architecture>;
 
 /// By `model_type`.
-#[rustfmt::skip]
 const FAMILIES: &[(&str, Family)] = &[
+    ("gpt2", gpt2::describe),
+    ("gpt_neo", gpt_neo::describe),
+    ("gpt_neox", gpt_neox::describe),
+    ("gptj", gptj::describe),
     ("llama", llama::describe),
     ("mistral", mistral::describe),
+    ("opt", opt::describe),
     ("qwen2", qwen2::describe),
+    ("qwen3", qwen3::describe),
 ];
 
 /// A model as a chain of blocks: an embedding, the layers, and a head.
 pub(crate) struct Architecture {
     pub family: &'static str,
     pub vocabulary: usize,
+    /// The length of the table of positions, if the model has one.
+    pub learned_positions: Option<usize>,
     pub blocks: Vec<BlockDefinition>,
     /// The modules that hold the blocks, with their classes.
     pub containers: Vec<(&'static str, &'static str)>,
     /// Modules that use another's weight, each with that other.
     pub ties: Vec<(&'static str, &'static str)>,
+    /// Modules that have another name in checkpoints, each with that name.
+    pub renamed: Vec<(&'static str, &'static str)>,
 }
 
 pub(crate) struct BlockDefinition {
@@ -70,6 +85,7 @@ impl Architecture {
             let remedy = "use the unquantized model, and set `quantize: Nf4()` in the spec";
             return Err(config.fault("this version of ftc cannot read a checkpoint that is already quantized", remedy));
         }
+        config.refuse(config.flag("is_causal")? == Some(false), "a model whose `is_causal` is false")?;
         describe(config)
     }
 }

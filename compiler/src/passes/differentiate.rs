@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use ftc_ir::graph::{Form, Graph, Input, NodeId, Note, Source, Value};
-use ftc_ir::op::{Op, Pointwise, Tape};
+use ftc_ir::op::{Op, Pointwise, Tape, Zero};
 use ftc_ir::{DType, Diagnostic, Result};
 
 use super::lower::Treatment;
@@ -30,7 +30,7 @@ pub(crate) fn differentiate(block: &BlockGraph, treatments: &[Treatment], downst
         tape.gradients.insert(result, upstream);
     }
     for node in forward.ids().rev() {
-        let reached = node == result.node || tape.gradients.contains_key(&forward.value(node, 0));
+        let reached = node == result.node || forward.results(node).any(|value| tape.gradients.contains_key(&value));
         if let (Source::Op(op), true) = (&forward[node].source, reached && tape.active[node.index()]) {
             tape.node = node;
             op.gradient(&mut tape).ok_or_else(|| Diagnostic::bug(format!("{op} has no gradient")))?;
@@ -79,6 +79,12 @@ impl Tape for Reverse {
 
     fn upstream(&self) -> Value {
         self.gradients[&self.output()]
+    }
+
+    fn upstream_of(&mut self, output: usize) -> Value {
+        let value = self.graph.value(self.node, output);
+        let known = self.gradients.get(&value).copied();
+        known.unwrap_or_else(|| self.graph.push(Zero(value.ty).into(), &[], self.gradient_note(value)))
     }
 
     fn emit(&mut self, op: Op, inputs: &[Value]) -> Value {

@@ -1,6 +1,6 @@
 //! Instructions and frames.
 
-use ftc_ir::op::{Cast, Op};
+use ftc_ir::op::{Cast, Embed, HeadLoss, Norm, Op, Split};
 use ftc_ir::plan::{Access, Body, Home, Variable};
 use ftc_ir::{DType, Plan};
 
@@ -45,6 +45,27 @@ fn operands_and_results_have_the_ops_types() {
     rejects_body(is_attention, "no variable 999 … ?999", |body, at| body.instructions[at].inputs[0] = 999);
     rejects_body(is_attention, "which is empty", |body, _| body.variables[0].ty.cols = 0);
     rejects_body(is_attention, "larger than any machine", |body, _| body.variables[0].ty.cols = usize::MAX);
+}
+
+#[test]
+fn settings_fit_the_operands_that_they_index() {
+    let (is_embed, is_norm) = (|op: &Op| matches!(op, Op::Embed(_)), |op: &Op| matches!(op, Op::Norm(_)));
+    let put = |op: Op| move |body: &mut Body, at: usize| body.instructions[at].op = op;
+    rejects_body(is_embed, "the first row is past", put(Embed { first: usize::MAX, padding: None }.into()));
+    rejects_body(is_norm, "takes 3 operands", put(Norm { eps: 1.0.into(), centered: true }.into()));
+    rejects_body(
+        is_head,
+        "wrong number of operands",
+        put(HeadLoss { chunk: 1, bias: true, trains_weight: false }.into()),
+    );
+    rejects_body(is_norm, "not a whole number of runs", |body, at| {
+        let weight = body.instructions[at].inputs[1];
+        body.variables[weight].ty.cols -= 1;
+    });
+    rejects_body(is_norm, "not a whole number of rounds", |body, at| {
+        body.instructions[at].op = Split { widths: vec![usize::MAX, 2] }.into();
+        body.instructions[at].inputs.pop();
+    });
 }
 
 #[test]

@@ -160,6 +160,9 @@ fn parameters_lie_aligned_and_apart_in_their_groups() {
 #[test]
 fn four_bit_weights_match_their_parts() {
     rejects(&SINGLE, "only a frozen weight", |plan| parameter(plan, is_quantized).trainable = true);
+    rejects(&SINGLE, "only a 4-bit weight is transposed", |plan| {
+        parameter(plan, |p| !is_quantized(p)).stored_as.transposed = true
+    });
     rejects(&SINGLE, "and the codes are of", |plan| quantized(plan).0.rows -= 1);
     rejects(&SINGLE, "no block has 0", |plan| quantized(plan).0.scheme.block = 0);
     rejects(&SINGLE, "nested scales go with", |plan| *quantized(plan).2 = None);

@@ -14,6 +14,8 @@ use crate::text;
 const OTHER_TOKENIZER_FILES: [&str; 4] = ["added_tokens.json", "merges.txt", "tokenizer.model", "vocab.json"];
 /// Rope settings that transformers 4 reads from the top level, and 5 from `rope_parameters`.
 const TOP_LEVEL_ROPE: [&str; 2] = ["rope_theta", "partial_rotary_factor"];
+/// The same two in GPT-NeoX.
+const NEOX_ROPE: [&str; 2] = ["rotary_emb_base", "rotary_pct"];
 
 impl ModelFiles {
     /// Copies whichever tokenizer and chat template files the model has into the folder `dest`.
@@ -57,8 +59,10 @@ pub(super) fn tokenizer_files() -> impl Iterator<Item = &'static str> {
 fn spell_rope_both_ways(config: &mut Object) {
     let table = |key: &str| config.get(key).and_then(Value::as_object).filter(|table| !table.is_empty()).cloned();
     let mut rope = table("rope_scaling").or_else(|| table("rope_parameters")).unwrap_or_default();
-    for key in TOP_LEVEL_ROPE {
-        if let Some(value) = config.get(key).filter(|value| !value.is_null()) {
+    let neox = config.get("model_type").is_some_and(|family| family == "gpt_neox");
+    let spellings = TOP_LEVEL_ROPE.into_iter().zip(if neox { NEOX_ROPE } else { TOP_LEVEL_ROPE });
+    for (key, older) in spellings.clone() {
+        if let Some(value) = config.get(older).filter(|value| !value.is_null()) {
             rope.entry(key).or_insert_with(|| value.clone());
         }
     }
@@ -69,8 +73,9 @@ fn spell_rope_both_ways(config: &mut Object) {
     let kind = rope.shift_remove("type").unwrap_or_else(|| json!("default"));
     let scaled = *rope.entry("rope_type").or_insert(kind) != "default";
     config.insert("rope_parameters".into(), rope.clone().into());
-    for key in TOP_LEVEL_ROPE {
+    for (key, older) in spellings {
         if let Some(value) = rope.shift_remove(key) {
+            config.insert(older.into(), value.clone());
             config.insert(key.into(), value);
         }
     }

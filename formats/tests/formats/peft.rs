@@ -10,7 +10,16 @@ use crate::support::*;
 
 fn adapter() -> Adapter {
     let (target_modules, modules_to_save) = (vec!["q_proj".into()], vec!["lm_head".into()]);
-    Adapter { rank: 4, alpha: 8.0, dropout: 0.1, rslora: false, target_modules, modules_to_save, init_from: None }
+    Adapter {
+        rank: 4,
+        alpha: 8.0,
+        dropout: 0.1,
+        rslora: false,
+        fan_in_fan_out: false,
+        target_modules,
+        modules_to_save,
+        init_from: None,
+    }
 }
 
 fn saved() -> Folder {

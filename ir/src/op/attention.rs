@@ -14,6 +14,8 @@ settings! {
     /// `(a, b) -> (a·cos - b·sin, b·cos + a·sin)`. Channels from `2n` on pass unchanged.
     pub struct Rope {
         pub head_size: usize,
+        /// Pairs channel `2i` with `2i + 1` instead.
+        pub interleaved: bool,
         /// Negates the sines, which gives the gradient.
         pub inverse: bool,
     }
@@ -37,7 +39,7 @@ settings! {
 }
 
 text! {
-    Rope: |op| if op.inverse { "rope_grad" } else { "rope" };
+    Rope: |op| format!("rope{}{}", if op.inverse { "_grad" } else { "" }, if op.interleaved { "<interleaved>" } else { "" });
     Attention: |op| {
         let window = op.window.map(|window| format!(", window {window}")).unwrap_or_default();
         let dropout = op.dropout.map(|dropout| format!(", {dropout}")).unwrap_or_default();

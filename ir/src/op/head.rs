@@ -4,26 +4,32 @@
 //! loss and row weights, and the head's gradient recomputes the chunks. Where the row weights are known beforehand,
 //! as in SFT, [`HeadLoss`] does both in one sweep.
 
-use super::typing::{exactly, expect, float, indices, require, table, with_optional};
+use super::typing::{exactly, expect, float, indices, require, table};
 use super::{Definition, Tape, Typing, settings, text};
 use crate::{ALIGNMENT, DType, Extent, Rows, Type};
 
 settings! {
-    /// `(hidden, weight, targets) -> (log p(target), log-sum-exp)`, both f32, from f32 logits.
+    /// `(hidden, weight, targets, [bias]) -> (log p(target), log-sum-exp)`, both f32, from f32 logits.
     pub struct HeadScores {
         /// Rows whose logits exist at one time.
         pub chunk: usize,
+        pub bias: bool,
     }
 
-    /// `(dlogp, lse, hidden, weight, targets, [sum]) -> (dhidden, [sum + dweight])`.
+    /// `(dlogp, lse, hidden, weight, targets, [bias], [sums]) -> (dhidden, [sums + gradients])`.
+    ///
+    /// A head that trains has a sum for its weight, then one for its bias if it has that.
     pub struct HeadGrad {
         pub chunk: usize,
+        pub bias: bool,
         pub trains_weight: bool,
     }
 
-    /// `(hidden, weight, targets, [sum]) -> (log p(target), dhidden, [sum + dweight])` for `dlogp = -loss_weight`.
+    /// `(hidden, weight, targets, [bias], [sums]) -> (log p(target), dhidden, [sums + gradients])` for
+    /// `dlogp = -loss_weight`.
     pub struct HeadLoss {
         pub chunk: usize,
+        pub bias: bool,
         pub trains_weight: bool,
     }
 
@@ -35,21 +41,34 @@ settings! {
 }
 
 text! {
-    HeadScores: |op| format!("head_scores<chunks of {}>", op.chunk);
-    HeadGrad: |op| format!("head_grad<chunks of {}>", op.chunk);
-    HeadLoss: |op| format!("head_loss<chunks of {}>", op.chunk);
+    HeadScores: |op| format!("head_scores<{}>", chunks(op.chunk, op.bias));
+    HeadGrad: |op| format!("head_grad<{}>", chunks(op.chunk, op.bias));
+    HeadLoss: |op| format!("head_loss<{}>", chunks(op.chunk, op.bias));
     SftLoss: |_| "sft_loss";
     SftLossGrad: |_| "sft_loss_grad";
 }
 
+fn chunks(chunk: usize, bias: bool) -> String {
+    format!("chunks of {chunk}{}", if bias { ", bias" } else { "" })
+}
+
 const PER_ROW: Type = Type::new(DType::F32, Rows::Scored, 1);
 
-fn check_head(chunk: usize, [hidden, weight, targets]: [Type; 3], sum: Option<Type>) -> Result<(), String> {
+/// Checks `(hidden, weight, targets, [bias], [sums])`, and returns the types of `(dhidden, [sums])`.
+fn check_head(chunk: usize, bias: bool, trains: bool, operands: &[Type]) -> Typing {
+    let (&[hidden, weight, targets], rest) = operands.split_first_chunk().ok_or("has too few operands")?;
     require(chunk > 0, "the chunk is empty")?;
     require(float("the hidden state", hidden)?.rows == Rows::Scored, "the head takes scored rows only")?;
-    expect("the weight", weight, Type::matrix(hidden.dtype, table("the weight", weight)?, hidden.cols))?;
+    let vocabulary = table("the weight", weight)?;
+    expect("the weight", weight, Type::matrix(hidden.dtype, vocabulary, hidden.cols))?;
     expect("the targets", targets, indices(Rows::Scored))?;
-    sum.map_or(Ok(()), |sum| expect("the gradient sum", sum, weight.with_dtype(DType::F32)))
+    let bias = bias.then_some(Type::vector(hidden.dtype, vocabulary));
+    let sums = [weight].into_iter().chain(bias).filter(|_| trains).map(|trained| trained.with_dtype(DType::F32));
+    let wanted =
+        bias.map(|bias| ("the bias", bias)).into_iter().chain(sums.clone().map(|sum| ("the gradient sum", sum)));
+    require(rest.len() == wanted.clone().count(), "has the wrong number of operands")?;
+    rest.iter().zip(wanted).try_for_each(|(found, (role, wanted))| expect(role, *found, wanted))?;
+    Ok([hidden].into_iter().chain(sums).collect())
 }
 
 impl HeadScores {
@@ -76,7 +95,7 @@ fn sweep_flops(weight: Type, extent: Extent) -> f64 {
 
 impl Definition for HeadScores {
     fn infer(&self, inputs: &[Type]) -> Typing {
-        check_head(self.chunk, exactly(inputs)?, None)?;
+        check_head(self.chunk, self.bias, false, inputs)?;
         Ok(vec![PER_ROW, PER_ROW])
     }
 
@@ -89,12 +108,15 @@ impl Definition for HeadScores {
     }
 
     fn gradient(&self, tape: &mut dyn Tape) -> Option<()> {
-        let (inputs, sum) = (tape.inputs(), tape.sum(1));
-        let operands = [&[tape.upstream(), tape.output().sibling(1, PER_ROW)], &inputs[..], sum.as_slice()].concat();
-        let gradients = tape.emit(HeadGrad { chunk: self.chunk, trains_weight: sum.is_some() }.into(), &operands);
+        let (Self { chunk, bias }, inputs) = (*self, tape.inputs());
+        let parameters = if bias { &[1, 3][..] } else { &[1] };
+        let sums: Vec<_> = parameters.iter().filter_map(|input| tape.sum(*input)).collect();
+        (sums.is_empty() || sums.len() == parameters.len()).then_some(())?;
+        let operands = [&[tape.upstream(), tape.output().sibling(1, PER_ROW)], &inputs[..], &sums].concat();
+        let gradients = tape.emit(HeadGrad { chunk, bias, trains_weight: !sums.is_empty() }.into(), &operands);
         tape.send(0, gradients);
-        if let Some(sum) = sum {
-            tape.set_sum(1, gradients.sibling(1, sum.ty));
+        for (number, (input, sum)) in parameters.iter().zip(sums).enumerate() {
+            tape.set_sum(*input, gradients.sibling(1 + number, sum.ty));
         }
         Some(())
     }
@@ -102,15 +124,14 @@ impl Definition for HeadScores {
 
 impl Definition for HeadGrad {
     fn infer(&self, inputs: &[Type]) -> Typing {
-        let ([dlogp, lse, hidden, weight, targets], sum) = with_optional(inputs, self.trains_weight)?;
-        check_head(self.chunk, [hidden, weight, targets], sum)?;
+        let (&[dlogp, lse], operands) = inputs.split_first_chunk().ok_or("has too few operands")?;
         expect("the row weights", dlogp, PER_ROW)?;
         expect("the log-sum-exp", lse, PER_ROW)?;
-        Ok([hidden].into_iter().chain(sum).collect())
+        check_head(self.chunk, self.bias, self.trains_weight, operands)
     }
 
     fn overwrites(&self, output: usize) -> Option<usize> {
-        (output == 1).then_some(5)
+        (output >= 1).then_some(output + 4 + usize::from(self.bias))
     }
 
     fn flops(&self, inputs: &[Type], extent: Extent) -> f64 {
@@ -124,13 +145,11 @@ impl Definition for HeadGrad {
 
 impl Definition for HeadLoss {
     fn infer(&self, inputs: &[Type]) -> Typing {
-        let (operands, sum) = with_optional(inputs, self.trains_weight)?;
-        check_head(self.chunk, operands, sum)?;
-        Ok([PER_ROW, operands[0]].into_iter().chain(sum).collect())
+        Ok([vec![PER_ROW], check_head(self.chunk, self.bias, self.trains_weight, inputs)?].concat())
     }
 
     fn overwrites(&self, output: usize) -> Option<usize> {
-        (output == 2).then_some(3)
+        (output >= 2).then_some(output + 1 + usize::from(self.bias))
     }
 
     fn flops(&self, inputs: &[Type], extent: Extent) -> f64 {

@@ -202,10 +202,15 @@ impl Definition for MatMul {
     }
 
     fn gradient(&self, tape: &mut dyn Tape) -> Option<()> {
-        (self.products == [Product::plain(Layout::Nt)]).then_some(())?;
         let (dy, inputs) = (tape.upstream(), tape.inputs());
-        tape.derive(0, Product::plain(Layout::Nn), &[dy, inputs[1]]);
-        tape.accumulate(1, Product { start: Start::Sum, wide: true, ..Product::plain(Layout::Tn) }, &[dy, inputs[0]]);
+        // A weight stored as `[in, out]` goes forward as `Nn`, and its gradients swap sides.
+        let (back, factors) = if self.products == [Product::plain(Layout::Nt)] {
+            (Layout::Nn, [dy, inputs[0]])
+        } else {
+            (self.products == [Product::plain(Layout::Nn)]).then_some((Layout::Nt, [inputs[0], dy]))?
+        };
+        tape.derive(0, Product::plain(back), &[dy, inputs[1]]);
+        tape.accumulate(1, Product { start: Start::Sum, wide: true, ..Product::plain(Layout::Tn) }, &factors);
         Some(())
     }
 }

@@ -3,6 +3,7 @@
 //! An op computes in f32 whatever its operands' types, and rounds once, as it stores.
 
 mod attention;
+mod columns;
 mod convert;
 mod dropout;
 mod head;
@@ -19,13 +20,14 @@ use std::fmt;
 use serde::{Deserialize, Serialize};
 
 pub use attention::{Attention, AttentionGrad, Rope};
+pub use columns::{Join, Split};
 pub use convert::{Cast, Codebook, Dequantize, Quantized, Scheme};
 pub use dropout::Dropout;
 pub use head::{HeadGrad, HeadLoss, HeadScores, SftLoss, SftLossGrad};
 pub use matmul::{Layout, MatMul, Product, ProductOperands, Start, Term, TermOperands};
-pub use norm::{RmsNorm, RmsNormGrad, RmsNormWeightGrad};
+pub use norm::{Norm, NormGrad, NormWeightGrad};
 pub use optimizer::{AdamW, SquareSum, Update, Zero};
-pub use pointwise::{AddBias, BiasGrad, Pointwise};
+pub use pointwise::{Activation, AddBias, BiasGrad, Pointwise};
 pub use ranking::{RankLoss, RankLossGrad, Ranking, Response};
 pub use rows::{Embed, EmbedGrad, SelectRows, SelectRowsGrad};
 
@@ -71,6 +73,8 @@ pub trait Tape {
     fn output(&self) -> Value;
     /// The gradient of the op's first output.
     fn upstream(&self) -> Value;
+    /// The gradient of any output: zeros if nothing depends on it.
+    fn upstream_of(&mut self, output: usize) -> Value;
     fn emit(&mut self, op: Op, inputs: &[Value]) -> Value;
     /// Whether a trainable parameter lies behind this activation.
     fn wants(&self, input: usize) -> bool;
@@ -127,7 +131,7 @@ ops! {
     Cast, Dequantize,
     Embed, EmbedGrad, SelectRows, SelectRowsGrad,
     MatMul, AddBias, BiasGrad, Pointwise, Dropout,
-    RmsNorm, RmsNormGrad, RmsNormWeightGrad,
+    Norm, NormGrad, NormWeightGrad, Split, Join,
     Rope, Attention, AttentionGrad,
     HeadScores, HeadGrad, HeadLoss, SftLoss, SftLossGrad,
     RankLoss, RankLossGrad,

@@ -1,62 +1,82 @@
-//! RMS normalization. The gradients take each row's statistic afresh from `x`, which they read anyway.
+//! RMS and layer normalization. The gradients take the statistics afresh from `x`, which they read anyway.
+//!
+//! Each run of channels as long as the weight is normalized by itself: a whole row, or one head of it.
 
-use super::typing::{exactly, expect, float, with_optional};
-use super::{Definition, Tape, Typing, settings, text};
+use super::typing::{exactly, expect, float, require, with_optional};
+use super::{BiasGrad, Definition, Tape, Typing, settings, text};
 use crate::{DType, Real, Type};
 
 settings! {
-    /// `(x, weight) -> weight · x / √(mean(x²) + eps)`.
-    pub struct RmsNorm {
+    /// `(x, weight, [bias]) -> weight · c / √(mean(c²) + eps) + bias`, where `c` is `x`, less its mean if `centered`.
+    pub struct Norm {
         pub eps: Real,
+        /// Makes it a layer norm, which has a bias and takes whole rows only.
+        pub centered: bool,
     }
 
     /// `(dy, x, weight, [addend]) -> dx + addend`.
-    pub struct RmsNormGrad {
-        pub eps: Real,
+    pub struct NormGrad {
+        pub norm: Norm,
         pub addend: bool,
     }
 
     /// `(sum, dy, x) -> sum + dweight`.
-    pub struct RmsNormWeightGrad {
-        pub eps: Real,
-    }
+    pub struct NormWeightGrad(pub Norm);
 }
 
 text! {
-    RmsNorm: |op| format!("rms_norm<{:e}>", op.eps.0);
-    RmsNormGrad: |op| if op.addend { "rms_norm_grad_add" } else { "rms_norm_grad" };
-    RmsNormWeightGrad: |_| "rms_norm_weight_grad";
+    Norm: |op| format!("{}<{:e}>", op.name(), op.eps.0);
+    NormGrad: |op| format!("{}_grad{}", op.norm.name(), if op.addend { "_add" } else { "" });
+    NormWeightGrad: |op| format!("{}_weight_grad", op.0.name());
 }
 
-impl Definition for RmsNorm {
+impl Norm {
+    const fn name(self) -> &'static str {
+        if self.centered { "layer_norm" } else { "rms_norm" }
+    }
+
+    /// Checks that `vector`, of `dtype`, has an element for each channel of a run.
+    fn check(self, x: Type, role: &str, vector: Type, dtype: DType) -> Result<(), String> {
+        let run = if self.centered { x.cols } else { vector.cols };
+        require(run > 0 && float("the operand", x)?.cols.is_multiple_of(run), "a row is not a whole number of runs")?;
+        expect(role, vector, Type::vector(dtype, run))
+    }
+}
+
+impl Definition for Norm {
     fn infer(&self, inputs: &[Type]) -> Typing {
-        let [x, weight] = exactly(inputs)?;
-        expect("the weight", weight, Type::vector(x.dtype, x.cols))?;
-        Ok(vec![float("the operand", x)?])
+        let ([x, weight], bias) = with_optional(inputs, self.centered)?;
+        self.check(x, "the weight", weight, x.dtype)?;
+        expect("the bias", bias.unwrap_or(weight), weight)?;
+        Ok(vec![x])
     }
 
     fn gradient(&self, tape: &mut dyn Tape) -> Option<()> {
-        let (dy, inputs, eps) = (tape.upstream(), tape.inputs(), self.eps);
-        tape.derive(0, RmsNormGrad { eps, addend: false }, &[dy, inputs[0], inputs[1]]);
-        tape.accumulate(1, RmsNormWeightGrad { eps }, &[dy, inputs[0]]);
+        let (dy, inputs) = (tape.upstream(), tape.inputs());
+        tape.derive(0, NormGrad { norm: *self, addend: false }, &[dy, inputs[0], inputs[1]]);
+        tape.accumulate(1, NormWeightGrad(*self), &[dy, inputs[0]]);
+        if self.centered {
+            tape.accumulate(2, BiasGrad, &[dy]);
+        }
         Some(())
     }
 }
 
-impl Definition for RmsNormGrad {
+impl Definition for NormGrad {
     fn infer(&self, inputs: &[Type]) -> Typing {
         let ([dy, x, weight], addend) = with_optional(inputs, self.addend)?;
+        self.norm.check(x, "the weight", weight, x.dtype)?;
         expect("dy", dy, x)?;
         expect("the addend", addend.unwrap_or(x), x)?;
-        RmsNorm { eps: self.eps }.infer(&[x, weight])
+        Ok(vec![x])
     }
 }
 
-impl Definition for RmsNormWeightGrad {
+impl Definition for NormWeightGrad {
     fn infer(&self, inputs: &[Type]) -> Typing {
         let [sum, dy, x] = exactly(inputs)?;
-        expect("dy", dy, float("the operand", x)?)?;
-        expect("the gradient sum", sum, Type::vector(DType::F32, x.cols))?;
+        self.0.check(x, "the gradient sum", sum, DType::F32)?;
+        expect("dy", dy, x)?;
         Ok(vec![sum])
     }
 

@@ -5,11 +5,16 @@ use super::{Definition, Tape, Typing, settings, text};
 use crate::{DType, Rows, Type};
 
 settings! {
-    /// `(table, ids) -> table[ids]`.
-    pub struct Embed;
+    /// `(table, ids) -> table[first + ids]`.
+    #[derive(Default)]
+    pub struct Embed {
+        pub first: usize,
+        /// The id whose row takes no gradient, as with PyTorch's `padding_idx`.
+        pub padding: Option<u32>,
+    }
 
     /// `(sum, dy, ids) -> sum`, with each token's `dy` added to its id's row, in token order.
-    pub struct EmbedGrad;
+    pub struct EmbedGrad(pub Embed);
 
     /// `(x, rows) -> x[rows]`: the tokens whose successors are scored. `rows` ascends strictly.
     pub struct SelectRows;
@@ -19,8 +24,8 @@ settings! {
 }
 
 text! {
-    Embed: |_| "embed";
-    EmbedGrad: |_| "embed_grad";
+    Embed: |op| if op.first == 0 { "embed".to_owned() } else { format!("embed<from row {}>", op.first) };
+    EmbedGrad: |op| op.0.padding.map_or("embed_grad".to_owned(), |id| format!("embed_grad<but for id {id}>"));
     SelectRows: |_| "select_rows";
     SelectRowsGrad: |_| "select_rows_grad";
 }
@@ -28,13 +33,13 @@ text! {
 impl Definition for Embed {
     fn infer(&self, inputs: &[Type]) -> Typing {
         let [weight, ids] = exactly(inputs)?;
-        table("the table", weight)?;
+        require(self.first < table("the table", weight)?, "the first row is past the table")?;
         expect("the ids", ids, indices(Rows::Tokens))?;
         Ok(vec![Type { rows: Rows::Tokens, ..weight }])
     }
 
     fn gradient(&self, tape: &mut dyn Tape) -> Option<()> {
-        tape.accumulate(0, EmbedGrad, &[tape.upstream(), tape.inputs()[1]]);
+        tape.accumulate(0, EmbedGrad(*self), &[tape.upstream(), tape.inputs()[1]]);
         Some(())
     }
 }
@@ -44,7 +49,7 @@ impl Definition for EmbedGrad {
         let [sum, dy, ids] = exactly(inputs)?;
         expect("the gradient sum", sum, Type::matrix(DType::F32, table("the gradient sum", sum)?, dy.cols))?;
         require(float("dy", dy)?.rows == Rows::Tokens, "dy needs a row for each token")?;
-        expect("the ids", ids, indices(Rows::Tokens))?;
+        self.0.infer(&[sum, ids])?;
         Ok(vec![sum])
     }
 

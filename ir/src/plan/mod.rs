@@ -17,7 +17,7 @@ pub use code::{
 pub use file::FORMAT_VERSION;
 pub use memory::{Buffer, BufferId, BufferKind, Memory, Port, Space, host};
 pub use target::{Device, Strategy, Target};
-pub use weights::{Group, GroupId, Member, Origin, Parameter, Role, State, Storage, Unit};
+pub use weights::{Group, GroupId, Member, Origin, Parameter, Role, State, Storage, StoredAs, Unit};
 
 use crate::Diagnostic;
 use crate::job::{Adapter, Data, Model, Output, Training};

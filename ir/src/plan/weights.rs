@@ -1,5 +1,7 @@
 //! Where each parameter lives: units, their flat groups, and a tensor's place in a group.
 
+use std::collections::BTreeMap;
+
 use serde::{Deserialize, Serialize};
 
 use super::BufferId;
@@ -12,6 +14,7 @@ pub struct Parameter {
     pub name: String,
     /// The other names of a tied weight.
     pub aliases: Vec<String>,
+    pub stored_as: StoredAs,
     pub shape: Vec<usize>,
     pub origin: Origin,
     pub trainable: bool,
@@ -21,6 +24,21 @@ pub struct Parameter {
 impl Parameter {
     pub fn elements(&self) -> usize {
         self.shape.iter().fold(1, |product, size| product.saturating_mul(*size))
+    }
+}
+
+/// How a parameter differs in a checkpoint of the whole model.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct StoredAs {
+    /// Those of its names that checkpoints spell otherwise, each with that spelling.
+    pub renamed: BTreeMap<String, String>,
+    /// Only a 4-bit weight can be.
+    pub transposed: bool,
+}
+
+impl StoredAs {
+    pub fn name<'a>(&'a self, name: &'a str) -> &'a str {
+        self.renamed.get(name).map_or(name, String::as_str)
     }
 }
 

@@ -49,6 +49,7 @@ fn parts(plan: &Plan, parameter: &Parameter) -> Checked<Vec<Part>> {
     };
     match parameter.storage {
         Storage::Dense(member) => {
+            ensure!(!parameter.stored_as.transposed, Parameters, "only a 4-bit weight is transposed as it loads");
             let dtype = find(&plan.groups, member.group.0, "group")?.dtype;
             let mut role = if parameter.trainable { Role::Trainable } else { Role::Frozen };
             if let Origin::Angles { frequencies, .. } = &parameter.origin {

@@ -7,7 +7,7 @@ use ftc_ir::op::{HeadGrad, HeadLoss, HeadScores, Op};
 use crate::gemm::Gemm;
 use crate::leaf::Coded;
 use crate::ops::head::{self, Gradient, Head, Softmax};
-use crate::ops::{elementwise, norm, optimizer, ranking, rows};
+use crate::ops::{columns, elementwise, norm, optimizer, ranking, rows};
 use crate::team::Team;
 use crate::view::View;
 use crate::{BadIndex, Launch, Level, attention};
@@ -46,48 +46,55 @@ impl Cpu {
         // A sum that a result replaces is reached as that result.
         let x = |input: usize| View::from(&launch.inputs[input]);
         let y = |output: usize| View::from(&launch.outputs[output]);
-        let head = |chunk, first: usize, softmax, gradient| Head {
+        let head = |chunk, bias: bool, first: usize, softmax, gradient| Head {
             chunk,
             hidden: x(first),
             weight: x(first + 1),
             targets: x(first + 2),
+            bias: bias.then(|| x(first + 3)),
             workspace: launch.workspace,
             softmax,
             gradient,
+        };
+        let head_gradient = |dlogp, first: usize| {
+            let [weight_sum, bias_sum] = [1, 2].map(|sum| launch.outputs.get(first + sum).map(View::from));
+            Gradient { dlogp, dhidden: y(first), weight_sum, bias_sum }
         };
         // SAFETY: each driver gets the operands and results of a sound launch of its own op.
         unsafe {
             match *launch.op {
                 Op::Cast(_) => elementwise::cast(team, x(0), y(0)),
                 Op::Dequantize(op) => elementwise::dequantize(team, Coded::new(op.weight, launch.inputs), y(0)),
-                Op::Embed(_) | Op::SelectRows(_) => rows::gather(team, x(0), x(1), y(0))?,
-                Op::EmbedGrad(_) => rows::embed_grad(team, x(1), x(2), y(0))?,
+                Op::Embed(op) => rows::gather(team, x(0).cut_rows(op.first..x(0).rows), x(1), y(0))?,
+                Op::SelectRows(_) => rows::gather(team, x(0), x(1), y(0))?,
+                Op::EmbedGrad(op) => rows::embed_grad(team, op.0, x(1), x(2), y(0))?,
                 Op::SelectRowsGrad(_) => rows::select_rows_grad(team, x(0), x(1), y(0))?,
                 Op::MatMul(ref op) => gemm.run(team, op, launch),
                 Op::AddBias(_) => elementwise::add_bias(team, x(0), x(1), y(0)),
                 Op::BiasGrad(_) => norm::add_column_sums(team, x(1), None, y(0)),
                 Op::Pointwise(op) => elementwise::pointwise(team, op, launch.inputs, launch.outputs),
                 Op::Dropout(op) => elementwise::dropout(team, op, scalars.block, x(0), x(1), y(0)),
-                Op::RmsNorm(op) => norm::rms_norm(team, op.eps.0, x(0), x(1), y(0)),
-                Op::RmsNormGrad(op) => {
-                    norm::rms_norm_grad(team, op.eps.0, [0, 1, 2].map(x), op.addend.then(|| x(3)), y(0))
-                }
-                Op::RmsNormWeightGrad(op) => norm::rms_norm_weight_grad(team, op.eps.0, x(1), x(2), y(0)),
+                Op::Norm(op) => norm::norm(team, op, x(0), x(1), op.centered.then(|| x(2)), y(0)),
+                Op::NormGrad(op) => norm::norm_grad(team, op.norm, [0, 1, 2].map(x), op.addend.then(|| x(3)), y(0)),
+                Op::NormWeightGrad(op) => norm::norm_weight_grad(team, op.0, x(1), x(2), y(0)),
+                Op::Split(ref op) => columns::split(team, op, x(0), launch.outputs),
+                Op::Join(ref op) => columns::join(team, &op.0, launch.inputs, y(0)),
                 Op::Rope(op) => elementwise::rope(team, op, [0, 1, 2].map(x), y(0))?,
                 Op::Attention(op) => attention::forward(team, op, launch)?,
                 Op::AttentionGrad(op) => attention::backward(team, op, launch)?,
-                Op::HeadScores(HeadScores { chunk }) => {
-                    head(chunk, 0, Softmax::Wanted { logp: y(0), lse: Some(y(1)) }, None).sweep(team, gemm)?;
+                Op::HeadScores(HeadScores { chunk, bias }) => {
+                    head(chunk, bias, 0, Softmax::Wanted { logp: y(0), lse: Some(y(1)) }, None).sweep(team, gemm)?;
                 }
-                Op::HeadGrad(HeadGrad { chunk, trains_weight }) => {
-                    let gradient = Gradient { dlogp: x(0), dhidden: y(0), weight_sum: trains_weight.then(|| y(1)) };
-                    head(chunk, 2, Softmax::Known(x(1)), Some(gradient)).sweep(team, gemm)?;
+                Op::HeadGrad(HeadGrad { chunk, bias, .. }) => {
+                    let gradient = head_gradient(x(0), 0);
+                    head(chunk, bias, 2, Softmax::Known(x(1)), Some(gradient)).sweep(team, gemm)?;
                 }
-                Op::HeadLoss(HeadLoss { chunk, trains_weight }) => {
+                Op::HeadLoss(HeadLoss { chunk, bias, .. }) => {
                     let mut dlogp = [-scalars.loss_weight];
                     let dlogp = View::column_of(&mut dlogp).repeated(x(0).rows);
-                    let gradient = Gradient { dlogp, dhidden: y(1), weight_sum: trains_weight.then(|| y(2)) };
-                    head(chunk, 0, Softmax::Wanted { logp: y(0), lse: None }, Some(gradient)).sweep(team, gemm)?;
+                    let gradient = head_gradient(dlogp, 1);
+                    head(chunk, bias, 0, Softmax::Wanted { logp: y(0), lse: None }, Some(gradient))
+                        .sweep(team, gemm)?;
                 }
                 Op::SftLoss(_) => head::sft_loss(scalars.loss_weight, x(1), y(0)),
                 Op::SftLossGrad(_) => head::sft_loss_grad(scalars.loss_weight, y(0)),

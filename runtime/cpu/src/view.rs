@@ -100,6 +100,12 @@ impl View {
         Self::dense(self.data, self.dtype, 1, self.rows * self.cols)
     }
 
+    /// A dense matrix with each row cut into rows of `cols`.
+    pub fn in_rows_of(self, cols: usize) -> Self {
+        assert!(self.cols == self.stride && self.cols.is_multiple_of(cols));
+        Self::dense(self.data, self.dtype, self.rows * (self.cols / cols), cols)
+    }
+
     /// The first row, `rows` times over.
     pub fn repeated(self, rows: usize) -> Self {
         Self { rows, stride: 0, ..self }

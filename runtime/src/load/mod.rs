@@ -1,5 +1,6 @@
 //! Fills a rank's buffers with its share of the starting weights.
 
+mod band;
 mod names;
 mod sources;
 mod unlearned;
@@ -18,6 +19,7 @@ pub use names::check_weights;
 pub use sources::{Sources, check_adapter, open_model, starting_adapter};
 pub use unlearned::unlearned_tokens;
 
+use self::band::Band;
 use crate::device::{BufferAccess, Executor};
 use crate::event::{Event, Observer};
 use crate::random::Random;
@@ -27,6 +29,8 @@ use crate::window::{Window, runs};
 const PIECE: usize = 1 << 15;
 const PIECES: usize = 16;
 const _: () = assert!(PIECES * size_of::<Piece>() <= host::STAGING / 2);
+// A band may overhang the pieces by two rows.
+const _: () = assert!(2 * PIECES * PIECE * size_of::<f32>() <= host::STAGING / 2);
 
 /// Which parameters to load.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -57,10 +61,23 @@ struct Reader<'a> {
     sources: &'a Sources,
     parameter: &'a Parameter,
     seed: u64,
+    /// The rows at hand of a parameter that is stored transposed.
+    band: Option<&'a Band>,
 }
 
 impl Reader<'_> {
+    fn band_for(self, elements: &Range<usize>) -> Result<Option<Band>> {
+        let (&[rows, cols], true) = (&self.parameter.shape[..], self.parameter.stored_as.transposed) else {
+            return Ok(None);
+        };
+        Band::read([rows, cols], elements, |first, values| self.read_f32(first, values)).map(Some)
+    }
+
     fn read_f32(self, first: usize, values: &mut [f32]) -> Result<()> {
+        if let Some(band) = self.band {
+            values.iter_mut().zip(band.elements(first)).for_each(|(value, element)| *value = element);
+            return Ok(());
+        }
         if let Some((files, name)) = self.sources.find(self.parameter) {
             return files.read_f32(name, first, values);
         }
@@ -88,7 +105,7 @@ impl Reader<'_> {
     /// Fills `piece.values` or `piece.rounded`, whichever has the type.
     fn read(self, elements: &Range<usize>, dtype: DType, piece: &mut Piece) -> Result<()> {
         let (values, rounded) = (&mut piece.values[..elements.len()], &mut piece.rounded[..elements.len()]);
-        match self.sources.find(self.parameter) {
+        match self.sources.find(self.parameter).filter(|_| self.band.is_none()) {
             _ if dtype == DType::F32 => self.read_f32(elements.start, values),
             Some((files, name)) if dtype == DType::Bf16 => {
                 files.read_bf16(name, elements.start, cast_slice_mut(rounded))
@@ -111,16 +128,19 @@ impl Loader<'_, '_> {
     /// Takes `elements` through the pieces: the compute threads `fill` them, and this one `drain`s them.
     fn stream(
         &mut self,
+        reader: Reader,
         elements: Range<usize>,
-        fill: impl Fn(&Range<usize>, &mut Piece) -> Result<()> + Sync,
+        fill: impl Fn(Reader, &Range<usize>, &mut Piece) -> Result<()> + Sync,
         mut drain: impl FnMut(&Range<usize>, &Piece, &mut Executor) -> Result<()>,
     ) -> Result<()> {
         let lock = |index: usize| self.pieces[index].lock().unwrap_or_else(PoisonError::into_inner);
         for round in runs(elements, PIECE * PIECES) {
+            let band = reader.band_for(&round)?;
+            let reader = Reader { band: band.as_ref(), ..reader };
             let parts: Vec<_> = runs(round, PIECE).collect();
             self.executor.for_each(parts.len(), &|index| {
                 let (piece, outcome) = &mut *lock(index);
-                *outcome = fill(&parts[index], piece);
+                *outcome = fill(reader, &parts[index], piece);
             });
             for (index, part) in parts.iter().enumerate() {
                 let (piece, outcome) = &*lock(index);
@@ -136,8 +156,9 @@ impl Loader<'_, '_> {
         let group = &self.executor.plan().groups[member.group.0];
         let dtype = if group.state.is_some() { DType::F32 } else { group.dtype };
         self.stream(
+            reader,
             window.held.clone(),
-            |part, piece| reader.read(part, dtype, piece),
+            |reader, part, piece| reader.read(part, dtype, piece),
             |part, piece, executor| {
                 executor.write(window.buffer, window.offset(part.start), piece.bytes(dtype, part.len()))
             },
@@ -154,8 +175,9 @@ impl Loader<'_, '_> {
             return self.codes_on_device(reader, weight.scheme, &window, held, &mut absmax).map(|()| absmax);
         }
         self.stream(
+            reader,
             held,
-            |part, piece| {
+            |reader, part, piece| {
                 // `transformers` too rounds a weight to the type that it loads in before it quantizes.
                 reader.read(part, precision, piece)?;
                 let (len, values) = (part.len(), &mut piece.values[..part.len()]);
@@ -186,8 +208,9 @@ impl Loader<'_, '_> {
         let (dtype, lost) = (self.executor.plan().model.precision, || Diagnostic::bug("the device cannot quantize"));
         runs(held, QUANTIZED_AT_ONCE).try_for_each(|slab| {
             self.stream(
+                reader,
                 slab.clone(),
-                |part, piece| reader.read(part, dtype, piece),
+                |reader, part, piece| reader.read(part, dtype, piece),
                 |part, piece, executor| {
                     let offset = (part.start - slab.start) * dtype.size();
                     executor.quantizer().ok_or_else(lost)?.stage(offset, piece.bytes(dtype, part.len()))
@@ -237,7 +260,7 @@ pub fn load(executor: &mut Executor, sources: &Sources, which: Load, observer: O
     let pieces = (0..PIECES).map(|_| Mutex::new((bytemuck::zeroed_box(), Ok(())))).collect();
     let mut loader = Loader { executor, pieces };
     for parameter in parameters {
-        loader.parameter(Reader { sources, parameter, seed: plan.training.seed })?;
+        loader.parameter(Reader { sources, parameter, seed: plan.training.seed, band: None })?;
         done += size(parameter);
         observer(Event::Progress { what: "loading weights".to_owned(), done, total });
     }

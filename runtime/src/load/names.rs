@@ -7,8 +7,6 @@ use ftc_formats::tensors::TensorInfo;
 use ftc_ir::plan::{Origin, Parameter};
 use ftc_ir::{Diagnostic, Plan, Result, nearest};
 
-/// What a checkpoint of the bare model, with no head, leaves off its names.
-const BASE_PREFIX: &str = "model.";
 /// The ends of the names of masks and tables that older checkpoints saved, and that `transformers` ignores too.
 const BUFFERS: [&str; 6] =
     ["attn.bias", "attn.masked_bias", "attention.bias", "attention.masked_bias", "rotary_emb.inv_freq", "position_ids"];
@@ -39,8 +37,11 @@ impl Kind {
         let names = std::iter::once(&parameter.name).chain(&parameter.aliases);
         match self {
             Self::Model => {
-                let bare = names.clone().filter_map(|name| name.strip_prefix(BASE_PREFIX));
-                names.map(String::as_str).chain(bare).map(str::to_owned).collect()
+                // A checkpoint of the bare model, with no head, leaves the outermost module off its names.
+                let bare =
+                    names.clone().filter_map(|name| Some(name.split_once('.')?.1).filter(|rest| rest.contains('.')));
+                let renamed = parameter.stored_as.renamed.values();
+                renamed.chain(names).map(String::as_str).chain(bare).map(str::to_owned).collect()
             }
             Self::Adapter => names.map(|name| peft::key(name)).collect(),
         }
@@ -92,8 +93,12 @@ impl Kind {
             let error = self.error(format!("the tensor `{name}` stored as {}", info.dtype));
             return Err(error.with_remedy("use weights stored as F32, BF16 or F16"));
         }
-        if info.shape != parameter.shape {
-            return Err(self.error(format!("the tensor `{name}` in shape {:?}, not {:?}", info.shape, parameter.shape)));
+        let mut shape = parameter.shape.clone();
+        if parameter.stored_as.transposed {
+            shape.reverse();
+        }
+        if info.shape != shape {
+            return Err(self.error(format!("the tensor `{name}` in shape {:?}, not {shape:?}", info.shape)));
         }
         Ok(())
     }
@@ -115,6 +120,7 @@ mod tests {
         let parameter = |name: &str, aliases: &[&str], origin, trainable| Parameter {
             name: name.to_owned(),
             aliases: aliases.iter().map(|alias| (*alias).to_owned()).collect(),
+            stored_as: Default::default(),
             shape: vec![2],
             origin,
             trainable,

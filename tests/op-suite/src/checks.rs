@@ -2,7 +2,7 @@
 
 use ftc_cpu::BadIndex;
 use ftc_cpu::reference::{Array, Matrix};
-use ftc_ir::op::{MatMul, Op};
+use ftc_ir::op::{EmbedGrad, MatMul, Op};
 
 use crate::case::Case;
 use crate::runner::BackEnd;
@@ -118,7 +118,7 @@ fn first_bad_index(case: &Case, row: usize) -> u32 {
     (match case.op {
         Op::Attention(_) | Op::AttentionGrad(_) => row + 1,
         Op::SelectRows(_) | Op::SelectRowsGrad(_) => case.scalars.extent.tokens,
-        Op::Embed(_) | Op::EmbedGrad(_) => case.inputs[0].rows(),
+        Op::Embed(op) | Op::EmbedGrad(EmbedGrad(op)) => case.inputs[0].rows() - op.first,
         Op::Rope(_) | Op::HeadScores(_) | Op::HeadLoss(_) => case.inputs[1].rows(),
         Op::HeadGrad(_) => case.inputs[3].rows(),
         Op::RankLoss(_) | Op::RankLossGrad(_) => ftc_ir::op::Ranking::MAX_RESPONSES,

@@ -14,7 +14,7 @@ use ftc_ir::DType;
 use ftc_ir::op::{Op, Pointwise};
 
 use case::Case;
-use cases::{attention, elementwise, head, matmul, optimizer, ranking, rows};
+use cases::{attention, columns, elementwise, head, matmul, optimizer, ranking, rows};
 pub use runner::{BackEnd, Runner};
 
 /// The types that activations may have.
@@ -76,14 +76,16 @@ table! {
     add: Op::Pointwise(Pointwise::Add) => elementwise::pointwise(Pointwise::Add, 2), also spreads_nan;
     mul: Op::Pointwise(Pointwise::Mul) => elementwise::pointwise(Pointwise::Mul, 2), also spreads_nan;
     scale: Op::Pointwise(Pointwise::Scale(_)) => elementwise::pointwise(Pointwise::Scale((-1.7).into()), 1), also spreads_nan;
-    silu: Op::Pointwise(Pointwise::Silu) => elementwise::pointwise(Pointwise::Silu, 1), also spreads_nan;
-    silu_grad: Op::Pointwise(Pointwise::SiluGrad) => elementwise::pointwise(Pointwise::SiluGrad, 2), also spreads_nan;
+    activate: Op::Pointwise(Pointwise::Activate(_)) => elementwise::activations(Pointwise::Activate, 1), also spreads_nan;
+    activate_grad: Op::Pointwise(Pointwise::ActivateGrad(_)) => elementwise::activations(Pointwise::ActivateGrad, 2), also spreads_nan;
     swiglu: Op::Pointwise(Pointwise::SwiGlu) => elementwise::pointwise(Pointwise::SwiGlu, 2), also spreads_nan;
     swiglu_grad: Op::Pointwise(Pointwise::SwiGluGrad) => elementwise::pointwise(Pointwise::SwiGluGrad, 3), also spreads_nan;
     dropout: Op::Dropout(_) => elementwise::dropout, also spreads_nan;
-    rms_norm: Op::RmsNorm(_) => elementwise::rms_norm, also spreads_nan;
-    rms_norm_grad: Op::RmsNormGrad(_) => elementwise::rms_norm_grad, also spreads_nan;
-    rms_norm_weight_grad: Op::RmsNormWeightGrad(_) => elementwise::rms_norm_weight_grad, also spreads_nan;
+    norm: Op::Norm(_) => elementwise::norm, also spreads_nan;
+    norm_grad: Op::NormGrad(_) => elementwise::norm_grad, also spreads_nan;
+    norm_weight_grad: Op::NormWeightGrad(_) => elementwise::norm_weight_grad, also spreads_nan;
+    split: Op::Split(_) => columns::split, also spreads_nan;
+    join: Op::Join(_) => columns::join, also spreads_nan;
     rope: Op::Rope(_) => attention::rope, also spreads_nan, also refuses_bad_indices;
     attend: Op::Attention(_) => attention::forward, also spreads_nan, also refuses_bad_indices;
     attend_grad: Op::AttentionGrad(_) => attention::backward, also spreads_nan, also refuses_bad_indices;

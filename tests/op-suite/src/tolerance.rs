@@ -46,19 +46,19 @@ fn noise(case: &Case, output: usize) -> Option<f64> {
     };
     Some(match &case.op {
         Op::Cast(_) | Op::Dequantize(_) | Op::Zero(_) | Op::SftLossGrad(_) => return None,
-        Op::Embed(_) | Op::SelectRows(_) | Op::SelectRowsGrad(_) => return None,
+        Op::Embed(_) | Op::SelectRows(_) | Op::SelectRowsGrad(_) | Op::Split(_) | Op::Join(_) => return None,
         // One f32 operation, which is correctly rounded.
         Op::AddBias(_) | Op::Dropout(_) => return None,
         Op::Pointwise(Pointwise::Add | Pointwise::Mul | Pointwise::Scale(_)) => return None,
-        Op::Pointwise(Pointwise::Silu | Pointwise::SiluGrad | Pointwise::SwiGlu | Pointwise::SwiGluGrad) => {
-            TRANSCENDENTAL
-        }
+        Op::Pointwise(
+            Pointwise::Activate(_) | Pointwise::ActivateGrad(_) | Pointwise::SwiGlu | Pointwise::SwiGluGrad,
+        ) => TRANSCENDENTAL,
         Op::Rope(_) | Op::Update(_) => FORMULA,
         Op::EmbedGrad(_) | Op::BiasGrad(_) => sum(tokens),
         Op::SftLoss(_) => sum(scored),
         Op::RankLoss(_) | Op::RankLossGrad(_) => sum(scored) + TRANSCENDENTAL,
-        Op::SquareSum(_) | Op::RmsNorm(_) | Op::RmsNormGrad(_) => sum(case.inputs[1].cols()),
-        Op::RmsNormWeightGrad(_) => sum(case.inputs[1].cols()) + sum(tokens),
+        Op::SquareSum(_) | Op::Norm(_) | Op::NormGrad(_) => sum(case.inputs[1].cols()),
+        Op::NormWeightGrad(_) => sum(case.inputs[1].cols()) + sum(tokens),
         Op::MatMul(op) => {
             let (mut depth, mut narrowed) = (0, 0.0);
             for term in op.deal(&case.inputs).nth(output)?.terms() {

@@ -2,10 +2,11 @@
 
 use ftc_ir::Result;
 use ftc_ir::graph::Value;
+use ftc_ir::op::Activation;
 
 use super::Branch;
 use crate::model::Config;
-use crate::passes::lower::Builder;
+use crate::passes::lower::{Builder, Linear};
 
 /// `down(silu(gate(x)) · up(x))`.
 #[derive(Clone, Copy, Debug)]
@@ -33,5 +34,65 @@ impl Branch for GatedMlp {
         let [gate, up] = ["gate_proj", "up_proj"].map(|part| b.linear(&within(part), x, self.inner, self.bias));
         let gated = b.silu_gate(&within("gated"), gate, up);
         b.linear(&within("down_proj"), gated, x.ty.cols, self.bias)
+    }
+}
+
+/// `down(f(up(x)))`.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Mlp {
+    /// That of the module `mlp`, if the two layers lie in one.
+    pub class: Option<&'static str>,
+    pub linear: Linear,
+    pub names: [&'static str; 2],
+    pub inner: usize,
+    pub bias: bool,
+    pub activation: Activation,
+}
+
+/// By their names in `transformers`.
+const ACTIVATIONS: [(&str, Activation); 10] = [
+    ("gelu", Activation::Gelu),
+    ("gelu_python", Activation::Gelu),
+    ("gelu_new", Activation::GeluTanh),
+    ("gelu_fast", Activation::GeluTanh),
+    ("gelu_accurate", Activation::GeluTanh),
+    ("gelu_pytorch_tanh", Activation::GeluTanh),
+    ("gelu_python_tanh", Activation::GeluTanh),
+    ("relu", Activation::Relu),
+    ("silu", Activation::Silu),
+    ("swish", Activation::Silu),
+];
+
+impl Mlp {
+    /// With biases. The keys are those of the inner width, which is otherwise four times the model's, and of `f`.
+    pub fn read(
+        config: &Config,
+        class: Option<&'static str>,
+        names: [&'static str; 2],
+        keys: [&str; 2],
+    ) -> Result<Self> {
+        let inner = config.size(keys[0], Config::MAX_WIDTH)?.unwrap_or(4 * config.width("hidden_size")?);
+        let name = config.needed(keys[1], |key| config.text(key))?;
+        let Some(&(_, activation)) = ACTIVATIONS.iter().find(|(known, _)| *known == name) else {
+            let remedy = format!(
+                "use a model whose `{}` is one of: {}",
+                keys[1],
+                ACTIVATIONS.map(|(known, _)| known).join(", ")
+            );
+            return Err(config.fault(format!("ftc does not have the activation `{name}`"), remedy));
+        };
+        Ok(Self { class, linear: Linear::Plain, names, inner, bias: true, activation })
+    }
+}
+
+impl Branch for Mlp {
+    fn build(&self, b: &mut Builder, x: Value) -> Value {
+        if let Some(class) = self.class {
+            b.container("mlp", class);
+        }
+        let [up, down] = self.names;
+        let inner = b.project(self.linear, up, x, self.inner, self.bias);
+        let activated = b.activate(&format!("{up}.{}", self.activation), inner, self.activation);
+        b.project(self.linear, down, activated, x.ty.cols, self.bias)
     }
 }

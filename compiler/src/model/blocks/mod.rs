@@ -2,13 +2,15 @@
 
 mod attention;
 mod decoder;
+mod embedding;
 mod mlp;
 
 use ftc_ir::graph::Value;
 
-pub(super) use attention::SelfAttention;
-pub(super) use decoder::Decoder;
-pub(super) use mlp::GatedMlp;
+pub(super) use attention::{Qkv, SelfAttention};
+pub(super) use decoder::{Decoder, HEAD, Norm, Wiring};
+pub(super) use embedding::{Embedding, Narrow, Positions};
+pub(super) use mlp::{GatedMlp, Mlp};
 
 use crate::passes::lower::Builder;
 

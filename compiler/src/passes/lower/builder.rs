@@ -1,13 +1,32 @@
 //! The blocks that families are written in. Adapters, dropout and the objective enter the graph here.
 
+use std::ops::Range;
+
 use ftc_ir::graph::{Form, Graph, Input, Note, Value};
-use ftc_ir::op::{self, Layout, Op, Pointwise, Product};
-use ftc_ir::plan::{Origin, Port};
+use ftc_ir::op::{self, Activation, Layout, Op, Pointwise, Product};
+use ftc_ir::plan::{Origin, Port, StoredAs};
 use ftc_ir::{DType, Rows, Type};
 
 use super::{Inventory, Module, Policy, Purpose, Sizes, Tensor, Treatment};
 use crate::model::{BlockDefinition, Rotary};
 use crate::passes::{BlockGraph, Root};
+
+/// The classes of linear layer.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Linear {
+    Plain,
+    /// GPT-2's, whose weight is stored as `[in, out]`.
+    Conv1D,
+}
+
+impl Linear {
+    pub(super) const fn class(self) -> &'static str {
+        match self {
+            Self::Plain => "Linear",
+            Self::Conv1D => "Conv1D",
+        }
+    }
+}
 
 /// Names are relative to the block's module.
 pub(crate) struct Builder<'a> {
@@ -47,22 +66,41 @@ impl<'a> Builder<'a> {
         self.graph.input(Input::Hidden, Type::new(DType::F32, Rows::Tokens, width), Note::named("input"))
     }
 
-    /// The rows of the previous block's result whose successors are scored.
-    pub fn scored_hidden(&mut self, width: usize) -> Value {
-        let operands = [self.hidden(width), self.port(Port::ScoredRows)];
+    /// The rows whose successors are scored.
+    pub fn scored(&mut self, x: Value) -> Value {
+        let operands = [x, self.port(Port::ScoredRows)];
         self.emit("scored", op::SelectRows, &operands)
     }
 
-    pub fn embed(&mut self, name: &str, vocabulary: usize, width: usize) -> Value {
+    pub fn embed(&mut self, name: &str, vocabulary: usize, width: usize, padding: Option<u32>) -> Value {
         let module = self.declare(name, "Embedding", false);
         let operands = [self.weight(&module, "weight", &[vocabulary, width], None), self.port(Port::Ids)];
-        self.emit(name, op::Embed, &operands)
+        self.emit(name, op::Embed { first: 0, padding }, &operands)
+    }
+
+    /// Looks up each token's place in its record among `rows`, which end the table.
+    pub fn embed_positions(&mut self, name: &str, class: &'static str, rows: Range<usize>, width: usize) -> Value {
+        let module = self.declare(name, class, false);
+        let operands = [self.weight(&module, "weight", &[rows.end, width], None), self.port(Port::Positions)];
+        self.emit(name, op::Embed { first: rows.start, padding: None }, &operands)
     }
 
     pub fn linear(&mut self, name: &str, x: Value, outputs: usize, bias: bool) -> Value {
-        let (module, inputs) = (self.declare(name, "Linear", true), x.ty.cols);
-        let weight = self.weight(&module, "weight", &[outputs, inputs], self.policy.scheme(&module));
-        let mut y = self.emit(name, Product::plain(Layout::Nt), &[x, weight]);
+        self.project(Linear::Plain, name, x, outputs, bias)
+    }
+
+    pub fn project(&mut self, linear: Linear, name: &str, x: Value, outputs: usize, bias: bool) -> Value {
+        let (module, inputs) = (self.declare(name, linear.class(), true), x.ty.cols);
+        let scheme = self.policy.scheme(&module);
+        // Floats stay as the checkpoint has them, but blocks of codes always run along the inputs.
+        let (layout, shape) = match (linear, scheme) {
+            (Linear::Conv1D, None) => (Layout::Nn, [inputs, outputs]),
+            (Linear::Plain, _) | (_, Some(_)) => (Layout::Nt, [outputs, inputs]),
+        };
+        let mut weight = self.stored(&module, "weight", &shape, scheme);
+        weight.stored_as.transposed = linear == Linear::Conv1D && layout == Layout::Nt;
+        let weight = self.parameter(weight);
+        let mut y = self.emit(name, Product::plain(layout), &[x, weight]);
         if bias {
             let bias = self.weight(&module, "bias", &[outputs], None);
             y = self.emit(name, op::AddBias, &[y, bias]);
@@ -83,22 +121,48 @@ impl<'a> Builder<'a> {
         self.add(name, y, change)
     }
 
-    pub fn rms_norm(&mut self, name: &str, class: &'static str, x: Value, eps: f64) -> Value {
+    /// Normalizes each `run` of channels by itself.
+    pub fn norm(&mut self, name: &str, class: &'static str, op: op::Norm, x: Value, run: usize) -> Value {
         let module = self.declare(name, class, false);
-        let weight = self.weight(&module, "weight", &[x.ty.cols], None);
-        self.emit(name, op::RmsNorm { eps: (eps as f32).into() }, &[x, weight])
+        let mut operands = vec![x, self.weight(&module, "weight", &[run], None)];
+        operands.extend(op.centered.then(|| self.weight(&module, "bias", &[run], None)));
+        self.emit(name, op, &operands)
+    }
+
+    /// Deals the columns of `x` out in rounds, as [`op::Split`] does.
+    pub fn split<const N: usize>(&mut self, names: [String; N], x: Value, widths: [usize; N]) -> [Value; N] {
+        let note = Note { names: names.into(), ..Note::default() };
+        let node = self.graph.push(op::Split { widths: widths.into() }.into(), &[x], note).node;
+        std::array::from_fn(|part| self.graph.value(node, part))
+    }
+
+    /// `rate` is the config's, or `None` where the family has no dropout.
+    pub fn dropped(&mut self, name: &str, x: Value, rate: Option<f64>) -> Value {
+        match rate.and_then(|rate| self.dropout(self.policy.spec.model.dropout.unwrap_or(rate))) {
+            Some((dropout, keys)) => self.emit(name, dropout, &[x, keys]),
+            None => x,
+        }
+    }
+
+    pub fn activate(&mut self, name: &str, x: Value, function: Activation) -> Value {
+        self.emit(name, Pointwise::Activate(function), &[x])
     }
 
     pub fn rope(&mut self, name: &str, x: Value, rotary: &Rotary) -> Value {
         let angles = self.parameter(Tensor {
             name: "rotary_angles".to_owned(),
             aliases: Vec::new(),
+            stored_as: StoredAs::default(),
             shape: vec![self.sizes.max_len, 2 * rotary.frequencies.len()],
             origin: Origin::Angles { frequencies: rotary.frequencies.clone(), amplitude: rotary.amplitude },
             treatment: Treatment::Constant,
         });
         let operands = [x, angles, self.port(Port::Positions)];
-        self.emit(name, op::Rope { head_size: rotary.head_size, inverse: false }, &operands)
+        self.emit(
+            name,
+            op::Rope { head_size: rotary.head_size, interleaved: rotary.interleaved, inverse: false },
+            &operands,
+        )
     }
 
     /// Causal attention. `dropout` is the config's rate.
@@ -107,12 +171,13 @@ impl<'a> Builder<'a> {
         name: &str,
         [q, k, v]: [Value; 3],
         head_size: usize,
+        scale: f64,
         window: Option<usize>,
         dropout: f64,
     ) -> Value {
         let (dropout, keys) = self.dropout(self.policy.spec.model.dropout.unwrap_or(dropout)).unzip();
         let (heads, kv_heads) = (q.ty.cols / head_size, k.ty.cols / head_size);
-        let scale = ((1.0 / (head_size as f64).sqrt()) as f32).into();
+        let scale = (scale as f32).into();
         let window = window.filter(|window| *window < self.sizes.max_len);
         let operands = [&[q, k, v, self.port(Port::Positions)], keys.as_slice()].concat();
         self.emit(name, op::Attention { heads, kv_heads, head_size, scale, window, dropout }, &operands)
@@ -120,7 +185,7 @@ impl<'a> Builder<'a> {
 
     /// `silu(gate) · up`.
     pub fn silu_gate(&mut self, name: &str, gate: Value, up: Value) -> Value {
-        let activated = self.emit(&format!("{name}.silu"), Pointwise::Silu, &[gate]);
+        let activated = self.activate(&format!("{name}.silu"), gate, Activation::Silu);
         self.emit(name, Pointwise::Mul, &[activated, up])
     }
 
@@ -129,15 +194,18 @@ impl<'a> Builder<'a> {
     }
 
     /// The output head, and whatever follows it for this graph's purpose.
-    pub fn head(&mut self, name: &str, x: Value, vocabulary: usize) -> Value {
+    pub fn head(&mut self, name: &str, x: Value, vocabulary: usize, bias: bool) -> Value {
         let module = self.declare(name, "Linear", false);
         let weight = self.weight(self.policy.owner(&module), "weight", &[vocabulary, x.ty.cols], None);
+        let offsets = bias.then(|| self.weight(&module, "bias", &[vocabulary], None));
         if self.purpose == Purpose::Decode {
             self.root = Root::Port(Port::Logits);
-            return self.emit(Port::Logits.name(), Product { wide: true, ..Product::plain(Layout::Nt) }, &[x, weight]);
+            let product = Product { wide: true, bias, ..Product::plain(Layout::Nt) };
+            return self.emit(Port::Logits.name(), product, &[offsets.as_slice(), &[x, weight]].concat());
         }
-        let operands = [x, weight, self.port(Port::Targets)];
-        let log_probs = self.emit(Port::LogProbs.name(), op::HeadScores { chunk: self.sizes.head_chunk }, &operands);
+        let operands = [&[x, weight, self.port(Port::Targets)], offsets.as_slice()].concat();
+        let log_probs =
+            self.emit(Port::LogProbs.name(), op::HeadScores { chunk: self.sizes.head_chunk, bias }, &operands);
         if self.purpose == Purpose::Score {
             self.root = Root::Port(Port::LogProbs);
             return log_probs;
@@ -175,8 +243,12 @@ impl<'a> Builder<'a> {
         name
     }
 
-    /// A tensor of the checkpoint.
     fn weight(&mut self, module: &str, part: &str, shape: &[usize], scheme: Option<op::Scheme>) -> Value {
+        self.parameter(self.stored(module, part, shape, scheme))
+    }
+
+    /// A tensor of the checkpoint.
+    fn stored(&self, module: &str, part: &str, shape: &[usize], scheme: Option<op::Scheme>) -> Tensor {
         let treatment = match scheme {
             Some(scheme) => Treatment::Quantized(op::Quantized { scheme, rows: shape[0], cols: shape[1] }),
             None if self.policy.trains(module) => Treatment::Trained,
@@ -184,13 +256,17 @@ impl<'a> Builder<'a> {
         };
         let aliases = self.policy.borrowers(module).map(|other| format!("{other}.{part}")).collect();
         let (name, shape) = (format!("{module}.{part}"), shape.to_vec());
-        self.parameter(Tensor { name, aliases, shape, origin: Origin::Checkpoint, treatment })
+        let renamed = self.policy.renamed.iter().filter(|(own, _)| self.policy.owner(own) == module);
+        let renamed = renamed.map(|(own, other)| (format!("{own}.{part}"), format!("{other}.{part}"))).collect();
+        let stored_as = StoredAs { renamed, transposed: false };
+        Tensor { name, aliases, stored_as, shape, origin: Origin::Checkpoint, treatment }
     }
 
     fn factor(&mut self, name: String, shape: [usize; 2], origin: Origin) -> Value {
         self.parameter(Tensor {
             name,
             aliases: Vec::new(),
+            stored_as: StoredAs::default(),
             shape: shape.to_vec(),
             origin,
             treatment: Treatment::Trained,

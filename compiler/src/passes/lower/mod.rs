@@ -6,10 +6,10 @@ mod builder;
 mod policy;
 
 use ftc_ir::graph::{Graph, Source, Value};
-use ftc_ir::plan::Origin;
+use ftc_ir::plan::{Origin, StoredAs};
 use ftc_ir::{Result, job, op};
 
-pub(crate) use builder::Builder;
+pub(crate) use builder::{Builder, Linear};
 use policy::Policy;
 
 use super::BlockGraph;
@@ -30,6 +30,7 @@ pub(crate) enum Treatment {
 pub(crate) struct Tensor {
     pub name: String,
     pub aliases: Vec<String>,
+    pub stored_as: StoredAs,
     pub shape: Vec<usize>,
     pub origin: Origin,
     pub treatment: Treatment,
@@ -99,7 +100,7 @@ pub(crate) struct Sizes {
 }
 
 pub(crate) fn lower(architecture: &Architecture, spec: &Spec, sizes: Sizes) -> Result<Lowered> {
-    let policy = Policy { spec, ties: &architecture.ties };
+    let policy = Policy { spec, ties: &architecture.ties, renamed: &architecture.renamed };
     let mut inventory = Inventory::default();
     let containers = architecture.containers.iter();
     inventory.modules.extend(containers.map(|(name, class)| Module { name: (*name).to_owned(), class, linear: false }));

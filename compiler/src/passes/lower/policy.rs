@@ -3,12 +3,13 @@
 use ftc_ir::op::Scheme;
 use ftc_ir::{Diagnostic, Result, job, nearest};
 
-use super::{Module, lineage};
+use super::{Linear, Module, lineage};
 use crate::spec::{Lora, Spec};
 
 pub(super) struct Policy<'a> {
     pub spec: &'a Spec,
     pub ties: &'a [(&'static str, &'static str)],
+    pub renamed: &'a [(&'static str, &'static str)],
 }
 
 /// An entry matches a whole name, or its tail after a dot.
@@ -88,6 +89,7 @@ impl Policy<'_> {
             alpha: lora.alpha,
             dropout: lora.dropout,
             rslora: lora.rslora,
+            fan_in_fan_out: modules.iter().any(|module| module.class == Linear::Conv1D.class()),
             target_modules,
             modules_to_save: lora.train_also.clone(),
             init_from: lora.init_from.clone(),

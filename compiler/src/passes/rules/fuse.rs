@@ -2,7 +2,7 @@
 
 use egg::Id;
 use ftc_ir::op::{
-    Dequantize, Dropout, HeadGrad, HeadLoss, HeadScores, Layout, MatMul, Op, Pointwise, Product, RmsNormGrad,
+    Activation, Dequantize, Dropout, HeadGrad, HeadLoss, HeadScores, Layout, MatMul, NormGrad, Op, Pointwise, Product,
     SftLossGrad, Start,
 };
 
@@ -138,40 +138,40 @@ fn add_in_matmul(view: &View, node: &Node) -> Option<Equalities> {
 fn add_in_norm(view: &View, node: &Node) -> Option<Equalities> {
     addends(node)?.into_iter().find_map(|(addend, x)| {
         view.find(x, |inner| {
-            let &Op::RmsNormGrad(RmsNormGrad { eps, addend: false }) = inner.op()? else { return None };
-            Expr::op(RmsNormGrad { eps, addend: true }, &[&inner.children[..], &[addend]].concat()).replaces()
+            let &Op::NormGrad(NormGrad { norm, addend: false }) = inner.op()? else { return None };
+            Expr::op(NormGrad { norm, addend: true }, &[&inner.children[..], &[addend]].concat()).replaces()
         })
     })
 }
 
 fn swiglu(view: &View, node: &Node) -> Option<Equalities> {
     let &[activated, up] = operands_of(node, Pointwise::Mul)? else { return None };
-    Expr::op(Pointwise::SwiGlu, &[view.operands(activated, Pointwise::Silu)?[0], up]).replaces()
+    Expr::op(Pointwise::SwiGlu, &[view.operands(activated, Pointwise::Activate(Activation::Silu))?[0], up]).replaces()
 }
 
 fn swiglu_grad(view: &View, node: &Node) -> Option<Equalities> {
-    let &[d_activated, gate] = operands_of(node, Pointwise::SiluGrad)? else { return None };
+    let &[d_activated, gate] = operands_of(node, Pointwise::ActivateGrad(Activation::Silu))? else { return None };
     let &[dy, up] = view.operands(d_activated, Pointwise::Mul)? else { return None };
-    let activated = view.lookup(Kind::Op(Pointwise::Silu.into()), &[gate])?;
+    let activated = view.lookup(Kind::Op(Pointwise::Activate(Activation::Silu).into()), &[gate])?;
     let d_up = view.lookup(Kind::Op(Pointwise::Mul.into()), &[dy, activated])?;
     let fused = Expr::op(Pointwise::SwiGluGrad, &[dy, gate, up]);
     Some(Equalities(vec![(None, fused.result(0)), (Some(d_up), fused.result(1))]))
 }
 
 fn head_with_loss(view: &View, node: &Node) -> Option<Equalities> {
-    let &Op::HeadGrad(HeadGrad { chunk, trains_weight }) = node.op()? else { return None };
+    let &Op::HeadGrad(HeadGrad { chunk, bias, trains_weight }) = node.op()? else { return None };
     let (&[row_weights, lse], operands) = node.children.split_first_chunk()?;
-    let scores = view.lookup(Kind::Op(HeadScores { chunk }.into()), &operands[..3])?;
+    let scores = view.lookup(Kind::Op(HeadScores { chunk, bias }.into()), &operands[..3 + usize::from(bias)])?;
     let log_probs = view.lookup(Kind::Result(0), &[scores])?;
     let own_scores = view.same(log_probs, view.operands(row_weights, SftLossGrad)?[0])
         && view.same(lse, view.lookup(Kind::Result(1), &[scores])?);
     own_scores.then_some(())?;
 
-    let fused = Expr::op(HeadLoss { chunk, trains_weight }, operands);
+    let fused = Expr::op(HeadLoss { chunk, bias, trains_weight }, operands);
     let gradients = view.lookup(node.kind.clone(), &node.children)?;
     let mut equalities = vec![(Some(log_probs), fused.result(0))];
     if trains_weight {
-        for output in 0..2 {
+        for output in 0..2 + usize::from(bias) {
             equalities.push((Some(view.lookup(Kind::Result(output), &[gradients])?), fused.result(output + 1)));
         }
     } else {

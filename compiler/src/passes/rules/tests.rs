@@ -2,8 +2,8 @@
 
 use ftc_ir::graph::{Form, Graph, Input, Note, Source, Value};
 use ftc_ir::op::{
-    AddBias, Cast, Codebook, Dequantize, Dropout, HeadGrad, HeadScores, Layout, Op, Pointwise, Product, Quantized,
-    RmsNorm, RmsNormGrad, Scheme, SftLossGrad, Start,
+    Activation, AddBias, Cast, Codebook, Dequantize, Dropout, HeadGrad, HeadScores, Layout, Norm, NormGrad, Op,
+    Pointwise, Product, Quantized, Scheme, SftLossGrad, Start,
 };
 use ftc_ir::plan::{Device, Port};
 use ftc_ir::{DType, Rows, Type};
@@ -19,7 +19,9 @@ const WIDTH: usize = 8;
 const FOUR_BIT: Quantized =
     Quantized { scheme: Scheme { codebook: Codebook::Nf4, block: 32, double: true }, rows: WIDTH, cols: WIDTH };
 const DROPOUT: Dropout = Dropout { rate: ordered_float::OrderedFloat(0.3), site: 1 };
-const NORM_GRAD: RmsNormGrad = RmsNormGrad { eps: ordered_float::OrderedFloat(1e-5), addend: false };
+const NORM: Norm = Norm { eps: ordered_float::OrderedFloat(1e-5), centered: false };
+const NORM_GRAD: NormGrad = NormGrad { norm: NORM, addend: false };
+const SILU: Pointwise = Pointwise::Activate(Activation::Silu);
 
 /// A graph under construction. Each call for an operand gives a new one.
 #[derive(Default)]
@@ -76,17 +78,18 @@ impl Sketch {
     fn head(&self, objective: fn(&Self, Value) -> Value) -> Vec<Value> {
         let hidden = self.fresh(Form::Dense, Type::new(DType::F32, Rows::Scored, WIDTH));
         let (operands, sum) = ([hidden, self.w(), self.port(Port::Targets)], self.w());
-        let scores = self.op(HeadScores { chunk: 3 }, &operands);
+        let scores = self.op(HeadScores { chunk: 3, bias: false }, &operands);
         let before = [objective(self, scores), scores.sibling(1, scores.ty)];
-        let gradients = self.op(HeadGrad { chunk: 3, trains_weight: true }, &[&before[..], &operands, &[sum]].concat());
+        let gradients = self
+            .op(HeadGrad { chunk: 3, bias: false, trains_weight: true }, &[&before[..], &operands, &[sum]].concat());
         vec![scores, gradients, gradients.sibling(1, sum.ty)]
     }
 
     /// The gradients of `silu(gate) · up`; `other` puts a stranger in the place of `dy` in the second.
     fn gate_gradients(&self, other: bool) -> Vec<Value> {
         let (dy, gate, up) = (self.x(), self.x(), self.x());
-        let d_up = self.op(Pointwise::Mul, &[if other { self.x() } else { dy }, self.op(Pointwise::Silu, &[gate])]);
-        vec![self.op(Pointwise::SiluGrad, &[self.op(Pointwise::Mul, &[dy, up]), gate]), d_up]
+        let d_up = self.op(Pointwise::Mul, &[if other { self.x() } else { dy }, self.op(SILU, &[gate])]);
+        vec![self.op(Pointwise::ActivateGrad(Activation::Silu), &[self.op(Pointwise::Mul, &[dy, up]), gate]), d_up]
     }
 }
 
@@ -112,7 +115,7 @@ fn fires(rule: Rule, rules: &[Rule], block: &BlockGraph, stage: Stage, context: 
 /// For each fusion: a graph that it makes into the one op given, and a near miss.
 fn fusion_case(rule: &str) -> (Draw, &'static str, Draw) {
     use Layout::{Nn, Nt, Tn};
-    use Pointwise::{Add, Mul, Scale, Silu};
+    use Pointwise::{Add, Mul, Scale};
     match rule {
         "decode-in-matmul" => (
             |s| vec![s.op(Product::plain(Nn), &[s.x(), s.decoded(DType::F32)])],
@@ -173,14 +176,14 @@ fn fusion_case(rule: &str) -> (Draw, &'static str, Draw) {
             |s| {
                 vec![s.op(
                     Add,
-                    &[s.x(), s.op(RmsNormGrad { addend: true, ..NORM_GRAD }, &[s.x(), s.x(), s.vector(), s.x()])],
+                    &[s.x(), s.op(NormGrad { addend: true, ..NORM_GRAD }, &[s.x(), s.x(), s.vector(), s.x()])],
                 )]
             },
         ),
         "swiglu" => (
-            |s| vec![s.op(Mul, &[s.op(Silu, &[s.x()]), s.x()])],
+            |s| vec![s.op(Mul, &[s.op(SILU, &[s.x()]), s.x()])],
             "swiglu",
-            |s| vec![s.op(Add, &[s.op(Silu, &[s.x()]), s.x()])],
+            |s| vec![s.op(Add, &[s.op(SILU, &[s.x()]), s.x()])],
         ),
         "swiglu-grad" => (|s| s.gate_gradients(false), "swiglu_grad", |s| s.gate_gradients(true)),
         "head-with-loss" => (
@@ -208,7 +211,7 @@ fn each_fusion_fires_declines_a_near_miss_and_keeps_the_value() {
 fn a_product_with_two_uses_is_not_computed_twice() {
     let shared = block(|s| {
         let product = s.product(Layout::Nt);
-        vec![s.op(Pointwise::Add, &[product, s.x()]), s.op(Pointwise::Silu, &[product])]
+        vec![s.op(Pointwise::Add, &[product, s.x()]), s.op(SILU, &[product])]
     });
     assert_eq!(ops(&fuse(&shared, &Device::Cpu).unwrap()), ["matmul<nt>", "add", "silu"]);
 }
@@ -227,13 +230,13 @@ fn lowered_linear(s: &Sketch) -> Vec<Value> {
     let x = s.input(Input::Hidden, Type::new(DType::F32, Rows::Tokens, WIDTH));
     let scale = s.input(Input::Parameter(1, Form::Abstract), Type::vector(DType::F32, WIDTH));
     let weight = s.input(Input::Parameter(0, Form::Abstract), Type::matrix(DType::F32, WIDTH, WIDTH));
-    vec![s.op(Product::plain(Layout::Nt), &[s.op(RmsNorm { eps: NORM_GRAD.eps }, &[x, scale]), weight])]
+    vec![s.op(Product::plain(Layout::Nt), &[s.op(NORM, &[x, scale]), weight])]
 }
 
 /// A lowered lookup in parameter 0, which takes no hidden state.
 fn lowered_embedding(s: &Sketch) -> Vec<Value> {
     let table = s.input(Input::Parameter(0, Form::Abstract), Type::matrix(DType::F32, WIDTH, WIDTH));
-    vec![s.op(ftc_ir::op::Embed, &[table, s.port(Port::Ids)])]
+    vec![s.op(ftc_ir::op::Embed::default(), &[table, s.port(Port::Ids)])]
 }
 
 #[test]

@@ -159,7 +159,7 @@ fn attention(backward: bool) -> Built {
 fn head(chunk: usize, trains_weight: bool) -> Built {
     let (hidden, weight) = (Type::new(Bf16, Rows::Scored, HIDDEN), Type::matrix(Bf16, VOCABULARY, HIDDEN));
     let types = [hidden, weight, Type::new(Index, Rows::Scored, 1), weight.with_dtype(F32)];
-    plain(op::HeadLoss { chunk, trains_weight }, &types[..3 + usize::from(trains_weight)])
+    plain(op::HeadLoss { chunk, bias: false, trains_weight }, &types[..3 + usize::from(trains_weight)])
 }
 
 pub fn all() -> Vec<Workload> {
@@ -167,7 +167,7 @@ pub fn all() -> Vec<Workload> {
     let (bf16, dropout) = (Linear { quantized: false, ..nf4 }, Linear { dropout: true, ..nf4 });
     let f32 = Linear { dtype: F32, ..bf16 };
     let (x, inner, scale) = (per_token(Bf16, HIDDEN), per_token(Bf16, INNER), Type::vector(Bf16, HIDDEN));
-    let (eps, angles) = (1e-5.into(), Type::matrix(F32, 512, 64));
+    let (norm, angles) = (op::Norm { eps: 1e-5.into(), centered: false }, Type::matrix(F32, 512, 64));
     let adamw =
         op::AdamW { beta1: 0.9.into(), beta2: 0.999.into(), eps: 1e-8.into(), weight_decay: 0.1.into(), decay_end: 0 };
     let state = Type::vector(F32, 1 << 22);
@@ -200,9 +200,13 @@ pub fn all() -> Vec<Workload> {
         ("head and its weight, chunks of 256", &[256], head(256, true)),
         ("swiglu", &[512], plain(Pointwise::SwiGlu, &[inner; 2])),
         ("swiglu grad", &[512], plain(Pointwise::SwiGluGrad, &[inner; 3])),
-        ("norm", &[512], plain(op::RmsNorm { eps }, &[x, scale])),
-        ("norm grad", &[512], plain(op::RmsNormGrad { eps, addend: true }, &[x, x, scale, x])),
-        ("rope", &[512], plain(op::Rope { head_size: 64, inverse: false }, &[x, angles, per_token(Index, 1)])),
+        ("norm", &[512], plain(norm, &[x, scale])),
+        ("norm grad", &[512], plain(op::NormGrad { norm, addend: true }, &[x, x, scale, x])),
+        (
+            "rope",
+            &[512],
+            plain(op::Rope { head_size: 64, interleaved: false, inverse: false }, &[x, angles, per_token(Index, 1)]),
+        ),
         ("adamw of 4M", &[0], plain(op::Update { adamw: Some(adamw), working: Some(Bf16) }, &[state; 4])),
     ];
     let workloads = table.into_iter().flat_map(|(name, lengths, (op, inputs))| {

@@ -125,7 +125,7 @@ fn long_sums_keep_their_precision() {
     let error = |found: &Operand, wanted: f64| (f64::from(found.1.to_f32()[0]) / wanted - 1.0).abs();
     for level in Level::available() {
         assert!(error(&run(level, op::SquareSum, &operands, 0)[0], wanted) < 1e-7, "{level}");
-        assert!(error(&run(level, HeadScores { chunk: 1 }, &head, 1)[1], lse) < 1e-7, "{level}");
+        assert!(error(&run(level, HeadScores { chunk: 1, bias: false }, &head, 1)[1], lse) < 1e-7, "{level}");
     }
 }
 

@@ -147,12 +147,12 @@ impl Gemm {
         team: &mut Team,
         layout: Layout,
         [lhs, rhs]: [View; 2],
-        start: Option<View>,
+        (start, bias): (Option<View>, Option<View>),
         result: View,
     ) {
         self.clear();
         self.terms.push(Term { layout, lhs, rhs: Factor::Dense(rhs), mask: None });
-        self.products.push(Product { result, start, bias: None, scale: 1.0, terms: 0..1 });
+        self.products.push(Product { result, start, bias, scale: 1.0, terms: 0..1 });
         // SAFETY: the terms are the same.
         unsafe { self.execute(team) }
     }

@@ -6,6 +6,7 @@
 mod ahead;
 mod convert;
 mod decode;
+mod norm;
 mod optimizer;
 mod pack;
 mod pointwise;
@@ -19,11 +20,10 @@ pub use ahead::Ahead;
 pub use convert::Mask;
 pub use decode::Coded;
 use ftc_ir::DType;
-use ftc_ir::op::{Pointwise, Rope};
+use ftc_ir::op::{Norm, Pointwise, Rope};
 use half::{bf16, f16};
 pub use optimizer::{Moments, Step};
 pub use pack::Panels;
-pub use rowwise::inverse_rms;
 pub use softmax::{Running, Sight, Sights};
 pub use tile::{Strip, Sums, Words};
 
@@ -67,10 +67,10 @@ table! {
         finish(sums: View, scale: f32, bias: Option<View>, start: Option<View>, to: View) = tile::finish::<S, E>;
         pointwise(op: Pointwise, inputs: &[View], outputs: &[View]) = pointwise::apply::<S, E>;
         dots(a: View, b: View, to: View) = rowwise::dots::<S, E>;
-        rms_norm(x: View, weight: View, eps: f32, to: View) = rowwise::rms_norm::<S, E>;
-        rms_norm_grad(dy: View, x: View, weight: View, eps: f32, addend: Option<View>, to: View) =
-            rowwise::rms_norm_grad::<S, E>;
-        add_column_sums(dy: View, factors: Option<(View, &[f32])>, sum: View) = rowwise::add_column_sums::<S, E>;
+        statistics(op: Norm, x: View) -> [f64; 2] = norm::statistics::<S, E>;
+        norm(op: Norm, x: View, weight: View, bias: Option<View>, to: View) = norm::forward::<S, E>;
+        norm_grad(op: Norm, dy: View, x: View, weight: View, addend: Option<View>, to: View) = norm::backward::<S, E>;
+        add_column_sums(dy: View, factors: Option<(View, &[[f32; 2]])>, sum: View) = rowwise::add_column_sums::<S, E>;
         rope(op: Rope, x: View, angles: View, positions: &[u32], to: View) = rowwise::rope::<S, E>;
         logits_grad(logits: View, lse: f32, target: usize, dlogp: f32, to: View) = softmax::logits_grad::<S, E>;
         normalize(sums: View, running: &[Running], scale: f32, to: View) = softmax::normalize::<S, E>;

@@ -4,6 +4,7 @@ use ftc_ir::op::Layout;
 use ftc_ir::{ALIGNMENT, DType};
 
 use super::checked_indices;
+use super::norm::add_column_sums;
 use crate::BadIndex;
 use crate::gemm::Gemm;
 use crate::team::Team;
@@ -15,6 +16,7 @@ pub struct Head {
     pub hidden: View,
     pub weight: View,
     pub targets: View,
+    pub bias: Option<View>,
     pub workspace: *mut u8,
     pub softmax: Softmax,
     pub gradient: Option<Gradient>,
@@ -36,6 +38,7 @@ pub struct Gradient {
     pub dlogp: View,
     pub dhidden: View,
     pub weight_sum: Option<View>,
+    pub bias_sum: Option<View>,
 }
 
 impl Head {
@@ -56,7 +59,7 @@ impl Head {
             // SAFETY: the workspace holds a chunk of logits and, if there is a gradient, one of theirs. The targets
             // are checked, and each row is one task's alone.
             unsafe {
-                gemm.single(team, Layout::Nt, [hidden, weight], None, logits);
+                gemm.single(team, Layout::Nt, [hidden, weight], (None, self.bias), logits);
                 team.split_rows(logits, &|own| {
                     for (own, row) in own.map(|own| (own, rows.start + own)) {
                         let (logits, target) = (logits.cut_row(own), targets[row] as usize);
@@ -76,10 +79,13 @@ impl Head {
                         }
                     }
                 });
-                if let Some(Gradient { dhidden, weight_sum, .. }) = gradient {
-                    gemm.single(team, Layout::Nn, [dlogits, weight], None, dhidden.cut_rows(rows));
+                if let Some(Gradient { dhidden, weight_sum, bias_sum, .. }) = gradient {
+                    gemm.single(team, Layout::Nn, [dlogits, weight], (None, None), dhidden.cut_rows(rows));
                     if let Some(sum) = weight_sum {
-                        gemm.single(team, Layout::Tn, [dlogits, hidden], Some(sum), sum);
+                        gemm.single(team, Layout::Tn, [dlogits, hidden], (Some(sum), None), sum);
+                    }
+                    if let Some(sum) = bias_sum {
+                        add_column_sums(team, dlogits, None, sum);
                     }
                 }
             }

@@ -2,6 +2,7 @@
 //!
 //! Each needs the views of a sound launch of its op.
 
+pub mod columns;
 pub mod elementwise;
 pub mod head;
 pub mod norm;

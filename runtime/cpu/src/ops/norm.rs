@@ -1,46 +1,52 @@
-//! RMS normalization, and the gradients of weights that are one row.
+//! Normalization, and the gradients of weights that are one row. Leaves see a row for each run of channels.
 
-use crate::leaf::inverse_rms;
+use ftc_ir::op::Norm;
+
 use crate::team::Team;
 use crate::view::{View, pieces};
 
-pub unsafe fn rms_norm(team: &mut Team, eps: f32, x: View, weight: View, result: View) {
-    let norm = team.kernels.of(x.dtype).typed.rms_norm;
+pub unsafe fn norm(team: &mut Team, op: Norm, x: View, weight: View, bias: Option<View>, result: View) {
+    let norm = team.kernels.of(x.dtype).typed.norm;
+    let [x, result] = [x, result].map(|view| view.in_rows_of(weight.cols));
     // SAFETY: the shapes are the op's, and these rows are this task's alone.
-    team.split_rows(x, &|rows| unsafe { norm(x.cut_rows(rows.clone()), weight, eps, result.cut_rows(rows)) });
+    team.split_rows(x, &|rows| unsafe { norm(op, x.cut_rows(rows.clone()), weight, bias, result.cut_rows(rows)) });
 }
 
-pub unsafe fn rms_norm_grad(team: &mut Team, eps: f32, [dy, x, weight]: [View; 3], addend: Option<View>, dx: View) {
-    let grad = team.kernels.of(x.dtype).typed.rms_norm_grad;
-    team.split_rows(x, &|rows| {
-        let cut = |view: View| view.cut_rows(rows.clone());
+pub unsafe fn norm_grad(team: &mut Team, op: Norm, [dy, x, weight]: [View; 3], addend: Option<View>, dx: View) {
+    let grad = team.kernels.of(x.dtype).typed.norm_grad;
+    team.split_rows(x.in_rows_of(weight.cols), &|rows| {
+        let cut = |view: View| view.in_rows_of(weight.cols).cut_rows(rows.clone());
         // SAFETY: the shapes are the op's, and these rows are this task's alone.
-        unsafe { grad(cut(dy), cut(x), weight, eps, addend.map(cut), cut(dx)) }
+        unsafe { grad(op, cut(dy), cut(x), weight, addend.map(cut), cut(dx)) }
     });
 }
 
-pub unsafe fn rms_norm_weight_grad(team: &mut Team, eps: f32, dy: View, x: View, sum: View) {
-    let dots = team.kernels.of(x.dtype).typed.dots;
-    let mut factors = [0.0; 1024];
-    for rows in pieces(0..x.rows, factors.len()) {
-        let (dy, x, factors) = (dy.cut_rows(rows.clone()), x.cut_rows(rows.clone()), &mut factors[..rows.len()]);
-        let squares = View::column_of(factors);
-        // SAFETY: there is a square for each row, which is one task's alone.
-        team.split_rows(x, &|rows| unsafe {
-            dots(x.cut_rows(rows.clone()), x.cut_rows(rows.clone()), squares.cut_rows(rows))
-        });
-        factors.iter_mut().for_each(|factor| *factor = inverse_rms(f64::from(*factor), x.cols, eps) as f32);
-        // SAFETY: the shapes are the op's.
-        unsafe { add_column_sums(team, dy, Some((x, factors)), sum) }
+pub unsafe fn norm_weight_grad(team: &mut Team, op: Norm, dy: View, x: View, sum: View) {
+    const ROWS: usize = 1024;
+    let measure = team.kernels.of(x.dtype).typed.statistics;
+    let [dy, x] = [dy, x].map(|view| view.in_rows_of(sum.cols));
+    let mut statistics = [[0.0; 2]; ROWS];
+    for rows in pieces(0..x.rows, ROWS) {
+        let (dy, x) = (dy.cut_rows(rows.clone()), x.cut_rows(rows));
+        let slots = View::column_of(statistics.as_flattened_mut());
+        // SAFETY: there are two slots for each row, which are one task's alone, and the rest is as the op has it.
+        unsafe {
+            team.split_rows(x, &|rows| {
+                for row in rows {
+                    *slots.row::<f32>(2 * row).cast() = measure(op, x.cut_row(row)).map(|number| number as f32);
+                }
+            });
+            add_column_sums(team, dy, Some((x, &statistics)), sum);
+        }
     }
 }
 
-/// Adds the rows of `dy` to `sum`, each times a row of a like matrix and a number, if there are `factors`.
-pub unsafe fn add_column_sums(team: &mut Team, dy: View, factors: Option<(View, &[f32])>, sum: View) {
+/// Adds the rows of `dy` to `sum`, each times a row of a like matrix normalized by its statistics, if there is one.
+pub unsafe fn add_column_sums(team: &mut Team, dy: View, factors: Option<(View, &[[f32; 2]])>, sum: View) {
     let add = team.kernels.of(dy.dtype).typed.add_column_sums;
     team.split_cols(dy, &|cols| {
         let cut = |view: View| view.cut_cols(cols.clone());
         // SAFETY: the sum is an f32 row, of which these columns are this task's alone.
-        unsafe { add(cut(dy), factors.map(|(x, numbers)| (cut(x), numbers)), cut(sum)) }
+        unsafe { add(cut(dy), factors.map(|(x, statistics)| (cut(x), statistics)), cut(sum)) }
     });
 }

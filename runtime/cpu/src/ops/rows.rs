@@ -1,5 +1,7 @@
 //! Picking rows by index, and putting them back.
 
+use ftc_ir::op::Embed;
+
 use super::{checked_indices, elementwise};
 use crate::BadIndex;
 use crate::team::Team;
@@ -17,34 +19,37 @@ pub unsafe fn gather(team: &mut Team, table: View, indices: View, result: View) 
     Ok(())
 }
 
-/// Visits the rows in order within each task, so an index may repeat.
+/// Visits the rows in order within each task, so an index may repeat. Rows whose index is `skipped` go nowhere.
 unsafe fn scatter(
     team: &mut Team,
     x: View,
     indices: View,
+    skipped: Option<u32>,
     to: View,
     put: &(dyn Fn(View, View) + Sync),
 ) -> Result<(), BadIndex> {
     // SAFETY: the indices are an operand.
     let indices = unsafe { checked_indices(indices, to.rows)? };
     team.split_cols(x, &|cols| {
-        for (row, &index) in indices.iter().enumerate() {
+        for (row, &index) in indices.iter().enumerate().filter(|(_, index)| Some(**index) != skipped) {
             put(x.cut_row(row).cut_cols(cols.clone()), to.cut_row(index as usize).cut_cols(cols.clone()));
         }
     });
     Ok(())
 }
 
-pub unsafe fn embed_grad(team: &mut Team, dy: View, ids: View, sum: View) -> Result<(), BadIndex> {
+pub unsafe fn embed_grad(team: &mut Team, op: Embed, dy: View, ids: View, sum: View) -> Result<(), BadIndex> {
     let add_into = team.kernels.of(dy.dtype).typed.add_into;
     // SAFETY: the sum is f32, and `scatter` gives each task its own columns.
-    unsafe { scatter(team, dy, ids, sum, &|from, to| add_into(from, to, None)) }
+    unsafe {
+        scatter(team, dy, ids, op.padding, sum.cut_rows(op.first..sum.rows), &|from, to| add_into(from, to, None))
+    }
 }
 
 pub unsafe fn select_rows_grad(team: &mut Team, dy: View, rows: View, dx: View) -> Result<(), BadIndex> {
     // SAFETY: the two have one type, and `scatter` gives each task its own columns.
     unsafe {
         elementwise::zero(team, dx);
-        scatter(team, dy, rows, dx, &|from, to| from.copy_to(to))
+        scatter(team, dy, rows, None, dx, &|from, to| from.copy_to(to))
     }
 }

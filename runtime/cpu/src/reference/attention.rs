@@ -17,7 +17,8 @@ pub(super) fn rope(op: Rope, x: &Matrix, angles: &Matrix) -> Matrix {
             for pair in 0..pairs {
                 let (cos, sin) = (angles[(token, pair)], angles[(token, pairs + pair)]);
                 let sin = if op.inverse { -sin } else { sin };
-                let (a, b) = ((token, head + pair), (token, head + pairs + pair));
+                let channels = if op.interleaved { [2 * pair, 2 * pair + 1] } else { [pair, pairs + pair] };
+                let [a, b] = channels.map(|channel| (token, head + channel));
                 rotated[a] = x[a] * cos - x[b] * sin;
                 rotated[b] = x[b] * cos + x[a] * sin;
             }

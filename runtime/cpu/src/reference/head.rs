@@ -8,18 +8,20 @@ pub(super) struct Head<'a> {
     hidden: Matrix,
     weight: Matrix,
     targets: &'a [u32],
-    /// The weight's gradient so far, if it trains.
-    sum: Option<Matrix>,
+    /// The gradients so far of the weight and the bias, as far as they train.
+    sums: Vec<Matrix>,
     logits: Matrix,
 }
 
 impl<'a> Head<'a> {
-    /// From `(hidden, weight, targets, [sum])`.
-    pub(super) fn new(inputs: &[&'a Array]) -> Result<Self, BadIndex> {
+    /// From `(hidden, weight, targets, [bias], [sums])`.
+    pub(super) fn new(inputs: &[&'a Array], bias: bool) -> Result<Self, BadIndex> {
         let (hidden, weight, targets) = (inputs[0].matrix(), inputs[1].matrix(), inputs[2].indices());
         rows::check(targets, weight.rows())?;
         let logits = hidden.times(&weight.transposed());
-        Ok(Self { hidden, weight, targets, sum: inputs.get(3).map(|sum| sum.matrix()), logits })
+        let logits = if bias { logits.plus_row(&inputs[3].matrix()) } else { logits };
+        let sums = inputs[3 + usize::from(bias)..].iter().map(|sum| sum.matrix()).collect();
+        Ok(Self { hidden, weight, targets, sums, logits })
     }
 
     /// Each row's log-probability of its target, and its log-sum-exp.
@@ -29,14 +31,15 @@ impl<'a> Head<'a> {
         [Matrix::from_fn(logits.rows(), 1, |row, _| logits[(row, targets[row] as usize)] - lse[(row, 0)]), lse]
     }
 
-    /// `(dhidden, [sum + dweight])`.
+    /// `(dhidden, [sums + gradients])`.
     pub(super) fn gradients(&self, dlogp: &Matrix, lse: &Matrix) -> Vec<Matrix> {
-        let Self { hidden, weight, targets, sum, logits } = self;
+        let Self { hidden, weight, targets, sums, logits } = self;
         let dlogits = Matrix::from_fn(logits.rows(), logits.cols(), |row, id| {
             let probability = (logits[(row, id)] - lse[(row, 0)]).exp();
             dlogp[(row, 0)] * (f64::from(id == targets[row] as usize) - probability)
         });
-        let sum = sum.as_ref().map(|sum| sum.plus(&dlogits.transposed().times(hidden)));
-        [dlogits.times(weight)].into_iter().chain(sum).collect()
+        let gradients = [dlogits.transposed().times(hidden), dlogits.column_sums()];
+        let sums = sums.iter().zip(&gradients).map(|(sum, gradient)| sum.plus(gradient));
+        [dlogits.times(weight)].into_iter().chain(sums).collect()
     }
 }

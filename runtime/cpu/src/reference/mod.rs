@@ -5,6 +5,7 @@
 
 mod array;
 mod attention;
+mod columns;
 mod head;
 mod matmul;
 mod matrix;
@@ -64,8 +65,9 @@ pub fn unrounded(op: &Op, inputs: &[&Array], scalars: Scalars) -> Result<Vec<Mat
     Ok(match op {
         Op::Cast(_) => vec![x(0)],
         Op::Dequantize(op) => vec![matmul::decode(op.weight, inputs, op.dtype)],
-        Op::Embed(_) | Op::SelectRows(_) => vec![rows::gather(&x(0), indices(1))?],
-        Op::EmbedGrad(_) => vec![rows::scatter(x(0), &x(1), indices(2))?],
+        Op::Embed(op) => vec![rows::gather(&x(0), &rows::of_ids(*op, indices(1)))?],
+        Op::SelectRows(_) => vec![rows::gather(&x(0), indices(1))?],
+        Op::EmbedGrad(op) => vec![rows::embedding_gradient(op.0, x(0), x(1), indices(2))?],
         Op::SelectRowsGrad(_) => {
             vec![rows::scatter(Matrix::zeros(scalars.extent.tokens, inputs[0].cols()), &x(0), indices(1))?]
         }
@@ -74,19 +76,24 @@ pub fn unrounded(op: &Op, inputs: &[&Array], scalars: Scalars) -> Result<Vec<Mat
         Op::BiasGrad(_) => vec![x(0).plus(&x(1).column_sums())],
         Op::Pointwise(op) => pointwise::apply(*op, x),
         Op::Dropout(op) => vec![pointwise::dropout(*op, &x(0), indices(1), scalars.block)],
-        Op::RmsNorm(op) => vec![norm::forward(op.eps, &x(0), &x(1))],
-        Op::RmsNormGrad(op) => {
-            let dx = norm::input_gradient(op.eps, &x(0), &x(1), &x(2));
+        Op::Norm(op) => {
+            let y = norm::forward(*op, &x(0), &x(1));
+            vec![if op.centered { y.plus_row(&x(2)) } else { y }]
+        }
+        Op::NormGrad(op) => {
+            let dx = norm::input_gradient(op.norm, &x(0), &x(1), &x(2));
             vec![if op.addend { dx.plus(&x(3)) } else { dx }]
         }
-        Op::RmsNormWeightGrad(op) => vec![x(0).plus(&norm::weight_gradient(op.eps, &x(1), &x(2)))],
+        Op::NormWeightGrad(op) => vec![x(0).plus(&norm::weight_gradient(op.0, &x(1), &x(2), inputs[0].cols()))],
+        Op::Split(op) => columns::split(op, &x(0)),
+        Op::Join(op) => vec![columns::join(&op.0, &Vec::from_iter((0..inputs.len()).map(x)))],
         Op::Rope(op) => vec![attention::rope(*op, &x(0), &rows::gather(&x(1), indices(2))?)],
         Op::Attention(op) => attention::Pass::new(*op, inputs, scalars.block)?.forward(),
         Op::AttentionGrad(op) => attention::Pass::new(op.0, &inputs[3..], scalars.block)?.backward(&x(0), &x(1), &x(2)),
-        Op::HeadScores(_) => head::Head::new(inputs)?.scores().into(),
-        Op::HeadGrad(_) => head::Head::new(&inputs[2..])?.gradients(&x(0), &x(1)),
-        Op::HeadLoss(_) => {
-            let head = head::Head::new(inputs)?;
+        Op::HeadScores(op) => head::Head::new(inputs, op.bias)?.scores().into(),
+        Op::HeadGrad(op) => head::Head::new(&inputs[2..], op.bias)?.gradients(&x(0), &x(1)),
+        Op::HeadLoss(op) => {
+            let head = head::Head::new(inputs, op.bias)?;
             let [logp, lse] = head.scores();
             let gradients = head.gradients(&logp.map(|_| -loss_weight), &lse);
             [logp].into_iter().chain(gradients).collect()

@@ -1,5 +1,7 @@
 //! Picking rows by index, and its transpose.
 
+use ftc_ir::op::Embed;
+
 use super::matrix::{Matrix, add_scaled};
 use crate::BadIndex;
 
@@ -19,4 +21,14 @@ pub(super) fn scatter(mut sum: Matrix, x: &Matrix, indices: &[u32]) -> Result<Ma
         add_scaled(sum.row_mut(index as usize), 1.0, x.row(row));
     }
     Ok(sum)
+}
+
+/// The rows that `ids` name.
+pub(super) fn of_ids(op: Embed, ids: &[u32]) -> Vec<u32> {
+    ids.iter().map(|id| id.saturating_add(op.first as u32)).collect()
+}
+
+pub(super) fn embedding_gradient(op: Embed, sum: Matrix, mut dy: Matrix, ids: &[u32]) -> Result<Matrix, BadIndex> {
+    (0..ids.len()).filter(|row| Some(ids[*row]) == op.padding).for_each(|row| dy.row_mut(row).fill(0.0));
+    scatter(sum, &dy, &of_ids(op, ids))
 }

@@ -50,7 +50,7 @@ pub fn sigmoid<S: Simd>(x: S) -> S {
 
 /// Swaps lanes whose numbers differ by `distance`, or nothing if there are none.
 #[inline(always)]
-fn across<S: Simd>(x: S, distance: usize) -> S {
+pub fn across<S: Simd>(x: S, distance: usize) -> S {
     S::lane_numbers().xor(S::bits(distance as u32)).look_up(&[x; 4])
 }
 

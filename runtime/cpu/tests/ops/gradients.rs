@@ -57,8 +57,10 @@ fn pass() -> Operands {
 
 #[test]
 fn activations() {
-    let silu = pass().spread(X, 3.0).to(Pointwise::Silu);
-    assert_derives(&silu, &silu.sequel().unit(X).all_of(&silu).to(Pointwise::SiluGrad));
+    for function in Activation::ALL {
+        let forward = pass().spread(X, 3.0).to(Pointwise::Activate(function));
+        assert_derives(&forward, &forward.sequel().unit(X).all_of(&forward).to(Pointwise::ActivateGrad(function)));
+    }
     let swiglu = pass().spread(X, 3.0).unit(X).to(Pointwise::SwiGlu);
     assert_derives(&swiglu, &swiglu.sequel().unit(X).all_of(&swiglu).to(Pointwise::SwiGluGrad));
 }
@@ -78,9 +80,9 @@ fn dropout_is_its_own_gradient() {
 
 #[test]
 fn picked_rows() {
-    let table = Type::matrix(F32, 4, X.cols);
-    let embed = pass().unit(table).ids(Rows::Tokens, 4).to(Embed);
-    assert_accumulates(&embed, 0, &embed.sequel().unit(table).unit(X).one_of(&embed, 1).to(EmbedGrad));
+    let (table, op) = (Type::matrix(F32, 5, X.cols), Embed { first: 1, padding: None });
+    let embed = pass().unit(table).ids(Rows::Tokens, 4).to(op);
+    assert_accumulates(&embed, 0, &embed.sequel().unit(table).unit(X).one_of(&embed, 1).to(EmbedGrad(op)));
     let select = pass().unit(X).indices(Rows::Scored, &[1, 2, 4, 5]).to(SelectRows);
     assert_derives(&select, &select.sequel().unit(per_scored(F32, X.cols)).one_of(&select, 1).to(SelectRowsGrad));
 }
@@ -101,23 +103,35 @@ fn each_layout_masks_the_same_elements() {
 }
 
 #[test]
-fn rms_norm() {
-    let eps = 0.3.into();
-    let forward = pass().unit(X).unit(VECTOR).to(RmsNorm { eps });
-    let operands = forward.sequel().unit(X).all_of(&forward);
-    assert_derives(&forward, &operands.clone().to(RmsNormGrad { eps, addend: false }));
-    let added = operands.unit(X).to(RmsNormGrad { eps, addend: true });
-    assert_gradient(&forward, 0, &added.inputs[0].to_f32(), &gain(&added.unrounded()[0], &added, 3));
-    let operands = forward.sequel().unit(VECTOR).unit(X).one_of(&forward, 0);
-    assert_accumulates(&forward, 1, &operands.to(RmsNormWeightGrad { eps }));
+fn norms() {
+    for (centered, weight) in [(false, VECTOR), (false, Type::vector(F32, 3)), (true, VECTOR)] {
+        let norm = Norm { eps: 0.3.into(), centered };
+        let forward = pass().unit(X).unit(weight).unit_if(centered, weight).to(norm);
+        let operands = forward.sequel().unit(X).one_of(&forward, 0).one_of(&forward, 1);
+        assert_derives(&forward, &operands.clone().to(NormGrad { norm, addend: false }));
+        let added = operands.unit(X).to(NormGrad { norm, addend: true });
+        assert_gradient(&forward, 0, &added.inputs[0].to_f32(), &gain(&added.unrounded()[0], &added, 3));
+        let operands = forward.sequel().unit(weight).unit(X).one_of(&forward, 0);
+        assert_accumulates(&forward, 1, &operands.to(NormWeightGrad(norm)));
+    }
+}
+
+#[test]
+fn a_split_is_the_gradient_of_a_join() {
+    let split = Split { widths: vec![1, 2] };
+    let forward = pass().unit(per_token(F32, 2)).unit(per_token(F32, 4)).to(Join(split.clone()));
+    assert_derives(&forward, &forward.sequel().unit(X).to(split));
 }
 
 #[test]
 fn rope() {
-    let (x, angles, op) = (per_token(F32, 10), Type::matrix(F32, 5, 4), Rope { head_size: 5, inverse: false });
-    let forward = pass().unit(x).unit(angles).ids(Rows::Tokens, 5).to(op);
-    let operands = forward.sequel().unit(x).one_of(&forward, 1).one_of(&forward, 2);
-    assert_derives(&forward, &operands.to(Rope { inverse: true, ..op }));
+    for interleaved in [false, true] {
+        let (x, angles) = (per_token(F32, 10), Type::matrix(F32, 5, 4));
+        let op = Rope { head_size: 5, interleaved, inverse: false };
+        let forward = pass().unit(x).unit(angles).ids(Rows::Tokens, 5).to(op);
+        let operands = forward.sequel().unit(x).one_of(&forward, 1).one_of(&forward, 2);
+        assert_derives(&forward, &operands.to(Rope { inverse: true, ..op }));
+    }
 }
 
 #[test]
@@ -131,18 +145,24 @@ fn attention() {
 #[test]
 fn head() {
     let (weight, per_row, chunk) = (Type::matrix(F32, 9, 5), per_scored(F32, 1), 3);
-    let forward = pass().unit(per_scored(F32, 5)).unit(weight).ids(Rows::Scored, 9).to(HeadScores { chunk });
-    let assert_both = |dlogp: &[f32], backward: &Case, gradients: &[Matrix]| {
+    let (operands, bias) = (pass().unit(per_scored(F32, 5)).unit(weight).ids(Rows::Scored, 9), Type::vector(F32, 9));
+    let forward = operands.unit(bias).to(HeadScores { chunk, bias: true });
+    let assert_all = |dlogp: &[f32], backward: &Case, gradients: &[Matrix]| {
         assert_gradient(&forward, 0, dlogp, gradients[0].values());
-        assert_gradient(&forward, 1, dlogp, &gain(&gradients[1], backward, backward.inputs.len() - 1));
+        assert_gradient(&forward, 1, dlogp, &gain(&gradients[1], backward, backward.inputs.len() - 2));
+        assert_gradient(&forward, 3, dlogp, &gain(&gradients[2], backward, backward.inputs.len() - 1));
     };
     let operands = forward.sequel().unit(per_row).array(per_row, forward.evaluate().remove(1)).all_of(&forward);
-    let backward = operands.unit(weight).to(HeadGrad { chunk, trains_weight: true });
-    assert_both(&backward.inputs[0].to_f32(), &backward, &backward.unrounded());
+    let backward = operands.unit(weight).unit(bias).to(HeadGrad { chunk, bias: true, trains_weight: true });
+    assert_all(&backward.inputs[0].to_f32(), &backward, &backward.unrounded());
 
-    let fused = forward.sequel().all_of(&forward).unit(weight).to(HeadLoss { chunk, trains_weight: true });
+    let fused = forward.sequel().all_of(&forward).unit(weight).unit(bias).to(HeadLoss {
+        chunk,
+        bias: true,
+        trains_weight: true,
+    });
     assert_eq!(fused.unrounded()[0], forward.unrounded()[0]);
-    assert_both(&[-forward.scalars.loss_weight; 4], &fused, &fused.unrounded()[1..]);
+    assert_all(&[-forward.scalars.loss_weight; 4], &fused, &fused.unrounded()[1..]);
 }
 
 #[test]

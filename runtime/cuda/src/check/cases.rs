@@ -95,28 +95,36 @@ fn rowwise(dtype: DType, s: &mut Source) -> Vec<Case> {
         (Type::vector(dtype, WIDTH), Type::vector(DType::F32, WIDTH), Type::matrix(dtype, VOCABULARY, WIDTH));
     let (ids, keys) = (vec![s.below(Rows::Tokens, VOCABULARY as u32)], vec![s.below(Rows::Tokens, u32::MAX)]);
     let chosen = vec![indices(Rows::Scored, (0..SCALARS.extent.scored as u32).map(|row| 3 * row + 1))];
-    let (eps, angles) = (1e-5.into(), Type::matrix(DType::F32, RECORDS[0] as usize, 32));
+    let [rms, layer] = [false, true].map(|centered| Norm { eps: 1e-5.into(), centered });
+    let angles = Type::matrix(DType::F32, RECORDS[0] as usize, 32);
     let mut cases = vec![
         case(Cast(dtype), [s.each(&[x.with_dtype(DType::F32)])]),
         case(Cast(DType::F32), [s.each(&[x])]),
         case(Cast(dtype), [s.each(&[x])]),
         case(Zero(x), []),
-        case(Embed, [s.each(&[table]), ids.clone()]),
-        case(EmbedGrad, [s.each(&[table.with_dtype(DType::F32), x]), ids]),
+        case(Embed::default(), [s.each(&[table]), ids.clone()]),
+        case(EmbedGrad(Embed::default()), [s.each(&[table.with_dtype(DType::F32), x]), ids]),
         case(SelectRows, [s.each(&[x]), chosen.clone()]),
         case(SelectRowsGrad, [s.each(&[picked]), chosen]),
         case(AddBias, [s.each(&[x, row])]),
         case(BiasGrad, [s.each(&[sums, x])]),
         case(dropout(), [s.each(&[x]), keys]),
-        case(RmsNorm { eps }, [s.each(&[x, row])]),
-        case(RmsNormGrad { eps, addend: true }, [s.each(&[x, x, row, x])]),
-        case(RmsNormWeightGrad { eps }, [s.each(&[sums, x, x])]),
-        case(Rope { head_size: 32, inverse: false }, [s.each(&[x, angles]), vec![positions()]]),
+        case(layer, [s.each(&[x, row, row])]),
+        case(rms, [s.each(&[x, Type { cols: 16, ..row }])]),
+        case(NormGrad { norm: rms, addend: true }, [s.each(&[x, x, row, x])]),
+        case(NormWeightGrad(layer), [s.each(&[sums, x, x])]),
+        case(Split { widths: vec![16, 16] }, [s.each(&[x])]),
     ];
-    use Pointwise::{Add, Mul, Scale, Silu, SiluGrad, SwiGlu, SwiGluGrad};
-    let pointwise =
-        [(Add, 2), (Mul, 2), (Scale(1.5.into()), 1), (Silu, 1), (SiluGrad, 2), (SwiGlu, 2), (SwiGluGrad, 3)];
-    cases.extend(pointwise.map(|(op, operands)| case(op, [s.each(&vec![x; operands])])));
+    for interleaved in [false, true] {
+        cases
+            .push(case(Rope { head_size: 32, interleaved, inverse: false }, [s.each(&[x, angles]), vec![positions()]]));
+    }
+    use Pointwise::{Activate, ActivateGrad, Add, Mul, Scale, SwiGlu, SwiGluGrad};
+    let mut pointwise = vec![(Add, 2), (Mul, 2), (Scale(1.5.into()), 1), (SwiGlu, 2), (SwiGluGrad, 3)];
+    pointwise.extend(
+        Activation::ALL.into_iter().flat_map(|function| [(Activate(function), 1), (ActivateGrad(function), 2)]),
+    );
+    cases.extend(pointwise.into_iter().map(|(op, operands)| case(op, [s.each(&vec![x; operands])])));
     cases
 }
 
@@ -165,18 +173,20 @@ fn training(dtype: DType, s: &mut Source) -> Vec<Case> {
     let (hidden, weight) = (Type::new(dtype, Rows::Scored, WIDTH), Type::matrix(dtype, VOCABULARY, WIDTH));
     let (per_row, sum, chunk) = (Type::new(DType::F32, Rows::Scored, 1), weight.with_dtype(DType::F32), 16);
     let (one, state) = (Type::vector(DType::F32, 1), Type::vector(DType::F32, 4112));
-    let scores =
-        case(HeadScores { chunk }, [s.each(&[hidden, weight]), vec![s.below(Rows::Scored, VOCABULARY as u32)]]);
+    let scores = case(
+        HeadScores { chunk, bias: false },
+        [s.each(&[hidden, weight]), vec![s.below(Rows::Scored, VOCABULARY as u32)]],
+    );
     let [beta1, beta2, eps, weight_decay] = [0.9, 0.999, 1e-8, 0.1].map(Into::into);
     let rrhf = Ranking::Rrhf { weight: 1.0.into(), length_penalty: 1.0.into() };
     let responses = || indices(Rows::Scored, (0..).map(|row| row / 5 % 3));
     let adamw = Some(AdamW { beta1, beta2, eps, weight_decay, decay_end: 6000 });
     vec![
         case(
-            HeadGrad { chunk, trains_weight: true },
+            HeadGrad { chunk, bias: false, trains_weight: true },
             [s.each(&[per_row]), results(&scores).split_off(1), scores.1.clone(), s.each(&[sum])],
         ),
-        case(HeadLoss { chunk, trains_weight: true }, [scores.1.clone(), s.each(&[sum])]),
+        case(HeadLoss { chunk, bias: false, trains_weight: true }, [scores.1.clone(), s.each(&[sum])]),
         scores,
         case(SftLoss, [s.each(&[RankLoss::TOTALS, per_row])]),
         case(SftLossGrad, [s.each(&[per_row])]),

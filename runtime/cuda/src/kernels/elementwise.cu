@@ -31,17 +31,31 @@ template <int OPERANDS, class Result = T, class F> INLINE void map(const Map& op
     });
 }
 
-struct Silu {
+// `x · σ(inner)`, where `inner` is a function of `x` with the slope `rise`.
+struct Gated {
     float value, slope;
 
-    // σ(|x|) and σ(-|x|) come from one exponential, which cannot overflow, and with no subtraction from 1.
-    INLINE Silu(float x) {
-        const float small = exponential(-fabsf(x)), high = __fdividef(1, 1 + small), low = small * high;
-        const float sigmoid = x >= 0 ? high : low;
+    // σ(|inner|) and σ(-|inner|) come from one exponential, which cannot overflow, and with no subtraction from 1.
+    INLINE Gated(float x, float inner, float rise) {
+        const float small = exponential(-fabsf(inner)), high = __fdividef(1, 1 + small), low = small * high;
+        const float sigmoid = inner >= 0 ? high : low;
         value = x * sigmoid;
-        slope = sigmoid + x * high * low;
+        slope = sigmoid + x * high * low * rise;
     }
 };
+
+INLINE Gated Silu(float x) { return {x, x, 1}; }
+
+// `Activation::GELU_TANH`. The gate is 0 or 1 long before the limit, which keeps an infinite rise from multiplying 0.
+INLINE Gated GeluTanh(float x) {
+    constexpr float LINEAR = 1.5957692f, CUBIC = 0.071354814f;
+    const float square = fminf(x * x, 256);
+    return {x, x * (LINEAR + CUBIC * square), LINEAR + 3 * CUBIC * square};
+}
+
+// The normal distribution's Φ and its density.
+INLINE float share_below(float x) { return 0.5f + 0.5f * erff(x * 0.70710678f); }
+INLINE float density(float x) { return 0.39894228f * exponential(-0.5f * x * x); }
 
 #define MAP(name, operands, Result, ...) \
     KERNEL(SWEEP_THREADS) name(Map op) { \
@@ -57,6 +71,12 @@ MAP(mul, 2, T, Vec<1>{a * b})
 MAP(scale, 1, T, Vec<1>{op.factor * a})
 MAP(silu, 1, T, Vec<1>{Silu(a).value})
 MAP(silu_grad, 2, T, Vec<1>{a * Silu(b).slope})
+MAP(relu, 1, T, Vec<1>{a < 0 ? 0 : a})
+MAP(relu_grad, 2, T, Vec<1>{a * (b > 0 ? 1 : b <= 0 ? 0 : b)})
+MAP(gelu, 1, T, Vec<1>{a * share_below(a)})
+MAP(gelu_grad, 2, T, Vec<1>{a * (share_below(b) + b * density(b))})
+MAP(gelu_tanh, 1, T, Vec<1>{GeluTanh(a).value})
+MAP(gelu_tanh_grad, 2, T, Vec<1>{a * GeluTanh(b).slope})
 MAP(swiglu, 2, T, Vec<1>{Silu(a).value * b})
 MAP(swiglu_grad, 3, T, Vec<2>{a * c * Silu(b).slope, a * Silu(b).value})
 

@@ -1,6 +1,6 @@
 //! Launches of `elementwise.cu`.
 
-use ftc_ir::op::Pointwise;
+use ftc_ir::op::{Activation, Pointwise};
 
 use super::site::{Site, Sweep, Tensor, arguments};
 use super::{Argument, Base, Float, Step};
@@ -27,13 +27,23 @@ pub(super) fn cast(site: &Site) -> Step {
     map(site, entry, 1.0)
 }
 
+/// Those of the function and of its gradient.
+const fn entries(function: Activation) -> [&'static str; 2] {
+    match function {
+        Activation::Silu => ["silu", "silu_grad"],
+        Activation::Relu => ["relu", "relu_grad"],
+        Activation::Gelu => ["gelu", "gelu_grad"],
+        Activation::GeluTanh => ["gelu_tanh", "gelu_tanh_grad"],
+    }
+}
+
 pub(super) fn pointwise(site: &Site, op: Pointwise) -> Step {
     match op {
         Pointwise::Add => map(site, "add", 1.0),
         Pointwise::Mul => map(site, "mul", 1.0),
         Pointwise::Scale(factor) => map(site, "scale", factor.0),
-        Pointwise::Silu => map(site, "silu", 1.0),
-        Pointwise::SiluGrad => map(site, "silu_grad", 1.0),
+        Pointwise::Activate(function) => map(site, entries(function)[0], 1.0),
+        Pointwise::ActivateGrad(function) => map(site, entries(function)[1], 1.0),
         Pointwise::SwiGlu => map(site, "swiglu", 1.0),
         Pointwise::SwiGluGrad => map(site, "swiglu_grad", 1.0),
     }

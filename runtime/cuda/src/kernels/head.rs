@@ -6,6 +6,7 @@ use ftc_ir::op::HeadScores;
 use ftc_ir::op::Layout::{Nn, Nt, Tn};
 use ftc_ir::{ALIGNMENT, DType};
 
+use super::norm::add_column_sums;
 use super::product::{self, Product, Term};
 use super::site::{Rows, Site, Sweep, Tensor, arguments, scalar};
 use super::{Address, Base, DeviceScalars, Float, Step};
@@ -21,11 +22,12 @@ struct Head {
     lse: Option<Tensor>,
     hidden_grad: Option<Tensor>,
     weight_grad: Option<Tensor>,
+    bias_grad: Option<Tensor>,
 }
 
 impl Head {
-    /// `operands` begins with the hidden state, the weight and the targets.
-    fn lower(&self, operands: &[Tensor], chunk: usize) -> Vec<Step> {
+    /// `operands` begins with the hidden state, the weight, the targets and the bias if there is one.
+    fn lower(&self, operands: &[Tensor], chunk: usize, bias: bool) -> Vec<Step> {
         let (hidden, weight, targets) = (operands[0], operands[1], operands[2]);
         let (vocabulary, pitch) = (weight.rows.room, HeadScores::pitch(weight.rows.room));
         let threads = (vocabulary / hidden.float().vector() / 4).next_multiple_of(32).clamp(32, SOFTMAX_THREADS);
@@ -38,7 +40,8 @@ impl Head {
             let after_logits = logits.address.plus((rows.room * pitch * size_of::<f32>()).next_multiple_of(ALIGNMENT));
             let gradients = self.hidden_grad.map(|_| Tensor { address: after_logits, dtype: hidden.dtype, ..logits });
 
-            steps.extend(product::lower(vec![Product::of(logits, None, Term::plain(Nt, hidden, weight))]));
+            let product = Product::of(logits, None, Term::plain(Nt, hidden, weight));
+            steps.extend(product::lower(vec![Product { bias: bias.then(|| operands[3]), ..product }]));
             let (weights, given_lse) = self.given.unzip();
             let [weights, given_lse, log_probs, lse] = [weights, given_lse, self.log_probs, self.lse].map(own);
             let op = arguments![
@@ -64,25 +67,30 @@ impl Head {
                 let of_weight = |sum| Product::of(sum, Some(sum), Term::plain(Tn, gradients, hidden));
                 let of_hidden = Product::of(out, None, Term::plain(Nn, gradients, weight));
                 steps.extend(product::lower([of_hidden].into_iter().chain(self.weight_grad.map(of_weight)).collect()));
+                steps.extend(self.bias_grad.into_iter().flat_map(|sum| add_column_sums(sum, gradients, None)));
             }
         }
         steps
     }
 }
 
-pub(super) fn scores(site: &Site, chunk: usize) -> Vec<Step> {
-    Head { log_probs: Some(site.outputs[0]), lse: Some(site.outputs[1]), ..Head::default() }.lower(&site.inputs, chunk)
+pub(super) fn scores(site: &Site, chunk: usize, bias: bool) -> Vec<Step> {
+    Head { log_probs: Some(site.outputs[0]), lse: Some(site.outputs[1]), ..Head::default() }.lower(
+        &site.inputs,
+        chunk,
+        bias,
+    )
 }
 
-pub(super) fn gradients(site: &Site, chunk: usize) -> Vec<Step> {
-    let [hidden_grad, weight_grad] = [0, 1].map(|output| site.outputs.get(output).copied());
+pub(super) fn gradients(site: &Site, chunk: usize, bias: bool) -> Vec<Step> {
+    let [hidden_grad, weight_grad, bias_grad] = [0, 1, 2].map(|output| site.outputs.get(output).copied());
     let given = Some((site.inputs[0], site.inputs[1]));
-    Head { given, hidden_grad, weight_grad, ..Head::default() }.lower(&site.inputs[2..], chunk)
+    Head { given, hidden_grad, weight_grad, bias_grad, ..Head::default() }.lower(&site.inputs[2..], chunk, bias)
 }
 
-pub(super) fn loss(site: &Site, chunk: usize) -> Vec<Step> {
-    let [log_probs, hidden_grad, weight_grad] = [0, 1, 2].map(|output| site.outputs.get(output).copied());
-    Head { log_probs, hidden_grad, weight_grad, ..Head::default() }.lower(&site.inputs, chunk)
+pub(super) fn loss(site: &Site, chunk: usize, bias: bool) -> Vec<Step> {
+    let [log_probs, hidden_grad, weight_grad, bias_grad] = [0, 1, 2, 3].map(|output| site.outputs.get(output).copied());
+    Head { log_probs, hidden_grad, weight_grad, bias_grad, ..Head::default() }.lower(&site.inputs, chunk, bias)
 }
 
 /// Adds the f32 values at `x` to `sum`, or subtracts them times the f32 at `weight`.

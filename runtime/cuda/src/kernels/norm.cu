@@ -1,74 +1,125 @@
-// RMS normalization. A block sweeps its row twice; the second sweep finds it in the cache.
+// RMS and layer normalization. Threads sweep their channels more than once; the later sweeps find them in the cache.
 
-INLINE float inverse_root(float own_squares, u32 cols, float eps) {
-    return 1 / sqrtf(reduce_block(own_squares, Plus()) / cols + eps);
-}
+// `ftc_ir::op::Norm`. A block takes a whole row. If a row has several runs, each warp of a block takes one.
+struct Norm {
+    Rows rows;
+    u32 runs, cols;
+    float eps;
+    u32 centered;
 
-INLINE float inverse_root(const T* __restrict__ x, u32 cols, float eps) {
-    float squares = 0;
-    across_block(cols, [&](auto v, u32 col) {
-        v = v.load(x + col);
-        UNROLL for (int i = 0; i < v.WIDTH; i++)
-            squares += v[i] * v[i];
-    });
-    return inverse_root(squares, cols, eps);
-}
+    INLINE u32 run() const { return runs == 1 ? 0 : (blockIdx.y * blockDim.x + threadIdx.x) / 32; }
+    INLINE u64 number() const { return u64(blockIdx.x) * runs + run(); }
 
-KERNEL(SWEEP_THREADS) rms_norm(Rows rows, u32 cols, float eps, const T* __restrict__ x, const T* __restrict__ weight,
-                               T* __restrict__ out) {
-    x += row_offset(cols), out += row_offset(cols);
-    if (blockIdx.x >= rows.live()) return clear_row(out, cols);
-    const float factor = inverse_root(x, cols, eps);
-    across_block(cols, [&](auto v, u32 col) {
+    template <class F> INLINE void sweep(F body) const {
+        if (runs == 1) across_block(cols, body);
+        else
+            by_width(cols, [&](auto zeros) {
+            ROLLED for (u32 col = lane() * zeros.WIDTH; col < cols; col += 32 * zeros.WIDTH)
+                    body(zeros, col);
+            });
+    }
+
+    INLINE float mean(float own) const {
+        return (runs == 1 ? reduce_block(own, Plus()) : reduce_lanes<32>(own, Plus())) / cols;
+    }
+    INLINE float factor(float own_squares) const { return 1 / sqrtf(mean(own_squares) + eps); }
+
+    // Whether there is a run to normalize. If there is one to clear instead, this clears it.
+    INLINE bool begin(T* out) const {
+        if (run() >= runs) return false;
+        if (blockIdx.x < rows.live()) return true;
+        if (out) sweep([&](auto zeros, u32 col) { zeros.store(out + number() * cols + col); });
+        return false;
+    }
+
+    // It has a sweep of its own, as a mean far above the deviations would drown them in the elements' squares.
+    INLINE float center(const T* __restrict__ x) const {
+        if (!centered) return 0;
+        float sum = 0;
+        sweep([&](auto v, u32 col) {
+            v = v.load(x + col);
+            UNROLL for (int i = 0; i < v.WIDTH; i++)
+                sum += v[i];
+        });
+        return mean(sum);
+    }
+
+    // The center and the factor.
+    INLINE Vec<2> statistics(const T* __restrict__ x) const {
+        const float middle = center(x);
+        float squares = 0;
+        sweep([&](auto v, u32 col) {
+            v = v.load(x + col);
+            UNROLL for (int i = 0; i < v.WIDTH; i++)
+                squares += (v[i] - middle) * (v[i] - middle);
+        });
+        return {middle, factor(squares)};
+    }
+};
+
+// `bias` may be null.
+KERNEL(SWEEP_THREADS) norm_forward(Norm op, const T* __restrict__ x, const T* __restrict__ weight,
+                                   const T* __restrict__ bias, T* __restrict__ out) {
+    if (!op.begin(out)) return;
+    x += op.number() * op.cols, out += op.number() * op.cols;
+    const auto statistics = op.statistics(x);
+    op.sweep([&](auto v, u32 col) {
         const auto values = v.load(x + col), weights = v.load(weight + col);
-        v.of([&](int i) { return values[i] * factor * weights[i]; }).store(out + col);
+        if (bias) v = v.load(bias + col);
+        v.of([&](int i) { return (values[i] - statistics[0]) * statistics[1] * weights[i] + v[i]; }).store(out + col);
     });
 }
 
-// With `n = x · factor` and `dn = dy · weight`: `dx = (dn - n · mean(dn · n)) · factor`. `addend` may be null.
-KERNEL(SWEEP_THREADS) rms_norm_grad(Rows rows, u32 cols, float eps, const T* __restrict__ dy, const T* __restrict__ x,
-                                    const T* __restrict__ weight, const T* __restrict__ addend, T* __restrict__ out) {
-    const u64 row = row_offset(cols);
-    if (blockIdx.x >= rows.live()) return clear_row(out + row, cols);
-    float squares = 0, products = 0;
-    across_block(cols, [&](auto v, u32 col) {
-        const auto gradients = v.load(dy + row + col), values = v.load(x + row + col), weights = v.load(weight + col);
+// With `n` the normalized run and `dn = dy · weight`: `dx = (dn - n · mean(dn · n)) · factor`, where a layer norm
+// centers `dn` too. `addend` may be null.
+KERNEL(SWEEP_THREADS) norm_grad(Norm op, const T* __restrict__ dy, const T* __restrict__ x,
+                                const T* __restrict__ weight, const T* __restrict__ addend, T* __restrict__ out) {
+    if (!op.begin(out)) return;
+    const u64 first = op.number() * op.cols;
+    const float center = op.center(x + first);
+    float squares = 0, products = 0, sum = 0;
+    op.sweep([&](auto v, u32 col) {
+        const auto gradients = v.load(dy + first + col), values = v.load(x + first + col),
+                   weights = v.load(weight + col);
         UNROLL for (int i = 0; i < v.WIDTH; i++) {
-            squares += values[i] * values[i];
-            products += gradients[i] * weights[i] * values[i];
+            const float deviation = values[i] - center, weighted = gradients[i] * weights[i];
+            squares += deviation * deviation, products += weighted * deviation, sum += weighted;
         }
     });
-    const float factor = inverse_root(squares, cols, eps), mean = reduce_block(products, Plus()) * factor / cols;
-    across_block(cols, [&](auto v, u32 col) {
-        const auto gradients = v.load(dy + row + col), values = v.load(x + row + col), weights = v.load(weight + col);
-        if (addend) v = v.load(addend + row + col);
+    const float factor = op.factor(squares), along = op.mean(products) * factor,
+                shared = op.centered ? op.mean(sum) : 0;
+    op.sweep([&](auto v, u32 col) {
+        const auto gradients = v.load(dy + first + col), values = v.load(x + first + col),
+                   weights = v.load(weight + col);
+        if (addend) v = v.load(addend + first + col);
         v.of([&](int i) {
-             return (gradients[i] * weights[i] - values[i] * factor * mean) * factor + v[i];
-         }).store(out + row + col);
+             return (gradients[i] * weights[i] - shared - (values[i] - center) * factor * along) * factor + v[i];
+         }).store(out + first + col);
     });
 }
 
-KERNEL(SWEEP_THREADS) rms_norm_factors(Rows rows, u32 cols, float eps, const T* x, float* factors) {
-    if (blockIdx.x >= rows.live()) return;
-    const float factor = inverse_root(x + row_offset(cols), cols, eps);
-    if (threadIdx.x == 0) factors[blockIdx.x] = factor;
+KERNEL(SWEEP_THREADS) norm_statistics(Norm op, const T* x, float* out) {
+    if (!op.begin(nullptr)) return;
+    const auto statistics = op.statistics(x + op.number() * op.cols);
+    if ((op.runs == 1 ? threadIdx.x : lane()) == 0) statistics.store(out + 2 * op.number());
 }
 
-// Row `blockIdx.y` of `out` gets the sum of every `gridDim.y`th row of `dy`, or of `dy · x · factors` if there is an
-// `x`.
-KERNEL(SWEEP_THREADS) column_sums(Rows rows, u32 cols, const T* __restrict__ dy, const T* __restrict__ x,
-                                  const float* __restrict__ factors, const float* start, float* out) {
-    const u32 live = rows.live();
-    by_width(cols, [&](auto zeros) {
+// Row `blockIdx.y` of `out` gets the sum of every `gridDim.y`th run of `dy`, each times that of `x` normalized by its
+// statistics if there is an `x`. Runs are `pitch` apart.
+KERNEL(SWEEP_THREADS) column_sums(Rows rows, u32 runs, u32 cols, u32 pitch, const T* __restrict__ dy,
+                                  const T* __restrict__ x, const float* __restrict__ statistics, const float* start,
+                                  float* out) {
+    const u32 live = rows.live() * runs;
+    by_width(cols | pitch, [&](auto zeros) {
         across_grid(cols, zeros, [&](auto total, u64 col) {
             if (start) total = total.load(start + col);
 #pragma unroll 4
-            for (u32 row = blockIdx.y; row < live; row += gridDim.y) {
-                const u64 at = u64(row) * cols + col;
+            for (u32 run = blockIdx.y; run < live; run += gridDim.y) {
+                const u64 at = u64(run) * pitch + col;
                 const auto gradients = total.load(dy + at), values = x ? total.load(x + at) : zeros;
-                const float factor = x ? factors[row] : 0;
+                const auto own = x ? Vec<2>::load(statistics + 2 * run) : Vec<2>{};
                 UNROLL for (int i = 0; i < total.WIDTH; i++)
-                    total[i] += gradients[i] * (x ? values[i] * factor : 1);
+                    total[i] += gradients[i] * (x ? (values[i] - own[0]) * own[1] : 1);
             }
             total.store(out + u64(blockIdx.y) * cols + col);
         });

@@ -59,10 +59,10 @@ KERNEL(SWEEP_THREADS) scatter_rows(Rows rows, u32 cols, Rows picked, const T* x,
 }
 
 // The first token with an id adds up all the tokens with that id, in order. So there is no atomic and no sort.
-KERNEL(SWEEP_THREADS) embed_grad(Rows rows, u32 cols, u32 vocabulary, const T* dy, const u32* ids, float* sum,
-                                 Scalars* scalars) {
+KERNEL(SWEEP_THREADS) embed_grad(Rows rows, u32 cols, u32 vocabulary, u32 padding, const T* dy, const u32* ids,
+                                 float* sum, Scalars* scalars) {
     const u32 token = blockIdx.x, live = rows.live();
-    if (token >= live || !check_index(ids[token], vocabulary, scalars)) return;
+    if (token >= live || !check_index(ids[token], vocabulary, scalars) || ids[token] == padding) return;
     const u32 id = ids[token];
     bool repeats = false;
     for (u32 earlier = threadIdx.x; earlier < token; earlier += blockDim.x) repeats |= ids[earlier] == id;
@@ -106,6 +106,48 @@ KERNEL(SWEEP_THREADS) rope(Rows rows, u32 cols, u32 head_size, u32 pairs, u32 lo
                 b = v.of([&](int i) { return b[i] * cos[i] + a[i] * (sign * sin[i]); });
             }
             b.store(out + second);
+        }
+    });
+}
+
+// The same with pairs of neighbours. A thread takes a vector of channels, and reads a partner that it does not hold.
+KERNEL(SWEEP_THREADS) rope_interleaved(Rows rows, u32 cols, u32 head_size, u32 pairs, u32 longest, float sign,
+                                       const T* __restrict__ x, const float* __restrict__ angles, const u32* positions,
+                                       T* __restrict__ out, Scalars* scalars) {
+    x += row_offset(cols), out += row_offset(cols);
+    if (blockIdx.x >= rows.live() || !check_index(positions[blockIdx.x], longest, scalars)) return clear_row(out, cols);
+    angles += u64(positions[blockIdx.x]) * 2 * pairs;
+    by_width(head_size | 2 * pairs, [&](auto v) {
+        constexpr int W = v.WIDTH;
+        ROLLED for (u32 col = threadIdx.x * W; col < cols; col += blockDim.x * W) {
+            const u32 first = col % head_size;
+            const auto own = v.load(x + col);
+            const auto turned = [&](int i) {
+                const u32 channel = first + i;
+                const float partner = W == 1 ? widen(x[col - first + (first ^ 1)]) : own[(i ^ 1) % W];
+                return own[i] * angles[channel / 2] +
+                       partner * ((channel % 2 ? sign : -sign) * angles[pairs + channel / 2]);
+            };
+            (first < 2 * pairs ? v.of(turned) : own).store(out + col);
+        }
+    });
+}
+
+// Where the columns of one part of a `Split` lie in a row: `width` of them from `first` on, in every `round`.
+struct Places {
+    u32 cols, round, first, width;
+
+    INLINE u32 of(u32 col) const { return col / width * round + first + col % width; }
+};
+
+// Copies `cols` columns between two matrices.
+KERNEL(SWEEP_THREADS) move_columns(Rows rows, u32 cols, Places source, const T* __restrict__ from, Places target,
+                                   T* __restrict__ to) {
+    from += row_offset(source.cols), to += row_offset(target.cols);
+    const bool live = blockIdx.x < rows.live();
+    by_width(source.round | source.first | source.width | target.round | target.first | target.width, [&](auto zeros) {
+        ROLLED for (u32 col = threadIdx.x * zeros.WIDTH; col < cols; col += blockDim.x * zeros.WIDTH) {
+            (live ? zeros.load(from + source.of(col)) : zeros).store(to + target.of(col));
         }
     });
 }

@@ -1,9 +1,9 @@
 //! Launches of `rows.cu`.
 
-use ftc_ir::op::{Dropout, Rope};
+use ftc_ir::op::{Dropout, Embed, Rope, Split};
 
-use super::site::{Site, Sweep, arguments};
-use super::{Base, Step};
+use super::site::{Site, Sweep, Tensor, arguments};
+use super::{Argument, Base, Step};
 
 pub(super) fn add_bias(site: &Site) -> Step {
     let (x, bias, out) = (site.inputs[0], site.inputs[1], site.outputs[0]);
@@ -15,8 +15,8 @@ pub(super) fn dropout(site: &Site, op: Dropout) -> Step {
     Sweep::by_rows(x).launch("dropout", arguments![x.rows, x.cols, mask, x, out], site.bytes())
 }
 
-pub(super) fn gather(site: &Site) -> Step {
-    let (table, ids, out) = (site.inputs[0], site.inputs[1], site.outputs[0]);
+pub(super) fn gather(site: &Site, first: usize) -> Step {
+    let (table, ids, out) = (site.inputs[0].window(first, usize::MAX), site.inputs[1], site.outputs[0]);
     let arguments = arguments![out.rows, out.cols, table.rows, table, ids, out, Base::Scalars];
     Sweep::by_rows(out).launch("gather_rows", arguments, 2 * out.bytes())
 }
@@ -28,9 +28,10 @@ pub(super) fn scatter(site: &Site) -> Step {
     sweep.launch("scatter_rows", arguments![out.rows, out.cols, x.rows, x, picks, out, Base::Scalars], site.bytes())
 }
 
-pub(super) fn embed_grad(site: &Site) -> Step {
-    let (dy, ids, sum) = (site.inputs[1], site.inputs[2], site.outputs[0]);
-    let arguments = arguments![dy.rows, dy.cols, sum.rows.room, dy, ids, sum, Base::Scalars];
+pub(super) fn embed_grad(site: &Site, op: Embed) -> Step {
+    let (dy, ids, sum) = (site.inputs[1], site.inputs[2], site.outputs[0].window(op.first, usize::MAX));
+    let arguments =
+        arguments![dy.rows, dy.cols, sum.rows.room, op.padding.unwrap_or(u32::MAX), dy, ids, sum, Base::Scalars];
     Sweep::by_rows(dy).launch("embed_grad", arguments, dy.bytes() + 2 * dy.elements() * sum.dtype.size())
 }
 
@@ -39,5 +40,32 @@ pub(super) fn rope(site: &Site, op: Rope) -> Step {
     let (pairs, longest, sign) = (angles.cols / 2, angles.rows.room, if op.inverse { -1.0f32 } else { 1.0 });
     let arguments =
         arguments![x.rows, x.cols, op.head_size, pairs, longest, sign, x, angles, positions, out, Base::Scalars];
-    Sweep::by_rows(x).launch("rope", arguments, 2 * x.bytes() + angles.window(0, x.rows.room).bytes())
+    let entry = if op.interleaved { "rope_interleaved" } else { "rope" };
+    Sweep::by_rows(x).launch(entry, arguments, 2 * x.bytes() + angles.window(0, x.rows.room).bytes())
+}
+
+/// Each part with its `Places` in the whole and in itself.
+fn places(op: &Split, whole: Tensor, parts: &[Tensor]) -> impl Iterator<Item = (Tensor, [Vec<Argument>; 2])> {
+    op.places().zip(parts).map(move |((first, width), part)| {
+        (*part, [arguments![whole.cols, op.round(), first, width], arguments![part.cols, width, 0u32, width]])
+    })
+}
+
+fn move_columns(part: Tensor, source: (Vec<Argument>, Tensor), target: (Vec<Argument>, Tensor)) -> Step {
+    let arguments = arguments![part.rows, part.cols, source.0, source.1, target.0, target.1];
+    Sweep::by_rows(part).launch("move_columns", arguments, 2 * part.bytes())
+}
+
+pub(super) fn split(site: &Site, op: &Split) -> Vec<Step> {
+    let whole = site.inputs[0];
+    places(op, whole, &site.outputs)
+        .map(|(part, [spread, own])| move_columns(part, (spread, whole), (own, part)))
+        .collect()
+}
+
+pub(super) fn join(site: &Site, op: &Split) -> Vec<Step> {
+    let whole = site.outputs[0];
+    places(op, whole, &site.inputs)
+        .map(|(part, [spread, own])| move_columns(part, (own, part), (spread, whole)))
+        .collect()
 }

@@ -32,6 +32,7 @@ pub fn plan(sizes: &[usize], split: Split) -> Plan {
             parameters.push(Parameter {
                 name: format!("w{}", parameters.len()),
                 aliases: Vec::new(),
+                stored_as: Default::default(),
                 shape: vec![*size],
                 origin: Origin::Checkpoint,
                 trainable: true,

@@ -29,7 +29,8 @@ pub fn rope(dtype: DType) -> Vec<Case> {
         let operands = Operands::tokens(positions.len()).unit(per_token(dtype, heads * head_size));
         let operands =
             operands.spread(Type::matrix(DType::F32, longest, rotated), 0.7).indices(Rows::Tokens, &positions);
-        [false, true].map(|inverse| operands.clone().to(Rope { head_size, inverse }))
+        [(false, false), (false, true), (true, false), (true, true)]
+            .map(|(interleaved, inverse)| operands.clone().to(Rope { head_size, interleaved, inverse }))
     });
     cases.collect()
 }

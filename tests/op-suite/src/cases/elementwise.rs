@@ -1,6 +1,6 @@
 //! Ops that work on an element or a row at a time.
 
-use ftc_ir::op::{AddBias, BiasGrad, Cast, Dropout, Pointwise, RmsNorm, RmsNormGrad, RmsNormWeightGrad};
+use ftc_ir::op::{Activation, AddBias, BiasGrad, Cast, Dropout, Norm, NormGrad, NormWeightGrad, Pointwise};
 use ftc_ir::{DType, Type};
 
 use crate::case::{Case, Operands, per_token, share_of};
@@ -34,7 +34,8 @@ pub fn pointwise(op: Pointwise, arity: usize) -> impl Fn(DType) -> Vec<Case> {
     const EXTREMES: [f32; 11] = [0.0, 1e-20, 17.0, -17.0, 87.0, -87.0, 89.0, -89.0, 200.0, -200.0, -1e30];
     move |dtype| {
         let mut cases = shaped(dtype, |operands, x| (0..arity).fold(operands, |operands, _| operands.unit(x)).to(op));
-        let (x, gate) = (per_token(dtype, 1), usize::from(matches!(op, Pointwise::SiluGrad | Pointwise::SwiGluGrad)));
+        let (x, gate) =
+            (per_token(dtype, 1), usize::from(matches!(op, Pointwise::ActivateGrad(_) | Pointwise::SwiGluGrad)));
         let least = if dtype == DType::F16 { -6e4 } else { f32::MIN };
         let extremes = (0..arity).fold(Operands::tokens(37), |operands, input| {
             if input == gate {
@@ -48,18 +49,19 @@ pub fn pointwise(op: Pointwise, arity: usize) -> impl Fn(DType) -> Vec<Case> {
     }
 }
 
+pub fn activations(op: fn(Activation) -> Pointwise, arity: usize) -> impl Fn(DType) -> Vec<Case> {
+    move |dtype| Activation::ALL.into_iter().flat_map(|function| pointwise(op(function), arity)(dtype)).collect()
+}
+
 pub fn add_bias(dtype: DType) -> Vec<Case> {
     shaped(dtype, |operands, x| operands.unit(x).unit(Type::vector(dtype, x.cols)).to(AddBias))
 }
 
-/// A running sum of the columns' width, and a gradient whose columns sum to about 1.
-fn sum_and_gradient(operands: Operands, dy: Type) -> Operands {
-    let deviation = share_of(operands.scalars.extent.tokens);
-    operands.unit(Type::vector(DType::F32, dy.cols)).spread(dy, deviation)
-}
-
 pub fn bias_grad(dtype: DType) -> Vec<Case> {
-    shaped(dtype, |operands, dy| sum_and_gradient(operands, dy).to(BiasGrad))
+    shaped(dtype, |operands, dy| {
+        let deviation = share_of(operands.scalars.extent.tokens);
+        operands.unit(Type::vector(DType::F32, dy.cols)).spread(dy, deviation).to(BiasGrad)
+    })
 }
 
 pub fn dropout(dtype: DType) -> Vec<Case> {
@@ -67,35 +69,42 @@ pub fn dropout(dtype: DType) -> Vec<Case> {
     ops.into_iter().flat_map(|op| shaped(dtype, |operands, x| operands.unit(x).keys_if(true).to(op))).collect()
 }
 
-/// The usual one, and one large enough to show where it is added.
-const EPSILONS: [f32; 2] = [1e-6, 0.3];
+/// A case for each shape and kind of norm, from blank operands, the op, and the types of an activation and a weight.
+fn norms(dtype: DType, case: impl Fn(Operands, Norm, Type, Type) -> Case) -> Vec<Case> {
+    // `(eps, centered, runs in a row)`. One eps is large enough to show where it is added.
+    let kinds = [(1e-6, false, 1), (0.3, false, 3), (1e-2, true, 1)];
+    let cases = kinds.into_iter().flat_map(|(eps, centered, runs)| {
+        let op = Norm { eps: eps.into(), centered };
+        shaped(dtype, |operands, x| case(operands, op, per_token(dtype, runs * x.cols), Type::vector(dtype, x.cols)))
+    });
+    cases.collect()
+}
 
-pub fn rms_norm(dtype: DType) -> Vec<Case> {
-    let cases = EPSILONS.into_iter().flat_map(|eps| {
-        shaped(dtype, |operands, x| {
-            // Rows of every size, zero among them.
-            let operands = operands.floats(x, |i, random| [1.0, 1e-3, 0.0, 1e4][i / x.cols % 4] * random.bell());
-            operands.unit(Type::vector(dtype, x.cols)).to(RmsNorm { eps: eps.into() })
+/// An operand whose mean is not zero.
+fn off_center(operands: Operands, x: Type) -> Operands {
+    operands.floats(x, |_, random| 0.7 + 1.5 * random.bell())
+}
+
+pub fn norm(dtype: DType) -> Vec<Case> {
+    norms(dtype, |operands, op, x, weight| {
+        // Rows of every size, zero among them.
+        let operands = operands.floats(x, |i, random| [1.0, 1e-3, 0.0, 1e4][i / x.cols % 4] * (0.5 + random.bell()));
+        operands.unit(weight).unit_if(op.centered, weight).to(op)
+    })
+}
+
+pub fn norm_grad(dtype: DType) -> Vec<Case> {
+    let cases = [false, true].into_iter().flat_map(|addend| {
+        norms(dtype, |operands, norm, x, weight| {
+            off_center(operands.unit(x), x).unit(weight).unit_if(addend, x).to(NormGrad { norm, addend })
         })
     });
     cases.collect()
 }
 
-pub fn rms_norm_grad(dtype: DType) -> Vec<Case> {
-    let cases = EPSILONS.into_iter().flat_map(|eps| [(eps, false), (eps, true)]).flat_map(|(eps, addend)| {
-        shaped(dtype, |operands, x| {
-            let operands = operands.unit(x).spread(x, 1.5).unit(Type::vector(dtype, x.cols));
-            operands.unit_if(addend, x).to(RmsNormGrad { eps: eps.into(), addend })
-        })
-    });
-    cases.collect()
-}
-
-pub fn rms_norm_weight_grad(dtype: DType) -> Vec<Case> {
-    let cases = EPSILONS.into_iter().flat_map(|eps| {
-        shaped(dtype, |operands, x| {
-            sum_and_gradient(operands, x).spread(x, 1.5).to(RmsNormWeightGrad { eps: eps.into() })
-        })
-    });
-    cases.collect()
+pub fn norm_weight_grad(dtype: DType) -> Vec<Case> {
+    norms(dtype, |operands, op, x, weight| {
+        let deviation = share_of(operands.scalars.extent.tokens * x.cols / weight.cols);
+        off_center(operands.unit(weight.with_dtype(DType::F32)).spread(x, deviation), x).to(NormWeightGrad(op))
+    })
 }

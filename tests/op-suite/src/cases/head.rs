@@ -1,6 +1,6 @@
 //! The output head and the loss.
 
-use ftc_ir::op::{HeadGrad, HeadLoss, HeadScores, SftLoss, SftLossGrad};
+use ftc_ir::op::{HeadGrad, HeadLoss, HeadScores, Op, SftLoss, SftLossGrad};
 use ftc_ir::{DType, Rows, Type};
 
 use crate::case::{Case, Operands, per_scored, share_of};
@@ -21,43 +21,42 @@ const HEADS: [(usize, usize, usize, usize, f32); 12] = [
     (37, 64, 264, 16, 2.0),
 ];
 
-pub fn scores(dtype: DType) -> Vec<Case> {
-    let case = |(scored, hidden, vocabulary, chunk, logit): (usize, usize, usize, usize, f32)| {
+/// Each forward case with its op. Every other one has a bias.
+fn heads(dtype: DType) -> impl Iterator<Item = (Case, HeadScores)> {
+    HEADS.into_iter().enumerate().map(move |(number, (scored, hidden, vocabulary, chunk, logit))| {
+        let op = HeadScores { chunk, bias: number % 2 == 1 };
         // A unit weight gives the hidden state a unit gradient.
         let operands = Operands::new(scored + 3, scored).spread(per_scored(dtype, hidden), logit * share_of(hidden));
         let operands = operands.unit(Type::matrix(dtype, vocabulary, hidden)).ids(Rows::Scored, vocabulary);
-        Case { exponent: logit.into(), ..operands.to(HeadScores { chunk }) }
-    };
-    HEADS.map(case).into()
+        (Case { exponent: logit.into(), ..operands.unit_if(op.bias, Type::vector(dtype, vocabulary)).to(op) }, op)
+    })
 }
 
-/// Each forward case with its chunk, for a frozen and for a trained weight.
-fn variants(dtype: DType) -> impl Iterator<Item = (Case, usize, bool)> {
-    scores(dtype)
-        .into_iter()
-        .zip(HEADS)
-        .flat_map(|(case, (.., chunk, _))| [(case.clone(), chunk, false), (case, chunk, true)])
+pub fn scores(dtype: DType) -> Vec<Case> {
+    heads(dtype).map(|(case, _)| case).collect()
+}
+
+/// For a frozen and for a trained head: the operands that `start` gives, the forward ones, and the sums.
+fn variants(dtype: DType, start: impl Fn(&Case) -> Operands, op: impl Fn(HeadScores, bool) -> Op) -> Vec<Case> {
+    let cases = heads(dtype).flat_map(|(forward, scores)| {
+        [false, true].map(|trains| {
+            let sums = forward.types[1..].iter().step_by(2).filter(|_| trains).map(|ty| ty.with_dtype(DType::F32));
+            let operands = sums.fold(start(&forward).all_of(&forward), Operands::unit);
+            Case { exponent: forward.exponent, ..operands.to(op(scores, trains)) }
+        })
+    });
+    cases.collect()
 }
 
 pub fn gradient(dtype: DType) -> Vec<Case> {
-    let case = |(forward, chunk, trains_weight): (Case, usize, bool)| {
-        let (per_row, sum) = (per_scored(DType::F32, 1), forward.types[1].with_dtype(DType::F32));
-        let operands = forward.sequel().unit(per_row).array(per_row, forward.evaluate().remove(1)).all_of(&forward);
-        Case {
-            exponent: forward.exponent,
-            ..operands.unit_if(trains_weight, sum).to(HeadGrad { chunk, trains_weight })
-        }
-    };
-    variants(dtype).map(case).collect()
+    let per_row = per_scored(DType::F32, 1);
+    let start = |forward: &Case| forward.sequel().unit(per_row).array(per_row, forward.evaluate().remove(1));
+    variants(dtype, start, |HeadScores { chunk, bias }, trains_weight| HeadGrad { chunk, bias, trains_weight }.into())
 }
 
 pub fn fused(dtype: DType) -> Vec<Case> {
-    let case = |(forward, chunk, trains_weight): (Case, usize, bool)| {
-        let operands =
-            forward.sequel().all_of(&forward).unit_if(trains_weight, forward.types[1].with_dtype(DType::F32));
-        Case { exponent: forward.exponent, ..operands.to(HeadLoss { chunk, trains_weight }) }
-    };
-    variants(dtype).map(case).collect()
+    let op = |HeadScores { chunk, bias }, trains_weight| HeadLoss { chunk, bias, trains_weight }.into();
+    variants(dtype, Case::sequel, op)
 }
 
 /// The loss is f32 at every precision, so the type only varies the rows.

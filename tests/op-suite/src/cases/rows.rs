@@ -13,19 +13,24 @@ const TABLES: [(usize, usize, usize); 7] =
 const SELECTIONS: [(usize, usize, usize); 7] =
     [(0, 0, 8), (5, 0, 9), (1, 1, 1), (7, 7, 17), (9, 1, 16), (37, 13, 64), (523, 211, 259)];
 
+/// Each table whole, and with rows before the first and an id for padding.
+fn tables(case: impl Fn(Embed, (usize, usize, usize)) -> Case) -> Vec<Case> {
+    let ops = [Embed::default(), Embed { first: 2, padding: Some(1) }];
+    ops.into_iter().flat_map(|op| TABLES.map(|sizes| case(op, sizes))).collect()
+}
+
 pub fn embed(dtype: DType) -> Vec<Case> {
-    let case = |(tokens, vocabulary, cols)| {
-        Operands::tokens(tokens).unit(Type::matrix(dtype, vocabulary, cols)).ids(Rows::Tokens, vocabulary).to(Embed)
-    };
-    TABLES.map(case).into()
+    tables(|op, (tokens, vocabulary, cols)| {
+        let table = Type::matrix(dtype, op.first + vocabulary, cols);
+        Operands::tokens(tokens).unit(table).ids(Rows::Tokens, vocabulary).to(op)
+    })
 }
 
 pub fn embed_grad(dtype: DType) -> Vec<Case> {
-    let case = |(tokens, vocabulary, cols)| {
-        let sum = Operands::tokens(tokens).unit(Type::matrix(DType::F32, vocabulary, cols));
-        sum.unit(per_token(dtype, cols)).ids(Rows::Tokens, vocabulary).to(EmbedGrad)
-    };
-    TABLES.map(case).into()
+    tables(|op, (tokens, vocabulary, cols)| {
+        let sum = Operands::tokens(tokens).unit(Type::matrix(DType::F32, op.first + vocabulary, cols));
+        sum.unit(per_token(dtype, cols)).ids(Rows::Tokens, vocabulary).to(EmbedGrad(op))
+    })
 }
 
 /// Unevenly spaced rows. Unless all are picked, some at either end are not.

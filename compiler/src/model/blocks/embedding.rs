@@ -1,0 +1,78 @@
+//! From token ids to the residual stream.
+
+use ftc_ir::Result;
+use ftc_ir::graph::Value;
+
+use crate::model::Config;
+use crate::passes::lower::Builder;
+
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Embedding {
+    pub name: &'static str,
+    pub vocabulary: usize,
+    /// The token whose row takes no gradient from its lookups.
+    pub padding: Option<u32>,
+    pub narrow: Option<Narrow>,
+    pub positions: Option<Positions>,
+    /// Its rate, if the family has dropout here.
+    pub dropout: Option<f64>,
+}
+
+/// An embedding and a head of another width than the layers, and the linear layers that lead in and out.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Narrow {
+    pub width: usize,
+    pub inward: &'static str,
+    pub outward: &'static str,
+}
+
+/// A learned table with a row for each place in a record.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Positions {
+    pub name: &'static str,
+    pub class: &'static str,
+    /// The row of the first place.
+    pub first: usize,
+    pub count: usize,
+}
+
+impl Positions {
+    /// GPT-2's.
+    pub fn read(config: &Config) -> Result<Self> {
+        Ok(Self {
+            name: "transformer.wpe",
+            class: "Embedding",
+            first: 0,
+            count: config.width("max_position_embeddings")?,
+        })
+    }
+}
+
+impl Embedding {
+    pub fn read(config: &Config) -> Result<Self> {
+        let vocabulary = config.needed("vocab_size", |_| config.vocabulary())?;
+        Ok(Self { name: "model.embed_tokens", vocabulary, padding: None, narrow: None, positions: None, dropout: None })
+    }
+
+    /// As in PyTorch, a negative id counts from the end; early Llama conversions have -1.
+    pub fn padded(self, config: &Config) -> Result<Self> {
+        let rows = self.vocabulary as i64;
+        let padding = config.read("pad_token_id", &format!("an id in the vocabulary of {rows}"), |value| {
+            value.as_i64().filter(|id| (-rows..rows).contains(id)).map(|id| id.rem_euclid(rows) as u32)
+        })?;
+        Ok(Self { padding, ..self })
+    }
+
+    pub fn build(self, b: &mut Builder, width: usize) -> Value {
+        let own_width = self.narrow.map_or(width, |narrow| narrow.width);
+        let mut x = b.embed(self.name, self.vocabulary, own_width, self.padding);
+        if let Some(narrow) = self.narrow {
+            x = b.linear(narrow.inward, x, width, false);
+        }
+        if let Some(Positions { name, class, first, count }) = self.positions {
+            let places = b.embed_positions(name, class, first..first + count, width);
+            x = b.add("placed", x, places);
+        }
+        b.dropped("dropped", x, self.dropout)
+    }
+}

@@ -1,0 +1,118 @@
+//! What the fixtures cannot show of the families: their dropouts, refusals, classes and exported settings.
+
+use std::fs;
+
+use serde_json::{Value, json};
+
+use crate::support::{Folder, repository, snapshot};
+
+/// A job on a fixture's model and records, with changes to the model's config.
+fn job(fixture: &str, changes: &Value) -> Folder {
+    let (folder, from) = (Folder::empty(), repository().join("tests/fixtures").join(fixture));
+    for file in ["model/config.json", "model/model.safetensors", "records.jsonl"] {
+        folder.write(file, fs::read(from.join(file)).unwrap());
+    }
+    let mut config = read_json(&folder, "model/config.json");
+    config.as_object_mut().unwrap().extend(changes.as_object().unwrap().clone());
+    folder.write("model/config.json", config.to_string());
+    folder
+}
+
+fn read_json(folder: &Folder, file: &str) -> Value {
+    serde_json::from_slice(&fs::read(folder.path(file)).unwrap()).unwrap()
+}
+
+const ONE_STEP: [&str; 3] = ["train.steps: 1", r#"data.eval_source: "records.jsonl""#, "train.eval_at_start: true"];
+
+#[test]
+fn every_dropout_of_a_config_acts_in_training_alone_and_gives_way_to_the_spec() {
+    let families: [(&str, &[&str]); 5] = [
+        ("gpt2-full", &["embd_pdrop", "attn_pdrop", "resid_pdrop"]),
+        ("gptj-full", &["embd_pdrop", "attn_pdrop", "resid_pdrop"]),
+        ("gpt-neo-full", &["embed_dropout", "attention_dropout", "resid_dropout"]),
+        ("gpt-neox-parallel", &["hidden_dropout", "attention_dropout"]),
+        ("opt-postnorm-projected", &["dropout", "attention_dropout"]),
+    ];
+    for (fixture, keys) in families {
+        let calm = job(fixture, &json!({})).train("run", &ONE_STEP);
+        for key in keys {
+            let run = job(fixture, &json!({*key: 0.3})).train("run", &ONE_STEP);
+            assert_ne!(run.column("loss"), calm.column("loss"), "{fixture}: {key}");
+            assert_eq!(run.evaluations[0], calm.evaluations[0], "{fixture}: {key}");
+        }
+        let all = job(fixture, &keys.iter().map(|key| (*key, 0.3)).collect());
+        calm.assert_identical(&all.train("run", &[&ONE_STEP[..], &["model.dropout: 0.0"]].concat()), fixture);
+    }
+}
+
+/// Dropouts fuse into the products around them, and differently for each way of storing a weight.
+#[test]
+fn the_gradient_under_dropout_is_the_slope_of_the_loss() {
+    const RATE: f64 = 1e-3;
+    for fixture in ["gpt2-full", "gptj-full", "opt-postnorm-projected"] {
+        let folder = job(fixture, &json!({}));
+        let step = |name: &str, source: &str| {
+            let (source, optimizer) =
+                (format!("model.source: {source:?}"), format!("train.optimizer: Sgd(lr: {RATE})"));
+            let settings = ["adapter: Full", "model.dropout: 0.2", "train.steps: 1", "train.clip: 1.0"];
+            folder.train_with(name, &[&settings[..], &[&source, &optimizer]].concat(), &["--poison"])
+        };
+        // Both runs are a first step, so they drop the same elements.
+        let (before, after) = (step("before", "model"), step("after", "before/model"));
+        let (slope, norm) =
+            ((before.column("loss")[0] - after.column("loss")[0]) / RATE, before.column("grad_norm")[0]);
+        assert!(norm > 1.0 && (slope / norm - 1.0).abs() < 0.01, "{fixture}: {slope} against {norm}");
+    }
+}
+
+#[test]
+fn a_window_acts_only_on_records_longer_than_it_and_only_if_it_is_on() {
+    let loss = |fixture, changes| job(fixture, &changes).train("run", &ONE_STEP).evaluations[0].1;
+    let unbounded = loss("mistral-window", json!({"sliding_window": null}));
+    assert!((loss("mistral-window", json!({"sliding_window": 41})) - unbounded).abs() < 1e-6);
+    assert!((loss("mistral-window", json!({})) - unbounded).abs() > 1e-3);
+
+    let off = loss("qwen2-window", json!({"use_sliding_window": false, "layer_types": null}));
+    let on = loss("qwen2-window", json!({}));
+    assert_eq!(loss("qwen2-window", json!({"sliding_window": null, "layer_types": null})), off);
+    assert_eq!(loss("qwen2-window", json!({"layer_types": null})), on);
+    assert!((on - off).abs() > 1e-3);
+}
+
+#[test]
+fn exports_say_what_older_readers_need() {
+    let gpt2 = job("gpt2-full", &json!({}));
+    gpt2.train("run", &ONE_STEP);
+    let adapter = read_json(&gpt2, "run/adapter/adapter_config.json");
+    assert_eq!(adapter["fan_in_fan_out"], true);
+    assert_eq!(adapter["target_modules"], json!(["c_attn", "c_proj", "c_fc"]));
+
+    let neox = job("gpt-neox-sequential", &json!({}));
+    neox.train("run", &["adapter: Full", "train.steps: 1"]);
+    let config = read_json(&neox, "run/model/config.json");
+    assert_eq!([&config["rotary_pct"], &config["rotary_emb_base"]], [0.5, 500.0]);
+}
+
+#[test]
+fn variants_that_ftc_lacks_are_refused() {
+    let cases = [
+        ("gpt2-full", json!({"n_positions": 16})),
+        ("gpt2-full", json!({"add_cross_attention": true})),
+        ("gpt2-full", json!({"activation_function": "mish"})),
+        ("gpt2-full", json!({"n_head": 5})),
+        ("gpt2-full", json!({"n_embd": "wide"})),
+        ("gpt2-full", json!({"is_causal": false})),
+        ("gptj-full", json!({"rotary_dim": 64})),
+        ("gptj-full", json!({"tie_word_embeddings": true})),
+        ("gpt-neo-full", json!({"attention_layers": null, "attention_types": [[["global", "local"], 4]]})),
+        ("gpt-neox-parallel", json!({"rotary_pct": 0.4})),
+        ("opt-postnorm-projected", json!({"layerdrop": 0.1})),
+        ("opt-postnorm-projected", json!({"layer_norm_elementwise_affine": false})),
+        ("opt-postnorm-projected", json!({"pad_token_id": 53})),
+        ("mistral-window", json!({"layer_types": ["full_attention"]})),
+        ("qwen2-window", json!({"use_sliding_window": false})),
+    ];
+    let error =
+        |(fixture, changes)| format!("## {changes}\n{}\n", job(fixture, &changes).refuse(&["data.max_len: 48"]));
+    snapshot("errors-families", &cases.map(error).concat());
+}
