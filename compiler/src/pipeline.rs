@@ -28,8 +28,8 @@ const MAX_PARAMETERS: usize = 1 << 44;
 
 /// The context, code, graphs and 64 MiB of scratch memory.
 const CUDA_RESERVE: usize = 1 << 30;
-/// For each communicator.
-const NCCL_RESERVE: usize = 512 << 20;
+/// For each communicator. NCCL takes it at the first collective, too late for a check of the free memory.
+const NCCL_RESERVE: usize = 1536 << 20;
 const MPI_RESERVE: usize = 40 << 20;
 
 /// What is settled before the search.

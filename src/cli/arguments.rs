@@ -137,7 +137,8 @@ impl Machine {
         (options.threads, options.kernels, options.poison) = (self.threads(), self.kernels, self.poison);
         options.on_stuck = |error| {
             super::terminal::fail(error);
-            std::process::exit(1)
+            // The exit handlers of a stuck library may never return.
+            signal_hook::low_level::exit(1)
         };
         options
     }

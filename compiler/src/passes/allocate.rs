@@ -10,8 +10,9 @@ pub(crate) struct Lifetime {
     pub alive: RangeInclusive<usize>,
 }
 
+/// More than kernels need: a GPU moves whole 128-byte lines, and cuBLASLt is tuned for twice that.
 pub(crate) fn aligned(bytes: usize) -> usize {
-    bytes.next_multiple_of(ALIGNMENT)
+    bytes.next_multiple_of(ALIGNMENT.max(256))
 }
 
 /// Returns each block's offset, and the bytes that they span.
@@ -49,6 +50,6 @@ mod tests {
     fn dead_memory_is_reused_and_live_memory_is_not() {
         let blocks = [(1000, 0..=1), (640, 1..=3), (500, 2..=3), (300, 3..=4), (1, 4..=4)];
         let (offsets, span) = allocate(&blocks.map(|(bytes, alive)| Lifetime { bytes, alive }));
-        assert_eq!((offsets, span), (vec![0, 1024, 0, 512, 0], 1664));
+        assert_eq!((offsets, span), (vec![0, 1024, 0, 512, 0], 1792));
     }
 }

@@ -208,6 +208,8 @@ impl Library {
         let addresses = [gemm.rhs.address, gemm.lhs.address, gemm.addend.unwrap_or(gemm.out), gemm.out];
         let [a, b, c, d] = addresses.map(|address| locate(address) as *mut c_void);
         let [a_layout, b_layout, c_layout, d_layout] = solution.layouts.each_ref().map(|layout| layout.0);
+        // In place, C and D are to have one descriptor.
+        let c_layout = if c == d { d_layout } else { c_layout };
         let beta = f32::from(gemm.addend.is_some());
         // SAFETY: the caller's promise. The factors are read from the host before the call returns.
         let status = unsafe {

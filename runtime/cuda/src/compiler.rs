@@ -100,7 +100,7 @@ impl Compiler {
         Ok(Self { nvrtc, version: nvrtc.version()?, folder: cache.join("kernels"), built: Mutex::default() })
     }
 
-    /// The newest that NVRTC knows and the card runs: its own, or an earlier one of its generation.
+    /// The card's own if NVRTC knows it, else the first of its generation. Those between may be Tegra's alone.
     pub(crate) fn architecture_for(&self, card: &Card, cuda: u32) -> Result<u32> {
         let mut count = 0;
         // SAFETY: the pointer is to a local.
@@ -108,7 +108,7 @@ impl Compiler {
         let mut known = vec![0; count as usize];
         // SAFETY: there is room for the count that was given.
         unsafe { call!(self.nvrtc, nvrtcGetSupportedArchs(known.as_mut_ptr())) }?;
-        let runs = |known: &u32| known / 10 == card.architecture / 10 && *known <= card.architecture;
+        let runs = |known: &u32| [card.architecture, card.architecture / 10 * 10].contains(known);
         known.into_iter().map(|known| known as u32).filter(runs).max().ok_or_else(|| {
             let cause = format!("NVRTC {} is too old for {card}, which is sm_{}", self.version, card.architecture);
             Diagnostic::new(

@@ -34,9 +34,8 @@ fn prefixes() -> impl Iterator<Item = PathBuf> {
     let path = variable("PATH").unwrap_or_default();
     let python = env::split_paths(&path).map(|folder| folder.join("python3")).find(|program| program.exists());
     let programs = [env::current_exe().ok(), python].map(|program| Some(program?.parent()?.parent()?.to_owned()));
-    let active = ["VIRTUAL_ENV", "CONDA_PREFIX"].map(variable);
     let user = variable("HOME").map(|home| home.join(".local"));
-    active.into_iter().chain(programs).chain([user]).flatten().chain(["/usr/local", "/usr"].map(PathBuf::from))
+    programs.into_iter().chain([user]).flatten().chain(["/usr/local", "/usr"].map(PathBuf::from))
 }
 
 /// A conda environment's libraries, then its wheels'.
@@ -53,7 +52,11 @@ pub fn folders() -> Vec<PathBuf> {
         let toolkits = toolkits.chain(["/usr/local/cuda", "/opt/cuda"].map(PathBuf::from));
         let toolkits = toolkits.chain(entries(Path::new("/usr/local"), "cuda-")).map(|home| home.join("lib64"));
         let others = toolkits.chain(prefixes().flat_map(|prefix| in_environment(&prefix)));
-        std::iter::once(PathBuf::new()).chain(others.filter(|folder| folder.is_dir())).collect()
+        // An active environment comes first, so that an old system toolkit does not win over its wheels.
+        let active =
+            ["VIRTUAL_ENV", "CONDA_PREFIX"].into_iter().filter_map(variable).flat_map(|prefix| in_environment(&prefix));
+        let all = active.chain([PathBuf::new()]).chain(others);
+        all.filter(|folder| folder.as_os_str().is_empty() || folder.is_dir()).collect()
     })
 }
 

@@ -60,7 +60,16 @@ impl<'a> Gpu<'a> {
             let work = self.work(call, &self.body(call).instructions, bucket);
             let launches = work.iter().map(|(steps, _)| steps.len()).sum();
             let worthwhile = (2..=self.graph_room).contains(&launches) && self.device.timer.is_none();
-            if self.rehearsed.insert((call.body, rows)) || !worthwhile {
+            let first = self.rehearsed.insert((call.body, rows));
+            // cuBLASLt loads a kernel at its first launch. That waits for the device under a lock of the driver's,
+            // which another rank's thread may need to join a collective that is under way here.
+            if let Some(network) = self.network
+                && first
+                && work.iter().flat_map(|(steps, _)| steps).any(|step| matches!(step, Step::Library(_)))
+            {
+                network.await_collectives(|| network.stream.synchronize())?;
+            }
+            if first || !worthwhile {
                 // SAFETY: the verifier proves each launch of a plan sound at any extent within the capacity.
                 return self.device.guard(|device| unsafe { issue(device, &work) });
             }
