@@ -4,6 +4,7 @@ mod arithmetic;
 mod diagnostics;
 mod families;
 mod fixtures;
+mod jobs;
 mod nodes;
 mod objectives;
 mod plans;

@@ -2,7 +2,7 @@
 
 use serde_json::{Value, json};
 
-use crate::support::{Folder, Random, VOCABULARY, snapshot};
+use crate::support::{Folder, ranked_records, snapshot};
 use crate::text::chat_job;
 
 const DPO: [&str; 5] = [
@@ -12,18 +12,6 @@ const DPO: [&str; 5] = [
     "data.shuffle: true",
     r#"data.eval_source: "records.jsonl""#,
 ];
-
-/// Ranked records of 2 to 5 responses.
-pub fn ranked_records(count: usize) -> Vec<Value> {
-    let mut random = Random(3);
-    let mut tokens = |most: usize| Vec::from_iter((0..=random.below(most)).map(|_| random.below(VOCABULARY)));
-    let record = |number: usize| {
-        let responses = Vec::from_iter((0..2 + number % 4).map(|_| tokens(6)));
-        let scores = Vec::from_iter((0..responses.len()).map(|response| (response + number) % 3));
-        json!({"query_ids": tokens(8), "response_ids": responses, "scores": scores})
-    };
-    (0..count).map(record).collect()
-}
 
 fn preference_job() -> Folder {
     let folder = chat_job();

@@ -36,6 +36,14 @@ fn the_llama3_70b_example() {
     snapshot("plan-llama3-70b-qlora-fsdp", &compiled(&Folder::empty(), spec.to_str().unwrap(), &["--no-data"]));
 }
 
+#[test]
+fn the_rrhf_and_opt_examples() {
+    for name in ["gpt2-xl-rrhf", "opt-1.3b-full"] {
+        let spec = repository().join(format!("examples/{name}.ron"));
+        snapshot(&format!("plan-{name}"), &compiled(&Folder::empty(), spec.to_str().unwrap(), &["--no-data"]));
+    }
+}
+
 /// QLoRA of the 70B model at 2,048 tokens, with every choice left to the compiler.
 fn write_70b(folder: &Folder, extra: &str) {
     let model = repository().join("examples/models/llama-3-70b");

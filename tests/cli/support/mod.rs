@@ -1,6 +1,7 @@
 //! A folder with a tiny job in it, and the means to run `ftc` there.
 
-pub mod model;
+pub mod jobs;
+mod model;
 mod results;
 
 use std::collections::BTreeMap;
@@ -11,7 +12,8 @@ use std::process::{Command, Stdio};
 use serde_json::{Value, json};
 use tempfile::TempDir;
 
-pub use model::{Random, VOCABULARY};
+pub use jobs::FOUNDING_JOBS;
+pub use model::{Random, VOCABULARY, ranked_records};
 pub use results::{Run, Tensors, read_tensors, write_tensors};
 
 pub fn repository() -> &'static Path {

@@ -80,3 +80,15 @@ pub fn records(count: usize) -> Vec<Value> {
     };
     (0..count).map(record).collect()
 }
+
+/// Ranked records of 2 to 5 responses.
+pub fn ranked_records(count: usize) -> Vec<Value> {
+    let mut random = Random(3);
+    let mut tokens = |most: usize| Vec::from_iter((0..=random.below(most)).map(|_| random.below(VOCABULARY)));
+    let record = |number: usize| {
+        let responses = Vec::from_iter((0..2 + number % 4).map(|_| tokens(6)));
+        let scores = Vec::from_iter((0..responses.len()).map(|response| (response + number) % 3));
+        json!({"query_ids": tokens(8), "response_ids": responses, "scores": scores})
+    };
+    (0..count).map(record).collect()
+}

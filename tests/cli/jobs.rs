@@ -1,0 +1,10 @@
+//! The jobs of `docs/errors.md` train when sharded.
+
+use crate::support::FOUNDING_JOBS;
+
+#[test]
+fn each_founding_job_trains_sharded_as_on_one_rank() {
+    for job in FOUNDING_JOBS {
+        job.check(5e-5, |folder, settings| folder.train_with("sharded", settings, &["--poison"]));
+    }
+}
