@@ -98,6 +98,9 @@ impl Spec {
             ftc_runtime::check_weights(&verified, &table)?;
         }
         ftc_runtime::check_adapter(&verified, &self.root)?;
+        if !options.no_data {
+            ftc_runtime::check_samples(&verified, &model, &self.root)?;
+        }
         let warnings = dataset.iter().flat_map(Dataset::warnings).chain(&verified.explanation.warnings);
         warnings.for_each(|warning| observer(Event::Warning(warning.clone())));
         Ok(Plan { verified, root: self.root.clone() })

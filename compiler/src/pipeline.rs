@@ -7,7 +7,7 @@
 //! | wrap, lay out, schedule, allocate | `fit`, for each candidate of the search |
 //! | verify | here |
 
-use ftc_ir::job::{Data, DataRecipe, Model};
+use ftc_ir::job::{Data, DataRecipe, Model, Warmup};
 use ftc_ir::op::AdamW;
 use ftc_ir::plan::{Device, Explanation, Parameter, Plan, Target, Unit, host};
 use ftc_ir::units::count;
@@ -25,6 +25,8 @@ use crate::{Job, explanation, remedies};
 /// With the limits on a model's sizes, these keep every count of bytes far from overflow.
 const MAX_PASS_TOKENS: usize = 1 << 22;
 const MAX_PARAMETERS: usize = 1 << 44;
+/// Decoding gets no more room than this or a pass, so that a generous `max_len` does not set the peak.
+const DECODE_TOKENS: usize = 2048;
 
 /// The context, code, graphs and 64 MiB of scratch memory.
 const CUDA_RESERVE: usize = 1 << 30;
@@ -83,14 +85,15 @@ fn lower_job(job: &Job) -> Result<(Architecture, Hardware, DataRecipe, Lowered)>
 pub(crate) fn search(job: &Job) -> Result<(Setting, Fit)> {
     let (spec, (architecture, hardware, recipe, lowered)) = (job.spec, lower_job(job)?);
     let reserves = reserves(job, &hardware, &lowered);
+    let pass = pass_capacity(job, &recipe)?;
     let library = Library {
         lowered,
         kinds: Vec::new(),
         vocabulary: architecture.vocabulary,
         compute: spec.compute_dtype(),
         adamw: adamw(&spec.train.optimizer),
-        pass: pass_capacity(job, &recipe)?,
-        decode: Extent { tokens: recipe.max_len, scored: 1 },
+        pass,
+        decode: Extent { tokens: recipe.max_len.min(pass.tokens.max(DECODE_TOKENS)), scored: 1 },
     }
     .compile(&hardware.device)?;
     let fit = Search { spec, hardware: &hardware, library: &library, reserves: &reserves }.run()?;
@@ -154,12 +157,16 @@ fn warnings(job: &Job, plan: &Plan) -> Result<Vec<Diagnostic>> {
         warnings
             .push(Diagnostic::new(cause, "lower it, unless you mean to extend the context").in_field("data.max_len"));
     }
-    if let (ftc_ir::job::Warmup::Steps(warmup), Some(steps)) = (plan.training.warmup, plan.steps())
+    let warmup_of = |steps: usize| match plan.training.warmup {
+        Warmup::Steps(count) => count,
+        Warmup::Ratio(ratio) => (steps as f64 * ratio).ceil() as usize,
+    };
+    if let Some((warmup, steps)) = plan.steps().map(|steps| (warmup_of(steps), steps))
         && warmup >= steps
     {
         let cause =
             format!("the warm-up of {warmup} steps outlasts the run of {steps}, so the full rate is never reached");
-        warnings.push(Diagnostic::new(cause, "shorten it, or use `Ratio(0.03)`").in_field("train.warmup"));
+        warnings.push(Diagnostic::new(cause, "shorten it, or train for more steps").in_field("train.warmup"));
     }
     Ok(warnings)
 }

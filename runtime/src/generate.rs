@@ -50,7 +50,8 @@ impl<'a> Question<'a> {
         if ids.len() > room {
             let cause =
                 format!("the prompt has {}, and the plan has room for {room}", units::plural(ids.len(), "token"));
-            return Err(Diagnostic::new(cause, "shorten the prompt, or raise `data.max_len` and compile again"));
+            let remedy = "shorten the prompt, or compile with `--no-data` and a `data.max_len` that holds it";
+            return Err(Diagnostic::new(cause, remedy));
         }
         if let Some(id) = ids.iter().find(|id| **id as usize >= plan.model.vocabulary) {
             let cause = format!("the prompt has token {id}, beyond the vocabulary of {}", plan.model.vocabulary);
@@ -85,6 +86,16 @@ impl<'a> Question<'a> {
         executor.collectives().exchange(&[])?;
         self.codec.decode(&ids[self.ids.len()..])
     }
+}
+
+/// Checks that each of the plan's samples can be asked.
+pub fn check_samples(plan: &Plan, model: &ModelFiles, root: &Path) -> Result<()> {
+    if plan.output.samples.is_empty() {
+        return Ok(());
+    }
+    let codec = TextCodec::load(model, root, plan.data.recipe.chat_template.as_deref())?;
+    let check = |text: &String| Question::new(plan, &codec, &Prompt::new(text.as_str())).map(drop);
+    plan.output.samples.iter().try_for_each(check).map_err(|error| error.in_field("output.samples"))
 }
 
 /// What the first rank tells the others before each token.

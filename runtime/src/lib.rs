@@ -21,7 +21,7 @@ mod window;
 pub use device::Kernels;
 pub use event::Event;
 pub use ftc_cpu::Level;
-pub use generate::{Prompt, generate};
+pub use generate::{Prompt, check_samples, generate};
 pub use load::{check_adapter, check_weights};
 pub use machine::machine_memory;
 pub use options::RunOptions;

@@ -132,3 +132,22 @@ fn a_hub_that_refuses() {
     command.env_remove("HF_HUB_OFFLINE").env("HF_ENDPOINT", &endpoint).env("NO_PROXY", "127.0.0.1");
     snapshot("errors-hub", &Output::of(command.output().unwrap()).refusal().replace(&endpoint, "[hub]"));
 }
+
+#[test]
+fn what_only_the_end_of_a_run_needs_is_checked_at_compile_time() {
+    let folder = Folder::with_job(4);
+    for (setting, named) in
+        [(r#"data.chat_template: "missing.jinja""#, "missing.jinja"), (r#"output.samples: ["Hi"]"#, "tokenizer")]
+    {
+        assert!(folder.ftc(&["compile", &folder.write_spec("job", &[setting])]).refusal().contains(named), "{setting}");
+    }
+}
+
+#[test]
+fn settings_that_would_silently_lose_text_or_training_are_reported() {
+    let folder = Folder::with_job(4);
+    let spec = folder.write_spec("job", &["train.steps: 1", "train.warmup: Ratio(0.1)"]);
+    assert!(folder.ftc(&["compile", &spec]).succeeded().stderr.contains("never reached"));
+    folder.write_records(&[json!({"a": [1, 2], "b": [3, 4]})]);
+    assert!(folder.refuse(&[r#"data.columns: {"a": "input_ids", "b": "input_ids"}"#]).contains("renames both"));
+}

@@ -91,6 +91,18 @@ fn another_job_is_refused_with_the_difference_and_nothing_is_lost() {
 }
 
 #[test]
+fn another_starting_adapter_is_another_job() {
+    let folder = Folder::with_job(10);
+    folder.train("first", &JOB);
+    folder.train_with(
+        "run",
+        &job(&[r#"adapter: Lora(rank: 4, dropout: 0.1, init_from: "first/adapter")"#]),
+        &["--stop-after", "1"],
+    );
+    assert!(folder.ftc(&["run", &folder.write_spec("run", &JOB), "--resume"]).refusal().contains("init_from"));
+}
+
+#[test]
 fn signals_save_and_exit_a_kill_loses_nothing_saved_and_a_second_run_is_kept_out() {
     let folder = Folder::with_job(10);
     let settings =

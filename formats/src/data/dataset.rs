@@ -17,7 +17,7 @@ use crate::model::ModelFiles;
 use crate::{Progress, files, text};
 
 /// Raise it when the store's layout, or the tokens that a record becomes, change within one version of the crate.
-const REVISION: u32 = 2;
+const REVISION: u32 = 3;
 /// Resident bytes for each record, at the height of splitting and packing.
 const RECORD_BYTES: usize = 128;
 /// Bytes read between two reports of progress.
@@ -42,6 +42,7 @@ impl Dataset {
         cache_dir: &Path,
         progress: &dyn Fn(Progress),
     ) -> Result<Self> {
+        recipe.chat_template.iter().try_for_each(|setting| text::check_template(root, setting))?;
         let train = container::find_all(root, &recipe.sources, "data.source")?;
         let eval = match &recipe.eval {
             EvalRecords::Sources(names) => container::find_all(root, names, "data.eval_source")?,

@@ -43,12 +43,26 @@ pub fn fields(row: Value, columns: &BTreeMap<String, String>, mut renamed: impl 
         }
     };
     let mut fields = Object::new();
+    let mut origins = BTreeMap::<String, String>::new();
     for (key, value) in entries {
         match columns.iter().enumerate().find(|(_, (from, _))| from.eq_ignore_ascii_case(&key)) {
             // A renamed field replaces one that had its new name already.
             Some((index, (_, to))) => {
                 renamed(index);
-                fields.insert(to.to_lowercase(), value);
+                let to = to.to_lowercase();
+                if let Some(first) = origins.get(&to) {
+                    if value.is_null() {
+                        continue;
+                    }
+                    return Err(Diagnostic::new(
+                        format!("`data.columns` renames both `{first}` and `{key}` to `{to}`, and the record has both"),
+                        "rename only one of them, or join the two in the file",
+                    ));
+                }
+                if !value.is_null() {
+                    origins.insert(to.clone(), key.clone());
+                }
+                fields.insert(to, value);
             }
             None if value.is_null() => {}
             None => {

@@ -145,6 +145,12 @@ impl TextCodec {
     }
 }
 
+/// Checks that `chat_template` gives or names valid Jinja. Records may never use it, but the export does.
+pub(crate) fn check_template(root: &Path, chat_template: &str) -> Result<()> {
+    let source = source::from_setting(root, chat_template)?;
+    Jinja::compile(&source, &[]).map(drop).map_err(|error| error.in_field("data.chat_template"))
+}
+
 /// Makes the template that `chat_template` gives or names the one of the exported tokenizer in the folder `dest`.
 /// Call it after [`ModelFiles::copy_tokenizer`].
 pub fn write_template(root: &Path, chat_template: &str, dest: &Path) -> Result<()> {

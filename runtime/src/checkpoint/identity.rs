@@ -50,6 +50,14 @@ impl Identity {
         Self(facts.chain(training.arithmetic.clone()).collect())
     }
 
+    /// Adds the fingerprint of the adapter that the run starts from, which is empty if there is none.
+    pub fn starting_from(mut self, adapter_fingerprint: String) -> Self {
+        if !adapter_fingerprint.is_empty() {
+            self.0.insert("adapter.init_from".to_owned(), adapter_fingerprint);
+        }
+        self
+    }
+
     /// Refuses a checkpoint of another job, naming each difference.
     pub(super) fn admit(&self, saved: &Self) -> Result<()> {
         let names: BTreeSet<_> = self.0.keys().chain(saved.0.keys()).collect();

@@ -66,7 +66,8 @@ impl<'a> Job<'a> {
             observer(Event::Warning(warning));
         }
         let weights_fingerprint = sources.fingerprint()?;
-        let identity = Identity::of(plan, data.facts(), &weights_fingerprint);
+        let identity =
+            Identity::of(plan, data.facts(), &weights_fingerprint).starting_from(sources.adapter_fingerprint()?);
 
         let answers = node == 0 && !plan.output.samples.is_empty();
         let codec = answers.then(|| TextCodec::load(&model, root, recipe.chat_template.as_deref())).transpose()?;
