@@ -36,7 +36,7 @@ struct Softmax {
     }
 };
 
-KERNEL(THREADS) attention(const __grid_constant__ Attention op, T* out, float* lse) {
+KERNEL(THREADS, 1) attention(const __grid_constant__ Attention op, T* out, float* lse) {
     const Queries queries = {reinterpret_cast<T*>(shared_memory)};
     const Keys keys = {queries.data + Queries::SIZE}, values = {keys.data + Keys::SIZE};
     const QueryTile<ROWS> tile(op);
@@ -81,11 +81,7 @@ KERNEL(THREADS) attention(const __grid_constant__ Attention op, T* out, float* l
             if (op.dropout.keys) {
                 UNROLL for (int strip = 0; strip < 2 * STRIPS; strip++) {
                     const u32 seed = op.seed(tile.live(warp_token + scores.row(strip)), tile.head);
-                    // Unrolled all the way, the hashes would take more registers than are left.
-                    u32 kept = 0;
-#pragma unroll 4
-                    for (u32 place = 0; place < STEP / 4; place++)
-                        kept |= op.dropout.keeps(seed, key + scores.col(place)) << place;
+                    const u32 kept = scores.kept(op.dropout, seed, key);
                     UNROLL for (int place = 0; place < STEP / 4; place++)
                         scores(strip, place) = kept >> place & 1 ? scores(strip, place) : 0;
                 }

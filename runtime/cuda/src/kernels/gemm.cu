@@ -98,7 +98,7 @@ template <int OUTER> struct Side {
         });
     }
 
-    INLINE void decode(bool across, T* stage, Cursor at, Quantized coded, u32 pitch) const {
+    INLINE void decode(bool across, T* stage, Cursor at, const Quantized& coded, u32 pitch) const {
         with_tile(across, stage, at, [&](auto tile, u32 first_row, u32 first_col, u32 rows, u32 cols) {
             const auto element = [&](u32 row, u32 col) { return u64(first_row + row) * pitch + first_col + col; };
             if (pitch % VECTOR != 0) {
@@ -135,8 +135,8 @@ struct Block {
     Left left;
     Right right;
 
-    static INLINE u32 warp_row() { return threadIdx.x / 32 / WARPS_N * WARP_M; }
-    static INLINE u32 warp_col() { return threadIdx.x / 32 % WARPS_N * WARP_N; }
+    static INLINE u32 warp_row(u32 warp = threadIdx.x / 32) { return warp / WARPS_N * WARP_M; }
+    static INLINE u32 warp_col(u32 warp = threadIdx.x / 32) { return warp % WARPS_N * WARP_N; }
     static INLINE T* stage(u32 turn) { return reinterpret_cast<T*>(shared_memory) + turn % STAGES * STAGE_SIZE; }
 
     INLINE void fetch(const Term& term, T* stage, Cursor at) const {
@@ -146,18 +146,20 @@ struct Block {
     }
 
     // A masked result is made apart from the other terms' sums, in pieces of 16 × 16, which registers have room for.
-    INLINE void add_masked(WarpSums& sums, Dropout dropout, Left::Along a, Right::Across b) const {
+    INLINE void add_masked(WarpSums& sums, const Dropout& dropout, Left::Along a, Right::Across b) const {
+        // `warp` keeps all that follows from it inside the loop over the depth, where it holds no register for long.
+        const u32 own = warp(), top = left.first + warp_row(own), edge = right.first + warp_col(own);
         UNROLL for (int row = 0; row < WARP_M; row += 16) {
-            const auto seed = [&](int strip) {
-                return dropout.seed(min(left.first + warp_row() + row + sums.row(strip), left.limit - 1));
+            const auto mask = [&](int strip) {
+                return WarpSums::kept(dropout, dropout.seed(min(top + row + sums.row(strip), left.limit - 1)), edge);
             };
-            const u32 seeds[2] = {seed(0), seed(1)};
+            const u32 kept[2] = {mask(0), mask(1)};
             UNROLL for (int col = 0; col < WARP_N; col += 16) {
                 Sums<1, 2> piece = {};
                 multiply<TILE_K, ALONG, ACROSS>(piece, a.from(row, 0), b.from(0, col));
                 piece.each([&](int strip, int place) {
-                    const bool kept = dropout.keeps(seeds[strip], right.first + warp_col() + col + piece.col(place));
-                    if (kept) sums(row / 8 + strip, col / 4 + place) += dropout.scale * piece(strip, place);
+                    if (kept[strip] >> (col / 4 + place) & 1)
+                        sums(row / 8 + strip, col / 4 + place) += dropout.scale * piece(strip, place);
                 });
             }
         }
@@ -209,7 +211,7 @@ struct Block {
             using V = decltype(zeros);
             constexpr int PER_ROW = TILE_N / V::WIDTH, STRIDE = THREADS / PER_ROW;
             // Starts are loaded in batches, since a store to what may be the same memory would hold up the next load.
-            constexpr int BATCH = V::WIDTH == 1 ? 1 : TILE_M / STRIDE < 4 ? TILE_M / STRIDE : 4;
+            constexpr int BATCH = V::WIDTH == 1 ? 1 : TILE_M / STRIDE < 8 ? TILE_M / STRIDE : 8;
             const u32 own_col = threadIdx.x % PER_ROW * V::WIDTH, col = right.first + own_col;
             if (col >= epilogue.cols) return;
             const V biases = epilogue.bias ? V::load(epilogue.bias + col) : zeros;

@@ -48,7 +48,7 @@ impl Tiling {
 
     const fn shape(self) -> Shape {
         match self {
-            Self::Square => Shape { m: 128, n: 128, k_bytes: 64, warps: 8, warps_abreast: 2, blocks: 2 },
+            Self::Square => Shape { m: 128, n: 128, k_bytes: 64, warps: 4, warps_abreast: 2, blocks: 2 },
             Self::Skinny => Shape { m: 64, n: 32, k_bytes: 128, warps: 4, warps_abreast: 1, blocks: 4 },
         }
     }

@@ -95,6 +95,16 @@ template <int M, int N> struct Sums {
         }
     }
 
+    // A bit for each of a thread's places in a row, set where dropout keeps it. Column 0 is channel `first`.
+    // Unrolled all the way, the hashes would take more registers than the sums leave.
+    static INLINE u32 kept(const Dropout& dropout, u32 seed, u32 first) {
+        static_assert(2 * N <= 32);
+        u32 bits = 0;
+#pragma unroll 4
+        for (u32 place = 0; place < 2 * N; place++) bits |= dropout.keeps(seed, first + col(place)) << place;
+        return bits;
+    }
+
     template <class U> INLINE void store(U* to, u32 pitch) {
         each([&](int strip, int place) {
             if (place % 2 == 0)

@@ -21,7 +21,7 @@ pub fn cache() -> &'static Path {
 
 pub fn with_seat(body: impl FnOnce(&Seat)) {
     on_sim(&[], || {
-        let cuda = Cuda::find().ok().expect("the stand-in has a device");
+        let cuda = Cuda::find().expect("the stand-in has a device");
         body(&cuda.seats(1, 1, cache()).unwrap()[0]);
     });
 }
