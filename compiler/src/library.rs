@@ -85,7 +85,7 @@ fn one_call(name: String, block: &BlockGraph, capacity: Extent) -> Rc<Routine> {
 }
 
 fn split(kind: &Kind, block: &BlockGraph, keep: Keep, capacity: Extent) -> TrainingCode {
-    let (result, gradients) = block.roots.split_at(1);
+    let [result, gradients] = block.roots_by_direction();
     if result[0].0 != Root::Hidden || gradients.is_empty() {
         let purpose = if gradients.is_empty() { "forward" } else { "train" };
         let forward = one_call(format!("{}.{purpose}", kind.name), block, capacity);

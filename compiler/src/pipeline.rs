@@ -49,8 +49,8 @@ pub fn compile(job: &Job) -> Result<Verified> {
         Fit::TooBig(nearest) => return Err(remedies::too_big(job, &setting, &nearest)),
     };
     let mut plan = assemble(job, &setting, &chosen);
-    plan.explanation =
-        explanation::explain(&plan, job.spec, &setting.library, (&chosen, &verdicts), warnings(job, &plan)?);
+    let warnings = [setting.library.lowered.warnings.clone(), warnings(job, &plan)?].concat();
+    plan.explanation = explanation::explain(&plan, job.spec, &setting.library, (&chosen, &verdicts), warnings);
     Verified::new(plan).map_err(|fault| Diagnostic::bug(format!("the compiler made an unsound plan: {}", fault.cause)))
 }
 

@@ -7,6 +7,7 @@ use ftc_ir::{Diagnostic, Result};
 use serde_json::{Value, json};
 
 use crate::files::{self, Object};
+use crate::model::experts::{FUSED, MIXTRAL_BLOCK};
 use crate::tensors::TensorFiles;
 
 pub const CONFIG_FILE: &str = "adapter_config.json";
@@ -33,7 +34,40 @@ const DEFAULT_RANK_AND_ALPHA: f64 = 8.0;
 
 /// The name in an adapter's file of a parameter such as `model.layers.0.mlp.up_proj.lora_A.weight`.
 pub fn key(parameter_name: &str) -> String {
-    format!("base_model.model.{parameter_name}")
+    format!("base_model.model.{}", in_memory(parameter_name))
+}
+
+/// PEFT converts the names of experts' factors as it loads them, but takes a router saved whole as it is in memory.
+fn in_memory(name: &str) -> String {
+    name.replace(&format!("{MIXTRAL_BLOCK}.gate"), "mlp.gate")
+}
+
+/// The settings under which PEFT loads the factors of experts, which it joins into adapters of its fused tensors.
+/// Such an adapter can have no dropout, which matters only to further training in PEFT.
+fn expert_settings(adapter: &Adapter) -> Object {
+    let is_adapted = |layers: &&[&str]| adapter.expert_layers.iter().any(|layer| layer == layers[0]);
+    let fused = FUSED.iter().filter_map(|(name, layers)| Some((*name, layers.iter().copied().find(is_adapted)?.len())));
+    if fused.clone().count() == 0 {
+        return Object::new();
+    }
+    // Joining doubles rank and alpha, which keeps only the plain scale.
+    let alpha = adapter.alpha * if adapter.rslora { (adapter.rank as f64).sqrt() } else { 1.0 };
+    let joined = fused.clone().filter(|(_, layers)| *layers > 1);
+    let pattern = |one: f64| joined.clone().map(|(name, layers)| (name, number(one * layers as f64))).collect();
+    let settings = [
+        ("lora_alpha", number(alpha)),
+        ("lora_dropout", json!(0.0)),
+        ("use_rslora", json!(false)),
+        ("target_parameters", fused.map(|(name, _)| format!("experts.{name}")).collect()),
+        ("rank_pattern", pattern(adapter.rank as f64)),
+        ("alpha_pattern", pattern(alpha)),
+    ];
+    settings.into_iter().map(|(key, value)| (key.to_owned(), value)).collect()
+}
+
+/// An integer if it is whole, since some readers take nothing else.
+fn number(value: f64) -> Value {
+    if (value as i64) as f64 == value { json!(value as i64) } else { json!(value) }
 }
 
 /// Writes `adapter_config.json` into `dir`. `ties_saved_modules` says that `modules_to_save` holds a tied embedding
@@ -43,26 +77,26 @@ pub fn write_config(dir: &Path, adapter: &Adapter, base: &ModelSource, ties_save
         ModelSource::Folder(folder) => (folder, None),
         ModelSource::Hub { id, revision } => (id, Some(revision)),
     };
-    // Some readers take only an integer here.
-    let whole_alpha = adapter.alpha as i64;
+    let saved: Vec<_> = adapter.modules_to_save.iter().map(|module| in_memory(module)).collect();
     let mut config = json!({
         "peft_type": "LORA",
         "task_type": "CAUSAL_LM",
         "base_model_name_or_path": name,
         "revision": revision,
         "r": adapter.rank,
-        "lora_alpha": if whole_alpha as f64 == adapter.alpha { json!(whole_alpha) } else { json!(adapter.alpha) },
+        "lora_alpha": number(adapter.alpha),
         "lora_dropout": adapter.dropout,
         "use_rslora": adapter.rslora,
         "fan_in_fan_out": adapter.fan_in_fan_out,
         "bias": "none",
         "target_modules": adapter.target_modules,
-        "modules_to_save": Some(&adapter.modules_to_save).filter(|modules| !modules.is_empty()),
+        "modules_to_save": Some(saved).filter(|modules| !modules.is_empty()),
         "inference_mode": true,
     });
     if ties_saved_modules {
         config["ensure_weight_tying"] = true.into();
     }
+    expert_settings(adapter).into_iter().for_each(|(key, value)| config[key] = value);
     files::write_json(&dir.join(CONFIG_FILE), &config)
 }
 
@@ -71,7 +105,13 @@ pub fn write_config(dir: &Path, adapter: &Adapter, base: &ModelSource, ties_save
 pub fn open(dir: &Path, adapter: &Adapter) -> Result<TensorFiles> {
     let config = dir.join(CONFIG_FILE);
     let weights = dir.join(WEIGHTS_FILE);
-    let opened = files::read_object(&config).and_then(|settings| {
+    let opened = files::read_object(&config).and_then(|mut settings| {
+        // These tell PEFT how to join plain factors, and change nothing of what they mean.
+        for (key, value) in expert_settings(adapter) {
+            if VARIANTS.contains(&key.as_str()) && settings.get(&key) == Some(&value) {
+                settings.shift_remove(&key);
+            }
+        }
         (check_plain_lora(&settings).and_then(|()| check_scale(&settings, adapter)))
             .map_err(|error| error.at(config.display()))?;
         if !weights.exists() && dir.join("adapter_model.bin").exists() {
@@ -101,6 +141,13 @@ fn check_plain_lora(config: &Object) -> Result<()> {
     };
     match std::iter::once(peft_type).chain(config).find(unsupported) {
         None => Ok(()),
+        Some((key, _)) if config.get("target_parameters").is_some_and(is_set) && VARIANTS.contains(&key.as_str()) => {
+            Err(Diagnostic::new(
+                "the adapter to start from has `target_parameters`, and not as the spec would adapt experts",
+                "if ftc trained it, give `experts: true` and its `targets`, `rank` and `alpha`; if PEFT did, merge it \
+                 into its base model with PEFT and train on the result",
+            ))
+        }
         Some((key, value)) => Err(Diagnostic::new(
             format!("the adapter to start from has `{key}: {value}`, and ftc trains plain LoRA only"),
             "merge that adapter into its base model with PEFT and train on the result, or remove `init_from`",

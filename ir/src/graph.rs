@@ -48,6 +48,10 @@ pub enum Input {
     Hidden,
     /// The gradient of this block's result.
     Upstream,
+    /// What the routers of the earlier blocks have added up for the balancing loss.
+    Tally,
+    /// That loss's gradient with respect to a token's probability of each expert.
+    Slopes,
     Port(Port),
     /// One of the block's parameters, by its number there.
     Parameter(usize, Form),

@@ -42,6 +42,8 @@ pub struct Adapter {
     /// Entries that match exactly the adapted modules, with `all-linear` expanded.
     pub target_modules: Vec<String>,
     pub modules_to_save: Vec<String>,
+    /// The last names of the experts' adapted layers, such as `w1`.
+    pub expert_layers: Vec<String>,
     /// A PEFT folder that holds the starting values.
     pub init_from: Option<String>,
 }

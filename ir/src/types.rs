@@ -17,6 +17,8 @@ pub enum DType {
     F16,
     /// Token ids, positions and keys, as `u32`. No op produces or casts one.
     Index,
+    /// The tables that route tokens to experts, as `u32`. Only the routing ops produce one, and none casts one.
+    Route,
     /// Quantization codes, which only decoding reads.
     U8,
 }
@@ -24,7 +26,7 @@ pub enum DType {
 impl DType {
     pub const fn size(self) -> usize {
         match self {
-            Self::F32 | Self::Index => 4,
+            Self::F32 | Self::Index | Self::Route => 4,
             Self::Bf16 | Self::F16 => 2,
             Self::U8 => 1,
         }
@@ -42,6 +44,7 @@ impl fmt::Display for DType {
             Self::Bf16 => "bf16",
             Self::F16 => "f16",
             Self::Index => "index",
+            Self::Route => "route",
             Self::U8 => "u8",
         })
     }
@@ -53,6 +56,8 @@ pub enum Rows {
     Tokens,
     /// A row for each token whose successor is scored.
     Scored,
+    /// This many rows for each token, sorted by the expert that takes them.
+    Routed(usize),
     Fixed(usize),
 }
 
@@ -68,6 +73,7 @@ impl Extent {
         match rows {
             Rows::Tokens => self.tokens,
             Rows::Scored => self.scored,
+            Rows::Routed(k) => self.tokens.saturating_mul(k),
             Rows::Fixed(count) => count,
         }
     }
@@ -117,6 +123,7 @@ impl fmt::Display for Type {
         f.pad(&match rows {
             Rows::Tokens => format!("{dtype}[tokens, {cols}]"),
             Rows::Scored => format!("{dtype}[scored, {cols}]"),
+            Rows::Routed(k) => format!("{dtype}[tokens × {k}, {cols}]"),
             Rows::Fixed(1) => format!("{dtype}[{cols}]"),
             Rows::Fixed(rows) => format!("{dtype}[{rows}, {cols}]"),
         })

@@ -51,21 +51,22 @@ fn remove_folder(folder: &Path) -> Result<()> {
 struct Exporter<'a, 'p> {
     executor: &'a Executor<'p>,
     /// In the file's order, under the file's names.
-    tensors: Vec<(String, &'p Parameter)>,
+    tensors: Vec<(String, Parameter)>,
     dtype: DType,
 }
 
 impl<'a, 'p> Exporter<'a, 'p> {
     fn new(executor: &'a Executor<'p>) -> Self {
         let plan = executor.plan();
-        let trained = plan.parameters.iter().filter(|parameter| parameter.trainable);
+        let trained = plan.parameters.iter().filter(|parameter| parameter.trainable).flat_map(Parameter::unstacked);
         if plan.adapter.is_none() {
             let tensors =
                 trained.map(|parameter| (parameter.stored_as.name(&parameter.name).to_owned(), parameter)).collect();
             return Self { executor, tensors, dtype: plan.model.precision };
         }
         let tensors = trained.flat_map(|parameter| {
-            std::iter::once(&parameter.name).chain(&parameter.aliases).map(move |name| (peft::key(name), parameter))
+            let names = std::iter::once(&parameter.name).chain(&parameter.aliases);
+            names.map(|name| (peft::key(name), parameter.clone())).collect::<Vec<_>>()
         });
         Self { executor, tensors: tensors.collect(), dtype: DType::F32 }
     }

@@ -2,6 +2,7 @@
 
 mod arithmetic;
 mod diagnostics;
+mod experts;
 mod families;
 mod fixtures;
 mod jobs;

@@ -14,6 +14,8 @@ class Model:
     # config.json as transformers 4 wrote it.
     old_spelling: bool = False
     shard_bytes: int = 1 << 30
+    # Saved with each layer's experts in two tensors.
+    fused: bool = False
     seed: int = 0
     family: str = "llama"
     # As on the hub: the tensors lack their outermost prefix, and these buffers lie among them.
@@ -27,9 +29,11 @@ class Lora:
     targets: tuple[str, ...] = ("all-linear",)
     rslora: bool = False
     train_also: tuple[str, ...] = ()
+    experts: bool = False
 
     def ron(self) -> str:
         lists = f"targets: {json.dumps(self.targets)}, train_also: {json.dumps(self.train_also)}"
+        lists += ", experts: true" if self.experts else ""
         rslora = json.dumps(self.rslora)
         return f'Lora(rank: {self.rank}, alpha: {self.alpha}, rslora: {rslora}, {lists}, init_from: "start")'
 
@@ -81,6 +85,7 @@ class Case:
     schedule: Literal["Constant", "Linear", "Cosine"] = "Constant"
     warmup: int = 0
     clip: float = 0.0
+    router_loss: float = 0.0
 
     @property
     def model_source(self) -> str:
@@ -88,10 +93,11 @@ class Case:
 
     def ron(self) -> str:
         evaluation = ', eval_source: "eval.jsonl"' if self.eval_records else ""
+        router_loss = f", router_loss: {self.router_loss}" if self.router_loss else ""
         return f"""\
 // {self.about}
 Spec(
-    model: (source: "{self.model_source}"),
+    model: (source: "{self.model_source}"{router_loss}),
     quantize: {self.quantize.ron() if self.quantize else "Off"},
     adapter: {self.lora.ron() if self.lora else "Full"},
     precision: F32,
@@ -210,8 +216,47 @@ FAMILIES = [
     Case("opt-projected-lora", "LoRA reaches the embedding's two projections.", OPT_PROJECTED),
 ]
 
+
+def mixture(family: str, hidden: int, mlp: int, layers: int, **config: Any) -> Model:
+    return replace(llama(hidden, mlp, layers, (2, 1), **config), family=family)
+
+
+QWEN3_MOE = {"moe_intermediate_size": 12, "num_experts": 5, "num_experts_per_tok": 3}
+
+EXPERTS = [
+    Case(
+        "mixtral-full-fused-balanced",
+        "Full training of a Mixtral that is saved fused, with the balancing loss over passes of unequal weight.",
+        replace(mixture("mixtral", 16, 12, 2, num_local_experts=4), fused=True),
+        lora=None,
+        records=7,
+        eval_records=2,
+        accumulate=2,
+        router_loss=0.5,
+    ),
+    Case(
+        "qwen3-moe-qlora-experts",
+        "QLoRA on a dense layer and on experts that are not whole blocks, with the router trained and balanced.",
+        mixture("qwen3_moe", 20, 24, 2, mlp_only_layers=[0], norm_topk_prob=True, **QWEN3_MOE),
+        Lora(rank=2, experts=True, train_also=("gate",)),
+        Quantize("nf4", double=True),
+        optimizer=AdamW(),
+        router_loss=0.1,
+    ),
+    Case(
+        "qwen3-moe-fused-window",
+        "LoRA beside fused experts in every second layer, with weights that are not renormalized, and a window.",
+        replace(
+            mixture("qwen3_moe", 16, 8, 3, decoder_sparse_step=2, use_sliding_window=True, sliding_window=5, **QWEN3_MOE),
+            fused=True,
+        ),
+        Lora(rank=2, targets=("q_proj", "v_proj")),
+    ),
+]
+
 CASES = [
     *FAMILIES,
+    *EXPERTS,
     LORA,
     FULL,
     Case(

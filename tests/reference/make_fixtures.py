@@ -15,6 +15,7 @@ import torch
 import transformers
 from safetensors.torch import load_file, save_file
 
+import experts
 from cases import CASES, AdamW, Case, Lora, Model
 
 FIXTURES = Path(__file__).resolve().parent.parent / "fixtures"
@@ -32,11 +33,12 @@ def write_model(model: Model, folder: Path) -> None:
     network = transformers.AutoModelForCausalLM.from_config(settings)
     torch.manual_seed(model.seed)
     for name, weight in network.named_parameters():
-        if weight.ndim == 2:
-            torch.nn.init.normal_(weight, std=1.3 * weight.shape[1] ** -0.5)
+        if weight.ndim >= 2:
+            torch.nn.init.normal_(weight, std=1.3 * weight.shape[-1] ** -0.5)
         else:
             torch.nn.init.normal_(weight, mean=float(name.endswith("weight")), std=0.2)
-    network.to(getattr(torch, model.dtype)).save_pretrained(folder, max_shard_size=model.shard_bytes)
+    network.to(getattr(torch, model.dtype))
+    network.save_pretrained(folder, max_shard_size=model.shard_bytes, save_original_format=not model.fused)
     (folder / "generation_config.json").unlink()
     if model.published_buffers:
         tensors = {name.split(".", 1)[1]: tensor for name, tensor in load_file(folder / "model.safetensors").items()}
@@ -80,6 +82,8 @@ def load_base(case: Case, folder: Path) -> Any:
     base = transformers.AutoModelForCausalLM.from_pretrained(source, dtype=torch.float32, device_map="cpu", **options)
     if case.quantize and case.quantize.double:
         require_nearest_scales(base, load_file(source / "model.safetensors"))
+    if case.lora and case.lora.experts:
+        experts.unfuse(base, case.quantize)
     return base
 
 
@@ -134,11 +138,24 @@ def make_optimizer(case: Case, network: Any) -> Any:
     return torch.optim.AdamW(groups, lr=settings.lr, betas=settings.betas, eps=settings.eps)
 
 
+def count_scored(records: list[Record]) -> int:
+    return sum(label != UNTRAINED for record in records for label in record["labels"][1:])
+
+
 def mean_loss(network: Any, records: list[Record]) -> Any:
     """The mean over all the trained tokens. Each record runs alone, so there is no padding."""
-    scored = sum(label != UNTRAINED for record in records for label in record["labels"][1:])
+    scored = count_scored(records)
     batches = [{key: torch.tensor([ids]) for key, ids in record.items()} for record in records]
     return sum(network(**batch, num_items_in_batch=scored, use_cache=False).loss for batch in batches)
+
+
+def step_loss(case: Case, network: Any, records: list[Record]) -> Any:
+    """Each pass's balancing loss counts by its share of the trained tokens."""
+    loss = mean_loss(network, records)
+    for start in range(0, len(records), case.micro_batch) if case.router_loss else ():
+        own = records[start : start + case.micro_batch]
+        loss = loss + case.router_loss * count_scored(own) / count_scored(records) * experts.balancing_loss(network, own)
+    return loss
 
 
 def train(case: Case, network: Any, records: list[Record]) -> list[dict[str, float]]:
@@ -149,7 +166,7 @@ def train(case: Case, network: Any, records: list[Record]) -> list[dict[str, flo
     schedule = transformers.get_scheduler(name, optimizer, case.warmup, len(batches))
     steps = []
     for step, batch in enumerate(batches, start=1):
-        loss = mean_loss(network, batch)
+        loss = step_loss(case, network, batch)
         loss.backward()
         norm = torch.nn.utils.clip_grad_norm_(trainable(network).values(), case.clip or float("inf"))
         lr, tokens = schedule.get_last_lr()[0], sum(len(record["input_ids"]) for record in batch)
@@ -176,6 +193,9 @@ def write_case(case: Case, folder: Path) -> None:
         held_out = write_records(folder / "eval.jsonl", case.eval_records, vocabulary, draw)
         expected["eval_loss"] = mean_loss(network.eval(), held_out).item()
     write_json(folder / "expected.json", expected)
+    if isinstance(case.model, Model) and case.model.fused:
+        # Without this record of how it was loaded, a model is saved in the default layout.
+        network._weight_conversions = None
     with tempfile.TemporaryDirectory() as export:
         network.save_pretrained(export, **({"save_embedding_layers": False} if case.lora else {}))
         (tensors,) = Path(export).glob("*.safetensors")

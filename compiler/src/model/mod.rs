@@ -9,9 +9,11 @@ mod gpt_neox;
 mod gptj;
 mod llama;
 mod mistral;
+mod mixtral;
 mod opt;
 mod qwen2;
 mod qwen3;
+mod qwen3_moe;
 mod rotary;
 
 use std::rc::Rc;
@@ -19,6 +21,7 @@ use std::rc::Rc;
 use ftc_ir::graph::Value;
 use ftc_ir::{Result, nearest};
 
+pub(crate) use blocks::Router;
 pub use config::Config;
 pub(crate) use rotary::Rotary;
 
@@ -34,9 +37,11 @@ const FAMILIES: &[(&str, Family)] = &[
     ("gptj", gptj::describe),
     ("llama", llama::describe),
     ("mistral", mistral::describe),
+    ("mixtral", mixtral::describe),
     ("opt", opt::describe),
     ("qwen2", qwen2::describe),
     ("qwen3", qwen3::describe),
+    ("qwen3_moe", qwen3_moe::describe),
 ];
 
 /// A model as a chain of blocks: an embedding, the layers, and a head.

@@ -19,6 +19,8 @@ pub(crate) enum Binding {
     Output,
     Upstream,
     Downstream,
+    Tally,
+    Slopes,
     Port(Port),
     Parameter(usize, Form),
     /// At this offset in what the block keeps.
@@ -113,6 +115,8 @@ impl Draft<'_> {
             let binding = match self.block.graph[value.node].source {
                 Source::Input(Input::Hidden) => Binding::Input,
                 Source::Input(Input::Upstream) => Binding::Upstream,
+                Source::Input(Input::Tally) => Binding::Tally,
+                Source::Input(Input::Slopes) => Binding::Slopes,
                 Source::Input(Input::Port(port)) => Binding::Port(port),
                 Source::Input(Input::Parameter(number, form)) => Binding::Parameter(number, form),
                 Source::Op(_) => Binding::Kept(self.kept.offsets[&value]),
@@ -126,7 +130,7 @@ impl Draft<'_> {
             Root::Hidden => Some(Binding::Output),
             Root::Downstream => Some(Binding::Downstream),
             Root::Port(port) => Some(Binding::Port(*port)),
-            Root::Gradient(_) => None,
+            Root::Gradient(_) | Root::Tally => None,
         });
         let binding = root.or_else(|| self.kept.offsets.get(&value).map(|offset| Binding::Kept(*offset)));
         self.declare(value, binding.map(|binding| (binding, Access::Write)))

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use ftc_ir::graph::{Form, Graph, Input, NodeId, Note, Source, Value};
 use ftc_ir::op::{Op, Pointwise, Tape, Zero};
-use ftc_ir::{DType, Diagnostic, Result};
+use ftc_ir::{DType, Diagnostic, Result, Type};
 
 use super::lower::Treatment;
 use super::{BlockGraph, Root};
@@ -17,7 +17,7 @@ pub(crate) fn differentiate(block: &BlockGraph, treatments: &[Treatment], downst
         active.push(match forward[node].source {
             Source::Input(Input::Hidden) => downstream,
             Source::Input(Input::Parameter(number, _)) => treatments[number] == Treatment::Trained,
-            Source::Input(Input::Upstream | Input::Port(_)) => false,
+            Source::Input(Input::Upstream | Input::Tally | Input::Slopes | Input::Port(_)) => false,
             Source::Op(_) => forward.operands(node).iter().any(|operand| active[operand.node.index()]),
         });
     }
@@ -85,6 +85,10 @@ impl Tape for Reverse {
         let value = self.graph.value(self.node, output);
         let known = self.gradients.get(&value).copied();
         known.unwrap_or_else(|| self.graph.push(Zero(value.ty).into(), &[], self.gradient_note(value)))
+    }
+
+    fn outside(&mut self, input: Input, ty: Type) -> Value {
+        self.graph.input(input, ty, Note { backward: true, ..Note::named(&format!("{input:?}").to_lowercase()) })
     }
 
     fn emit(&mut self, op: Op, inputs: &[Value]) -> Value {

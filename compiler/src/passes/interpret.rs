@@ -59,6 +59,9 @@ impl Inputs<'_> {
             Input::Parameter(number, Form::Abstract | Form::Master) => Input::Parameter(number, Form::Dense),
             other => other,
         };
+        if ty.dtype == DType::Route {
+            return Array::from_routes(1, 2, &[0, EXTENT.tokens as u32]);
+        }
         if ty.dtype == DType::U8 {
             return Array::from_bytes(
                 ty.dtype,

@@ -114,7 +114,8 @@ impl Layout {
         };
         let members: Vec<_> = unit.1.tensors.iter().filter_map(quantized).collect();
         let Some(scheme) = members.first().map(|(_, weight)| weight.scheme) else { return };
-        let (starts, blocks) = end_to_end(members.iter().map(|(_, weight)| weight.blocks()), self.pieces(Role::Codes));
+        let (starts, blocks) =
+            end_to_end(members.iter().map(|(_, weight)| weight.scales().cols), self.pieces(Role::Codes));
         let (nested_starts, nested_len) =
             end_to_end(members.iter().map(|(_, w)| w.nested().map_or(0, |ty| ty.cols)), 1);
 

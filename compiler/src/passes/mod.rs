@@ -21,6 +21,8 @@ use ftc_ir::plan::Port;
 pub(crate) enum Root {
     /// The next block's input.
     Hidden,
+    /// The routers' new tally.
+    Tally,
     /// The gradient of this block's input.
     Downstream,
     /// A parameter's new gradient sum.
@@ -31,6 +33,14 @@ pub(crate) enum Root {
 #[derive(Clone, Debug)]
 pub(crate) struct BlockGraph {
     pub graph: Graph,
-    /// The forward result comes first.
+    /// The forward result comes first, and the gradients last.
     pub roots: Vec<(Root, Value)>,
+}
+
+impl BlockGraph {
+    /// The roots of the forward pass, and those of the backward pass.
+    pub fn roots_by_direction(&self) -> [&[(Root, Value)]; 2] {
+        let backward = self.roots.iter().position(|(root, _)| matches!(root, Root::Downstream | Root::Gradient(_)));
+        self.roots.split_at(backward.unwrap_or(self.roots.len())).into()
+    }
 }

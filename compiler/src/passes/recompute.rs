@@ -61,9 +61,10 @@ fn ops_for(graph: &Graph, roots: impl Iterator<Item = NodeId>) -> Vec<NodeId> {
 
 pub(crate) fn split(block: &BlockGraph, keep: Keep) -> Split {
     let (graph, result) = (&block.graph, block.roots[0].1);
-    let forward = ops_for(graph, [result.node].into_iter());
+    let [forward, backward] =
+        block.roots_by_direction().map(|roots| ops_for(graph, roots.iter().map(|(_, value)| value.node)));
     let mut split = Split { forward, kept: BTreeSet::new(), backward: Vec::new() };
-    for node in ops_for(graph, block.roots[1..].iter().map(|(_, value)| value.node)) {
+    for node in backward {
         if !split.forward.contains(&node) {
             split.compute(graph, node, keep, result);
         }

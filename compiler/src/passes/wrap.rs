@@ -141,7 +141,7 @@ impl Tree {
                 Treatment::Constant => continue,
                 Treatment::Frozen => tensor.elements() * compute.size(),
                 Treatment::Quantized(weight) => {
-                    weight.codes().cols + weight.blocks() * weight.scheme.scale_dtype().size()
+                    weight.codes().cols + weight.scales().cols * weight.scheme.scale_dtype().size()
                 }
                 Treatment::Trained => tensor.elements() * (compute.size() + DType::F32.size()),
             };

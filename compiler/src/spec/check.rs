@@ -70,8 +70,7 @@ impl Spec {
         c.refuse("model.source", model.source.is_empty(), "the spec names no model", "set it to a folder or a hub id");
         c.probability("model.dropout", model.dropout.unwrap_or(0.0));
         c.unsupported("model.add_tokens", !model.add_tokens.is_empty(), "adding tokens", "remove it; ftc never pads");
-        let experts = "models with experts";
-        c.unsupported("model.router_loss", model.router_loss.is_some_and(|x| x != 0.0), experts, "remove it");
+        c.not_negative("model.router_loss", model.router_loss.unwrap_or(0.0));
         if let Some((scheme, _)) = self.scheme() {
             let cause = format!("a 4-bit block cannot hold {} weights", scheme.block);
             let remedy = "give a power of two from 32 to 4096";
@@ -83,7 +82,6 @@ impl Spec {
             c.count("adapter.rank", lora.rank, 4096);
             c.positive("adapter.alpha", lora.alpha);
             c.probability("adapter.dropout", lora.dropout);
-            c.unsupported("adapter.experts", lora.experts, experts, "remove it");
             let remedy = r#"name some linear layers, or `["all-linear"]`"#;
             c.refuse("adapter.targets", lora.targets.is_empty(), "the adapter has no targets to train", remedy);
         }

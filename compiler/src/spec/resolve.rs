@@ -106,6 +106,7 @@ impl Spec {
         let quantize = self.scheme().map_or("Off".to_owned(), |(scheme, skip)| format!("{scheme}, skipping {skip:?}"));
         let dropout = self.model.dropout.map_or("the config's".to_owned(), |rate| rate.to_string());
         let arithmetic = [("train.optimizer", optimizer), ("quantize", quantize), ("model.dropout", dropout)];
+        let router_loss = self.model.router_loss.map(|weight| ("model.router_loss", weight.to_string()));
         Training {
             ranking: self.ranking(),
             duration: train.steps.map_or(Duration::Epochs(train.epochs), Duration::Steps),
@@ -119,7 +120,11 @@ impl Spec {
             clip: train.clip,
             evaluate: cadence(train.eval_every, train.evals_per_epoch),
             evaluate_at_start: train.eval_at_start,
-            arithmetic: arithmetic.into_iter().map(|(field, value)| (field.to_owned(), value)).collect(),
+            arithmetic: arithmetic
+                .into_iter()
+                .chain(router_loss)
+                .map(|(field, value)| (field.to_owned(), value))
+                .collect(),
         }
     }
 

@@ -14,9 +14,17 @@ pub static SHARDED: LazyLock<Plan> = LazyLock::new(|| plan(3, QLORA, 2, "Full", 
 pub static OFFLOADED: LazyLock<Plan> = LazyLock::new(|| plan(3, QLORA, 2, "Full", "Params"));
 pub static HYBRID: LazyLock<Plan> = LazyLock::new(|| plan(3, FULL, 4, "Hybrid(group: 2)", "Never"));
 pub static GRAD_OP: LazyLock<Plan> = LazyLock::new(|| plan(3, FULL, 3, "GradOp", "Never"));
+/// A Mixtral with 4-bit, adapted experts and the balancing loss.
+pub static EXPERTS: LazyLock<Plan> = LazyLock::new(|| {
+    let config = r#"{"model_type": "mixtral", "vocab_size": 96, "hidden_size": 32, "intermediate_size": 40,
+        "num_hidden_layers": 2, "num_attention_heads": 8, "num_local_experts": 3, "output_router_logits": true}"#;
+    let spec = r#"(model: (source: "models/tiny"), quantize: Nf4(), adapter: Lora(rank: 4, dropout: 0.1, experts: true),
+        data: (source: "records.jsonl", max_len: 16), target: (device: Cpu))"#;
+    compile(config, spec)
+});
 
-pub fn all() -> [&'static Plan; 5] {
-    [&SINGLE, &SHARDED, &OFFLOADED, &HYBRID, &GRAD_OP]
+pub fn all() -> [&'static Plan; 6] {
+    [&SINGLE, &SHARDED, &OFFLOADED, &HYBRID, &GRAD_OP, &EXPERTS]
 }
 
 /// A Llama with a tied head, and a unit for each layer.
@@ -33,10 +41,14 @@ pub fn plan(layers: usize, method: &str, ranks: usize, strategy: &str, offload: 
             sharding: (strategy: {strategy}, wrap: Classes(["LlamaDecoderLayer"]), offload: {offload}),
             target: (device: Cpu, ranks: {ranks}))"#
     );
+    compile(&config, &spec)
+}
+
+fn compile(config: &str, spec: &str) -> Plan {
     let job = Job {
-        spec: &Spec::parse(&spec, "spec.ron").unwrap(),
+        spec: &Spec::parse(spec, "spec.ron").unwrap(),
         source: ModelSource::Folder("models/tiny".into()),
-        config: &Config::parse(&config, "config.json").unwrap(),
+        config: &Config::parse(config, "config.json").unwrap(),
         config_fingerprint: "f1ae4b21",
         tokenizer_bytes: 0,
         data: None,

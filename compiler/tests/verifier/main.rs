@@ -3,6 +3,7 @@
 mod accepted;
 mod bodies;
 mod edit;
+mod experts;
 mod fixtures;
 mod mutations;
 mod programs;

@@ -35,7 +35,9 @@ impl ModelFiles {
             DType::F32 => "float32",
             DType::Bf16 => "bfloat16",
             DType::F16 => "float16",
-            DType::Index | DType::U8 => return Err(Diagnostic::bug(format!("a model cannot be exported as {dtype}"))),
+            DType::Index | DType::Route | DType::U8 => {
+                return Err(Diagnostic::bug(format!("a model cannot be exported as {dtype}")));
+            }
         };
         let mut config = files::read_object(&self.config_path()?)?;
         config.shift_remove("quantization_config");

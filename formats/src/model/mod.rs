@@ -1,5 +1,6 @@
 //! A model's files, in a folder or on the hub.
 
+pub(crate) mod experts;
 mod export;
 mod weights;
 

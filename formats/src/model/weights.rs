@@ -8,7 +8,7 @@ use ftc_ir::{Diagnostic, Result};
 use serde_json::Value;
 
 use super::export::tokenizer_files;
-use super::{GENERATION_CONFIG, ModelFiles, WEIGHTS_FILE};
+use super::{GENERATION_CONFIG, ModelFiles, WEIGHTS_FILE, experts};
 use crate::tensors::{TensorFiles, TensorInfo};
 use crate::{Progress, files};
 
@@ -40,6 +40,12 @@ impl ModelFiles {
     }
 
     fn open_weights(&self, progress: &dyn Fn(Progress)) -> Result<TensorFiles> {
+        let (mut weights, config) = (self.open_files(progress)?, files::read_object(&self.config_path()?)?);
+        experts::unfuse(&mut weights, config.get("model_type").and_then(Value::as_str));
+        Ok(weights)
+    }
+
+    fn open_files(&self, progress: &dyn Fn(Progress)) -> Result<TensorFiles> {
         let known_sharded = self.at_hand(WEIGHTS_FILE).is_none() && self.at_hand(INDEX_FILE).is_some();
         if !known_sharded && let Some(path) = self.fetch(WEIGHTS_FILE, progress)? {
             return TensorFiles::open([path]);

@@ -63,6 +63,18 @@ impl TensorFiles {
         Ok(())
     }
 
+    /// Replaces a tensor by its equal, consecutive `parts`, each of this shape; unless one of their names is taken.
+    pub(crate) fn split(&mut self, name: &str, parts: Vec<String>, shape: &[usize]) {
+        if parts.iter().all(|part| !self.tensors.contains_key(part))
+            && let Some(Tensor { info, file, offset, bytes }) = self.tensors.remove(name)
+        {
+            let (info, bytes) = (TensorInfo { shape: shape.to_vec(), ..info }, bytes / parts.len());
+            let part =
+                |index: usize| Tensor { info: info.clone(), file, offset: offset + (index * bytes) as u64, bytes };
+            self.tensors.extend(parts.into_iter().zip((0..).map(part)));
+        }
+    }
+
     pub fn info(&self, name: &str) -> Option<&TensorInfo> {
         self.tensors.get(name).map(|tensor| &tensor.info)
     }

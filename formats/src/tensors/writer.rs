@@ -74,7 +74,7 @@ fn stored(dtype: DType) -> Dtype {
         DType::F32 => Dtype::F32,
         DType::Bf16 => Dtype::BF16,
         DType::F16 => Dtype::F16,
-        DType::Index => Dtype::U32,
+        DType::Index | DType::Route => Dtype::U32,
         DType::U8 => Dtype::U8,
     }
 }

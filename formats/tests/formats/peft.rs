@@ -18,6 +18,7 @@ fn adapter() -> Adapter {
         fan_in_fan_out: false,
         target_modules,
         modules_to_save,
+        expert_layers: vec![],
         init_from: None,
     }
 }

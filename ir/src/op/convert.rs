@@ -27,8 +27,12 @@ settings! {
     /// - codes: element `2i` is the high nibble of byte `i`;
     /// - scales: one for each block, f32, or bytes if doubly quantized;
     /// - if doubly quantized, f32 nested scales: one for each 256 scales, then the scales' mean.
+    ///
+    /// In a stack, each matrix is quantized by itself. They follow each other in every operand, each from a new block.
     pub struct Quantized {
         pub scheme: Scheme,
+        /// 1, or the experts of a stack. All the other sizes are those of one matrix.
+        pub matrices: usize,
         pub rows: usize,
         pub cols: usize,
     }
@@ -63,6 +67,26 @@ impl Scheme {
 }
 
 impl Quantized {
+    pub const fn matrix(scheme: Scheme, rows: usize, cols: usize) -> Self {
+        Self { scheme, matrices: 1, rows, cols }
+    }
+
+    /// Any one matrix of the stack.
+    pub const fn one(self) -> Self {
+        Self { matrices: 1, ..self }
+    }
+
+    /// The elements from one matrix to the next in each operand.
+    pub const fn strides(self) -> [usize; 3] {
+        let blocks = self.blocks();
+        [blocks.saturating_mul(self.scheme.block / 2), blocks, blocks.div_ceil(Scheme::NESTED_BLOCK) + 1]
+    }
+
+    /// The elements of an operand in the first `matrices`.
+    const fn before(self, operand: usize, matrices: usize) -> usize {
+        self.strides()[operand].saturating_mul(matrices)
+    }
+
     pub const fn operands(self) -> usize {
         2 + self.scheme.double as usize
     }
@@ -76,25 +100,29 @@ impl Quantized {
     }
 
     pub const fn codes(self) -> Type {
-        Type::vector(DType::U8, self.elements().div_ceil(2))
+        Type::vector(
+            DType::U8,
+            self.before(0, self.matrices.saturating_sub(1)).saturating_add(self.elements().div_ceil(2)),
+        )
     }
 
     pub const fn scales(self) -> Type {
-        Type::vector(self.scheme.scale_dtype(), self.blocks())
+        Type::vector(self.scheme.scale_dtype(), self.before(1, self.matrices))
     }
 
     pub fn nested(self) -> Option<Type> {
-        self.scheme.double.then(|| Type::vector(DType::F32, self.blocks().div_ceil(Scheme::NESTED_BLOCK) + 1))
+        self.scheme.double.then(|| Type::vector(DType::F32, self.before(2, self.matrices)))
     }
 
     /// The type of the matrix that `parts` decode to.
     pub(super) fn decoded(self, parts: &[Type], dtype: DType) -> Result<Type, String> {
         require(Scheme::BLOCKS.contains(&self.scheme.block), "the block size is not one of 32, 64, … 4096")?;
+        require((1..=super::Choose::MAX_EXPERTS).contains(&self.matrices), "the stack is empty or too deep")?;
         require(parts.len() == self.operands(), "a 4-bit weight has the wrong number of parts")?;
         expect("the codes", parts[0], self.codes())?;
         expect("the scales", parts[1], self.scales())?;
         self.nested().map_or(Ok(()), |nested| expect("the nested scales", parts[2], nested))?;
-        float("the decoded weight", Type::matrix(dtype, self.rows, self.cols))
+        float("the decoded weight", Type::matrix(dtype, self.rows.saturating_mul(self.matrices), self.cols))
     }
 }
 

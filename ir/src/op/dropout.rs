@@ -4,7 +4,7 @@
 
 use super::typing::{exactly, expect, float, indices, require};
 use super::{Definition, Tape, Typing, settings, text};
-use crate::{Real, Rows, Type};
+use crate::{DType, Real, Rows, Type};
 
 settings! {
     /// `(x, keys) -> x · scale` where the mask keeps, else 0. A row's key is [`Dropout::token_key`].
@@ -60,6 +60,9 @@ impl Dropout {
     /// Checks that this dropout can mask rows like those of `masked`.
     pub(super) fn check(self, masked: Type, keys: Type) -> Result<(), String> {
         require((0.0..1.0).contains(&self.rate.0), "the dropout rate is not in [0, 1)")?;
+        if let Rows::Routed(_) = masked.rows {
+            return expect("the dropout keys", keys, Type::new(DType::Route, masked.rows, 1));
+        }
         require(masked.rows == Rows::Tokens, "dropout needs a row for each token")?;
         expect("the dropout keys", keys, indices(Rows::Tokens))
     }

@@ -3,11 +3,14 @@
 //! Each result is `start + bias + scale · Σ terms`. A linear layer is one term; its LoRA is a second, which a kernel
 //! treats as more depth of the same product; the input gradient of Q, K and V with their adapters is six. Results
 //! that share an operand sit in one op, so that a kernel reads the operand once.
+//!
+//! A *grouped* product is one such product for each expert, on that expert's span of the routed rows. Whichever matrix
+//! is in the role of `w` is then a stack: the experts' matrices, one below the other.
 
 use serde::{Deserialize, Serialize};
 
-use super::typing::{expect, float, require};
-use super::{Definition, Dropout, Quantized, Tape, Typing, settings, text};
+use super::typing::{expect, float, require, spans};
+use super::{Cast, Definition, Dropout, Quantized, Tape, Typing, settings, text};
 use crate::{DType, Extent, Real, Rows, Type};
 
 settings! {
@@ -39,11 +42,13 @@ settings! {
     }
 }
 
-/// One result. Its operands are the start if there is one, the bias if there is one, then each term's.
+/// One result. Its operands are the start if there is one, the bias if there is one, the experts' spans if it is
+/// grouped, then each term's.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 pub struct Product {
     pub start: Start,
     pub bias: bool,
+    pub grouped: bool,
     pub scale: Real,
     pub terms: Vec<Term>,
     /// Whether the result is f32 instead of the operands' type.
@@ -62,6 +67,7 @@ pub struct ProductOperands<'a, T> {
     pub product: &'a Product,
     pub start: Option<&'a T>,
     pub bias: Option<&'a T>,
+    pub spans: Option<&'a T>,
     /// The operands of all the terms.
     pub factors: &'a [T],
 }
@@ -89,6 +95,7 @@ text! {
         };
         let terms = product.terms.iter().map(Term::to_string).collect::<Vec<_>>().join(" + ");
         let terms = if product.scale == 1.0 { terms } else { format!("{} × ({terms})", product.scale) };
+        let terms = if product.grouped { format!("grouped {terms}") } else { terms };
         format!("{start}{}{terms}", if product.bias { "bias + " } else { "" })
     };
     MatMul: |op| format!("matmul<{}>", op.products.iter().map(Product::to_string).collect::<Vec<_>>().join("; "));
@@ -106,12 +113,13 @@ impl Term {
 
 impl Product {
     pub fn plain(layout: Layout) -> Self {
-        Self { start: Start::Zero, bias: false, scale: 1.0.into(), terms: vec![Term::plain(layout)], wide: false }
+        let terms = vec![Term::plain(layout)];
+        Self { start: Start::Zero, bias: false, grouped: false, scale: 1.0.into(), terms, wide: false }
     }
 
     pub fn operands(&self) -> usize {
         let factors: usize = self.terms.iter().map(|term| term.operands()).sum();
-        usize::from(self.start != Start::Zero) + usize::from(self.bias) + factors
+        usize::from(self.start != Start::Zero) + usize::from(self.bias) + usize::from(self.grouped) + factors
     }
 }
 
@@ -135,7 +143,8 @@ impl MatMul {
             let mut own = take(&mut operands, product.operands());
             let start = take(&mut own, usize::from(product.start != Start::Zero)).first();
             let bias = take(&mut own, usize::from(product.bias)).first();
-            ProductOperands { product, start, bias, factors: own }
+            let spans = take(&mut own, usize::from(product.grouped)).first();
+            ProductOperands { product, start, bias, spans, factors: own }
         })
     }
 }
@@ -152,18 +161,29 @@ impl<'a, T> ProductOperands<'a, T> {
 }
 
 impl TermOperands<'_, Type> {
-    /// The type of the term's result, and the length of its sums.
-    fn infer(&self) -> Result<(Type, Rows), String> {
+    /// The type of the term's result, and the length of its sums, with `experts` if the product is grouped.
+    fn infer(&self, experts: Option<usize>) -> Result<(Type, Rows), String> {
         let lhs = float("the left operand", *self.lhs)?;
         let rhs = self.term.quantized.map_or(Ok(self.rhs[0]), |weight| weight.decoded(self.rhs, lhs.dtype))?;
         require(lhs.dtype == rhs.dtype, "the operands of a product differ in dtype")?;
         let mismatch = || format!("cannot multiply {lhs} and {rhs} as {}", self.term);
-        let depth = Rows::Fixed(lhs.cols);
+        require(
+            experts.is_some() == matches!(lhs.rows, Rows::Routed(_)),
+            "grouped products, and no others, take routed rows",
+        )?;
+        let (depth, experts) = (Rows::Fixed(lhs.cols), experts.unwrap_or(1));
+        require(
+            self.term.quantized.is_none_or(|weight| weight.matrices == experts),
+            "each expert needs its own codes",
+        )?;
+        let stacked = lhs.cols.saturating_mul(experts);
         let (result, depth, masked) = match (self.term.layout, rhs.rows) {
-            (Layout::Nt, Rows::Fixed(cols)) if lhs.cols == rhs.cols => (Type { cols, ..lhs }, depth, lhs),
-            (Layout::Nn, rows) if rows == depth => (Type { cols: rhs.cols, ..lhs }, depth, lhs),
+            (Layout::Nt, Rows::Fixed(rows)) if lhs.cols == rhs.cols && rows.is_multiple_of(experts) => {
+                (Type { cols: rows / experts, ..lhs }, depth, lhs)
+            }
+            (Layout::Nn, rows) if rows == Rows::Fixed(stacked) => (Type { cols: rhs.cols, ..lhs }, depth, lhs),
             (Layout::Tn, rows) if rows == lhs.rows && self.term.quantized.is_none() => {
-                (Type::matrix(lhs.dtype, lhs.cols, rhs.cols), rows, rhs)
+                (Type::matrix(lhs.dtype, stacked, rhs.cols), rows, rhs)
             }
             _ => return Err(mismatch()),
         };
@@ -173,9 +193,29 @@ impl TermOperands<'_, Type> {
 }
 
 impl ProductOperands<'_, Type> {
+    /// How many there are, if the product is grouped.
+    pub fn experts(&self) -> Option<usize> {
+        self.spans.map(|spans| spans.cols.saturating_sub(1))
+    }
+
+    pub fn flops(&self, extent: Extent) -> f64 {
+        let flops = |term: TermOperands<Type>| {
+            let (result, depth) = term.infer(self.experts()).ok()?;
+            // A routed row adds to only one matrix of a stack.
+            let matrices = self.experts().filter(|_| term.term.layout == Layout::Tn).unwrap_or(1);
+            Some(2.0 * (result.elements(extent) / matrices) as f64 * extent.rows(depth) as f64)
+        };
+        self.terms().filter_map(flops).sum()
+    }
+
     fn infer(&self) -> Result<Type, String> {
-        let (narrow, _) = self.terms().next().ok_or("a product has no terms")?.infer()?;
-        self.terms().try_for_each(|term| expect("a term", term.infer()?.0, narrow))?;
+        let experts = self.spans.map(|table| spans(*table)).transpose()?;
+        require(experts.is_none() || self.bias.is_none(), "a grouped product takes no bias")?;
+        let first = self.terms().next().ok_or("a product has no terms")?;
+        let alike = self.terms().all(|term| term.lhs.rows == first.lhs.rows);
+        require(experts.is_none() || alike, "the terms of a grouped product differ in their rows")?;
+        let (narrow, _) = first.infer(experts)?;
+        self.terms().try_for_each(|term| expect("a term", term.infer(experts)?.0, narrow))?;
         let result = if self.product.wide { narrow.with_dtype(DType::F32) } else { narrow };
         require(self.product.wide || self.product.start != Start::Sum, "a running sum must be f32")?;
         expect("the start", self.start.copied().unwrap_or(result), result)?;
@@ -197,20 +237,24 @@ impl Definition for MatMul {
     }
 
     fn flops(&self, inputs: &[Type], extent: Extent) -> f64 {
-        let terms = self.deal(inputs).flat_map(|product| product.terms()).filter_map(|term| term.infer().ok());
-        terms.map(|(result, depth)| 2.0 * result.elements(extent) as f64 * extent.rows(depth) as f64).sum()
+        self.deal(inputs).map(|product| product.flops(extent)).sum()
     }
 
     fn gradient(&self, tape: &mut dyn Tape) -> Option<()> {
-        let (dy, inputs) = (tape.upstream(), tape.inputs());
+        let &Product { grouped, wide, .. } = self.products.first()?;
+        let plain = |layout| Product { grouped, ..Product::plain(layout) };
+        let is = |layout| self.products == [Product { wide, ..plain(layout) }];
+        let (mut dy, inputs) = (tape.upstream(), tape.inputs());
+        let (spans, &[x, w]) = inputs.split_last_chunk()?;
+        if dy.ty.dtype != x.ty.dtype {
+            dy = tape.emit(Cast(x.ty.dtype).into(), &[dy]);
+        }
         // A weight stored as `[in, out]` goes forward as `Nn`, and its gradients swap sides.
-        let (back, factors) = if self.products == [Product::plain(Layout::Nt)] {
-            (Layout::Nn, [dy, inputs[0]])
-        } else {
-            (self.products == [Product::plain(Layout::Nn)]).then_some((Layout::Nt, [inputs[0], dy]))?
-        };
-        tape.derive(0, Product::plain(back), &[dy, inputs[1]]);
-        tape.accumulate(1, Product { start: Start::Sum, wide: true, ..Product::plain(Layout::Tn) }, &factors);
+        let (back, factors) =
+            if is(Layout::Nt) { (Layout::Nn, [dy, x]) } else { is(Layout::Nn).then_some((Layout::Nt, [x, dy]))? };
+        tape.derive(spans.len(), plain(back), &[spans, &[dy, w]].concat());
+        let sum = Product { start: Start::Sum, wide: true, ..plain(Layout::Tn) };
+        tape.accumulate(spans.len() + 1, sum, &[spans, &factors].concat());
         Some(())
     }
 }

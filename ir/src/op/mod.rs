@@ -6,6 +6,7 @@ mod attention;
 mod columns;
 mod convert;
 mod dropout;
+mod experts;
 mod head;
 mod matmul;
 mod norm;
@@ -23,6 +24,9 @@ pub use attention::{Attention, AttentionGrad, Rope};
 pub use columns::{Join, Split};
 pub use convert::{Cast, Codebook, Dequantize, Quantized, Scheme};
 pub use dropout::Dropout;
+pub use experts::{
+    BalanceLoss, Choose, ChooseGrad, Combine, CombineWeightGrad, Dispatch, RoutedKeys, SortRoutes, Tally,
+};
 pub use head::{HeadGrad, HeadLoss, HeadScores, SftLoss, SftLossGrad};
 pub use matmul::{Layout, MatMul, Product, ProductOperands, Start, Term, TermOperands};
 pub use norm::{Norm, NormGrad, NormWeightGrad};
@@ -31,7 +35,7 @@ pub use pointwise::{Activation, AddBias, BiasGrad, Pointwise};
 pub use ranking::{RankLoss, RankLossGrad, Ranking, Response};
 pub use rows::{Embed, EmbedGrad, SelectRows, SelectRowsGrad};
 
-use crate::graph::Value;
+use crate::graph::{Input, Value};
 use crate::{Extent, Type};
 
 /// The output types, or why the operands do not fit.
@@ -75,6 +79,8 @@ pub trait Tape {
     fn upstream(&self) -> Value;
     /// The gradient of any output: zeros if nothing depends on it.
     fn upstream_of(&mut self, output: usize) -> Value;
+    /// Something from outside the block that only its backward pass reads.
+    fn outside(&mut self, input: Input, ty: Type) -> Value;
     fn emit(&mut self, op: Op, inputs: &[Value]) -> Value;
     /// Whether a trainable parameter lies behind this activation.
     fn wants(&self, input: usize) -> bool;
@@ -133,6 +139,7 @@ ops! {
     MatMul, AddBias, BiasGrad, Pointwise, Dropout,
     Norm, NormGrad, NormWeightGrad, Split, Join,
     Rope, Attention, AttentionGrad,
+    Choose, ChooseGrad, SortRoutes, Dispatch, Combine, CombineWeightGrad, RoutedKeys, Tally, BalanceLoss,
     HeadScores, HeadGrad, HeadLoss, SftLoss, SftLossGrad,
     RankLoss, RankLossGrad,
     Zero, SquareSum, Update,

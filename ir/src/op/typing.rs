@@ -38,4 +38,10 @@ pub(super) const fn indices(rows: Rows) -> Type {
     Type::new(DType::Index, rows, 1)
 }
 
+/// The table of each expert's rows. Returns the number of experts.
+pub(super) fn spans(found: Type) -> Result<usize, String> {
+    expect("the spans", found, Type::vector(DType::Route, found.cols.clamp(2, super::Choose::MAX_EXPERTS + 1)))?;
+    Ok(found.cols - 1)
+}
+
 pub(super) const SCALAR: Type = Type::vector(DType::F32, 1);

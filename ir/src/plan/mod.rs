@@ -86,6 +86,11 @@ impl Plan {
         }
     }
 
+    /// The parameters as files hold them, with each expert by itself.
+    pub fn tensors(&self) -> Vec<Parameter> {
+        self.parameters.iter().flat_map(Parameter::unstacked).collect()
+    }
+
     /// The base model's parameters, tied ones once.
     pub fn base_parameters(&self) -> usize {
         self.parameters.iter().filter(|parameter| parameter.origin == Origin::Checkpoint).map(Parameter::elements).sum()

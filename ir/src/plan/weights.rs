@@ -11,6 +11,7 @@ use crate::op::Quantized;
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Parameter {
     /// As `transformers` names it. A LoRA factor is `<module>.lora_A.weight` or `<module>.lora_B.weight`.
+    /// The experts of a layer are one parameter, a *stack*, with [`Parameter::EVERY_EXPERT`] for their numbers.
     pub name: String,
     /// The other names of a tied weight.
     pub aliases: Vec<String>,
@@ -22,6 +23,32 @@ pub struct Parameter {
 }
 
 impl Parameter {
+    pub const EVERY_EXPERT: &str = "*";
+
+    /// The number of experts, if it is a stack.
+    pub fn experts(&self) -> Option<usize> {
+        self.shape.first().copied().filter(|_| self.name.contains(Self::EVERY_EXPERT))
+    }
+
+    /// The tensors that stand for it in a file: itself, or each expert of a stack in its own part of the storage.
+    pub fn unstacked(&self) -> impl Iterator<Item = Self> {
+        (0..self.experts().unwrap_or(1)).map(|expert| {
+            let Some(experts) = self.experts() else { return self.clone() };
+            let skip = |member: Member, stride: usize| Member { start: member.start + expert * stride, ..member };
+            let storage = match self.storage {
+                Storage::Dense(member) => Storage::Dense(skip(member, self.elements() / experts)),
+                Storage::Quantized { weight, codes, scales, nested } => Storage::Quantized {
+                    weight: weight.one(),
+                    codes: skip(codes, weight.strides()[0]),
+                    scales: skip(scales, weight.strides()[1]),
+                    nested: nested.map(|nested| skip(nested, weight.strides()[2])),
+                },
+            };
+            let name = self.name.replace(Self::EVERY_EXPERT, &expert.to_string());
+            Self { name, shape: self.shape[1..].to_vec(), storage, ..self.clone() }
+        })
+    }
+
     pub fn elements(&self) -> usize {
         self.shape.iter().fold(1, |product, size| product.saturating_mul(*size))
     }

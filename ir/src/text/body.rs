@@ -98,7 +98,7 @@ impl<'a> Printer<'a> {
                 let name = &body.variables[codes].name;
                 variables[codes] = Shown::As {
                     name: name.strip_suffix(".codes").unwrap_or(name).to_owned(),
-                    ty: format!("{}[{}, {}]", weight.scheme, weight.rows, weight.cols),
+                    ty: format!("{}[{}, {}]", weight.scheme, weight.rows.saturating_mul(weight.matrices), weight.cols),
                 };
             }
         }

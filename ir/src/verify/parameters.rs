@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 
 use super::fault::{Checked, ensure, find, reject};
 use super::ranges::{Span, clash};
-use crate::op::{Quantized, Scheme};
+use crate::op::{Choose, Quantized, Scheme};
 use crate::plan::{Member, Origin, Parameter, Role, Storage};
 use crate::{ALIGNMENT, DType, Extent, Plan, Type};
 
@@ -47,6 +47,9 @@ fn parts(plan: &Plan, parameter: &Parameter) -> Checked<Vec<Part>> {
     let Some(&cols) = shape.last().filter(|_| !shape.contains(&0)) else {
         reject!(Parameters, "the shape is {shape:?}");
     };
+    if let Some(experts) = parameter.experts() {
+        ensure!(shape.len() == 3 && experts <= Choose::MAX_EXPERTS, Parameters, "no stack has the shape {shape:?}");
+    }
     match parameter.storage {
         Storage::Dense(member) => {
             ensure!(!parameter.stored_as.transposed, Parameters, "only a 4-bit weight is transposed as it loads");
@@ -64,8 +67,9 @@ fn parts(plan: &Plan, parameter: &Parameter) -> Checked<Vec<Part>> {
             let loaded = !parameter.trainable && parameter.origin == Origin::Checkpoint;
             ensure!(loaded, Parameters, "only a frozen weight from the checkpoint can be 4-bit");
             ensure!(Scheme::BLOCKS.contains(&weight.scheme.block), Parameters, "no block has {}", weight.scheme.block);
-            let coded = [weight.rows, weight.cols];
-            ensure!(*shape == coded, Parameters, "the shape is {shape:?}, and the codes are of {coded:?}");
+            let coded = [weight.matrices, weight.rows, weight.cols];
+            let stacked = if parameter.experts().is_some() { shape.clone() } else { [&[1], &shape[..]].concat() };
+            ensure!(stacked == coded, Parameters, "the shape is {shape:?}, and the codes are of {coded:?}");
             ensure!(nested.is_some() == weight.scheme.double, Parameters, "nested scales go with double quantization");
             let mut parts = vec![
                 part(plan, codes, Role::Codes, weight.codes())?,

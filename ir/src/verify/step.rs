@@ -119,6 +119,12 @@ impl<'a> Step<'a> {
             let whole = |operand| slot(operand).filter(|bound| self.is_whole(*bound)).map(|bound| bound.buffer);
             if matches!(op, Op::SquareSum(_)) {
                 self.count(result.buffer, whole(inputs[1]))?;
+            } else if matches!(op, Op::Tally(_)) {
+                ensure!(self.owners[result.buffer.0].is_none(), Reduction, "a tally lasts for only one pass");
+                self.add_to(result.buffer, Phase::Train)?;
+            } else if matches!(op, Op::BalanceLoss(_)) && index == 0 {
+                self.close_tally(whole(inputs[1]))?;
+                self.accumulate(result, true)?;
             } else if op.overwrites(index).is_some() {
                 self.accumulate(result, matches!(op, Op::SftLoss(_) | Op::RankLoss(_)))?;
             } else if matches!(op, Op::Zero(_)) && self.is_whole(result) {
@@ -240,6 +246,14 @@ impl<'a> Step<'a> {
             Some(Owner::Port(_)) => {}
             None => self.unscattered[sum.buffer.0].push(sum),
         }
+        Ok(())
+    }
+
+    /// The balancing loss takes a tally once, after the last router has added to it.
+    fn close_tally(&mut self, tally: Option<BufferId>) -> Checked {
+        let open = |tally: &BufferId| self.holds[tally.0] == Holds::Partial && self.owners[tally.0].is_none();
+        let Some(tally) = tally.filter(open) else { reject!(Reduction, "the balancing loss has no fresh tally") };
+        self.holds[tally.0] = Holds::Total;
         Ok(())
     }
 

@@ -2,12 +2,12 @@
 
 use std::io::{self, ErrorKind};
 
-use ftc_ir::op::{HeadGrad, HeadLoss, HeadScores, Op};
+use ftc_ir::op::{ChooseGrad, HeadGrad, HeadLoss, HeadScores, Op};
 
 use crate::gemm::Gemm;
 use crate::leaf::Coded;
 use crate::ops::head::{self, Gradient, Head, Softmax};
-use crate::ops::{columns, elementwise, norm, optimizer, ranking, rows};
+use crate::ops::{columns, elementwise, experts, norm, optimizer, ranking, rows};
 use crate::team::Team;
 use crate::view::View;
 use crate::{BadIndex, Launch, Level, attention};
@@ -69,7 +69,7 @@ impl Cpu {
                 Op::SelectRows(_) => rows::gather(team, x(0), x(1), y(0))?,
                 Op::EmbedGrad(op) => rows::embed_grad(team, op.0, x(1), x(2), y(0))?,
                 Op::SelectRowsGrad(_) => rows::select_rows_grad(team, x(0), x(1), y(0))?,
-                Op::MatMul(ref op) => gemm.run(team, op, launch),
+                Op::MatMul(ref op) => gemm.run(team, op, launch)?,
                 Op::AddBias(_) => elementwise::add_bias(team, x(0), x(1), y(0)),
                 Op::BiasGrad(_) => norm::add_column_sums(team, x(1), None, y(0)),
                 Op::Pointwise(op) => elementwise::pointwise(team, op, launch.inputs, launch.outputs),
@@ -82,6 +82,17 @@ impl Cpu {
                 Op::Rope(op) => elementwise::rope(team, op, [0, 1, 2].map(x), y(0))?,
                 Op::Attention(op) => attention::forward(team, op, launch)?,
                 Op::AttentionGrad(op) => attention::backward(team, op, launch)?,
+                Op::Choose(op) => experts::choose(team, op, x(0), [0, 1, 2].map(y)),
+                Op::ChooseGrad(ChooseGrad(op)) => {
+                    experts::choose_grad(team, op, [0, 1, 2].map(x), op.balanced.then(|| x(3)), y(0))?;
+                }
+                Op::SortRoutes(_) => experts::sort(x(0), y(0), y(1))?,
+                Op::Dispatch(op) => experts::dispatch(team, op.k, [0, 1].map(x), op.weighted.then(|| x(2)), y(0))?,
+                Op::Combine(op) => experts::combine(team, op.k, [0, 1].map(x), op.weighted.then(|| x(2)), y(0))?,
+                Op::CombineWeightGrad(_) => experts::combine_weight_grad(team, [0, 1, 2].map(x), y(0))?,
+                Op::RoutedKeys(op) => experts::keys(op.k, x(0), x(1), y(0))?,
+                Op::Tally(_) => experts::tally(team, x(1), x(2), y(0)),
+                Op::BalanceLoss(op) => experts::balance_loss(op, scalars, x(1), y(0), y(1)),
                 Op::HeadScores(HeadScores { chunk, bias }) => {
                     head(chunk, bias, 0, Softmax::Wanted { logp: y(0), lse: Some(y(1)) }, None).sweep(team, gemm)?;
                 }

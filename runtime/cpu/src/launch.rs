@@ -29,6 +29,6 @@ pub struct Launch<'a> {
     pub scalars: Scalars,
 }
 
-/// An id, target, row number or position points outside what it indexes.
+/// An id, target, row number, position or route points outside what it indexes.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct BadIndex;

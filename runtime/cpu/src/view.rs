@@ -88,6 +88,11 @@ impl View {
         self.cut(0..self.rows, cols)
     }
 
+    /// One of `count` matrices that lie one below the other.
+    pub fn unstack(self, index: usize, count: usize) -> Self {
+        self.cut_rows(piece(self.rows, self.rows / count, index))
+    }
+
     /// The top left corner that has the shape of `other`.
     #[inline]
     pub fn like(self, other: Self) -> Self {

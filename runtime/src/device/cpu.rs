@@ -146,7 +146,7 @@ impl<'p> CpuBackend<'p> {
                 DType::F32 => cast_slice::<u8, f32>(bytes).iter().any(|value| !value.is_finite()),
                 DType::Bf16 => cast_slice::<u8, bf16>(bytes).iter().any(|value| !value.is_finite()),
                 DType::F16 => cast_slice::<u8, half::f16>(bytes).iter().any(|value| !value.is_finite()),
-                DType::Index | DType::U8 => false,
+                DType::Index | DType::Route | DType::U8 => false,
             }
         })
     }

@@ -259,7 +259,8 @@ pub fn load(executor: &mut Executor, sources: &Sources, which: Load, observer: O
     let (mut done, total) = (0, parameters.clone().map(size).sum());
     let pieces = (0..PIECES).map(|_| Mutex::new((bytemuck::zeroed_box(), Ok(())))).collect();
     let mut loader = Loader { executor, pieces };
-    for parameter in parameters {
+    for parameter in parameters.flat_map(Parameter::unstacked) {
+        let parameter = &parameter;
         loader.parameter(Reader { sources, parameter, seed: plan.training.seed, band: None })?;
         done += size(parameter);
         observer(Event::Progress { what: "loading weights".to_owned(), done, total });

@@ -106,7 +106,7 @@ impl Kind {
 
 /// Checks that a checkpoint with these tensors holds the plan's base model and nothing else.
 pub fn check_weights(plan: &Plan, table: &BTreeMap<String, TensorInfo>) -> Result<()> {
-    Kind::Model.resolve(&plan.parameters, table).map(drop)
+    Kind::Model.resolve(&plan.tensors(), table).map(drop)
 }
 
 #[cfg(test)]

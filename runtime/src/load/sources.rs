@@ -23,7 +23,7 @@ struct Source {
 impl Source {
     fn new(plan: &Plan, kind: Kind, files: TensorFiles) -> Result<Self> {
         let table = files.names().filter_map(|name| Some((name.to_owned(), files.info(name)?.clone()))).collect();
-        let source = Self { names: kind.resolve(&plan.parameters, &table)?, files };
+        let source = Self { names: kind.resolve(&plan.tensors(), &table)?, files };
         for names in source.names.values() {
             names[1..].iter().try_for_each(|copy| source.check_tied(kind, &names[0], copy, table[copy].elements()))?;
         }

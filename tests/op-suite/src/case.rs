@@ -99,6 +99,10 @@ impl Operands {
         self.array(case.types[input], case.inputs[input].clone())
     }
 
+    pub fn result_of(self, case: &Case, output: usize) -> Self {
+        self.array(case.outputs()[output], case.evaluate().swap_remove(output))
+    }
+
     pub fn all_of(self, case: &Case) -> Self {
         (0..case.inputs.len()).fold(self, |operands, input| operands.one_of(case, input))
     }
@@ -157,7 +161,9 @@ impl Operands {
         let Some(nested) = weight.nested() else {
             return codes.floats(weight.scales(), |_, random| deviation * random.between(1.0, 3.0));
         };
-        let scale = |i: usize, random: &mut Random| if i + 1 == nested.cols { 1.9 } else { random.between(0.5, 1.5) };
+        let scale = |i: usize, random: &mut Random| {
+            if (i + 1).is_multiple_of(weight.strides()[2]) { 1.9 } else { random.between(0.5, 1.5) }
+        };
         codes.bytes(weight.scales()).floats(nested, |i, random| deviation * scale(i, random))
     }
 

@@ -76,6 +76,9 @@ pub fn spreads_nan(back_ends: Vec<BackEnd>, cases: &[Case]) {
         trials.filter(|(_, (_, wanted, _))| has_nan(wanted)),
         |back_end, case, (input, wanted, clean)| {
             for (output, (found, wanted)) in back_end.run(case).map_err(refused)?.iter().zip(wanted).enumerate() {
+                if !found.dtype().is_float() {
+                    continue;
+                }
                 let lost = |(found, wanted): (&f32, &f64)| wanted.is_nan() && !found.is_nan();
                 if let Some(element) = found.to_f32().iter().zip(wanted.values()).position(lost) {
                     return Err(format!(
@@ -83,7 +86,14 @@ pub fn spreads_nan(back_ends: Vec<BackEnd>, cases: &[Case]) {
                     ));
                 }
             }
-            if back_end.run(clean).map_err(refused)?.iter().flat_map(Array::to_f32).any(f32::is_nan) {
+            if back_end
+                .run(clean)
+                .map_err(refused)?
+                .iter()
+                .filter(|result| result.dtype().is_float())
+                .flat_map(Array::to_f32)
+                .any(f32::is_nan)
+            {
                 return Err(format!("a NaN in operand {input} reaches the next launch"));
             }
             Ok(())
@@ -109,6 +119,33 @@ pub fn refuses_bad_indices(back_ends: Vec<BackEnd>, cases: &[Case]) {
     on_every_back_end(back_ends, trials, |back_end, case, (row, index)| {
         match back_end.run_on(back_end.runners.len() - 1, case) {
             Ok(_) => Err(format!("index {index} in row {row} was accepted")),
+            Err(BadIndex) => Ok(()),
+        }
+    });
+}
+
+/// The op follows its first routing table. A route's two entries are spoiled together, as an op follows only one.
+pub fn refuses_bad_routes(back_ends: Vec<BackEnd>, cases: &[Case]) {
+    let trials = small(cases).filter(|good| good.scalars.extent.tokens > 0).flat_map(|good| {
+        let input = good.types.iter().position(|ty| ty.dtype == ftc_ir::DType::Route).expect("a routing table");
+        let table = &good.inputs[input];
+        let (first_bad, width) = match &good.op {
+            Op::ChooseGrad(_) => (good.inputs[2].cols(), 1),
+            Op::SortRoutes(op) => (op.experts, 1),
+            Op::MatMul(_) => (good.inputs[input + 1].rows() + 1, 1),
+            _ => (table.rows(), 2),
+        };
+        let last = table.indices().len() / width - 1;
+        [(0, u32::MAX), (last / 2, first_bad as u32), (last, first_bad as u32)].map(|(place, entry)| {
+            let (mut case, mut entries) = (good.clone(), table.indices().to_vec());
+            entries[place * width..][..width].fill(entry);
+            case.inputs[input] = Array::from_routes(table.rows(), table.cols(), &entries);
+            (case, (place, entry))
+        })
+    });
+    on_every_back_end(back_ends, trials, |back_end, case, (place, entry)| {
+        match back_end.run_on(back_end.runners.len() - 1, case) {
+            Ok(_) => Err(format!("{entry} in place {place} was accepted")),
             Err(BadIndex) => Ok(()),
         }
     });

@@ -14,7 +14,7 @@ use ftc_ir::DType;
 use ftc_ir::op::{Op, Pointwise};
 
 use case::Case;
-use cases::{attention, columns, elementwise, head, matmul, optimizer, ranking, rows};
+use cases::{attention, columns, elementwise, experts, grouped, head, matmul, optimizer, ranking, rows};
 pub use runner::{BackEnd, Runner};
 
 /// The types that activations may have.
@@ -22,10 +22,10 @@ pub const FLOATS: [DType; 3] = [DType::F32, DType::Bf16, DType::F16];
 
 /// The patterns form one exhaustive match, so no op can be left out.
 macro_rules! table {
-    ($($row:ident: $pattern:pat => $cases:expr $(, also $check:ident)*;)*) => {
+    ($($row:ident: $pattern:pat $(if $guard:expr)? => $cases:expr $(, also $check:ident)*;)*) => {
         fn row_of(op: &Op) -> &'static str {
             match op {
-                $($pattern => stringify!($row)),*
+                $($pattern $(if $guard)? => stringify!($row)),*
             }
         }
 
@@ -70,6 +70,8 @@ table! {
     embed_grad: Op::EmbedGrad(_) => rows::embed_grad, also spreads_nan, also refuses_bad_indices;
     select_rows: Op::SelectRows(_) => rows::select, also spreads_nan, also refuses_bad_indices;
     select_rows_grad: Op::SelectRowsGrad(_) => rows::select_grad, also spreads_nan, also refuses_bad_indices;
+    grouped_mat_mul: Op::MatMul(op) if op.products[0].grouped => grouped::products,
+        also spreads_nan, also keeps_products_apart, also refuses_bad_routes;
     mat_mul: Op::MatMul(_) => matmul::products, also spreads_nan, also keeps_products_apart;
     add_bias: Op::AddBias(_) => elementwise::add_bias, also spreads_nan;
     bias_grad: Op::BiasGrad(_) => elementwise::bias_grad, also spreads_nan;
@@ -89,6 +91,16 @@ table! {
     rope: Op::Rope(_) => attention::rope, also spreads_nan, also refuses_bad_indices;
     attend: Op::Attention(_) => attention::forward, also spreads_nan, also refuses_bad_indices;
     attend_grad: Op::AttentionGrad(_) => attention::backward, also spreads_nan, also refuses_bad_indices;
+    choose: Op::Choose(_) => experts::choose, also spreads_nan;
+    choose_grad: Op::ChooseGrad(_) => experts::choose_grad, also spreads_nan, also refuses_bad_routes;
+    sort_routes: Op::SortRoutes(_) => experts::sort, also refuses_bad_routes;
+    dispatch: Op::Dispatch(_) => experts::dispatch, also spreads_nan, also refuses_bad_routes;
+    combine: Op::Combine(_) => experts::combine, also spreads_nan, also refuses_bad_routes;
+    combine_weight_grad: Op::CombineWeightGrad(_) => experts::combine_weight_grad,
+        also spreads_nan, also refuses_bad_routes;
+    routed_keys: Op::RoutedKeys(_) => experts::keys, also refuses_bad_routes;
+    tally: Op::Tally(_) => experts::tally, also spreads_nan;
+    balance_loss: Op::BalanceLoss(_) => experts::balance_loss, also spreads_nan;
     head_scores: Op::HeadScores(_) => head::scores, also spreads_nan, also refuses_bad_indices;
     head_grad: Op::HeadGrad(_) => head::gradient, also spreads_nan, also refuses_bad_indices;
     head_loss: Op::HeadLoss(_) => head::fused, also spreads_nan, also refuses_bad_indices;

@@ -16,7 +16,7 @@ const fn rounding(dtype: DType) -> f64 {
         DType::F32 => 1.0 / (1 << 24) as f64,
         DType::Bf16 => 1.0 / (1 << 8) as f64,
         DType::F16 => 1.0 / (1 << 11) as f64,
-        DType::Index | DType::U8 => 0.0,
+        DType::Index | DType::Route | DType::U8 => 0.0,
     }
 }
 
@@ -79,6 +79,12 @@ fn noise(case: &Case, output: usize) -> Option<f64> {
             let gain = if output == 0 { f64::from(op.scale.0 * largest_key).max(1.0) } else { 1.0 };
             2.0 * gain * softmax(op.head_size, tokens) + narrowing(case.types[0].dtype)
         }
+        Op::SortRoutes(_) | Op::RoutedKeys(_) | Op::Dispatch(_) => return None,
+        Op::Choose(_) => softmax(1, case.types[0].cols),
+        Op::ChooseGrad(_) => 2.0 * sum(case.types[2].cols),
+        Op::Combine(op) => sum(op.k),
+        Op::CombineWeightGrad(_) | Op::BalanceLoss(_) => sum(case.types[1].cols),
+        Op::Tally(_) => sum(tokens),
         Op::HeadScores(_) => head(1, false),
         Op::HeadGrad(_) => head(3, true),
         Op::HeadLoss(_) => head(1, output > 0),
@@ -87,6 +93,11 @@ fn noise(case: &Case, output: usize) -> Option<f64> {
 
 /// Describes the first element of a result that is out of tolerance.
 pub fn check(case: &Case, output: usize, partial_stores: usize, found: &Array, wanted: &Matrix) -> Result<(), String> {
+    if found.dtype() == DType::Route {
+        let wrong =
+            found.indices().iter().zip(wanted.values()).position(|(found, wanted)| f64::from(*found) != *wanted);
+        return wrong.map_or(Ok(()), |entry| Err(format!("result {output} differs in entry {entry}")));
+    }
     let (dtype, cols, found) = (found.dtype(), found.cols(), found.to_f32());
     // Each partial store rounds a value of about the result's size, and their errors add as a random walk.
     let noise = noise(case, output).map(|noise| noise + (partial_stores as f64).sqrt() * narrowing(dtype));

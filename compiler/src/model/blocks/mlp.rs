@@ -18,6 +18,8 @@ pub(crate) struct GatedMlp {
 }
 
 impl GatedMlp {
+    pub const LAYERS: [&str; 3] = ["gate_proj", "up_proj", "down_proj"];
+
     pub fn read(config: &Config, class: &'static str) -> Result<Self> {
         if let Some(activation) = config.text("hidden_act")?.filter(|name| !["silu", "swish"].contains(name)) {
             let cause = format!("ftc has no gated MLP with the activation `{activation}`");
@@ -25,15 +27,27 @@ impl GatedMlp {
         }
         Ok(Self { name: "mlp", class, inner: config.width("intermediate_size")?, bias: false })
     }
+
+    /// The gate, up and down layers, under these names in the module `name`.
+    pub fn layers(
+        b: &mut Builder,
+        name: &str,
+        [gate, up, down]: [&str; 3],
+        x: Value,
+        inner: usize,
+        bias: bool,
+    ) -> Value {
+        let within = |part: &str| format!("{name}.{part}");
+        let [gate, up] = [gate, up].map(|part| b.linear(&within(part), x, inner, bias));
+        let gated = b.silu_gate(&within("gated"), gate, up);
+        b.linear(&within(down), gated, x.ty.cols, bias)
+    }
 }
 
 impl Branch for GatedMlp {
     fn build(&self, b: &mut Builder, x: Value) -> Value {
-        let within = |part: &str| format!("{}.{part}", self.name);
         b.container(self.name, self.class);
-        let [gate, up] = ["gate_proj", "up_proj"].map(|part| b.linear(&within(part), x, self.inner, self.bias));
-        let gated = b.silu_gate(&within("gated"), gate, up);
-        b.linear(&within("down_proj"), gated, x.ty.cols, self.bias)
+        Self::layers(b, self.name, Self::LAYERS, x, self.inner, self.bias)
     }
 }
 

@@ -3,6 +3,7 @@
 mod attention;
 mod decoder;
 mod embedding;
+mod experts;
 mod mlp;
 
 use ftc_ir::graph::Value;
@@ -10,6 +11,8 @@ use ftc_ir::graph::Value;
 pub(super) use attention::{Qkv, SelfAttention};
 pub(super) use decoder::{Decoder, HEAD, Norm, Wiring};
 pub(super) use embedding::{Embedding, Narrow, Positions};
+pub(super) use experts::Experts;
+pub(crate) use experts::Router;
 pub(super) use mlp::{GatedMlp, Mlp};
 
 use crate::passes::lower::Builder;

@@ -1,5 +1,7 @@
 //! The blocks that families are written in. Adapters, dropout and the objective enter the graph here.
 
+mod experts;
+
 use std::ops::Range;
 
 use ftc_ir::graph::{Form, Graph, Input, Note, Value};
@@ -39,6 +41,8 @@ pub(crate) struct Builder<'a> {
     tensors: Vec<usize>,
     dropout_sites: u32,
     root: Root,
+    routing: Option<experts::Routing>,
+    tally: Option<Value>,
 }
 
 impl<'a> Builder<'a> {
@@ -51,9 +55,22 @@ impl<'a> Builder<'a> {
         inventory: &'a mut Inventory,
     ) -> (BlockGraph, Vec<usize>) {
         let (graph, module, tensors, root) = (Graph::default(), block.module.as_str(), Vec::new(), Root::Hidden);
-        let mut builder = Self { graph, module, purpose, policy, sizes, inventory, tensors, dropout_sites: 0, root };
+        let mut builder = Self {
+            graph,
+            module,
+            purpose,
+            policy,
+            sizes,
+            inventory,
+            tensors,
+            dropout_sites: 0,
+            root,
+            routing: None,
+            tally: None,
+        };
         let result = (block.build)(&mut builder);
-        (BlockGraph { graph: builder.graph, roots: vec![(builder.root, result)] }, builder.tensors)
+        let roots = [(builder.root, result)].into_iter().chain(builder.tally.map(|tally| (Root::Tally, tally)));
+        (BlockGraph { graph: builder.graph, roots: roots.collect() }, builder.tensors)
     }
 
     /// Declares a module that only holds others.
@@ -100,7 +117,7 @@ impl<'a> Builder<'a> {
         let mut weight = self.stored(&module, "weight", &shape, scheme);
         weight.stored_as.transposed = linear == Linear::Conv1D && layout == Layout::Nt;
         let weight = self.parameter(weight);
-        let mut y = self.emit(name, Product::plain(layout), &[x, weight]);
+        let mut y = self.product(name, layout, x, weight);
         if bias {
             let bias = self.weight(&module, "bias", &[outputs], None);
             y = self.emit(name, op::AddBias, &[y, bias]);
@@ -115,9 +132,9 @@ impl<'a> Builder<'a> {
             None => x,
         };
         // The scale goes on the narrow side, where it is nearly free and leaves the wide products plain to sum.
-        let narrow = self.emit(&format!("{name}.lora"), Product::plain(Layout::Nt), &[dropped, down]);
+        let narrow = self.product(&format!("{name}.lora"), Layout::Nt, dropped, down);
         let narrow = self.emit(&format!("{name}.lora"), Pointwise::Scale((lora.scale() as f32).into()), &[narrow]);
-        let change = self.emit(&format!("{name}.change"), Product::plain(Layout::Nt), &[narrow, up]);
+        let change = self.product(&format!("{name}.change"), Layout::Nt, narrow, up);
         self.add(name, y, change)
     }
 
@@ -131,9 +148,7 @@ impl<'a> Builder<'a> {
 
     /// Deals the columns of `x` out in rounds, as [`op::Split`] does.
     pub fn split<const N: usize>(&mut self, names: [String; N], x: Value, widths: [usize; N]) -> [Value; N] {
-        let note = Note { names: names.into(), ..Note::default() };
-        let node = self.graph.push(op::Split { widths: widths.into() }.into(), &[x], note).node;
-        std::array::from_fn(|part| self.graph.value(node, part))
+        self.emit_all(names, op::Split { widths: widths.into() }, &[x])
     }
 
     /// `rate` is the config's, or `None` where the family has no dropout.
@@ -223,6 +238,17 @@ impl<'a> Builder<'a> {
         self.graph.push(op.into(), operands, Note::named(name))
     }
 
+    fn emit_all<const N: usize>(
+        &mut self,
+        names: [impl Into<String>; N],
+        op: impl Into<Op>,
+        operands: &[Value],
+    ) -> [Value; N] {
+        let note = Note { names: names.map(Into::into).into(), ..Note::default() };
+        let node = self.graph.push(op.into(), operands, note).node;
+        std::array::from_fn(|output| self.graph.value(node, output))
+    }
+
     /// Not for `Port::Logits`, the one port whose type depends on the vocabulary.
     fn port(&mut self, port: Port) -> Value {
         self.graph.input(Input::Port(port), port.ty(0), Note::named(port.name()))
@@ -232,7 +258,7 @@ impl<'a> Builder<'a> {
     fn dropout(&mut self, rate: f64) -> Option<(op::Dropout, Value)> {
         (self.purpose == Purpose::Train && rate > 0.0).then(|| {
             self.dropout_sites += 1;
-            (op::Dropout { rate: (rate as f32).into(), site: self.dropout_sites }, self.port(Port::DropoutKeys))
+            (op::Dropout { rate: (rate as f32).into(), site: self.dropout_sites }, self.dropout_keys())
         })
     }
 
@@ -249,13 +275,14 @@ impl<'a> Builder<'a> {
 
     /// A tensor of the checkpoint.
     fn stored(&self, module: &str, part: &str, shape: &[usize], scheme: Option<op::Scheme>) -> Tensor {
+        let matrices = self.stacked(&[]).iter().product();
         let treatment = match scheme {
-            Some(scheme) => Treatment::Quantized(op::Quantized { scheme, rows: shape[0], cols: shape[1] }),
+            Some(scheme) => Treatment::Quantized(op::Quantized { scheme, matrices, rows: shape[0], cols: shape[1] }),
             None if self.policy.trains(module) => Treatment::Trained,
             None => Treatment::Frozen,
         };
         let aliases = self.policy.borrowers(module).map(|other| format!("{other}.{part}")).collect();
-        let (name, shape) = (format!("{module}.{part}"), shape.to_vec());
+        let (name, shape) = (format!("{module}.{part}"), self.stacked(shape));
         let renamed = self.policy.renamed.iter().filter(|(own, _)| self.policy.owner(own) == module);
         let renamed = renamed.map(|(own, other)| (format!("{own}.{part}"), format!("{other}.{part}"))).collect();
         let stored_as = StoredAs { renamed, transposed: false };
@@ -267,7 +294,7 @@ impl<'a> Builder<'a> {
             name,
             aliases: Vec::new(),
             stored_as: StoredAs::default(),
-            shape: shape.to_vec(),
+            shape: self.stacked(&shape),
             origin,
             treatment: Treatment::Trained,
         })

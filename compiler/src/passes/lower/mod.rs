@@ -7,7 +7,7 @@ mod policy;
 
 use ftc_ir::graph::{Graph, Source, Value};
 use ftc_ir::plan::{Origin, StoredAs};
-use ftc_ir::{Result, job, op};
+use ftc_ir::{Diagnostic, Result, job, op};
 
 pub(crate) use builder::{Builder, Linear};
 use policy::Policy;
@@ -81,6 +81,8 @@ pub(crate) struct Block {
 pub(crate) struct Inventory {
     pub tensors: Vec<Tensor>,
     pub modules: Vec<Module>,
+    /// The routers' loss, if they have one.
+    pub balance: Option<op::BalanceLoss>,
     by_name: std::collections::HashMap<String, usize>,
 }
 
@@ -90,6 +92,7 @@ pub(crate) struct Lowered {
     pub kinds: Vec<Kind>,
     pub blocks: Vec<Block>,
     pub adapter: Option<job::Adapter>,
+    pub warnings: Vec<Diagnostic>,
 }
 
 /// The sizes that lowering builds in.
@@ -128,7 +131,9 @@ pub(crate) fn lower(architecture: &Architecture, spec: &Spec, sizes: Sizes) -> R
         blocks.push(Block { label: label.to_owned(), kind, tensors });
     }
     let adapter = policy.confirm(&inventory.modules)?;
-    Ok(Lowered { inventory, kinds: kinds.into_iter().map(|(.., kind)| kind).collect(), blocks, adapter })
+    policy.confirm_experts(&inventory)?;
+    let warnings = policy.experts_left_out(&inventory.modules).into_iter().collect();
+    Ok(Lowered { inventory, kinds: kinds.into_iter().map(|(.., kind)| kind).collect(), blocks, adapter, warnings })
 }
 
 /// Each node's name, op and operands: all that tells two graphs apart.

@@ -1,5 +1,8 @@
 //! Which modules the spec adapts, trains and quantizes, by PEFT's rules for names.
 
+mod experts;
+
+use experts::is_expert;
 use ftc_ir::op::Scheme;
 use ftc_ir::{Diagnostic, Result, job, nearest};
 
@@ -14,7 +17,13 @@ pub(super) struct Policy<'a> {
 
 /// An entry matches a whole name, or its tail after a dot.
 fn matches(entry: &str, module: &str) -> bool {
-    !entry.is_empty() && module.strip_suffix(entry).is_some_and(|rest| rest.is_empty() || rest.ends_with('.'))
+    !entry.is_empty()
+        && !is_expert(entry)
+        && module.strip_suffix(entry).is_some_and(|rest| rest.is_empty() || rest.ends_with('.'))
+}
+
+fn is_target(lora: &Lora, linear: &str) -> bool {
+    lora.targets.iter().any(|entry| entry == Lora::ALL_LINEAR || matches(entry, linear))
 }
 
 /// Whether an entry matches the module or one around it.
@@ -57,8 +66,7 @@ impl Policy<'_> {
     }
 
     pub fn adapter(&self, linear: &str) -> Option<&Lora> {
-        let targeted =
-            |lora: &&Lora| lora.targets.iter().any(|entry| entry == Lora::ALL_LINEAR || matches(entry, linear));
+        let targeted = |lora: &&Lora| is_target(lora, linear) && (lora.experts || !is_expert(linear));
         self.spec.lora().filter(targeted).filter(|_| !self.trains(linear))
     }
 
@@ -92,6 +100,7 @@ impl Policy<'_> {
             fan_in_fan_out: modules.iter().any(|module| module.class == Linear::Conv1D.class()),
             target_modules,
             modules_to_save: lora.train_also.clone(),
+            expert_layers: self.adapted_expert_layers(modules).into_iter().map(str::to_owned).collect(),
             init_from: lora.init_from.clone(),
         }))
     }
@@ -101,7 +110,9 @@ impl Policy<'_> {
         const FIELD: &str = "adapter.targets";
         let all = entry == Lora::ALL_LINEAR;
         let matched = || modules.iter().filter(|module| if all { module.linear } else { matches(entry, &module.name) });
-        let adapted = || matched().filter(|module| !self.trains(&module.name));
+        let adapted = || matched().filter(|module| self.adapter(&module.name).is_some());
+        let left_out =
+            short_names(matched().filter(|module| is_expert(&module.name) && self.adapter(&module.name).is_none()));
         let linear_names = short_names(modules.iter().filter(|module| module.linear));
         if let Some(Module { name, .. }) = matched().find(|module| !module.linear) {
             let cause = format!("the target `{entry}` matches `{name}`, which cannot take a LoRA");
@@ -110,11 +121,19 @@ impl Policy<'_> {
             Err(Diagnostic::new(cause, remedy).in_field(FIELD))
         } else if matched().next().is_none() {
             Err(unmatched(FIELD, entry, "linear layer", &linear_names))
+        } else if adapted().next().is_none() && !left_out.is_empty() {
+            let cause = format!("the target `{entry}` matches only layers of experts, which the adapter leaves out");
+            Err(Diagnostic::new(cause, "add `experts: true`, or remove the target").in_field(FIELD))
         } else if adapted().next().is_none() {
             let cause = format!("the target `{entry}` matches only modules that `train_also` trains whole");
             Err(Diagnostic::new(cause, "remove it from one of the two lists").in_field(FIELD))
         } else {
-            Ok(if all { short_names(adapted()) } else { vec![entry] })
+            // By its last name alone, PEFT would take a layer to mean the experts' layers of that name too.
+            let qualified = |module: &'a Module| {
+                let mut tails = module.name.rmatch_indices('.').map(|(dot, _)| &module.name[dot + 1..]);
+                tails.find(|tail| !left_out.contains(tail)).unwrap_or(&module.name)
+            };
+            Ok(if all || !left_out.is_empty() { adapted().map(qualified).collect() } else { vec![entry] })
         }
     }
 }

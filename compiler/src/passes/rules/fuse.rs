@@ -11,6 +11,10 @@ use super::language::{Equalities, Expr, Kind, Node, Rule, View, rule};
 pub(super) const CPU_RULES: &[Rule] =
     &[rule("decode-in-matmul", decode_in_matmul, "4-bit weights are decoded as they are packed, and never expanded")];
 
+/// cuBLASLt has no 4-bit operand, so a GPU decodes any other weight into the frame just before its use.
+pub(super) const CUDA_RULES: &[Rule] =
+    &[rule("decode-in-experts", decode_in_experts, "4-bit experts are decoded a tile at a time, and never expanded")];
+
 pub(super) const RULES: &[Rule] = &[
     rule("mask-operand", mask_operand, "a product applies dropout as it reads its operand"),
     rule("mask-result", mask_result, "a product applies dropout to its own result"),
@@ -57,7 +61,7 @@ fn decode_in_matmul(view: &View, node: &Node) -> Option<Equalities> {
     let (matmul, original) = product(node)?;
     let dealt = matmul.deal(&node.children).next()?;
     let (mut fused, mut operands) =
-        (original.clone(), dealt.start.into_iter().chain(dealt.bias).copied().collect::<Vec<_>>());
+        (original.clone(), dealt.start.into_iter().chain(dealt.bias).chain(dealt.spans).copied().collect::<Vec<_>>());
     for (term, old) in fused.terms.iter_mut().zip(dealt.terms()) {
         let mut rhs = old.rhs;
         let decoding = |inner: &'_ Node| {
@@ -72,6 +76,10 @@ fn decode_in_matmul(view: &View, node: &Node) -> Option<Equalities> {
         operands.extend([old.lhs].into_iter().chain(rhs).chain(old.keys));
     }
     (fused != *original).then(|| Expr::op(fused, &operands))?.replaces()
+}
+
+fn decode_in_experts(view: &View, node: &Node) -> Option<Equalities> {
+    product(node)?.1.grouped.then(|| decode_in_matmul(view, node))?
 }
 
 /// The dropout that `node` is, with its operand and keys.
@@ -113,7 +121,7 @@ fn scale_in_matmul(view: &View, node: &Node) -> Option<Equalities> {
 
 fn bias_in_matmul(view: &View, node: &Node) -> Option<Equalities> {
     let &[x, bias] = operands_of(node, ftc_ir::op::AddBias)? else { return None };
-    let (product, operands) = fresh_product(view, x, |product| !product.bias && !product.wide)?;
+    let (product, operands) = fresh_product(view, x, |product| !product.bias && !product.wide && !product.grouped)?;
     Expr::op(Product { bias: true, ..product }, &[&[bias], operands].concat()).replaces()
 }
 
@@ -121,7 +129,10 @@ fn sum_products(view: &View, node: &Node) -> Option<Equalities> {
     let [(a, b), _] = addends(node)?;
     let (mut first, first_operands) = fresh_product(view, a, |product| product.scale == 1.0)?;
     let (second, second_operands) = fresh_product(view, b, |product| product.scale == 1.0 && !product.bias)?;
-    (view.ty(*first_operands.first()?)?.dtype == view.ty(*second_operands.first()?)?.dtype).then_some(())?;
+    // Grouped products start with their spans, and only those over the same spans are one.
+    let (spans, second_operands) = second_operands.split_at(usize::from(second.grouped));
+    (first.grouped == second.grouped && spans.iter().all(|spans| view.same(*spans, first_operands[0]))).then_some(())?;
+    (view.ty(*first_operands.get(spans.len())?)?.dtype == view.ty(*second_operands.first()?)?.dtype).then_some(())?;
     first.terms.extend(second.terms);
     Expr::op(first, &[first_operands, second_operands].concat()).replaces()
 }

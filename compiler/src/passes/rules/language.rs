@@ -137,7 +137,7 @@ pub(super) fn enter(block: &BlockGraph, stage: Stage, context: Context) -> (EGra
     for id in graph.ids() {
         let node = &graph[id];
         let kind = match (node.source.clone(), stage) {
-            (Source::Input(input @ Input::Port(_)), _) | (Source::Input(input), Stage::Typed) => {
+            (Source::Input(input @ (Input::Port(_) | Input::Tally)), _) | (Source::Input(input), Stage::Typed) => {
                 Kind::Input(input, node.types[0])
             }
             (Source::Input(input), Stage::Lowered) => Kind::Open(input, node.types[0]),

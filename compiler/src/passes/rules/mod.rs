@@ -26,15 +26,17 @@ pub(crate) fn assign_types(lowered: &BlockGraph, compute: DType, treatments: &[T
 pub(crate) fn fuse(typed: &BlockGraph, device: &Device) -> Result<BlockGraph> {
     let for_device = match device {
         Device::Cpu => fuse::CPU_RULES,
-        // cuBLASLt has no 4-bit operand, so a GPU decodes each weight into the frame just before its use.
-        Device::Cuda { .. } => &[],
+        Device::Cuda { .. } => fuse::CUDA_RULES,
     };
     rewrite(typed, Stage::Typed, Context::new(DType::F32, &[]), &[for_device, fuse::RULES].concat())
 }
 
 /// Each rule's name and purpose.
 pub(crate) fn glossary() -> impl Iterator<Item = (&'static str, &'static str)> {
-    [storage::RULES, fuse::CPU_RULES, fuse::RULES].into_iter().flatten().map(|rule| (rule.name, rule.purpose))
+    [storage::RULES, fuse::CPU_RULES, fuse::CUDA_RULES, fuse::RULES]
+        .into_iter()
+        .flatten()
+        .map(|rule| (rule.name, rule.purpose))
 }
 
 fn rewrite(block: &BlockGraph, stage: Stage, context: Context, rules: &[Rule]) -> Result<BlockGraph> {

@@ -17,7 +17,7 @@ use crate::passes::{BlockGraph, Root};
 
 const WIDTH: usize = 8;
 const FOUR_BIT: Quantized =
-    Quantized { scheme: Scheme { codebook: Codebook::Nf4, block: 32, double: true }, rows: WIDTH, cols: WIDTH };
+    Quantized::matrix(Scheme { codebook: Codebook::Nf4, block: 32, double: true }, WIDTH, WIDTH);
 const DROPOUT: Dropout = Dropout { rate: ordered_float::OrderedFloat(0.3), site: 1 };
 const NORM: Norm = Norm { eps: ordered_float::OrderedFloat(1e-5), centered: false };
 const NORM_GRAD: NormGrad = NormGrad { norm: NORM, addend: false };
@@ -63,6 +63,13 @@ impl Sketch {
 
     fn dropped(&self, x: Value) -> Value {
         self.op(DROPOUT, &[x, self.port(Port::DropoutKeys)])
+    }
+
+    /// A grouped product in which one expert has all the rows.
+    fn one_expert(&self, weight: Value) -> Value {
+        let rows = self.fresh(Form::Dense, Type::new(DType::F32, Rows::Routed(1), WIDTH));
+        let spans = self.fresh(Form::Dense, Type::vector(DType::Route, 2));
+        self.op(Product { grouped: true, ..Product::plain(Layout::Nt) }, &[spans, rows, weight])
     }
 
     fn decoded(&self, dtype: DType) -> Value {
@@ -121,6 +128,11 @@ fn fusion_case(rule: &str) -> (Draw, &'static str, Draw) {
             |s| vec![s.op(Product::plain(Nn), &[s.x(), s.decoded(DType::F32)])],
             "matmul<nn nf4/32/double>",
             |s| vec![s.op(Product::plain(Tn), &[s.w(), s.decoded(DType::F32)])],
+        ),
+        "decode-in-experts" => (
+            |s| vec![s.one_expert(s.decoded(DType::F32))],
+            "matmul<grouped nt nf4/32/double>",
+            |s| vec![s.op(Product::plain(Nt), &[s.x(), s.decoded(DType::F32)])],
         ),
         "mask-operand" => (
             |s| vec![s.op(Product::plain(Tn), &[s.x(), s.dropped(s.x())])],
@@ -197,7 +209,7 @@ fn fusion_case(rule: &str) -> (Draw, &'static str, Draw) {
 
 #[test]
 fn each_fusion_fires_declines_a_near_miss_and_keeps_the_value() {
-    for &rule in fuse::CPU_RULES.iter().chain(fuse::RULES) {
+    for &rule in fuse::CPU_RULES.iter().chain(fuse::CUDA_RULES).chain(fuse::RULES) {
         let (hit, fused_op, miss) = fusion_case(rule.name);
         let (hit, context) = (block(hit), Context::new(DType::F32, &[]));
         let fused = rewrite(&hit, Stage::Typed, context.clone(), &[rule]).unwrap();

@@ -8,7 +8,7 @@ use std::rc::Rc;
 
 use ftc_ir::DType;
 use ftc_ir::graph::Form;
-use ftc_ir::plan::{BufferId, BufferKind, Call, Command, GroupId, Place, Space, Transfer};
+use ftc_ir::plan::{BufferId, BufferKind, Call, Command, GroupId, Place, Port, Space, Transfer};
 
 use super::Scheduler;
 use crate::library::KindCode;
@@ -40,6 +40,8 @@ struct Present {
     gradients: BTreeMap<GroupId, BufferId>,
     /// By the block that writes them, and as what.
     activations: BTreeMap<(usize, Binding), BufferId>,
+    /// The routers' tally, from the first router until the balancing loss turns it into the slopes.
+    balance: Option<BufferId>,
 }
 
 impl<'a> Scheduler<'a> {
@@ -99,6 +101,9 @@ impl<'a> Scheduler<'a> {
                 });
             }
             self.call_block(visit, &mut present);
+            if visit.block + 1 == self.library.lowered.blocks.len() {
+                present.balance = present.balance.and_then(|tally| self.balance_loss(tally));
+            }
 
             let finished = &visit.scattered - visits.get(at + 1).map_or(&nothing, |after| &after.scattered);
             if !finished.is_empty() {
@@ -111,6 +116,15 @@ impl<'a> Scheduler<'a> {
             }
         }
         self.wait(reducing);
+    }
+
+    /// Every router's gradient depends on all the routers' choices, so this comes between forward and backward.
+    fn balance_loss(&mut self, tally: BufferId) -> Option<BufferId> {
+        let (op, bytes) = (self.library.lowered.inventory.balance?, self.buffers[tally.0].bytes / 2);
+        let slopes = self.transient("routers.slopes".to_owned(), BufferKind::Activations, Some(DType::F32), bytes);
+        let slots = [("loss", self.port(Port::Loss)), ("tally", tally), ("slopes", slopes)];
+        self.call_op("balance_loss", op, &slots, 2, "routers");
+        Some(slopes)
     }
 
     /// One path for offloading and sharding: a copy to the device if need be, then a gather if need be.
@@ -152,6 +166,15 @@ impl<'a> Scheduler<'a> {
                 Binding::Downstream => Place(activation(visit.block, Binding::Downstream, "d.input", hidden), 0),
                 Binding::Kept(at) => {
                     Place(activation(visit.block, Binding::Kept(0), "kept", (None, visit.kept_bytes)), at)
+                }
+                Binding::Tally | Binding::Slopes => {
+                    let cleared = || {
+                        let tally =
+                            self.transient("routers.tally".to_owned(), BufferKind::Activations, hidden.0, hidden.1);
+                        self.zero(tally);
+                        tally
+                    };
+                    Place(*present.balance.get_or_insert_with(cleared), 0)
                 }
                 Binding::Port(port) => Place(self.port(port), 0),
                 Binding::Parameter(number, form) => {

@@ -39,7 +39,7 @@ fn filled(ty: Type, extent: Extent) -> Array {
     let (rows, len) = (extent.rows(ty.rows), ty.elements(extent));
     let noise = (0..len as u32).map(|i| (i.wrapping_mul(0x9e37_79b9) >> 24) as u8);
     match ty.dtype {
-        DType::Index => Array::from_indices(&(0..len as u32).collect::<Vec<_>>()),
+        DType::Index | DType::Route => Array::from_indices(&(0..len as u32).collect::<Vec<_>>()),
         DType::U8 => Array::from_bytes(ty.dtype, rows, ty.cols, &noise.collect::<Vec<_>>()),
         DType::F32 | DType::Bf16 | DType::F16 => {
             let values: Vec<f32> = noise.map(|byte| f32::from(byte) / 512.0 - 0.249).collect();

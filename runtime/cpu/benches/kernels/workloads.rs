@@ -81,7 +81,7 @@ impl Linear {
         if !self.quantized {
             return self.dense(layout, lhs, rows, cols);
         }
-        let weight = Quantized { scheme: Scheme { codebook: Codebook::Nf4, block: 64, double: true }, rows, cols };
+        let weight = Quantized::matrix(Scheme { codebook: Codebook::Nf4, block: 64, double: true }, rows, cols);
         let parts = [weight.codes(), weight.scales()].into_iter().chain(weight.nested()).map(Input::from);
         (Term { quantized: Some(weight), ..Term::plain(layout) }, [lhs].into_iter().chain(parts).collect())
     }

@@ -3,7 +3,7 @@
 use std::alloc::{self, GlobalAlloc, System};
 use std::cell::Cell;
 
-use ftc_ir::DType::{Bf16, F32, Index, U8};
+use ftc_ir::DType::{Bf16, F16, F32, Index, Route, U8};
 use ftc_ir::op::{self, Codebook, Dequantize, Dropout, Layout, Product, Quantized, Scheme, Term};
 use ftc_ir::{Extent, Rows, Scalars, Type};
 
@@ -39,7 +39,7 @@ fn noise(ty: Type, tokens: usize) -> Operand {
     let (rows, numbers) = (extent.rows(ty.rows), 0..ty.elements(extent) as u32);
     let unit = |number| Dropout::mix(number) as i32 as f32 / 2f32.powi(31);
     let array = match ty.dtype {
-        Index => Array::from_indices(&numbers.collect::<Vec<_>>()),
+        Index | Route => Array::from_indices(&numbers.collect::<Vec<_>>()),
         U8 => {
             Array::from_bytes(U8, rows, ty.cols, &numbers.map(|number| Dropout::mix(number) as u8).collect::<Vec<_>>())
         }
@@ -76,7 +76,7 @@ fn decoding_while_packing_is_decoding_first() {
     for (level, dtype) in Level::available().into_iter().flat_map(|level| [(level, F32), (level, Bf16)]) {
         // Several rounds and blocks, in rows that are whole blocks, whole runs, and neither.
         for (rows, cols) in [(1616, 256), (208, 1632), (811, 803)] {
-            let weight = Quantized { scheme, rows, cols };
+            let weight = Quantized::matrix(scheme, rows, cols);
             let parts = [weight.codes(), weight.scales(), weight.nested().unwrap()].map(|ty| noise(ty, 0));
             let decoded = run(level, Dequantize { weight, dtype }, &parts, 0);
             for (layout, depth) in [(Layout::Nt, cols), (Layout::Nn, rows)] {

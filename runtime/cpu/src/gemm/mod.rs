@@ -6,6 +6,7 @@
 
 mod block;
 pub mod engine;
+mod grouped;
 mod task;
 mod tiling;
 
@@ -13,13 +14,13 @@ use std::ops::Range;
 
 use engine::Depth;
 use ftc_ir::DType;
-use ftc_ir::op::{Layout, MatMul};
+use ftc_ir::op::{Layout, MatMul, TermOperands};
 use tiling::Tiling;
 
-use crate::Launch;
 use crate::leaf::{Coded, Mask};
 use crate::team::Team;
 use crate::view::View;
+use crate::{BadIndex, Launch, Tensor};
 
 #[derive(Clone, Copy, PartialEq)]
 enum Factor {
@@ -36,6 +37,15 @@ struct Term {
 }
 
 impl Term {
+    fn new(TermOperands { term, lhs, rhs, keys }: TermOperands<Tensor>, block: u32) -> Self {
+        Self {
+            layout: term.layout,
+            lhs: lhs.into(),
+            rhs: term.quantized.map_or(Factor::Dense((&rhs[0]).into()), |q| Factor::Coded(Coded::new(q, rhs))),
+            mask: term.dropout.zip(keys).map(|(dropout, keys)| Mask::unscaled(dropout, block, keys.into())),
+        }
+    }
+
     fn depth(&self) -> usize {
         if self.layout == Layout::Tn { self.lhs.rows } else { self.lhs.cols }
     }
@@ -73,6 +83,8 @@ struct Product {
     scale: f32,
     /// Its place among the op's terms.
     terms: Range<usize>,
+    /// How many threads its blocks should keep busy.
+    threads: usize,
 }
 
 /// Products of one shape whose blocks are computed together.
@@ -100,7 +112,7 @@ impl Gemm {
     const MAX_GROUP: usize = 3;
     /// The most rows or columns of a thin result.
     const THIN: usize = 64;
-    /// More than any op of a model has, so that the lists never grow.
+    /// More than any op of a model has, or takes at a time from its experts, so that the lists never grow.
     const ROOM: usize = 64;
 
     pub fn new() -> Self {
@@ -111,30 +123,29 @@ impl Gemm {
     /// # Safety
     ///
     /// The launch is a sound one of `op`.
-    pub unsafe fn run(&mut self, team: &mut Team, op: &MatMul, launch: &Launch) {
+    pub unsafe fn run(&mut self, team: &mut Team, op: &MatMul, launch: &Launch) -> Result<(), BadIndex> {
         self.clear();
+        // SAFETY: the launch is sound.
+        unsafe { grouped::check(op, launch)? };
         for (operands, result) in op.deal(launch.inputs).zip(launch.outputs) {
-            let first = self.terms.len();
-            self.terms.extend(operands.terms().map(|operands| {
-                let (term, rhs) = (operands.term, operands.rhs);
-                let dropout = term.dropout.zip(operands.keys);
-                Term {
-                    layout: term.layout,
-                    lhs: operands.lhs.into(),
-                    rhs: term.quantized.map_or(Factor::Dense((&rhs[0]).into()), |q| Factor::Coded(Coded::new(q, rhs))),
-                    mask: dropout.map(|(dropout, keys)| Mask::unscaled(dropout, launch.scalars.block, keys.into())),
-                }
-            }));
-            self.products.push(Product {
+            let terms = operands.terms().map(|term| Term::new(term, launch.scalars.block));
+            let product = Product {
                 result: result.into(),
                 start: operands.start.map(View::from),
                 bias: operands.bias.map(View::from),
                 scale: operands.product.scale.0,
-                terms: first..self.terms.len(),
-            });
+                terms: 0..0,
+                threads: team.threads(),
+            };
+            match operands.spans {
+                // SAFETY: the operands are those of a sound launch, whose spans have been checked.
+                Some(spans) => unsafe { self.add_experts(team, &product, terms, View::from(spans).elements()) },
+                None => self.add(product, terms),
+            }
         }
         // SAFETY: a sound launch has valid operands of matching shapes, and results that nothing else overlaps.
-        unsafe { self.execute(team) }
+        unsafe { self.execute(team) };
+        Ok(())
     }
 
     /// `result = start + lhs · rhs`, with the transposes of `layout`.
@@ -151,10 +162,16 @@ impl Gemm {
         result: View,
     ) {
         self.clear();
-        self.terms.push(Term { layout, lhs, rhs: Factor::Dense(rhs), mask: None });
-        self.products.push(Product { result, start, bias, scale: 1.0, terms: 0..1 });
+        let product = Product { result, start, bias, scale: 1.0, terms: 0..0, threads: team.threads() };
+        self.add(product, [Term { layout, lhs, rhs: Factor::Dense(rhs), mask: None }]);
         // SAFETY: the terms are the same.
         unsafe { self.execute(team) }
+    }
+
+    fn add(&mut self, product: Product, terms: impl IntoIterator<Item = Term>) {
+        let first = self.terms.len();
+        self.terms.extend(terms);
+        self.products.push(Product { terms: first..self.terms.len(), ..product });
     }
 
     fn clear(&mut self) {
@@ -201,7 +218,7 @@ impl Gemm {
             // A transposed left operand is packed a panel at a time.
             let transposed = self.terms(product).iter().any(|term| term.layout == Layout::Tn);
             let band = if transposed { leaves.panel_width() } else { leaves.tile_rows };
-            let tiling = Tiling::choose(product.result, depth, end - first, band, team.threads());
+            let tiling = Tiling::choose(product.result, depth, end - first, band, product.threads);
             let ((shares_lhs, shares_rhs), own) = (shared, tasks..tasks + tiling.blocks());
             self.groups.push(Group { products: first..end, shares_lhs, shares_rhs, tiling, band, tasks: own });
             (first, tasks) = (end, tasks + tiling.blocks());

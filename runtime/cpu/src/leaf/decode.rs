@@ -14,7 +14,7 @@ use crate::{Tensor, codec};
 /// The codes in a quad of bytes. Every block is a whole number of such runs.
 const RUN: usize = 2 * QUAD;
 
-/// A 4-bit matrix.
+/// A 4-bit matrix, or a stack of them. Leaves take one matrix.
 #[derive(Clone, Copy, PartialEq)]
 pub struct Coded {
     pub shape: Quantized,
@@ -28,6 +28,13 @@ impl Coded {
     pub fn new(shape: Quantized, parts: &[Tensor]) -> Self {
         let nested = parts.get(2).map(|nested| (codec::scale_map(), nested.into()));
         Self { shape, codes: (&parts[0]).into(), scales: (&parts[1]).into(), nested }
+    }
+
+    pub fn matrix(self, index: usize) -> Self {
+        let (shape, strides) = (self.shape.one(), self.shape.strides());
+        let part = |view: View, stride: usize| view.cut_cols(index * stride..view.cols.min((index + 1) * stride));
+        let nested = self.nested.map(|(map, nested)| (map, part(nested, strides[2])));
+        Self { shape, codes: part(self.codes, strides[0]), scales: part(self.scales, strides[1]), nested }
     }
 
     /// Whether [`down`] and [`across`] apply, to any rectangle that is cut at multiples of 32 or at the edges.

@@ -67,6 +67,7 @@ table! {
         finish(sums: View, scale: f32, bias: Option<View>, start: Option<View>, to: View) = tile::finish::<S, E>;
         pointwise(op: Pointwise, inputs: &[View], outputs: &[View]) = pointwise::apply::<S, E>;
         dots(a: View, b: View, to: View) = rowwise::dots::<S, E>;
+        blend(from: View, routes: &[[u32; 2]], weights: Option<&[f32]>, to: View) = rowwise::blend::<S, E>;
         statistics(op: Norm, x: View) -> [f64; 2] = norm::statistics::<S, E>;
         norm(op: Norm, x: View, weight: View, bias: Option<View>, to: View) = norm::forward::<S, E>;
         norm_grad(op: Norm, dy: View, x: View, weight: View, addend: Option<View>, to: View) = norm::backward::<S, E>;
@@ -140,7 +141,7 @@ impl Kernels {
             DType::F32 => &self.f32,
             DType::Bf16 => &self.bf16,
             DType::F16 => &self.f16,
-            DType::Index | DType::U8 => unreachable!("a sound launch computes on floats"),
+            DType::Index | DType::Route | DType::U8 => unreachable!("a sound launch computes on floats"),
         }
     }
 }

@@ -29,6 +29,22 @@ pub unsafe fn dots<S: Simd, E: Element>(a: View, b: View, to: View) {
     }
 }
 
+/// Fills the one row of `to` with a weighted sum of rows. Each route starts with the number of a row of `from`.
+#[inline(always)]
+pub unsafe fn blend<S: Simd, E: Element>(from: View, routes: &[[u32; 2]], weights: Option<&[f32]>, to: View) {
+    // SAFETY: the rows lie in `from`, and are as long as that of `to`.
+    unsafe {
+        for_vectors!(S, to.cols, |at, count| {
+            let mut sum = S::splat(0.0);
+            for (choice, [row, _]) in routes.iter().enumerate() {
+                let weight = S::splat(weights.map_or(1.0, |weights| weights[choice]));
+                sum = S::read(from.row::<E>(*row as usize).add(at), count).mul_add(weight, sum);
+            }
+            sum.write(to.row::<E>(0).add(at), count);
+        });
+    }
+}
+
 /// Adds the rows of `dy` to the f32 row `sum`, each times a row of a like matrix normalized by its
 /// [statistics](super::norm::statistics), if there is one.
 #[inline(always)]

@@ -33,9 +33,12 @@ pub unsafe fn cast(team: &mut Team, x: View, result: View) {
 }
 
 pub unsafe fn dequantize(team: &mut Team, weight: Coded, result: View) {
-    let (decode, result) = (team.kernels.of(result.dtype).exact.decode, result.flat());
-    // SAFETY: the result has the weight's elements, and these are this task's alone.
-    team.split_cols(result, &|cols| unsafe { decode(&weight, cols.start, result.cut_cols(cols)) });
+    let decode = team.kernels.of(result.dtype).exact.decode;
+    for index in 0..weight.shape.matrices {
+        let (weight, result) = (weight.matrix(index), result.unstack(index, weight.shape.matrices).flat());
+        // SAFETY: the result has the weight's elements, and these are this task's alone.
+        team.split_cols(result, &|cols| unsafe { decode(&weight, cols.start, result.cut_cols(cols)) });
+    }
 }
 
 pub unsafe fn pointwise(team: &mut Team, op: Pointwise, inputs: &[Tensor], outputs: &[Tensor]) {

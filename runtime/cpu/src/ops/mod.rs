@@ -4,6 +4,7 @@
 
 pub mod columns;
 pub mod elementwise;
+pub mod experts;
 pub mod head;
 pub mod norm;
 pub mod optimizer;
@@ -19,7 +20,7 @@ use crate::view::View;
 ///
 /// The view is an operand of a sound launch, and the slice does not outlive that.
 unsafe fn checked_indices<'a>(indices: View, bound: usize) -> Result<&'a [u32], BadIndex> {
-    // SAFETY: no op writes indices.
+    // SAFETY: no op writes the indices that it follows.
     let indices = unsafe { indices.elements::<u32>() };
     if indices.iter().all(|&index| (index as usize) < bound) { Ok(indices) } else { Err(BadIndex) }
 }

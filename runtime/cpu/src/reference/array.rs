@@ -51,13 +51,17 @@ impl Array {
                 let values: Vec<f16> = values.iter().copied().map(f16::from_f32).collect();
                 Self::from_bytes(dtype, rows, cols, bytemuck::cast_slice(&values))
             }
-            DType::Index | DType::U8 => panic!("{dtype} is not a float"),
+            DType::Index | DType::Route | DType::U8 => panic!("{dtype} is not a float"),
         }
     }
 
     /// One column, with a row for each index.
     pub fn from_indices(indices: &[u32]) -> Self {
         Self::from_bytes(DType::Index, indices.len(), 1, bytemuck::cast_slice(indices))
+    }
+
+    pub fn from_routes(rows: usize, cols: usize, entries: &[u32]) -> Self {
+        Self::from_bytes(DType::Route, rows, cols, bytemuck::cast_slice(entries))
     }
 
     pub const fn dtype(&self) -> DType {
@@ -77,7 +81,7 @@ impl Array {
     }
 
     pub fn indices(&self) -> &[u32] {
-        assert_eq!(self.dtype, DType::Index);
+        assert!(matches!(self.dtype, DType::Index | DType::Route));
         bytemuck::cast_slice(self.bytes())
     }
 
@@ -86,7 +90,7 @@ impl Array {
             DType::F32 => bytemuck::cast_slice(self.bytes()).to_vec(),
             DType::Bf16 => bytemuck::cast_slice(self.bytes()).iter().copied().map(bf16::to_f32).collect(),
             DType::F16 => bytemuck::cast_slice(self.bytes()).iter().copied().map(f16::to_f32).collect(),
-            DType::Index | DType::U8 => panic!("{} is not a float", self.dtype),
+            DType::Index | DType::Route | DType::U8 => panic!("{} is not a float", self.dtype),
         }
     }
 
@@ -102,6 +106,10 @@ impl Array {
 
     /// Goes by way of f32, which ops compute in, so that a bf16 result is the cast of the f32 one.
     pub(super) fn rounded(dtype: DType, matrix: &Matrix) -> Self {
+        if dtype == DType::Route {
+            let entries: Vec<u32> = matrix.values().iter().map(|&entry| entry as u32).collect();
+            return Self::from_routes(matrix.rows(), matrix.cols(), &entries);
+        }
         let values: Vec<f32> = matrix.values().iter().map(|&value| value as f32).collect();
         Self::from_f32(dtype, matrix.rows(), matrix.cols(), &values)
     }
@@ -129,7 +137,7 @@ impl fmt::Debug for Array {
         write!(f, "{}[{}, {}] ", self.dtype, self.rows, self.cols)?;
         match self.dtype {
             DType::F32 | DType::Bf16 | DType::F16 => self.to_f32().fmt(f),
-            DType::Index => self.indices().fmt(f),
+            DType::Index | DType::Route => self.indices().fmt(f),
             DType::U8 => self.bytes().fmt(f),
         }
     }

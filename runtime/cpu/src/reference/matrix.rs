@@ -1,6 +1,6 @@
 //! The f64 algebra that the reference kernels are written in.
 
-use std::ops::{Index, IndexMut};
+use std::ops::{Index, IndexMut, Range};
 
 /// A row-major matrix, indexed by `(row, col)`.
 #[derive(Clone, Debug, PartialEq)]
@@ -58,6 +58,16 @@ impl Matrix {
 
     pub(super) fn column_sums(&self) -> Self {
         Self::from_fn(1, self.cols, |_, col| (0..self.rows).map(|row| self[(row, col)]).sum())
+    }
+
+    pub(super) fn some_rows(&self, rows: Range<usize>) -> Self {
+        Self::from_fn(rows.len(), self.cols, |row, col| self[(rows.start + row, col)])
+    }
+
+    pub(super) fn above(mut self, other: Self) -> Self {
+        assert_eq!(self.cols, other.cols);
+        self.values.extend(other.values);
+        Self { rows: self.rows + other.rows, ..self }
     }
 
     pub(super) fn transposed(&self) -> Self {

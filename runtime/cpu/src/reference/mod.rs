@@ -6,6 +6,7 @@
 mod array;
 mod attention;
 mod columns;
+mod experts;
 mod head;
 mod matmul;
 mod matrix;
@@ -71,7 +72,9 @@ pub fn unrounded(op: &Op, inputs: &[&Array], scalars: Scalars) -> Result<Vec<Mat
         Op::SelectRowsGrad(_) => {
             vec![rows::scatter(Matrix::zeros(scalars.extent.tokens, inputs[0].cols()), &x(0), indices(1))?]
         }
-        Op::MatMul(op) => op.deal(inputs).map(|operands| matmul::product(&operands, scalars.block)).collect(),
+        Op::MatMul(op) => {
+            op.deal(inputs).map(|operands| matmul::product(&operands, scalars.block)).collect::<Result<_, _>>()?
+        }
         Op::AddBias(_) => vec![x(0).plus_row(&x(1))],
         Op::BiasGrad(_) => vec![x(0).plus(&x(1).column_sums())],
         Op::Pointwise(op) => pointwise::apply(*op, x),
@@ -90,6 +93,15 @@ pub fn unrounded(op: &Op, inputs: &[&Array], scalars: Scalars) -> Result<Vec<Mat
         Op::Rope(op) => vec![attention::rope(*op, &x(0), &rows::gather(&x(1), indices(2))?)],
         Op::Attention(op) => attention::Pass::new(*op, inputs, scalars.block)?.forward(),
         Op::AttentionGrad(op) => attention::Pass::new(op.0, &inputs[3..], scalars.block)?.backward(&x(0), &x(1), &x(2)),
+        Op::Choose(op) => experts::choose(*op, &x(0)),
+        Op::ChooseGrad(op) => vec![experts::choose_grad(op.0, inputs)?],
+        Op::SortRoutes(op) => experts::sort(op.experts, indices(0))?,
+        Op::Dispatch(op) => vec![experts::dispatch(op.k, inputs)?],
+        Op::Combine(op) => vec![experts::combine(op.k, inputs)?],
+        Op::CombineWeightGrad(op) => vec![experts::combine_weight_grad(op.k, &x(0), &x(1), inputs[2])?],
+        Op::RoutedKeys(op) => vec![experts::keys(op.k, indices(0), inputs[1])?],
+        Op::Tally(_) => vec![experts::tally(&x(0), &x(1), indices(2))],
+        Op::BalanceLoss(op) => experts::balance_loss(*op, &x(0), &x(1), scalars),
         Op::HeadScores(op) => head::Head::new(inputs, op.bias)?.scores().into(),
         Op::HeadGrad(op) => head::Head::new(&inputs[2..], op.bias)?.gradients(&x(0), &x(1)),
         Op::HeadLoss(op) => {

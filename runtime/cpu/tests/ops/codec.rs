@@ -18,7 +18,7 @@ const SAMPLES: [(&str, Codebook, usize, usize, bool); 4] = [
 
 fn samples() -> [(&'static str, Quantized); 4] {
     SAMPLES.map(|(name, codebook, block, cols, double)| {
-        (name, Quantized { scheme: Scheme { codebook, block, double }, rows: 1, cols })
+        (name, Quantized::matrix(Scheme { codebook, block, double }, 1, cols))
     })
 }
 

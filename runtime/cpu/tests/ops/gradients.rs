@@ -5,6 +5,7 @@ use ftc_ir::op::*;
 use ftc_ir::{DType::F32, Rows, Type};
 use ftc_op_suite::case::{Case, Operands, per_scored, per_token};
 use ftc_op_suite::cases::attention;
+use ftc_op_suite::cases::experts::{Routing, gradient_of_choice};
 
 const TOKENS: usize = 7;
 const X: Type = per_token(F32, 6);
@@ -93,7 +94,13 @@ fn each_layout_masks_the_same_elements() {
     for dropout in [None, Some(Dropout { rate: 0.3.into(), site: 1 })] {
         let product = |operands: Operands, layout, start| {
             let terms = vec![Term { dropout, ..Term::plain(layout) }];
-            operands.keys_if(dropout.is_some()).to(Product { start, bias: false, scale: 0.6.into(), terms, wide: true })
+            operands.keys_if(dropout.is_some()).to(Product {
+                start,
+                scale: 0.6.into(),
+                terms,
+                wide: true,
+                ..Product::plain(layout)
+            })
         };
         let forward = product(pass().unit(X).unit(weight), Layout::Nt, Start::Zero);
         assert_derives(&forward, &product(forward.sequel().unit(y).one_of(&forward, 1), Layout::Nn, Start::Zero));
@@ -121,6 +128,29 @@ fn a_split_is_the_gradient_of_a_join() {
     let split = Split { widths: vec![1, 2] };
     let forward = pass().unit(per_token(F32, 2)).unit(per_token(F32, 4)).to(Join(split.clone()));
     assert_derives(&forward, &forward.sequel().unit(X).to(split));
+}
+
+#[test]
+fn choosing_experts() {
+    for renormalize in [false, true] {
+        let op = Choose { k: 3, renormalize, balanced: false };
+        let forward = pass().spread(X, 2.0).to(op);
+        assert_derives(&forward, &gradient_of_choice(&forward, op));
+    }
+}
+
+#[test]
+fn routed_rows() {
+    let (routing, k) = (Routing::new(TOKENS, 4, 2), 2);
+    let rows = routing.rows(F32, X.cols);
+    let dispatch = routing.moving(X, false).to(Dispatch { k, weighted: false });
+    assert_derives(&dispatch, &routing.moving(rows, false).to(Combine { k, weighted: false }));
+
+    let combine = routing.moving(rows, true).to(Combine { k, weighted: true });
+    let dy = combine.sequel().unit(X);
+    assert_derives(&combine, &dy.clone().one_of(&combine, 1).one_of(&combine, 2).to(Dispatch { k, weighted: true }));
+    let backward = dy.one_of(&combine, 0).one_of(&combine, 1).to(CombineWeightGrad { k });
+    assert_gradient(&combine, 2, &backward.inputs[0].to_f32(), backward.unrounded()[0].values());
 }
 
 #[test]

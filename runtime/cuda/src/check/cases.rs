@@ -150,11 +150,44 @@ fn products(dtype: DType, s: &mut Source) -> Vec<Case> {
         ),
     ];
     for scheme in [scheme(Codebook::Nf4, true), scheme(Codebook::Fp4, false)] {
-        let weight = Quantized { scheme, rows: VOCABULARY, cols: WIDTH };
+        let weight = Quantized::matrix(scheme, VOCABULARY, WIDTH);
         cases.push(case(Dequantize { weight, dtype }, [s.quantized(weight)]));
         cases.push(case(term(Term { quantized: Some(weight), ..plain }), [s.each(&[x]), s.quantized(weight)]));
     }
     cases
+}
+
+fn experts(dtype: DType, s: &mut Source) -> Vec<Case> {
+    let (experts, k) = (5, 2);
+    let (x, rows) = (Type::new(dtype, Rows::Tokens, WIDTH), Type::new(dtype, Rows::Routed(k), WIDTH));
+    let op = Choose { k, renormalize: true, balanced: true };
+    let choose = case(op, [s.each(&[Type::new(DType::F32, Rows::Tokens, experts)])]);
+    let [weights, choices, probabilities] = [0, 1, 2].map(|output| vec![results(&choose).swap_remove(output)]);
+    let sort = case(SortRoutes { experts }, [choices.clone()]);
+    let [routes, spans] = [0, 1].map(|output| vec![results(&sort).swap_remove(output)]);
+    let tally = case(Tally, [s.each(&[Tally::ty(experts)]), probabilities.clone(), spans.clone()]);
+
+    let weight = Quantized { matrices: experts, ..Quantized::matrix(scheme(Codebook::Nf4, true), VOCABULARY, WIDTH) };
+    let grouped = |layout| Product { grouped: true, ..Product::plain(layout) };
+    let coded =
+        Product { terms: vec![Term { quantized: Some(weight), ..Term::plain(Layout::Nt) }], ..grouped(Layout::Nt) };
+    let (sum, slopes) = (Type::matrix(DType::F32, experts * 8, WIDTH), Type::vector(DType::F32, experts));
+    vec![
+        case(ChooseGrad(op), [s.each(&[weights[0].0]), choices, probabilities, s.each(&[slopes])]),
+        case(Dispatch { k, weighted: true }, [s.each(&[x]), routes.clone(), weights.clone()]),
+        case(Combine { k, weighted: true }, [s.each(&[rows]), routes.clone(), weights]),
+        case(CombineWeightGrad { k }, [s.each(&[x, rows]), routes.clone()]),
+        case(RoutedKeys { k }, [vec![s.below(Rows::Tokens, u32::MAX)], routes]),
+        case(BalanceLoss { k, weight: 0.3.into() }, [s.each(&[RankLoss::TOTALS]), results(&tally)]),
+        case(coded, [spans.clone(), s.each(&[rows]), s.quantized(weight)]),
+        case(
+            Product { start: Start::Sum, wide: true, ..grouped(Layout::Tn) },
+            [s.each(&[sum]), spans, s.each(&[Type { cols: 8, ..rows }, rows])],
+        ),
+        choose,
+        sort,
+        tally,
+    ]
 }
 
 fn attention(dtype: DType, s: &mut Source) -> Vec<Case> {
@@ -200,5 +233,5 @@ fn training(dtype: DType, s: &mut Source) -> Vec<Case> {
 
 pub fn cases(dtype: DType) -> Vec<Case> {
     let mut source = Source(0);
-    [rowwise, products, attention, training].into_iter().flat_map(|group| group(dtype, &mut source)).collect()
+    [rowwise, products, experts, attention, training].into_iter().flat_map(|group| group(dtype, &mut source)).collect()
 }

@@ -48,6 +48,9 @@ fn padded(bytes: &[u8], len: usize) -> Vec<u8> {
 }
 
 fn compare(found: &[u8], wanted: &Array, tolerance: f32) -> Option<String> {
+    if !wanted.dtype().is_float() {
+        return (!found.starts_with(wanted.bytes())).then(|| "a routing table differs".to_owned());
+    }
     let found =
         Array::from_bytes(wanted.dtype(), wanted.rows(), wanted.cols(), &found[..wanted.bytes().len()]).to_f32();
     let (cols, wanted) = (wanted.cols(), wanted.to_f32());

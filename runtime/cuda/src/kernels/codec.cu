@@ -3,6 +3,7 @@
 // A thread reads only 4 bytes for a vector, so it takes several at once, to have enough loads under way.
 KERNEL(SWEEP_THREADS) dequantize(u64 length, Quantized weight, T* out) {
     __shared__ float table[16];
+    weight = weight.matrix(blockIdx.y, length), out += blockIdx.y * length;
     if (threadIdx.x < 16) table[threadIdx.x] = weight.table()[threadIdx.x];
     __syncthreads();
     by_width(length, [&](auto zeros) {

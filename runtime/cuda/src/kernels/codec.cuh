@@ -11,6 +11,18 @@ struct Quantized {
 
     INLINE const float* table() const { return CODEBOOKS + 16 * codebook; }
 
+    // One of a stack of matrices that have so many elements each.
+    INLINE Quantized matrix(u32 index, u64 elements) const {
+        const u64 blocks = (elements - 1 >> block_bits) + 1, skipped = index * ((blocks - 1) / NESTED_BLOCK + 2);
+        const u8* own_scales = static_cast<const u8*>(scales) + index * blocks * (nested ? 1 : sizeof(float));
+        return {codes + (index * blocks << block_bits - 1),
+                own_scales,
+                nested ? nested + skipped : nested,
+                mean + skipped,
+                block_bits,
+                codebook};
+    }
+
     INLINE float scale(u64 element) const {
         const u64 block = element >> block_bits;
         if (!nested) return static_cast<const float*>(scales)[block];

@@ -34,9 +34,9 @@ pub(super) struct Coded {
 }
 
 impl Coded {
-    pub fn new(Quantized { scheme, .. }: Quantized, parts: &[Tensor]) -> Self {
+    pub fn new(weight @ Quantized { scheme, .. }: Quantized, parts: &[Tensor]) -> Self {
         let address = |part: usize| parts.get(part).map(|part| part.address);
-        let mean = parts.get(2).map(|nested| nested.address.plus(nested.bytes() - size_of::<f32>()));
+        let mean = parts.get(2).map(|nested| nested.address.plus((weight.strides()[2] - 1) * size_of::<f32>()));
         Self {
             parts: [address(0), address(1), address(2), mean],
             block_bits: scheme.block.ilog2(),
@@ -54,9 +54,13 @@ impl From<Coded> for Argument {
 
 pub(super) fn dequantize(site: &Site, weight: Quantized) -> Step {
     let out = site.outputs[0];
-    let blocks = Sweep::vectors(out.elements(), out.float().vector()).div_ceil(DECODE_BATCH * SWEEP_THREADS);
-    let arguments = arguments![out.elements() as u64, Coded::new(weight, &site.inputs), out];
-    Sweep::new(out.float(), blocks).launch("dequantize", arguments, site.bytes())
+    let blocks = Sweep::vectors(weight.elements(), out.float().vector()).div_ceil(DECODE_BATCH * SWEEP_THREADS);
+    let arguments = arguments![weight.elements() as u64, Coded::new(weight, &site.inputs), out];
+    Sweep { blocks: [blocks, weight.matrices], ..Sweep::new(out.float(), blocks) }.launch(
+        "dequantize",
+        arguments,
+        site.bytes(),
+    )
 }
 
 pub(super) fn quantize(scheme: Scheme, float: Float, len: usize) -> Step {

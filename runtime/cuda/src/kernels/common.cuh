@@ -43,8 +43,10 @@ struct Rows {
     // Null if all the rows are live.
     const u32* count;
     u32 first, room;
+    // The rows for each one that is counted.
+    u32 each;
 
-    INLINE u32 live() const { return count ? min(max(*count, first) - first, room) : room; }
+    INLINE u32 live() const { return count ? min(max(*count * each, first) - first, room) : room; }
 };
 
 INLINE float widen(float x) { return x; }

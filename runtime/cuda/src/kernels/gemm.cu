@@ -235,7 +235,7 @@ struct Block {
     }
 };
 
-// All that a launch over groups of rows would need to call, with a product and terms of its own making.
+// `grouped.cu` calls this too, with a product and terms of its own making.
 INLINE void make_tile(const Product& product, const Term* terms, u32 tile, u32 share) {
     // Tiles are taken down a band of rows before along it, so that those under way share their factors in the cache.
     constexpr u32 BAND = 8;
@@ -250,6 +250,7 @@ INLINE void make_tile(const Product& product, const Term* terms, u32 tile, u32 s
     block.finish(sums, epilogue, share);
 }
 
+#ifdef GEMM
 // Neighbouring blocks take the same tile of sibling products, so a factor that those share is read from memory once.
 KERNEL(THREADS, BLOCKS) GEMM(const __grid_constant__ Batch batch) {
     make_tile(batch.products[blockIdx.x % batch.count], batch.terms, blockIdx.x / batch.count, blockIdx.y);
@@ -283,3 +284,4 @@ KERNEL(SWEEP_THREADS) gemm_finish(const __grid_constant__ Finish finish) {
     }
     epilogue.store(at, total);
 }
+#endif

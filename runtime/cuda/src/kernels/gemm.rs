@@ -4,7 +4,7 @@ use ftc_ir::op::Layout;
 use ftc_ir::{ALIGNMENT, DType};
 
 use super::module::Constants;
-use super::product::{Product, Term};
+use super::product::{Grouping, Product, Term};
 use super::site::{Mask, Rows, SWEEP_THREADS, Tensor, arguments, narrowed};
 use super::{Address, Argument, Base, Family, Float, Launch, Module, SCRATCH_BYTES, Work};
 
@@ -43,6 +43,13 @@ impl Tiling {
         match self {
             Self::Square => "gemm_square",
             Self::Skinny => "gemm_skinny",
+        }
+    }
+
+    pub(super) const fn grouped_entry(self) -> &'static str {
+        match self {
+            Self::Square => "grouped_square",
+            Self::Skinny => "grouped_skinny",
         }
     }
 
@@ -90,6 +97,9 @@ struct Job {
 
 impl Job {
     fn new(product: Product) -> Self {
+        if let Some(grouping) = product.grouping {
+            return Self::grouped(product, grouping);
+        }
         let (rows, cols) = (product.out.rows.room, product.out.cols);
         let room = SCRATCH_BYTES / (rows * cols * size_of::<f32>());
         let all_tn = !product.terms.is_empty() && product.terms.iter().all(|term| term.layout == Layout::Tn);
@@ -101,6 +111,18 @@ impl Job {
         let shares = (PROCESSORS * tiling.shape().blocks / tiles).min(depth / LEAST_SHARE).min(room).max(1);
         let module = Module { family: Family::Gemm(tiling), float: product.float };
         Self { product, module, tiling, transposed, tiles, shares }
+    }
+
+    /// The experts multiply the tiles, so no depth is shared out. Any expert, and the rows beyond the count, may end
+    /// within a tile.
+    fn grouped(product: Product, grouping: Grouping) -> Self {
+        let (rows, cols) = (product.rows(), product.out.cols);
+        let narrowest = if grouping.stacked { rows.min(cols) } else { cols };
+        let tiling = if narrowest <= Tiling::MAX_SKINNY_COLS { Tiling::Skinny } else { Tiling::Square };
+        let Shape { m, n, .. } = tiling.shape();
+        let down = if grouping.stacked { rows.div_ceil(m) } else { rows.min(rows.div_ceil(m) + grouping.experts()) };
+        let module = Module { family: Family::Grouped(tiling), float: product.float };
+        Self { product, module, tiling, transposed: false, tiles: down * cols.div_ceil(n), shares: 1 }
     }
 
     /// Of partial sums; 0 if the kernel stores the result itself.
@@ -185,15 +207,22 @@ fn launches(jobs: &[Job]) -> Vec<Launch> {
     let most = |count: fn(&Job) -> usize| jobs.iter().map(count).max().unwrap_or(0);
     let flops = jobs.iter().map(|job| job.product.flops()).sum();
     let read: usize = jobs.iter().map(|job| job.product.factor_bytes()).sum();
-    let multiply = Launch {
+    let mut multiply = Launch {
         module,
         entry: tiling.entry(),
         grid: [jobs.len() * most(|job| job.tiles), most(|job| job.shares), 1].map(narrowed),
         threads: narrowed(32 * tiling.shape().warps),
         shared_bytes: narrowed(tiling.shared_bytes(module.float)),
-        arguments: arguments![batch],
+        arguments: arguments![batch.clone()],
         work: Work { flops, bytes: (read + stored) as f64 },
     };
+    let groupings: Vec<Grouping> = jobs.iter().filter_map(|job| job.product.grouping).collect();
+    if let Some(stacks) = groupings.iter().map(|own| if own.stacked { own.experts() } else { 1 }).max() {
+        let grouping = |own: &Grouping| Argument::from(arguments![own.spans, own.routed, own.experts(), own.stacked]);
+        let groupings = array(groupings.iter().map(grouping).collect(), MAX_PRODUCTS, grouping(&groupings[0]));
+        (multiply.entry, multiply.grid[1]) = (tiling.grouped_entry(), narrowed(stacks));
+        multiply.arguments = arguments![arguments![batch, groupings], Base::Scalars];
+    }
     let finish = unfinished.first().cloned().map(|unused| Launch {
         module,
         entry: "gemm_finish",

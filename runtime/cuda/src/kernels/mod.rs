@@ -9,6 +9,7 @@
 mod attention;
 mod codec;
 mod elementwise;
+mod experts;
 mod gemm;
 mod head;
 mod module;
@@ -55,6 +56,15 @@ pub fn lower(op: &Op, inputs: &[Type], outputs: &[Type], bucket: Extent, block: 
         Op::Rope(op) => vec![rows::rope(site, *op)],
         Op::Attention(op) => attention::forward(site, *op),
         Op::AttentionGrad(op) => attention::backward(site, op.0),
+        Op::Choose(op) => vec![experts::choose(site, *op)],
+        Op::ChooseGrad(op) => vec![experts::choose_grad(site, op.0)],
+        Op::SortRoutes(op) => vec![experts::sort(site, op.experts)],
+        Op::Dispatch(op) => vec![experts::move_rows(site, "dispatch", op.k)],
+        Op::Combine(op) => vec![experts::move_rows(site, "combine", op.k)],
+        Op::CombineWeightGrad(op) => vec![experts::combine_weight_grad(site, op.k)],
+        Op::RoutedKeys(op) => vec![experts::keys(site, op.k)],
+        Op::Tally(_) => vec![experts::tally(site)],
+        Op::BalanceLoss(op) => vec![experts::balance_loss(site, *op)],
         Op::HeadScores(op) => head::scores(site, op.chunk, op.bias),
         Op::HeadGrad(op) => head::gradients(site, op.chunk, op.bias),
         Op::HeadLoss(op) => head::loss(site, op.chunk, op.bias),

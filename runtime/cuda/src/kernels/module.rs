@@ -26,7 +26,7 @@ impl Float {
             DType::F32 => Self::F32,
             DType::Bf16 => Self::Bf16,
             DType::F16 => Self::F16,
-            DType::Index | DType::U8 => panic!("{dtype} is not a float"),
+            DType::Index | DType::Route | DType::U8 => panic!("{dtype} is not a float"),
         }
     }
 
@@ -61,6 +61,7 @@ pub enum Family {
     /// All the kernels whose speed is that of memory.
     Sweeps,
     Gemm(Tiling),
+    Grouped(Tiling),
     Attention(Width),
     AttentionGrad(Width),
 }
@@ -85,7 +86,8 @@ impl Module {
     pub fn all() -> Vec<Self> {
         let attention =
             Width::ALL.into_iter().flat_map(|width| [Family::Attention(width), Family::AttentionGrad(width)]);
-        let families = [Family::Sweeps].into_iter().chain(Tiling::ALL.map(Family::Gemm)).chain(attention);
+        let products = Tiling::ALL.into_iter().flat_map(|tiling| [Family::Gemm(tiling), Family::Grouped(tiling)]);
+        let families = [Family::Sweeps].into_iter().chain(products).chain(attention);
         families.flat_map(|family| Float::ALL.map(|float| Self { family, float })).collect()
     }
 
@@ -103,13 +105,19 @@ impl Module {
                     "head.cu",
                     "ranking.cu",
                     "optimizer.cu",
-                    "codec.cu"
+                    "codec.cu",
+                    "experts.cu"
                 ),
             ),
             Family::Gemm(tiling) => (
                 format!("#define GEMM {}\n{}", tiling.entry(), codec::tables()),
                 gemm::constants(tiling, self.float),
                 files!("codec.cuh", "mma.cuh", "gemm.cu"),
+            ),
+            Family::Grouped(tiling) => (
+                format!("#define GROUPED {}\n{}", tiling.grouped_entry(), codec::tables()),
+                gemm::constants(tiling, self.float),
+                files!("codec.cuh", "mma.cuh", "gemm.cu", "grouped.cu"),
             ),
             Family::Attention(width) => (
                 String::new(),
@@ -139,6 +147,7 @@ impl fmt::Display for Module {
         match self.family {
             Family::Sweeps => write!(f, "sweeps_{float}"),
             Family::Gemm(tiling) => write!(f, "{}_{float}", tiling.entry()),
+            Family::Grouped(tiling) => write!(f, "{}_{float}", tiling.grouped_entry()),
             Family::Attention(width) => write!(f, "attention_{}_{float}", width.channels()),
             Family::AttentionGrad(width) => write!(f, "attention_grad_{}_{float}", width.channels()),
         }

@@ -4,6 +4,8 @@
 //! LoRA's, and the library then adds to its result. So a wide result is written once more than it would be without the
 //! adapter, and is read back only under the cover of a product that waits for arithmetic, not for memory. A 16-bit
 //! result is rounded after each of these passes.
+//!
+//! Grouped products are ours alone: the library takes its sizes on the host, which never learns the experts' spans.
 
 use ftc_ir::op::{Layout, MatMul, ProductOperands, Start, TermOperands};
 
@@ -58,6 +60,21 @@ impl Term {
     }
 }
 
+/// What makes a product grouped: `Grouping` in `grouped.cu`.
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Grouping {
+    pub spans: Tensor,
+    pub routed: Rows,
+    /// Whether the result is a stack, which has the routed rows in its depth.
+    pub stacked: bool,
+}
+
+impl Grouping {
+    pub const fn experts(self) -> usize {
+        self.spans.cols - 1
+    }
+}
+
 /// `out = start + bias + scale · Σ terms`.
 #[derive(Clone, Debug)]
 pub(super) struct Product {
@@ -68,15 +85,21 @@ pub(super) struct Product {
     /// The type of the factors and the bias.
     pub float: Float,
     pub terms: Vec<Term>,
+    pub grouping: Option<Grouping>,
 }
 
 impl Product {
     pub fn of(out: Tensor, start: Option<Tensor>, term: Term) -> Self {
-        Self { out, start, bias: None, scale: 1.0, float: term.lhs.float(), terms: vec![term] }
+        Self { out, start, bias: None, scale: 1.0, float: term.lhs.float(), terms: vec![term], grouping: None }
     }
 
     pub fn flops(&self) -> f64 {
-        self.terms.iter().map(|term| 2.0 * self.out.elements() as f64 * term.depth().room as f64).sum()
+        self.terms.iter().map(|term| 2.0 * (self.rows() * self.out.cols) as f64 * term.depth().room as f64).sum()
+    }
+
+    /// Of the result, or of one matrix if that is a stack.
+    pub fn rows(&self) -> usize {
+        self.out.rows.room / self.grouping.filter(|grouping| grouping.stacked).map_or(1, Grouping::experts)
     }
 
     pub fn factor_bytes(&self) -> usize {
@@ -90,7 +113,8 @@ impl Product {
 
     /// Products that give this one when run in turn: those for our GEMM, then those for the library.
     fn passes(&self) -> (Vec<Self>, Vec<Self>) {
-        let (large, small): (Vec<Term>, Vec<Term>) = self.terms.iter().partition(|term| term.suits_library());
+        let (large, small): (Vec<Term>, Vec<Term>) =
+            self.terms.iter().partition(|term| self.grouping.is_none() && term.suits_library());
         let mut own: Vec<&[Term]> = small.chunks(MAX_TERMS).collect();
         // The library would put the bias in the rows beyond the count as well.
         if own.is_empty() && self.bias.is_some() {
@@ -138,7 +162,9 @@ pub(super) fn matmul(site: &Site, op: &MatMul) -> Vec<Step> {
         let terms: Vec<Term> = operands.terms().map(|term| Term::new(site, term)).collect();
         let start = if operands.product.start == Start::Sum { Some(out) } else { operands.start.copied() };
         let (bias, scale) = (operands.bias.copied(), operands.product.scale.0);
-        Product { out, start, bias, scale, float: terms[0].lhs.float(), terms }
+        let (routed, stacked) = (terms[0].lhs.rows, terms[0].layout == Layout::Tn);
+        let grouping = operands.spans.map(|&spans| Grouping { spans, routed, stacked });
+        Product { out, start, bias, scale, float: terms[0].lhs.float(), terms, grouping }
     };
     lower(op.deal(&site.inputs).zip(&site.outputs).map(product).collect())
 }

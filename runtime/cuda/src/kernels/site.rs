@@ -39,7 +39,7 @@ conversions! {
     Tensor: |tensor| tensor.address.into();
     Option<Tensor>: |tensor| tensor.map(|tensor| tensor.address).into();
     Vec<Argument>: |fields| Self::Record(fields);
-    Rows: |rows| arguments![rows.count, rows.first, rows.room].into();
+    Rows: |rows| arguments![rows.count, rows.first, rows.room, rows.each].into();
     Mask: |mask| arguments![mask.keys, mask.op.site, mask.block, mask.op.threshold(), mask.op.scale()].into();
 }
 
@@ -59,11 +59,13 @@ pub(super) struct Rows {
     pub count: Option<Address>,
     pub first: usize,
     pub room: usize,
+    /// The rows for each one that is counted.
+    pub each: usize,
 }
 
 impl Rows {
     pub const fn fixed(room: usize) -> Self {
-        Self { count: None, first: 0, room }
+        Self { count: None, first: 0, room, each: 1 }
     }
 }
 
@@ -94,11 +96,12 @@ pub(super) struct Tensor {
 impl Tensor {
     pub fn new(base: Base, ty: Type, bucket: Extent) -> Self {
         let count = match ty.rows {
-            ftc_ir::Rows::Tokens => Some(scalar(offset_of!(DeviceScalars, tokens))),
+            ftc_ir::Rows::Tokens | ftc_ir::Rows::Routed(_) => Some(scalar(offset_of!(DeviceScalars, tokens))),
             ftc_ir::Rows::Scored => Some(scalar(offset_of!(DeviceScalars, scored))),
             ftc_ir::Rows::Fixed(_) => None,
         };
-        let rows = Rows { count, first: 0, room: bucket.rows(ty.rows) };
+        let each = if let ftc_ir::Rows::Routed(k) = ty.rows { k } else { 1 };
+        let rows = Rows { count, first: 0, room: bucket.rows(ty.rows), each };
         Self { address: base.into(), rows, cols: ty.cols, pitch: ty.cols, dtype: ty.dtype }
     }
 

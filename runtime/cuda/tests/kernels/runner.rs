@@ -116,8 +116,9 @@ impl Runner for OnDevice<'_> {
         let tainted = || uses_library(&steps) && has_nan(case);
         let result = |(&buffer, ty): (&usize, &Type)| {
             let (live, tail) = buffers[buffer].split_at(ty.bytes(extent));
-            let tail = Array::from_bytes(ty.dtype, 1, tail.len() / ty.dtype.size(), tail).to_f32();
-            assert!(tail.iter().all(|&x| x == 0.0) || tainted(), "{case} left rows beyond the count that are not 0");
+            let floats = || Array::from_bytes(ty.dtype, 1, tail.len() / ty.dtype.size(), tail).to_f32();
+            let clear = tail.iter().all(|&byte| byte == 0) || floats().iter().all(|&x| x == 0.0);
+            assert!(clear || tainted(), "{case} left rows beyond the count that are not 0");
             Array::from_bytes(ty.dtype, extent.rows(ty.rows), ty.cols, live)
         };
         Ok(layout.outputs.iter().zip(&results).map(result).collect())

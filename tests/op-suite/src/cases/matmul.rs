@@ -6,7 +6,7 @@ use ftc_ir::{DType, Type};
 
 use crate::case::{Case, Operands, per_token, share_of};
 
-const SCHEMES: [Scheme; 6] = [
+pub const SCHEMES: [Scheme; 6] = [
     Scheme { codebook: Codebook::Nf4, block: 64, double: true },
     Scheme { codebook: Codebook::Nf4, block: 32, double: false },
     Scheme { codebook: Codebook::Nf4, block: 128, double: false },
@@ -46,8 +46,10 @@ const LAYERS: [(usize, usize, usize); 25] = [
 
 pub fn dequantize(dtype: DType) -> Vec<Case> {
     let cases = SCHEMES.into_iter().flat_map(|scheme| {
-        [(1, 1), (3, 7), (2, 64), (17, 33), (129, 131), (257, 1031)].map(|(rows, cols)| {
-            let weight = Quantized { scheme, rows, cols };
+        let sizes =
+            [(1, 1, 1), (1, 3, 7), (1, 2, 64), (1, 17, 33), (1, 129, 131), (1, 257, 1031), (3, 3, 7), (2, 130, 128)];
+        sizes.map(|(matrices, rows, cols)| {
+            let weight = Quantized { scheme, matrices, rows, cols };
             Operands::tokens(0).quantized(weight, 1.0).to(Dequantize { weight, dtype })
         })
     });
@@ -84,7 +86,7 @@ impl Layer {
     }
 
     fn term(self) -> Term {
-        let quantized = self.scheme.map(|scheme| Quantized { scheme, rows: self.outputs, cols: self.inputs });
+        let quantized = self.scheme.map(|scheme| Quantized::matrix(scheme, self.outputs, self.inputs));
         Term { layout: self.layout, quantized, dropout: self.dropout }
     }
 
@@ -129,7 +131,7 @@ fn case(dtype: DType, tokens: usize, products: &[(Epilogue, Vec<Layer>)]) -> Cas
         operands = operands.unit_if(bias, Type::vector(dtype, result.cols));
         operands = layers.iter().fold(operands, |operands, layer| layer.append(operands, dtype));
         let terms = layers.iter().map(|layer| layer.term()).collect();
-        op.products.push(Product { start, bias, scale: scale.into(), terms, wide });
+        op.products.push(Product { start, bias, grouped: false, scale: scale.into(), terms, wide });
     }
     operands.to(op)
 }

@@ -3,6 +3,8 @@
 pub mod attention;
 pub mod columns;
 pub mod elementwise;
+pub mod experts;
+pub mod grouped;
 pub mod head;
 pub mod matmul;
 pub mod optimizer;

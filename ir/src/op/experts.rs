@@ -1,0 +1,254 @@
+//! Dropless routing to experts, in static memory.
+//!
+//! Each token chooses `k` experts; token `t`'s choice `j` is *pair* `t·k + j`. [`SortRoutes`] gives each pair a
+//! *routed row*, so that an expert's rows lie together. [`Dispatch`] copies tokens to their rows, grouped products
+//! (see [`super::Product`]) take each span of rows through its expert, and [`Combine`] sums each token's rows.
+//!
+//! The tables are of type [`DType::Route`]. Kernels only ever gather by them, and check every entry that they follow.
+
+use super::typing::{exactly, expect, float, indices, require, spans, with_optional};
+use super::{Definition, Tape, Typing, settings, text};
+use crate::graph::Input;
+use crate::{DType, Real, Rows, Type};
+
+settings! {
+    /// `(logits) -> (weights, choices, probabilities)`: a softmax over the experts, and its `k` largest.
+    ///
+    /// Choices descend by their logits in the total order of floats, and a tie goes to the lower expert.
+    pub struct Choose {
+        pub k: usize,
+        /// Scales a token's weights to a sum of 1.
+        pub renormalize: bool,
+        /// Whether the probabilities count in the balancing loss.
+        pub balanced: bool,
+    }
+
+    /// `(dweights, choices, probabilities, [slopes]) -> dlogits`. The slopes are those of [`BalanceLoss`].
+    pub struct ChooseGrad(pub Choose);
+
+    /// `(choices) -> (routes, spans)`: a stable sort of the pairs by expert.
+    ///
+    /// Row `i` of `routes` holds the routed row of pair `i`, then the pair of routed row `i`. Expert `e` has the routed
+    /// rows `spans[e]..spans[e + 1]`.
+    pub struct SortRoutes {
+        pub experts: usize,
+    }
+
+    /// `(x, routes, [weights]) -> rows`: each routed row is its token's, times its pair's weight.
+    pub struct Dispatch {
+        pub k: usize,
+        pub weighted: bool,
+    }
+
+    /// `(rows, routes, [weights]) -> x`: the transpose of [`Dispatch`]. A token's rows add up in the order of its choices.
+    pub struct Combine {
+        pub k: usize,
+        pub weighted: bool,
+    }
+
+    /// `(dy, rows, routes) -> dweights`.
+    pub struct CombineWeightGrad {
+        pub k: usize,
+    }
+
+    /// `(keys, routes) -> keys`: the dropout key of each routed row, which is [`RoutedKeys::key`].
+    pub struct RoutedKeys {
+        pub k: usize,
+    }
+
+    /// `(tally, probabilities, spans) -> tally`. Its first half counts each expert's rows, and its second half sums
+    /// each expert's probabilities, over all the layers of a pass.
+    pub struct Tally;
+
+    /// `(loss, tally) -> (loss + Σ slopes · summed probabilities, slopes)`. Only the first of the totals changes.
+    ///
+    /// This is the Switch Transformer's loss, pooled over the layers as `transformers` does. With `n` for the tokens of
+    /// all layers, an expert's slope is `weight · share · experts · count / n²`. The pass's `share` of its step is
+    /// `loss_weight · scored`.
+    pub struct BalanceLoss {
+        pub k: usize,
+        pub weight: Real,
+    }
+}
+
+const fn weighted(weighted: bool) -> &'static str {
+    if weighted { "<weighted>" } else { "" }
+}
+
+text! {
+    Choose: |op| format!("choose<{}{}>", op.k, if op.renormalize { ", renormalized" } else { "" });
+    ChooseGrad: |_| "choose_grad";
+    SortRoutes: |_| "sort_routes";
+    Dispatch: |op| format!("dispatch{}", weighted(op.weighted));
+    Combine: |op| format!("combine{}", weighted(op.weighted));
+    CombineWeightGrad: |_| "combine_weight_grad";
+    RoutedKeys: |_| "routed_keys";
+    Tally: |_| "tally";
+    BalanceLoss: |op| format!("balance_loss<{}>", op.weight);
+}
+
+impl Choose {
+    pub const MAX_EXPERTS: usize = 1024;
+}
+
+impl RoutedKeys {
+    /// `choice` is the pair's place among its token's, so the key does not depend on what else the pass holds.
+    pub const fn key(token_key: u32, choice: u32) -> u32 {
+        super::Dropout::mix(token_key.wrapping_add(choice))
+    }
+}
+
+impl Tally {
+    pub const fn ty(experts: usize) -> Type {
+        Type::vector(DType::F32, experts.saturating_mul(2))
+    }
+}
+
+const fn per_token(dtype: DType, cols: usize) -> Type {
+    Type::new(dtype, Rows::Tokens, cols)
+}
+
+const fn routes(k: usize) -> Type {
+    Type::new(DType::Route, Rows::Routed(k), 2)
+}
+
+fn check_counts(k: usize, experts: usize) -> Result<(), String> {
+    require(experts <= Choose::MAX_EXPERTS, "there are too many experts")?;
+    require((1..=experts).contains(&k), "a token must choose from one to all of the experts")
+}
+
+fn check_routes(k: usize, found: Type) -> Result<(), String> {
+    check_counts(k, Choose::MAX_EXPERTS)?;
+    expect("the routes", found, routes(k))
+}
+
+impl Definition for Choose {
+    fn infer(&self, inputs: &[Type]) -> Typing {
+        let [logits] = exactly(inputs)?;
+        expect("the logits", logits, per_token(DType::F32, logits.cols))?;
+        check_counts(self.k, logits.cols)?;
+        Ok(vec![per_token(DType::F32, self.k), per_token(DType::Route, self.k), logits])
+    }
+
+    fn keeps_f32(&self, _input: usize) -> bool {
+        true
+    }
+
+    fn gradient(&self, tape: &mut dyn Tape) -> Option<()> {
+        let (weights, logits) = (tape.output(), tape.inputs()[0].ty);
+        let choices = weights.sibling(1, weights.ty.with_dtype(DType::Route));
+        let mut operands = vec![tape.upstream(), choices, weights.sibling(2, logits)];
+        operands.extend(self.balanced.then(|| tape.outside(Input::Slopes, Type::vector(DType::F32, logits.cols))));
+        tape.derive(0, ChooseGrad(*self), &operands);
+        Some(())
+    }
+}
+
+impl Definition for ChooseGrad {
+    fn infer(&self, inputs: &[Type]) -> Typing {
+        let ([dweights, choices, probabilities], slopes) = with_optional(inputs, self.0.balanced)?;
+        let results = self.0.infer(&[probabilities])?;
+        expect("the weights' gradient", dweights, results[0])?;
+        expect("the choices", choices, results[1])?;
+        slopes.map_or(Ok(()), |slopes| expect("the slopes", slopes, Type::vector(DType::F32, probabilities.cols)))?;
+        Ok(vec![probabilities])
+    }
+}
+
+impl Definition for SortRoutes {
+    fn infer(&self, inputs: &[Type]) -> Typing {
+        let [choices] = exactly(inputs)?;
+        expect("the choices", choices, per_token(DType::Route, choices.cols))?;
+        check_counts(choices.cols, self.experts)?;
+        Ok(vec![routes(choices.cols), Type::vector(DType::Route, self.experts + 1)])
+    }
+}
+
+fn move_rows(inputs: &[Type], k: usize, weighted: bool, [from, to]: [Rows; 2]) -> Typing {
+    let ([x, routes], weights) = with_optional(inputs, weighted)?;
+    expect("the operand", float("the operand", x)?, Type { rows: from, ..x })?;
+    check_routes(k, routes)?;
+    weights.map_or(Ok(()), |weights| expect("the weights", weights, per_token(DType::F32, k)))?;
+    Ok(vec![Type { rows: to, ..x }])
+}
+
+impl Definition for Dispatch {
+    fn infer(&self, inputs: &[Type]) -> Typing {
+        move_rows(inputs, self.k, self.weighted, [Rows::Tokens, Rows::Routed(self.k)])
+    }
+
+    fn gradient(&self, tape: &mut dyn Tape) -> Option<()> {
+        (!self.weighted).then_some(())?;
+        tape.derive(0, Combine { k: self.k, weighted: false }, &[tape.upstream(), tape.inputs()[1]]);
+        Some(())
+    }
+}
+
+impl Definition for Combine {
+    fn infer(&self, inputs: &[Type]) -> Typing {
+        move_rows(inputs, self.k, self.weighted, [Rows::Routed(self.k), Rows::Tokens])
+    }
+
+    fn keeps_f32(&self, input: usize) -> bool {
+        input == 2
+    }
+
+    fn gradient(&self, tape: &mut dyn Tape) -> Option<()> {
+        let (Self { k, weighted }, dy, inputs) = (*self, tape.upstream(), tape.inputs());
+        if weighted {
+            tape.derive(2, CombineWeightGrad { k }, &[dy, inputs[0], inputs[1]]);
+        }
+        tape.derive(0, Dispatch { k, weighted }, &[&[dy], &inputs[1..]].concat());
+        Some(())
+    }
+}
+
+impl Definition for CombineWeightGrad {
+    fn infer(&self, inputs: &[Type]) -> Typing {
+        let [dy, rows, routes] = exactly(inputs)?;
+        expect("dy", dy, Combine { k: self.k, weighted: false }.infer(&[rows, routes])?[0])?;
+        Ok(vec![per_token(DType::F32, self.k)])
+    }
+}
+
+impl Definition for RoutedKeys {
+    fn infer(&self, inputs: &[Type]) -> Typing {
+        let [keys, routes] = exactly(inputs)?;
+        expect("the dropout keys", keys, indices(Rows::Tokens))?;
+        check_routes(self.k, routes)?;
+        Ok(vec![Type { cols: 1, ..routes }])
+    }
+}
+
+impl Definition for Tally {
+    fn infer(&self, inputs: &[Type]) -> Typing {
+        let [tally, probabilities, table] = exactly(inputs)?;
+        let experts = spans(table)?;
+        expect("the probabilities", probabilities, per_token(DType::F32, experts))?;
+        expect("the tally", tally, Self::ty(experts))?;
+        Ok(vec![tally])
+    }
+
+    fn overwrites(&self, _output: usize) -> Option<usize> {
+        Some(0)
+    }
+
+    fn keeps_f32(&self, _input: usize) -> bool {
+        true
+    }
+}
+
+impl Definition for BalanceLoss {
+    fn infer(&self, inputs: &[Type]) -> Typing {
+        let [loss, tally] = exactly(inputs)?;
+        let experts = tally.cols / 2;
+        expect("the totals", loss, super::RankLoss::TOTALS)?;
+        expect("the tally", tally, Tally::ty(experts))?;
+        check_counts(self.k, experts)?;
+        Ok(vec![loss, Type::vector(DType::F32, experts)])
+    }
+
+    fn overwrites(&self, output: usize) -> Option<usize> {
+        (output == 0).then_some(0)
+    }
+}

@@ -1,0 +1,245 @@
+//! Routing to experts, and the balancing loss.
+
+use std::slice;
+
+use ftc_ir::Scalars;
+use ftc_ir::op::{BalanceLoss, Choose, RoutedKeys};
+
+use super::{checked_indices, norm};
+use crate::BadIndex;
+use crate::team::Team;
+use crate::view::View;
+
+/// # Safety
+///
+/// The view is valid and holds `E`, and no one else writes the row while the slice lives.
+unsafe fn row<'a, E>(view: View, row: usize) -> &'a [E] {
+    // SAFETY: the cut has checked that the row lies in the view.
+    unsafe { view.cut_row(row).elements() }
+}
+
+/// # Safety
+///
+/// The view is valid and holds `E`, and no one else uses the row while the slice lives.
+unsafe fn row_mut<'a, E>(view: View, row: usize) -> &'a mut [E] {
+    // SAFETY: the cut has checked that the row lies in the view.
+    unsafe { slice::from_raw_parts_mut(view.cut_row(row).row(0), view.cols) }
+}
+
+/// One number that orders a token's experts: by logit in the total order of floats, then the lower first.
+fn standing((expert, logit): (usize, &f32)) -> u64 {
+    let bits = logit.to_bits();
+    let ordered = if bits >> 31 == 0 { bits | 1 << 31 } else { !bits };
+    u64::from(ordered) << 32 | u64::from(!(expert as u32))
+}
+
+fn choose_for_token(op: Choose, logits: &[f32], weights: &mut [f32], choices: &mut [u32], probabilities: &mut [f32]) {
+    let mut last = u64::MAX;
+    for (number, choice) in choices.iter_mut().enumerate() {
+        let rest = logits.iter().enumerate().map(standing).filter(|standing| number == 0 || *standing < last);
+        last = rest.fold(0, u64::max);
+        *choice = !(last as u32);
+    }
+    let largest = logits[choices[0] as usize];
+    probabilities.iter_mut().zip(logits).for_each(|(probability, logit)| *probability = (logit - largest).exp());
+    let normalize = |values: &mut [f32]| {
+        let factor = values.iter().copied().map(f64::from).sum::<f64>().recip() as f32;
+        values.iter_mut().for_each(|value| *value *= factor);
+    };
+    normalize(probabilities);
+    weights.iter_mut().zip(choices).for_each(|(weight, choice)| *weight = probabilities[*choice as usize]);
+    if op.renormalize {
+        normalize(weights);
+    }
+}
+
+pub unsafe fn choose(team: &mut Team, op: Choose, logits: View, [weights, choices, probabilities]: [View; 3]) {
+    team.split_rows(logits, &|tokens| {
+        for at in tokens {
+            // SAFETY: the views have these types and a row for each token, and this token is this task's alone.
+            unsafe {
+                choose_for_token(
+                    op,
+                    row(logits, at),
+                    row_mut(weights, at),
+                    row_mut(choices, at),
+                    row_mut(probabilities, at),
+                );
+            }
+        }
+    });
+}
+
+pub unsafe fn choose_grad(
+    team: &mut Team,
+    op: Choose,
+    [dweights, choices, probabilities]: [View; 3],
+    slopes: Option<View>,
+    dlogits: View,
+) -> Result<(), BadIndex> {
+    // SAFETY: both are operands, and the slopes are f32.
+    let (choices, slopes) = unsafe { (checked_indices(choices, dlogits.cols)?, slopes.map(|slopes| row(slopes, 0))) };
+    team.split_rows(dlogits, &|tokens| {
+        for at in tokens {
+            // SAFETY: the views are f32 with a row for each token, and this token is this task's alone.
+            let (dweights, p, dp): (&[f32], &[f32], &mut [f32]) =
+                unsafe { (row(dweights, at), row(probabilities, at), row_mut(dlogits, at)) };
+            let chosen = choices[at * op.k..][..op.k].iter().map(|expert| *expert as usize).zip(dweights);
+            let (total, weighted) = chosen.clone().fold((0.0, 0.0), |(total, weighted), (expert, dweight)| {
+                (total + p[expert], weighted + p[expert] * dweight)
+            });
+            match slopes {
+                Some(slopes) => dp.copy_from_slice(slopes),
+                None => dp.fill(0.0),
+            }
+            for (expert, dweight) in chosen {
+                dp[expert] += if op.renormalize { (dweight - weighted / total) / total } else { *dweight };
+            }
+            let mean: f32 = p.iter().zip(&*dp).map(|(p, dp)| p * dp).sum();
+            dp.iter_mut().zip(p).for_each(|(dp, p)| *dp = p * (*dp - mean));
+        }
+    });
+    Ok(())
+}
+
+/// A counting sort. It moves a few bytes for each row that the experts multiply, so one thread does it.
+pub unsafe fn sort(choices: View, routes: View, spans: View) -> Result<(), BadIndex> {
+    // SAFETY: the choices are an operand, and the spans a result.
+    let (choices, spans) = unsafe { (checked_indices(choices, spans.cols - 1)?, row_mut::<u32>(spans, 0)) };
+    spans.fill(0);
+    // Each expert's next row stands where its end belongs, and so ends up as that.
+    let next = &mut spans[1..];
+    choices.iter().for_each(|expert| next[*expert as usize] += 1);
+    next.iter_mut().fold(0, |start, count| start + std::mem::replace(count, start));
+    for (pair, expert) in choices.iter().enumerate() {
+        let row = next[*expert as usize];
+        next[*expert as usize] += 1;
+        // SAFETY: the routes are a result, and each slice ends with its statement.
+        unsafe {
+            row_mut::<u32>(routes, pair)[0] = row;
+            row_mut::<u32>(routes, row as usize)[1] = pair as u32;
+        }
+    }
+    Ok(())
+}
+
+/// Where each expert's rows start, and where the last one's end, if together they are `0..rows`.
+///
+/// # Safety
+///
+/// As for [`checked_indices`].
+pub unsafe fn checked_spans<'a>(spans: View, rows: usize) -> Result<&'a [u32], BadIndex> {
+    // SAFETY: the terms are the same.
+    let spans = unsafe { spans.elements::<u32>() };
+    let whole = spans[0] == 0 && spans[spans.len() - 1] as usize == rows && spans.is_sorted();
+    if whole { Ok(spans) } else { Err(BadIndex) }
+}
+
+/// Each pair's row and each row's pair, if all of them exist.
+///
+/// # Safety
+///
+/// As for [`checked_indices`].
+unsafe fn checked_routes<'a>(routes: View) -> Result<&'a [[u32; 2]], BadIndex> {
+    // SAFETY: the terms are the same.
+    Ok(unsafe { checked_indices(routes, routes.rows) }?.as_chunks().0)
+}
+
+pub unsafe fn dispatch(
+    team: &mut Team,
+    k: usize,
+    [x, routes]: [View; 2],
+    weights: Option<View>,
+    result: View,
+) -> Result<(), BadIndex> {
+    // SAFETY: both are operands, and the weights are f32.
+    let (routes, weights) = unsafe { (checked_routes(routes)?, weights.map(|weights| weights.elements::<f32>())) };
+    let blend = team.kernels.of(x.dtype).typed.blend;
+    team.split_rows(result, &|rows| {
+        for row in rows {
+            let pair = routes[row][1] as usize;
+            let (from, to) = (x.cut_row(pair / k), result.cut_row(row));
+            // SAFETY: the two rows have one type and length, and the result's is this task's alone.
+            unsafe {
+                match weights {
+                    Some(weights) => blend(from, &[[0; 2]], Some(&weights[pair..=pair]), to),
+                    None => from.copy_to(to),
+                }
+            }
+        }
+    });
+    Ok(())
+}
+
+pub unsafe fn combine(
+    team: &mut Team,
+    k: usize,
+    [routed, routes]: [View; 2],
+    weights: Option<View>,
+    result: View,
+) -> Result<(), BadIndex> {
+    // SAFETY: both are operands, and the weights are f32.
+    let (routes, weights) = unsafe { (checked_routes(routes)?, weights.map(|weights| weights.elements::<f32>())) };
+    let blend = team.kernels.of(routed.dtype).typed.blend;
+    team.split_rows(result, &|tokens| {
+        for token in tokens {
+            let pairs = token * k..(token + 1) * k;
+            // SAFETY: the routes are checked, and the token's row is this task's alone.
+            unsafe { blend(routed, &routes[pairs.clone()], weights.map(|all| &all[pairs]), result.cut_row(token)) }
+        }
+    });
+    Ok(())
+}
+
+pub unsafe fn combine_weight_grad(
+    team: &mut Team,
+    [dy, routed, routes]: [View; 3],
+    result: View,
+) -> Result<(), BadIndex> {
+    // SAFETY: the routes are an operand.
+    let (routes, dots) = (unsafe { checked_routes(routes)? }, team.kernels.of(dy.dtype).typed.dots);
+    team.split_rows(dy, &|tokens| {
+        for token in tokens {
+            // SAFETY: the rows have one type and length; the result is f32, and this token is this task's alone.
+            unsafe {
+                for (choice, [row, _]) in routes[token * result.cols..][..result.cols].iter().enumerate() {
+                    let dweight = result.cut(token..token + 1, choice..choice + 1);
+                    dots(dy.cut_row(token), routed.cut_row(*row as usize), dweight);
+                }
+            }
+        }
+    });
+    Ok(())
+}
+
+pub unsafe fn keys(k: usize, keys: View, routes: View, result: View) -> Result<(), BadIndex> {
+    // SAFETY: both are operands.
+    let (keys, routes) = unsafe { (keys.elements::<u32>(), checked_routes(routes)?) };
+    for (row, &[_, pair]) in routes.iter().enumerate() {
+        // SAFETY: the result has a key for each route.
+        unsafe { *result.row(row) = RoutedKeys::key(keys[pair as usize / k], pair % k as u32) };
+    }
+    Ok(())
+}
+
+pub unsafe fn tally(team: &mut Team, probabilities: View, spans: View, tally: View) {
+    let experts = probabilities.cols;
+    // SAFETY: the tally is f32, with two halves as wide as the probabilities.
+    unsafe {
+        let counts = row_mut::<f32>(tally, 0).iter_mut().zip(spans.elements::<u32>().windows(2));
+        counts.for_each(|(count, ends)| *count += ends[1].wrapping_sub(ends[0]) as f32);
+        norm::add_column_sums(team, probabilities, None, tally.cut_cols(experts..2 * experts));
+    }
+}
+
+pub unsafe fn balance_loss(op: BalanceLoss, scalars: Scalars, tally: View, loss: View, slopes: View) {
+    // SAFETY: all are f32 vectors, and the last two are results.
+    let (tally, loss, slopes): (&[f32], &mut [f32], &mut [f32]) =
+        unsafe { (row(tally, 0), row_mut(loss, 0), row_mut(slopes, 0)) };
+    let (counts, sums) = tally.split_at(slopes.len());
+    let tokens = counts.iter().sum::<f32>() / op.k as f32;
+    let weight = op.weight.0 * scalars.loss_weight * scalars.extent.scored as f32 * counts.len() as f32;
+    let factor = if tokens == 0.0 { 0.0 } else { weight / (tokens * tokens) };
+    slopes.iter_mut().zip(counts).for_each(|(slope, count)| *slope = factor * count);
+    loss[0] += slopes.iter().zip(sums).map(|(slope, sum)| slope * sum).sum::<f32>();
+}

@@ -1,0 +1,139 @@
+//! Routing, and the balancing loss.
+
+use ftc_ir::op::{
+    BalanceLoss, Choose, ChooseGrad, Combine, CombineWeightGrad, Dispatch, RoutedKeys, SortRoutes, Tally,
+};
+use ftc_ir::plan::Port;
+use ftc_ir::{DType, DType::F32, Rows, Type};
+
+use crate::case::{Case, Operands, per_token, share_of};
+
+/// `(tokens, experts, k, columns)`.
+const MIXTURES: [(usize, usize, usize, usize); 8] = [
+    (0, 4, 2, 8),
+    (1, 1, 1, 1),
+    (7, 2, 2, 17),
+    (3, 8, 1, 64),
+    (37, 5, 3, 40),
+    (9, 67, 35, 16),
+    (263, 16, 2, 5),
+    (19, 128, 8, 259),
+];
+
+/// The routing of a pass: the cases that choose its experts and sort its pairs.
+#[derive(Clone)]
+pub struct Routing {
+    pub k: usize,
+    pub choose: Case,
+    sort: Case,
+}
+
+impl Routing {
+    /// Logits often tie, the first expert is a favourite, and the second is idle if it can be.
+    pub fn new(tokens: usize, experts: usize, k: usize) -> Self {
+        let bias = |i: usize| [1.0, -6.0].get(i % experts).copied().unwrap_or(0.0);
+        let logits = Operands::tokens(tokens)
+            .floats(per_token(F32, experts), |i, random| (4.0 * random.bell()).round() / 4.0 + bias(i));
+        let choose = logits.to(Choose { k, renormalize: false, balanced: false });
+        let sort = choose.sequel().result_of(&choose, 1).to(SortRoutes { experts });
+        Self { k, choose, sort }
+    }
+
+    pub fn rows(&self, dtype: DType, cols: usize) -> Type {
+        Type::new(dtype, Rows::Routed(self.k), cols)
+    }
+
+    pub fn routes(&self, operands: Operands) -> Operands {
+        operands.result_of(&self.sort, 0)
+    }
+
+    pub fn spans(&self, operands: Operands) -> Operands {
+        operands.result_of(&self.sort, 1)
+    }
+
+    pub fn keys(&self) -> Case {
+        self.routes(self.sort.sequel().keys_if(true)).to(RoutedKeys { k: self.k })
+    }
+
+    /// The operands of a dispatch or combine of `x`.
+    pub fn moving(&self, x: Type, weighted: bool) -> Operands {
+        let operands = self.routes(self.sort.sequel().unit(x));
+        if weighted { operands.spread(per_token(F32, self.k), share_of(self.k)) } else { operands }
+    }
+}
+
+/// Each mixture, with each of two settings.
+fn both_ways(case: impl Fn(&Routing, usize, bool) -> Case) -> Vec<Case> {
+    let cases = MIXTURES.into_iter().flat_map(|(tokens, experts, k, cols)| {
+        let routing = Routing::new(tokens, experts, k);
+        [false, true].map(|setting| case(&routing, cols, setting))
+    });
+    cases.collect()
+}
+
+fn each(case: impl Fn(Routing, usize) -> Case) -> Vec<Case> {
+    MIXTURES.map(|(tokens, experts, k, cols)| case(Routing::new(tokens, experts, k), cols)).into()
+}
+
+pub fn choose(_: DType) -> Vec<Case> {
+    both_ways(|&Routing { k, ref choose, .. }, _, renormalize| Case {
+        op: Choose { k, renormalize, balanced: false }.into(),
+        ..choose.clone()
+    })
+}
+
+pub fn gradient_of_choice(forward: &Case, op: Choose) -> Case {
+    let operands = forward.sequel().unit(per_token(F32, op.k)).result_of(forward, 1).result_of(forward, 2);
+    operands.unit_if(op.balanced, Type::vector(F32, forward.types[0].cols)).to(ChooseGrad(op))
+}
+
+/// All is f32, so the activations' type is free to stand for a setting.
+pub fn choose_grad(dtype: DType) -> Vec<Case> {
+    both_ways(|routing, _, renormalize| {
+        gradient_of_choice(&routing.choose, Choose { k: routing.k, renormalize, balanced: dtype == F32 })
+    })
+}
+
+pub fn sort(_: DType) -> Vec<Case> {
+    each(|routing, _| routing.sort)
+}
+
+pub fn dispatch(dtype: DType) -> Vec<Case> {
+    both_ways(|routing, cols, weighted| {
+        routing.moving(per_token(dtype, cols), weighted).to(Dispatch { k: routing.k, weighted })
+    })
+}
+
+pub fn combine(dtype: DType) -> Vec<Case> {
+    both_ways(|routing, cols, weighted| {
+        routing.moving(routing.rows(dtype, cols), weighted).to(Combine { k: routing.k, weighted })
+    })
+}
+
+pub fn combine_weight_grad(dtype: DType) -> Vec<Case> {
+    each(|routing, cols| {
+        let operands =
+            routing.sort.sequel().spread(per_token(dtype, cols), share_of(cols)).unit(routing.rows(dtype, cols));
+        routing.routes(operands).to(CombineWeightGrad { k: routing.k })
+    })
+}
+
+pub fn keys(_: DType) -> Vec<Case> {
+    each(|routing, _| routing.keys())
+}
+
+fn tally_of(routing: &Routing) -> Case {
+    let start = routing.sort.sequel().floats(Tally::ty(routing.choose.types[0].cols), |_, _| 0.0);
+    routing.spans(start.result_of(&routing.choose, 2)).to(Tally)
+}
+
+pub fn tally(_: DType) -> Vec<Case> {
+    each(|routing, _| tally_of(&routing).edited(0, |start| start.fill(2.0)))
+}
+
+pub fn balance_loss(_: DType) -> Vec<Case> {
+    each(|routing, _| {
+        let tally = tally_of(&routing);
+        tally.sequel().unit(Port::Loss.ty(0)).result_of(&tally, 0).to(BalanceLoss { k: routing.k, weight: 0.3.into() })
+    })
+}
