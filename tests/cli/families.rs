@@ -7,7 +7,7 @@ use serde_json::{Value, json};
 use crate::support::{Folder, repository, snapshot};
 
 /// A job on a fixture's model and records, with changes to the model's config.
-fn job(fixture: &str, changes: &Value) -> Folder {
+pub fn job(fixture: &str, changes: &Value) -> Folder {
     let (folder, from) = (Folder::empty(), repository().join("tests/fixtures").join(fixture));
     for file in ["model/config.json", "model/model.safetensors", "records.jsonl"] {
         folder.write(file, fs::read(from.join(file)).unwrap());
@@ -18,7 +18,7 @@ fn job(fixture: &str, changes: &Value) -> Folder {
     folder
 }
 
-fn read_json(folder: &Folder, file: &str) -> Value {
+pub fn read_json(folder: &Folder, file: &str) -> Value {
     serde_json::from_slice(&fs::read(folder.path(file)).unwrap()).unwrap()
 }
 
@@ -109,6 +109,9 @@ fn variants_that_ftc_lacks_are_refused() {
         ("opt-postnorm-projected", json!({"layerdrop": 0.1})),
         ("opt-postnorm-projected", json!({"layer_norm_elementwise_affine": false})),
         ("opt-postnorm-projected", json!({"pad_token_id": 53})),
+        ("jamba-full", json!({"mamba_d_state": 64})),
+        ("jamba-full", json!({"mamba_dt_rank": "wide"})),
+        ("jamba-full", json!({"attn_layer_offset": 3})),
         ("mistral-window", json!({"layer_types": ["full_attention"]})),
         ("qwen2-window", json!({"use_sliding_window": false})),
     ];

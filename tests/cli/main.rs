@@ -6,6 +6,7 @@ mod experts;
 mod families;
 mod fixtures;
 mod jobs;
+mod jamba;
 mod nodes;
 mod objectives;
 mod plans;

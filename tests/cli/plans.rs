@@ -37,8 +37,8 @@ fn the_llama3_70b_example() {
 }
 
 #[test]
-fn the_rrhf_and_opt_examples() {
-    for name in ["gpt2-xl-rrhf", "opt-1.3b-full"] {
+fn the_other_examples() {
+    for name in ["gpt2-xl-rrhf", "opt-1.3b-full", "jamba-mini-qlora", "guanaco-33b-qlora"] {
         let spec = repository().join(format!("examples/{name}.ron"));
         snapshot(&format!("plan-{name}"), &compiled(&Folder::empty(), spec.to_str().unwrap(), &["--no-data"]));
     }

@@ -4,22 +4,27 @@ use serde_json::{Value, json};
 
 use crate::support::{Folder, snapshot};
 
-/// A job whose model has a tokenizer of whole words and a chat template, and whose pad token is its EOS.
-pub fn chat_job() -> Folder {
-    let folder = Folder::with_job(0);
-    let words = ["<end>", "<user>", "<assistant>", "?", "hello", "bye", "ahoy", "matey", "fair", "winds"];
+/// Gives the model a tokenizer of whole words: these special ones, then a few plain ones.
+pub fn write_tokenizer(folder: &Folder, specials: &[&str]) {
+    let words = [specials, &["?", "hello", "bye", "ahoy", "matey", "fair", "winds"]].concat();
     let special = |id: usize| json!({"id": id, "content": words[id], "special": true, "single_word": false, "lstrip": false, "rstrip": false, "normalized": false});
     let vocabulary: serde_json::Map<_, _> =
         words.iter().enumerate().map(|(id, word)| (word.to_string(), json!(id))).collect();
     let tokenizer = json!({
         "version": "1.0",
-        "added_tokens": Vec::from_iter((0..3).map(special)),
+        "added_tokens": Vec::from_iter((0..specials.len()).map(special)),
         "pre_tokenizer": {"type": "WhitespaceSplit"},
         "model": {"type": "WordLevel", "vocab": vocabulary, "unk_token": "?"},
     });
+    folder.write("model/tokenizer.json", tokenizer.to_string());
+}
+
+/// A job whose model has such a tokenizer and a chat template, and whose pad token is its EOS.
+pub fn chat_job() -> Folder {
+    let folder = Folder::with_job(0);
+    write_tokenizer(&folder, &["<end>", "<user>", "<assistant>"]);
     let template = "{% for m in messages %}<{{ m.role }}> {{ m.content }}<end> {% endfor %}\
                     {% if add_generation_prompt %}<assistant> {% endif %}";
-    folder.write("model/tokenizer.json", tokenizer.to_string());
     folder.write(
         "model/tokenizer_config.json",
         json!({"eos_token": "<end>", "pad_token": "<end>", "chat_template": template}).to_string(),

@@ -141,6 +141,12 @@ def gpt(family: str, **config: Any) -> Model:
     return Model({**sizes, "max_position_embeddings": 48, "bos_token_id": 0, "eos_token_id": 0, **config}, family=family)
 
 
+def jamba(**config: Any) -> Model:
+    """Attention between two Mamba layers. Norms of so few channels would magnify rounding, but for the large eps."""
+    layers = {"num_hidden_layers": 3, "attn_layer_period": 3, "attn_layer_offset": 1, "num_key_value_heads": 1}
+    return gpt("jamba", **{**layers, "intermediate_size": 4, "num_experts": 1, "rms_norm_eps": 0.1, **config})
+
+
 LORA = Case(
     "lora-gqa-sgd",
     "LoRA on grouped heads, with accumulation, a short last step in each epoch and evaluation.",
@@ -214,6 +220,21 @@ FAMILIES = [
     Case("opt-prenorm", "OPT with norms before the branches.", gpt("opt", ffn_dim=24, dropout=0.0)),
     OPT_PROJECTED,
     Case("opt-projected-lora", "LoRA reaches the embedding's two projections.", OPT_PROJECTED),
+    Case(
+        "jamba-full",
+        "Jamba with experts, and biases on its projections. `A_log` and the convolution decay, and `D` does not.",
+        jamba(num_experts=3, expert_layer_period=3, expert_layer_offset=2, mamba_dt_rank=3, mamba_d_state=5, mamba_proj_bias=True),
+        lora=None,
+        optimizer=AdamW(),
+    ),
+    Case(
+        "jamba-qlora",
+        "Jamba with all four of Mamba's projections in 4 bits, and a convolution of three taps and no bias.",
+        jamba(hidden_size=20, mamba_d_conv=3, mamba_conv_bias=False),
+        Lora(rank=2, targets=("in_proj", "x_proj", "out_proj", "v_proj", "up_proj")),
+        Quantize("nf4", double=False),
+        optimizer=Sgd(lr=0.02),
+    ),
 ]
 
 

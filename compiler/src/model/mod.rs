@@ -7,6 +7,7 @@ mod gpt2;
 mod gpt_neo;
 mod gpt_neox;
 mod gptj;
+mod jamba;
 mod llama;
 mod mistral;
 mod mixtral;
@@ -35,6 +36,7 @@ const FAMILIES: &[(&str, Family)] = &[
     ("gpt_neo", gpt_neo::describe),
     ("gpt_neox", gpt_neox::describe),
     ("gptj", gptj::describe),
+    ("jamba", jamba::describe),
     ("llama", llama::describe),
     ("mistral", mistral::describe),
     ("mixtral", mixtral::describe),

@@ -11,7 +11,7 @@ use super::BlockGraph;
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) enum Keep {
     All,
-    /// The results of matmuls and attention; norms, rope and gates are redone.
+    /// The results of matmuls, attention and scans; norms, rope and gates are redone.
     Products,
     Input,
 }
@@ -30,7 +30,7 @@ impl Keep {
     fn holds(self, op: &Op) -> bool {
         match self {
             Self::All => !is_copy(op),
-            Self::Products => matches!(op, Op::MatMul(_) | Op::Attention(_)),
+            Self::Products => matches!(op, Op::MatMul(_) | Op::Attention(_) | Op::Scan(_)),
             Self::Input => false,
         }
     }

@@ -8,6 +8,7 @@ mod convert;
 mod dropout;
 mod experts;
 mod head;
+mod mamba;
 mod matmul;
 mod norm;
 mod optimizer;
@@ -28,6 +29,7 @@ pub use experts::{
     BalanceLoss, Choose, ChooseGrad, Combine, CombineWeightGrad, Dispatch, RoutedKeys, SortRoutes, Tally,
 };
 pub use head::{HeadGrad, HeadLoss, HeadScores, SftLoss, SftLossGrad};
+pub use mamba::{Convolve, ConvolveGrad, Scan, ScanGrad};
 pub use matmul::{Layout, MatMul, Product, ProductOperands, Start, Term, TermOperands};
 pub use norm::{Norm, NormGrad, NormWeightGrad};
 pub use optimizer::{AdamW, SquareSum, Update, Zero};
@@ -140,6 +142,7 @@ ops! {
     Norm, NormGrad, NormWeightGrad, Split, Join,
     Rope, Attention, AttentionGrad,
     Choose, ChooseGrad, SortRoutes, Dispatch, Combine, CombineWeightGrad, RoutedKeys, Tally, BalanceLoss,
+    Convolve, ConvolveGrad, Scan, ScanGrad,
     HeadScores, HeadGrad, HeadLoss, SftLoss, SftLossGrad,
     RankLoss, RankLossGrad,
     Zero, SquareSum, Update,

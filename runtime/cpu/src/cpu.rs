@@ -7,7 +7,7 @@ use ftc_ir::op::{ChooseGrad, HeadGrad, HeadLoss, HeadScores, Op};
 use crate::gemm::Gemm;
 use crate::leaf::Coded;
 use crate::ops::head::{self, Gradient, Head, Softmax};
-use crate::ops::{columns, elementwise, experts, norm, optimizer, ranking, rows};
+use crate::ops::{columns, convolve, elementwise, experts, norm, optimizer, ranking, rows, scan};
 use crate::team::Team;
 use crate::view::View;
 use crate::{BadIndex, Launch, Level, attention};
@@ -93,6 +93,10 @@ impl Cpu {
                 Op::RoutedKeys(op) => experts::keys(op.k, x(0), x(1), y(0))?,
                 Op::Tally(_) => experts::tally(team, x(1), x(2), y(0)),
                 Op::BalanceLoss(op) => experts::balance_loss(op, scalars, x(1), y(0), y(1)),
+                Op::Convolve(op) => convolve::forward(team, op, launch)?,
+                Op::ConvolveGrad(op) => convolve::backward(team, op, launch)?,
+                Op::Scan(_) => scan::forward(team, std::array::from_fn(x), y(0), y(1)),
+                Op::ScanGrad(op) => scan::backward(team, op, launch),
                 Op::HeadScores(HeadScores { chunk, bias }) => {
                     head(chunk, bias, 0, Softmax::Wanted { logp: y(0), lse: Some(y(1)) }, None).sweep(team, gemm)?;
                 }

@@ -153,7 +153,7 @@ pub fn refuses_bad_routes(back_ends: Vec<BackEnd>, cases: &[Case]) {
 
 fn first_bad_index(case: &Case, row: usize) -> u32 {
     (match case.op {
-        Op::Attention(_) | Op::AttentionGrad(_) => row + 1,
+        Op::Attention(_) | Op::AttentionGrad(_) | Op::Convolve(_) | Op::ConvolveGrad(_) => row + 1,
         Op::SelectRows(_) | Op::SelectRowsGrad(_) => case.scalars.extent.tokens,
         Op::Embed(op) | Op::EmbedGrad(EmbedGrad(op)) => case.inputs[0].rows() - op.first,
         Op::Rope(_) | Op::HeadScores(_) | Op::HeadLoss(_) => case.inputs[1].rows(),

@@ -14,7 +14,7 @@ use ftc_ir::DType;
 use ftc_ir::op::{Op, Pointwise};
 
 use case::Case;
-use cases::{attention, columns, elementwise, experts, grouped, head, matmul, optimizer, ranking, rows};
+use cases::{attention, columns, elementwise, experts, grouped, head, mamba, matmul, optimizer, ranking, rows};
 pub use runner::{BackEnd, Runner};
 
 /// The types that activations may have.
@@ -101,6 +101,10 @@ table! {
     routed_keys: Op::RoutedKeys(_) => experts::keys, also refuses_bad_routes;
     tally: Op::Tally(_) => experts::tally, also spreads_nan;
     balance_loss: Op::BalanceLoss(_) => experts::balance_loss, also spreads_nan;
+    convolve: Op::Convolve(_) => mamba::convolve, also spreads_nan, also refuses_bad_indices;
+    convolve_grad: Op::ConvolveGrad(_) => mamba::convolve_grad, also spreads_nan, also refuses_bad_indices;
+    scan: Op::Scan(_) => mamba::scan, also spreads_nan;
+    scan_grad: Op::ScanGrad(_) => mamba::scan_grad, also spreads_nan;
     head_scores: Op::HeadScores(_) => head::scores, also spreads_nan, also refuses_bad_indices;
     head_grad: Op::HeadGrad(_) => head::gradient, also spreads_nan, also refuses_bad_indices;
     head_loss: Op::HeadLoss(_) => head::fused, also spreads_nan, also refuses_bad_indices;

@@ -85,6 +85,12 @@ fn noise(case: &Case, output: usize) -> Option<f64> {
         Op::Combine(op) => sum(op.k),
         Op::CombineWeightGrad(_) | Op::BalanceLoss(_) => sum(case.types[1].cols),
         Op::Tally(_) => sum(tokens),
+        Op::Convolve(_) => FORMULA + TRANSCENDENTAL,
+        Op::ConvolveGrad(_) => FORMULA + TRANSCENDENTAL + if output > 0 { sum(tokens) } else { 0.0 },
+        // Each token's decay puts its own error on a state, and those add as a random walk too.
+        Op::Scan(_) => TRANSCENDENTAL + 2.0 * sum(tokens),
+        // The states again, then their gradients, then a sum over the channels or the tokens.
+        Op::ScanGrad(_) => 2.0 * (TRANSCENDENTAL + 2.0 * sum(tokens)) + sum(tokens.max(case.types[0].cols)),
         Op::HeadScores(_) => head(1, false),
         Op::HeadGrad(_) => head(3, true),
         Op::HeadLoss(_) => head(1, output > 0),

@@ -4,6 +4,7 @@ mod attention;
 mod decoder;
 mod embedding;
 mod experts;
+mod mamba;
 mod mlp;
 
 use ftc_ir::graph::Value;
@@ -13,6 +14,7 @@ pub(super) use decoder::{Decoder, HEAD, Norm, Wiring};
 pub(super) use embedding::{Embedding, Narrow, Positions};
 pub(super) use experts::Experts;
 pub(crate) use experts::Router;
+pub(super) use mamba::Mamba;
 pub(super) use mlp::{GatedMlp, Mlp};
 
 use crate::passes::lower::Builder;

@@ -19,12 +19,14 @@ pub(crate) enum Linear {
     Plain,
     /// GPT-2's, whose weight is stored as `[in, out]`.
     Conv1D,
+    /// A plain one whose weight its owner reads directly in `transformers`, so that PEFT would ignore a LoRA on it.
+    Bypassed,
 }
 
 impl Linear {
     pub(super) const fn class(self) -> &'static str {
         match self {
-            Self::Plain => "Linear",
+            Self::Plain | Self::Bypassed => "Linear",
             Self::Conv1D => "Conv1D",
         }
     }
@@ -107,12 +109,13 @@ impl<'a> Builder<'a> {
     }
 
     pub fn project(&mut self, linear: Linear, name: &str, x: Value, outputs: usize, bias: bool) -> Value {
-        let (module, inputs) = (self.declare(name, linear.class(), true), x.ty.cols);
+        let adaptable = linear != Linear::Bypassed;
+        let (module, inputs) = (self.declare(name, linear.class(), adaptable), x.ty.cols);
         let scheme = self.policy.scheme(&module);
         // Floats stay as the checkpoint has them, but blocks of codes always run along the inputs.
         let (layout, shape) = match (linear, scheme) {
             (Linear::Conv1D, None) => (Layout::Nn, [inputs, outputs]),
-            (Linear::Plain, _) | (_, Some(_)) => (Layout::Nt, [outputs, inputs]),
+            (Linear::Plain | Linear::Bypassed, _) | (_, Some(_)) => (Layout::Nt, [outputs, inputs]),
         };
         let mut weight = self.stored(&module, "weight", &shape, scheme);
         weight.stored_as.transposed = linear == Linear::Conv1D && layout == Layout::Nt;
@@ -122,7 +125,7 @@ impl<'a> Builder<'a> {
             let bias = self.weight(&module, "bias", &[outputs], None);
             y = self.emit(name, op::AddBias, &[y, bias]);
         }
-        let Some(lora) = self.policy.adapter(&module) else { return y };
+        let Some(lora) = self.policy.adapter(&module).filter(|_| adaptable) else { return y };
 
         let bound = (1.0 / (inputs as f64).sqrt()) as f32;
         let down = self.factor(format!("{module}.lora_A.weight"), [lora.rank, inputs], Origin::Uniform { bound });
@@ -196,6 +199,23 @@ impl<'a> Builder<'a> {
         let window = window.filter(|window| *window < self.sizes.max_len);
         let operands = [&[q, k, v, self.port(Port::Positions)], keys.as_slice()].concat();
         self.emit(name, op::Attention { heads, kv_heads, head_size, scale, window, dropout }, &operands)
+    }
+
+    /// Mamba's causal convolution, with its activation.
+    pub fn convolve(&mut self, name: &str, x: Value, taps: usize, bias: bool) -> Value {
+        let (module, channels) = (self.declare(name, "Conv1d", false), x.ty.cols);
+        let weight = self.weight(&module, "weight", &[channels, 1, taps], None);
+        let mut operands = vec![x, self.port(Port::Positions), weight];
+        operands.extend(bias.then(|| self.weight(&module, "bias", &[channels], None)));
+        self.emit(name, op::Convolve { bias }, &operands)
+    }
+
+    /// The selective scan, whose parameters belong to the container `mixer`.
+    pub fn scan(&mut self, mixer: &str, [x, dt, b, c]: [Value; 4]) -> Value {
+        let module = format!("{}.{mixer}", self.module);
+        let a_log = self.weight(&module, "A_log", &[x.ty.cols, b.ty.cols], None);
+        let operands = [x, dt, b, c, self.port(Port::Positions), a_log, self.weight(&module, "D", &[x.ty.cols], None)];
+        self.emit(&format!("{mixer}.scanned"), op::Scan, &operands)
     }
 
     /// `silu(gate) · up`.

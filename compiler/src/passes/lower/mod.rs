@@ -46,7 +46,7 @@ impl Tensor {
 pub(crate) struct Module {
     pub name: String,
     pub class: &'static str,
-    /// Whether LoRA and quantization can apply: a linear layer other than the head.
+    /// Whether it can take a LoRA, as most linear layers but the head can.
     pub linear: bool,
 }
 

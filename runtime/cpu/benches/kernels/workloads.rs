@@ -156,6 +156,20 @@ fn attention(backward: bool) -> Built {
     }
 }
 
+/// Mamba's convolution and scan in a 4096-wide model, each followed by its gradient.
+fn mamba() -> [Built; 4] {
+    const CHANNELS: usize = 8192;
+    let (x, mix, positions) = (per_token(Bf16, CHANNELS), per_token(Bf16, 16), per_token(Index, 1));
+    let ([filter, a_log], row) = ([4, 16].map(|cols| Type::matrix(Bf16, CHANNELS, cols)), Type::vector(Bf16, CHANNELS));
+    let (forward, checkpoints) = (op::Convolve { bias: true }, per_token(F32, CHANNELS / op::Scan::TILE * 16));
+    [
+        plain(forward, &[x, positions, filter, row]),
+        plain(op::ConvolveGrad { forward, trains: false }, &[x, x, positions, filter, row]),
+        plain(op::Scan, &[x, x, mix, mix, positions, a_log, row]),
+        plain(op::ScanGrad { trains: false }, &[x, checkpoints, x, x, mix, mix, positions, a_log, row]),
+    ]
+}
+
 fn head(chunk: usize, trains_weight: bool) -> Built {
     let (hidden, weight) = (Type::new(Bf16, Rows::Scored, HIDDEN), Type::matrix(Bf16, VOCABULARY, HIDDEN));
     let types = [hidden, weight, Type::new(Index, Rows::Scored, 1), weight.with_dtype(F32)];
@@ -171,6 +185,7 @@ pub fn all() -> Vec<Workload> {
     let adamw =
         op::AdamW { beta1: 0.9.into(), beta2: 0.999.into(), eps: 1e-8.into(), weight_decay: 0.1.into(), decay_end: 0 };
     let state = Type::vector(F32, 1 << 22);
+    let [convolve, convolve_grad, scan, scan_grad] = mamba();
     let table: Vec<(&str, &[usize], Built)> = vec![
         ("nf4 qkv", &[512, 128, 64, 1], nf4.forward(HIDDEN, QKV)),
         ("nf4 gate+up", &[512, 128], nf4.forward(HIDDEN, &[INNER; 2])),
@@ -195,6 +210,10 @@ pub fn all() -> Vec<Workload> {
         ("lora dw of gate+up", &[512], nf4.adapter_gradients(HIDDEN, &[INNER; 2])),
         ("attention", &[128, 512, 4096], attention(false)),
         ("attention grad", &[128, 512, 4096], attention(true)),
+        ("mamba convolve", &[1024], convolve),
+        ("mamba convolve grad", &[1024], convolve_grad),
+        ("mamba scan", &[1024], scan),
+        ("mamba scan grad", &[1024], scan_grad),
         ("head, chunks of 128", &[128], head(128, false)),
         ("head, chunks of 512", &[512], head(512, false)),
         ("head and its weight, chunks of 256", &[256], head(256, true)),

@@ -14,6 +14,7 @@ use ftc_ir::op::{Attention, Dropout};
 
 use crate::gemm::engine::{MAX_TILE_ROWS, UNIT};
 use crate::leaf::{Kernels, Leaves, Sight, Sights};
+use crate::ops::checked_positions;
 use crate::view::View;
 use crate::{BadIndex, Tensor};
 
@@ -56,13 +57,10 @@ impl<'a> Pass<'a> {
     /// `inputs` are those of a sound launch of `op`.
     unsafe fn new(op: Attention, inputs: &'a [Tensor], block: u32, kernels: &'a Kernels) -> Result<Self, BadIndex> {
         let [q, k, v] = [0, 1, 2].map(|input| View::from(&inputs[input]));
-        // SAFETY: the positions and dropout keys are indices, which no op writes.
-        let indices = |input: usize| unsafe { View::from(&inputs[input]).elements::<u32>() };
-        let positions = indices(3);
-        if positions.iter().enumerate().any(|(token, &position)| position as usize > token) {
-            return Err(BadIndex);
-        }
-        let dropout = op.dropout.map(|dropout| (dropout, indices(4)));
+        // SAFETY: the positions are an operand of the launch.
+        let positions = unsafe { checked_positions(View::from(&inputs[3])) }?;
+        // SAFETY: the dropout keys are indices, which no op writes.
+        let dropout = op.dropout.map(|dropout| (dropout, unsafe { View::from(&inputs[4]).elements::<u32>() }));
         Ok(Self { op, q, k, v, positions, dropout, block, kernels, leaves: kernels.of(q.dtype) })
     }
 

@@ -5,12 +5,14 @@
 
 mod ahead;
 mod convert;
+mod convolve;
 mod decode;
 mod norm;
 mod optimizer;
 mod pack;
 mod pointwise;
 mod rowwise;
+mod scan;
 mod softmax;
 mod tile;
 
@@ -18,12 +20,14 @@ use std::ops::Range;
 
 pub use ahead::Ahead;
 pub use convert::Mask;
+pub use convolve::Filter;
 pub use decode::Coded;
 use ftc_ir::DType;
 use ftc_ir::op::{Norm, Pointwise, Rope};
 use half::{bf16, f16};
 pub use optimizer::{Moments, Step};
 pub use pack::Panels;
+pub use scan::{Chunk, Gradients, States, Tile};
 pub use softmax::{Running, Sight, Sights};
 pub use tile::{Strip, Sums, Words};
 
@@ -73,6 +77,9 @@ table! {
         norm_grad(op: Norm, dy: View, x: View, weight: View, addend: Option<View>, to: View) = norm::backward::<S, E>;
         add_column_sums(dy: View, factors: Option<(View, &[[f32; 2]])>, sum: View) = rowwise::add_column_sums::<S, E>;
         rope(op: Rope, x: View, angles: View, positions: &[u32], to: View) = rowwise::rope::<S, E>;
+        convolve(filter: &Filter, x: View, positions: &[u32], y: View) = convolve::forward::<S, E>;
+        convolve_grad(filter: &Filter, operands: [View; 2], positions: &[u32], dx: View, sums: Option<&mut Filter>) =
+            convolve::backward::<S, E>;
         logits_grad(logits: View, lse: f32, target: usize, dlogp: f32, to: View) = softmax::logits_grad::<S, E>;
         normalize(sums: View, running: &[Running], scale: f32, to: View) = softmax::normalize::<S, E>;
     }
@@ -83,6 +90,12 @@ table! {
         decode(weight: &Coded, first: usize, to: View) = decode::run::<S, E>;
         update(step: &Step, masters: View, gradient: View, moments: Option<&Moments>, working: Option<View>) =
             optimizer::update::<S, E>;
+    }
+
+    /// Leaves of the selective scan, which work on f32 copies.
+    struct Scanning<S> {
+        forward(chunk: &mut Chunk, y: &mut Tile) = scan::forward::<S>;
+        backward(chunk: &mut Chunk, gradients: &mut Gradients) = scan::backward::<S>;
     }
 
     /// Leaves that read f32 scores.
@@ -104,6 +117,7 @@ pub struct Leaves {
     pub typed: Typed,
     pub exact: Exact,
     pub softmax: Softmax,
+    pub scan: Scanning,
 }
 
 impl Leaves {
@@ -116,6 +130,7 @@ impl Leaves {
             typed: Typed::new::<S, E>(),
             exact: Exact::new::<Unpaired, E>(),
             softmax: Softmax::new::<S>(),
+            scan: Scanning::new::<Unpaired>(),
         }
     }
 }

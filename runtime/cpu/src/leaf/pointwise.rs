@@ -8,7 +8,7 @@ use crate::view::View;
 
 /// `silu(x)` and its derivative.
 #[inline(always)]
-fn silu<S: Simd>(x: S) -> (S, S) {
+pub fn silu<S: Simd>(x: S) -> (S, S) {
     let gate = sigmoid(x);
     let value = x * gate;
     (value, value.mul_add(S::splat(1.0) - gate, gate))

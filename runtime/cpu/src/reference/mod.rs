@@ -8,6 +8,7 @@ mod attention;
 mod columns;
 mod experts;
 mod head;
+mod mamba;
 mod matmul;
 mod matrix;
 mod norm;
@@ -102,6 +103,10 @@ pub fn unrounded(op: &Op, inputs: &[&Array], scalars: Scalars) -> Result<Vec<Mat
         Op::RoutedKeys(op) => vec![experts::keys(op.k, indices(0), inputs[1])?],
         Op::Tally(_) => vec![experts::tally(&x(0), &x(1), indices(2))],
         Op::BalanceLoss(op) => experts::balance_loss(*op, &x(0), &x(1), scalars),
+        Op::Convolve(op) => vec![mamba::Convolution::new(*op, inputs)?.forward()],
+        Op::ConvolveGrad(op) => mamba::Convolution::new(op.forward, &inputs[1..])?.backward(&x(0)),
+        Op::Scan(_) => mamba::Scan::new(inputs).forward(),
+        Op::ScanGrad(_) => mamba::Scan::new(&inputs[2..]).backward(&x(0), &x(1)),
         Op::HeadScores(op) => head::Head::new(inputs, op.bias)?.scores().into(),
         Op::HeadGrad(op) => head::Head::new(&inputs[2..], op.bias)?.gradients(&x(0), &x(1)),
         Op::HeadLoss(op) => {

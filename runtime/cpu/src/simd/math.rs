@@ -48,6 +48,18 @@ pub fn sigmoid<S: Simd>(x: S) -> S {
     S::splat(1.0) / (S::splat(1.0) + exp(S::splat(0.0) - S::splat(-89.0).max(x)))
 }
 
+/// `ln(1 + eˣ)`, as `max(x, 0) + 2·atanh(t / (2 + t))` with `t = e^-|x|`, which keeps the digits of a small result.
+#[inline(always)]
+pub fn softplus<S: Simd>(x: S) -> S {
+    let small = exp(x.or(S::splat(-0.0)));
+    let ratio = small / (S::splat(2.0) + small);
+    let mut series = S::splat(0.0);
+    for power in [15.0, 13.0, 11.0, 9.0, 7.0, 5.0, 3.0, 1.0] {
+        series = series.mul_add(ratio * ratio, S::splat(2.0 / power));
+    }
+    series.mul_add(ratio, S::splat(0.0).max(x))
+}
+
 /// Swaps lanes whose numbers differ by `distance`, or nothing if there are none.
 #[inline(always)]
 pub fn across<S: Simd>(x: S, distance: usize) -> S {

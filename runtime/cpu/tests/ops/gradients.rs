@@ -4,8 +4,8 @@ use ftc_cpu::reference::Matrix;
 use ftc_ir::op::*;
 use ftc_ir::{DType::F32, Rows, Type};
 use ftc_op_suite::case::{Case, Operands, per_scored, per_token};
-use ftc_op_suite::cases::attention;
 use ftc_op_suite::cases::experts::{Routing, gradient_of_choice};
+use ftc_op_suite::cases::{attention, mamba};
 
 const TOKENS: usize = 7;
 const X: Type = per_token(F32, 6);
@@ -170,6 +170,30 @@ fn attention() {
         let forward = attention::attend(F32, (&[2, 1, 6], 4, 2, 3, window), rate);
         assert_derives(&forward, &attention::gradient_of(&forward));
     }
+}
+
+/// For an op whose gradient gives one result for each float operand, and takes the parameters' sums last.
+#[track_caller]
+fn assert_derives_together(forward: &Case) {
+    let backward = mamba::gradient_of(forward, true);
+    let floats = (0..forward.types.len()).filter(|&input| forward.types[input].dtype.is_float());
+    for (output, (input, result)) in floats.zip(backward.unrounded()).enumerate() {
+        let sum = backward.op.overwrites(output);
+        let gradient = sum.map_or_else(|| result.values().to_vec(), |sum| gain(&result, &backward, sum));
+        assert_gradient(forward, input, &backward.inputs[0].to_f32(), &gradient);
+    }
+}
+
+#[test]
+fn convolution() {
+    for (taps, bias) in [(4, true), (2, false)] {
+        assert_derives_together(&mamba::convolution(F32, (&[2, 1, 6], 3, taps), bias));
+    }
+}
+
+#[test]
+fn scan_across_a_checkpoint() {
+    assert_derives_together(&mamba::selective_scan(F32, (&[2, 1, 36], 3, 2)));
 }
 
 #[test]

@@ -202,6 +202,25 @@ fn attention(dtype: DType, s: &mut Source) -> Vec<Case> {
     shapes.into_iter().flat_map(both).collect()
 }
 
+fn mamba(dtype: DType, s: &mut Source) -> Vec<Case> {
+    let [x, mix] = [WIDTH, Scan::MAX_STATES].map(|cols| Type::new(dtype, Rows::Tokens, cols));
+    let [filter, decays] = [Convolve::MAX_TAPS, Scan::MAX_STATES]
+        .map(|cols| [Type::matrix(dtype, WIDTH, cols), Type::vector(dtype, WIDTH)]);
+    let sums = |parameters: [Type; 2]| parameters.map(|ty| ty.with_dtype(DType::F32));
+    let forward = Convolve { bias: true };
+    let convolve = case(forward, [s.each(&[x]), vec![positions()], s.each(&filter)]);
+    let scan = case(Scan, [s.each(&[x, x, mix, mix]), vec![positions()], s.each(&decays)]);
+    vec![
+        case(ConvolveGrad { forward, trains: true }, [s.each(&[x]), convolve.1.clone(), s.each(&sums(filter))]),
+        case(
+            ScanGrad { trains: true },
+            [s.each(&[x]), results(&scan).split_off(1), scan.1.clone(), s.each(&sums(decays))],
+        ),
+        convolve,
+        scan,
+    ]
+}
+
 fn training(dtype: DType, s: &mut Source) -> Vec<Case> {
     let (hidden, weight) = (Type::new(dtype, Rows::Scored, WIDTH), Type::matrix(dtype, VOCABULARY, WIDTH));
     let (per_row, sum, chunk) = (Type::new(DType::F32, Rows::Scored, 1), weight.with_dtype(DType::F32), 16);
@@ -233,5 +252,8 @@ fn training(dtype: DType, s: &mut Source) -> Vec<Case> {
 
 pub fn cases(dtype: DType) -> Vec<Case> {
     let mut source = Source(0);
-    [rowwise, products, experts, attention, training].into_iter().flat_map(|group| group(dtype, &mut source)).collect()
+    [rowwise, products, experts, attention, mamba, training]
+        .into_iter()
+        .flat_map(|group| group(dtype, &mut source))
+        .collect()
 }

@@ -12,6 +12,7 @@ mod elementwise;
 mod experts;
 mod gemm;
 mod head;
+mod mamba;
 mod module;
 mod norm;
 mod optimizer;
@@ -65,6 +66,10 @@ pub fn lower(op: &Op, inputs: &[Type], outputs: &[Type], bucket: Extent, block: 
         Op::RoutedKeys(op) => vec![experts::keys(site, op.k)],
         Op::Tally(_) => vec![experts::tally(site)],
         Op::BalanceLoss(op) => vec![experts::balance_loss(site, *op)],
+        Op::Convolve(op) => vec![mamba::convolve(site, *op)],
+        Op::ConvolveGrad(op) => mamba::convolve_grad(site, *op),
+        Op::Scan(_) => vec![mamba::scan(site)],
+        Op::ScanGrad(_) => mamba::scan_grad(site),
         Op::HeadScores(op) => head::scores(site, op.chunk, op.bias),
         Op::HeadGrad(op) => head::gradients(site, op.chunk, op.bias),
         Op::HeadLoss(op) => head::loss(site, op.chunk, op.bias),

@@ -6,7 +6,7 @@ use ftc_ir::DType;
 
 use super::attention::Width;
 use super::gemm::Tiling;
-use super::{attention, codec, gemm, head, site};
+use super::{attention, codec, gemm, head, mamba, site};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub enum Float {
@@ -64,6 +64,7 @@ pub enum Family {
     Grouped(Tiling),
     Attention(Width),
     AttentionGrad(Width),
+    Scan,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -87,7 +88,7 @@ impl Module {
         let attention =
             Width::ALL.into_iter().flat_map(|width| [Family::Attention(width), Family::AttentionGrad(width)]);
         let products = Tiling::ALL.into_iter().flat_map(|tiling| [Family::Gemm(tiling), Family::Grouped(tiling)]);
-        let families = [Family::Sweeps].into_iter().chain(products).chain(attention);
+        let families = [Family::Sweeps, Family::Scan].into_iter().chain(products).chain(attention);
         families.flat_map(|family| Float::ALL.map(|float| Self { family, float })).collect()
     }
 
@@ -96,12 +97,17 @@ impl Module {
         let (preamble, constants, files): (_, _, &[(&str, &str)]) = match self.family {
             Family::Sweeps => (
                 codec::tables(),
-                vec![("DECODE_BATCH", codec::DECODE_BATCH), ("SOFTMAX_THREADS", head::SOFTMAX_THREADS)],
+                [
+                    vec![("DECODE_BATCH", codec::DECODE_BATCH), ("SOFTMAX_THREADS", head::SOFTMAX_THREADS)],
+                    mamba::convolve_constants(),
+                ]
+                .concat(),
                 files!(
                     "codec.cuh",
                     "elementwise.cu",
                     "rows.cu",
                     "norm.cu",
+                    "convolve.cu",
                     "head.cu",
                     "ranking.cu",
                     "optimizer.cu",
@@ -129,6 +135,7 @@ impl Module {
                 attention::Shape::backward(width, self.float).constants(),
                 files!("mma.cuh", "attention.cuh", "attention_backward.cu"),
             ),
+            Family::Scan => (String::new(), mamba::scan_constants(), files!("scan.cu")),
         };
         let mut source = format!("#define ELEMENT {}\n{preamble}", self.float.name());
         for (name, value) in constants.into_iter().chain([("SWEEP_THREADS", site::SWEEP_THREADS)]) {
@@ -150,6 +157,7 @@ impl fmt::Display for Module {
             Family::Grouped(tiling) => write!(f, "{}_{float}", tiling.grouped_entry()),
             Family::Attention(width) => write!(f, "attention_{}_{float}", width.channels()),
             Family::AttentionGrad(width) => write!(f, "attention_grad_{}_{float}", width.channels()),
+            Family::Scan => write!(f, "scan_{float}"),
         }
     }
 }

@@ -5,7 +5,7 @@ use ftc_ir::{DType, Rows, Type};
 
 use crate::case::{Case, Operands, per_token, share_of};
 
-fn positions(records: &[usize]) -> Vec<u32> {
+pub(super) fn positions(records: &[usize]) -> Vec<u32> {
     records.iter().flat_map(|&len| 0..len as u32).collect()
 }
 

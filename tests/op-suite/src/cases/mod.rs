@@ -6,6 +6,7 @@ pub mod elementwise;
 pub mod experts;
 pub mod grouped;
 pub mod head;
+pub mod mamba;
 pub mod matmul;
 pub mod optimizer;
 pub mod ranking;

@@ -1,0 +1,67 @@
+//! Mamba's mixer: a causal convolution, then a selective scan, behind a gate.
+
+use ftc_ir::Result;
+use ftc_ir::graph::Value;
+use ftc_ir::op::{Convolve, Scan};
+
+use super::{Branch, Decoder, Norm};
+use crate::model::Config;
+use crate::passes::lower::{Builder, Linear};
+
+const NAME: &str = "mamba";
+
+/// Jamba's form of it, which normalizes what steers the scan.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Mamba {
+    class: &'static str,
+    norm: Norm,
+    channels: usize,
+    states: usize,
+    taps: usize,
+    /// The width from which each channel's step is projected.
+    step_rank: usize,
+    convolution_bias: bool,
+    projection_bias: bool,
+}
+
+impl Mamba {
+    pub fn read(config: &Config, class: &'static str, decoder: &Decoder) -> Result<Self> {
+        let limited = |key: &str, most: usize| -> Result<usize> {
+            let size = config.width(key)?;
+            config.refuse(size > most, &format!("a model whose `{key}` is {size}, which is above {most}"))?;
+            Ok(size)
+        };
+        let automatic = matches!(config.text("mamba_dt_rank"), Ok(Some("auto")));
+        Ok(Self {
+            class,
+            norm: decoder.norm,
+            channels: decoder.width * limited("mamba_expand", Config::MAX_WIDTH / decoder.width)?,
+            states: limited("mamba_d_state", Scan::MAX_STATES)?,
+            taps: limited("mamba_d_conv", Convolve::MAX_TAPS)?,
+            step_rank: if automatic { decoder.width.div_ceil(16) } else { config.width("mamba_dt_rank")? },
+            convolution_bias: config.is_on("mamba_conv_bias")?,
+            projection_bias: config.is_on("mamba_proj_bias")?,
+        })
+    }
+}
+
+impl Branch for Mamba {
+    fn build(&self, b: &mut Builder, input: Value) -> Value {
+        let (Self { channels, states, step_rank, .. }, within) = (*self, |part: &str| format!("{NAME}.{part}"));
+        b.container(NAME, self.class);
+        let both = b.linear(&within("in_proj"), input, 2 * channels, self.projection_bias);
+        let [x, gate] = b.split(["x", "gate"].map(within), both, [channels; 2]);
+        let x = b.convolve(&within("conv1d"), x, self.taps, self.convolution_bias);
+
+        let names = ["dt", "b", "c"].map(within);
+        let steering = b.linear(&within("x_proj"), x, step_rank + 2 * states, false);
+        let parts = b.split(names.clone(), steering, [step_rank, states, states]);
+        let [dt, into_state, out_of_state] =
+            [0, 1, 2].map(|part| self.norm.build(b, &format!("{}_layernorm", names[part]), parts[part]));
+        let dt = b.project(Linear::Bypassed, &within("dt_proj"), dt, channels, true);
+
+        let scanned = b.scan(NAME, [x, dt, into_state, out_of_state]);
+        let gated = b.silu_gate(&within("gated"), gate, scanned);
+        b.linear(&within("out_proj"), gated, input.ty.cols, self.projection_bias)
+    }
+}
