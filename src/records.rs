@@ -3,7 +3,7 @@
 use std::ops::ControlFlow;
 
 use ftc_formats::data::{self, Encoded, IGNORE};
-use ftc_formats::text::TextCodec;
+use ftc_formats::text::{self, TextCodec};
 use ftc_ir::Result;
 
 use crate::{Error, Spec};
@@ -62,7 +62,8 @@ impl Spec {
             let loaded = std::cell::OnceCell::new();
             let load = || TextCodec::load(&model, &self.root, recipe.chat_template.as_deref()).ok();
             let codec = || loaded.get_or_init(load).as_ref();
-            data::encode(&self.root, &recipe, &model, config.vocabulary()?, &mut |example| {
+            let grown = |stored| text::new_rows(&model, stored).map(|new| new.ids.end.max(stored));
+            data::encode(&self.root, &recipe, &model, config.vocabulary()?.map(grown).transpose()?, &mut |example| {
                 let records = example.into_iter().map(|(encoded, score)| Record { encoded, score, codec: &codec });
                 stopped = each(&records.collect::<Vec<_>>())?.is_break();
                 if stopped { Err(Error::bug("the caller stopped reading")) } else { Ok(()) }

@@ -6,6 +6,7 @@ use ftc_compiler::spec::{Device, locate};
 use ftc_compiler::{Config, Gpus, Job, Machine};
 use ftc_formats::data::{Dataset, default_cache_dir};
 use ftc_formats::model::ModelFiles;
+use ftc_formats::text;
 use ftc_ir::Result;
 
 use crate::{Error, Event, Observer, Plan, folder_of};
@@ -76,13 +77,16 @@ impl Spec {
 
     fn compile_as_is(&self, machine: Machine, options: &CompileOptions, observer: Observer) -> Result<Plan> {
         let (model, config, fingerprint) = self.model()?;
-        let (vocabulary, recipe) = (ftc_compiler::vocabulary(&config)?, self.settings.data_recipe(&config)?);
+        let (stored_rows, recipe) = (ftc_compiler::vocabulary(&config)?, self.settings.data_recipe(&config)?);
+        let new_rows = text::new_rows(&model, stored_rows)?;
+        let vocabulary = stored_rows.max(new_rows.ids.end);
         let mut job = Job {
             spec: &self.settings,
             source: model.source(),
             config: &config,
             config_fingerprint: &fingerprint,
-            tokenizer_bytes: ftc_formats::text::memory_bound(&model),
+            tokenizer_bytes: text::memory_bound(&model),
+            new_rows: new_rows.ids,
             data: None,
             machine,
         };
@@ -101,7 +105,8 @@ impl Spec {
         if !options.no_data {
             ftc_runtime::check_samples(&verified, &model, &self.root)?;
         }
-        let warnings = dataset.iter().flat_map(Dataset::warnings).chain(&verified.explanation.warnings);
+        let warnings =
+            dataset.iter().flat_map(Dataset::warnings).chain(&new_rows.warning).chain(&verified.explanation.warnings);
         warnings.for_each(|warning| observer(Event::Warning(warning.clone())));
         Ok(Plan { verified, root: self.root.clone() })
     }
@@ -110,7 +115,8 @@ impl Spec {
     pub(crate) fn model(&self) -> Result<(ModelFiles, Config, String)> {
         self.settings.check()?;
         let wanted = &self.settings.model;
-        let model = ModelFiles::locate(&self.root, &wanted.source, wanted.revision.as_deref())?;
+        let model =
+            ModelFiles::locate(&self.root, &wanted.source, wanted.revision.as_deref())?.with_tokens(&wanted.add_tokens);
         let file = model.config()?;
         Ok((model, Config::parse(&file.text, &file.place)?, file.fingerprint))
     }

@@ -17,6 +17,8 @@ mod pipeline;
 mod remedies;
 pub mod spec;
 
+use std::ops::Range;
+
 use ftc_ir::Result;
 use ftc_ir::job::{DataFacts, ModelSource};
 
@@ -34,12 +36,14 @@ pub struct Job<'a> {
     pub config_fingerprint: &'a str,
     /// A bound on the memory that the model's tokenizer takes; 0 if it has none.
     pub tokenizer_bytes: usize,
+    /// The ids that need new rows for the spec's added tokens.
+    pub new_rows: Range<usize>,
     /// Without them the plan is sized for `max_len`.
     pub data: Option<&'a DataFacts>,
     pub machine: Machine,
 }
 
-/// The size of the model's vocabulary, if ftc can compile the model. It lets callers refuse before they read data.
+/// The size of the checkpoint's vocabulary, if ftc can compile the model. It lets callers refuse before they read data.
 pub fn vocabulary(config: &Config) -> Result<usize> {
     model::Architecture::read(config).map(|architecture| architecture.vocabulary)
 }

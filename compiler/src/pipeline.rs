@@ -7,7 +7,7 @@
 //! | wrap, lay out, schedule, allocate | `fit`, for each candidate of the search |
 //! | verify | here |
 
-use ftc_ir::job::{Data, DataRecipe, Model, Warmup};
+use ftc_ir::job::{AddedTokens, Data, DataRecipe, Model, Warmup};
 use ftc_ir::op::AdamW;
 use ftc_ir::plan::{Device, Explanation, Parameter, Plan, Target, Unit, host};
 use ftc_ir::units::count;
@@ -40,6 +40,7 @@ pub(crate) struct Setting {
     pub library: Library,
     recipe: DataRecipe,
     family: &'static str,
+    added: AddedTokens,
 }
 
 pub fn compile(job: &Job) -> Result<Verified> {
@@ -66,7 +67,7 @@ pub fn check(job: &Job) -> Result<()> {
 fn lower_job(job: &Job) -> Result<(Architecture, Hardware, DataRecipe, Lowered)> {
     let spec = job.spec;
     spec.check()?;
-    let architecture = Architecture::read(job.config)?;
+    let architecture = Architecture { new_rows: job.new_rows.clone(), ..Architecture::read(job.config)? };
     let hardware = Hardware::resolve(spec, &job.machine)?;
     let recipe = spec.data_recipe(job.config)?;
     if let Some(learned) = architecture.learned_positions.filter(|learned| recipe.max_len > *learned) {
@@ -86,10 +87,12 @@ pub(crate) fn search(job: &Job) -> Result<(Setting, Fit)> {
     let (spec, (architecture, hardware, recipe, lowered)) = (job.spec, lower_job(job)?);
     let reserves = reserves(job, &hardware, &lowered);
     let pass = pass_capacity(job, &recipe)?;
+    let tokens = spec.model.add_tokens.clone();
+    let added = AddedTokens { tokens, stored_rows: architecture.vocabulary, new_rows: architecture.new_rows };
     let library = Library {
         lowered,
         kinds: Vec::new(),
-        vocabulary: architecture.vocabulary,
+        vocabulary: added.vocabulary(),
         compute: spec.compute_dtype(),
         adamw: adamw(&spec.train.optimizer),
         pass,
@@ -97,7 +100,7 @@ pub(crate) fn search(job: &Job) -> Result<(Setting, Fit)> {
     }
     .compile(&hardware.device)?;
     let fit = Search { spec, hardware: &hardware, library: &library, reserves: &reserves }.run()?;
-    Ok((Setting { hardware, library, recipe, family: architecture.family }, fit))
+    Ok((Setting { hardware, library, recipe, family: architecture.family, added }, fit))
 }
 
 /// Room for a pass of the data's longest sequences.
@@ -128,13 +131,16 @@ fn adamw(optimizer: &Optimizer) -> Option<AdamW> {
 fn reserves(job: &Job, hardware: &Hardware, lowered: &Lowered) -> Vec<(String, usize)> {
     let blocks = |treatment| if let Treatment::Quantized(weight) = treatment { weight.blocks() } else { 0 };
     let most_blocks = lowered.inventory.tensors.iter().map(|tensor| blocks(tensor.treatment)).max().unwrap_or(0);
-    let for_samples = if job.spec.output.samples.is_empty() { 0 } else { job.tokenizer_bytes };
+    // Samples keep a tokenizer, and an export with added tokens loads one.
+    let tokenizers =
+        usize::from(!job.spec.output.samples.is_empty()) + usize::from(!job.spec.model.add_tokens.is_empty());
+    let beside_data = tokenizers * job.tokenizer_bytes;
     let reserves = match hardware.device {
         Device::Cpu => vec![
             ("the process", host::PROCESS),
             ("loading and saving", host::STAGING + most_blocks * (size_of::<f32>() + 1)),
             ("kernels' scratch", host::SHARED_SCRATCH + hardware.thread_cap * host::SCRATCH_PER_THREAD),
-            ("data and tokenizer", job.data.map_or(job.tokenizer_bytes, |facts| facts.reader_bytes) + for_samples),
+            ("data and tokenizer", job.data.map_or(job.tokenizer_bytes, |facts| facts.reader_bytes) + beside_data),
             ("MPI", if hardware.nodes > 1 { MPI_RESERVE } else { 0 }),
         ],
         Device::Cuda { .. } => {
@@ -171,7 +177,7 @@ fn warnings(job: &Job, plan: &Plan) -> Result<Vec<Diagnostic>> {
     Ok(warnings)
 }
 
-fn assemble(job: &Job, Setting { hardware, library, recipe, family }: &Setting, chosen: &Candidate) -> Plan {
+fn assemble(job: &Job, Setting { hardware, library, recipe, family, added }: &Setting, chosen: &Candidate) -> Plan {
     let (code, placement) = (&chosen.code, chosen.layout.placement);
     let parameters =
         library.lowered.inventory.tensors.iter().zip(&chosen.layout.storage).map(|(tensor, storage)| Parameter {
@@ -190,6 +196,7 @@ fn assemble(job: &Job, Setting { hardware, library, recipe, family }: &Setting, 
             fingerprint: job.config_fingerprint.to_owned(),
             family: (*family).to_owned(),
             vocabulary: library.vocabulary,
+            added: added.clone(),
             precision: library.compute,
         },
         adapter: library.lowered.adapter.clone(),

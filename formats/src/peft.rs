@@ -1,5 +1,6 @@
 //! LoRA adapters as PEFT saves and loads them.
 
+use std::ops::Range;
 use std::path::Path;
 
 use ftc_ir::job::{Adapter, ModelSource};
@@ -13,16 +14,16 @@ use crate::tensors::TensorFiles;
 pub const CONFIG_FILE: &str = "adapter_config.json";
 pub const WEIGHTS_FILE: &str = "adapter_model.safetensors";
 
+const TRAINABLE_TOKENS: &str = "trainable_token_indices";
 /// Keys that, when set, make an adapter something other than plain LoRA of one rank; so does any `*_config`.
 /// `exclude_modules` and `layers_to_transform` are not among them: they only decide which tensors the file holds.
-const VARIANTS: [&str; 10] = [
+const VARIANTS: [&str; 9] = [
     "use_dora",
     "lora_bias",
     "rank_pattern",
     "alpha_pattern",
     "layer_replication",
     "target_parameters",
-    "trainable_token_indices",
     "alora_invocation_tokens",
     "use_qalora",
     "use_bdlora",
@@ -70,9 +71,41 @@ fn number(value: f64) -> Value {
     if (value as i64) as f64 == value { json!(value as i64) } else { json!(value) }
 }
 
+/// The rows of added tokens that train beside an adapter.
+#[derive(Clone, Debug, Default)]
+pub struct TrainedRows<'a> {
+    /// The embedding, an untied head, both or neither.
+    pub modules: Vec<&'a str>,
+    pub ids: Range<usize>,
+}
+
+impl TrainedRows<'_> {
+    fn setting(&self) -> Option<Value> {
+        let entries = self.modules.iter().map(|module| (*module, Value::from_iter(self.ids.clone())));
+        (!self.modules.is_empty()).then(|| entries.collect())
+    }
+
+    /// Checks the ids of a saved adapter. Its tensors' names tell the modules.
+    fn admit(&self, setting: &Value) -> Result<()> {
+        let wanted = Value::from_iter(self.ids.clone());
+        let mut lists = setting.as_object().map_or(vec![setting], |lists| lists.values().collect()).into_iter();
+        let Some(other) = lists.find(|ids| is_set(ids) && **ids != wanted) else { return Ok(()) };
+        Err(Diagnostic::new(
+            format!("the adapter to start from trains the tokens {other}, and the spec adds {wanted}"),
+            "give `model.add_tokens` the tokens that were added for it, in the same order",
+        ))
+    }
+}
+
 /// Writes `adapter_config.json` into `dir`. `ties_saved_modules` says that `modules_to_save` holds a tied embedding
 /// or head, which PEFT would otherwise untie.
-pub fn write_config(dir: &Path, adapter: &Adapter, base: &ModelSource, ties_saved_modules: bool) -> Result<()> {
+pub fn write_config(
+    dir: &Path,
+    adapter: &Adapter,
+    rows: &TrainedRows,
+    base: &ModelSource,
+    ties_saved_modules: bool,
+) -> Result<()> {
     let (name, revision) = match base {
         ModelSource::Folder(folder) => (folder, None),
         ModelSource::Hub { id, revision } => (id, Some(revision)),
@@ -93,6 +126,9 @@ pub fn write_config(dir: &Path, adapter: &Adapter, base: &ModelSource, ties_save
         "modules_to_save": Some(saved).filter(|modules| !modules.is_empty()),
         "inference_mode": true,
     });
+    if let Some(setting) = rows.setting() {
+        config[TRAINABLE_TOKENS] = setting;
+    }
     if ties_saved_modules {
         config["ensure_weight_tying"] = true.into();
     }
@@ -102,7 +138,7 @@ pub fn write_config(dir: &Path, adapter: &Adapter, base: &ModelSource, ties_save
 
 /// Opens the adapter in `dir` as the starting values of `adapter`, if its tensors mean the same there. The caller
 /// matches their names and shapes against its parameters.
-pub fn open(dir: &Path, adapter: &Adapter) -> Result<TensorFiles> {
+pub fn open(dir: &Path, adapter: &Adapter, rows: &TrainedRows) -> Result<TensorFiles> {
     let config = dir.join(CONFIG_FILE);
     let weights = dir.join(WEIGHTS_FILE);
     let opened = files::read_object(&config).and_then(|mut settings| {
@@ -113,6 +149,7 @@ pub fn open(dir: &Path, adapter: &Adapter) -> Result<TensorFiles> {
             }
         }
         (check_plain_lora(&settings).and_then(|()| check_scale(&settings, adapter)))
+            .and_then(|()| settings.get(TRAINABLE_TOKENS).map_or(Ok(()), |ids| rows.admit(ids)))
             .map_err(|error| error.at(config.display()))?;
         if !weights.exists() && dir.join("adapter_model.bin").exists() {
             return Err(Diagnostic::new(

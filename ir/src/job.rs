@@ -3,6 +3,7 @@
 //! Paths are as the spec gave them, relative to the spec's folder.
 
 use std::collections::BTreeMap;
+use std::ops::Range;
 
 use serde::{Deserialize, Serialize};
 
@@ -25,9 +26,28 @@ pub struct Model {
     /// Of `config.json`.
     pub fingerprint: String,
     pub family: String,
+    /// With the added tokens.
     pub vocabulary: usize,
+    pub added: AddedTokens,
     /// The type of activations and frozen weights.
     pub precision: DType,
+}
+
+/// The special tokens that a job gives the tokenizer.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct AddedTokens {
+    pub tokens: Vec<String>,
+    /// The rows of the checkpoint's embedding.
+    pub stored_rows: usize,
+    /// The ids whose rows start afresh. In a padded vocabulary they start before `stored_rows`.
+    pub new_rows: Range<usize>,
+}
+
+impl AddedTokens {
+    /// The rows that the embedding needs, which are never fewer than it had.
+    pub fn vocabulary(&self) -> usize {
+        self.stored_rows.max(self.new_rows.end)
+    }
 }
 
 /// A LoRA adapter, in the terms of PEFT's `adapter_config.json`.
@@ -46,6 +66,11 @@ pub struct Adapter {
     pub expert_layers: Vec<String>,
     /// A PEFT folder that holds the starting values.
     pub init_from: Option<String>,
+}
+
+impl Adapter {
+    /// Within an embedding or a head, PEFT's name for the rows that train. They are the rows, not differences.
+    pub const NEW_ROWS: &str = "token_adapter.trainable_tokens_delta";
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]

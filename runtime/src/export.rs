@@ -14,6 +14,7 @@ use ftc_ir::plan::{Parameter, Scope, Storage, host};
 use ftc_ir::{DType, Diagnostic, Plan, Result};
 
 use crate::device::{BufferAccess, Executor};
+use crate::load;
 use crate::window::{Window, runs};
 
 pub const FOLDERS: [&str; 2] = ["adapter", "model"];
@@ -134,12 +135,13 @@ impl<'a, 'p> Exporter<'a, 'p> {
             text::write_template(root, template, folder)?;
         }
         let Some(adapter) = &plan.adapter else {
-            model.write_config(folder, self.dtype)?;
+            let grown = Some(plan.model.vocabulary).filter(|size| *size != plan.model.added.stored_rows);
+            model.write_config(folder, self.dtype, grown)?;
             model.copy_generation_config(folder)?;
             return self.write_and_check(&folder.join(model::WEIGHTS_FILE));
         };
         let tied = self.tensors.iter().any(|(_, parameter)| !parameter.aliases.is_empty());
-        peft::write_config(folder, adapter, &absolute(&plan.model.source, root)?, tied)?;
+        peft::write_config(folder, adapter, &load::trained_rows(plan), &absolute(&plan.model.source, root)?, tied)?;
         self.write_and_check(&folder.join(peft::WEIGHTS_FILE))
     }
 }

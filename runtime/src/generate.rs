@@ -145,7 +145,7 @@ fn sources(plan: &Plan, root: &Path, model: &ModelFiles, base: bool, observer: O
         Sources::open(plan, model, Some(&folder), observer)
     } else {
         let trained = ModelFiles::open(Path::new(""), &ModelSource::Folder(folder.display().to_string()))?;
-        Sources::open(plan, &trained, None, observer)
+        Sources::of_export(plan, &trained, observer)
     };
     // The spec's `init_from` has no part in this.
     opened.map_err(|error| match error.field.as_deref() {

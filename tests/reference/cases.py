@@ -76,6 +76,7 @@ class Case:
     # None trains every weight.
     lora: Lora | None = field(default_factory=Lora)
     quantize: Quantize | None = None
+    added_tokens: int = 0
     records: int = 6
     eval_records: int = 0
     epochs: int = 1
@@ -94,10 +95,12 @@ class Case:
     def ron(self) -> str:
         evaluation = ', eval_source: "eval.jsonl"' if self.eval_records else ""
         router_loss = f", router_loss: {self.router_loss}" if self.router_loss else ""
+        tokens = [f"<{number}>" for number in range(self.added_tokens)]
+        added = f", add_tokens: {json.dumps(tokens)}" if tokens else ""
         return f"""\
 // {self.about}
 Spec(
-    model: (source: "{self.model_source}"{router_loss}),
+    model: (source: "{self.model_source}"{added}{router_loss}),
     quantize: {self.quantize.ron() if self.quantize else "Off"},
     adapter: {self.lora.ron() if self.lora else "Full"},
     precision: F32,
@@ -178,6 +181,7 @@ GPT2_FULL = Case(
     replace(GPT2, published_buffers=("h.0.attn.bias", "h.0.attn.masked_bias")),
     lora=None,
 )
+GPTJ_FULL = Case("gptj-full", "GPT-J, whose head's bias trains.", gpt("gptj", n_inner=24, rotary_dim=6), lora=None)
 NEOX_ROPE = {"rope_type": "default", "rope_theta": 500.0, "partial_rotary_factor": 0.5}
 OPT_PROJECTED = Case(
     "opt-postnorm-projected",
@@ -197,7 +201,7 @@ FAMILIES = [
     GPT2_FULL,
     Case("gpt2-lora", "LoRA on Conv1D layers.", GPT2_FULL),
     Case("gpt2-nf4", "Conv1D weights are quantized transposed.", GPT2_FULL, quantize=Quantize("nf4", double=False)),
-    Case("gptj-full", "GPT-J, whose head's bias trains.", gpt("gptj", n_inner=24, rotary_dim=6), lora=None),
+    GPTJ_FULL,
     Case(
         "gpt-neo-full",
         "GPT-Neo with a global and a local layer.",
@@ -320,6 +324,16 @@ CASES = [
         LORA,
         Lora(rank=5, alpha=4.0, targets=("layers.1.self_attn.k_proj", "up_proj"), rslora=True),
     ),
+    Case(
+        "added-tokens",
+        "Added tokens, from an adapter that PEFT saved with copies of the grown tables.",
+        LORA,
+        Lora(targets=("q_proj",)),
+        added_tokens=3,
+        optimizer=AdamW(),
+    ),
+    Case("added-tokens-tied", "So many tokens that no column is unused.", FULL, Lora(rank=2), added_tokens=16),
+    Case("added-tokens-bias", "One token, and a head whose bias grows.", GPTJ_FULL, Lora(rank=2), added_tokens=1),
     rope("default", old_spelling=True),
     rope("linear", old_spelling=True, factor=2.0),
     rope("linear", old_spelling=False, factor=3.0),

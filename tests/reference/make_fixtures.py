@@ -84,6 +84,9 @@ def load_base(case: Case, folder: Path) -> Any:
         require_nearest_scales(base, load_file(source / "model.safetensors"))
     if case.lora and case.lora.experts:
         experts.unfuse(base, case.quantize)
+    if case.added_tokens:
+        torch.manual_seed(3)
+        base.resize_token_embeddings(base.config.vocab_size + case.added_tokens)
     return base
 
 
@@ -101,12 +104,16 @@ def require_nearest_scales(base: Any, weights: dict[str, Any]) -> None:
 def write_start(case: Case, lora: Lora, folder: Path) -> None:
     """An adapter as if part trained: B is not zero, and the modules saved whole differ from the base's."""
     base = load_base(case, folder)
+    tables = [base.get_input_embeddings()] + [base.get_output_embeddings()] * (not base.config.tie_word_embeddings)
+    new_ids = list(range(base.config.vocab_size - case.added_tokens, base.config.vocab_size))
+    new_rows = {name: new_ids for name, module in base.named_modules() if module in tables and new_ids}
     config = peft.LoraConfig(
         task_type="CAUSAL_LM",
         r=lora.rank,
         lora_alpha=lora.alpha,
         target_modules="all-linear" if lora.targets == ("all-linear",) else list(lora.targets),
         use_rslora=lora.rslora,
+        trainable_token_indices=new_rows or None,
         modules_to_save=list(lora.train_also) or None,
         ensure_weight_tying="embed_tokens" in lora.train_also and base.config.tie_word_embeddings,
     )
@@ -114,7 +121,7 @@ def write_start(case: Case, lora: Lora, folder: Path) -> None:
     network = peft.get_peft_model(base, config)
     for weight in trainable(network).values():
         weight.data += 0.05 * torch.randn_like(weight)
-    network.save_pretrained(folder / "start", save_embedding_layers=False)
+    network.save_pretrained(folder / "start", save_embedding_layers=case.name == "added-tokens")
     (folder / "start/README.md").unlink()
     saved = json.loads((folder / "start/adapter_config.json").read_text())
     # PEFT writes an absolute path, and its targets in the order of a set.
@@ -233,7 +240,8 @@ def main(names: list[str]) -> None:
     torch.set_num_threads(1)
     transformers.logging.disable_progress_bar()
     with tempfile.TemporaryDirectory() as draft:
-        for case in CASES:
+        wanted = [case for case in CASES if case.name in names or not names]
+        for case in [case for case in CASES if any(case in (other, other.model) for other in wanted)]:
             write_case(case, Path(draft) / case.name)
         write_codec(Path(draft) / "codec.safetensors")
         if not names:

@@ -17,6 +17,7 @@ mod qwen3;
 mod qwen3_moe;
 mod rotary;
 
+use std::ops::Range;
 use std::rc::Rc;
 
 use ftc_ir::graph::Value;
@@ -49,7 +50,10 @@ const FAMILIES: &[(&str, Family)] = &[
 /// A model as a chain of blocks: an embedding, the layers, and a head.
 pub(crate) struct Architecture {
     pub family: &'static str,
+    /// Of the checkpoint.
     pub vocabulary: usize,
+    /// The ids that a job's added tokens need new rows for.
+    pub new_rows: Range<usize>,
     /// The length of the table of positions, if the model has one.
     pub learned_positions: Option<usize>,
     pub blocks: Vec<BlockDefinition>,

@@ -1,5 +1,6 @@
 //! Refuses values out of range, settings that contradict each other, and those that this version cannot honour.
 
+use std::collections::BTreeSet;
 use std::fmt::Debug;
 use std::ops::RangeBounds;
 
@@ -69,7 +70,11 @@ impl Spec {
         let model = &self.model;
         c.refuse("model.source", model.source.is_empty(), "the spec names no model", "set it to a folder or a hub id");
         c.probability("model.dropout", model.dropout.unwrap_or(0.0));
-        c.unsupported("model.add_tokens", !model.add_tokens.is_empty(), "adding tokens", "remove it; ftc never pads");
+        let mut seen = BTreeSet::new();
+        for token in &model.add_tokens {
+            c.refuse("model.add_tokens", token.is_empty(), "a token to add is empty", "remove it");
+            c.refuse("model.add_tokens", !seen.insert(token), &format!("`{token}` is added twice"), "list it once");
+        }
         c.not_negative("model.router_loss", model.router_loss.unwrap_or(0.0));
         if let Some((scheme, _)) = self.scheme() {
             let cause = format!("a 4-bit block cannot hold {} weights", scheme.block);

@@ -105,7 +105,12 @@ impl Spec {
         };
         let quantize = self.scheme().map_or("Off".to_owned(), |(scheme, skip)| format!("{scheme}, skipping {skip:?}"));
         let dropout = self.model.dropout.map_or("the config's".to_owned(), |rate| rate.to_string());
-        let arithmetic = [("train.optimizer", optimizer), ("quantize", quantize), ("model.dropout", dropout)];
+        let arithmetic = [
+            ("train.optimizer", optimizer),
+            ("quantize", quantize),
+            ("model.dropout", dropout),
+            ("model.add_tokens", format!("{:?}", self.model.add_tokens)),
+        ];
         let router_loss = self.model.router_loss.map(|weight| ("model.router_loss", weight.to_string()));
         Training {
             ranking: self.ranking(),

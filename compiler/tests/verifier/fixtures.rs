@@ -7,6 +7,9 @@ use ftc_ir::Plan;
 use ftc_ir::job::ModelSource;
 
 pub const QLORA: &str = "quantize: Nf4(), adapter: Lora(rank: 4, dropout: 0.1)";
+/// Also gets a new row in the vocabulary.
+pub const ADDED: &str = "adapter: Lora(rank: 2)";
+const VOCABULARY: usize = 96;
 pub const FULL: &str = "adapter: Full";
 
 pub static SINGLE: LazyLock<Plan> = LazyLock::new(|| plan(3, QLORA, 1, "Replicate", "Never"));
@@ -30,7 +33,7 @@ pub fn all() -> [&'static Plan; 6] {
 /// A Llama with a tied head, and a unit for each layer.
 pub fn plan(layers: usize, method: &str, ranks: usize, strategy: &str, offload: &str) -> Plan {
     let config = format!(
-        r#"{{"model_type": "llama", "vocab_size": 96, "hidden_size": 64, "intermediate_size": 160,
+        r#"{{"model_type": "llama", "vocab_size": {VOCABULARY}, "hidden_size": 64, "intermediate_size": 160,
             "num_hidden_layers": {layers}, "num_attention_heads": 4, "num_key_value_heads": 2,
             "tie_word_embeddings": true}}"#
     );
@@ -50,6 +53,7 @@ fn compile(config: &str, spec: &str) -> Plan {
         source: ModelSource::Folder("models/tiny".into()),
         config: &Config::parse(config, "config.json").unwrap(),
         config_fingerprint: "f1ae4b21",
+        new_rows: VOCABULARY..VOCABULARY + usize::from(method == ADDED),
         tokenizer_bytes: 0,
         data: None,
         machine: Machine { memory: 16 << 30, cores: 4, gpus: Default::default() },

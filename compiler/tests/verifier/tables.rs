@@ -6,7 +6,7 @@ use ftc_ir::plan::{Buffer, BufferId, BufferKind, Member, Origin, Parameter, Port
 use ftc_ir::{ALIGNMENT, DType, Plan};
 
 use crate::edit::{add_buffer, group, rejects, state};
-use crate::fixtures::{HYBRID, OFFLOADED, SHARDED, SINGLE};
+use crate::fixtures::{self, HYBRID, OFFLOADED, SHARDED, SINGLE};
 
 fn buffer(plan: &mut Plan, kind: BufferKind) -> &mut Buffer {
     plan.buffers.iter_mut().find(|buffer| buffer.kind == kind).expect("a buffer of this kind")
@@ -170,4 +170,17 @@ fn four_bit_weights_match_their_parts() {
         let shard = group(plan, Role::Codes).len / 2;
         quantized(plan).1.start = shard - ALIGNMENT;
     });
+}
+
+#[test]
+fn new_rows_fit_their_table() {
+    let plan = &fixtures::plan(1, fixtures::ADDED, 1, "Replicate", "Never");
+    let is_table = |parameter: &Parameter| parameter.stored_as.grown_from.is_some();
+    rejects(plan, "do not grow [96, 80] to [97, 80]", |plan| {
+        parameter(plan, is_table).stored_as.grown_from = Some(vec![96, 80]);
+    });
+    rejects(plan, "do not grow [96, 64]", |plan| plan.model.added.stored_rows -= 1);
+    rejects(plan, "do not follow the old", |plan| plan.model.added.new_rows.start += 1);
+    rejects(plan, "not the new rows of a table", |plan| plan.model.added.new_rows.start -= 1);
+    rejects(plan, "not the new rows of a table", |plan| parameter(plan, is_table).stored_as.grown_from = None);
 }

@@ -18,9 +18,10 @@ const TOP_LEVEL_ROPE: [&str; 2] = ["rope_theta", "partial_rotary_factor"];
 const NEOX_ROPE: [&str; 2] = ["rotary_emb_base", "rotary_pct"];
 
 impl ModelFiles {
-    /// Copies whichever tokenizer and chat template files the model has into the folder `dest`.
+    /// Copies whichever tokenizer and chat template files the model has into the folder `dest`, with its added tokens.
     pub fn copy_tokenizer(&self, dest: &Path) -> Result<()> {
-        tokenizer_files().try_for_each(|name| self.copy(name, dest))
+        tokenizer_files().try_for_each(|name| self.copy(name, dest))?;
+        text::write_changes(self, dest)
     }
 
     /// Copies `generation_config.json`, if the model has one, into the folder `dest`.
@@ -29,8 +30,8 @@ impl ModelFiles {
     }
 
     /// Writes `config.json` into the folder `dest`, for plain weights of type `dtype`, so that transformers 4 and 5
-    /// read the same model from it.
-    pub fn write_config(&self, dest: &Path, dtype: DType) -> Result<()> {
+    /// read the same model from it. `grown` is the size of the vocabulary, if it has changed.
+    pub fn write_config(&self, dest: &Path, dtype: DType, grown: Option<usize>) -> Result<()> {
         let name = match dtype {
             DType::F32 => "float32",
             DType::Bf16 => "bfloat16",
@@ -41,6 +42,7 @@ impl ModelFiles {
         };
         let mut config = files::read_object(&self.config_path()?)?;
         config.shift_remove("quantization_config");
+        config.extend(grown.map(|size| ("vocab_size".to_owned(), size.into())));
         config.insert("dtype".into(), name.into());
         config.insert("torch_dtype".into(), name.into());
         spell_rope_both_ways(&mut config);

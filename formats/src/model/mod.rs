@@ -23,6 +23,8 @@ pub struct ModelFiles {
     source: ModelSource,
     /// The model's folder, or its snapshot in the hub's cache.
     folder: PathBuf,
+    /// Special tokens that its tokenizer is to have.
+    pub(crate) added_tokens: Vec<String>,
     #[cfg(feature = "hub")]
     snapshot: Option<Snapshot>,
 }
@@ -103,6 +105,7 @@ impl ModelFiles {
         Ok(Self {
             source: ModelSource::Folder(source.to_owned()),
             folder,
+            added_tokens: Vec::new(),
             #[cfg(feature = "hub")]
             snapshot: None,
         })
@@ -115,7 +118,7 @@ impl ModelFiles {
         }
         let snapshot = Snapshot::resolve(settings, id, revision)?;
         let source = ModelSource::Hub { id: id.to_owned(), revision: snapshot.commit().to_owned() };
-        Ok(Self { source, folder: snapshot.folder(), snapshot: Some(snapshot) })
+        Ok(Self { source, folder: snapshot.folder(), added_tokens: Vec::new(), snapshot: Some(snapshot) })
     }
 
     #[cfg(feature = "hub")]
@@ -129,6 +132,11 @@ impl ModelFiles {
             format!("there is no folder `{id}`, and this ftc was built without the hub"),
             "name a model folder, or build ftc with its `hub` feature",
         ))
+    }
+
+    /// The model with these special tokens in its tokenizer, as it encodes text and as it is exported.
+    pub fn with_tokens(self, tokens: &[String]) -> Self {
+        Self { added_tokens: tokens.to_vec(), ..self }
     }
 
     /// What a plan records. A hub model is pinned to its commit.

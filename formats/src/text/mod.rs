@@ -5,6 +5,7 @@ mod encode;
 mod jinja;
 mod memory;
 mod source;
+mod vocabulary;
 
 use std::path::Path;
 
@@ -16,6 +17,8 @@ use jinja::Jinja;
 pub use memory::memory_bound;
 use serde_json::Value;
 use tokenizers::{PostProcessorWrapper, Tokenizer};
+pub(crate) use vocabulary::write_changes;
+pub use vocabulary::{NewRows, new_rows};
 
 use crate::files::{self, Object};
 use crate::model::{CONFIG, GENERATION_CONFIG, ModelFiles};
@@ -170,6 +173,7 @@ pub(crate) fn fingerprint(model: &ModelFiles, root: &Path, chat_template: Option
             hasher.update(name.as_bytes()).update(files::hash_file(&path)?.as_bytes());
         }
     }
+    hasher.update(format!("{:?}", model.added_tokens).as_bytes());
     if let Some(setting) = chat_template {
         hasher.update(source::from_setting(root, setting)?.as_bytes());
     }
@@ -178,17 +182,14 @@ pub(crate) fn fingerprint(model: &ModelFiles, root: &Path, chat_template: Option
 
 /// The tokenizer, set to change no text's length, and the tokens that it would have put before each.
 fn load_tokenizer(model: &ModelFiles) -> Result<(Tokenizer, Vec<u32>)> {
-    let path = model.file(TOKENIZER_FILE)?.ok_or_else(|| {
+    let mut tokenizer = vocabulary::read(model)?.ok_or_else(|| {
         let remedy = "text needs a tokenizer: transformers' `AutoTokenizer.save_pretrained` writes that file. \
                       Records of `input_ids` need none";
         model.lacks(TOKENIZER_FILE, remedy)
     })?;
-    let broken = |error: tokenizers::Error| {
-        Diagnostic::new(format!("{} is not a usable tokenizer: {error}", path.display()), "copy or download it again")
-    };
-    let mut tokenizer = Tokenizer::from_file(&path).map_err(broken)?;
-    tokenizer.with_padding(None).with_truncation(None).map_err(broken)?;
-    let sample = tokenizer.encode("a", true).map_err(broken)?;
+    vocabulary::add(&mut tokenizer, &model.added_tokens)?;
+    tokenizer.with_padding(None).with_truncation(None).map_err(untokenizable)?;
+    let sample = tokenizer.encode("a", true).map_err(untokenizable)?;
     let added = sample.get_special_tokens_mask().iter().take_while(|&&is_added| is_added == 1).count();
     let opening = sample.get_ids()[..added].to_vec();
     // Beside adding tokens, a post-processor may trim white space from their offsets.

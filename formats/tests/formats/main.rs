@@ -9,3 +9,4 @@ mod peft;
 mod records;
 mod support;
 mod tensors;
+mod vocabulary;

@@ -76,7 +76,7 @@ fn an_exported_config_has_both_spellings() {
     ];
     for (config, expected) in cases {
         folder.write("base/config.json", config.to_string());
-        folder.model().write_config(&folder.path("out"), DType::Bf16).unwrap();
+        folder.model().write_config(&folder.path("out"), DType::Bf16, None).unwrap();
         assert_eq!(folder.read_json("out/config.json"), *expected);
     }
 }

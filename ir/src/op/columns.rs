@@ -1,4 +1,4 @@
-//! Parting the result of a fused projection, and putting its gradients together.
+//! Parting a matrix's columns, and putting them together.
 
 use serde::{Deserialize, Serialize};
 
@@ -56,5 +56,13 @@ impl Definition for Join {
         let parts = self.0.infer(&[whole])?;
         inputs.iter().zip(parts).try_for_each(|(found, wanted)| expect("a part", *found, wanted))?;
         Ok(vec![whole])
+    }
+
+    fn gradient(&self, tape: &mut dyn Tape) -> Option<()> {
+        let parts = tape.emit(self.0.clone().into(), &[tape.upstream()]);
+        for (part, input) in tape.inputs().into_iter().enumerate() {
+            tape.send(part, parts.sibling(part, input.ty));
+        }
+        Some(())
     }
 }

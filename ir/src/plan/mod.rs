@@ -93,7 +93,8 @@ impl Plan {
 
     /// The base model's parameters, tied ones once.
     pub fn base_parameters(&self) -> usize {
-        self.parameters.iter().filter(|parameter| parameter.origin == Origin::Checkpoint).map(Parameter::elements).sum()
+        let loaded = self.parameters.iter().filter(|parameter| parameter.origin == Origin::Checkpoint);
+        loaded.map(Parameter::plain_elements).sum()
     }
 
     pub fn trainable_parameters(&self) -> usize {

@@ -52,6 +52,14 @@ impl Parameter {
     pub fn elements(&self) -> usize {
         self.shape.iter().fold(1, |product, size| product.saturating_mul(*size))
     }
+
+    /// The elements that `transformers` would give it.
+    pub fn plain_elements(&self) -> usize {
+        match self.stored_as.grown_from.as_deref() {
+            Some(&[_, cols]) => self.shape[0] * cols,
+            _ => self.elements(),
+        }
+    }
 }
 
 /// How a parameter differs in a checkpoint of the whole model.
@@ -61,6 +69,11 @@ pub struct StoredAs {
     pub renamed: BTreeMap<String, String>,
     /// Only a 4-bit weight can be.
     pub transposed: bool,
+    /// Its shape in the base model, if it has a row for each token and the job adds tokens.
+    ///
+    /// A frozen matrix then also has more columns. Its new rows hold zeros, but for a 1 in the `i`th extra column of
+    /// the `i`th new row, so that products with those columns pick out the rows that train in their place.
+    pub grown_from: Option<Vec<usize>>,
 }
 
 impl StoredAs {
@@ -79,6 +92,10 @@ pub enum Origin {
         bound: f32,
     },
     Zeros,
+    /// The starting values of the added tokens' rows in the parameter `table`.
+    NewRows {
+        table: String,
+    },
     /// Row `p` is `amplitude · cos(p · f)` for each frequency `f`, then the sines. The product `p · f` is an f32.
     Angles {
         frequencies: Vec<f32>,

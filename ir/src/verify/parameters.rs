@@ -50,6 +50,7 @@ fn parts(plan: &Plan, parameter: &Parameter) -> Checked<Vec<Part>> {
     if let Some(experts) = parameter.experts() {
         ensure!(shape.len() == 3 && experts <= Choose::MAX_EXPERTS, Parameters, "no stack has the shape {shape:?}");
     }
+    added_rows(plan, parameter)?;
     match parameter.storage {
         Storage::Dense(member) => {
             ensure!(!parameter.stored_as.transposed, Parameters, "only a 4-bit weight is transposed as it loads");
@@ -82,6 +83,31 @@ fn parts(plan: &Plan, parameter: &Parameter) -> Checked<Vec<Part>> {
             Ok(parts)
         }
     }
+}
+
+/// The loader places the added tokens' rows by these shapes.
+fn added_rows(plan: &Plan, parameter: &Parameter) -> Checked {
+    let (added, shape) = (&plan.model.added, &parameter.shape[..]);
+    let (count, first) = (added.new_rows.len(), added.new_rows.start);
+    if let Some(stored) = &parameter.stored_as.grown_from {
+        let wide_enough = match (&stored[..], shape) {
+            ([_], [_]) => true,
+            (&[_, old], &[_, cols]) if parameter.trainable => cols == old,
+            (&[_, old], &[_, cols]) => old > 0 && cols >= old.saturating_add(count),
+            _ => false,
+        };
+        let grown = wide_enough && stored[0] == added.stored_rows && shape[0] == added.vocabulary();
+        let dense = matches!(parameter.storage, Storage::Dense(_));
+        ensure!(grown && dense, Parameters, "the added tokens do not grow {stored:?} to {shape:?}");
+        ensure!(count > 0 && (1..=stored[0]).contains(&first), Parameters, "the new rows do not follow the old");
+    }
+    if let Origin::NewRows { table } = &parameter.origin {
+        let table = plan.parameters.iter().find(|other| other.name == *table);
+        let stored = table.and_then(|table| table.stored_as.grown_from.as_deref());
+        let fits = matches!(stored, Some(&[_, cols]) if shape == [count, cols]);
+        ensure!(fits, Parameters, "it is not the new rows of a table that has grown");
+    }
+    Ok(())
 }
 
 fn part(plan: &Plan, member: Member, role: Role, ty: Type) -> Checked<Part> {

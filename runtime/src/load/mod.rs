@@ -1,5 +1,6 @@
 //! Fills a rank's buffers with its share of the starting weights.
 
+mod added;
 mod band;
 mod names;
 mod sources;
@@ -15,6 +16,7 @@ use ftc_ir::op::{Quantized, Scheme};
 use ftc_ir::plan::{Member, Origin, Parameter, Place, Scope, Storage, host};
 use ftc_ir::{DType, Diagnostic, Result};
 
+pub use added::trained_rows;
 pub use names::check_weights;
 pub use sources::{Sources, check_adapter, open_model, starting_adapter};
 pub use unlearned::unlearned_tokens;
@@ -81,8 +83,13 @@ impl Reader<'_> {
         if let Some((files, name)) = self.sources.find(self.parameter) {
             return files.read_f32(name, first, values);
         }
+        if let Some(table) = self.sources.grown(self.parameter) {
+            return table.read(self.parameter, self.seed, first, values);
+        }
         match &self.parameter.origin {
-            Origin::Checkpoint => return Err(Diagnostic::bug(format!("`{}` has no source", self.parameter.name))),
+            Origin::Checkpoint | Origin::NewRows { .. } => {
+                return Err(Diagnostic::bug(format!("`{}` has no source", self.parameter.name)));
+            }
             Origin::Zeros => values.fill(0.0),
             Origin::Uniform { bound } => {
                 let random = Random::new(self.seed, &self.parameter.name);

@@ -11,32 +11,37 @@ use ftc_ir::{Diagnostic, Plan, Result, nearest};
 const BUFFERS: [&str; 6] =
     ["attn.bias", "attn.masked_bias", "attention.bias", "attention.masked_bias", "rotary_emb.inv_freq", "position_ids"];
 
+/// How PEFT names the copy of a frozen table that it saves with an adapter, once the table has been resized.
+pub const TABLE_COPY: &str = "token_adapter.base_layer.weight";
+
 /// For each parameter that the file holds, the names that it has there: several, if a tied weight is saved twice.
 pub type Names = BTreeMap<String, Vec<String>>;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Kind {
     Model,
+    /// A model that this plan has trained in full, so it has the added tokens' rows.
+    Export,
     Adapter,
 }
 
 impl Kind {
     fn may_hold(self, parameter: &Parameter) -> bool {
         match self {
-            Self::Model => parameter.origin == Origin::Checkpoint,
+            Self::Model | Self::Export => parameter.origin == Origin::Checkpoint,
             Self::Adapter => parameter.trainable,
         }
     }
 
-    /// Modules that train beside an adapter may start from the base model instead.
+    /// Modules and added tokens that train beside an adapter may start from the base model instead.
     fn must_hold(self, parameter: &Parameter) -> bool {
-        self == Self::Model || parameter.origin != Origin::Checkpoint
+        self != Self::Adapter || !matches!(parameter.origin, Origin::Checkpoint | Origin::NewRows { .. })
     }
 
     fn spellings(self, parameter: &Parameter) -> Vec<String> {
         let names = std::iter::once(&parameter.name).chain(&parameter.aliases);
         match self {
-            Self::Model => {
+            Self::Model | Self::Export => {
                 // A checkpoint of the bare model, with no head, leaves the outermost module off its names.
                 let bare =
                     names.clone().filter_map(|name| Some(name.split_once('.')?.1).filter(|rest| rest.contains('.')));
@@ -49,12 +54,12 @@ impl Kind {
 
     fn ignores(self, name: &str) -> bool {
         let ends_with = |end: &str| name.strip_suffix(end).is_some_and(|rest| rest.is_empty() || rest.ends_with('.'));
-        self == Self::Model && BUFFERS.into_iter().any(ends_with)
+        if self == Self::Adapter { ends_with(TABLE_COPY) } else { BUFFERS.into_iter().any(ends_with) }
     }
 
     fn error(self, fault: String) -> Diagnostic {
         match self {
-            Self::Model => Diagnostic::new(
+            Self::Model | Self::Export => Diagnostic::new(
                 format!("the model's weights have {fault}"),
                 "check that config.json and the weights belong to the same model",
             )
@@ -93,7 +98,8 @@ impl Kind {
             let error = self.error(format!("the tensor `{name}` stored as {}", info.dtype));
             return Err(error.with_remedy("use weights stored as F32, BF16 or F16"));
         }
-        let mut shape = parameter.shape.clone();
+        let grown_from = parameter.stored_as.grown_from.as_ref().filter(|_| self == Self::Model);
+        let mut shape = grown_from.unwrap_or(&parameter.shape).clone();
         if parameter.stored_as.transposed {
             shape.reverse();
         }

@@ -1,18 +1,21 @@
 //! The files that starting values come from.
 
+use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 
 use bytemuck::cast_slice;
 use ftc_formats::model::ModelFiles;
-use ftc_formats::peft;
 use ftc_formats::tensors::TensorFiles;
-use ftc_ir::plan::Parameter;
+use ftc_formats::{peft, text};
+use ftc_ir::plan::{Origin, Parameter};
 use ftc_ir::{Diagnostic, Plan, Result};
 
 use super::PIECE;
-use super::names::{Kind, Names};
+use super::added::{Growth, Table, trained_rows};
+use super::names::{Kind, Names, TABLE_COPY};
 use crate::event::Observer;
 use crate::window::runs;
+use half::bf16;
 
 /// Files whose tensors fit the plan.
 struct Source {
@@ -37,7 +40,9 @@ impl Source {
             self.files.read_f32(copy, part.start, &mut second[..part.len()])?;
             if cast_slice::<f32, u8>(&first) != cast_slice::<f32, u8>(&second) {
                 let remedy = match kind {
-                    Kind::Model => "set `tie_word_embeddings` to false in config.json, and compile again",
+                    Kind::Model | Kind::Export => {
+                        "set `tie_word_embeddings` to false in config.json, and compile again"
+                    }
                     Kind::Adapter => "start from an adapter that was trained with `ensure_weight_tying`",
                 };
                 let cause = format!("config.json ties `{copy}` to `{name}`, but the two hold different values");
@@ -50,8 +55,13 @@ impl Source {
         Ok(())
     }
 
+    fn find(&self, parameter: &str) -> Option<(&TensorFiles, &str)> {
+        Some((&self.files, self.names.get(parameter)?[0].as_str()))
+    }
+
     fn adapter(plan: &Plan, folder: Option<&Path>) -> Result<Option<Self>> {
-        let open = |(adapter, folder)| Self::new(plan, Kind::Adapter, peft::open(folder, adapter)?);
+        let open =
+            |(adapter, folder)| Self::new(plan, Kind::Adapter, peft::open(folder, adapter, &trained_rows(plan))?);
         plan.adapter.as_ref().zip(folder).map(open).transpose()
     }
 }
@@ -60,6 +70,8 @@ pub struct Sources {
     base: Source,
     /// It takes precedence.
     adapter: Option<Source>,
+    /// By name, the parameters that have grown beyond what `base` holds.
+    growths: BTreeMap<String, Growth>,
 }
 
 impl Sources {
@@ -67,13 +79,49 @@ impl Sources {
     pub fn open(plan: &Plan, model: &ModelFiles, adapter: Option<&Path>, observer: Observer) -> Result<Self> {
         let adapter = Source::adapter(plan, adapter)?;
         let base = Source::new(plan, Kind::Model, model.weights(&|progress| observer(progress.into()))?)?;
-        Ok(Self { base, adapter })
+        let growth = |parameter: &Parameter| Some((parameter.name.clone(), Growth::of(plan, parameter)?));
+        let sources = Self { base, adapter, growths: plan.parameters.iter().filter_map(growth).collect() };
+        sources.check_table_copies(plan)?;
+        Ok(sources)
     }
 
-    /// Where a parameter's values are stored, unless they are computed.
+    /// Opens the model that the plan's run has exported.
+    pub fn of_export(plan: &Plan, model: &ModelFiles, observer: Observer) -> Result<Self> {
+        let base = Source::new(plan, Kind::Export, model.weights(&|progress| observer(progress.into()))?)?;
+        Ok(Self { base, adapter: None, growths: BTreeMap::new() })
+    }
+
+    /// An adapter's copies of frozen tables go unused, so their old rows must be the base model's, to within bf16.
+    fn check_table_copies(&self, plan: &Plan) -> Result<()> {
+        let Some(Source { files: copies, .. }) = &self.adapter else { return Ok(()) };
+        for module in trained_rows(plan).modules {
+            let (copy, table) = (peft::key(&format!("{module}.{TABLE_COPY}")), format!("{module}.weight"));
+            let Some(((files, name), info)) = self.base.find(&table).zip(copies.info(&copy)) else { continue };
+            let (mut ours, mut theirs) = (vec![bf16::ZERO; PIECE], vec![bf16::ZERO; PIECE]);
+            for part in runs(0..plan.model.added.new_rows.start * info.shape.last().unwrap_or(&1), PIECE) {
+                files.read_bf16(name, part.start, &mut ours[..part.len()])?;
+                copies.read_bf16(&copy, part.start, &mut theirs[..part.len()])?;
+                if ours != theirs {
+                    let cause = format!("the adapter's `{copy}` is not the model's `{table}`");
+                    let remedy = "name the model that the adapter was trained on";
+                    return Err(Diagnostic::new(cause, remedy).in_field("adapter.init_from"));
+                }
+            }
+        }
+        Ok(())
+    }
+
+    /// Where a parameter's values are stored, if a file holds them all.
     pub fn find(&self, parameter: &Parameter) -> Option<(&TensorFiles, &str)> {
-        let mut sources = self.adapter.iter().chain([&self.base]);
-        sources.find_map(|source| Some((&source.files, source.names.get(&parameter.name)?[0].as_str())))
+        let base = Some(&self.base).filter(|_| !self.growths.contains_key(&parameter.name));
+        self.adapter.iter().chain(base).find_map(|source| source.find(&parameter.name))
+    }
+
+    /// The table of the checkpoint that a parameter has grown from, or holds the new rows of.
+    pub fn grown(&self, parameter: &Parameter) -> Option<Table<'_>> {
+        let table = if let Origin::NewRows { table } = &parameter.origin { table } else { &parameter.name };
+        let (growth, (files, name)) = self.growths.get(table).zip(self.base.find(table))?;
+        Some(Table { files, name, growth })
     }
 
     /// Of the base model's weights.
@@ -97,13 +145,18 @@ pub fn check_adapter(plan: &Plan, root: &Path) -> Result<()> {
     Source::adapter(plan, starting_adapter(plan, root).as_deref()).map(drop)
 }
 
-/// The plan's base model, if its config is still the one that was compiled.
+/// The plan's base model, if its config and its added tokens' ids are still those that were compiled.
 pub fn open_model(plan: &Plan, root: &Path) -> Result<ModelFiles> {
-    let model = ModelFiles::open(root, &plan.model.source)?;
+    let added = &plan.model.added;
+    let model = ModelFiles::open(root, &plan.model.source)?.with_tokens(&added.tokens);
     let config = model.config()?;
     if config.fingerprint != plan.model.fingerprint {
         let cause = "the plan is stale: the model's config.json has changed since it was compiled";
         return Err(Diagnostic::new(cause, "compile the spec again").at(config.place));
+    }
+    if text::new_rows(&model, added.stored_rows)?.ids != added.new_rows {
+        let cause = "the plan is stale: the tokenizer now gives the added tokens other ids";
+        return Err(Diagnostic::new(cause, "compile the spec again"));
     }
     Ok(model)
 }

@@ -24,10 +24,12 @@ pub fn unlearned_tokens(plan: &Plan, sources: &Sources, tokens: &[(u32, String)]
             && matches!(parameter.shape[..], [rows, _] if rows == plan.model.vocabulary)
     });
     let Some(embedding) = tables.next().filter(|embedding| !embedding.trainable) else { return Ok(None) };
-    let Some((files, name)) = sources.find(embedding) else { return Ok(None) };
-    let width = embedding.shape[1];
+    let grown = sources.grown(embedding).map(|table| (table.files, table.name));
+    let Some((files, name)) = sources.find(embedding).or(grown) else { return Ok(None) };
+    let width = embedding.plain_elements() / plan.model.vocabulary;
+    let tokens = Vec::from_iter(tokens.iter().filter(|(id, _)| !plan.model.added.new_rows.contains(&(*id as usize))));
     let mut rows = vec![vec![0.0; width]; tokens.len()];
-    for (row, (id, _)) in rows.iter_mut().zip(tokens) {
+    for (row, (id, _)) in rows.iter_mut().zip(&tokens) {
         files.read_f32(name, *id as usize * width, row)?;
     }
     let texts: Vec<_> = unlearned(&rows).map(|index| format!("`{}`", tokens[index].1)).collect();

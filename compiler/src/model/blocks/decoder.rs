@@ -163,6 +163,7 @@ impl Decoder {
         Architecture {
             family,
             vocabulary: embedding.vocabulary,
+            new_rows: 0..0,
             learned_positions: embedding.positions.map(|positions| positions.count),
             blocks: [first].into_iter().chain(self.layers).chain([last]).collect(),
             containers: self.containers,

@@ -1,6 +1,7 @@
 //! The blocks that families are written in. Adapters, dropout and the objective enter the graph here.
 
 mod experts;
+mod vocabulary;
 
 use std::ops::Range;
 
@@ -93,8 +94,10 @@ impl<'a> Builder<'a> {
 
     pub fn embed(&mut self, name: &str, vocabulary: usize, width: usize, padding: Option<u32>) -> Value {
         let module = self.declare(name, "Embedding", false);
-        let operands = [self.weight(&module, "weight", &[vocabulary, width], None), self.port(Port::Ids)];
-        self.emit(name, op::Embed { first: 0, padding }, &operands)
+        let table = self.table(&module, "weight", &[vocabulary, width]);
+        let operands = [table.stored, self.port(Port::Ids)];
+        let rows = self.emit(name, op::Embed { first: 0, padding }, &operands);
+        self.with_new_rows(name, rows, table)
     }
 
     /// Looks up each token's place in its record among `rows`, which end the table.
@@ -231,8 +234,9 @@ impl<'a> Builder<'a> {
     /// The output head, and whatever follows it for this graph's purpose.
     pub fn head(&mut self, name: &str, x: Value, vocabulary: usize, bias: bool) -> Value {
         let module = self.declare(name, "Linear", false);
-        let weight = self.weight(self.policy.owner(&module), "weight", &[vocabulary, x.ty.cols], None);
-        let offsets = bias.then(|| self.weight(&module, "bias", &[vocabulary], None));
+        let table = self.table(self.policy.owner(&module), "weight", &[vocabulary, x.ty.cols]);
+        let (x, weight) = (self.with_new_logits(name, x, table), table.stored);
+        let offsets = bias.then(|| self.table(&module, "bias", &[vocabulary]).stored);
         if self.purpose == Purpose::Decode {
             self.root = Root::Port(Port::Logits);
             let product = Product { wide: true, bias, ..Product::plain(Layout::Nt) };
@@ -305,7 +309,7 @@ impl<'a> Builder<'a> {
         let (name, shape) = (format!("{module}.{part}"), self.stacked(shape));
         let renamed = self.policy.renamed.iter().filter(|(own, _)| self.policy.owner(own) == module);
         let renamed = renamed.map(|(own, other)| (format!("{own}.{part}"), format!("{other}.{part}"))).collect();
-        let stored_as = StoredAs { renamed, transposed: false };
+        let stored_as = StoredAs { renamed, ..StoredAs::default() };
         Tensor { name, aliases, stored_as, shape, origin: Origin::Checkpoint, treatment }
     }
 

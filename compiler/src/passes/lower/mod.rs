@@ -103,7 +103,8 @@ pub(crate) struct Sizes {
 }
 
 pub(crate) fn lower(architecture: &Architecture, spec: &Spec, sizes: Sizes) -> Result<Lowered> {
-    let policy = Policy { spec, ties: &architecture.ties, renamed: &architecture.renamed };
+    let policy =
+        Policy { spec, ties: &architecture.ties, renamed: &architecture.renamed, new_rows: &architecture.new_rows };
     let mut inventory = Inventory::default();
     let containers = architecture.containers.iter();
     inventory.modules.extend(containers.map(|(name, class)| Module { name: (*name).to_owned(), class, linear: false }));

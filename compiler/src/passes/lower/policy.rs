@@ -2,6 +2,8 @@
 
 mod experts;
 
+use std::ops::Range;
+
 use experts::is_expert;
 use ftc_ir::op::Scheme;
 use ftc_ir::{Diagnostic, Result, job, nearest};
@@ -13,6 +15,7 @@ pub(super) struct Policy<'a> {
     pub spec: &'a Spec,
     pub ties: &'a [(&'static str, &'static str)],
     pub renamed: &'a [(&'static str, &'static str)],
+    pub new_rows: &'a Range<usize>,
 }
 
 /// An entry matches a whole name, or its tail after a dot.
