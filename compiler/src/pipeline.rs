@@ -44,6 +44,8 @@ pub(crate) struct Setting {
 }
 
 pub fn compile(job: &Job) -> Result<Verified> {
+    let spec = &job.spec.for_checkpoint(job.config)?;
+    let job = &Job { spec, ..job.clone() };
     let (setting, fit) = search(job)?;
     let (chosen, verdicts) = match fit {
         Fit::Found(chosen, verdicts) => (chosen, verdicts),
@@ -57,7 +59,7 @@ pub fn compile(job: &Job) -> Result<Verified> {
 
 /// Finds the faults that do not depend on the data or the budget.
 pub fn check(job: &Job) -> Result<()> {
-    let (.., lowered) = lower_job(job)?;
+    let (.., lowered) = lower_job(&Job { spec: &job.spec.for_checkpoint(job.config)?, ..job.clone() })?;
     match &job.spec.sharding.wrap {
         Wrap::Classes(classes) => wrap::by_class(&lowered, classes).map(drop),
         Wrap::Auto => Ok(()),

@@ -25,7 +25,7 @@ fn changes(spec: &Spec, longest: usize, device: &Device) -> Vec<Change> {
     let lora = |spec: &mut Spec| spec.adapter = Adapter::Lora(spec.lora().cloned().unwrap_or_else(Lora::default));
     let four_bits = |spec: &mut Spec| {
         lora(spec);
-        if spec.quantize == Quantize::Off {
+        if spec.scheme().is_none() {
             spec.quantize = Quantize::Nf4(FourBit::default());
         }
     };
@@ -69,7 +69,10 @@ fn changes(spec: &Spec, longest: usize, device: &Device) -> Vec<Change> {
 
 pub(crate) fn too_big(job: &Job, setting: &pipeline::Setting, nearest: &Candidate) -> Diagnostic {
     let (hardware, spec) = (&setting.hardware, job.spec);
-    let peak_with = |changed: &Spec| match pipeline::search(&Job { spec: changed, ..job.clone() }) {
+    let peak_with = |changed: &Spec| match pipeline::search(&Job {
+        spec: &changed.for_checkpoint(job.config).ok()?,
+        ..job.clone()
+    }) {
         Ok((_, Fit::Found(candidate, _))) => Some(candidate.peak),
         Ok((_, Fit::TooBig(_))) | Err(_) => None,
     };

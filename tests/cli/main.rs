@@ -8,6 +8,7 @@ mod families;
 mod fixtures;
 mod jobs;
 mod jamba;
+mod four_bit_checkpoints;
 mod nodes;
 mod objectives;
 mod plans;

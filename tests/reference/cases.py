@@ -48,6 +48,14 @@ class Quantize:
 
 
 @dataclass(frozen=True)
+class Saved:
+    """The model is saved again after quantizing, and the spec does not mention it."""
+
+    storage: Literal["uint8", "bfloat16"] = "uint8"
+    skip: tuple[str, ...] | None = None
+
+
+@dataclass(frozen=True)
 class Sgd:
     lr: float = 0.1
 
@@ -76,6 +84,7 @@ class Case:
     # None trains every weight.
     lora: Lora | None = field(default_factory=Lora)
     quantize: Quantize | None = None
+    saved: Saved | None = None
     added_tokens: int = 0
     records: int = 6
     eval_records: int = 0
@@ -97,11 +106,11 @@ class Case:
         router_loss = f", router_loss: {self.router_loss}" if self.router_loss else ""
         tokens = [f"<{number}>" for number in range(self.added_tokens)]
         added = f", add_tokens: {json.dumps(tokens)}" if tokens else ""
+        quantize = "" if self.saved else f"\n    quantize: {self.quantize.ron() if self.quantize else 'Off'},"
         return f"""\
 // {self.about}
 Spec(
-    model: (source: "{self.model_source}"{added}{router_loss}),
-    quantize: {self.quantize.ron() if self.quantize else "Off"},
+    model: (source: "{self.model_source}"{added}{router_loss}),{quantize}
     adapter: {self.lora.ron() if self.lora else "Full"},
     precision: F32,
     data: (source: "records.jsonl"{evaluation}, shuffle: false),
@@ -324,6 +333,23 @@ CASES = [
         LORA,
         Lora(rank=5, alpha=4.0, targets=("layers.1.self_attn.k_proj", "up_proj"), rslora=True),
     ),
+    Case(
+        "saved-nf4-double",
+        "A 4-bit checkpoint whose codes are labelled bf16. The MLP's matrices have more than 256 blocks.",
+        llama(80, 208, 1, (5, 1)),
+        Lora(rank=2, targets=("q_proj", "down_proj")),
+        Quantize("nf4", double=True),
+        Saved("bfloat16"),
+    ),
+    Case(
+        "saved-fp4-skip",
+        "A 4-bit checkpoint of odd sizes, with some layers as floats and its head as codes.",
+        llama(27, 43, 2, (3, 1), head_dim=6),
+        Lora(rank=2),
+        Quantize("fp4", double=False),
+        Saved(skip=("model.layers.1.mlp", "o_proj", "vision_tower")),
+    ),
+    Case("saved-gpt2", "Conv1D weights are saved transposed.", GPT2, Lora(rank=2), Quantize("nf4", True), Saved()),
     Case(
         "added-tokens",
         "Added tokens, from an adapter that PEFT saved with copies of the grown tables.",

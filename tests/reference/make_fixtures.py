@@ -16,7 +16,7 @@ import transformers
 from safetensors.torch import load_file, save_file
 
 import experts
-from cases import CASES, AdamW, Case, Lora, Model
+from cases import CASES, AdamW, Case, Lora, Model, Quantize, Saved
 
 FIXTURES = Path(__file__).resolve().parent.parent / "fixtures"
 UNTRAINED = -100
@@ -69,18 +69,31 @@ def write_records(path: Path, count: int, vocabulary: int, draw: random.Random) 
     return records
 
 
-def load_base(case: Case, folder: Path) -> Any:
+def load_model(source: Path, quantize: Quantize | None, **settings: Any) -> Any:
     options: dict[str, Any] = {}
-    if case.quantize:
+    if quantize:
         options["quantization_config"] = transformers.BitsAndBytesConfig(
             load_in_4bit=True,
-            bnb_4bit_quant_type=case.quantize.codebook,
-            bnb_4bit_use_double_quant=case.quantize.double,
+            bnb_4bit_quant_type=quantize.codebook,
+            bnb_4bit_use_double_quant=quantize.double,
             bnb_4bit_compute_dtype=torch.float32,
+            **settings,
         )
-    source = (folder / case.model_source).resolve()
-    base = transformers.AutoModelForCausalLM.from_pretrained(source, dtype=torch.float32, device_map="cpu", **options)
-    if case.quantize and case.quantize.double:
+    return transformers.AutoModelForCausalLM.from_pretrained(source, dtype=torch.float32, device_map="cpu", **options)
+
+
+def save_quantized(folder: Path, quantize: Quantize | None, saved: Saved) -> None:
+    skip = list(saved.skip) if saved.skip else None
+    network = load_model(folder, quantize, bnb_4bit_quant_storage=saved.storage, llm_int8_skip_modules=skip)
+    shutil.rmtree(folder)
+    network.save_pretrained(folder)
+    (folder / "generation_config.json").unlink()
+
+
+def load_base(case: Case, folder: Path) -> Any:
+    source, quantize = (folder / case.model_source).resolve(), None if case.saved else case.quantize
+    base = load_model(source, quantize)
+    if quantize and quantize.double:
         require_nearest_scales(base, load_file(source / "model.safetensors"))
     if case.lora and case.lora.experts:
         experts.unfuse(base, case.quantize)
@@ -189,6 +202,8 @@ def write_case(case: Case, folder: Path) -> None:
     (folder / "job.ron").write_text(case.ron())
     if isinstance(case.model, Model):
         write_model(case.model, folder / "model")
+    if case.saved:
+        save_quantized(folder / "model", case.quantize, case.saved)
     network = load_base(case, folder)
     if case.lora:
         write_start(case, case.lora, folder)

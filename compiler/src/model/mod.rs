@@ -12,6 +12,7 @@ mod llama;
 mod mistral;
 mod mixtral;
 mod opt;
+mod quantization;
 mod qwen2;
 mod qwen3;
 mod qwen3_moe;
@@ -92,10 +93,6 @@ impl Architecture {
             let cause = format!("ftc does not know the architecture `{model_type}`");
             return Err(config.fault(cause, hint.unwrap_or_default() + &supported));
         };
-        if config.has("quantization_config") {
-            let remedy = "use the unquantized model, and set `quantize: Nf4()` in the spec";
-            return Err(config.fault("this version of ftc cannot read a checkpoint that is already quantized", remedy));
-        }
         config.refuse(config.flag("is_causal")? == Some(false), "a model whose `is_causal` is false")?;
         describe(config)
     }

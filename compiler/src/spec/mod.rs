@@ -7,6 +7,7 @@ mod resolve;
 use std::collections::BTreeMap;
 
 use ftc_ir::job::{Overlong, Schedule, TrainOn, Warmup};
+use ftc_ir::op::Scheme;
 use serde::Deserialize;
 
 pub use parse::{locate, parse_size};
@@ -165,10 +166,16 @@ pub struct Sources(pub Vec<String>);
 
 #[derive(Clone, Debug, Default, PartialEq, Deserialize)]
 pub enum Quantize {
-    #[default]
     Off,
     Nf4(FourBit),
     Fp4(FourBit),
+    /// The spec does not say.
+    #[default]
+    #[serde(skip)]
+    Unset,
+    /// What an unset field comes to for a 4-bit checkpoint: its format, and the modules that it holds as floats.
+    #[serde(skip)]
+    AsStored(Scheme, Vec<String>),
 }
 
 #[derive(Clone, Debug, PartialEq, Deserialize)]

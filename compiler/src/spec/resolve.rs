@@ -2,7 +2,7 @@
 
 use ftc_ir::job::{Cadence, DataRecipe, Duration, EvalRecords, Output, Responses, Training};
 use ftc_ir::op::{Codebook, Ranking, Scheme};
-use ftc_ir::{DType, Result};
+use ftc_ir::{DType, Diagnostic, Result};
 
 use super::{Adapter, Device, Lora, Objective, Optimizer, Precision, Quantize, Spec};
 use crate::model::Config;
@@ -25,11 +25,31 @@ impl Spec {
     /// The 4-bit format, and the modules that it skips.
     pub fn scheme(&self) -> Option<(Scheme, &[String])> {
         let (codebook, settings) = match &self.quantize {
-            Quantize::Off => return None,
+            Quantize::Off | Quantize::Unset => return None,
+            Quantize::AsStored(scheme, skip) => return Some((*scheme, skip)),
             Quantize::Nf4(settings) => (Codebook::Nf4, settings),
             Quantize::Fp4(settings) => (Codebook::Fp4, settings),
         };
         Some((Scheme { codebook, block: settings.block, double: settings.double_quant }, &settings.skip))
+    }
+
+    /// The spec with `quantize` settled for this checkpoint. 4-bit weights can be decoded, but never coded again.
+    pub(crate) fn for_checkpoint(&self, config: &Config) -> Result<Self> {
+        let Some((stored, skip)) = config.quantization()? else { return Ok(self.clone()) };
+        let refusal = |cause: String, remedy: String| Err(Diagnostic::new(cause, remedy).in_field("quantize"));
+        let is_name = |entry: &&String| entry.chars().all(|letter| letter.is_alphanumeric() || "._".contains(letter));
+        match (self.scheme(), skip.iter().find(|entry| !is_name(entry))) {
+            (Some((asked, _)), _) if Scheme { block: asked.block, ..stored } != asked => refusal(
+                format!("the checkpoint is already quantized as {stored}, and the spec asks for {asked}"),
+                "remove `quantize` to use its codes as they are, or name the unquantized model".to_owned(),
+            ),
+            _ if self.quantize != Quantize::Unset => Ok(self.clone()),
+            (_, Some(pattern)) => refusal(
+                format!("the checkpoint's `llm_int8_skip_modules` has the pattern `{pattern}`"),
+                format!("write `quantize: {}`, and list the modules that it matches in `skip`", stored.setting()),
+            ),
+            (_, None) => Ok(Self { quantize: Quantize::AsStored(stored, skip), ..self.clone() }),
+        }
     }
 
     pub fn compute_dtype(&self) -> DType {

@@ -41,7 +41,10 @@ impl ModelFiles {
 
     fn open_weights(&self, progress: &dyn Fn(Progress)) -> Result<TensorFiles> {
         let (mut weights, config) = (self.open_files(progress)?, files::read_object(&self.config_path()?)?);
-        experts::unfuse(&mut weights, config.get("model_type").and_then(Value::as_str));
+        let model_type = config.get("model_type").and_then(Value::as_str);
+        // GPT-2's layers hold floats as `[in, out]`, and codes, like all others, as `[out, in]`.
+        weights.join_four_bit(|name| model_type == Some("gpt2") && name != "lm_head.weight")?;
+        experts::unfuse(&mut weights, model_type);
         Ok(weights)
     }
 

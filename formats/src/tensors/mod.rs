@@ -1,8 +1,10 @@
 //! Safetensors files, read and written a piece at a time, so that no file is ever mapped or held in memory.
 
+mod four_bit;
 mod reader;
 mod writer;
 
+pub use four_bit::{FourBit, FourBitPart};
 pub use reader::TensorFiles;
 /// The type that a tensor is stored in.
 pub use safetensors::Dtype;
@@ -12,9 +14,15 @@ pub use writer::TensorWriter;
 pub struct TensorInfo {
     pub shape: Vec<usize>,
     pub dtype: Dtype,
+    /// Set for a matrix that is stored as 4-bit codes. It reads as the f32 values that they decode to.
+    pub four_bit: Option<FourBit>,
 }
 
 impl TensorInfo {
+    pub const fn new(shape: Vec<usize>, dtype: Dtype) -> Self {
+        Self { shape, dtype, four_bit: None }
+    }
+
     pub fn elements(&self) -> usize {
         self.shape.iter().product()
     }
@@ -22,5 +30,6 @@ impl TensorInfo {
     /// Whether [`TensorFiles`] can read its values.
     pub fn is_readable(&self) -> bool {
         matches!(self.dtype, Dtype::F32 | Dtype::BF16 | Dtype::F16)
+            && self.four_bit.is_none_or(|coded| !coded.transposed)
     }
 }

@@ -9,6 +9,7 @@ use half::slice::HalfFloatSliceExt;
 use half::{bf16, f16};
 use safetensors::tensor::Metadata;
 
+use super::four_bit::Scales;
 use super::{Dtype, TensorInfo};
 use crate::files;
 
@@ -23,15 +24,17 @@ const SAMPLE: usize = 128;
 #[derive(Debug)]
 pub struct TensorFiles {
     files: Vec<(PathBuf, File)>,
-    tensors: BTreeMap<String, Tensor>,
+    pub(super) tensors: BTreeMap<String, Tensor>,
 }
 
 #[derive(Debug)]
-struct Tensor {
-    info: TensorInfo,
-    file: usize,
-    offset: u64,
-    bytes: usize,
+pub(super) struct Tensor {
+    pub info: TensorInfo,
+    pub file: usize,
+    pub offset: u64,
+    pub bytes: usize,
+    /// If the bytes are 4-bit codes.
+    pub scales: Option<Box<Scales>>,
 }
 
 impl TensorFiles {
@@ -55,8 +58,14 @@ impl TensorFiles {
                 ));
             }
             let (start, end) = stored.data_offsets;
-            let info = TensorInfo { shape: stored.shape.clone(), dtype: stored.dtype };
-            let tensor = Tensor { info, file: self.files.len(), offset: data_start + start as u64, bytes: end - start };
+            let info = TensorInfo::new(stored.shape.clone(), stored.dtype);
+            let tensor = Tensor {
+                info,
+                file: self.files.len(),
+                offset: data_start + start as u64,
+                bytes: end - start,
+                scales: None,
+            };
             self.tensors.insert(name, tensor);
         }
         self.files.push((path.to_owned(), file));
@@ -123,7 +132,7 @@ impl TensorFiles {
             let sample = &mut buffer[..tensor.bytes.min(SAMPLE)];
             let last = tensor.bytes - sample.len();
             for start in [0, last / 2, last] {
-                self.read(tensor, start, sample)?;
+                self.read_stored(tensor, start, sample)?;
                 hasher.update(sample);
             }
         }
@@ -159,7 +168,15 @@ impl TensorFiles {
         Err(problem.at(self.files[tensor.file].0.display()))
     }
 
+    /// `T` is the type that the tensor's `info` gives.
     fn read<T: Pod>(&self, tensor: &Tensor, first: usize, out: &mut [T]) -> Result<()> {
+        match &tensor.scales {
+            Some(scales) => self.decode(tensor, scales, first, bytemuck::cast_slice_mut(out)),
+            None => self.read_stored(tensor, first, out),
+        }
+    }
+
+    pub(super) fn read_stored<T: Pod>(&self, tensor: &Tensor, first: usize, out: &mut [T]) -> Result<()> {
         let (path, file) = &self.files[tensor.file];
         file.read_exact_at(bytemuck::cast_slice_mut(out), tensor.offset + (first * size_of::<T>()) as u64)
             .map_err(|error| Diagnostic::io("read", path, &error))

@@ -61,6 +61,11 @@ impl Scheme {
     /// Scales that share a nested scale.
     pub const NESTED_BLOCK: usize = 256;
 
+    /// As a spec writes it.
+    pub fn setting(self) -> String {
+        format!("{:?}(block: {}, double_quant: {})", self.codebook, self.block, self.double)
+    }
+
     pub const fn scale_dtype(self) -> DType {
         if self.double { DType::U8 } else { DType::F32 }
     }

@@ -2,6 +2,7 @@
 
 mod added;
 mod band;
+mod four_bit;
 mod names;
 mod sources;
 mod unlearned;
@@ -12,6 +13,7 @@ use std::sync::{Mutex, PoisonError};
 use bytemuck::{cast_slice, cast_slice_mut};
 use ftc_cpu::codec;
 use ftc_cuda::QUANTIZED_AT_ONCE;
+use ftc_formats::tensors::TensorFiles;
 use ftc_ir::op::{Quantized, Scheme};
 use ftc_ir::plan::{Member, Origin, Parameter, Place, Scope, Storage, host};
 use ftc_ir::{DType, Diagnostic, Result};
@@ -240,6 +242,11 @@ impl Loader<'_, '_> {
         match reader.parameter.storage {
             Storage::Dense(member) => self.dense(reader, member)?,
             Storage::Quantized { weight, codes, scales, nested } => {
+                let is_coded =
+                    |(files, name): &(&TensorFiles, &str)| files.info(name).is_some_and(|it| it.four_bit.is_some());
+                if let Some(source) = reader.sources.find(reader.parameter).filter(is_coded) {
+                    return self.copy_four_bit(source, weight, [Some(codes), Some(scales), nested]);
+                }
                 let mut absmax = self.codes(reader, weight, codes)?;
                 let Some((nested, nested_type)) = nested.zip(weight.nested()) else {
                     return self.keep(scales, &absmax);

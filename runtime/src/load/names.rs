@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use ftc_formats::peft;
 use ftc_formats::tensors::TensorInfo;
-use ftc_ir::plan::{Origin, Parameter};
+use ftc_ir::plan::{Origin, Parameter, Storage};
 use ftc_ir::{Diagnostic, Plan, Result, nearest};
 
 /// The ends of the names of masks and tables that older checkpoints saved, and that `transformers` ignores too.
@@ -94,7 +94,16 @@ impl Kind {
     }
 
     fn check_tensor(self, name: &str, info: &TensorInfo, parameter: &Parameter) -> Result<()> {
-        if !info.is_readable() {
+        let planned =
+            if let Storage::Quantized { weight, .. } = parameter.storage { Some(weight.scheme) } else { None };
+        if let Some(stored) = info.four_bit {
+            if planned.map_or(!info.is_readable(), |planned| planned != stored.scheme) {
+                let wanted = planned.map_or("floats".to_owned(), |scheme| scheme.to_string());
+                let cause = format!("the checkpoint holds `{name}` as {}, and the plan needs {wanted}", stored.scheme);
+                let remedy = format!("write `quantize: {}`, or name the unquantized model", stored.scheme.setting());
+                return Err(Diagnostic::new(cause, remedy).in_field("quantize"));
+            }
+        } else if !info.is_readable() {
             let error = self.error(format!("the tensor `{name}` stored as {}", info.dtype));
             return Err(error.with_remedy("use weights stored as F32, BF16 or F16"));
         }
@@ -118,7 +127,7 @@ pub fn check_weights(plan: &Plan, table: &BTreeMap<String, TensorInfo>) -> Resul
 #[cfg(test)]
 mod tests {
     use ftc_formats::tensors::Dtype;
-    use ftc_ir::plan::{GroupId, Member, Storage};
+    use ftc_ir::plan::{GroupId, Member};
 
     use super::*;
 
@@ -137,7 +146,7 @@ mod tests {
             parameter("model.up.weight", &[], Origin::Checkpoint, false),
             parameter("model.up.lora_B.weight", &[], Origin::Zeros, true),
         ];
-        let info = |len: usize| TensorInfo { shape: vec![len], dtype: Dtype::F32 };
+        let info = |len: usize| TensorInfo::new(vec![len], Dtype::F32);
         let table = tensors.iter().map(|(name, len)| ((*name).to_owned(), info(*len))).collect();
         Ok(kind.resolve(&parameters, &table)?.into_values().flatten().collect())
     }

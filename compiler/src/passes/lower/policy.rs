@@ -9,7 +9,7 @@ use ftc_ir::op::Scheme;
 use ftc_ir::{Diagnostic, Result, job, nearest};
 
 use super::{Linear, Module, lineage};
-use crate::spec::{Lora, Spec};
+use crate::spec::{Lora, Quantize, Spec};
 
 pub(super) struct Policy<'a> {
     pub spec: &'a Spec,
@@ -83,7 +83,10 @@ impl Policy<'_> {
             let idle = entries.iter().find(|entry| !modules.iter().any(|module| matches(entry, &module.name)));
             idle.map_or(Ok(()), |entry| Err(unmatched(field, entry, "module", &short_names(modules.iter()))))
         };
-        must_match("quantize.skip", self.spec.scheme().map_or(&[], |(_, skip)| skip))?;
+        // A checkpoint's own list may name modules of other models.
+        if let Quantize::Nf4(settings) | Quantize::Fp4(settings) = &self.spec.quantize {
+            must_match("quantize.skip", &settings.skip)?;
+        }
         let Some(lora) = self.spec.lora() else { return Ok(None) };
         must_match("adapter.train_also", &lora.train_also)?;
 

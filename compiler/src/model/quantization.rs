@@ -1,0 +1,36 @@
+//! The `quantization_config` of a checkpoint that is already quantized.
+
+use ftc_ir::Result;
+use ftc_ir::op::{Codebook, Scheme};
+use serde_json::Value;
+
+use super::Config;
+
+/// A config does not give the block, which only the tensors tell. transformers always uses this one.
+const BLOCK: usize = 64;
+
+impl Config {
+    /// The checkpoint's 4-bit format, and the modules that it holds as floats.
+    pub(crate) fn quantization(&self) -> Result<Option<(Scheme, Vec<String>)>> {
+        let Some(settings) = self.table("quantization_config")? else { return Ok(None) };
+        let refusal = |what: &str| {
+            let remedy = "use the unquantized model with `quantize: Nf4()`, or a 4-bit checkpoint of bitsandbytes";
+            Err(self.fault(format!("ftc cannot read a checkpoint that is quantized {what}"), remedy))
+        };
+        // The first releases that saved such checkpoints knew no other method, and named none.
+        match settings.text("quant_method")?.unwrap_or("bitsandbytes") {
+            "bitsandbytes" if settings.is_on("load_in_8bit")? => return refusal("to 8 bits (`load_in_8bit`)"),
+            "bitsandbytes" if settings.is_on("load_in_4bit")? => {}
+            "bitsandbytes" => return refusal("without `load_in_4bit`"),
+            other => return refusal(&format!("by `{other}`")),
+        }
+        let codebook = match settings.text("bnb_4bit_quant_type")?.unwrap_or("fp4") {
+            "nf4" => Codebook::Nf4,
+            "fp4" => Codebook::Fp4,
+            other => return refusal(&format!("as `{other}`")),
+        };
+        let names = |value: &Value| value.as_array()?.iter().map(|name| name.as_str().map(str::to_owned)).collect();
+        let skip = settings.read("llm_int8_skip_modules", "a list of names", names)?.unwrap_or_default();
+        Ok(Some((Scheme { codebook, block: BLOCK, double: settings.is_on("bnb_4bit_use_double_quant")? }, skip)))
+    }
+}
