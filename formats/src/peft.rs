@@ -140,7 +140,8 @@ pub fn write_config(
 /// matches their names and shapes against its parameters.
 pub fn open(dir: &Path, adapter: &Adapter, rows: &TrainedRows) -> Result<TensorFiles> {
     let config = dir.join(CONFIG_FILE);
-    let weights = dir.join(WEIGHTS_FILE);
+    let (newer, older) = (dir.join(WEIGHTS_FILE), dir.join("adapter_model.bin"));
+    let weights = if !newer.exists() && older.exists() { older } else { newer };
     let opened = files::read_object(&config).and_then(|mut settings| {
         // These tell PEFT how to join plain factors, and change nothing of what they mean.
         for (key, value) in expert_settings(adapter) {
@@ -151,12 +152,6 @@ pub fn open(dir: &Path, adapter: &Adapter, rows: &TrainedRows) -> Result<TensorF
         (check_plain_lora(&settings).and_then(|()| check_scale(&settings, adapter)))
             .and_then(|()| settings.get(TRAINABLE_TOKENS).map_or(Ok(()), |ids| rows.admit(ids)))
             .map_err(|error| error.at(config.display()))?;
-        if !weights.exists() && dir.join("adapter_model.bin").exists() {
-            return Err(Diagnostic::new(
-                format!("{} has no {WEIGHTS_FILE}, only adapter_model.bin", dir.display()),
-                "ftc does not read pickles: load the adapter in PEFT, and `save_pretrained` writes safetensors",
-            ));
-        }
         TensorFiles::open([weights])
     });
     opened.map_err(|error| error.in_field("adapter.init_from"))

@@ -18,6 +18,8 @@ class Model:
     fused: bool = False
     seed: int = 0
     family: str = "llama"
+    # The format of `torch.save` to use instead of safetensors. The legacy one gets two shards.
+    pickled: Literal["zip", "legacy"] | None = None
     # As on the hub: the tensors lack their outermost prefix, and these buffers lie among them.
     published_buffers: tuple[str, ...] = ()
 
@@ -332,6 +334,18 @@ CASES = [
         "Rank-stabilized LoRA on some siblings and not others, with none in the first layer's attention.",
         LORA,
         Lora(rank=5, alpha=4.0, targets=("layers.1.self_attn.k_proj", "up_proj"), rslora=True),
+    ),
+    Case(
+        "pickle-zip",
+        "pytorch_model.bin, in which the tied head shares the embedding's storage.",
+        replace(gpt("opt", ffn_dim=24, dropout=0.0), pickled="zip"),
+        lora=None,
+    ),
+    Case(
+        "pickle-legacy-shards",
+        "Shards in the format of PyTorch before 1.6.",
+        replace(llama(16, 24, 1, (2, 1)), pickled="legacy"),
+        Lora(rank=2),
     ),
     Case(
         "saved-nf4-double",

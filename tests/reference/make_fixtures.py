@@ -27,6 +27,19 @@ def write_json(path: Path, value: object) -> None:
     path.write_text(json.dumps(value, indent=2) + "\n")
 
 
+def pickle_model(folder: Path, zipped: bool) -> None:
+    tensors = transformers.AutoModelForCausalLM.from_pretrained(folder).state_dict()
+    (folder / "model.safetensors").unlink()
+    if zipped:
+        torch.save(tensors, folder / "pytorch_model.bin")
+        return
+    files = {name: f"pytorch_model-0000{number % 2 + 1}-of-00002.bin" for number, name in enumerate(tensors)}
+    for file in set(files.values()):
+        shard = {name: tensor for name, tensor in tensors.items() if files[name] == file}
+        torch.save(shard, folder / file, _use_new_zipfile_serialization=False)
+    write_json(folder / "pytorch_model.bin.index.json", {"metadata": {}, "weight_map": files})
+
+
 def write_model(model: Model, folder: Path) -> None:
     """The weights are large enough that attention is far from uniform, and no bias is 0 nor any norm's weight 1."""
     settings = transformers.AutoConfig.for_model(model.family, **copy.deepcopy(model.config))
@@ -222,6 +235,9 @@ def write_case(case: Case, folder: Path) -> None:
         network.save_pretrained(export, **({"save_embedding_layers": False} if case.lora else {}))
         (tensors,) = Path(export).glob("*.safetensors")
         shutil.copyfile(tensors, folder / "expected.safetensors")
+    # Last, since transformers no longer loads the legacy format.
+    if isinstance(case.model, Model) and case.model.pickled:
+        pickle_model(folder / "model", case.model.pickled == "zip")
 
 
 def write_codec(path: Path) -> None:

@@ -117,10 +117,6 @@ impl Snapshot {
         self.outage.get().map(|reason| self.client.unreachable(what, reason))
     }
 
-    pub fn offers(&self, name: &str) -> bool {
-        self.look_up(&self.commit, name).is_ok()
-    }
-
     /// Puts the file into [`Self::folder`], unless the model has none or the cache is all there is.
     pub fn fetch(&self, name: &str, progress: &dyn Fn(Progress)) -> Result<()> {
         let absence = self.repository.join(".no_exist").join(&self.commit).join(name);

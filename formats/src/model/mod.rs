@@ -92,7 +92,7 @@ impl ModelFiles {
         if folder.is_file() {
             return Err(Diagnostic::new(
                 format!("{} is a file, not a model folder", folder.display()),
-                "name the folder that holds config.json and the safetensors files",
+                "name the folder that holds config.json and the weights",
             ));
         }
         if !folder.is_dir() {
@@ -183,15 +183,6 @@ impl ModelFiles {
             snapshot.fetch(name, progress)?;
         }
         Ok(self.at_hand(name))
-    }
-
-    /// Whether the model has a file, without downloading it.
-    fn has(&self, name: &str) -> bool {
-        #[cfg(feature = "hub")]
-        if self.snapshot.as_ref().is_some_and(|snapshot| snapshot.offers(name)) {
-            return true;
-        }
-        self.at_hand(name).is_some()
     }
 
     /// The diagnostic for a file that is needed and was not found.

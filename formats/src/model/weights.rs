@@ -1,4 +1,4 @@
-//! Finds the safetensors files of a model.
+//! Finds the files of a model's weights.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::Path;
@@ -12,15 +12,17 @@ use super::{GENERATION_CONFIG, ModelFiles, WEIGHTS_FILE, experts};
 use crate::tensors::{TensorFiles, TensorInfo};
 use crate::{Progress, files};
 
-const INDEX_FILE: &str = "model.safetensors.index.json";
-const PICKLES: [&str; 2] = ["pytorch_model.bin", "pytorch_model.bin.index.json"];
+/// The file of all the weights or the index of their shards, in the order that transformers prefers.
+const LAYOUTS: [&str; 4] =
+    [WEIGHTS_FILE, "model.safetensors.index.json", "pytorch_model.bin", "pytorch_model.bin.index.json"];
+const INDEX_ENDING: &str = ".index.json";
 
 impl ModelFiles {
     /// Every tensor's shape and type, from the headers of the weights on this machine; `None` if they are not here.
     pub fn tensor_table(&self) -> Result<Option<BTreeMap<String, TensorInfo>>> {
-        if self.at_hand(WEIGHTS_FILE).is_none() {
-            let Some(index) = self.at_hand(INDEX_FILE) else { return Ok(None) };
-            let shards = shards(&index)?;
+        let Some(first) = self.weights_at_hand() else { return Ok(None) };
+        if first.ends_with(INDEX_ENDING) {
+            let shards = shards(&self.folder.join(first))?;
             let here = shards.iter().filter(|shard| self.at_hand(shard).is_some()).count();
             // The hub can supply the rest of a download, whereas a folder with only some shards is broken.
             let can_fetch = matches!(self.source, ModelSource::Hub { .. });
@@ -49,30 +51,23 @@ impl ModelFiles {
     }
 
     fn open_files(&self, progress: &dyn Fn(Progress)) -> Result<TensorFiles> {
-        let known_sharded = self.at_hand(WEIGHTS_FILE).is_none() && self.at_hand(INDEX_FILE).is_some();
-        if !known_sharded && let Some(path) = self.fetch(WEIGHTS_FILE, progress)? {
-            return TensorFiles::open([path]);
+        for name in self.weights_at_hand().into_iter().chain(LAYOUTS) {
+            let Some(path) = self.fetch(name, progress)? else { continue };
+            if !name.ends_with(INDEX_ENDING) {
+                return TensorFiles::open([path]);
+            }
+            let remedy = format!("{name} lists it; copy or download all of the model's shards");
+            let fetch = |shard: &String| self.fetch(shard, progress)?.ok_or_else(|| self.lacks(shard, &remedy));
+            return TensorFiles::open(shards(&path)?.iter().map(fetch).collect::<Result<Vec<_>>>()?);
         }
-        let Some(index) = self.file(INDEX_FILE)? else { return Err(self.no_weights()) };
-        let mut paths = Vec::new();
-        for shard in shards(&index)? {
-            let remedy = format!("{INDEX_FILE} lists it; copy or download all of the model's shards");
-            paths.push(self.fetch(&shard, progress)?.ok_or_else(|| self.lacks(&shard, &remedy))?);
-        }
-        TensorFiles::open(paths)
+        Err(self.lacks(
+            &format!("weights ({WEIGHTS_FILE}, pytorch_model.bin, or an index of their shards)"),
+            "config.json alone is enough to compile; to run, put the weights beside it",
+        ))
     }
 
-    fn no_weights(&self) -> Diagnostic {
-        match PICKLES.iter().find(|name| self.has(name)) {
-            Some(pickle) => self.lacks(
-                &format!("{WEIGHTS_FILE}, only {pickle}"),
-                "ftc does not read pickles: load the model in transformers, and `save_pretrained` writes safetensors",
-            ),
-            None => self.lacks(
-                &format!("weights ({WEIGHTS_FILE} or {INDEX_FILE})"),
-                "config.json alone is enough to compile; to run, put the weights beside it",
-            ),
-        }
+    fn weights_at_hand(&self) -> Option<&'static str> {
+        LAYOUTS.into_iter().find(|name| self.at_hand(name).is_some())
     }
 }
 

@@ -1,7 +1,8 @@
-//! Safetensors files, read and written a piece at a time, so that no file is ever mapped or held in memory.
+//! Files of tensors, read and written a piece at a time, so that no file is ever mapped or held in memory.
 
 mod four_bit;
 mod reader;
+mod torch;
 mod writer;
 
 pub use four_bit::{FourBit, FourBitPart};

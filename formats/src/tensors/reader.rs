@@ -1,5 +1,6 @@
 use std::collections::BTreeMap;
 use std::fs::File;
+use std::ops::Range;
 use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
 
@@ -10,7 +11,7 @@ use half::{bf16, f16};
 use safetensors::tensor::Metadata;
 
 use super::four_bit::Scales;
-use super::{Dtype, TensorInfo};
+use super::{Dtype, TensorInfo, torch};
 use crate::files;
 
 /// The format's own limit.
@@ -19,6 +20,10 @@ const LARGEST_HEADER: u64 = 100_000_000;
 const CHUNK: usize = 8192;
 /// Bytes that a fingerprint takes from each of a tensor's start, middle and end.
 const SAMPLE: usize = 128;
+pub(super) const AGAIN: &str = "delete the file, then copy or download it again";
+
+/// A tensor's name, and its bytes in its file.
+pub(super) type Entry = (String, TensorInfo, Range<u64>);
 
 /// The tensors of one or more files. Reads are positional, so threads share it freely.
 #[derive(Debug)]
@@ -38,7 +43,8 @@ pub(super) struct Tensor {
 }
 
 impl TensorFiles {
-    /// Reads the headers, and checks each file's length against its header.
+    /// Reads the headers, and checks each file's length against its header. A `.bin` file is taken for PyTorch's own
+    /// format, and any other for safetensors.
     pub fn open(paths: impl IntoIterator<Item = impl AsRef<Path>>) -> Result<Self> {
         let mut opened = Self { files: Vec::new(), tensors: BTreeMap::new() };
         for path in paths {
@@ -49,26 +55,22 @@ impl TensorFiles {
 
     fn add(&mut self, path: &Path) -> Result<()> {
         let file = File::open(path).map_err(|error| Diagnostic::io("open", path, &error))?;
-        let (metadata, data_start) = read_header(&file, path)?;
-        for (name, stored) in metadata.tensors().into_iter().collect::<BTreeMap<_, _>>() {
+        refuse_lfs_pointer(&file, path)?;
+        let is_torch = path.extension().is_some_and(|ending| ending == "bin");
+        let entries = if is_torch { torch::entries(&file, path) } else { entries(&file, path) }?;
+        let file_number = self.files.len();
+        self.files.push((path.to_owned(), file));
+        for (name, info, place) in entries {
             if let Some(other) = self.path_of(&name) {
                 return Err(Diagnostic::new(
                     format!("tensor `{name}` is in both {} and {}", other.display(), path.display()),
                     "the files come from different saves; copy or download the whole model again",
                 ));
             }
-            let (start, end) = stored.data_offsets;
-            let info = TensorInfo::new(stored.shape.clone(), stored.dtype);
-            let tensor = Tensor {
-                info,
-                file: self.files.len(),
-                offset: data_start + start as u64,
-                bytes: end - start,
-                scales: None,
-            };
+            let bytes = (place.end - place.start) as usize;
+            let tensor = Tensor { info, file: file_number, offset: place.start, bytes, scales: None };
             self.tensors.insert(name, tensor);
         }
-        self.files.push((path.to_owned(), file));
         Ok(())
     }
 
@@ -199,15 +201,33 @@ impl TensorFiles {
     }
 }
 
+fn refuse_lfs_pointer(file: &File, path: &Path) -> Result<()> {
+    let mut start = [0; 8];
+    if file.read_exact_at(&mut start, 0).is_ok() && &start == b"version " {
+        let cause = format!("{} is a Git LFS pointer, not the weights", path.display());
+        return Err(Diagnostic::new(cause, "run `git lfs pull` in its folder"));
+    }
+    Ok(())
+}
+
+/// Of a safetensors file, in alphabetical order.
+fn entries(file: &File, path: &Path) -> Result<Vec<Entry>> {
+    let (metadata, data_start) = read_header(file, path)?;
+    let entry = |(name, stored): (String, &safetensors::tensor::TensorInfo)| {
+        let [start, end] = <[usize; 2]>::from(stored.data_offsets).map(|offset| data_start + offset as u64);
+        (name, TensorInfo::new(stored.shape.clone(), stored.dtype), start..end)
+    };
+    Ok(BTreeMap::from_iter(metadata.tensors()).into_iter().map(entry).collect())
+}
+
 /// The header, and the offset at which the data starts.
 fn read_header(file: &File, path: &Path) -> Result<(Metadata, u64)> {
     let unreadable = |error| Diagnostic::io("read", path, &error);
-    let broken = |fault: String, remedy: &str| Diagnostic::new(format!("{} {fault}", path.display()), remedy);
-    let again = "delete the file, then copy or download it again";
+    let broken = |fault: String| Diagnostic::new(format!("{} {fault}", path.display()), AGAIN);
     let length = file.metadata().map_err(unreadable)?.len();
     let cut_short = |needed: u64| {
         let (length, needed) = (units::count(length as usize), units::count(needed as usize));
-        broken(format!("is cut short: it has {length} bytes, and its header calls for {needed}"), again)
+        broken(format!("is cut short: it has {length} bytes, and its header calls for {needed}"))
     };
 
     let mut prefix = [0; 8];
@@ -215,12 +235,9 @@ fn read_header(file: &File, path: &Path) -> Result<(Metadata, u64)> {
         return Err(cut_short(8));
     }
     file.read_exact_at(&mut prefix, 0).map_err(unreadable)?;
-    if &prefix == b"version " {
-        return Err(broken("is a Git LFS pointer, not the weights".into(), "run `git lfs pull` in its folder"));
-    }
     let header_bytes = u64::from_le_bytes(prefix);
     if header_bytes > LARGEST_HEADER {
-        return Err(broken("is not a safetensors file".into(), again));
+        return Err(broken("is not a safetensors file".into()));
     }
     let data_start = 8 + header_bytes;
     if data_start > length {
@@ -229,13 +246,11 @@ fn read_header(file: &File, path: &Path) -> Result<(Metadata, u64)> {
     let mut header = vec![0; header_bytes as usize];
     file.read_exact_at(&mut header, 8).map_err(unreadable)?;
     let metadata: Metadata =
-        serde_json::from_slice(&header).map_err(|error| broken(format!("has a damaged header: {error}"), again))?;
+        serde_json::from_slice(&header).map_err(|error| broken(format!("has a damaged header: {error}")))?;
     let needed = data_start.saturating_add(metadata.data_len() as u64);
     match length.checked_sub(needed) {
         None => Err(cut_short(needed)),
         Some(0) => Ok((metadata, data_start)),
-        Some(extra) => {
-            Err(broken(format!("has {} past its last tensor", units::plural(extra as usize, "byte")), again))
-        }
+        Some(extra) => Err(broken(format!("has {} past its last tensor", units::plural(extra as usize, "byte")))),
     }
 }

@@ -210,9 +210,14 @@ fn each_refusal_has_its_cause_and_remedy_and_hides_the_token() {
 }
 
 #[test]
-fn a_model_with_only_pickles_is_refused_without_fetching_them() {
-    let hub = Hub::start();
-    fs::rename(hub.folder.path("base/model.safetensors"), hub.folder.path("base/pytorch_model.bin")).unwrap();
-    assert_refused(hub.locate("owner/name", None).unwrap().weights(&|_| ()), &["only pytorch_model.bin"]);
-    assert!(hub.server().requests.iter().all(|request| request.starts_with("HEAD")));
+fn pickles_are_fetched_only_where_there_are_no_safetensors() {
+    for (has_safetensors, tensor) in [(true, "w"), (false, "whole")] {
+        let hub = Hub::start();
+        hub.folder.write("base/pytorch_model.bin", fixture("torch-zip.bin"));
+        if !has_safetensors {
+            fs::remove_file(hub.folder.path("base/model.safetensors")).unwrap();
+        }
+        assert!(hub.locate("owner/name", None).unwrap().weights(&|_| ()).unwrap().info(tensor).is_some());
+        assert_ne!(hub.server().requests.iter().any(|request| request.contains("pytorch_model")), has_safetensors);
+    }
 }

@@ -9,4 +9,5 @@ mod peft;
 mod records;
 mod support;
 mod tensors;
+mod torch;
 mod vocabulary;

@@ -30,8 +30,6 @@ fn shards_are_all_absent_or_all_present() {
     let model = folder.model();
     assert_eq!(model.tensor_table().unwrap(), None);
     assert_refused(model.weights(&|_| ()), &["no weights"]);
-    folder.write("base/pytorch_model.bin", "");
-    assert_refused(model.weights(&|_| ()), &["only pytorch_model.bin", "save_pretrained"]);
 
     folder
         .write("base/model.safetensors.index.json", r#"{"weight_map": {"a": "1.safetensors", "b": "2.safetensors"}}"#);

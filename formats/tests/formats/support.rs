@@ -112,6 +112,15 @@ impl Folder {
     }
 }
 
+/// A file that PyTorch or transformers wrote.
+pub fn fixture(name: &str) -> Vec<u8> {
+    fs::read(fixture_path(name)).unwrap()
+}
+
+pub fn fixture_path(name: &str) -> PathBuf {
+    Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/fixtures").join(name)
+}
+
 /// It asks for truncation and padding, which must not happen.
 pub fn tokenizer() -> Value {
     let mut alphabet: Vec<_> = ByteLevel::alphabet().into_iter().map(String::from).collect();
