@@ -152,7 +152,9 @@ def like_llama(family: str, layers: int, **config: Any) -> Model:
 
 def gpt(family: str, **config: Any) -> Model:
     sizes = {"vocab_size": 53, "hidden_size": 16, "num_hidden_layers": 2, "num_attention_heads": 2}
-    return Model({**sizes, "max_position_embeddings": 48, "bos_token_id": 0, "eos_token_id": 0, **config}, family=family)
+    return Model(
+        {**sizes, "max_position_embeddings": 48, "bos_token_id": 0, "eos_token_id": 0, **config}, family=family
+    )
 
 
 def jamba(**config: Any) -> Model:

@@ -10,8 +10,6 @@ use super::{CONFIG, GENERATION_CONFIG, ModelFiles};
 use crate::files::{self, Object};
 use crate::text;
 
-/// Read by other tools only.
-const OTHER_TOKENIZER_FILES: [&str; 4] = ["added_tokens.json", "merges.txt", "tokenizer.model", "vocab.json"];
 /// Rope settings that transformers 4 reads from the top level, and 5 from `rope_parameters`.
 const TOP_LEVEL_ROPE: [&str; 2] = ["rope_theta", "partial_rotary_factor"];
 /// The same two in GPT-NeoX.
@@ -57,7 +55,7 @@ impl ModelFiles {
 }
 
 pub(super) fn tokenizer_files() -> impl Iterator<Item = &'static str> {
-    text::FILES.into_iter().chain(OTHER_TOKENIZER_FILES)
+    text::FILES.into_iter().chain(text::OLDER_FILES)
 }
 
 fn spell_rope_both_ways(config: &mut Object) {

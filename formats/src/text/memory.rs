@@ -7,6 +7,7 @@ use std::fs::File;
 use std::io::{self, Write};
 
 use super::TOKENIZER_FILE;
+use super::convert::Conversion;
 use crate::model::ModelFiles;
 
 /// For the code, the regular expressions and the template.
@@ -20,9 +21,12 @@ const PIECE_BYTES: usize = 1450;
 /// A bound on the resident memory that loading and using the model's tokenizer adds; 0 if it has none.
 pub fn memory_bound(model: &ModelFiles) -> usize {
     let mut census = Census::default();
-    let file = model.file(TOKENIZER_FILE).ok().flatten().and_then(|path| File::open(path).ok());
+    let counted = match model.file(TOKENIZER_FILE).ok().flatten() {
+        Some(path) => File::open(path).and_then(|mut file| io::copy(&mut file, &mut census)).is_ok(),
+        None => Conversion::of(model).ok().flatten().is_some_and(|it| census.write_all(it.pipeline.as_bytes()).is_ok()),
+    };
     // A tokenizer that cannot be read cannot be loaded either.
-    if file.is_none_or(|mut file| io::copy(&mut file, &mut census).is_err()) {
+    if !counted {
         return 0;
     }
     let strings = census.quotes / 2;

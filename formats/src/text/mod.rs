@@ -1,6 +1,7 @@
 //! A model's tokenizer and chat template.
 
 mod chat;
+mod convert;
 mod encode;
 mod jinja;
 mod memory;
@@ -28,7 +29,8 @@ const SETTINGS_FILE: &str = "tokenizer_config.json";
 const SPECIAL_TOKENS_FILE: &str = "special_tokens_map.json";
 const TEMPLATE_FILE: &str = "chat_template.jinja";
 const TOOL_TEMPLATE_FILE: &str = "additional_chat_templates/tool_use.jinja";
-/// The tokenizer's files that ftc reads.
+/// What stands for `tokenizer.json` in a model that has none.
+pub(crate) const OLDER_FILES: [&str; 4] = convert::FILES;
 pub(crate) const FILES: [&str; 5] =
     [TOKENIZER_FILE, SETTINGS_FILE, SPECIAL_TOKENS_FILE, TEMPLATE_FILE, TOOL_TEMPLATE_FILE];
 
@@ -47,10 +49,11 @@ pub struct TextCodec {
 impl TextCodec {
     /// `chat_template` overrides the model's: Jinja text, the path of a `.jinja` file, or a common format's name.
     pub fn load(model: &ModelFiles, root: &Path, chat_template: Option<&str>) -> Result<Self> {
-        let (tokenizer, opening) = load_tokenizer(model)?;
+        let (tokenizer, opening, roles) = load_tokenizer(model)?;
         let settings = model.settings(SETTINGS_FILE)?;
         let config = model.settings(CONFIG)?;
         let mut special = special_tokens(model.settings(SPECIAL_TOKENS_FILE)?.iter().chain(&settings));
+        special.extend(roles.into_iter().flatten());
         let mut special_id = |name: &str| {
             let named = special.iter().rfind(|(key, _)| key == name).and_then(|(_, text)| tokenizer.token_to_id(text));
             named.or_else(|| {
@@ -168,7 +171,8 @@ pub fn write_template(root: &Path, chat_template: &str, dest: &Path) -> Result<(
 /// Of all that decides how text becomes tokens, but for `config.json`.
 pub(crate) fn fingerprint(model: &ModelFiles, root: &Path, chat_template: Option<&str>) -> Result<String> {
     let mut hasher = blake3::Hasher::new();
-    for name in FILES {
+    let older = if model.file(TOKENIZER_FILE)?.is_some() { &[][..] } else { &OLDER_FILES };
+    for name in FILES.iter().chain(older) {
         if let Some(path) = model.file(name)? {
             hasher.update(name.as_bytes()).update(files::hash_file(&path)?.as_bytes());
         }
@@ -181,9 +185,9 @@ pub(crate) fn fingerprint(model: &ModelFiles, root: &Path, chat_template: Option
 }
 
 /// The tokenizer, set to change no text's length, and the tokens that it would have put before each.
-fn load_tokenizer(model: &ModelFiles) -> Result<(Tokenizer, Vec<u32>)> {
-    let mut tokenizer = vocabulary::read(model)?.ok_or_else(|| {
-        let remedy = "text needs a tokenizer: transformers' `AutoTokenizer.save_pretrained` writes that file. \
+fn load_tokenizer(model: &ModelFiles) -> Result<(Tokenizer, Vec<u32>, vocabulary::Roles)> {
+    let (mut tokenizer, roles) = vocabulary::read(model)?.ok_or_else(|| {
+        let remedy = "text needs a tokenizer: that file, a tokenizer.model, or vocab.json with merges.txt. \
                       Records of `input_ids` need none";
         model.lacks(TOKENIZER_FILE, remedy)
     })?;
@@ -194,7 +198,7 @@ fn load_tokenizer(model: &ModelFiles) -> Result<(Tokenizer, Vec<u32>)> {
     let opening = sample.get_ids()[..added].to_vec();
     // Beside adding tokens, a post-processor may trim white space from their offsets.
     tokenizer.with_post_processor(None::<PostProcessorWrapper>);
-    Ok((tokenizer, opening))
+    Ok((tokenizer, opening, roles))
 }
 
 /// Names such as `eos_token` with their text. Of two entries with one name, the later counts.

@@ -7,16 +7,23 @@ use ftc_ir::{Diagnostic, Result};
 use serde_json::Value;
 use tokenizers::{AddedToken, Tokenizer};
 
+use super::convert::Conversion;
 use super::{SETTINGS_FILE, TOKENIZER_FILE};
 use crate::files;
 use crate::model::ModelFiles;
 
+const LISTED: &str = "added_tokens_decoder";
 const FIELD: &str = "model.add_tokens";
 
+/// For a tokenizer built from older files, names such as `eos_token` with their text.
+pub type Roles = Option<Vec<(String, String)>>;
+
 /// `None` if the model has no tokenizer.
-pub fn read(model: &ModelFiles) -> Result<Option<Tokenizer>> {
-    let Some(path) = model.file(TOKENIZER_FILE)? else { return Ok(None) };
-    Tokenizer::from_file(&path).map(Some).map_err(|error| unusable(&path, error))
+pub fn read(model: &ModelFiles) -> Result<Option<(Tokenizer, Roles)>> {
+    if let Some(path) = model.file(TOKENIZER_FILE)? {
+        return Ok(Some((Tokenizer::from_file(&path).map_err(|error| unusable(&path, error))?, None)));
+    }
+    Conversion::of(model)?.map(|conversion| Ok((conversion.build()?, Some(conversion.roles)))).transpose()
 }
 
 pub fn unusable(path: &Path, fault: impl std::fmt::Display) -> Diagnostic {
@@ -47,7 +54,7 @@ pub fn new_rows(model: &ModelFiles, stored_rows: usize) -> Result<NewRows> {
     if tokens.is_empty() {
         return Ok(NewRows::default());
     }
-    let Some(mut tokenizer) = read(model)? else {
+    let Some((mut tokenizer, _)) = read(model)? else {
         return Ok(NewRows { ids: stored_rows..stored_rows + tokens.len(), warning: None });
     };
     let in_use = tokenizer.get_vocab(true).into_values().max().map_or(0, |last| last as usize + 1);
@@ -64,22 +71,30 @@ pub fn new_rows(model: &ModelFiles, stored_rows: usize) -> Result<NewRows> {
     Ok(NewRows { ids: last.map_or(0..0, |last| first..last + 1), warning })
 }
 
-/// Brings the copy of the model's tokenizer in the folder `dest` up to date.
+/// Gives the copy of the model's tokenizer in the folder `dest` its added tokens, and a `tokenizer.json` if it has none.
 pub fn write_changes(model: &ModelFiles, dest: &Path) -> Result<()> {
-    if model.added_tokens.is_empty() {
+    if model.added_tokens.is_empty() && model.file(TOKENIZER_FILE)?.is_some() {
         return Ok(());
     }
-    let Some(mut tokenizer) = read(model)? else { return Ok(()) };
+    // Training on token ids reads no tokenizer, so one that cannot be built must not cost its result.
+    let found = if model.added_tokens.is_empty() { read(model).ok().flatten() } else { read(model)? };
+    let Some((mut tokenizer, roles)) = found else { return Ok(()) };
     add(&mut tokenizer, &model.added_tokens)?;
     files::write(&dest.join(TOKENIZER_FILE), tokenizer.to_string(false).map_err(Diagnostic::bug)?.as_bytes())?;
 
-    // Where the settings list added tokens, transformers does not look for them in the tokenizer's own file.
     let mut settings = model.settings(SETTINGS_FILE)?;
-    let Some(Value::Object(listed)) = settings.get_mut("added_tokens_decoder") else { return Ok(()) };
+    if let Some(roles) = roles {
+        // This class takes tokenizer.json as it is, with no need of config.json, which an adapter's folder lacks.
+        settings.insert("tokenizer_class".to_owned(), "PreTrainedTokenizerFast".into());
+        settings.extend(roles.into_iter().map(|(role, text)| (role, text.into())));
+        settings.entry(LISTED).or_insert_with(|| files::Object::new().into());
+    }
+    // Where the settings list added tokens, transformers looks for them nowhere else.
+    let Some(Value::Object(listed)) = settings.get_mut(LISTED) else { return Ok(()) };
     let mut added = Vec::from_iter(tokenizer.get_added_tokens_decoder());
     added.sort_by_key(|(id, _)| *id);
     for (id, token) in added {
-        listed.entry(id.to_string()).or_insert(serde_json::to_value(token).map_err(Diagnostic::bug)?);
+        listed.insert(id.to_string(), serde_json::to_value(token).map_err(Diagnostic::bug)?);
     }
     files::write_json(&dest.join(SETTINGS_FILE), &settings.into())
 }

@@ -5,6 +5,7 @@ mod dataset;
 #[cfg(feature = "hub")]
 mod hub;
 mod model;
+mod older_tokenizers;
 mod peft;
 mod records;
 mod support;
