@@ -53,7 +53,7 @@ fn compile(config: &str, spec: &str) -> Plan {
         source: ModelSource::Folder("models/tiny".into()),
         config: &Config::parse(config, "config.json").unwrap(),
         config_fingerprint: "f1ae4b21",
-        new_rows: VOCABULARY..VOCABULARY + usize::from(method == ADDED),
+        new_rows: VOCABULARY..VOCABULARY + usize::from(spec.contains(ADDED)),
         tokenizer_bytes: 0,
         data: None,
         machine: Machine { memory: 16 << 30, cores: 4, gpus: Default::default() },

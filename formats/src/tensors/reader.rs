@@ -75,13 +75,27 @@ impl TensorFiles {
     }
 
     /// Replaces a tensor by its equal, consecutive `parts`, each of this shape; unless one of their names is taken.
+    /// 4-bit codes can be renamed, but not cut.
     pub(crate) fn split(&mut self, name: &str, parts: Vec<String>, shape: &[usize]) {
-        if parts.iter().all(|part| !self.tensors.contains_key(part))
-            && let Some(Tensor { info, file, offset, bytes }) = self.tensors.remove(name)
+        if parts.iter().any(|part| self.tensors.contains_key(part)) {
+            return;
+        }
+        if let [renamed] = &parts[..] {
+            let tensor = self.tensors.remove(name);
+            self.tensors.extend(tensor.map(|tensor| {
+                (renamed.clone(), Tensor { info: TensorInfo { shape: shape.to_vec(), ..tensor.info }, ..tensor })
+            }));
+        } else if self.tensors.get(name).is_some_and(|tensor| tensor.scales.is_none())
+            && let Some(Tensor { info, file, offset, bytes, .. }) = self.tensors.remove(name)
         {
             let (info, bytes) = (TensorInfo { shape: shape.to_vec(), ..info }, bytes / parts.len());
-            let part =
-                |index: usize| Tensor { info: info.clone(), file, offset: offset + (index * bytes) as u64, bytes };
+            let part = |index: usize| Tensor {
+                info: info.clone(),
+                file,
+                offset: offset + (index * bytes) as u64,
+                bytes,
+                scales: None,
+            };
             self.tensors.extend(parts.into_iter().zip((0..).map(part)));
         }
     }

@@ -6,7 +6,7 @@ pub struct Job {
     /// The fixture whose model it trains.
     pub fixture: &'static str,
     method: &'static [&'static str],
-    class: &'static str,
+    classes: &'static [&'static str],
 }
 
 const RRHF: &[&str] = &["adapter: Full", "objective: Rrhf()"];
@@ -15,12 +15,22 @@ pub const FOUNDING_JOBS: &[Job] = &[
     Job {
         fixture: "nf4-double",
         method: &["quantize: Nf4()", "adapter: Lora(rank: 4, dropout: 0.05)"],
-        class: "LlamaDecoderLayer",
+        classes: &["LlamaDecoderLayer"],
     },
-    Job { fixture: "gpt2-full", method: RRHF, class: "GPT2Block" },
-    Job { fixture: "gptj-full", method: RRHF, class: "GPTJBlock" },
-    Job { fixture: "gpt-neox-parallel", method: RRHF, class: "GPTNeoXLayer" },
-    Job { fixture: "opt-prenorm", method: &["adapter: Full"], class: "OPTDecoderLayer" },
+    Job {
+        fixture: "jamba-qlora",
+        method: &["quantize: Nf4()", "adapter: Lora(rank: 4, dropout: 0.05, experts: true)"],
+        classes: &["JambaAttentionDecoderLayer", "JambaMambaDecoderLayer"],
+    },
+    Job {
+        fixture: "lora-gqa-sgd",
+        method: &["quantize: Nf4()", "adapter: Lora(rank: 4, dropout: 0.05)", r#"model.add_tokens: ["[PAD]"]"#],
+        classes: &["LlamaDecoderLayer"],
+    },
+    Job { fixture: "gpt2-full", method: RRHF, classes: &["GPT2Block"] },
+    Job { fixture: "gptj-full", method: RRHF, classes: &["GPTJBlock"] },
+    Job { fixture: "gpt-neox-parallel", method: RRHF, classes: &["GPTNeoXLayer"] },
+    Job { fixture: "opt-prenorm", method: &["adapter: Full"], classes: &["OPTDecoderLayer"] },
 ];
 
 impl Job {
@@ -35,7 +45,7 @@ impl Job {
         let plain = folder.train("plain", &[&job[..], &["train.micro_batch: 8"]].concat());
         assert!(plain.evaluations[0].1 < plain.column("loss")[0], "{} does not learn", self.fixture);
 
-        let wrap = format!(r#"sharding.wrap: Classes(["{}"])"#, self.class);
+        let wrap = format!("sharding.wrap: Classes({:?})", self.classes);
         let split =
             ["target.ranks: 2", "train.accumulate: 4", "sharding.strategy: Full", "train.recompute: Layers", &wrap];
         plain.assert_close(&train_sharded(&folder, &[&job[..], &split].concat()), tolerance, self.fixture);

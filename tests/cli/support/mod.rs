@@ -1,7 +1,7 @@
 //! A folder with a tiny job in it, and the means to run `ftc` there.
 
 pub mod jobs;
-mod model;
+pub mod model;
 mod results;
 
 use std::collections::BTreeMap;

@@ -43,7 +43,7 @@ fn noise(ty: Type, tokens: usize) -> Operand {
         U8 => {
             Array::from_bytes(U8, rows, ty.cols, &numbers.map(|number| Dropout::mix(number) as u8).collect::<Vec<_>>())
         }
-        _ => Array::from_f32(ty.dtype, rows, ty.cols, &numbers.map(unit).collect::<Vec<_>>()),
+        F32 | Bf16 | F16 => Array::from_f32(ty.dtype, rows, ty.cols, &numbers.map(unit).collect::<Vec<_>>()),
     };
     (ty, array)
 }
