@@ -1,5 +1,7 @@
 //! The jobs of `docs/errors.md`, on the tiny models of `tests/fixtures`.
 
+use serde_json::{Value, json};
+
 use super::{Folder, copy_tree, model, repository};
 
 pub struct Job {
@@ -9,6 +11,7 @@ pub struct Job {
     classes: &'static [&'static str],
 }
 
+const ADD_PAD: &str = r#"model.add_tokens: ["[PAD]"]"#;
 const RRHF: &[&str] = &["adapter: Full", "objective: Rrhf()"];
 
 pub const FOUNDING_JOBS: &[Job] = &[
@@ -24,7 +27,7 @@ pub const FOUNDING_JOBS: &[Job] = &[
     },
     Job {
         fixture: "lora-gqa-sgd",
-        method: &["quantize: Nf4()", "adapter: Lora(rank: 4, dropout: 0.05)", r#"model.add_tokens: ["[PAD]"]"#],
+        method: &["quantize: Nf4()", "adapter: Lora(rank: 4, dropout: 0.05)", ADD_PAD],
         classes: &["LlamaDecoderLayer"],
     },
     Job { fixture: "gpt2-full", method: RRHF, classes: &["GPT2Block"] },
@@ -38,6 +41,16 @@ impl Job {
     pub fn check(&self, tolerance: f64, train_sharded: impl FnOnce(&Folder, &[&str]) -> super::Run) {
         let folder = Folder::empty();
         copy_tree(&repository().join("tests/fixtures").join(self.fixture).join("model"), &folder.path("model"));
+        if self.method.contains(&ADD_PAD) {
+            let config: Value =
+                serde_json::from_slice(&std::fs::read(folder.path("model/config.json")).unwrap()).unwrap();
+            let words = Value::from_iter((0..config["vocab_size"].as_u64().unwrap()).map(|id| (format!("w{id}"), id)));
+            let model = json!({"type": "WordLevel", "vocab": words, "unk_token": "w0"});
+            folder.write(
+                "model/tokenizer.json",
+                json!({"version": "1.0", "added_tokens": [], "model": model}).to_string(),
+            );
+        }
         folder.write_records(&if self.method == RRHF { model::ranked_records(3) } else { model::records(5) });
         let common =
             ["train.epochs: 2", "train.optimizer: AdamW(lr: 0.003, eps: 1e-3)", r#"data.eval_source: "records.jsonl""#];
