@@ -28,7 +28,6 @@ mod spec;
 mod summary;
 
 pub use doctor::doctor;
-pub use ftc_cuda::KernelTime;
 pub use ftc_ir::Diagnostic as Error;
 pub use ftc_runtime::{Event, Outcome, Prompt, RunOptions};
 pub use plan::Plan;

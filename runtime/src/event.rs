@@ -1,6 +1,5 @@
 //! What a run tells its observer.
 
-use ftc_cuda::KernelTime;
 use ftc_formats::Progress;
 use ftc_ir::Diagnostic;
 
@@ -29,11 +28,6 @@ pub enum Event {
         lr: f64,
         tokens: usize,
         seconds: f64,
-    },
-    /// The first rank's kernels since the last such event, with `RunOptions::time_kernels`.
-    KernelTimes {
-        step: usize,
-        kernels: Vec<KernelTime>,
     },
     Evaluated {
         step: usize,

@@ -32,8 +32,8 @@ pub struct RunOptions {
     pub kernels: Kernels,
     /// Fill dead memory with NaNs, to expose any read of it.
     pub poison: bool,
-    /// Time a GPU's kernels, and report them after each step. They then run one by one, which is slower.
-    pub time_kernels: bool,
+    /// Time each op, and leave the totals and a trace in the output folder. A GPU then replays no graphs, and is slower.
+    pub profile: bool,
     /// Where tokenized data and compiled kernels are kept.
     pub cache_dir: PathBuf,
 }
@@ -50,7 +50,7 @@ impl Default for RunOptions {
             on_stuck: |_| (),
             kernels: Kernels::Best,
             poison: false,
-            time_kernels: false,
+            profile: false,
             cache_dir: ftc_formats::data::default_cache_dir(),
         }
     }
@@ -59,7 +59,7 @@ impl Default for RunOptions {
 impl RunOptions {
     /// For a rank, given the compute threads of each rank in its process.
     pub(crate) fn settings(&self, threads: &[usize], rank: usize) -> Settings {
-        let Self { kernels, poison, time_kernels, .. } = *self;
-        Settings { threads: threads[rank % threads.len()], kernels, poison, time_kernels }
+        let Self { kernels, poison, profile, .. } = *self;
+        Settings { threads: threads[rank % threads.len()], kernels, poison, profile }
     }
 }

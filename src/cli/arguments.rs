@@ -84,9 +84,9 @@ pub struct Run {
     /// How long ranks wait for a silent one before all give up
     #[arg(long, value_name = "SECONDS", default_value = "1800")]
     pub timeout: NonZero<u32>,
-    /// Print the time of each GPU kernel, as a line of JSON for each step; slows the run
-    #[arg(long, help_heading = "Debugging")]
-    pub time_kernels: bool,
+    /// Show time, FLOP/s and bytes/s by op, and write a trace that Perfetto opens
+    #[arg(long)]
+    pub profile: bool,
     #[command(flatten)]
     pub machine: Machine,
 }

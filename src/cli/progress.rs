@@ -4,10 +4,9 @@ use std::io::IsTerminal;
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
 use console::style;
-use ftc::{Event, KernelTime};
+use ftc::Event;
 use ftc_ir::units::{bytes, duration};
 use indicatif::{ProgressBar, ProgressStyle};
-use serde_json::json;
 
 use super::terminal;
 
@@ -58,13 +57,6 @@ impl Progress {
                 state.bar().inspect(|bar| bar.set_position(done_steps as u64));
             }
             Event::Step { step, loss, tokens, seconds, .. } => self.state().step(step, loss, tokens as f64, seconds),
-            Event::KernelTimes { step, kernels } => self.suspend(|| {
-                let entry =
-                    |KernelTime { name, launches, seconds }| (name, json!({"launches": launches, "seconds": seconds}));
-                let line =
-                    json!({"step": step, "kernels": kernels.into_iter().map(entry).collect::<serde_json::Map<_, _>>()});
-                terminal::result(&format!("{line}\n")).unwrap_or_else(|error| terminal::warn(&error));
-            }),
             Event::Evaluated { step, loss } => note(format!("evaluation loss at step {step}: {loss:.4}")),
             Event::Saved { step } => note(format!("saved a checkpoint of step {step}")),
             Event::Sample { prompt, reply, trained } => self.suspend(|| {

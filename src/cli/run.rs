@@ -19,7 +19,7 @@ pub fn run(arguments: &Run, progress: &Progress) -> Result {
     let plan = open(&arguments.plan, arguments.machine.threads(), &|event| progress.show(event))?;
     let mut options = arguments.machine.options();
     (options.resume, options.overwrite) = (arguments.resume, arguments.overwrite);
-    options.time_kernels = arguments.time_kernels;
+    options.profile = arguments.profile;
     options.stop_after = arguments.stop_after.map(NonZero::get);
     options.stall_timeout = Duration::from_secs(arguments.timeout.get().into());
 

@@ -135,8 +135,9 @@ fn f16_rescales_instead_of_overflowing_or_losing_small_gradients() {
     // Weights that f16 holds exactly get the same 4-bit codes in both precisions.
     let mut weights = read_tensors(&folder.path("model/model.safetensors"));
     weights.values_mut().flat_map(|(_, values)| values).for_each(|value| *value = (*value * 1024.0).round() / 1024.0);
+    // With a loud last norm and one trained token in a step, the first loss scale overflows f16.
+    weights.get_mut("model.norm.weight").unwrap().1.iter_mut().for_each(|value| *value *= 4.0);
     write_tensors(&folder.path("model/model.safetensors"), &weights);
-    // With one trained token in a step, the first loss scale overflows f16.
     folder.write_records(&[json!({"input_ids": [1, 2]}), json!({"input_ids": [3, 4, 5, 6, 7, 8]})]);
     for (name, method) in [("full", "adapter: Full"), ("qlora", "quantize: Nf4()")] {
         let job = [method, "train.steps: 4", "train.optimizer: Sgd(lr: 0.01)"];
@@ -150,4 +151,14 @@ fn f16_rescales_instead_of_overflowing_or_losing_small_gradients() {
         folder.train_with(name, &half, &["--overwrite", "--stop-after", "1"]);
         whole.assert_identical(&folder.train_with(name, &half, &["--resume"]), "the scale is restored");
     }
+}
+
+#[test]
+fn a_profile_counts_the_steps_after_the_first_and_changes_nothing() {
+    let (folder, job) = (Folder::with_job(8), ["target.ranks: 2", "sharding.strategy: Full"]);
+    folder.train("plain", &job).assert_identical(&folder.train_with("timed", &job, &["--profile"]), "profiled");
+    let profile = folder.profile("timed");
+    assert_eq!((&profile["steps"], &profile["ops"]["attention"]["launches"]), (&3.into(), &9.into()));
+    assert!(profile["ops"]["attention"]["flops"].as_f64().unwrap() > 0.0);
+    assert!(profile["ops"]["wait for a transfer"]["launches"].as_u64().unwrap() > 0);
 }

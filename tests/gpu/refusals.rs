@@ -90,6 +90,5 @@ fn options_of_the_other_device_are_refused() {
     let gpu = Machine { folder, variables: &[] };
     let [for_gpu, for_cpu] = [gpu.write_spec("gpu", &[]), folder.write_spec("cpu", &[])];
     assert_says(&gpu.ftc(&["run", &for_gpu, "--kernels", "reference"]).refusal(), &["a CPU's"]);
-    assert_says(&gpu.ftc(&["run", &for_cpu, "--time-kernels"]).refusal(), &["only a GPU's"]);
     assert_says(&gpu.ftc(&["explain", &for_cpu, "--kernels"]).refusal(), &["only in a plan for a GPU"]);
 }

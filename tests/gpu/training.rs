@@ -2,7 +2,7 @@
 
 use std::fs;
 
-use serde_json::{Value, json};
+use serde_json::json;
 
 use crate::machine::{F32_TOLERANCE, FOUR_GPUS, Machine, wide_job};
 use crate::support::{Folder, Run, VOCABULARY, copy_tree, repository};
@@ -93,10 +93,8 @@ fn bf16_qlora_is_close_to_the_cpus_and_the_same_in_every_mode() {
     folder.train("cpu", &job).assert_close(&replayed, 0.05, "bf16");
     replayed.assert_identical(&gpu.train("poisoned", &job, &["--poison"]), "poisoned");
 
-    let timed = gpu.ftc(&["run", &gpu.write_spec("timed", &job), "--time-kernels"]).succeeded().stdout;
-    replayed.assert_identical(&Run::read(&folder.path("timed")), "timed");
-    let first: Value = serde_json::from_str(timed.lines().nth(1).unwrap()).unwrap();
-    assert_eq!((&first["step"], &first["kernels"]["attention"]["launches"]), (&2.into(), &2.into()));
+    replayed.assert_identical(&gpu.train("timed", &job, &["--profile"]), "timed");
+    assert_eq!(folder.profile("timed")["ops"]["attention"]["launches"], 2);
 }
 
 #[test]
@@ -133,13 +131,13 @@ fn a_plans_kernels_are_counted_as_they_are_launched() {
     let gpu = Machine { folder, variables: &[] };
     let spec = gpu.write_spec("job", &["quantize: Nf4()"]);
     let counted = gpu.ftc(&["explain", &spec, "--kernels"]).succeeded().stdout;
-    let timed = gpu.ftc(&["run", &spec, "--time-kernels"]).succeeded().stdout;
-    let step: Value = serde_json::from_str(timed.lines().last().unwrap()).unwrap();
+    gpu.ftc(&["run", &spec, "--profile"]).succeeded();
+    let step = folder.profile("job");
     let launches = |name: &str| {
         let row = counted.lines().find_map(|line| line.strip_prefix(name)?.strip_prefix("  "))?;
         row.split_whitespace().next()?.parse::<u64>().ok()
     };
-    let kernels = step["kernels"].as_object().unwrap();
+    let kernels = step["ops"].as_object().unwrap();
     kernels.iter().for_each(|(name, time)| assert_eq!(launches(name), time["launches"].as_u64(), "{name}: {counted}"));
     assert_eq!(launches("step"), kernels.values().map(|time| time["launches"].as_u64()).sum());
 }

@@ -239,7 +239,7 @@ impl<'a> Device<'a> {
     pub unsafe fn issue(&mut self, steps: &[Step], operands: &Operands) -> Result<()> {
         let stream = Rc::clone(&self.compute);
         for step in steps {
-            let start = self.timer.as_mut().map(|timer| timer.mark(&stream)).transpose()?;
+            let start = self.timer.as_mut().map(|timer| timer.start(&stream)).transpose()?;
             // SAFETY: the caller's promise.
             let taken = unsafe { if let Step::Library(gemm) = step { self.multiply(gemm, operands)? } else { false } };
             if !taken {
@@ -248,7 +248,7 @@ impl<'a> Device<'a> {
             }
             if let Some((timer, start)) = self.timer.as_mut().zip(start) {
                 let declined = matches!(step, Step::Library(_)) && !taken;
-                timer.since(start, &stream, label(step) + if declined { " (declined)" } else { "" })?;
+                timer.end(start, &stream, step, label(step) + if declined { " (declined)" } else { "" })?;
             }
         }
         Ok(())

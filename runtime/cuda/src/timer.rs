@@ -1,56 +1,67 @@
 //! The time of each kernel, between two events on its stream.
 
-use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use ftc_ir::Result;
 
 use crate::driver::{Context, Event, Stream};
+use crate::kernels::Step;
 
-/// All launches of one kernel, or all of cuBLASLt's products of one shape.
-#[derive(Clone, Debug, PartialEq)]
-pub struct KernelTime {
+/// One piece of timed work.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Span {
     pub name: String,
-    pub launches: usize,
+    /// Seconds since the first of the spans that were taken together.
+    pub start: f64,
     pub seconds: f64,
+    pub flops: f64,
+    pub bytes: f64,
 }
 
 pub struct Timer {
     context: Arc<Context>,
+    origin: Option<Event>,
     spare: Vec<Event>,
-    queued: Vec<(String, Event, Event)>,
-    totals: BTreeMap<String, (usize, f64)>,
+    queued: Vec<(Span, Event, Event)>,
+    spans: Vec<Span>,
 }
 
 impl Timer {
     pub fn new(context: &Arc<Context>) -> Self {
-        Self { context: Arc::clone(context), spare: Vec::new(), queued: Vec::new(), totals: BTreeMap::new() }
+        Self { context: Arc::clone(context), origin: None, spare: Vec::new(), queued: Vec::new(), spans: Vec::new() }
     }
 
-    pub fn mark(&mut self, stream: &Stream) -> Result<Event> {
+    fn record(&mut self, stream: &Stream) -> Result<Event> {
         let event = self.spare.pop().map_or_else(|| self.context.event(true), Ok)?;
         stream.record(&event).map(|()| event)
     }
 
-    pub fn since(&mut self, start: Event, stream: &Stream, name: String) -> Result<()> {
-        let end = self.mark(stream)?;
-        self.queued.push((name, start, end));
+    pub fn start(&mut self, stream: &Stream) -> Result<Event> {
+        if self.origin.is_none() {
+            self.origin = Some(self.record(stream)?);
+        }
+        self.record(stream)
+    }
+
+    pub fn end(&mut self, start: Event, stream: &Stream, step: &Step, name: String) -> Result<()> {
+        let (end, work) = (self.record(stream)?, step.work());
+        self.queued.push((Span { name, flops: work.flops, bytes: work.bytes, ..Span::default() }, start, end));
         Ok(())
     }
 
     /// To be called when the stream is idle.
     pub fn collect(&mut self) -> Result<()> {
-        for (name, start, end) in self.queued.drain(..) {
-            let (launches, seconds) = self.totals.entry(name).or_default();
-            *launches += 1;
-            *seconds += end.seconds_since(&start)?;
+        let Some(origin) = &self.origin else { return Ok(()) };
+        for (span, start, end) in self.queued.drain(..) {
+            self.spans.push(Span { start: start.seconds_since(origin)?, seconds: end.seconds_since(&start)?, ..span });
             self.spare.extend([start, end]);
         }
         Ok(())
     }
 
-    pub fn take(&mut self) -> Vec<KernelTime> {
-        let totals = std::mem::take(&mut self.totals).into_iter();
-        totals.map(|(name, (launches, seconds))| KernelTime { name, launches, seconds }).collect()
+    /// To be called right after [`Self::collect`].
+    pub fn take(&mut self) -> Vec<Span> {
+        self.spare.extend(self.origin.take());
+        std::mem::take(&mut self.spans)
     }
 }

@@ -4,14 +4,17 @@ use std::fmt;
 use std::ops::Range;
 use std::sync::Arc;
 use std::thread::Scope;
+use std::time::Instant;
 
 use bytemuck::cast_slice;
 use ftc_cpu::{BadIndex, Cpu, Launch, Level, Tensor, reference};
+use ftc_cuda::Span;
 use ftc_ir::plan::{Body, BufferId, Call, Instruction, Operand, Place, Transfer};
 use ftc_ir::{DType, Diagnostic, Extent, Plan, Result, Scalars};
 use half::bf16;
 
 use super::arena::Arenas;
+use super::stopwatch::{self, Stopwatch};
 use super::streams::Streams;
 use super::{Backend, BufferAccess, NotFinite, Settings, poison};
 use crate::collectives::Collectives;
@@ -57,6 +60,7 @@ pub struct CpuBackend<'p> {
     operands: Vec<Tensor>,
     /// For each body, [`poison::dead_temporaries`], when poisoning.
     dead: Option<Vec<Vec<Vec<Range<usize>>>>>,
+    stopwatch: Option<Stopwatch>,
 }
 
 impl<'p> CpuBackend<'p> {
@@ -81,6 +85,7 @@ impl<'p> CpuBackend<'p> {
             capacity: Extent::default(),
             operands: Vec::with_capacity(most.unwrap_or(0)),
             dead: settings.poison.then(|| plan.bodies.iter().map(poison::dead_temporaries).collect()),
+            stopwatch: settings.profile.then(Stopwatch::default),
         })
     }
 
@@ -125,6 +130,15 @@ impl<'p> CpuBackend<'p> {
             let cause = format!("`{op}` in {} was given a token id or position beyond its table", call.label);
             Diagnostic::new(cause, "check that the tokenizer is the model's own, and compile the spec again")
         })
+    }
+
+    fn timed(&mut self, work: impl FnOnce(&mut Self) -> Result<()>, describe: impl FnOnce() -> Span) -> Result<()> {
+        let start = self.stopwatch.is_some().then(Instant::now);
+        work(self)?;
+        if let Some((stopwatch, start)) = self.stopwatch.as_mut().zip(start) {
+            stopwatch.record(start, describe);
+        }
+        Ok(())
     }
 
     /// Poisons what an instruction leaves dead: its results' unused rows, its workspace and spent temporaries.
@@ -172,8 +186,9 @@ impl Backend for CpuBackend<'_> {
     }
 
     fn call(&mut self, call: &Call, scalars: Scalars) -> Result<()> {
-        for index in 0..self.body(call).instructions.len() {
-            self.launch(call, index, scalars)?;
+        let body = self.body(call);
+        for (index, instruction) in body.instructions.iter().enumerate() {
+            self.timed(|own| own.launch(call, index, scalars), || stopwatch::work(body, instruction, scalars.extent))?;
             self.poison_after(call, index, scalars.extent);
         }
         Ok(())
@@ -196,7 +211,7 @@ impl Backend for CpuBackend<'_> {
     }
 
     fn wait(&mut self, event: usize) -> Result<()> {
-        self.streams.wait(event)
+        self.timed(|own| own.streams.wait(event), || Span { name: "wait for a transfer".into(), ..Span::default() })
     }
 
     fn settle(&mut self) -> Result<()> {
@@ -211,5 +226,9 @@ impl Backend for CpuBackend<'_> {
 
     fn for_each(&mut self, count: usize, task: &(dyn Fn(usize) + Sync)) {
         self.cpu.for_each(count, task);
+    }
+
+    fn spans(&mut self) -> Result<Vec<Span>> {
+        Ok(self.stopwatch.as_mut().map(Stopwatch::take).unwrap_or_default())
     }
 }

@@ -4,7 +4,7 @@ use std::cell::RefCell;
 use std::ops::Range;
 
 use ftc_cpu::{Cpu, Level};
-use ftc_cuda::{Gpu, KernelTime, Network, Seat};
+use ftc_cuda::{Gpu, Network, Seat, Span};
 use ftc_ir::op::Scheme;
 use ftc_ir::plan::{BufferId, Call, Operand, Place, Transfer};
 use ftc_ir::{DType, Diagnostic, Extent, Plan, Result, Scalars};
@@ -34,7 +34,7 @@ impl<'p> CudaBackend<'p> {
     ) -> Result<Self> {
         Ok(Self {
             plan,
-            gpu: RefCell::new(Gpu::new(seat, network, plan, settings.time_kernels)?),
+            gpu: RefCell::new(Gpu::new(seat, network, plan, settings.profile)?),
             shard: rank % plan.target.shards(),
             host: Cpu::new(settings.threads, Level::best())
                 .map_err(|error| Diagnostic::new(format!("cannot start a thread: {error}"), "use fewer threads"))?,
@@ -136,8 +136,8 @@ impl Backend for CudaBackend<'_> {
         Some(self)
     }
 
-    fn kernel_times(&mut self) -> Result<Vec<KernelTime>> {
-        self.gpu.get_mut().kernel_times()
+    fn spans(&mut self) -> Result<Vec<Span>> {
+        self.gpu.get_mut().spans()
     }
 }
 

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use bytemuck::{cast_slice, cast_slice_mut};
-use ftc_cuda::KernelTime;
+use ftc_cuda::Span;
 use ftc_ir::plan::{BufferId, Call, Command, Place, Port, Program, Programs};
 use ftc_ir::{Diagnostic, Plan, Result, Scalars, Verified};
 use serde::{Deserialize, Serialize};
@@ -17,7 +17,7 @@ pub struct Settings {
     pub threads: usize,
     pub kernels: Kernels,
     pub poison: bool,
-    pub time_kernels: bool,
+    pub profile: bool,
 }
 
 /// The first op of a program whose result was not finite. Earlier ones sort first.
@@ -87,9 +87,9 @@ impl<'p> Executor<'p> {
         self.backend.quantizer()
     }
 
-    /// Since this was last called, if kernels are being timed.
-    pub fn kernel_times(&mut self) -> Result<Vec<KernelTime>> {
-        self.backend.kernel_times()
+    /// Since this was last called, when profiling.
+    pub fn spans(&mut self) -> Result<Vec<Span>> {
+        self.backend.spans()
     }
 
     /// Runs a program. The executor fills in `Scalars::shard` and `Scalars::block`.

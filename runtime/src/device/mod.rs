@@ -6,9 +6,10 @@ mod cuda;
 mod executor;
 mod poison;
 mod site;
+mod stopwatch;
 mod streams;
 
-use ftc_cuda::KernelTime;
+use ftc_cuda::Span;
 use ftc_ir::op::Scheme;
 use ftc_ir::plan::{BufferId, Call, Operand, Place, Transfer};
 use ftc_ir::{DType, Extent, Result, Scalars};
@@ -75,8 +76,6 @@ trait Backend: BufferAccess {
         None
     }
 
-    /// Since this was last called, if kernels are being timed.
-    fn kernel_times(&mut self) -> Result<Vec<KernelTime>> {
-        Ok(Vec::new())
-    }
+    /// Since this was last called, when profiling.
+    fn spans(&mut self) -> Result<Vec<Span>>;
 }

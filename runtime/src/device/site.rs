@@ -23,9 +23,6 @@ impl<'a> Site<'a> {
     /// Checks that this machine's devices and libraries can run `ranks` of the plan's ranks.
     pub fn open(plan: &'a Verified, ranks: usize, options: &'a RunOptions) -> Result<Self> {
         let seats = match &plan.target.device {
-            Device::Cpu if options.time_kernels => {
-                return Err(Diagnostic::new("only a GPU's kernels can be timed", "leave out `--time-kernels`"));
-            }
             Device::Cpu => Vec::new(),
             Device::Cuda { .. } if options.kernels != Kernels::Best => {
                 let cause = format!("the {} kernels are a CPU's, and the plan is for a GPU", options.kernels);

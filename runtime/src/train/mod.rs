@@ -7,6 +7,7 @@ mod loss_scale;
 mod metrics;
 mod order;
 mod passes;
+mod profile;
 mod reference;
 mod schedule;
 mod trainer;

@@ -11,6 +11,7 @@ use super::loss_scale::LossScale;
 use super::metrics::{Line, Metrics};
 use super::order::Deal;
 use super::passes::Passes;
+use super::profile::Profile;
 use super::reference::Reference;
 use super::{Outcome, finite, schedule};
 use crate::batch::Batch;
@@ -26,6 +27,7 @@ pub struct Trainer<'p> {
     batch: Batch,
     reference: Reference,
     loss_scale: LossScale,
+    profile: Profile,
     /// On the first rank, once all is loaded.
     metrics: Option<Metrics>,
     /// The step of the last checkpoint.
@@ -43,6 +45,7 @@ impl<'p> Trainer<'p> {
             batch,
             reference: Reference::default(),
             loss_scale: LossScale::new(job.plan.model.precision),
+            profile: Profile::default(),
             metrics: None,
             saved: None,
         }
@@ -73,6 +76,9 @@ impl<'p> Trainer<'p> {
             if stopping || due(job.plan.output.save) {
                 self.save(done)?;
             }
+        }
+        if job.options.profile && self.is_first() {
+            (self.observer)(Event::Note(self.profile.write(&job.folder.path)?));
         }
         if done < steps {
             return Ok(Outcome::Stopped { step: done });
@@ -156,6 +162,8 @@ impl<'p> Trainer<'p> {
     }
 
     fn step(&mut self, step: usize) -> Result<()> {
+        // Loading, evaluating and replying are no part of a step.
+        self.executor.spans()?;
         let began = Instant::now();
         let (plan, split) = (self.job.plan, self.job.data.train());
         let deal = Deal::step(&plan.training, plan.target.ranks, split.sequences(), step);
@@ -188,8 +196,8 @@ impl<'p> Trainer<'p> {
             seconds: began.elapsed().as_secs_f64(),
             preference,
         })?;
-        if self.job.options.time_kernels {
-            (self.observer)(Event::KernelTimes { step, kernels: self.executor.kernel_times()? });
+        if self.job.options.profile {
+            self.profile.add_step(self.executor.spans()?, began.elapsed().as_secs_f64());
         }
         Ok(())
     }

@@ -21,7 +21,7 @@ pub const FOUNDING_JOBS: &[Job] = &[
         classes: &["LlamaDecoderLayer"],
     },
     Job {
-        fixture: "jamba-qlora",
+        fixture: "jamba-full",
         method: &["quantize: Nf4()", "adapter: Lora(rank: 4, dropout: 0.05, experts: true)"],
         classes: &["JambaAttentionDecoderLayer", "JambaMambaDecoderLayer"],
     },

@@ -181,6 +181,19 @@ impl Folder {
         error
     }
 
+    /// The totals that `--profile` left in `NAME/`, having checked that its trace is of one step, in order.
+    pub fn profile(&self, name: &str) -> Value {
+        let [totals, trace] = ["profile", "trace"].map(|file| {
+            serde_json::from_slice::<Value>(&fs::read(self.path(&format!("{name}/{file}.json"))).unwrap()).unwrap()
+        });
+        let launches: u64 =
+            totals["ops"].as_object().unwrap().values().map(|op| op["launches"].as_u64().unwrap()).sum();
+        let events = trace["traceEvents"].as_array().unwrap();
+        assert_eq!(events.len() as u64 * totals["steps"].as_u64().unwrap(), launches);
+        assert!(events.is_sorted_by_key(|event| event["ts"].as_f64().unwrap()));
+        totals
+    }
+
     /// What `ftc compile --json` says of `settings`.
     pub fn summary(&self, settings: &[&str], flags: &[&str]) -> Value {
         let spec = self.write_spec("job", settings);

@@ -20,7 +20,7 @@ use crate::kernels::Step;
 use crate::lowering::{bucket_of, each_bucket, lower, sum};
 use crate::network::Network;
 use crate::seat::Seat;
-use crate::timer::{KernelTime, Timer};
+use crate::timer::{Span, Timer};
 
 /// A bucket, as a key.
 type Rows = (usize, usize);
@@ -75,12 +75,12 @@ fn all_steps(plan: &Plan) -> impl Iterator<Item = Step> {
 
 impl<'a> Gpu<'a> {
     /// Compiles and loads all kernels, and allocates all memory. `network` is needed for a plan of several ranks.
-    pub fn new(seat: &'a Seat, network: Option<&'a Network>, plan: &'a Plan, time_kernels: bool) -> Result<Self> {
+    pub fn new(seat: &'a Seat, network: Option<&'a Network>, plan: &'a Plan, profile: bool) -> Result<Self> {
         let (context, mut device) = (&seat.context, Device::new(seat, network)?);
         // Loading code may wait for the whole device, which is harmless only while no collective is under way.
         let shard_sum = network.into_iter().flat_map(|_| sum(1));
         device.prepare(all_steps(plan).chain(shard_sum))?;
-        device.timer = time_kernels.then(|| Timer::new(context));
+        device.timer = profile.then(|| Timer::new(context));
         let events = plan.programs.named().map(|(_, program)| starts(program)).into_iter().max().unwrap_or(0);
         let arena = context.allocate(plan.memory.device_arena)?;
         let mut gpu = Self {
@@ -124,7 +124,7 @@ impl<'a> Gpu<'a> {
     }
 
     /// The kernels' times since this was last called; none unless they are being timed.
-    pub fn kernel_times(&mut self) -> Result<Vec<KernelTime>> {
+    pub fn spans(&mut self) -> Result<Vec<Span>> {
         if self.device.timer.is_some() {
             self.device.wait().and_then(|()| self.waited())?;
         }
