@@ -5,6 +5,6 @@ use crate::support::FOUNDING_JOBS;
 #[test]
 fn each_founding_job_trains_sharded_as_on_one_rank() {
     for job in FOUNDING_JOBS {
-        job.check(5e-5, |folder, settings| folder.train_with("sharded", settings, &["--poison"]));
+        job.check(|folder, settings| folder.train_with("sharded", settings, &["--poison"]));
     }
 }

@@ -94,7 +94,8 @@ fn bf16_qlora_is_close_to_the_cpus_and_the_same_in_every_mode() {
     replayed.assert_identical(&gpu.train("poisoned", &job, &["--poison"]), "poisoned");
 
     replayed.assert_identical(&gpu.train("timed", &job, &["--profile"]), "timed");
-    assert_eq!(folder.profile("timed")["ops"]["attention"]["launches"], 2);
+    let profile = folder.profile("timed");
+    assert_eq!(profile["ops"]["attention"]["launches"], 2 * profile["steps"].as_u64().unwrap());
 }
 
 #[test]

@@ -38,7 +38,7 @@ pub const FOUNDING_JOBS: &[Job] = &[
 
 impl Job {
     /// Asserts that `train_sharded` gives the result of one CPU rank. There are fewer records than a step holds.
-    pub fn check(&self, tolerance: f64, train_sharded: impl FnOnce(&Folder, &[&str]) -> super::Run) {
+    pub fn check(&self, train_sharded: impl FnOnce(&Folder, &[&str]) -> super::Run) {
         let folder = Folder::empty();
         copy_tree(&repository().join("tests/fixtures").join(self.fixture).join("model"), &folder.path("model"));
         if self.method.contains(&ADD_PAD) {
@@ -61,6 +61,6 @@ impl Job {
         let wrap = format!("sharding.wrap: Classes({:?})", self.classes);
         let split =
             ["target.ranks: 2", "train.accumulate: 4", "sharding.strategy: Full", "train.recompute: Layers", &wrap];
-        plain.assert_close(&train_sharded(&folder, &[&job[..], &split].concat()), tolerance, self.fixture);
+        plain.assert_close(&train_sharded(&folder, &[&job[..], &split].concat()), 5e-5, self.fixture);
     }
 }
