@@ -1,8 +1,10 @@
 //! The cost model: a roofline for each op, and a timeline of the compute, communication and copy streams.
 
-use ftc_ir::plan::{Body, Command, Program, Scope, Stream, Transfer};
+use std::ops::Range;
 
-use crate::hardware::Hardware;
+use ftc_ir::plan::{Body, Buffer, Command, Program, Scope, Stream, Transfer};
+
+use crate::hardware::{Hardware, Rates};
 use crate::passes::bodies::input_types;
 use crate::passes::schedule::Code;
 
@@ -17,20 +19,33 @@ pub(crate) struct Estimate {
     pub copies: usize,
 }
 
-struct Model<'a> {
-    code: &'a Code,
-    hardware: &'a Hardware,
-    shards: usize,
-    body_seconds: Vec<f64>,
+/// When a command runs, in seconds from the start of its program.
+#[derive(Clone, Debug)]
+pub struct Timing {
+    /// What it takes of the compute stream: a call's work, a wait's stall, or a transfer's interference.
+    pub compute: Range<f64>,
+    /// A transfer's time on its own stream.
+    pub transfer: Option<Range<f64>>,
+}
+
+pub(crate) struct Model<'a> {
+    pub buffers: &'a [Buffer],
+    pub rates: Rates,
+    pub ranks: usize,
+    pub nodes: usize,
+    pub shards: usize,
+    pub body_seconds: Vec<f64>,
 }
 
 /// One optimizer step of `passes` full passes.
 pub(crate) fn estimate(code: &Code, hardware: &Hardware, shards: usize, passes: usize) -> Estimate {
-    let body_seconds = code.bodies.iter().map(|routine| body_seconds(&routine.body, hardware)).collect();
-    let (model, programs) = (Model { code, hardware, shards, body_seconds }, &code.programs);
+    let Hardware { ranks, nodes, rates, .. } = *hardware;
+    let body_seconds = code.bodies.iter().map(|routine| body_seconds(&routine.body, &rates)).collect();
+    let (model, programs) =
+        (Model { buffers: &code.buffers, rates, ranks, nodes, shards, body_seconds }, &code.programs);
     let mut step = Estimate::default();
     for (program, times) in [(&programs.train, passes), (&programs.reduce, 1), (&programs.update, 1)] {
-        let once = model.program(program);
+        let once = model.program(program, drop);
         step.seconds += once.seconds * times as f64;
         step.traffic = step.traffic.saturating_add(once.traffic.saturating_mul(times));
         step.copies = step.copies.saturating_add(once.copies.saturating_mul(times));
@@ -38,7 +53,7 @@ pub(crate) fn estimate(code: &Code, hardware: &Hardware, shards: usize, passes: 
     step
 }
 
-fn body_seconds(body: &Body, Hardware { rates, .. }: &Hardware) -> f64 {
+pub(crate) fn body_seconds(body: &Body, rates: &Rates) -> f64 {
     let seconds = body.instructions.iter().map(|instruction| {
         let operands = instruction.inputs.iter().chain(&instruction.outputs);
         let moved: f64 = operands.map(|operand| body.variables[*operand].ty.bytes(body.capacity) as f64).sum();
@@ -49,10 +64,11 @@ fn body_seconds(body: &Body, Hardware { rates, .. }: &Hardware) -> f64 {
 }
 
 impl Model<'_> {
-    fn program(&self, program: &Program) -> Estimate {
+    pub fn program(&self, program: &Program, mut record: impl FnMut(Timing)) -> Estimate {
         let (mut total, mut events) = (Estimate::default(), Vec::<f64>::new());
         let (mut communication_free, mut copy_free) = (0.0, 0.0);
         for command in &program.commands {
+            let (begun, mut beside) = (total.seconds, None);
             match command {
                 Command::Call(call) => total.seconds += self.body_seconds[call.body.0],
                 Command::Wait(event) => total.seconds = total.seconds.max(events[*event]),
@@ -62,22 +78,24 @@ impl Model<'_> {
                         Stream::Communication => (&mut communication_free, &mut total.traffic),
                         Stream::Copy => (&mut copy_free, &mut total.copies),
                     };
-                    let seconds = self.hardware.rates.latency + bytes as f64 / rate;
+                    let seconds = self.rates.latency + bytes as f64 / rate;
                     *count += bytes;
                     *free = total.seconds.max(*free).max(after.map_or(0.0, |event| events[event])) + seconds;
                     events.push(*free);
                     total.seconds += INTERFERENCE * seconds;
+                    beside = Some(*free - seconds..*free);
                 }
             }
+            record(Timing { compute: begun..total.seconds, transfer: beside });
         }
         total
     }
 
     /// The bytes that a rank sends, as in a ring, and the rate of the slowest link that they cross.
     fn transfer(&self, transfer: Transfer) -> (usize, f64) {
-        let Hardware { ranks, nodes, rates, .. } = *self.hardware;
+        let Self { ranks, nodes, rates, .. } = *self;
         let (buffer, scope, rounds) = match transfer {
-            Transfer::Copy { from, .. } => return (self.code.buffers[from.0].bytes, rates.host),
+            Transfer::Copy { from, .. } => return (self.buffers[from.0].bytes, rates.host),
             Transfer::AllGather { whole, .. } | Transfer::ReduceScatter { whole, .. } => (whole, Scope::Shards, 1),
             Transfer::AllReduce { buffer, among } => (buffer, among, 2),
         };
@@ -86,7 +104,7 @@ impl Model<'_> {
             Scope::Shards => (self.shards, self.shards > ranks / nodes),
             Scope::Replicas => (ranks / self.shards, nodes > 1),
         };
-        let bytes = rounds * self.code.buffers[buffer.0].bytes.div_ceil(members) * (members - 1);
+        let bytes = rounds * self.buffers[buffer.0].bytes.div_ceil(members) * (members - 1);
         (bytes, if leaves_node { rates.network.min(rates.link) } else { rates.link })
     }
 }

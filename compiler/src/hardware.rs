@@ -1,7 +1,7 @@
 //! What the compiler knows of the target: its memory, and the rates that the cost model uses.
 
 use ftc_ir::plan::{Device, Target};
-use ftc_ir::units::bytes;
+use ftc_ir::units::{bytes, plural};
 use ftc_ir::{DType, Diagnostic, Result};
 
 use crate::spec::{self, Spec, parse_size};
@@ -116,6 +116,43 @@ impl Card {
     }
 }
 
+impl Rates {
+    fn of_cpu(threads: usize) -> Self {
+        Self {
+            flops: 70e9 * threads as f64,
+            memory: 10e9 * (threads as f64).sqrt(),
+            link: 5e9,
+            network: 1e9,
+            host: 5e9,
+            launch: 2e-6,
+            latency: 5e-5,
+        }
+    }
+
+    fn of_card(card: &Card, dtype: DType) -> Self {
+        let giga = |peak: f64| peak * 1e9 * SUSTAINED;
+        Self {
+            flops: card.flops(dtype) * SUSTAINED,
+            memory: giga(card.memory),
+            link: giga(card.link),
+            network: giga(25.0),
+            host: giga(card.pcie),
+            launch: 4e-6,
+            latency: 2e-5,
+        }
+    }
+
+    /// All that a plan for `target` can have been priced with, each with the name of its hardware.
+    pub fn possible(target: &Target, dtype: DType) -> Vec<(String, Self)> {
+        let cpu = |threads| (format!("a CPU, with {} a rank", plural(threads, "thread")), Self::of_cpu(threads));
+        let gpu = |card: &Card| (format!("the {}", card.name), Self::of_card(card, dtype));
+        match target.device {
+            Device::Cpu => (1..=target.thread_cap).map(cpu).collect(),
+            Device::Cuda { .. } => CARDS.iter().map(gpu).collect(),
+        }
+    }
+}
+
 fn plain(name: &str) -> String {
     name.to_lowercase().replace("nvidia", "").replace([' ', '-', '_'], "")
 }
@@ -163,15 +200,7 @@ impl Hardware {
             thread_cap: target.threads.unwrap_or(threads.max(LEAST_THREAD_CAP / local_ranks)),
             budget: asked.unwrap_or(machine.memory / local_ranks),
             host_budget: size("target.host_memory", target.host_memory.as_deref())?,
-            rates: Rates {
-                flops: 70e9 * threads as f64,
-                memory: 10e9 * (threads as f64).sqrt(),
-                link: 5e9,
-                network: 1e9,
-                host: 5e9,
-                launch: 2e-6,
-                latency: 5e-5,
-            },
+            rates: Rates::of_cpu(threads),
             head_chunk: 256,
             unit_bytes: 32 << 20,
         };
@@ -202,20 +231,11 @@ impl Hardware {
                 format!("the budget is {}, but a process gets only {} of {name}", bytes(asked), bytes(capacity));
             return Err(Diagnostic::new(cause, "lower `target.memory`, or leave it out").in_field("target.memory"));
         }
-        let giga = |peak: f64| peak * 1e9 * SUSTAINED;
         Ok(Self {
             device: Device::Cuda { card: name.to_owned() },
             budget: asked.unwrap_or(capacity),
             thread_cap: spec.target.threads.unwrap_or(READING_THREADS),
-            rates: Rates {
-                flops: card.flops(spec.compute_dtype()) * SUSTAINED,
-                memory: giga(card.memory),
-                link: giga(card.link),
-                network: giga(25.0),
-                host: giga(card.pcie),
-                launch: 4e-6,
-                latency: 2e-5,
-            },
+            rates: Rates::of_card(card, spec.compute_dtype()),
             head_chunk: 1024,
             unit_bytes: 256 << 20,
             ..self

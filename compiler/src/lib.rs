@@ -16,16 +16,19 @@ mod passes;
 mod pipeline;
 mod remedies;
 pub mod spec;
+mod timeline;
 
 use std::ops::Range;
 
 use ftc_ir::Result;
 use ftc_ir::job::{DataFacts, ModelSource};
 
+pub use cost::Timing;
 pub use hardware::{Gpu, Gpus, Machine, peaks};
 pub use model::Config;
 pub use pipeline::{check, compile};
 pub use spec::Spec;
+pub use timeline::Timeline;
 
 /// All that a plan depends on.
 #[derive(Clone, Debug)]
