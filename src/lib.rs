@@ -20,13 +20,18 @@
 #![forbid(unsafe_code)]
 #![warn(missing_docs)]
 
+mod diff;
 mod doctor;
+mod numbered;
 mod plan;
 mod records;
+mod report;
 mod roofline;
+mod settings;
 mod spec;
 mod summary;
 
+pub use diff::Diff;
 pub use doctor::doctor;
 pub use ftc_ir::Diagnostic as Error;
 pub use ftc_runtime::{Event, Outcome, Prompt, RunOptions};

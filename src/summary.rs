@@ -184,7 +184,7 @@ impl Summary<'_> {
     }
 
     /// The arena at its fullest, then the reserves.
-    fn device_memory(&self) -> Vec<(String, usize)> {
+    pub(crate) fn device_memory(&self) -> Vec<(String, usize)> {
         let memory = &self.0.memory;
         let gaps = memory.device_arena.saturating_sub(memory.at_peak.iter().map(|(_, size)| size).sum());
         let kinds = memory.at_peak.iter().map(|(kind, size)| (kind.label().to_owned(), *size));

@@ -22,16 +22,9 @@ pub enum Command {
     /// Train, from a plan or a spec
     Run(Run),
     /// Show a plan's types, groups, memory and schedule, with the rule behind each
-    Explain {
-        /// A plan, or a spec to compile first
-        plan: PathBuf,
-        /// Spell out every layer, binding and address
-        #[arg(long)]
-        full: bool,
-        /// Instead, count each GPU kernel's launches, FLOPs and bytes in a step, with the roofline bound
-        #[arg(long, conflicts_with = "full")]
-        kernels: bool,
-    },
+    Explain(super::explain::Explain),
+    /// Say what differs between two plans
+    Diff(super::diff::Diff),
     /// Show the first records as the model will see them, with the trained spans marked
     Data {
         spec: PathBuf,

@@ -2,6 +2,8 @@
 
 mod arguments;
 mod data;
+mod diff;
+mod explain;
 mod progress;
 mod run;
 mod terminal;
@@ -24,9 +26,8 @@ pub fn main() -> ExitCode {
     let result = match Arguments::parse().command {
         Command::Compile(arguments) => compile(arguments, observer),
         Command::Run(arguments) => run::run(&arguments, &progress),
-        Command::Explain { plan, full, kernels } => open(&plan, None, observer)
-            .and_then(|plan| if kernels { plan.explain_kernels() } else { Ok(plan.explain(full)) })
-            .and_then(|text| terminal::result(&text)),
+        Command::Explain(arguments) => arguments.run(observer),
+        Command::Diff(arguments) => arguments.run(observer),
         Command::Data { spec, json } => Spec::load(&spec).and_then(|spec| data::show(&spec, json)),
         Command::Generate(arguments) => generate(arguments, observer),
         Command::Doctor => doctor(),

@@ -12,6 +12,7 @@ mod jobs;
 mod nodes;
 mod objectives;
 mod plans;
+mod reports;
 mod resume;
 mod splits;
 mod support;
