@@ -36,6 +36,8 @@ pub enum Command {
     Generate(Generate),
     /// Show the devices and libraries found and what is missing, and check every GPU kernel
     Doctor,
+    /// Print a shell's script for completing ftc's commands and flags
+    Completions(super::completions::Completions),
 }
 
 #[derive(Args)]

@@ -1,6 +1,7 @@
 //! The command line: its arguments, and each command's wiring to the library.
 
 mod arguments;
+mod completions;
 mod data;
 mod diff;
 mod explain;
@@ -21,6 +22,7 @@ use progress::Progress;
 type Result<T = ()> = std::result::Result<T, Error>;
 
 pub fn main() -> ExitCode {
+    terminal::honour_no_color();
     let progress = Progress::default();
     let observer: Observer = &|event| progress.show(event);
     let result = match Arguments::parse().command {
@@ -31,6 +33,7 @@ pub fn main() -> ExitCode {
         Command::Data { spec, json } => Spec::load(&spec).and_then(|spec| data::show(&spec, json)),
         Command::Generate(arguments) => generate(arguments, observer),
         Command::Doctor => doctor(),
+        Command::Completions(arguments) => arguments.run(),
     };
     progress.clear();
     result.map_or_else(|error| terminal::fail(&error), |()| ExitCode::SUCCESS)

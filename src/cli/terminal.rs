@@ -9,6 +9,14 @@ use ftc::Error;
 
 use super::Result;
 
+/// Left to itself, `console` lets `CLICOLOR_FORCE` win, while the help text does not.
+pub fn honour_no_color() {
+    if std::env::var_os("NO_COLOR").is_some_and(|value| !value.is_empty()) {
+        console::set_colors_enabled(false);
+        console::set_colors_enabled_stderr(false);
+    }
+}
+
 /// Breaks once nobody reads any more.
 pub fn stream(text: &str) -> Result<ControlFlow<()>> {
     match std::io::stdout().write_all(text.as_bytes()) {
