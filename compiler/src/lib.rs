@@ -10,6 +10,7 @@ mod cost;
 mod explanation;
 mod fit;
 mod hardware;
+pub mod import;
 mod library;
 mod model;
 mod passes;
