@@ -22,6 +22,7 @@
 
 mod diff;
 mod doctor;
+mod import;
 mod numbered;
 mod plan;
 mod records;
@@ -35,6 +36,7 @@ pub use diff::Diff;
 pub use doctor::doctor;
 pub use ftc_ir::Diagnostic as Error;
 pub use ftc_runtime::{Event, Outcome, Prompt, RunOptions};
+pub use import::{Import, starter_spec};
 pub use plan::Plan;
 pub use records::Record;
 pub use spec::{CompileOptions, Spec};

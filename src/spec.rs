@@ -9,7 +9,7 @@ use ftc_formats::model::ModelFiles;
 use ftc_formats::text;
 use ftc_ir::Result;
 
-use crate::{Error, Event, Observer, Plan, folder_of};
+use crate::{Error, Event, Import, Observer, Plan, folder_of};
 
 /// A job, as its user describes it.
 #[derive(Clone, Debug)]
@@ -19,6 +19,8 @@ pub struct Spec {
     pub(crate) root: PathBuf,
     file: String,
     text: String,
+    /// The YAML config that it stands for, if any.
+    import: Option<Import>,
 }
 
 /// Choices made beside the spec. Those about the target override the spec's.
@@ -38,13 +40,17 @@ pub struct CompileOptions {
 }
 
 impl Spec {
-    /// Reads a spec file. Its paths are relative to its folder.
+    /// Reads a spec file. Its paths are relative to its folder. A `.yml` or `.yaml` file is read as an [`Import`].
     pub fn load(file: &Path) -> Result<Self> {
+        if let Some(import) = Import::of_yaml(file)? {
+            let (settings, text, root) = (import.0.spec.clone(), import.spec().to_owned(), folder_of(file).to_owned());
+            return Ok(Self { settings, root, file: file.display().to_string(), text, import: Some(import) });
+        }
         let bytes = std::fs::read(file).map_err(|error| Error::io("read the spec", file, &error))?;
         let not_text = |_| Error::new("the spec is not UTF-8 text", "save it as UTF-8").at(file.display());
         let (text, name) = (String::from_utf8(bytes).map_err(not_text)?, file.display().to_string());
         let settings = ftc_compiler::Spec::parse(&text, &name)?;
-        Ok(Self { settings, root: folder_of(file).to_owned(), file: name, text })
+        Ok(Self { settings, root: folder_of(file).to_owned(), file: name, text, import: None })
     }
 
     /// Reads the model's config and tensor metadata and the data, but no weights, and makes a verified plan.
@@ -53,6 +59,7 @@ impl Spec {
             Event::Warning(warning) => observer(Event::Warning(self.place(warning))),
             other => observer(other),
         };
+        self.import.iter().filter_map(Import::replacements).for_each(|warning| observer(Event::Warning(warning)));
         let mut spec = self.overridden(options);
         let machine = this_machine(&spec.settings.target.device, options.threads);
         spec.settings.default_ranks_on(&machine);
@@ -124,6 +131,10 @@ impl Spec {
     /// Points an error about a field at the line that sets it.
     pub(crate) fn place(&self, error: Error) -> Error {
         let (None, Some(field)) = (&error.place, &error.field) else { return error };
+        if let Some(import) = &self.import {
+            let place = import.0.place(field).map_or_else(|| format!("{}, {field}", self.file), str::to_owned);
+            return error.at(place);
+        }
         let line = locate(&self.text, field).map(|line| format!(":{line}")).unwrap_or_default();
         let place = format!("{}{line}, {field}", self.file);
         error.at(place)

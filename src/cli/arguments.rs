@@ -34,6 +34,10 @@ pub enum Command {
     },
     /// Print the trained model's reply to a prompt
     Generate(Generate),
+    /// Write the spec for an Axolotl or alignment-handbook config, and account for every key
+    Import(super::import::Arguments),
+    /// Write a first spec for a model and a data file
+    Init(super::init::Arguments),
     /// Show the devices and libraries found and what is missing, and check every GPU kernel
     Doctor,
     /// Print a shell's script for completing ftc's commands and flags

@@ -5,6 +5,8 @@ mod completions;
 mod data;
 mod diff;
 mod explain;
+mod import;
+mod init;
 mod progress;
 mod run;
 mod terminal;
@@ -32,6 +34,8 @@ pub fn main() -> ExitCode {
         Command::Diff(arguments) => arguments.run(observer),
         Command::Data { spec, json } => Spec::load(&spec).and_then(|spec| data::show(&spec, json)),
         Command::Generate(arguments) => generate(arguments, observer),
+        Command::Import(arguments) => import::import(arguments),
+        Command::Init(arguments) => init::init(arguments),
         Command::Doctor => doctor(),
         Command::Completions(arguments) => arguments.run(),
     };
