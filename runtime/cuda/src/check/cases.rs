@@ -231,7 +231,7 @@ fn training(dtype: DType, s: &mut Source) -> Vec<Case> {
     );
     let [beta1, beta2, eps, weight_decay] = [0.9, 0.999, 1e-8, 0.1].map(Into::into);
     let rrhf = Ranking::Rrhf { weight: 1.0.into(), length_penalty: 1.0.into() };
-    let responses = || indices(Rows::Scored, (0..).map(|row| row / 5 % 3));
+    let responses = || indices(Rows::Scored, (0..SCALARS.extent.scored as u32).map(|row| row / 5 % 3));
     let adamw = Some(AdamW { beta1, beta2, eps, weight_decay, decay_end: 6000 });
     vec![
         case(
