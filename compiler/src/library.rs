@@ -8,6 +8,7 @@ use ftc_ir::plan::Device;
 use ftc_ir::{DType, Extent, Result};
 
 use crate::passes::bodies::{self, Kept, Routine};
+use crate::passes::cache::add_caches;
 use crate::passes::differentiate::differentiate;
 use crate::passes::lower::{Kind, Lowered, Treatment};
 use crate::passes::recompute::{self, Keep};
@@ -41,6 +42,7 @@ pub(crate) struct Library {
     pub adamw: Option<AdamW>,
     pub pass: Extent,
     pub decode: Extent,
+    pub max_len: usize,
 }
 
 impl Library {
@@ -48,12 +50,10 @@ impl Library {
     pub fn compile(mut self, device: &Device) -> Result<Self> {
         for (number, kind) in self.lowered.kinds.iter().enumerate() {
             let typed = |graph| rules::assign_types(graph, self.compute, &kind.treatments);
-            let inference = |graph, purpose: &str, capacity| -> Result<_> {
-                let fused = rules::fuse(&typed(graph)?, device)?;
-                Ok(one_call(format!("{}.{purpose}", kind.name), &fused, capacity))
-            };
-            let (score, decode) =
-                (inference(&kind.score, "score", self.pass)?, inference(&kind.decode, "decode", self.decode)?);
+            let fused = |graph| rules::fuse(&typed(graph)?, device);
+            let score = one_call(format!("{}.score", kind.name), &fused(&kind.score)?, self.pass);
+            let cached = add_caches(&fused(&kind.decode)?, self.max_len);
+            let decode = one_call(format!("{}.decode", kind.name), &cached, self.decode);
 
             let (forward, mut training) = (typed(&kind.train)?, BTreeMap::new());
             for (block, _) in self.lowered.blocks.iter().enumerate().filter(|(_, block)| block.kind == number) {

@@ -3,7 +3,7 @@
 //! | pass | where |
 //! | --- | --- |
 //! | lower | here, for every block |
-//! | assign types, differentiate, fuse, recompute, merge siblings, place frames | `library`, once for each kind of block |
+//! | assign types, differentiate, fuse, add caches, recompute, merge siblings, place frames | `library`, once for each kind of block |
 //! | wrap, lay out, schedule, allocate | `fit`, for each candidate of the search |
 //! | verify | here |
 
@@ -25,8 +25,8 @@ use crate::{Job, explanation, remedies};
 /// With the limits on a model's sizes, these keep every count of bytes far from overflow.
 const MAX_PASS_TOKENS: usize = 1 << 22;
 const MAX_PARAMETERS: usize = 1 << 44;
-/// Decoding gets no more room than this or a pass, so that a generous `max_len` does not set the peak.
-const DECODE_TOKENS: usize = 2048;
+/// A prompt is read in passes of at most this many tokens, whose small frames leave the arena to the caches.
+const DECODE_TOKENS: usize = 128;
 
 /// The context, code, graphs and 64 MiB of scratch memory.
 const CUDA_RESERVE: usize = 1 << 30;
@@ -98,7 +98,8 @@ pub(crate) fn search(job: &Job) -> Result<(Setting, Fit)> {
         compute: spec.compute_dtype(),
         adamw: adamw(&spec.train.optimizer),
         pass,
-        decode: Extent { tokens: recipe.max_len.min(pass.tokens.max(DECODE_TOKENS)), scored: 1 },
+        decode: Extent { tokens: DECODE_TOKENS.min(pass.tokens).min(recipe.max_len), scored: 1 },
+        max_len: recipe.max_len,
     }
     .compile(&hardware.device)?;
     let fit = Search { spec, hardware: &hardware, library: &library, reserves: &reserves }.run()?;

@@ -80,7 +80,7 @@ pub(crate) fn too_big(job: &Job, setting: &pipeline::Setting, nearest: &Candidat
         let mut versions = change.into_iter().filter(|(_, changed)| changed != spec);
         versions.find_map(|(wording, changed)| Some(format!("\n- {wording}: peak {}", bytes(peak_with(&changed)?))))
     };
-    let longest = (setting.library.pass.tokens / spec.train.micro_batch).min(setting.library.decode.tokens);
+    let longest = (setting.library.pass.tokens / spec.train.micro_batch).min(setting.library.max_len);
     let fitting: String = changes(spec, longest, &hardware.device).into_iter().filter_map(mildest).collect();
 
     let (field, what, needed, budget) = match hardware.host_budget.filter(|budget| nearest.host > *budget) {

@@ -52,6 +52,8 @@ pub enum Input {
     Tally,
     /// That loss's gradient with respect to a token's probability of each expert.
     Slopes,
+    /// What one of the block's ops keeps of a reply's earlier tokens.
+    Cache(usize),
     Port(Port),
     /// One of the block's parameters, by its number there.
     Parameter(usize, Form),

@@ -65,13 +65,13 @@ impl Batch {
         Ok(())
     }
 
-    /// Replaces the contents with one record, whose last token is scored.
-    pub fn continuation(&mut self, ids: &[u32]) {
+    /// Replaces the contents with a record's tokens from position `first` on. The last is scored if it `ends` it.
+    pub fn continuation(&mut self, ids: &[u32], first: usize, ends: bool) {
         self.clear();
         self.ids.extend(ids);
-        self.positions.extend(0..ids.len() as u32);
+        self.positions.extend((first as u32..).take(ids.len()));
         self.dropout_keys.resize(ids.len(), 0);
-        self.scored_rows.extend((ids.len() as u32).checked_sub(1));
+        self.scored_rows.extend((ids.len() as u32).checked_sub(1).filter(|_| ends));
         self.targets.resize(self.scored_rows.len(), 0);
     }
 

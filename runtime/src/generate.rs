@@ -1,4 +1,4 @@
-//! Replies to a prompt with the `decode` program, which reads the whole text again for each new token.
+//! Replies to a prompt with the `decode` program, whose caches let it read each token once.
 
 use std::path::Path;
 use std::sync::atomic::{AtomicBool, Ordering};
@@ -46,11 +46,11 @@ pub struct Question<'a> {
 
 impl<'a> Question<'a> {
     pub fn new(plan: &Plan, codec: &'a TextCodec, prompt: &Prompt) -> Result<Self> {
-        let (ids, room) = (codec.prompt(&prompt.text, prompt.system.as_deref())?, plan.programs.decode.capacity.tokens);
+        let (ids, room) = (codec.prompt(&prompt.text, prompt.system.as_deref())?, plan.reply_room());
         if ids.len() > room {
             let cause =
                 format!("the prompt has {}, and the plan has room for {room}", units::plural(ids.len(), "token"));
-            let remedy = "shorten the prompt, or compile with `--no-data` and a `data.max_len` that holds it";
+            let remedy = "shorten the prompt, or compile with `--no-data` and a larger `data.max_len`";
             return Err(Diagnostic::new(cause, remedy));
         }
         if let Some(id) = ids.iter().find(|id| **id as usize >= plan.model.vocabulary) {
@@ -67,15 +67,10 @@ impl<'a> Question<'a> {
 
     /// The reply, on the first rank. The others must [`assist`] meanwhile.
     pub fn answer(&self, executor: &mut Executor, stop: &AtomicBool) -> Result<String> {
-        let plan = executor.plan();
-        let (mut batch, mut logits) = (Batch::new(self.ids.len() + self.max_tokens), vec![0.0; plan.model.vocabulary]);
-        let (mut ids, random) = (self.ids.clone(), Random::new(plan.training.seed, "reply"));
+        let (mut ids, random) = (self.ids.clone(), Random::new(executor.plan().training.seed, "reply"));
+        let mut reader = Reader::new(executor)?;
         for index in (0..self.max_tokens as u64).take_while(|_| !stop.load(Ordering::Relaxed)) {
-            executor.collectives().exchange(GO_ON)?;
-            batch.continuation(&ids);
-            decode(executor, &batch)?;
-            executor.fetch([(Port::Logits, &mut logits)])?;
-            let next = choose(&logits, self.temperature, random.unit(index)).ok_or_else(|| {
+            let next = choose(reader.logits_after(&ids)?, self.temperature, random.unit(index)).ok_or_else(|| {
                 Diagnostic::new("the model's logits are not finite", "check its weights, or train with a lower rate")
             })?;
             if self.codec.stop_tokens().contains(&next) {
@@ -83,7 +78,7 @@ impl<'a> Question<'a> {
             }
             ids.push(next);
         }
-        executor.collectives().exchange(&[])?;
+        reader.finish()?;
         self.codec.decode(&ids[self.ids.len()..])
     }
 }
@@ -98,8 +93,43 @@ pub fn check_samples(plan: &Plan, model: &ModelFiles, root: &Path) -> Result<()>
     plan.output.samples.iter().try_for_each(check).map_err(|error| error.in_field("output.samples"))
 }
 
-/// What the first rank tells the others before each token.
+/// What the first rank tells the others before each pass.
 const GO_ON: &[u8] = &[1];
+
+/// One text on its way through the model. It holds the executor, as any other program would overwrite the caches.
+struct Reader<'a, 'p> {
+    executor: &'a mut Executor<'p>,
+    batch: Batch,
+    /// The tokens that the caches stand for.
+    read: usize,
+    logits: Vec<f32>,
+}
+
+impl<'a, 'p> Reader<'a, 'p> {
+    fn new(executor: &'a mut Executor<'p>) -> Result<Self> {
+        executor.drop_caches()?;
+        let plan = executor.plan();
+        let (batch, logits) = (Batch::new(plan.programs.decode.capacity.tokens), vec![0.0; plan.model.vocabulary]);
+        Ok(Self { executor, batch, read: 0, logits })
+    }
+
+    /// The logits of the token that follows `text`, which has grown since the last call.
+    fn logits_after(&mut self, text: &[u32]) -> Result<&[f32]> {
+        for pass in text[self.read..].chunks(self.executor.plan().programs.decode.capacity.tokens) {
+            self.executor.collectives().exchange(GO_ON)?;
+            self.batch.continuation(pass, self.read, self.read + pass.len() == text.len());
+            decode(self.executor, &self.batch)?;
+            self.read += pass.len();
+        }
+        self.executor.fetch([(Port::Logits, &mut self.logits)])?;
+        Ok(&self.logits)
+    }
+
+    /// Lets the other ranks go.
+    fn finish(self) -> Result<()> {
+        self.executor.collectives().exchange(&[]).map(drop)
+    }
+}
 
 fn decode(executor: &mut Executor, batch: &Batch) -> Result<()> {
     let scalars = batch.feed(executor)?;
@@ -186,15 +216,4 @@ pub fn generate(
 }
 
 #[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn tokens_are_drawn_by_their_tempered_probability() {
-        let logits = [0.0, 9f32.ln(), -1e30];
-        assert_eq!(choose(&logits, 0.0, 0.0), Some(1));
-        assert_eq!([0.09, 0.11, 0.999].map(|draw| choose(&logits, 1.0, draw).unwrap()), [0, 1, 1]);
-        assert_eq!([0.24, 0.26].map(|draw| choose(&logits, 2.0, draw).unwrap()), [0, 1]);
-        assert_eq!(choose(&[1.0, f32::NAN], 0.0, 0.5), None);
-    }
-}
+mod tests;

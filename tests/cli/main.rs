@@ -7,6 +7,7 @@ mod experts;
 mod families;
 mod fixtures;
 mod four_bit_checkpoints;
+mod generate;
 mod import;
 mod install;
 mod jamba;

@@ -5,7 +5,7 @@ use std::fs;
 use serde_json::json;
 
 use crate::machine::{F32_TOLERANCE, FOUR_GPUS, Machine, wide_job};
-use crate::support::{Folder, Run, VOCABULARY, copy_tree, repository};
+use crate::support::{Folder, Run, copy_tree, model, repository};
 
 const ADAMW: &str = "train.optimizer: AdamW(lr: 0.01, eps: 1e-3, weight_decay: 0.1)";
 
@@ -146,7 +146,7 @@ fn a_plans_kernels_are_counted_as_they_are_launched() {
 #[test]
 fn sharded_gpus_reply_as_the_cpu_does() {
     let folder = &Folder::with_job(4);
-    folder.write("model/tokenizer.json", tokenizer());
+    model::write_numbered_words(folder);
     let gpus = Machine { folder, variables: &[("FTC_SIM_DEVICES", "2")] };
     let ask = |spec| ["generate", spec, "--base", "--prompt", "w3 w7", "--max-tokens", "4"];
     let [on_cpu, sharded] = [folder.write_spec("cpu", &[]), gpus.write_spec("gpus", &["sharding.strategy: Full"])];
@@ -155,10 +155,21 @@ fn sharded_gpus_reply_as_the_cpu_does() {
     assert_eq!(gpus.ftc(&ask(&sharded)).succeeded().stdout, reply);
 }
 
-fn tokenizer() -> String {
-    let vocab = serde_json::Map::from_iter((0..VOCABULARY).map(|id| (format!("w{id}"), id.into())));
-    let model = json!({"type": "WordLevel", "vocab": vocab, "unk_token": "w0"});
-    json!({"version": "1.0", "pre_tokenizer": {"type": "Whitespace"}, "model": model}).to_string()
+#[test]
+fn caches_carry_a_window_and_mambas_states_as_on_the_cpu() {
+    for fixture in ["mistral-window", "jamba-full"] {
+        let folder = &Folder::empty();
+        copy_tree(&repository().join("tests/fixtures").join(fixture).join("model"), &folder.path("model"));
+        model::write_numbered_words(folder);
+        folder.write_records(&[json!({"input_ids": [5, 6, 7]})]);
+        let gpu = Machine { folder, variables: &[] };
+        let job = ["data.max_len: 12", r#"output.samples: ["w3 w7 w11 w4 w30"]"#, "sharding.offload: Params"];
+        let replies =
+            |stdout: String| Vec::from_iter(stdout.lines().filter(|line| line.starts_with("    w")).map(str::to_owned));
+        let on_cpu = replies(folder.ftc(&["run", &folder.write_spec("cpu", &job)]).succeeded().stdout);
+        assert_eq!(on_cpu.concat().split_whitespace().count(), 2 * 8, "{on_cpu:?}");
+        assert_eq!(replies(gpu.ftc(&["run", &gpu.write_spec("gpu", &job), "--poison"]).succeeded().stdout), on_cpu);
+    }
 }
 
 #[test]

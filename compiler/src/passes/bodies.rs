@@ -21,6 +21,7 @@ pub(crate) enum Binding {
     Downstream,
     Tally,
     Slopes,
+    Cache(usize),
     Port(Port),
     Parameter(usize, Form),
     /// At this offset in what the block keeps.
@@ -28,7 +29,7 @@ pub(crate) enum Binding {
 }
 
 /// A body, and the meaning of each of its slots.
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 pub(crate) struct Routine {
     pub body: Body,
     pub slots: Vec<Binding>,
@@ -117,6 +118,7 @@ impl Draft<'_> {
                 Source::Input(Input::Upstream) => Binding::Upstream,
                 Source::Input(Input::Tally) => Binding::Tally,
                 Source::Input(Input::Slopes) => Binding::Slopes,
+                Source::Input(Input::Cache(number)) => Binding::Cache(number),
                 Source::Input(Input::Port(port)) => Binding::Port(port),
                 Source::Input(Input::Parameter(number, form)) => Binding::Parameter(number, form),
                 Source::Op(_) => Binding::Kept(self.kept.offsets[&value]),

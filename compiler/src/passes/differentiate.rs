@@ -17,7 +17,7 @@ pub(crate) fn differentiate(block: &BlockGraph, treatments: &[Treatment], downst
         active.push(match forward[node].source {
             Source::Input(Input::Hidden) => downstream,
             Source::Input(Input::Parameter(number, _)) => treatments[number] == Treatment::Trained,
-            Source::Input(Input::Upstream | Input::Tally | Input::Slopes | Input::Port(_)) => false,
+            Source::Input(Input::Upstream | Input::Tally | Input::Slopes | Input::Cache(_) | Input::Port(_)) => false,
             Source::Op(_) => forward.operands(node).iter().any(|operand| active[operand.node.index()]),
         });
     }

@@ -2,6 +2,7 @@
 
 pub(crate) mod allocate;
 pub(crate) mod bodies;
+pub(crate) mod cache;
 pub(crate) mod differentiate;
 #[cfg(test)]
 mod interpret;

@@ -2,6 +2,7 @@
 
 mod accepted;
 mod bodies;
+mod caches;
 mod edit;
 mod experts;
 mod fixtures;

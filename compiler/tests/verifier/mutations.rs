@@ -25,7 +25,7 @@ fn mutate(value: &mut Value, random: &mut Random) {
         &["Tokens", "Scored"],
         &["World", "Shards", "Replicas"],
         &["Device", "Host"],
-        &["Frozen", "Working", "Masters", "Gradients", "Moments", "Port", "Activations", "Frame", "Transit"],
+        &["Frozen", "Working", "Masters", "Gradients", "Moments", "Port", "Activations", "Frame", "Transit", "Cache"],
     ];
     match value {
         Value::Null => *value = random.below(8).into(),

@@ -36,6 +36,6 @@ fn a_four_bit_weight_is_one_slot() {
 
 #[test]
 fn a_body_that_repeats_another_names_it() {
-    let twin = "  the slots and code of layer.score\n";
+    let twin = "  the slots and code of embedding.forward\n";
     assert!(OFFLOADED.to_string().contains(twin) && !format!("{:#}", *OFFLOADED).contains(twin));
 }

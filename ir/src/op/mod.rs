@@ -3,6 +3,7 @@
 //! An op computes in f32 whatever its operands' types, and rounds once, as it stores.
 
 mod attention;
+mod cached;
 mod columns;
 mod convert;
 mod dropout;
@@ -22,6 +23,7 @@ use std::fmt;
 use serde::{Deserialize, Serialize};
 
 pub use attention::{Attention, AttentionGrad, Rope};
+pub use cached::Cached;
 pub use columns::{Join, Split};
 pub use convert::{Cast, Codebook, Dequantize, Quantized, Scheme};
 pub use dropout::Dropout;
@@ -143,6 +145,7 @@ ops! {
     Rope, Attention, AttentionGrad,
     Choose, ChooseGrad, SortRoutes, Dispatch, Combine, CombineWeightGrad, RoutedKeys, Tally, BalanceLoss,
     Convolve, ConvolveGrad, Scan, ScanGrad,
+    Cached,
     HeadScores, HeadGrad, HeadLoss, SftLoss, SftLossGrad,
     RankLoss, RankLossGrad,
     Zero, SquareSum, Update,

@@ -3,7 +3,7 @@
 use serde::{Deserialize, Serialize};
 
 use super::BufferId;
-use crate::op::Op;
+use crate::op::{Cached, Op};
 use crate::{Extent, Type};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
@@ -18,6 +18,16 @@ pub struct Body {
     pub variables: Vec<Variable>,
     pub instructions: Vec<Instruction>,
     pub frame_bytes: usize,
+}
+
+impl Body {
+    /// Each op that has a cache, and that cache.
+    pub fn caches(&self) -> impl Iterator<Item = (Cached, Operand)> {
+        self.instructions.iter().filter_map(|instruction| match instruction.op {
+            Op::Cached(op) => Some((op, *instruction.inputs.first()?)),
+            _ => None,
+        })
+    }
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -159,6 +169,18 @@ pub enum Command {
     Wait(usize),
 }
 
+impl Command {
+    /// Those that it names.
+    pub fn buffers(&self) -> impl Iterator<Item = BufferId> {
+        let (places, others) = match self {
+            Self::Call(call) => (&call.bindings[..], [call.frame, None]),
+            Self::Start { transfer, .. } => (&[][..], <[BufferId; 2]>::from(transfer.ends()).map(Some)),
+            Self::Wait(_) => (&[][..], [None; 2]),
+        };
+        places.iter().map(|place| place.0).chain(others.into_iter().flatten())
+    }
+}
+
 /// It ends with every transfer done.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Program {
@@ -181,7 +203,8 @@ pub struct Programs {
     pub update: Program,
     /// A forward pass with no dropout, into `Port::LogProbs`.
     pub score: Program,
-    /// A forward pass with no dropout over one record, with one scored row, into `Port::Logits`.
+    /// A forward pass with no dropout over the next tokens of one record, with at most one scored row, into
+    /// `Port::Logits`. Its caches stand for the record's earlier tokens, if no other program has run since those.
     pub decode: Program,
 }
 

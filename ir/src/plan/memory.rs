@@ -43,12 +43,14 @@ pub enum BufferKind {
     Frame,
     /// A unit's weights or gradients on their way between ranks or arenas.
     Transit,
+    /// What an op of `decode` keeps of the earlier tokens. It lasts until another program runs.
+    Cache,
 }
 
 impl BufferKind {
-    /// Whether the contents outlast a program. Such a buffer shares its bytes with no other.
+    /// Whether the contents outlast every program. Such a buffer shares its bytes with no other.
     pub const fn persists(self) -> bool {
-        !matches!(self, Self::Activations | Self::Frame | Self::Transit)
+        !matches!(self, Self::Activations | Self::Frame | Self::Transit | Self::Cache)
     }
 
     pub const fn label(self) -> &'static str {
@@ -62,6 +64,7 @@ impl BufferKind {
             Self::Activations => "activations",
             Self::Frame => "temporaries",
             Self::Transit => "transfer buffers",
+            Self::Cache => "caches for replies",
         }
     }
 }

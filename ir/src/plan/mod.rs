@@ -77,6 +77,16 @@ impl Plan {
         self.ports.iter().find(|(known, _)| *known == port).map(|(_, buffer)| *buffer)
     }
 
+    /// The tokens of one record that `decode` can read, over all its runs. The plan must be one that verifies.
+    pub fn reply_room(&self) -> usize {
+        let rooms = self.bodies.iter().flat_map(|body| {
+            body.caches()
+                .filter(|(op, _)| op.grows())
+                .map(|(_, cache)| body.capacity.rows(body.variables[cache].ty.rows))
+        });
+        rooms.fold(self.data.recipe.max_len, usize::min)
+    }
+
     /// Optimizer steps, if they are known without the data.
     pub fn steps(&self) -> Option<usize> {
         match (&self.data.facts, self.training.duration) {

@@ -6,7 +6,7 @@ use super::command::Touch;
 use super::fault::{Checked, ensure};
 use super::memory::Owner;
 use super::ranges::SpanMap;
-use crate::plan::{BufferKind, Port};
+use crate::plan::{Buffer, BufferKind, Port};
 use crate::{Plan, Type};
 
 pub(super) struct Contents<'a> {
@@ -65,7 +65,11 @@ impl<'a> Contents<'a> {
     }
 
     fn read(&self, touch: &Touch) -> Checked {
-        let name = &self.plan.buffers[touch.buffer.0].name;
+        let Buffer { name, kind, .. } = &self.plan.buffers[touch.buffer.0];
+        // An earlier run wrote it, and `caches` sees that it is as that one left it.
+        if *kind == BufferKind::Cache {
+            return Ok(());
+        }
         ensure!(self.filled[touch.buffer.0], Initialized, "`{name}` has not been written");
         if self.owners[touch.buffer.0].is_some() {
             return Ok(());

@@ -26,6 +26,7 @@ pub(super) enum Rule {
     Events,
     Reduction,
     Update,
+    Caches,
 }
 
 impl Rule {
@@ -51,6 +52,7 @@ impl Rule {
             Self::Events => "events order every use across streams",
             Self::Reduction => "every sum is reduced exactly once",
             Self::Update => "a step updates every trainable group once",
+            Self::Caches => "a cache belongs to one op of decoding",
         }
     }
 }

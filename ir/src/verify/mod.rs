@@ -4,6 +4,7 @@
 //! sums and products of a plan's numbers saturate, so an absurd size fails a bounds check instead of wrapping.
 
 mod body;
+mod caches;
 mod command;
 mod contents;
 mod fault;
@@ -94,6 +95,7 @@ fn check(plan: &Plan) -> Checked {
         }
         (streams.end().and_then(|()| contents.end(phase)).and_then(|()| step.end()))
             .map_err(|fault| fault.within(format!("the end of program {name}")))?;
+        caches::check(plan, phase, name, program)?;
     }
     Ok(())
 }

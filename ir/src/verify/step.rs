@@ -125,7 +125,7 @@ impl<'a> Step<'a> {
             } else if matches!(op, Op::BalanceLoss(_)) && index == 0 {
                 self.close_tally(whole(inputs[1]))?;
                 self.accumulate(result, true)?;
-            } else if op.overwrites(index).is_some() {
+            } else if op.overwrites(index).is_some() && !matches!(op, Op::Cached(_)) {
                 self.accumulate(result, matches!(op, Op::SftLoss(_) | Op::RankLoss(_)))?;
             } else if matches!(op, Op::Zero(_)) && self.is_whole(result) {
                 self.replace(result.buffer, Holds::Zeros)?;

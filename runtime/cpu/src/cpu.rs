@@ -7,7 +7,7 @@ use ftc_ir::op::{ChooseGrad, HeadGrad, HeadLoss, HeadScores, Op};
 use crate::gemm::Gemm;
 use crate::leaf::Coded;
 use crate::ops::head::{self, Gradient, Head, Softmax};
-use crate::ops::{columns, convolve, elementwise, experts, norm, optimizer, ranking, rows, scan};
+use crate::ops::{cached, columns, convolve, elementwise, experts, norm, optimizer, ranking, rows, scan};
 use crate::team::Team;
 use crate::view::View;
 use crate::{BadIndex, Launch, Level, attention};
@@ -97,6 +97,7 @@ impl Cpu {
                 Op::ConvolveGrad(op) => convolve::backward(team, op, launch)?,
                 Op::Scan(_) => scan::forward(team, std::array::from_fn(x), y(0), y(1)),
                 Op::ScanGrad(op) => scan::backward(team, op, launch),
+                Op::Cached(op) => cached::run(team, op, launch)?,
                 Op::HeadScores(HeadScores { chunk, bias }) => {
                     head(chunk, bias, 0, Softmax::Wanted { logp: y(0), lse: Some(y(1)) }, None).sweep(team, gemm)?;
                 }

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use bytemuck::{cast_slice, cast_slice_mut};
 use ftc_cuda::Span;
-use ftc_ir::plan::{BufferId, Call, Command, Place, Port, Program, Programs};
+use ftc_ir::plan::{BufferId, BufferKind, Call, Command, Place, Port, Program, Programs};
 use ftc_ir::{Diagnostic, Plan, Result, Scalars, Verified};
 use serde::{Deserialize, Serialize};
 
@@ -76,6 +76,12 @@ impl<'p> Executor<'p> {
         let buffer = self.port(port);
         self.backend.write(buffer, 0, cast_slice(values))?;
         if self.poison { self.backend.poison(buffer, size_of_val(values)) } else { Ok(()) }
+    }
+
+    /// Says that the caches hold nothing of use, as before a new reply.
+    pub fn drop_caches(&mut self) -> Result<()> {
+        let caches = self.plan.buffers.iter().enumerate().filter(|(_, buffer)| buffer.kind == BufferKind::Cache);
+        caches.filter(|_| self.poison).try_for_each(|(index, _)| self.backend.poison(BufferId(index), 0))
     }
 
     /// This is where the host waits for a GPU, so ports that are wanted together are fetched together.

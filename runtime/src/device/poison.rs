@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::ops::Range;
 
-use ftc_ir::plan::{Body, BufferId, Call, Command, Home, Place, Program};
+use ftc_ir::plan::{Body, BufferId, BufferKind, Call, Home, Place, Program};
 use ftc_ir::{Extent, Plan};
 
 /// Any run of these bytes is a NaN in every float type, and an index beyond every table.
@@ -13,12 +13,8 @@ pub const BYTE: u8 = 0xff;
 pub fn transient_buffers(plan: &Plan, program: &Program) -> BTreeMap<BufferId, usize> {
     let mut last = BTreeMap::new();
     for (index, command) in program.commands.iter().enumerate() {
-        let used: Vec<BufferId> = match command {
-            Command::Call(call) => call.bindings.iter().map(|place| place.0).chain(call.frame).collect(),
-            Command::Start { transfer, .. } => <[BufferId; 2]>::from(transfer.ends()).into(),
-            Command::Wait(_) => continue,
-        };
-        last.extend(used.into_iter().filter(|id| !plan.buffers[id.0].kind.persists()).map(|id| (id, index)));
+        let transient = |kind: BufferKind| !kind.persists() && kind != BufferKind::Cache;
+        last.extend(command.buffers().filter(|id| transient(plan.buffers[id.0].kind)).map(|id| (id, index)));
     }
     last
 }

@@ -69,6 +69,15 @@ pub fn write_sized(folder: &Folder, [width, inner, layers]: [usize; 3], changes:
     write_tensors(&folder.path("model/model.safetensors"), &shapes.into_iter().map(tensor).collect::<Tensors>());
 }
 
+/// Gives the model a tokenizer whose words are `w0`, `w1` and so on, one for each of its tokens.
+pub fn write_numbered_words(folder: &Folder) {
+    let config: Value = serde_json::from_slice(&std::fs::read(folder.path("model/config.json")).unwrap()).unwrap();
+    let words = Value::from_iter((0..config["vocab_size"].as_u64().unwrap()).map(|id| (format!("w{id}"), id)));
+    let model = json!({"type": "WordLevel", "vocab": words, "unk_token": "w0"});
+    let tokenizer = json!({"version": "1.0", "pre_tokenizer": {"type": "Whitespace"}, "model": model});
+    folder.write("model/tokenizer.json", tokenizer.to_string());
+}
+
 /// Records of 3 to 16 tokens, each with an untrained start.
 pub fn records(count: usize) -> Vec<Value> {
     let mut random = Random(2);

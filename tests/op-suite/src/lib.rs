@@ -11,10 +11,10 @@ mod runner;
 mod tolerance;
 
 use ftc_ir::DType;
-use ftc_ir::op::{Op, Pointwise};
+use ftc_ir::op::{Cached, Op, Pointwise};
 
 use case::Case;
-use cases::{attention, columns, elementwise, experts, grouped, head, mamba, matmul, optimizer, ranking, rows};
+use cases::{attention, cached, columns, elementwise, experts, grouped, head, mamba, matmul, optimizer, ranking, rows};
 pub use runner::{BackEnd, Runner};
 
 /// The types that activations may have.
@@ -105,6 +105,9 @@ table! {
     convolve_grad: Op::ConvolveGrad(_) => mamba::convolve_grad, also spreads_nan, also refuses_bad_indices;
     scan: Op::Scan(_) => mamba::scan, also spreads_nan;
     scan_grad: Op::ScanGrad(_) => mamba::scan_grad, also spreads_nan;
+    cached_attention: Op::Cached(Cached::Attention(_)) => cached::attention, also spreads_nan, also refuses_bad_indices;
+    cached_convolve: Op::Cached(Cached::Convolve(_)) => cached::convolve, also spreads_nan;
+    cached_scan: Op::Cached(Cached::Scan) => cached::scan, also spreads_nan;
     head_scores: Op::HeadScores(_) => head::scores, also spreads_nan, also refuses_bad_indices;
     head_grad: Op::HeadGrad(_) => head::gradient, also spreads_nan, also refuses_bad_indices;
     head_loss: Op::HeadLoss(_) => head::fused, also spreads_nan, also refuses_bad_indices;

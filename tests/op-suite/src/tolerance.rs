@@ -6,7 +6,7 @@
 
 use ftc_cpu::reference::{Array, Matrix};
 use ftc_ir::DType;
-use ftc_ir::op::{Attention, AttentionGrad, Layout, Op, Pointwise};
+use ftc_ir::op::{Attention, AttentionGrad, Cached, Layout, Op, Pointwise};
 
 use crate::case::Case;
 
@@ -91,6 +91,10 @@ fn noise(case: &Case, output: usize) -> Option<f64> {
         Op::Scan(_) => TRANSCENDENTAL + 2.0 * sum(tokens),
         // The states again, then their gradients, then a sum over the channels or the tokens.
         Op::ScanGrad(_) => 2.0 * (TRANSCENDENTAL + 2.0 * sum(tokens)) + sum(tokens.max(case.types[0].cols)),
+        Op::Cached(Cached::Attention(_) | Cached::Convolve(_)) if output == 1 => return None,
+        Op::Cached(Cached::Attention(op)) => softmax(op.head_size, case.inputs[0].rows()),
+        Op::Cached(Cached::Convolve(_)) => FORMULA + TRANSCENDENTAL,
+        Op::Cached(Cached::Scan) => TRANSCENDENTAL + 2.0 * sum(tokens),
         Op::HeadScores(_) => head(1, false),
         Op::HeadGrad(_) => head(3, true),
         Op::HeadLoss(_) => head(1, output > 0),

@@ -1,5 +1,6 @@
 //! Scheduling: the programs, with an explicit start and wait for every transfer, and their buffers placed.
 
+mod caches;
 mod pass;
 mod step;
 
@@ -37,6 +38,7 @@ pub(crate) fn schedule(library: &Library, layout: &Layout, keeps: &[Keep]) -> Co
     let reduce = scheduler.program(Extent::default(), Scheduler::reduce);
     let update = scheduler.program(Extent::default(), Scheduler::update);
     let score = scheduler.program(library.pass, |s| s.infer(|kind| &kind.score));
+    // Last, as its caches take what the others leave.
     let decode = scheduler.program(library.decode, |s| s.infer(|kind| &kind.decode));
     let Scheduler { buffers, ports, bodies, memory, .. } = scheduler;
     Code { buffers, ports, bodies, memory, programs: Programs { prepare, train, reduce, update, score, decode } }
@@ -101,8 +103,9 @@ impl<'a> Scheduler<'a> {
         for (buffer, offset) in self.buffers[first..].iter_mut().zip(offsets) {
             buffer.offset = self.persistent_bytes + offset;
         }
-        if self.persistent_bytes + span >= self.memory.device_arena {
-            self.memory.device_arena = self.persistent_bytes + span;
+        let end = self.place_caches(self.persistent_bytes + span);
+        if end >= self.memory.device_arena {
+            self.memory.device_arena = end;
             self.memory.at_peak = self.fullest(first, &lifetimes);
         }
         self.transfers.clear();
@@ -138,7 +141,9 @@ impl<'a> Scheduler<'a> {
         let live = changes.iter().scan(0, |total, change| Some(*total + change).inspect(|sum| *total = *sum));
         let moment = live.enumerate().max_by_key(|(_, bytes)| *bytes).map_or(0, |(at, _)| at);
 
-        let transient = self.buffers[first..].iter().zip(lifetimes).filter(|(_, life)| life.alive.contains(&moment));
+        let transient = self.buffers[first..].iter().zip(lifetimes);
+        let transient =
+            transient.filter(|(buffer, life)| buffer.kind == BufferKind::Cache || life.alive.contains(&moment));
         let persistent = self.buffers[..self.persistent].iter().filter(|buffer| buffer.space == Space::Device);
         let mut by_kind = std::collections::BTreeMap::new();
         for buffer in persistent.chain(transient.map(|(buffer, _)| buffer)) {

@@ -176,6 +176,11 @@ impl<'a> Scheduler<'a> {
                     };
                     Place(*present.balance.get_or_insert_with(cleared), 0)
                 }
+                // `place_caches` gives it its size.
+                Binding::Cache(_) => Place(
+                    self.transient(format!("{}.{}", block.label, variable.name), BufferKind::Cache, hidden.0, 0),
+                    0,
+                ),
                 Binding::Port(port) => Place(self.port(port), 0),
                 Binding::Parameter(number, form) => {
                     let member = self.layout.member(block.tensors[number], form);

@@ -2,6 +2,7 @@
 //!
 //! Each needs the views of a sound launch of its op.
 
+pub mod cached;
 pub mod columns;
 pub mod convolve;
 pub mod elementwise;

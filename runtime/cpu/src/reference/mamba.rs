@@ -134,6 +134,18 @@ impl<'a> Scan<'a> {
         vec![y, checkpoints]
     }
 
+    /// Goes on from `cache`, which has a row for each state's number.
+    pub fn resume(&self, cache: &mut Matrix) -> Matrix {
+        let mut y = self.times_d(&self.x);
+        for state @ (channel, n) in self.states() {
+            for token in 0..y.rows() {
+                cache[(n, channel)] = self.advanced(token, state, cache[(n, channel)]);
+                y[(token, channel)] += cache[(n, channel)] * self.c[(token, n)];
+            }
+        }
+        y
+    }
+
     pub fn backward(&self, dy: &Matrix, checkpoints: &Matrix) -> Vec<Matrix> {
         let mut dx = self.times_d(dy);
         let [mut dstep, mut db, mut dc, mut da_log] = [&self.x, &self.b, &self.c, &self.a].map(|of| of.map(|_| 0.0));

@@ -5,6 +5,7 @@
 
 mod array;
 mod attention;
+mod cached;
 mod columns;
 mod experts;
 mod head;
@@ -107,6 +108,7 @@ pub fn unrounded(op: &Op, inputs: &[&Array], scalars: Scalars) -> Result<Vec<Mat
         Op::ConvolveGrad(op) => mamba::Convolution::new(op.forward, &inputs[1..])?.backward(&x(0)),
         Op::Scan(_) => mamba::Scan::new(inputs).forward(),
         Op::ScanGrad(_) => mamba::Scan::new(&inputs[2..]).backward(&x(0), &x(1)),
+        Op::Cached(op) => cached::run(*op, inputs)?,
         Op::HeadScores(op) => head::Head::new(inputs, op.bias)?.scores().into(),
         Op::HeadGrad(op) => head::Head::new(&inputs[2..], op.bias)?.gradients(&x(0), &x(1)),
         Op::HeadLoss(op) => {

@@ -221,6 +221,28 @@ fn mamba(dtype: DType, s: &mut Source) -> Vec<Case> {
     ]
 }
 
+/// Each goes on with a record of which some tokens have been read.
+fn cached(dtype: DType, s: &mut Source) -> Vec<Case> {
+    const READ: u32 = 5;
+    let [x, narrow] = [WIDTH, Scan::MAX_STATES].map(|cols| Type::new(dtype, Rows::Tokens, cols));
+    let [filter, decays] = [Convolve::MAX_TAPS, Scan::MAX_STATES]
+        .map(|cols| [Type::matrix(dtype, WIDTH, cols), Type::vector(dtype, WIDTH)]);
+    let attention =
+        Attention { heads: 4, kv_heads: 1, head_size: 16, scale: 0.3.into(), window: Some(40), dropout: None };
+    let mixers: [(_, &[Type], &[Type]); 3] = [
+        (Cached::Attention(attention), &[x, narrow, narrow], &[]),
+        (Cached::Convolve(Convolve { bias: true }), &[x], &filter),
+        (Cached::Scan, &[x, x, narrow, narrow], &decays),
+    ];
+    let end = READ + SCALARS.extent.tokens as u32;
+    let resumed = |(op, activations, parameters): (Cached, &[Type], &[Type])| {
+        let operands = [s.each(activations), vec![indices(Rows::Tokens, READ..end)], s.each(parameters)].concat();
+        let cache = op.cache(&Vec::from_iter(operands.iter().map(|(ty, _)| *ty)), end as usize);
+        case(op, [s.each(&[cache]), operands])
+    };
+    mixers.map(resumed).into()
+}
+
 fn training(dtype: DType, s: &mut Source) -> Vec<Case> {
     let (hidden, weight) = (Type::new(dtype, Rows::Scored, WIDTH), Type::matrix(dtype, VOCABULARY, WIDTH));
     let (per_row, sum, chunk) = (Type::new(DType::F32, Rows::Scored, 1), weight.with_dtype(DType::F32), 16);
@@ -252,7 +274,7 @@ fn training(dtype: DType, s: &mut Source) -> Vec<Case> {
 
 pub fn cases(dtype: DType) -> Vec<Case> {
     let mut source = Source(0);
-    [rowwise, products, experts, attention, mamba, training]
+    [rowwise, products, experts, attention, mamba, cached, training]
         .into_iter()
         .flat_map(|group| group(dtype, &mut source))
         .collect()

@@ -38,6 +38,11 @@ template <class V> struct Filter {
     // Moves on to `token`, and returns the sum that silu is applied to.
     INLINE V advance(u32 token, u32 position) {
         if (position > token) op.scalars->refuse_index();
+        return shift(token, position);
+    }
+
+    // The same, in a pass that may start inside a record.
+    INLINE V shift(u32 token, u32 position) {
         UNROLL for (int lag = MAX_TAPS - 1; lag > 0; lag--) window[lag] = lag <= position ? window[lag - 1] : V{};
         window[0] = V::load(op.x + at(token));
         V sum = bias;

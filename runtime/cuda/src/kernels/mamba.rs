@@ -27,7 +27,7 @@ pub(super) fn scan_constants() -> Constants {
 }
 
 /// The grid, and `Convolution` in `convolve.cu`, given the forward op's operands.
-fn convolution(op: Convolve, operands: &[Tensor]) -> (Sweep, Vec<Argument>) {
+pub(super) fn convolution(op: Convolve, operands: &[Tensor]) -> (Sweep, Vec<Argument>) {
     let (x, positions, weight, bias) = (operands[0], operands[1], operands[2], op.bias.then(|| operands[3]));
     let across = Sweep::vectors(x.cols, CONVOLVE_WIDTH).div_ceil(CONVOLVE_THREADS);
     let blocks = [x.rows.room.div_ceil(ConvolveGrad::RUN), across];
@@ -71,7 +71,7 @@ fn launch(x: Tensor, entry: &'static str, blocks: usize, arguments: Vec<Argument
 }
 
 /// `Scan` in `scan.cu`, given the forward op's operands.
-fn fields(operands: &[Tensor]) -> Vec<Argument> {
+pub(super) fn fields(operands: &[Tensor]) -> Vec<Argument> {
     let [x, dt, b, c, positions, a_log, d] = std::array::from_fn(|input| operands[input]);
     arguments![x.rows, x.cols, b.cols, x, dt, b, c, positions, a_log, d]
 }

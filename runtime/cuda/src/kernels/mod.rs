@@ -7,6 +7,7 @@
 //! A new op is a kernel in a `.cu` file, its launch in the Rust file of that name, and an arm in [`lower`].
 
 mod attention;
+mod cached;
 mod codec;
 mod elementwise;
 mod experts;
@@ -70,6 +71,7 @@ pub fn lower(op: &Op, inputs: &[Type], outputs: &[Type], bucket: Extent, block: 
         Op::ConvolveGrad(op) => mamba::convolve_grad(site, *op),
         Op::Scan(_) => vec![mamba::scan(site)],
         Op::ScanGrad(_) => mamba::scan_grad(site),
+        Op::Cached(op) => cached::lower(site, *op),
         Op::HeadScores(op) => head::scores(site, op.chunk, op.bias),
         Op::HeadGrad(op) => head::gradients(site, op.chunk, op.bias),
         Op::HeadLoss(op) => head::loss(site, op.chunk, op.bias),

@@ -6,7 +6,7 @@ use ftc_ir::DType;
 
 use super::attention::Width;
 use super::gemm::Tiling;
-use super::{attention, codec, gemm, head, mamba, site};
+use super::{attention, cached, codec, gemm, head, mamba, site};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub enum Float {
@@ -100,6 +100,7 @@ impl Module {
                 [
                     vec![("DECODE_BATCH", codec::DECODE_BATCH), ("SOFTMAX_THREADS", head::SOFTMAX_THREADS)],
                     mamba::convolve_constants(),
+                    cached::constants(),
                 ]
                 .concat(),
                 files!(
@@ -108,6 +109,7 @@ impl Module {
                     "rows.cu",
                     "norm.cu",
                     "convolve.cu",
+                    "cached.cu",
                     "head.cu",
                     "ranking.cu",
                     "optimizer.cu",

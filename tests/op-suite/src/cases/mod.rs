@@ -1,6 +1,7 @@
 //! The cases of each row, for activations of one type. Sizes are empty, prime, or one past a vector, tile or cache block.
 
 pub mod attention;
+pub mod cached;
 pub mod columns;
 pub mod elementwise;
 pub mod experts;

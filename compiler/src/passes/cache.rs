@@ -1,0 +1,32 @@
+//! Gives each op that mixes tokens a cache, so that decoding reads only the tokens that are new.
+
+use ftc_ir::graph::{Graph, Input, Note, Source, Value};
+use ftc_ir::op::Cached;
+
+use super::BlockGraph;
+
+/// `block` is typed, and uses only the first result of such an op.
+pub(crate) fn add_caches(block: &BlockGraph, room: usize) -> BlockGraph {
+    let (old, mut graph, mut nodes) = (&block.graph, Graph::default(), Vec::new());
+    let mut caches = 0;
+    for id in old.ids() {
+        let moved = |value: Value| Value { node: nodes[value.node.index()], ..value };
+        let (node, mut operands) = (&old[id], Vec::from_iter(old.operands(id).into_iter().map(moved)));
+        let mut note = node.note.clone();
+        let value = match &node.source {
+            Source::Input(input) => graph.input(*input, node.types[0], note),
+            Source::Op(op) if let Some(cached) = Cached::of(op) => {
+                let ty = cached.cache(&Vec::from_iter(operands.iter().map(|operand| operand.ty)), room);
+                let name = format!("{}.cache", old.name(old.value(id, 0)));
+                operands.insert(0, graph.input(Input::Cache(caches), ty, Note::named(&name)));
+                caches += 1;
+                note.names.truncate(1);
+                graph.push(cached.into(), &operands, note)
+            }
+            Source::Op(op) => graph.push(op.clone(), &operands, note),
+        };
+        nodes.push(value.node);
+    }
+    let roots = block.roots.iter().map(|(root, value)| (*root, Value { node: nodes[value.node.index()], ..*value }));
+    BlockGraph { graph, roots: roots.collect() }
+}
