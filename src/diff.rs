@@ -11,7 +11,7 @@ use ftc_ir::plan::{Body, Command, Explanation, Group, Parameter, Program, Storag
 use ftc_ir::units::{count, duration, plural};
 use ftc_ir::{Extent, Plan, Type, text};
 
-use crate::settings::{Setting, Topic, keeping, settings};
+use crate::job_settings::{Setting, Topic, keeping, settings};
 use changes::Changes;
 
 /// What differs between two plans. `Display` lays it out for a person.

@@ -3,6 +3,7 @@
 use std::fmt::Write;
 use std::sync::Arc;
 
+#[cfg(feature = "compiler")]
 use ftc_compiler::{Gpu, Gpus};
 use ftc_cuda::{Compiler, Cuda, Found, Unavailable, check_kernels};
 use ftc_ir::Result;
@@ -11,6 +12,7 @@ use ftc_ir::units::{bytes, plural};
 use crate::Error;
 
 /// This machine's GPUs, as the compiler takes them.
+#[cfg(feature = "compiler")]
 pub(crate) fn gpus() -> Gpus {
     let cuda = match Cuda::find() {
         Ok(cuda) => cuda,

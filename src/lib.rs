@@ -1,49 +1,95 @@
 //! A fine-tuning compiler and runtime: if it compiles, it trains.
 //!
-//! A [`Spec`] compiles to a [`Plan`], which fixes every type, shard and address before a weight is loaded.
-//! The library never prints and never exits; it reports to an observer and returns an [`Error`].
+//! A `Spec` compiles to a [`Plan`], which fixes every type, shard and address before a weight is loaded. A plan trains
+//! on the spec's data with [`Plan::train`], or on the caller's batches in a [`Session`]. The library never prints and
+//! never exits; it reports to an observer and returns an [`Error`].
 //!
-//! ```no_run
-//! # fn main() -> Result<(), ftc::Error> {
-//! let spec = ftc::Spec::load("examples/quickstart.ron".as_ref())?;
-//! let plan = spec.compile(&ftc::CompileOptions::default(), &|_| ())?;
-//! println!("{}", plan.summary());
-//! plan.train(&ftc::RunOptions::default(), &|event| {
-//!     if let ftc::Event::Step { step, loss, .. } = event {
-//!         println!("step {step}: loss {loss:.3}");
-//!     }
-//! })?;
-//! # Ok(())
-//! # }
 //! ```
+//! # #[cfg(feature = "compiler")] {
+//! # let (model, folder) = ("tests/fixtures/lora-gqa-sgd/model", tempfile::tempdir()?);
+//! # let output = folder.path();
+//! use ftc::{CompileOptions, Example, RunOptions, Setting, Spec};
+//!
+//! let mut spec = Spec::new(model, ".")?;
+//! spec.set("adapter.rank", 4)?
+//!     .set("data.max_len", 32)?
+//!     .set("train.steps", 10)?
+//!     .set("train.optimizer.lr", 0.01)?
+//!     .set("target.device", Setting::ron("Cpu"))?
+//!     .set("output.dir", output)?;
+//! let mut options = CompileOptions::default();
+//! options.no_data = true;
+//! let plan = spec.compile(&options, &|_| ())?;
+//! println!("it takes {} bytes", plan.figures().peak_bytes_per_rank);
+//!
+//! let batch = [Example::completion(&[3, 4], &[5, 6, 7])];
+//! let mut session = plan.start(&RunOptions::default(), |event| println!("{event:?}"))?;
+//! let before = session.evaluate(&batch)?.loss;
+//! while session.done_steps() < session.steps() {
+//!     session.step(&batch)?;
+//! }
+//! assert!(session.evaluate(&batch)?.loss < before);
+//! assert!(session.export()?.join("adapter_config.json").exists());
+//! # }
+//! # Ok::<(), Box<dyn std::error::Error>>(())
+//! ```
+//!
+//! # Features
+//!
+//! All are on by default.
+//!
+//! | feature | adds |
+//! | --- | --- |
+//! | `compiler` | `Spec` and all that needs one. Without it, plans are compiled elsewhere and loaded or embedded. |
+//! | `hub` | Models by hub id. Without it there is no HTTP client, and a model is a folder. |
+//! | `cli` | The `ftc` command, and `compiler` with it. |
 
 #![forbid(unsafe_code)]
 #![warn(missing_docs)]
+#![deny(clippy::exit, clippy::print_stderr, clippy::print_stdout)]
 
 mod diff;
 mod doctor;
+mod figures;
+#[cfg(feature = "compiler")]
 mod import;
+mod job_settings;
 mod numbered;
 mod plan;
+#[cfg(feature = "compiler")]
 mod records;
+#[cfg(feature = "compiler")]
 mod report;
+#[cfg(feature = "compiler")]
 mod roofline;
-mod settings;
+#[cfg(feature = "compiler")]
+mod setting;
+#[cfg(feature = "compiler")]
 mod spec;
 mod summary;
 
 pub use diff::Diff;
 pub use doctor::doctor;
+pub use figures::Figures;
 pub use ftc_ir::Diagnostic as Error;
-pub use ftc_runtime::{Event, Outcome, Prompt, RunOptions};
+pub use ftc_runtime::{Evaluation, Event, Example, Outcome, Prompt, RunOptions, Session, Step};
+#[cfg(feature = "compiler")]
 pub use import::{Import, starter_spec};
 pub use plan::Plan;
+#[cfg(feature = "compiler")]
 pub use records::Record;
+#[cfg(feature = "compiler")]
+pub use setting::Setting;
+#[cfg(feature = "compiler")]
 pub use spec::{CompileOptions, Spec};
 pub use summary::Summary;
 
 /// Receives the [`Event`]s of a compilation or a run, from any thread.
 pub type Observer<'a> = &'a (dyn Fn(Event) + Sync);
+
+#[cfg(all(doctest, feature = "compiler"))]
+#[doc = include_str!("../docs/library.md")]
+struct Manual;
 
 /// The folder that holds `file`. The current one is empty, so that paths joined to it read as the user wrote them.
 fn folder_of(file: &std::path::Path) -> &std::path::Path {

@@ -7,10 +7,10 @@ use std::path::{Path, PathBuf};
 
 use ftc_ir::{Result, Verified};
 
-use crate::{Error, Observer, Outcome, Prompt, RunOptions, Summary, folder_of};
+use crate::{Error, Event, Observer, Outcome, Prompt, RunOptions, Session, Summary, folder_of};
 
 /// A compiled job. Every `Plan` has passed the verifier.
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 pub struct Plan {
     pub(crate) verified: Verified,
     /// The spec's folder, where the plan's paths start.
@@ -19,17 +19,41 @@ pub struct Plan {
 
 impl Plan {
     /// Reads and verifies a plan file.
-    pub fn load(file: &Path) -> Result<Self> {
+    pub fn load(file: impl AsRef<Path>) -> Result<Self> {
+        let file = file.as_ref();
         let bytes = std::fs::read(file).map_err(|error| Error::io("read the plan", file, &error))?;
-        let verified =
-            ftc_ir::Plan::from_bytes(&bytes).and_then(Verified::new).map_err(|error| error.at(file.display()))?;
+        let Self { verified, .. } = Self::from_bytes(&bytes, "").map_err(|error| error.at(file.display()))?;
         let root = if verified.root == "." { folder_of(file).to_owned() } else { folder_of(file).join(&verified.root) };
         Ok(Self { verified, root })
     }
 
+    /// Verifies the bytes of a plan file, such as those of `include_bytes!`. `root` takes the place of the spec's
+    /// folder: the plan's relative paths start there.
+    ///
+    /// ```
+    /// let plan = ftc::Plan::from_bytes(include_bytes!("../examples/embed/job.plan"), "examples/embed")?;
+    /// assert_eq!(plan.figures().steps, Some(60));
+    /// assert!(ftc::Plan::from_bytes(&plan.to_bytes()[..1000], "").is_err());
+    /// # Ok::<(), ftc::Error>(())
+    /// ```
+    pub fn from_bytes(bytes: &[u8], root: impl AsRef<Path>) -> Result<Self> {
+        Ok(Self { verified: Verified::new(ftc_ir::Plan::from_bytes(bytes)?)?, root: root.as_ref().to_owned() })
+    }
+
+    /// What [`Self::save`] would write into the spec's folder.
+    pub fn to_bytes(&self) -> Vec<u8> {
+        self.bytes_from(".".to_owned())
+    }
+
+    /// `root` leads from the plan file's folder to the spec's.
+    fn bytes_from(&self, root: String) -> Vec<u8> {
+        ftc_ir::Plan { root, ..(*self.verified).clone() }.to_bytes()
+    }
+
     /// Writes the plan, whole or not at all. It finds its files as long as it keeps its place relative to the spec's
     /// folder.
-    pub fn save(&self, file: &Path) -> Result<()> {
+    pub fn save(&self, file: impl AsRef<Path>) -> Result<()> {
+        let file = file.as_ref();
         let write = || {
             let folder = &Path::new(".").join(folder_of(file));
             std::fs::create_dir_all(folder)?;
@@ -38,7 +62,7 @@ impl Plan {
             let root =
                 if relative.as_os_str().is_empty() { ".".into() } else { relative.to_string_lossy().into_owned() };
             let mut draft = tempfile::Builder::new().permissions(Permissions::from_mode(0o666)).tempfile_in(folder)?;
-            draft.write_all(&ftc_ir::Plan { root, ..(*self.verified).clone() }.to_bytes())?;
+            draft.write_all(&self.bytes_from(root))?;
             draft.persist(file).map(drop).map_err(std::io::Error::from)
         };
         write().map_err(|error| Error::io("write the plan", file, &error))
@@ -55,14 +79,41 @@ impl Plan {
         if full { format!("{:#}", *self.verified) } else { self.verified.to_string() }
     }
 
-    /// The machines that the plan runs on, each as one process.
-    pub fn nodes(&self) -> usize {
-        self.verified.target.nodes
-    }
-
-    /// Loads the weights and trains this machine's ranks.
+    /// Loads the weights and trains this machine's ranks on the spec's data, as `ftc run` does.
     pub fn train(&self, options: &RunOptions, observer: Observer) -> Result<Outcome> {
         ftc_runtime::train(&self.verified, &self.root, options, observer)
+    }
+
+    /// Loads the weights, for training on the caller's own batches. No data file is read. The plan may have any number
+    /// of ranks, but only one node.
+    ///
+    /// `observer` is called on the caller's thread, during this call and those of the session.
+    ///
+    /// ```
+    /// # let folder = tempfile::tempdir()?;
+    /// # let root = folder.path().join("examples/embed");
+    /// # std::fs::create_dir_all(&root)?;
+    /// # std::os::unix::fs::symlink(std::path::absolute("tests")?, folder.path().join("tests"))?;
+    /// # let plan = ftc::Plan::from_bytes(include_bytes!("../examples/embed/job.plan"), root)?;
+    /// use std::sync::atomic::Ordering;
+    ///
+    /// let batch = [ftc::Example::completion(&[3, 4], &[5, 6, 7])];
+    /// let mut options = ftc::RunOptions::default();
+    /// let mut session = plan.start(&options, |_| ())?;
+    /// while let Some(step) = session.step(&batch)? {
+    ///     if step.step == 3 {
+    ///         // Any thread may do this, and so may a signal handler.
+    ///         options.stop.store(true, Ordering::Relaxed);
+    ///     }
+    /// }
+    /// drop(session);
+    ///
+    /// options.resume = true;
+    /// assert_eq!(plan.start(&options, |_| ())?.done_steps(), 3);
+    /// # Ok::<(), Box<dyn std::error::Error>>(())
+    /// ```
+    pub fn start<'a>(&self, options: &RunOptions, observer: impl FnMut(Event) + Send + 'a) -> Result<Session<'a>> {
+        ftc_runtime::start(&self.verified, &self.root, options, Box::new(observer))
     }
 
     /// The reply of the model that the plan's run left in its output folder.

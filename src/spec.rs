@@ -9,7 +9,7 @@ use ftc_formats::model::ModelFiles;
 use ftc_formats::text;
 use ftc_ir::Result;
 
-use crate::{Error, Event, Import, Observer, Plan, folder_of};
+use crate::{Error, Event, Import, Observer, Plan, Setting, folder_of};
 
 /// A job, as its user describes it.
 #[derive(Clone, Debug)]
@@ -17,6 +17,7 @@ pub struct Spec {
     pub(crate) settings: ftc_compiler::Spec,
     /// Where relative paths start.
     pub(crate) root: PathBuf,
+    /// Empty once `text` has been changed in code, so that no error points at a line that says otherwise.
     file: String,
     text: String,
     /// The YAML config that it stands for, if any.
@@ -27,7 +28,7 @@ pub struct Spec {
 #[derive(Clone, Debug, Default)]
 #[non_exhaustive]
 pub struct CompileOptions {
-    /// Leave the data unread, and size the plan for `data.max_len`.
+    /// Leave the data unread, and size the plan for `data.max_len`. The spec then need name no data.
     pub no_data: bool,
     /// `cpu`, `gpu`, `auto`, or a card such as `A100-80GB`.
     pub device: Option<String>,
@@ -37,11 +38,52 @@ pub struct CompileOptions {
     pub memory: Option<String>,
     /// Compute threads for the whole process, if not this machine's cores.
     pub threads: Option<usize>,
+    /// Where tokenized data is kept, if not where a run keeps it by default.
+    pub cache_dir: Option<PathBuf>,
 }
 
 impl Spec {
+    /// A spec with every default, for a model's folder or hub id. Relative paths start at `root`.
+    pub fn new(model: &str, root: impl AsRef<Path>) -> Result<Self> {
+        let mut spec = Self::parse("Spec(model: (), data: ())", root)?;
+        spec.set("model.source", model)?;
+        Ok(spec)
+    }
+
+    /// Reads the text of a spec file. Relative paths start at `root`.
+    ///
+    /// ```
+    /// let error = ftc::Spec::parse(r#"Spec(modle: (source: "org/model"))"#, ".").unwrap_err();
+    /// assert!(error.remedy.starts_with("did you mean `model`?"));
+    /// ```
+    pub fn parse(text: &str, root: impl AsRef<Path>) -> Result<Self> {
+        let (file, root) = ("<spec>".to_owned(), root.as_ref().to_owned());
+        Ok(Self { settings: ftc_compiler::Spec::parse(text, &file)?, root, file, text: text.to_owned(), import: None })
+    }
+
+    /// Sets the field at a path such as `train.optimizer.lr`. An unknown field or a value of the wrong type is refused
+    /// here, and leaves the spec as it was. Values are checked against each other when the spec is used.
+    ///
+    /// ```
+    /// use ftc::{Setting, Spec};
+    ///
+    /// let mut spec = Spec::new("org/model", ".")?;
+    /// spec.set("quantize", Setting::ron("Nf4()"))?
+    ///     .set("adapter.targets", ["q_proj", "v_proj"])?
+    ///     .set("train.optimizer.lr", 1e-4)?
+    ///     .set("data.source", "train.jsonl")?;
+    /// assert!(spec.set("adapter.rnak", 8).unwrap_err().remedy.starts_with("did you mean `rank`?"));
+    /// # Ok::<(), ftc::Error>(())
+    /// ```
+    pub fn set(&mut self, field: &str, value: impl Into<Setting>) -> Result<&mut Self> {
+        (self.text, self.settings) = ftc_compiler::spec::set(&self.text, field, &value.into().0)?;
+        self.file.clear();
+        Ok(self)
+    }
+
     /// Reads a spec file. Its paths are relative to its folder. A `.yml` or `.yaml` file is read as an [`Import`].
-    pub fn load(file: &Path) -> Result<Self> {
+    pub fn load(file: impl AsRef<Path>) -> Result<Self> {
+        let file = file.as_ref();
         if let Some(import) = Import::of_yaml(file)? {
             let (settings, text, root) = (import.0.spec.clone(), import.spec().to_owned(), folder_of(file).to_owned());
             return Ok(Self { settings, root, file: file.display().to_string(), text, import: Some(import) });
@@ -100,7 +142,8 @@ impl Spec {
         // Tokenizing can take minutes, and a misspelt target should not wait for it.
         ftc_compiler::check(&job)?;
         let progress = |progress: ftc_formats::Progress| observer(progress.into());
-        let read = || Dataset::prepare(&self.root, &recipe, &model, vocabulary, &default_cache_dir(), &progress);
+        let cache_dir = options.cache_dir.clone().unwrap_or_else(default_cache_dir);
+        let read = || Dataset::prepare(&self.root, &recipe, &model, vocabulary, &cache_dir, &progress);
         let dataset = (!options.no_data).then(read).transpose()?;
         job.data = dataset.as_ref().map(Dataset::facts);
 
@@ -130,7 +173,7 @@ impl Spec {
 
     /// Points an error about a field at the line that sets it.
     pub(crate) fn place(&self, error: Error) -> Error {
-        let (None, Some(field)) = (&error.place, &error.field) else { return error };
+        let (None, Some(field), false) = (&error.place, &error.field, self.file.is_empty()) else { return error };
         if let Some(import) = &self.import {
             let place = import.0.place(field).map_or_else(|| format!("{}, {field}", self.file), str::to_owned);
             return error.at(place);

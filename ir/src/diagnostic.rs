@@ -8,10 +8,14 @@ use serde::{Deserialize, Serialize};
 pub type Result<T, E = Diagnostic> = std::result::Result<T, E>;
 
 /// A problem with the spec, model, data, plan or machine. It cannot be built without a remedy.
+///
+/// Its words are for a person, and may change between versions.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct Diagnostic {
+    /// What is wrong.
     pub cause: String,
+    /// What to do about it.
     pub remedy: String,
     /// A file, with its line or record where there is one.
     pub place: Option<String>,
@@ -20,6 +24,7 @@ pub struct Diagnostic {
 }
 
 impl Diagnostic {
+    /// An error with no place, such as one that a callback gives back.
     pub fn new(cause: impl Into<String>, remedy: impl Into<String>) -> Self {
         Self { cause: cause.into(), remedy: remedy.into(), place: None, field: None }
     }
@@ -44,6 +49,7 @@ impl Diagnostic {
         Self::new(format!("internal error: {cause}"), "this is a bug in ftc; please report it with your spec")
     }
 
+    #[doc(hidden)]
     #[must_use]
     pub fn at(mut self, place: impl fmt::Display) -> Self {
         self.place = Some(place.to_string());
@@ -51,18 +57,21 @@ impl Diagnostic {
     }
 
     /// Puts `context` and a colon before the cause.
+    #[doc(hidden)]
     #[must_use]
     pub fn within(mut self, context: impl fmt::Display) -> Self {
         self.cause = format!("{context}: {}", self.cause);
         self
     }
 
+    #[doc(hidden)]
     #[must_use]
     pub fn with_remedy(mut self, remedy: &str) -> Self {
         remedy.clone_into(&mut self.remedy);
         self
     }
 
+    #[doc(hidden)]
     #[must_use]
     pub fn in_field(mut self, field: &str) -> Self {
         self.field = Some(field.to_owned());

@@ -3,48 +3,92 @@
 use ftc_formats::Progress;
 use ftc_ir::Diagnostic;
 
-/// Only the process that holds rank 0 sends events.
+/// What a compilation or a run tells its observer. Of several nodes, only the first gets events.
 #[derive(Clone, Debug, PartialEq)]
 #[non_exhaustive]
 pub enum Event {
-    /// Of a download, tokenizing or loading, in bytes.
+    /// A download, tokenizing or loading has come further.
+    #[non_exhaustive]
     Progress {
+        /// The task, for a person to read.
         what: String,
+        /// In bytes.
         done: u64,
+        /// In bytes.
         total: u64,
     },
-    /// All is loaded. `threads` counts this process's compute threads.
+    /// All is loaded.
+    #[non_exhaustive]
     Started {
+        /// Those that a checkpoint stands for.
         done_steps: usize,
+        /// Of the whole run.
         steps: usize,
+        /// This process's compute threads.
         threads: usize,
+        /// Which kernels run, for a person to read.
         kernels: String,
     },
-    /// `grad_norm` is before clipping, and `tokens` counts all ranks'.
-    Step {
-        step: usize,
-        loss: f64,
-        grad_norm: f64,
-        lr: f64,
-        tokens: usize,
-        seconds: f64,
-    },
-    Evaluated {
-        step: usize,
-        loss: f64,
-    },
+    /// A step is done.
+    Step(Step),
+    /// An evaluation is done.
+    Evaluated(Evaluation),
     /// A checkpoint is whole on disk.
+    #[non_exhaustive]
     Saved {
+        /// The last step that it stands for.
         step: usize,
     },
     /// The reply to one of `output.samples`, before or after training.
+    #[non_exhaustive]
     Sample {
+        /// As the spec has it.
         prompt: String,
+        /// The model's likeliest.
         reply: String,
+        /// Whether this is after training.
         trained: bool,
     },
+    /// A remark for a person. Its words may change between versions.
     Note(String),
+    /// A problem that does not end the work.
     Warning(Diagnostic),
+}
+
+/// The figures of one optimizer step, over all ranks.
+#[derive(Clone, Copy, Debug, PartialEq)]
+#[non_exhaustive]
+pub struct Step {
+    /// It counts from 1.
+    pub step: usize,
+    /// Before the update: a mean over the trained tokens, or over the ranked records.
+    pub loss: f64,
+    /// Before clipping.
+    pub grad_norm: f64,
+    /// The learning rate.
+    pub lr: f64,
+    /// Trained or not.
+    pub tokens: usize,
+    /// The time that it took.
+    pub seconds: f64,
+    /// For a ranking objective, the mean lead of the better response of a pair.
+    pub reward_margin: Option<f64>,
+    /// For a ranking objective, the share of pairs in which the better response leads.
+    pub ranking_accuracy: Option<f64>,
+}
+
+/// The figures of one evaluation, which runs without dropout.
+#[derive(Clone, Copy, Debug, PartialEq)]
+#[non_exhaustive]
+pub struct Evaluation {
+    /// The steps done before it.
+    pub step: usize,
+    /// A mean over the trained tokens, or over the ranked records.
+    pub loss: f64,
+    /// As in a [`Step`].
+    pub reward_margin: Option<f64>,
+    /// As in a [`Step`].
+    pub ranking_accuracy: Option<f64>,
 }
 
 pub type Observer<'a> = &'a (dyn Fn(Event) + Sync);
@@ -54,6 +98,7 @@ pub fn first_only(index: usize, observer: Observer) -> Observer {
     if index == 0 { observer } else { &|_| () }
 }
 
+#[doc(hidden)]
 impl From<Progress<'_>> for Event {
     fn from(Progress { what, done, total }: Progress) -> Self {
         Self::Progress { what: what.to_owned(), done, total }

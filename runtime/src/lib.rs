@@ -3,6 +3,8 @@
 //! Internal to `ftc`, with no stable API. Wherever a function takes `root`, that is the spec's folder, which a plan's
 //! paths start from.
 
+#![cfg_attr(not(test), deny(clippy::exit, clippy::print_stderr, clippy::print_stdout))]
+
 mod batch;
 mod checkpoint;
 mod collectives;
@@ -19,10 +21,10 @@ mod train;
 mod window;
 
 pub use device::Kernels;
-pub use event::Event;
+pub use event::{Evaluation, Event, Step};
 pub use ftc_cpu::Level;
 pub use generate::{Prompt, check_samples, generate};
 pub use load::{check_adapter, check_weights};
 pub use machine::machine_memory;
 pub use options::RunOptions;
-pub use train::{Outcome, train};
+pub use train::{Example, Outcome, Session, sequence_room, start, train};

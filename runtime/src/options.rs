@@ -2,7 +2,7 @@
 
 use std::path::PathBuf;
 use std::sync::Arc;
-use std::sync::atomic::AtomicBool;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
 use ftc_ir::Diagnostic;
@@ -10,6 +10,7 @@ use ftc_ir::Diagnostic;
 use crate::Kernels;
 use crate::device::Settings;
 
+/// The choices that a plan leaves to its run. None of them changes a bit of a step's result.
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct RunOptions {
@@ -31,6 +32,7 @@ pub struct RunOptions {
     #[doc(hidden)]
     pub kernels: Kernels,
     /// Fill dead memory with NaNs, to expose any read of it.
+    #[doc(hidden)]
     pub poison: bool,
     /// Time each op, and leave the totals and a trace in the output folder. A GPU then replays no graphs, and is slower.
     pub profile: bool,
@@ -57,6 +59,10 @@ impl Default for RunOptions {
 }
 
 impl RunOptions {
+    pub(crate) fn stops_after(&self, step: usize) -> bool {
+        self.stop.load(Ordering::Relaxed) || self.stop_after.is_some_and(|last| step >= last)
+    }
+
     /// For a rank, given the compute threads of each rank in its process.
     pub(crate) fn settings(&self, threads: &[usize], rank: usize) -> Settings {
         let Self { kernels, poison, profile, .. } = *self;

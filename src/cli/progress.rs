@@ -48,18 +48,22 @@ impl Progress {
     pub fn show(&self, event: Event) {
         let note = |text: String| self.suspend(|| terminal::note(&text));
         match event {
-            Event::Progress { what, done, total } => self.state().transfer(what, done, total),
-            Event::Started { done_steps, steps, threads, kernels } => {
+            Event::Progress { what, done, total, .. } => self.state().transfer(what, done, total),
+            Event::Started { done_steps, steps, threads, kernels, .. } => {
                 note(format!("training with {kernels} kernels on {}", ftc_ir::units::plural(threads, "thread")));
                 let mut state = self.state();
                 state.steps = steps;
                 state.begin("training".to_owned(), steps as u64, "{bar:24} {pos}/{len}  {msg}");
                 state.bar().inspect(|bar| bar.set_position(done_steps as u64));
             }
-            Event::Step { step, loss, tokens, seconds, .. } => self.state().step(step, loss, tokens as f64, seconds),
-            Event::Evaluated { step, loss } => note(format!("evaluation loss at step {step}: {loss:.4}")),
-            Event::Saved { step } => note(format!("saved a checkpoint of step {step}")),
-            Event::Sample { prompt, reply, trained } => self.suspend(|| {
+            Event::Step(ftc::Step { step, loss, tokens, seconds, .. }) => {
+                self.state().step(step, loss, tokens as f64, seconds)
+            }
+            Event::Evaluated(ftc::Evaluation { step, loss, .. }) => {
+                note(format!("evaluation loss at step {step}: {loss:.4}"))
+            }
+            Event::Saved { step, .. } => note(format!("saved a checkpoint of step {step}")),
+            Event::Sample { prompt, reply, trained, .. } => self.suspend(|| {
                 let title = style(format!("{} training: {prompt}", if trained { "after" } else { "before" })).bold();
                 if let Err(error) =
                     terminal::result(&format!("{title}\n    {}\n", reply.trim().replace('\n', "\n    ")))

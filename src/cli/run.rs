@@ -24,7 +24,7 @@ pub fn run(arguments: &Run, progress: &Progress) -> Result {
     options.stall_timeout = Duration::from_secs(arguments.timeout.get().into());
 
     // Of several nodes only the first gets events, and only it should speak.
-    let (alone, started) = (plan.nodes() == 1, std::sync::Once::new());
+    let (alone, started) = (plan.figures().nodes == 1, std::sync::Once::new());
     let introduce = || progress.suspend(|| terminal::note(&plan.summary().to_string()));
     let stop_on_signals = || {
         if let Err(error) = stop_on_signals(&options.stop) {
@@ -46,7 +46,7 @@ pub fn run(arguments: &Run, progress: &Progress) -> Result {
 
     progress.clear();
     match outcome {
-        Outcome::Finished { export, steps } if alone || started.is_completed() => {
+        Outcome::Finished { export, steps, .. } if alone || started.is_completed() => {
             let time = duration(launched.elapsed().as_secs_f64());
             terminal::note(&format!(
                 "finished {} in {time}; the result is in {}",
@@ -54,7 +54,7 @@ pub fn run(arguments: &Run, progress: &Progress) -> Result {
                 export.display()
             ));
         }
-        Outcome::Stopped { step } if alone || started.is_completed() => {
+        Outcome::Stopped { step, .. } if alone || started.is_completed() => {
             terminal::note(&format!(
                 "stopped after step {step}; go on with `ftc run {} --resume`",
                 arguments.plan.display()

@@ -6,8 +6,8 @@ use ftc_ir::{DType, Diagnostic, Plan, Type};
 
 use super::graph::colour;
 use super::markup::{Html, html};
+use crate::job_settings::{Topic, keeping, settings};
 use crate::numbered::{Alike, gather};
-use crate::settings::{Topic, keeping, settings};
 
 /// A type, in its dtype's colour.
 pub(super) fn typed(dtype: DType, text: &str) -> Html {

@@ -6,8 +6,6 @@ use crate::support::FOUNDING_JOBS;
 #[test]
 fn each_founding_job_trains_sharded_as_on_one_cpu() {
     for job in FOUNDING_JOBS {
-        job.check(|folder, settings| {
-            Machine { folder, variables: FOUR_GPUS }.train("sharded", settings, &[])
-        });
+        job.check(|folder, settings| Machine { folder, variables: FOUR_GPUS }.train("sharded", settings, &[]));
     }
 }

@@ -94,7 +94,6 @@ impl Spec {
 
     fn check_data(&self, c: &mut Checks) {
         let data = &self.data;
-        c.refuse("data.source", data.source.0.is_empty(), "the spec names no data", "set it to a JSON Lines file");
         let no_files = data.eval_source.as_ref().is_some_and(|sources| sources.0.is_empty());
         c.refuse("data.eval_source", no_files, "`data.eval_source` is an empty list", "name a file, or remove it");
         let use_files = "name JSON Lines files in `data.source` and `data.eval_source`";

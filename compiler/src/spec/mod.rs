@@ -1,6 +1,7 @@
 //! The spec, as users write it. `docs/spec.md` describes each field.
 
 mod check;
+mod edit;
 mod parse;
 mod resolve;
 
@@ -10,6 +11,7 @@ use ftc_ir::job::{Overlong, Schedule, TrainOn, Warmup};
 use ftc_ir::op::Scheme;
 use serde::Deserialize;
 
+pub use edit::set;
 pub use parse::{locate, parse_size};
 
 /// Declares a table of settings, each with its default.

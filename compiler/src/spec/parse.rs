@@ -11,14 +11,13 @@ use super::{Sources, Spec};
 
 const SHAPE: &str = r#"a spec looks like `Spec(model: (source: "org/model"), data: (source: "train.jsonl"))`"#;
 /// The variants whose settings all have defaults, so that users leave off the parentheses.
-const TAKE_SETTINGS: [&str; 7] = ["Nf4", "Fp4", "Lora", "AdamW", "Sgd", "Rrhf", "Dpo"];
+pub(super) const TAKE_SETTINGS: [&str; 7] = ["Nf4", "Fp4", "Lora", "AdamW", "Sgd", "Rrhf", "Dpo"];
 
 impl Spec {
     /// `file` names the text in errors. The values are checked later, when the spec is used.
     pub fn parse(text: &str, file: &str) -> Result<Self> {
         let text = text.trim_start_matches('\u{feff}');
-        let extensions = Extensions::IMPLICIT_SOME | Extensions::UNWRAP_VARIANT_NEWTYPES;
-        ron::Options::default().with_default_extension(extensions).from_str(text).map_err(|error| {
+        read(text).map_err(|error| {
             let ron::error::Position { line, col } = error.span.end;
             let before: String = text.lines().nth(line - 1).unwrap_or_default().chars().take(col - 1).collect();
             explain(&error, before.trim_end()).at(format!("{file}:{line}"))
@@ -26,7 +25,12 @@ impl Spec {
     }
 }
 
-fn explain(error: &SpannedError, before: &str) -> Diagnostic {
+pub(super) fn read(text: &str) -> Result<Spec, SpannedError> {
+    let extensions = Extensions::IMPLICIT_SOME | Extensions::UNWRAP_VARIANT_NEWTYPES;
+    ron::Options::default().with_default_extension(extensions).from_str(text)
+}
+
+pub(super) fn explain(error: &SpannedError, before: &str) -> Diagnostic {
     let unknown = |what: &str, found: &str, expected: &[&str]| {
         let all = expected.iter().map(|name| format!("`{name}`")).collect::<Vec<_>>().join(", ");
         let remedy = match nearest(found, expected.iter().copied()) {

@@ -42,6 +42,7 @@ impl Dataset {
         cache_dir: &Path,
         progress: &dyn Fn(Progress),
     ) -> Result<Self> {
+        super::check_named(recipe)?;
         recipe.chat_template.iter().try_for_each(|setting| text::check_template(root, setting))?;
         let train = container::find_all(root, &recipe.sources, "data.source")?;
         let eval = match &recipe.eval {

@@ -20,8 +20,8 @@ use std::path::Path;
 pub use cache::default_cache_dir;
 pub use dataset::Dataset;
 use encoder::Encoder;
-use ftc_ir::Result;
 use ftc_ir::job::DataRecipe;
+use ftc_ir::{Diagnostic, Result};
 pub use split::Split;
 
 use crate::model::ModelFiles;
@@ -45,6 +45,15 @@ impl Encoded {
 /// A record's one sequence, or for a ranking objective each response behind the prompt. Each has its score.
 pub type Example = Vec<(Encoded, f32)>;
 
+/// Only a job whose batches come from a program can do without data.
+fn check_named(recipe: &DataRecipe) -> Result<()> {
+    if !recipe.sources.is_empty() {
+        return Ok(());
+    }
+    let remedy = "name a file of records; a program that brings its own batches compiles with `--no-data`";
+    Err(Diagnostic::new("the spec names no data", remedy).in_field("data.source"))
+}
+
 /// Calls `each` with every record of `recipe.sources` in file order: after truncating or dropping long ones, before
 /// packing, and before any are set aside for evaluation.
 pub fn encode(
@@ -54,6 +63,7 @@ pub fn encode(
     vocabulary: Option<usize>,
     each: &mut dyn FnMut(Example) -> Result<()>,
 ) -> Result<()> {
+    check_named(recipe)?;
     let sources = container::find_all(root, &recipe.sources, "data.source")?;
     let encoder = Encoder::new(root, recipe, model, vocabulary)?;
     encoder.run(&sources, &mut |_, outcome| outcome.kept.map_or(Ok(()), &mut *each))?;

@@ -8,7 +8,7 @@ use std::sync::Arc;
 use ftc_ir::job::SplitFacts;
 use ftc_ir::{Diagnostic, Result};
 
-use super::packing;
+use super::{Example, packing};
 
 #[derive(Clone, Copy, Debug)]
 pub(super) struct Stored {
@@ -21,11 +21,20 @@ pub(super) struct Stored {
     pub score: f32,
 }
 
+#[derive(Debug)]
+enum Tokens {
+    OnDisk(Arc<(PathBuf, File)>),
+    /// Laid out as in a store.
+    Held(Vec<u32>),
+}
+
 /// Records are numbered from 0 in file order; each response of a ranked record counts as one here, and together they
-/// are one sequence. Their tokens stay on disk, and threads may read them at once.
+/// are one sequence. A data set's tokens stay on disk, and threads may read them at once.
 #[derive(Debug)]
 pub struct Split {
-    store: Arc<(PathBuf, File)>,
+    tokens: Tokens,
+    /// The first record's number.
+    first: u32,
     stored: Vec<Stored>,
     /// Record numbers, sequence after sequence.
     order: Vec<u32>,
@@ -35,15 +44,36 @@ pub struct Split {
 
 impl Split {
     pub(super) fn new(store: Arc<(PathBuf, File)>, stored: Vec<Stored>, pack_into: Option<usize>) -> Self {
+        Self::arrange(Tokens::OnDisk(store), 0, stored, pack_into)
+    }
+
+    /// Records that no file holds, numbered from `first`.
+    pub fn held(examples: &[Example], first: u32, pack_into: Option<usize>) -> Self {
+        let (mut tokens, mut stored) = (Vec::<u32>::new(), Vec::new());
+        for (response, (record, score)) in examples.iter().flat_map(|example| (0..).zip(example)) {
+            let (offset, len, trained) =
+                (size_of_val(&tokens[..]) as u64, record.ids.len() as u32, record.trained() as u32);
+            stored.push(Stored { offset, len, trained, truncated: false, response, score: *score });
+            tokens.extend(record.ids.iter().chain(&record.labels));
+        }
+        Self::arrange(Tokens::Held(tokens), first, stored, pack_into)
+    }
+
+    fn arrange(tokens: Tokens, first: u32, stored: Vec<Stored>, pack_into: Option<usize>) -> Self {
         let count = stored.len() as u32;
-        let (order, starts) = match pack_into {
+        let (mut order, starts) = match pack_into {
             Some(capacity) => packing::pack(&stored.iter().map(|record| record.len).collect::<Vec<_>>(), capacity),
             None => (
                 (0..count).collect(),
                 (0..count).filter(|at| stored[*at as usize].response == 0).chain([count]).collect(),
             ),
         };
-        Self { store, stored, order, starts }
+        order.iter_mut().for_each(|record| *record += first);
+        Self { tokens, first, stored, order, starts }
+    }
+
+    fn entry(&self, record: u32) -> Stored {
+        self.stored[(record - self.first) as usize]
     }
 
     pub fn sequences(&self) -> usize {
@@ -57,35 +87,41 @@ impl Split {
 
     /// One more than the last record's number.
     pub fn stored(&self) -> usize {
-        self.stored.len()
+        self.first as usize + self.stored.len()
     }
 
     /// Which of a ranked record's responses this is, and its score.
     pub fn response(&self, record: u32) -> (u32, f32) {
-        let Stored { response, score, .. } = self.stored[record as usize];
+        let Stored { response, score, .. } = self.entry(record);
         (response, score)
     }
 
     /// A record's tokens.
     pub fn len(&self, record: u32) -> usize {
-        self.stored[record as usize].len as usize
+        self.entry(record).len as usize
     }
 
     /// How many of a record's labels are not [`IGNORE`](super::IGNORE).
     pub fn trained(&self, record: u32) -> usize {
-        self.stored[record as usize].trained as usize
+        self.entry(record).trained as usize
     }
 
     /// Fills the first [`Self::len`] entries of `ids` and `labels`, as in [`Encoded`](super::Encoded).
     pub fn read(&self, record: u32, ids: &mut [u32], labels: &mut [u32]) -> Result<()> {
-        let (path, file) = &*self.store;
-        let (len, mut offset) = (self.len(record), self.stored[record as usize].offset);
+        let (len, mut offset) = (self.len(record), self.entry(record).offset);
         for buffer in [ids, labels] {
             let buffer = buffer
                 .get_mut(..len)
                 .ok_or_else(|| Diagnostic::bug(format!("no room for a record of {len} tokens")))?;
-            file.read_exact_at(bytemuck::cast_slice_mut(buffer), offset)
-                .map_err(|error| Diagnostic::io("read", path, &error))?;
+            match &self.tokens {
+                Tokens::OnDisk(store) => store
+                    .1
+                    .read_exact_at(bytemuck::cast_slice_mut(buffer), offset)
+                    .map_err(|error| Diagnostic::io("read", &store.0, &error))?,
+                Tokens::Held(tokens) => {
+                    buffer.copy_from_slice(&tokens[offset as usize / size_of::<u32>()..][..len]);
+                }
+            }
             offset += size_of_val(buffer) as u64;
         }
         Ok(())
@@ -110,7 +146,7 @@ impl Split {
     pub(super) fn hash_layout(&self, hasher: &mut blake3::Hasher) {
         hasher.update(&(self.starts.len() as u64).to_le_bytes()).update(bytemuck::cast_slice(&self.starts));
         for &record in &self.order {
-            let Stored { offset, len, score, .. } = self.stored[record as usize];
+            let Stored { offset, len, score, .. } = self.entry(record);
             hasher.update(bytemuck::cast_slice(&[offset, len.into(), score.to_bits().into()]));
         }
     }

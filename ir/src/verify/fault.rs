@@ -78,6 +78,7 @@ impl Fault {
     }
 }
 
+#[doc(hidden)]
 impl From<Fault> for Diagnostic {
     fn from(Fault { rule, detail }: Fault) -> Self {
         Self::new(

@@ -53,6 +53,7 @@ pub enum Unavailable {
     Broken(Diagnostic),
 }
 
+#[doc(hidden)]
 impl From<Unavailable> for Diagnostic {
     fn from((Unavailable::Absent(reason) | Unavailable::Broken(reason)): Unavailable) -> Self {
         reason

@@ -19,7 +19,7 @@ use super::rendezvous::{Rank, Rendezvous};
 use super::team::Topology;
 
 /// What a main thread has, so that a rank can do whatever it can do alone.
-const STACK_BYTES: usize = 8 << 20;
+pub const STACK_BYTES: usize = 8 << 20;
 /// How long after a failure the other ranks have to show that they fail alike.
 const SETTLING: Duration = Duration::from_secs(1);
 /// How much longer they have to end before they count as stuck.

@@ -20,6 +20,13 @@ use crate::{RunOptions, machine};
 /// The longest reply to one of `output.samples`.
 const SAMPLE_TOKENS: usize = 48;
 
+/// Where a job's records come from.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Feed {
+    Files,
+    Caller,
+}
+
 pub struct Job<'a> {
     pub plan: &'a Plan,
     pub root: &'a Path,
@@ -29,7 +36,9 @@ pub struct Job<'a> {
     pub site: Site<'a>,
     pub folder: OutputFolder,
     pub model: ModelFiles,
-    pub data: Dataset,
+    /// `None` in a session.
+    pub data: Option<Dataset>,
+    facts: DataFacts,
     pub sources: Sources,
     pub identity: Identity,
     /// Of the base model's weights.
@@ -44,6 +53,7 @@ impl<'a> Job<'a> {
         root: &'a Path,
         options: &'a RunOptions,
         node: usize,
+        feed: Feed,
         observer: Observer,
     ) -> Result<Self> {
         let threads = machine::admit(plan, plan.target.ranks_per_node(), options.threads)?;
@@ -54,20 +64,20 @@ impl<'a> Job<'a> {
         }
 
         let (model, recipe) = (load::open_model(plan, root)?, &plan.data.recipe);
-        let progress = |progress: ftc_formats::Progress| observer(progress.into());
-        let data = Dataset::prepare(root, recipe, &model, plan.model.vocabulary, &options.cache_dir, &progress)?;
-        match &plan.data.facts {
-            Some(compiled) => check_fresh(compiled, data.facts(), &recipe.sources)?,
-            None => data.warnings().iter().for_each(|warning| observer(Event::Warning(warning.clone()))),
-        }
+        let data = (feed == Feed::Files).then(|| read_data(plan, root, &model, options, observer)).transpose()?;
+        // With a fingerprint of its own, a session's checkpoint never passes for that of a run on files.
+        let unread =
+            || DataFacts { fingerprint: "a program's batches".into(), ..plan.data.facts.clone().unwrap_or_default() };
+        let facts = data.as_ref().map_or_else(unread, |data| data.facts().clone());
 
         let sources = Sources::open(plan, &model, load::starting_adapter(plan, root).as_deref(), observer)?;
-        if let Some(warning) = load::unlearned_tokens(plan, &sources, data.template_tokens())? {
+        if let Some(warning) =
+            load::unlearned_tokens(plan, &sources, data.as_ref().map_or(&[], Dataset::template_tokens))?
+        {
             observer(Event::Warning(warning));
         }
         let weights_fingerprint = sources.fingerprint()?;
-        let identity =
-            Identity::of(plan, data.facts(), &weights_fingerprint).starting_from(sources.adapter_fingerprint()?);
+        let identity = Identity::of(plan, &facts, &weights_fingerprint).starting_from(sources.adapter_fingerprint()?);
 
         let answers = node == 0 && !plan.output.samples.is_empty();
         let codec = answers.then(|| TextCodec::load(&model, root, recipe.chat_template.as_deref())).transpose()?;
@@ -80,6 +90,7 @@ impl<'a> Job<'a> {
             folder,
             model,
             data,
+            facts,
             sources,
             identity,
             weights_fingerprint,
@@ -91,11 +102,11 @@ impl<'a> Job<'a> {
     }
 
     pub fn steps(&self) -> usize {
-        self.plan.training.steps(self.plan.target.ranks, self.data.train().sequences())
+        self.plan.training.steps(self.plan.target.ranks, self.facts.train.sequences)
     }
 
     pub fn steps_per_epoch(&self) -> usize {
-        self.plan.training.steps_per_epoch(self.plan.target.ranks, self.data.train().sequences())
+        self.plan.training.steps_per_epoch(self.plan.target.ranks, self.facts.train.sequences)
     }
 
     /// One of the plan's samples as tokens, on the first node.
@@ -114,7 +125,7 @@ impl<'a> Job<'a> {
         let RunOptions { resume, overwrite, stop_after, .. } = self.options;
         let facts = [
             ("a different plan", self.plan.fingerprint()),
-            ("different data", self.data.facts().fingerprint.clone()),
+            ("different data", self.facts.fingerprint.clone()),
             ("different model weights", self.weights_fingerprint.clone()),
             ("a different starting adapter", self.sources.adapter_fingerprint()?),
             ("different options for resuming or stopping", format!("{:?}", (resume, overwrite, stop_after))),
@@ -128,6 +139,22 @@ impl<'a> Job<'a> {
         }
         Ok(())
     }
+}
+
+fn read_data(
+    plan: &Plan,
+    root: &Path,
+    model: &ModelFiles,
+    options: &RunOptions,
+    observer: Observer,
+) -> Result<Dataset> {
+    let (recipe, progress) = (&plan.data.recipe, |progress: ftc_formats::Progress| observer(progress.into()));
+    let data = Dataset::prepare(root, recipe, model, plan.model.vocabulary, &options.cache_dir, &progress)?;
+    match &plan.data.facts {
+        Some(compiled) => check_fresh(compiled, data.facts(), &recipe.sources)?,
+        None => data.warnings().iter().for_each(|warning| observer(Event::Warning(warning.clone()))),
+    }
+    Ok(data)
 }
 
 fn check_fresh(compiled: &DataFacts, found: &DataFacts, sources: &[String]) -> Result<()> {

@@ -1,4 +1,5 @@
-//! Training: [`job`] opens what a process needs, and each of its ranks runs a [`trainer`].
+//! Training: [`job`] opens what a process needs, and each of its ranks runs a [`trainer`], over the job's data set
+//! or as a [`session`] tells it.
 
 mod finite;
 mod folder;
@@ -10,6 +11,7 @@ mod passes;
 mod profile;
 mod reference;
 mod schedule;
+mod session;
 mod trainer;
 
 use std::path::{Path, PathBuf};
@@ -20,16 +22,28 @@ use ftc_ir::{Diagnostic, Result, Verified};
 use crate::RunOptions;
 use crate::collectives::Cluster;
 use crate::event::{Event, first_only};
-use job::Job;
+use job::{Feed, Job};
+pub use session::{Example, Session, sequence_room, start};
 use trainer::Trainer;
 
+/// How a run ended.
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Outcome {
-    /// `export` is the folder of the adapter or model.
-    Finished { export: PathBuf, steps: usize },
-    /// A resumed run goes on after `step`.
-    Stopped { step: usize },
+    /// Every step is done, and the result is exported.
+    #[non_exhaustive]
+    Finished {
+        /// The folder of the adapter or model.
+        export: PathBuf,
+        /// Those of earlier runs included.
+        steps: usize,
+    },
+    /// The run was told to stop, and has saved.
+    #[non_exhaustive]
+    Stopped {
+        /// A resumed run goes on after it.
+        step: usize,
+    },
 }
 
 /// Runs this node's ranks of the plan, to the end or until told to stop.
@@ -39,7 +53,7 @@ pub fn train(plan: &Verified, root: &Path, options: &RunOptions, observer: &(dyn
         Device::Cuda { .. } => Cluster::join_by_mail(plan, &root.join(&plan.output.dir), options.stall_timeout),
     };
     let cluster = cluster?.on_stuck(options.on_stuck);
-    let job = match Job::open(plan, root, options, cluster.node(), first_only(cluster.node(), observer)) {
+    let job = match Job::open(plan, root, options, cluster.node(), Feed::Files, first_only(cluster.node(), observer)) {
         Err(error) if plan.target.nodes == 1 => return Err(error),
         // The other nodes learn of a failure from this one's ranks.
         opened => opened,

@@ -1,0 +1,12 @@
+//! The `ftc` crate as a program uses it.
+
+mod batches;
+mod embedding;
+mod gpu;
+mod refusals;
+mod sessions;
+mod specs;
+mod stepping;
+#[path = "../cli/support/mod.rs"]
+#[expect(dead_code, unused_imports, reason = "the tests of the command line use the rest")]
+mod support;
