@@ -107,6 +107,7 @@ fn decisions(plans: [&Plan; 2]) -> Changes {
         traffic_per_step: 0,
         copies_per_step: 0,
         estimated_step_seconds: 0.0,
+        rates: Default::default(),
         ..said.clone()
     });
     changes.failing_all(words[0] != words[1], "explanations", "worded or ordered otherwise")
@@ -134,6 +135,11 @@ fn step(plans: [&Plan; 2]) -> Changes {
     if before != after {
         let later = format!("{} ({:+.1}%)", duration(after), 100.0 * (after / before - 1.0));
         changes.change("estimated time", [duration(before), later]);
+    }
+    let [then, now] = plans.map(|plan| &plan.explanation.rates);
+    if then != now {
+        let same_hardware = if then.hardware == now.hardware { ", at other rates" } else { "" };
+        changes.change("estimated for", [then.hardware.clone(), format!("{}{same_hardware}", now.hardware)]);
     }
     changes.change("sequences", plans.map(|plan| count(plan.training.sequences_per_step(plan.target.ranks))));
     changes.size("sent by each rank", plans.map(|plan| plan.explanation.traffic_per_step));

@@ -214,7 +214,11 @@ impl Summary<'_> {
         ];
         let moved =
             moved.into_iter().filter(|(size, _)| *size > 0).map(|(size, what)| format!("{} {what}", bytes(size)));
-        let time = format!("about {} with full passes (an estimate)", duration(explanation.estimated_step_seconds));
+        let time = format!(
+            "about {} with full passes (an estimate, for {})",
+            duration(explanation.estimated_step_seconds),
+            explanation.rates.hardware
+        );
         [time].into_iter().chain(moved).collect()
     }
 }

@@ -2,14 +2,17 @@
 
 use std::ops::Range;
 
-use ftc_ir::plan::{Body, Buffer, Command, Program, Scope, Stream, Transfer};
+use ftc_ir::op::Op;
+use ftc_ir::plan::{Body, Buffer, Command, Program, Rates, Scope, Stream, Transfer};
 
-use crate::hardware::{Hardware, Rates};
+use crate::hardware::Hardware;
 use crate::passes::bodies::input_types;
 use crate::passes::schedule::Code;
 
 /// The share of a transfer's time that computation loses even when the two overlap, to shared cores and bandwidth.
 const INTERFERENCE: f64 = 0.25;
+/// Attention's rate as a share of a plain product's, as the softmax comes between its products.
+const ATTENTION: f64 = 0.7;
 
 /// For one rank.
 #[derive(Clone, Copy, Debug, Default)]
@@ -30,7 +33,7 @@ pub struct Timing {
 
 pub(crate) struct Model<'a> {
     pub buffers: &'a [Buffer],
-    pub rates: Rates,
+    pub rates: &'a Rates,
     pub ranks: usize,
     pub nodes: usize,
     pub shards: usize,
@@ -39,8 +42,8 @@ pub(crate) struct Model<'a> {
 
 /// One optimizer step of `passes` full passes.
 pub(crate) fn estimate(code: &Code, hardware: &Hardware, shards: usize, passes: usize) -> Estimate {
-    let Hardware { ranks, nodes, rates, .. } = *hardware;
-    let body_seconds = code.bodies.iter().map(|routine| body_seconds(&routine.body, &rates)).collect();
+    let Hardware { ranks, nodes, ref rates, .. } = *hardware;
+    let body_seconds = code.bodies.iter().map(|routine| body_seconds(&routine.body, rates)).collect();
     let (model, programs) =
         (Model { buffers: &code.buffers, rates, ranks, nodes, shards, body_seconds }, &code.programs);
     let mut step = Estimate::default();
@@ -58,7 +61,9 @@ pub(crate) fn body_seconds(body: &Body, rates: &Rates) -> f64 {
         let operands = instruction.inputs.iter().chain(&instruction.outputs);
         let moved: f64 = operands.map(|operand| body.variables[*operand].ty.bytes(body.capacity) as f64).sum();
         let flops = instruction.op.flops(&input_types(body, instruction), body.capacity);
-        rates.launch + (flops / rates.flops).max(moved / rates.memory)
+        let attends = matches!(instruction.op, Op::Attention(_) | Op::AttentionGrad(_));
+        let (arithmetic, traffic) = (flops / rates.flops / if attends { ATTENTION } else { 1.0 }, moved / rates.memory);
+        rates.launch + if rates.overlaps { arithmetic.max(traffic) } else { arithmetic + traffic }
     });
     seconds.sum()
 }

@@ -7,6 +7,7 @@ use ftc_ir::plan::{Decision, Device, Explanation, Group, Plan};
 use ftc_ir::units::{bytes, duration, plural};
 
 use crate::fit::{Candidate, Verdict};
+use crate::hardware::Hardware;
 use crate::library::Library;
 use crate::passes::bodies::Binding;
 use crate::passes::layout::Placement;
@@ -35,7 +36,7 @@ pub(crate) fn annotated_groups(library: &Library, chosen: &Candidate) -> Vec<Gro
 pub(crate) fn explain(
     plan: &Plan,
     spec: &Spec,
-    library: &Library,
+    (library, hardware): (&Library, &Hardware),
     (chosen, verdicts): (&Candidate, &[(Placement, Verdict)]),
     warnings: Vec<Diagnostic>,
 ) -> Explanation {
@@ -52,6 +53,7 @@ pub(crate) fn explain(
         traffic_per_step: chosen.estimate.traffic,
         copies_per_step: chosen.estimate.copies,
         estimated_step_seconds: chosen.estimate.seconds,
+        rates: hardware.rates.clone(),
     }
 }
 

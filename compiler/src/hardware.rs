@@ -1,6 +1,6 @@
 //! What the compiler knows of the target: its memory, and the rates that the cost model uses.
 
-use ftc_ir::plan::{Device, Target};
+use ftc_ir::plan::{Device, Rates, Target};
 use ftc_ir::units::{bytes, plural};
 use ftc_ir::{DType, Diagnostic, Result};
 
@@ -35,21 +35,6 @@ pub struct Gpu {
     /// As its driver gives it.
     pub name: String,
     pub memory: usize,
-}
-
-/// One rank's rates, per second, as sustained in training.
-#[derive(Clone, Copy, Debug)]
-pub(crate) struct Rates {
-    pub flops: f64,
-    pub memory: f64,
-    /// To the other ranks of its node.
-    pub link: f64,
-    /// To other nodes.
-    pub network: f64,
-    pub host: f64,
-    /// Seconds to start an op, and to start a transfer.
-    pub launch: f64,
-    pub latency: f64,
 }
 
 #[derive(Clone, Debug)]
@@ -116,40 +101,34 @@ impl Card {
     }
 }
 
-impl Rates {
-    fn of_cpu(threads: usize) -> Self {
-        Self {
-            flops: 70e9 * threads as f64,
-            memory: 10e9 * (threads as f64).sqrt(),
-            link: 5e9,
-            network: 1e9,
-            host: 5e9,
-            launch: 2e-6,
-            latency: 5e-5,
-        }
+/// Fitted to `ftc run --profile` on 3.3 GHz Zen 5 cores; `benches/estimates.py` checks the fit. The rates are the same
+/// for every CPU, so that a plan does not depend on the instruction set of the machine that compiles it.
+fn cpu_rates(threads: usize, dtype: DType) -> Rates {
+    Rates {
+        hardware: format!("{} with AVX-512", plural(threads, "core")),
+        flops: if dtype == DType::Bf16 { 360e9 } else { 175e9 } * threads as f64,
+        memory: 27e9 * (threads as f64).sqrt(),
+        overlaps: false,
+        link: 5e9,
+        network: 1e9,
+        host: 5e9,
+        launch: 2e-6,
+        latency: 5e-5,
     }
+}
 
-    fn of_card(card: &Card, dtype: DType) -> Self {
-        let giga = |peak: f64| peak * 1e9 * SUSTAINED;
-        Self {
-            flops: card.flops(dtype) * SUSTAINED,
-            memory: giga(card.memory),
-            link: giga(card.link),
-            network: giga(25.0),
-            host: giga(card.pcie),
-            launch: 4e-6,
-            latency: 2e-5,
-        }
-    }
-
-    /// All that a plan for `target` can have been priced with, each with the name of its hardware.
-    pub fn possible(target: &Target, dtype: DType) -> Vec<(String, Self)> {
-        let cpu = |threads| (format!("a CPU, with {} a rank", plural(threads, "thread")), Self::of_cpu(threads));
-        let gpu = |card: &Card| (format!("the {}", card.name), Self::of_card(card, dtype));
-        match target.device {
-            Device::Cpu => (1..=target.thread_cap).map(cpu).collect(),
-            Device::Cuda { .. } => CARDS.iter().map(gpu).collect(),
-        }
+fn card_rates(card: &Card, dtype: DType) -> Rates {
+    let giga = |peak: f64| peak * 1e9 * SUSTAINED;
+    Rates {
+        hardware: format!("the {}", card.name),
+        flops: card.flops(dtype) * SUSTAINED,
+        memory: giga(card.memory),
+        overlaps: true,
+        link: giga(card.link),
+        network: giga(25.0),
+        host: giga(card.pcie),
+        launch: 4e-6,
+        latency: 2e-5,
     }
 }
 
@@ -200,7 +179,7 @@ impl Hardware {
             thread_cap: target.threads.unwrap_or(threads.max(LEAST_THREAD_CAP / local_ranks)),
             budget: asked.unwrap_or(machine.memory / local_ranks),
             host_budget: size("target.host_memory", target.host_memory.as_deref())?,
-            rates: Rates::of_cpu(threads),
+            rates: cpu_rates(threads, spec.compute_dtype()),
             head_chunk: 256,
             unit_bytes: 32 << 20,
         };
@@ -235,7 +214,7 @@ impl Hardware {
             device: Device::Cuda { card: name.to_owned() },
             budget: asked.unwrap_or(capacity),
             thread_cap: spec.target.threads.unwrap_or(READING_THREADS),
-            rates: Rates::of_card(card, spec.compute_dtype()),
+            rates: card_rates(card, spec.compute_dtype()),
             head_chunk: 1024,
             unit_bytes: 256 << 20,
             ..self

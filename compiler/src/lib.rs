@@ -29,7 +29,7 @@ pub use hardware::{Gpu, Gpus, Machine, peaks};
 pub use model::Config;
 pub use pipeline::{check, compile};
 pub use spec::Spec;
-pub use timeline::Timeline;
+pub use timeline::timeline;
 
 /// All that a plan depends on.
 #[derive(Clone, Debug)]

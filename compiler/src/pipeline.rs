@@ -53,7 +53,8 @@ pub fn compile(job: &Job) -> Result<Verified> {
     };
     let mut plan = assemble(job, &setting, &chosen);
     let warnings = [setting.library.lowered.warnings.clone(), warnings(job, &plan)?].concat();
-    plan.explanation = explanation::explain(&plan, job.spec, &setting.library, (&chosen, &verdicts), warnings);
+    plan.explanation =
+        explanation::explain(&plan, job.spec, (&setting.library, &setting.hardware), (&chosen, &verdicts), warnings);
     Verified::new(plan).map_err(|fault| Diagnostic::bug(format!("the compiler made an unsound plan: {}", fault.cause)))
 }
 

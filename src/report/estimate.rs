@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use ftc_compiler::{Timeline, Timing};
+use ftc_compiler::{Timing, timeline};
 use ftc_ir::Verified;
 use ftc_ir::plan::{Command, Program};
 
@@ -30,7 +30,7 @@ pub(super) struct Moment<'a> {
 
 impl<'a> Step<'a> {
     pub fn of(plan: &'a Verified) -> Self {
-        let Timeline { hardware, programs: [train, reduce, update] } = Timeline::of(plan);
+        let [train, reduce, update] = timeline(plan);
         let phase = |name, program: &'a Program, times, timings: Vec<Timing>| {
             let moment = |(command, Timing { compute, transfer })| Moment { command, compute, transfer };
             Phase { name, program, times, moments: program.commands.iter().zip(timings).map(moment).collect() }
@@ -40,7 +40,7 @@ impl<'a> Step<'a> {
             phase("reduce", &plan.programs.reduce, 1, reduce),
             phase("update", &plan.programs.update, 1, update),
         ];
-        Self { hardware, phases }
+        Self { hardware: plan.explanation.rates.hardware.clone(), phases }
     }
 }
 

@@ -33,6 +33,7 @@ const fn about(kind: BufferKind) -> (&'static str, &'static str) {
         BufferKind::Activations => ("blue", "what forward calls keep for backward calls"),
         BufferKind::Frame => ("sky", "the intermediate results of one call"),
         BufferKind::Transit => ("amber", "weights and gradients on their way between ranks or arenas"),
+        BufferKind::Cache => ("amber", "what a reply remembers of its earlier tokens"),
     }
 }
 

@@ -51,12 +51,11 @@ fn the_page_of_eighty_layers_is_small_and_agrees_with_the_plan() {
 #[test]
 fn the_timeline_adds_up_to_the_plans_estimate() {
     let folder = Folder::with_job(8);
-    for (device, hardware) in [("Cpu", "a CPU, with 3 threads a rank"), (r#"Cuda("L40S")"#, "the L40S")] {
+    for (device, hardware) in [("Cpu", "3 cores with AVX-512"), (r#"Cuda("L40S")"#, "the L40S")] {
         let device = format!("target.device: {device}");
         let name = compile(&folder, "job", &[&SHARDED[..], &[&device, r#"target.memory: "8GiB""#]].concat());
         let plan = Verified::new(read(&folder, &name)).unwrap();
-        let timeline = ftc_compiler::Timeline::of(&plan);
-        let [pass, reduce, update] = timeline.programs.map(|timings| timings.last().unwrap().compute.end);
+        let [pass, reduce, update] = ftc_compiler::timeline(&plan).map(|timings| timings.last().unwrap().compute.end);
         assert_eq!(3.0 * pass + reduce + update, plan.explanation.estimated_step_seconds);
         let page = page(&folder, &name);
         assert!([hardware, "host copies", "collectives", "each pass of 3"].iter().all(|text| page.contains(text)));
@@ -85,6 +84,7 @@ fn every_text_in_a_plan_stays_text_on_the_page() {
     plan.training.arithmetic.insert(format!("setting {MARKUP}"), String::new());
     plan.output.samples.push(format!("sample {MARKUP}"));
     let said = &mut plan.explanation;
+    said.rates.hardware.push_str(MARKUP);
     let mut texts = vec![&mut plan.model.family, &mut plan.output.dir, &mut said.warnings[0].cause];
     texts.extend(said.decisions.iter_mut().flat_map(|made| [&mut made.subject, &mut made.choice, &mut made.reason]));
     texts.extend(said.rules.iter_mut().flat_map(|(name, meaning)| [name, meaning]).skip(4));

@@ -62,6 +62,26 @@ pub struct Explanation {
     pub copies_per_step: usize,
     /// From the cost model, for full passes.
     pub estimated_step_seconds: f64,
+    pub rates: Rates,
+}
+
+/// What the cost model takes one rank to sustain, per second.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Rates {
+    /// Whose they are, such as `the H100`.
+    pub hardware: String,
+    pub flops: f64,
+    pub memory: f64,
+    /// Whether an op's arithmetic hides its memory traffic. A CPU's core does its own packing, so there they add up.
+    pub overlaps: bool,
+    /// To the other ranks of its node.
+    pub link: f64,
+    /// To other nodes.
+    pub network: f64,
+    pub host: f64,
+    /// Seconds to start an op, and to start a transfer.
+    pub launch: f64,
+    pub latency: f64,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]

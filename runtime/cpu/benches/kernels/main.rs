@@ -102,7 +102,9 @@ fn main() -> Result<(), Box<dyn Error>> {
         print!("{:44} {:9.3}", workload.name, time * 1e3);
         if flops > 0.0 {
             print!(" {:9.1}", flops / time / 1e9);
-            if let Some(peak) = peak::flops_per_second(level, types[0].dtype).map(|peak| peak * threads as f64) {
+            // The first operand may be an f32 sum, but the first activation has the type that is multiplied.
+            let activation = types.iter().find(|ty| !matches!(ty.rows, Rows::Fixed(_))).unwrap_or(&types[0]);
+            if let Some(peak) = peak::flops_per_second(level, activation.dtype).map(|peak| peak * threads as f64) {
                 print!(" {:9.1} {:5.0}%", peak / 1e9, 100.0 * flops / time / peak);
             }
         }
