@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::fmt;
 
 use ftc_ir::Plan;
-use ftc_ir::job::{ModelSource, SplitFacts};
+use ftc_ir::job::{DataRecipe, Lengths, ModelSource, SplitFacts};
 use ftc_ir::plan::{BufferKind, Device, Group, Space, Storage};
 use ftc_ir::units::{bytes, count, duration, plural};
 use serde_json::json;
@@ -22,25 +22,28 @@ fn percent(part: usize, whole: usize) -> String {
     format!("{share:.*}%", if share < 10.0 { 1 } else { 0 })
 }
 
-fn describe_split(split: &SplitFacts) -> String {
-    let mut text = format!(
+/// Its size, then its records' lengths and what became of them, then its packs.
+fn describe_split(split: &SplitFacts, recipe: &DataRecipe) -> Vec<String> {
+    let size = format!(
         "{}, {} ({} trained), longest sequence {}",
         plural(split.records, "record"),
         plural(split.tokens, "token"),
         percent(split.trained_tokens, split.tokens),
         count(split.longest)
     );
-    let packs = if split.sequences < split.records { split.sequences } else { 0 };
-    let notes = [
-        (packs, "packs"),
-        (split.truncated, "truncated"),
-        (split.dropped, "dropped"),
-        (split.untrained, "with nothing to train"),
-    ];
-    text.extend(
-        notes.iter().filter(|(number, _)| *number > 0).map(|(number, what)| format!("; {} {what}", count(*number))),
-    );
-    text
+    let Lengths { shortest, median, percentile_95, longest } = split.lengths;
+    let [shortest, median, most, longest] = [shortest, median, percentile_95, longest].map(count);
+    let mut lengths = format!("lengths from {shortest} to {longest}, median {median}, 95% within {most}");
+    let cases =
+        [(split.truncated, "truncated"), (split.dropped, "dropped"), (split.untrained, "with nothing to train")];
+    for (number, what) in cases.into_iter().filter(|(number, _)| *number > 0) {
+        lengths += &format!("; {} {what} ({})", count(number), percent(number, split.records + split.dropped));
+    }
+    let packs = recipe.packing.then(|| {
+        let fullness = percent(split.tokens, split.sequences.saturating_mul(recipe.max_len));
+        format!("{} of {}, {fullness} full", plural(split.sequences, "pack"), plural(recipe.max_len, "token"))
+    });
+    [size, lengths].into_iter().chain(packs).collect()
 }
 
 /// Lines of a name and a size, with the sizes aligned.
@@ -128,8 +131,11 @@ impl Summary<'_> {
         let Some(facts) = &self.0.data.facts else {
             return vec![format!("not read; sized for {} a sequence", plural(self.0.data.recipe.max_len, "token"))];
         };
-        let eval = facts.eval.as_ref().map(|split| format!("evaluation: {}", describe_split(split)));
-        [describe_split(&facts.train)].into_iter().chain(eval).collect()
+        let recipe = &self.0.data.recipe;
+        let eval = facts.eval.iter().flat_map(|split| describe_split(split, recipe)).enumerate();
+        let eval = eval.map(|(number, line)| format!("{:<12}{line}", if number == 0 { "evaluation:" } else { "" }));
+        let pinned = facts.pinned.values().map(|source| format!("from {source}"));
+        describe_split(&facts.train, recipe).into_iter().chain(eval).chain(pinned).collect()
     }
 
     fn steps(&self) -> Vec<String> {

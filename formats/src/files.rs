@@ -45,6 +45,30 @@ pub fn stays_inside(name: &str) -> bool {
     !name.is_empty() && Path::new(name).components().all(|part| matches!(part, Component::Normal(_)))
 }
 
+/// The sorted paths of the files below a folder, relative to it. Hidden ones are left out.
+pub fn names_below(folder: &Path) -> Result<Vec<String>> {
+    let (mut names, mut pending, mut seen) = (Vec::new(), vec![String::new()], std::collections::BTreeSet::new());
+    while let Some(prefix) = pending.pop() {
+        let path = folder.join(&prefix);
+        let unreadable = |error| Diagnostic::io("read", &path, &error);
+        // A link may lead back up.
+        if !seen.insert(path.canonicalize().map_err(unreadable)?) {
+            continue;
+        }
+        let entries = fs::read_dir(&path).and_then(|entries| entries.map(|entry| Ok(entry?.file_name())).collect());
+        let entries: std::collections::BTreeSet<_> = entries.map_err(unreadable)?;
+        for name in entries.iter().map(|name| name.to_string_lossy()).filter(|name| !name.starts_with('.')) {
+            if path.join(&*name).is_dir() {
+                pending.push(format!("{prefix}{name}/"));
+            } else {
+                names.push(format!("{prefix}{name}"));
+            }
+        }
+    }
+    names.sort();
+    Ok(names)
+}
+
 pub fn hash_file(path: &Path) -> Result<blake3::Hash> {
     File::open(path)
         .and_then(|file| Ok(blake3::Hasher::new().update_reader(file)?.finalize()))

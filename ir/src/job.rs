@@ -124,7 +124,13 @@ impl Responses {
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct DataRecipe {
     pub sources: Vec<String>,
+    /// The configuration of those sources that have several.
+    pub config: Option<String>,
+    /// Such as `train`, `train[:10%]` or `a+b`.
+    pub split: String,
     pub eval: EvalRecords,
+    /// The split of the evaluation sources, if the spec names one.
+    pub eval_split: Option<String>,
     /// Renames, from a key in the file to the key that it stands for.
     pub columns: BTreeMap<String, String>,
     pub drop_system: bool,
@@ -144,6 +150,15 @@ impl DataRecipe {
     }
 }
 
+/// The tokens in one record, after truncation. Each response of a ranked record counts on its own.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Lengths {
+    pub shortest: usize,
+    pub median: usize,
+    pub percentile_95: usize,
+    pub longest: usize,
+}
+
 /// Counts over the training or the evaluation records.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct SplitFacts {
@@ -153,6 +168,7 @@ pub struct SplitFacts {
     pub sequences: usize,
     /// Tokens in the longest sequence.
     pub longest: usize,
+    pub lengths: Lengths,
     pub tokens: usize,
     /// Tokens that are predicted and count in the loss.
     pub trained_tokens: usize,
@@ -171,6 +187,8 @@ pub struct DataFacts {
     pub eval: Option<SplitFacts>,
     /// A bound on the host memory that tokenizing and streaming this data take.
     pub reader_bytes: usize,
+    /// For each source on the hub, `id@commit` of what was read.
+    pub pinned: BTreeMap<String, String>,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -178,6 +196,23 @@ pub struct Data {
     pub recipe: DataRecipe,
     /// `None` in a plan compiled without its data, which is sized for `max_len`.
     pub facts: Option<DataFacts>,
+}
+
+impl Data {
+    /// The recipe, with each source on the hub at the commit that the plan was compiled from.
+    pub fn pinned_recipe(&self) -> DataRecipe {
+        let mut recipe = self.recipe.clone();
+        let eval = match &mut recipe.eval {
+            EvalRecords::Sources(sources) => sources.as_mut_slice(),
+            EvalRecords::None | EvalRecords::Fraction { .. } => &mut [],
+        };
+        for source in recipe.sources.iter_mut().chain(eval) {
+            if let Some(pinned) = self.facts.as_ref().and_then(|facts| facts.pinned.get(source)) {
+                source.clone_from(pinned);
+            }
+        }
+        recipe
+    }
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]

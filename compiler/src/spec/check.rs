@@ -1,4 +1,4 @@
-//! Refuses values out of range, settings that contradict each other, and those that this version cannot honour.
+//! Refuses values out of range, and settings that contradict each other.
 
 use std::collections::BTreeSet;
 use std::fmt::Debug;
@@ -49,10 +49,6 @@ impl Checks {
     fn at_most_one(&mut self, (first, one): (&str, bool), (second, other): (&str, bool)) {
         self.refuse(second, one && other, &format!("`{first}` and `{second}` are both set"), "keep one of the two");
     }
-
-    fn unsupported(&mut self, field: &str, asked: bool, what: &str, remedy: &str) {
-        self.refuse(field, asked, &format!("this version of ftc does not support {what}"), remedy);
-    }
 }
 
 impl Spec {
@@ -96,10 +92,10 @@ impl Spec {
         let data = &self.data;
         let no_files = data.eval_source.as_ref().is_some_and(|sources| sources.0.is_empty());
         c.refuse("data.eval_source", no_files, "`data.eval_source` is an empty list", "name a file, or remove it");
-        let use_files = "name JSON Lines files in `data.source` and `data.eval_source`";
-        c.unsupported("data.config", data.config.is_some(), "data sets on the hub", use_files);
-        c.unsupported("data.split", data.split != "train", "named splits", use_files);
-        c.unsupported("data.eval_split", data.eval_split.is_some(), "named splits", use_files);
+        c.at_most_one(
+            ("data.eval_split", data.eval_split.is_some()),
+            ("data.eval_fraction", data.eval_fraction.is_some()),
+        );
         c.at_most_one(
             ("data.eval_source", data.eval_source.is_some()),
             ("data.eval_fraction", data.eval_fraction.is_some()),

@@ -95,9 +95,13 @@ impl Spec {
         let limit = config.position_limit()?.unwrap_or(usize::MAX).max(2);
         Ok(DataRecipe {
             sources: data.source.0.clone(),
+            config: data.config.clone(),
+            split: data.split.clone(),
+            eval_split: data.eval_split.clone(),
             eval: match (&data.eval_source, data.eval_fraction) {
                 (Some(sources), _) => EvalRecords::Sources(sources.0.clone()),
                 (None, Some(share)) => EvalRecords::Fraction { share, seed: self.train.seed },
+                (None, None) if data.eval_split.is_some() => EvalRecords::Sources(data.source.0.clone()),
                 (None, None) => EvalRecords::None,
             },
             columns: data.columns.clone(),

@@ -9,15 +9,16 @@ use ftc_ir::job::{DataFacts, DataRecipe, EvalRecords};
 use ftc_ir::{Diagnostic, Result, units};
 
 use super::cache::{self, Entry};
-use super::container::{self, Source};
+use super::container::Source;
 use super::encoder::Encoder;
+use super::sources::{Part, Sources};
 use super::split::{Split, Stored};
 use super::store::{BYTES_PER_TOKEN, Store, StoreWriter, Summary};
 use crate::model::ModelFiles;
 use crate::{Progress, files, text};
 
 /// Raise it when the store's layout, or the tokens that a record becomes, change within one version of the crate.
-const REVISION: u32 = 3;
+const REVISION: u32 = 4;
 /// Resident bytes for each record, at the height of splitting and packing.
 const RECORD_BYTES: usize = 128;
 /// Bytes read between two reports of progress.
@@ -44,18 +45,15 @@ impl Dataset {
     ) -> Result<Self> {
         super::check_named(recipe)?;
         recipe.chat_template.iter().try_for_each(|setting| text::check_template(root, setting))?;
-        let train = container::find_all(root, &recipe.sources, "data.source")?;
-        let eval = match &recipe.eval {
-            EvalRecords::Sources(names) => container::find_all(root, names, "data.eval_source")?,
-            EvalRecords::None | EvalRecords::Fraction { .. } => Vec::new(),
-        };
+        let sources = Sources::open(root, recipe)?;
+        let (train, eval) = (sources.train(progress)?, sources.eval(progress)?);
         let inputs = Inputs { root, recipe, model, vocabulary, train, eval };
         let key = inputs.key()?;
         let entry = Entry::new(cache_dir, &key);
         if let Some(store) = entry.load()
             && (store.summary.codec.is_none() || store.summary.codec == Some(inputs.codec_fingerprint()?))
         {
-            return Self::from_store(store, entry.path, recipe);
+            return Self::from_store(store, entry.path, recipe, &sources);
         }
         let draft = entry.draft()?;
         let store = inputs.tokenize(draft.file, cache_dir, progress)?;
@@ -65,10 +63,11 @@ impl Dataset {
         {
             entry.publish(path);
         }
-        Self::from_store(store, entry.path, recipe)
+        Self::from_store(store, entry.path, recipe, &sources)
     }
 
-    fn from_store(Store { file, headers, summary }: Store, path: PathBuf, recipe: &DataRecipe) -> Result<Self> {
+    fn from_store(store: Store, path: PathBuf, recipe: &DataRecipe, sources: &Sources) -> Result<Self> {
+        let Store { file, headers, summary } = store;
         let max_len = recipe.max_len;
         let tallies = [(&summary.train, "record", "train on"), (&summary.eval, "evaluation record", "evaluate")];
         if let Some(error) =
@@ -110,7 +109,8 @@ impl Dataset {
             fingerprint: files::fingerprint(hasher.finalize()),
             train: train.facts(summary.train.dropped()),
             eval: eval.as_ref().map(|eval| eval.facts(summary.eval.dropped())),
-            reader_bytes: summary.encoding_bytes + RECORD_BYTES * stored,
+            reader_bytes: summary.encoding_bytes.saturating_add(RECORD_BYTES * stored),
+            pinned: sources.pinned(),
         };
         // The sources have trained tokens, so only a draw can leave a side without.
         if std::iter::once(&facts.train).chain(&facts.eval).any(|side| side.trained_tokens == 0) {
@@ -153,21 +153,30 @@ struct Inputs<'a> {
     recipe: &'a DataRecipe,
     model: &'a ModelFiles,
     vocabulary: usize,
-    train: Vec<Source>,
-    eval: Vec<Source>,
+    train: Vec<Part>,
+    eval: Vec<Part>,
 }
 
 impl Inputs<'_> {
     /// The tokenizer is not in the key but in the store, as only the records tell whether one is needed.
     fn key(&self) -> Result<String> {
-        let settings =
-            (env!("CARGO_PKG_VERSION"), REVISION, self.recipe, self.vocabulary, self.model.config()?.fingerprint);
+        // The files stand for the sources, so that a hub data set is the same by its branch and by its commit.
+        let recipe = DataRecipe { sources: Vec::new(), eval: EvalRecords::None, ..self.recipe.clone() };
+        let names = [&self.train, &self.eval].map(|parts| {
+            Vec::from_iter(parts.iter().map(|part| Vec::from_iter(part.files.iter().map(|file| &file.name))))
+        });
+        let config = self.model.config()?.fingerprint;
+        let settings = (env!("CARGO_PKG_VERSION"), REVISION, recipe, names, self.vocabulary, config);
         let mut hasher = blake3::Hasher::new();
         serde_json::to_writer(&mut hasher, &settings).map_err(Diagnostic::bug)?;
-        for source in self.train.iter().chain(&self.eval) {
-            hasher.update(files::hash_file(&source.path)?.as_bytes());
+        for file in self.files() {
+            hasher.update(files::hash_file(&file.path)?.as_bytes());
         }
         Ok(files::fingerprint(hasher.finalize()))
+    }
+
+    fn files(&self) -> impl Iterator<Item = &Source> {
+        self.train.iter().chain(&self.eval).flat_map(|part| &part.files)
     }
 
     fn codec_fingerprint(&self) -> Result<String> {
@@ -176,19 +185,22 @@ impl Inputs<'_> {
 
     fn tokenize(&self, file: File, cache_dir: &Path, progress: &dyn Fn(Progress)) -> Result<Store> {
         let unwritable = |error| cache::unwritable(cache_dir, &error);
-        let total = self.train.iter().chain(&self.eval).map(|source| source.bytes).sum();
+        let total = self.files().map(|file| file.bytes).sum();
         let report = |done: u64| progress(Progress { what: "tokenizing", done: done.min(total), total });
         let encoder = Encoder::new(self.root, self.recipe, self.model, Some(self.vocabulary))?;
         let mut writer = StoreWriter::new(file);
         let mut summary = Summary::default();
         let mut template_tokens: Option<BTreeMap<_, _>> = None;
-        let (mut longest, mut bytes) = (0, 0);
-        for (sources, tally) in [(&self.train, &mut summary.train), (&self.eval, &mut summary.eval)] {
-            encoder.run(sources, &mut |row, outcome| {
-                if bytes % REPORT_EVERY + row.bytes() >= REPORT_EVERY {
-                    report(bytes as u64);
+        let (mut longest, mut bytes, mut buffered) = (0, 0, 0);
+        let eval_start = self.train.iter().map(Part::bytes).sum();
+        for (parts, tally, start) in [(&self.train, &mut summary.train, 0), (&self.eval, &mut summary.eval, eval_start)]
+        {
+            encoder.run(parts, &mut |row, outcome| {
+                if bytes % REPORT_EVERY + row.bytes >= REPORT_EVERY {
+                    // All of it would say that the work is done.
+                    report((start + row.read).min(total - 1));
                 }
-                (longest, bytes) = (longest.max(row.bytes()), bytes + row.bytes());
+                (longest, bytes, buffered) = (longest.max(row.bytes), bytes + row.bytes, buffered.max(row.buffered));
                 tally.add(row.place, &outcome);
                 let Some(record) = outcome.kept else { return Ok(()) };
                 if let Some(tokens) = outcome.template_tokens {
@@ -204,7 +216,7 @@ impl Inputs<'_> {
             summary.endless_replies = template_tokens.is_some() && codec.end_of_turn().is_none();
         }
         summary.template_tokens = template_tokens.into_iter().flatten().collect();
-        summary.encoding_bytes = encoder.memory_bound(longest, bytes);
+        summary.encoding_bytes = encoder.memory_bound(longest, bytes).saturating_add(buffered);
         writer.finish(summary).map_err(unwritable)
     }
 }

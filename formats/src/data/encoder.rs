@@ -9,9 +9,10 @@ use ftc_ir::job::{DataRecipe, Overlong, Responses, TrainOn};
 use ftc_ir::{Diagnostic, Result, units};
 use rayon::prelude::*;
 
-use super::container::{Row, Source};
-use super::record::{self, Record};
-use super::{Encoded, Example, IGNORE, ranked};
+use super::container::Row;
+use super::record::Record;
+use super::sources::Part;
+use super::{Encoded, Example, IGNORE, keys, ranked};
 use crate::model::ModelFiles;
 use crate::text::{self, TextCodec};
 
@@ -29,6 +30,7 @@ const BATCH_FACTOR: usize = 24;
 const THREAD_BYTES: usize = 3 << 20;
 
 /// What became of one row.
+#[derive(Default)]
 pub struct Outcome {
     /// `None` if the record was dropped.
     pub kept: Option<Example>,
@@ -37,6 +39,8 @@ pub struct Outcome {
     pub unranked: bool,
     /// For a chat, the added tokens that the template wrote.
     pub template_tokens: Option<BTreeMap<u32, String>>,
+    /// Whether tools or calls were written into the messages, as the template has no form for them.
+    pub spelled_tools: bool,
 }
 
 pub struct Encoder<'a> {
@@ -66,10 +70,12 @@ impl<'a> Encoder<'a> {
     }
 
     /// Calls `each` for every row in order. The error is that of the first bad row.
-    pub fn run(&self, sources: &[Source], each: &mut dyn FnMut(&Row, Outcome) -> Result<()>) -> Result<()> {
+    pub fn run(&self, parts: &[Part], each: &mut dyn FnMut(&Row, Outcome) -> Result<()>) -> Result<()> {
         let mut pool = None;
-        for source in sources {
-            let mut rows = source.rows()?;
+        let mut behind = 0;
+        for part in parts {
+            let mut rows = part.rows(&self.recipe.columns, behind)?;
+            behind += part.bytes();
             let mut is_empty = true;
             while let Some(row) = rows.next().transpose()? {
                 is_empty = false;
@@ -78,12 +84,14 @@ impl<'a> Encoder<'a> {
                     each(&row, self.outcome(&row)?)?;
                     continue;
                 }
-                let mut bytes = row.bytes();
+                let mut bytes = row.bytes;
                 let mut batch = vec![row];
+                // A fault of the file comes after those of the rows before it.
+                let mut fault = Ok(());
                 while bytes < BATCH_BYTES
-                    && let Some(row) = rows.next().transpose()?
+                    && let Some(row) = rows.next().and_then(|row| row.map_err(|error| fault = Err(error)).ok())
                 {
-                    bytes += row.bytes();
+                    bytes += row.bytes;
                     batch.push(row);
                 }
                 let outcomes: Vec<_> = match pool.get_or_insert_with(thread_pool) {
@@ -93,10 +101,11 @@ impl<'a> Encoder<'a> {
                     _ => batch.iter().map(|row| self.outcome(row)).collect(),
                 };
                 batch.iter().zip(outcomes).try_for_each(|(row, outcome)| each(row, outcome?))?;
+                fault?;
             }
             if is_empty {
-                let cause = format!("`{}` has no records", source.name);
-                return Err(Diagnostic::new(cause, "write one JSON object on each line").at(source.path.display()));
+                let remedy = "check the file, and the split and its range if the spec gives one";
+                return Err(Diagnostic::new(format!("`{}` has no records", part.name), remedy).at(&part.name));
             }
         }
         Ok(())
@@ -139,7 +148,7 @@ impl<'a> Encoder<'a> {
 
     fn records(&self, row: &Row) -> Result<Vec<(Record, f32)>> {
         let DataRecipe { columns, drop_system, responses, .. } = self.recipe;
-        let fields = record::fields(row.parse()?, columns, |index| self.renamed[index].store(true, Ordering::Relaxed))?;
+        let fields = keys::fields(row.parse()?, columns, |index| self.renamed[index].store(true, Ordering::Relaxed))?;
         match responses {
             Responses::One => Ok(vec![(Record::from_fields(fields, *drop_system)?, 0.0)]),
             Responses::Pair | Responses::Ranked { .. } => ranked::responses(fields, *responses, *drop_system),
@@ -147,12 +156,11 @@ impl<'a> Encoder<'a> {
     }
 
     fn encode_all(&self, records: Vec<(Record, f32)>) -> Result<Outcome> {
-        let mut outcome = Outcome { kept: Some(Vec::new()), overlong: false, unranked: false, template_tokens: None };
+        let mut outcome = Outcome { kept: Some(Vec::new()), ..Outcome::default() };
         for (record, score) in records {
-            let (encoded, template_tokens) = self.encode(record)?;
+            let encoded = self.encode(record, &mut outcome)?;
             self.check(&encoded)?;
             outcome.overlong |= encoded.ids.len() > self.recipe.max_len;
-            outcome.template_tokens = outcome.template_tokens.or(template_tokens);
             let fitted = self.fit(encoded)?;
             outcome.unranked |=
                 self.recipe.responses != Responses::One && fitted.as_ref().is_some_and(|it| it.trained() == 0);
@@ -164,25 +172,28 @@ impl<'a> Encoder<'a> {
         Ok(outcome)
     }
 
-    fn encode(&self, record: Record) -> Result<(Encoded, Option<BTreeMap<u32, String>>)> {
+    /// Notes in `outcome` what the template did.
+    fn encode(&self, record: Record, outcome: &mut Outcome) -> Result<Encoded> {
         let DataRecipe { chat_template, train_on, .. } = self.recipe;
         let codec = || {
             let loaded = self.codec.get_or_init(|| TextCodec::load(self.model, self.root, chat_template.as_deref()));
             loaded.as_ref().map_err(Clone::clone)
         };
         Ok(match record {
-            Record::Tokenized(encoded) => (encoded, None),
-            Record::Text(text) => (codec()?.encode_text(&text)?, None),
-            Record::Completion { prompt, completion } => (codec()?.encode_completion(&prompt, &completion)?, None),
+            Record::Tokenized(encoded) => encoded,
+            Record::Text(text) => codec()?.encode_text(&text)?,
+            Record::Completion { prompt, completion } => codec()?.encode_completion(&prompt, &completion)?,
             Record::Alpaca { prompt, completion, .. } if !codec()?.has_template() => {
-                (codec()?.encode_completion(&prompt, &completion)?, None)
+                codec()?.encode_completion(&prompt, &completion)?
             }
             Record::Chat(mut chat) | Record::Alpaca { mut chat, .. } => {
                 if *train_on == TrainOn::All {
                     chat.replies.clear();
                 }
+                outcome.spelled_tools |= codec()?.fit_tools(&mut chat)?;
                 let (encoded, template_tokens) = codec()?.encode_chat(&chat)?;
-                (encoded, Some(template_tokens))
+                outcome.template_tokens.get_or_insert(template_tokens);
+                encoded
             }
         })
     }

@@ -4,44 +4,49 @@ use ftc_ir::{Diagnostic, Result};
 use serde_json::Value;
 
 use super::record::{mistyped, take_text};
+use super::{calls, keys};
 use crate::files::Object;
-use crate::text::{Chat, message};
+use crate::text::{Chat, message, python_json};
 
 /// Each role, and the names that stand for it.
 const ROLES: [(&str, &[&str]); 5] = [
     ("system", &[]),
     ("developer", &[]),
     ("user", &["human"]),
-    ("assistant", &["gpt", "chatgpt", "bot", "model"]),
-    ("tool", &["function", "ipython", "observation"]),
+    ("assistant", &["gpt", "chatgpt", "bot", "model", "bing", "bard", "ai"]),
+    ("tool", &["function", "ipython", "observation", "function_response", "tool_response"]),
 ];
 
 pub fn is_message(value: &Value) -> bool {
     value.as_object().is_some_and(|entries| entries.keys().any(|key| standard_key(key) == "role"))
 }
 
-/// A list, which tables often hold as JSON text.
+/// A list of objects. Where objects differ in their keys, columnar files hold each as JSON text.
 pub fn list(value: Value, key: &str) -> Result<Vec<Value>> {
     match value {
-        Value::Array(items) => Ok(items),
-        other => (other.as_str().and_then(|text| serde_json::from_str(text).ok()))
-            .ok_or_else(|| mistyped(key, &other, "a list of objects")),
+        Value::Array(items) => Ok(items.into_iter().map(calls::decoded).collect()),
+        Value::String(_) => Err(keys::not_json(key)),
+        other => Err(mistyped(key, &other, "a list of objects")),
     }
 }
 
 /// A chat whose replies are the assistant's messages among `turns`. `fields` may add `system` and `tools`.
 pub fn chat(context: Vec<Value>, turns: Vec<Value>, fields: &mut Object, drop_system: bool) -> Result<Chat> {
-    let tools =
-        fields.shift_remove("tools").filter(|tools| tools != "").map(|tools| list(tools, "tools")).transpose()?;
-    let mut chat = Chat {
-        messages: Vec::new(),
-        tools: tools.filter(|tools| !tools.is_empty()).map(Value::from),
-        replies: Vec::new(),
-    };
+    let is_sharegpt = context.iter().chain(&turns).any(|turn| turn.get("from").is_some());
+    let mut chat = Chat { messages: Vec::new(), tools: calls::tools(fields, is_sharegpt)?, replies: Vec::new() };
     let system = take_text(fields, "system")?;
     let first_turn = context.len();
     for (index, raw) in context.into_iter().chain(turns).enumerate() {
-        let turn = normalize(raw).map_err(|error| error.within(format!("message {}", index + 1)))?;
+        let (mut turn, is_call) = normalize(raw).map_err(|error| error.within(format!("message {}", index + 1)))?;
+        // A call that has a turn of its own belongs to the reply before it.
+        if is_call
+            && index != first_turn
+            && let Some(reply) = chat.messages.last_mut().filter(|last| last["role"] == "assistant")
+        {
+            let lists = [reply["tool_calls"].take(), turn["tool_calls"].take()];
+            reply["tool_calls"] = lists.iter().filter_map(Value::as_array).flatten().cloned().collect();
+            continue;
+        }
         let is_system = turn["role"] == "system" || turn["role"] == "developer";
         if index == 0 && !is_system && !system.is_empty() && !drop_system {
             chat.messages.push(message("system", &system));
@@ -70,14 +75,15 @@ fn is_weighted(turn: &Value) -> Result<bool> {
 }
 
 fn standard_key(key: &str) -> String {
-    match key.to_lowercase().as_str() {
+    match key.trim().to_lowercase().as_str() {
         "from" => "role".into(),
         "value" => "content".into(),
         key => key.into(),
     }
 }
 
-fn normalize(raw: Value) -> Result<Value> {
+/// Also says whether the turn is a call by its role.
+fn normalize(raw: Value) -> Result<(Value, bool)> {
     let shape = "write a message as {\"role\": \"user\", \"content\": \"…\"}";
     let Value::Object(entries) = raw else { return Err(Diagnostic::new("it is not an object", shape)) };
     let mut turn: Object = entries
@@ -88,6 +94,8 @@ fn normalize(raw: Value) -> Result<Value> {
 
     let name = turn.get("role").and_then(Value::as_str).ok_or_else(|| Diagnostic::new("it has no `role`", shape))?;
     let lower = name.trim().to_lowercase();
+    let is_call = calls::ROLES.contains(&lower.as_str());
+    let lower = if is_call { "assistant".to_owned() } else { lower };
     let (role, _) =
         ROLES.iter().find(|(role, aliases)| *role == lower || aliases.contains(&lower.as_str())).ok_or_else(|| {
             Diagnostic::new(
@@ -96,16 +104,18 @@ fn normalize(raw: Value) -> Result<Value> {
             )
         })?;
     turn["role"] = (*role).into();
+    calls::standardize(&mut turn, is_call)?;
 
     let content = match turn.get_mut("content").map(Value::take) {
         Some(Value::String(text)) => text,
         Some(Value::Array(parts)) => parts.iter().map(part_text).collect::<Result<_>>()?,
+        Some(result @ (Value::Object(_) | Value::Number(_))) if *role == "tool" => python_json(&result),
         Some(other) => return Err(mistyped("content", &other, "text")),
         None if turn.contains_key("tool_calls") => String::new(),
         None => return Err(Diagnostic::new("it has no `content`", shape)),
     };
     turn.insert("content".into(), content.into());
-    Ok(turn.into())
+    Ok((turn.into(), is_call))
 }
 
 fn part_text(part: &Value) -> Result<&str> {

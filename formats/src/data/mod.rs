@@ -1,16 +1,19 @@
 //! Data sets: files of records in, sequences of tokens out.
 //!
-//! `container` yields rows, `record` gives each a shape, `encoder` turns those into tokens, `store` keeps the
-//! tokens on disk under `cache`, and `dataset` divides them into splits of packed sequences.
+//! `sources` finds the files, `container` yields their rows, `record` gives each a shape, `encoder` turns those into
+//! tokens, `store` keeps the tokens on disk under `cache`, and `dataset` divides them into splits of packed sequences.
 
 mod cache;
+mod calls;
 mod container;
 mod dataset;
 mod encoder;
+mod keys;
 mod messages;
 mod packing;
 mod ranked;
 mod record;
+mod sources;
 mod split;
 mod store;
 mod tally;
@@ -64,8 +67,8 @@ pub fn encode(
     each: &mut dyn FnMut(Example) -> Result<()>,
 ) -> Result<()> {
     check_named(recipe)?;
-    let sources = container::find_all(root, &recipe.sources, "data.source")?;
+    let parts = sources::Sources::open(root, recipe)?.train(&|_| ())?;
     let encoder = Encoder::new(root, recipe, model, vocabulary)?;
-    encoder.run(&sources, &mut |_, outcome| outcome.kept.map_or(Ok(()), &mut *each))?;
+    encoder.run(&parts, &mut |_, outcome| outcome.kept.map_or(Ok(()), &mut *each))?;
     encoder.check_columns()
 }

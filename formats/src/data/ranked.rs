@@ -10,7 +10,7 @@ use crate::files::Object;
 use crate::text::message;
 
 /// Where a preference record may keep what its answers reply to.
-const PROMPT_KEYS: [&str; 5] = ["prompt", "messages", "conversations", "instruction", "question"];
+const PROMPT_KEYS: [&str; 6] = ["prompt", "messages", "conversations", "conversation", "instruction", "question"];
 
 /// Each response, with its prompt, as a record of its own; and its score.
 pub fn responses(mut fields: Object, wanted: Responses, drop_system: bool) -> Result<Vec<(Record, f32)>> {

@@ -1,8 +1,7 @@
 //! Tells a record's shape from its keys.
 
-use std::collections::BTreeMap;
-
 use ftc_ir::{Diagnostic, Result};
+use serde::Deserialize;
 use serde_json::Value;
 
 use super::{Encoded, IGNORE, messages};
@@ -28,58 +27,18 @@ pub enum Record {
     Chat(Chat),
 }
 
-/// A record's fields under their final names: renamed, in lower case, and without nulls.
-pub fn fields(row: Value, columns: &BTreeMap<String, String>, mut renamed: impl FnMut(usize)) -> Result<Object> {
-    let entries = match row {
-        Value::Object(entries) => entries,
-        Value::Array(items) if items.first().is_none_or(messages::is_message) => {
-            return Ok(Object::from_iter([("messages".to_owned(), items.into())]));
-        }
-        other => {
-            return Err(Diagnostic::new(
-                format!("the line holds {}, not a record", kind(&other)),
-                "write each record as one JSON object on a line of its own",
-            ));
-        }
-    };
-    let mut fields = Object::new();
-    let mut origins = BTreeMap::<String, String>::new();
-    for (key, value) in entries {
-        match columns.iter().enumerate().find(|(_, (from, _))| from.eq_ignore_ascii_case(&key)) {
-            // A renamed field replaces one that had its new name already.
-            Some((index, (_, to))) => {
-                renamed(index);
-                let to = to.to_lowercase();
-                if let Some(first) = origins.get(&to) {
-                    if value.is_null() {
-                        continue;
-                    }
-                    return Err(Diagnostic::new(
-                        format!("`data.columns` renames both `{first}` and `{key}` to `{to}`, and the record has both"),
-                        "rename only one of them, or join the two in the file",
-                    ));
-                }
-                if !value.is_null() {
-                    origins.insert(to.clone(), key.clone());
-                }
-                fields.insert(to, value);
-            }
-            None if value.is_null() => {}
-            None => {
-                fields.entry(key.to_lowercase()).or_insert(value);
-            }
-        }
-    }
-    fields.retain(|_, value| !value.is_null());
-    Ok(fields)
-}
-
 impl Record {
     pub fn from_fields(mut fields: Object, drop_system: bool) -> Result<Self> {
+        let answer = if fields.contains_key("instruction") { "output" } else { "completion" };
+        if (fields.contains_key("instruction") || fields.contains_key("prompt"))
+            && let Some(response) = fields.shift_remove("response")
+        {
+            fields.entry(answer).or_insert(response);
+        }
         let has = |key: &str| fields.contains_key(key);
         if has("input_ids") {
             tokenized(&fields).map(Self::Tokenized)
-        } else if let Some(key) = ["messages", "conversations"].into_iter().find(|key| has(key)) {
+        } else if let Some(key) = ["messages", "conversations", "conversation"].into_iter().find(|key| has(key)) {
             let turns = messages::list(fields[key].take(), key)?;
             messages::chat(Vec::new(), turns, &mut fields, drop_system).map(Self::Chat)
         } else if has("prompt") && has("completion") {
@@ -147,7 +106,12 @@ pub fn numbers(list: &Value, key: &str) -> Result<Vec<u32>> {
 
 fn alpaca(mut fields: Object, drop_system: bool) -> Result<Record> {
     let (instruction, completion) = (take_text(&mut fields, "instruction")?, take_text(&mut fields, "output")?);
-    let input = take_text(&mut fields, "input")?;
+    let input = match take_text(&mut fields, "input")? {
+        none if none.is_empty() => take_text(&mut fields, "context")?,
+        input => input,
+    };
+    let mut turns = history(&mut fields)?;
+    let has_history = !turns.is_empty();
     let (request, context, input_section) = match input.as_str() {
         "" => (instruction.clone(), "", String::new()),
         input => (
@@ -156,12 +120,11 @@ fn alpaca(mut fields: Object, drop_system: bool) -> Result<Record> {
             format!("### Input:\n{input}\n\n"),
         ),
     };
-    let chat = messages::chat(
-        vec![message("user", &request)],
-        vec![message("assistant", &completion)],
-        &mut fields,
-        drop_system,
-    )?;
+    turns.extend([message("user", &request), message("assistant", &completion)]);
+    let chat = messages::chat(Vec::new(), turns, &mut fields, drop_system)?;
+    if has_history {
+        return Ok(Record::Chat(chat));
+    }
     let system =
         chat.messages.first().filter(|first| first["role"] == "system").and_then(|first| first["content"].as_str());
     let prompt = format!(
@@ -170,6 +133,14 @@ fn alpaca(mut fields: Object, drop_system: bool) -> Result<Record> {
         system.map(|system| format!("{system}\n\n")).unwrap_or_default()
     );
     Ok(Record::Alpaca { chat, prompt, completion })
+}
+
+/// The exchanges before an Alpaca record's own, as messages.
+fn history(fields: &mut Object) -> Result<Vec<Value>> {
+    let Some(history) = fields.shift_remove("history") else { return Ok(Vec::new()) };
+    let pairs = Vec::<[String; 2]>::deserialize(&history)
+        .map_err(|_| mistyped("history", &history, "a list of [request, reply] pairs"))?;
+    Ok(pairs.iter().flat_map(|[request, reply]| [message("user", request), message("assistant", reply)]).collect())
 }
 
 /// The text under `key`; empty if there is none.
@@ -211,7 +182,7 @@ pub fn mistyped(key: &str, found: &Value, wanted: &str) -> Diagnostic {
     Diagnostic::new(format!("`{key}` is {}", kind(found)), format!("make it {wanted}"))
 }
 
-fn kind(value: &Value) -> &'static str {
+pub fn kind(value: &Value) -> &'static str {
     match value {
         Value::Null => "null",
         Value::Bool(_) => "a boolean",

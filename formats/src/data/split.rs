@@ -5,7 +5,7 @@ use std::os::unix::fs::FileExt;
 use std::path::PathBuf;
 use std::sync::Arc;
 
-use ftc_ir::job::SplitFacts;
+use ftc_ir::job::{Lengths, SplitFacts};
 use ftc_ir::{Diagnostic, Result};
 
 use super::{Example, packing};
@@ -134,12 +134,23 @@ impl Split {
             records: records().count(),
             sequences: self.sequences(),
             longest: (0..self.sequences()).map(tokens_in).max().unwrap_or(0),
+            lengths: self.lengths(),
             tokens: self.stored.iter().map(|record| record.len as usize).sum(),
             trained_tokens: self.stored.iter().map(|record| record.trained as usize).sum(),
             truncated: records().filter(|record| record.truncated).count(),
             dropped,
             untrained: self.stored.iter().filter(|record| record.trained == 0).count(),
         }
+    }
+
+    fn lengths(&self) -> Lengths {
+        let mut sorted: Vec<_> = self.stored.iter().map(|record| record.len).collect();
+        sorted.sort_unstable();
+        // The least length that this share of the records is within.
+        let within = |percent: usize| {
+            sorted.get((sorted.len() * percent).div_ceil(100).saturating_sub(1)).map_or(0, |&len| len as usize)
+        };
+        Lengths { shortest: within(0), median: within(50), percentile_95: within(95), longest: within(100) }
     }
 
     /// Feeds `hasher` with which of the store's records each sequence holds.

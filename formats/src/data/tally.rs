@@ -22,6 +22,7 @@ pub struct Tally {
     /// Records with no trained token, of which truncation may or may not be the cause.
     untrained_truncated: Cases,
     untrained_whole: Cases,
+    spelled_tools: Cases,
 }
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
@@ -58,6 +59,9 @@ impl Tally {
         if outcome.overlong {
             self.truncated.add(place);
         }
+        if outcome.spelled_tools {
+            self.spelled_tools.add(place);
+        }
         if example.iter().all(|(encoded, _)| encoded.trained() == 0) {
             if outcome.overlong { &mut self.untrained_truncated } else { &mut self.untrained_whole }.add(place);
         }
@@ -89,6 +93,11 @@ impl Tally {
             ),
             self.dropped.report(noun, &format!("dropped for having more than {max_len} tokens"), raise),
             self.truncated.report(noun, &format!("truncated to {max_len} tokens"), raise),
+            self.spelled_tools.report(
+                noun,
+                "with tools that the chat template has no form for, which are written into the messages instead",
+                "`ftc data` shows how; write them so in generation too, or set `data.chat_template` to one with tools",
+            ),
         ]
         .into_iter()
         .flatten()

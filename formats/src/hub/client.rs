@@ -1,4 +1,4 @@
-//! The two requests that the hub is sent: what a file is, and its bytes.
+//! The requests that the hub is sent: which files a data set has, what a file is, and its bytes.
 
 use std::fmt;
 use std::fs::File;
@@ -13,7 +13,8 @@ use ureq::tls::{RootCerts, TlsConfig};
 use ureq::typestate::WithoutBody;
 use ureq::{Agent, Body, RequestBuilder};
 
-use super::{HubSettings, is_commit};
+use super::listing::Listing;
+use super::{HubSettings, Kind, is_commit};
 use crate::Progress;
 use crate::model::CONFIG;
 
@@ -21,6 +22,7 @@ const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
 /// Long, because a mirror may fetch a whole file before it sends the first byte.
 const SILENCE_TIMEOUT: Duration = Duration::from_secs(300);
 const MOST_REDIRECTS: usize = 5;
+const MOST_LISTING_BYTES: u64 = 64 << 20;
 /// Tries in a row that may fail without bringing a byte.
 const TRIES: u32 = 3;
 const FIRST_PAUSE: Duration = Duration::from_millis(200);
@@ -28,7 +30,10 @@ const FIRST_PAUSE: Duration = Duration::from_millis(200);
 pub struct Client {
     agent: Agent,
     endpoint: String,
+    /// The endpoint without any password, for messages.
+    hub: String,
     token: Option<String>,
+    kind: Kind,
     id: String,
 }
 
@@ -54,7 +59,7 @@ impl fmt::Debug for Client {
 }
 
 impl Client {
-    pub fn new(settings: &HubSettings, id: &str) -> Self {
+    pub(super) fn new(settings: &HubSettings, kind: Kind, id: &str) -> Self {
         #[allow(deprecated, reason = "ring lacks post-quantum key exchange, but aws-lc is a far larger C build")]
         let provider = rustls::crypto::ring::default_provider();
         let tls = TlsConfig::builder()
@@ -73,17 +78,24 @@ impl Client {
             .build()
             .new_agent();
         let endpoint = settings.endpoint.trim_end_matches('/').to_owned();
-        Self { agent, endpoint, token: settings.token.clone(), id: id.to_owned() }
+        let hub = match endpoint.split_once("://").zip(endpoint.rsplit_once('@')) {
+            Some(((scheme, _), (_, host))) => format!("{scheme}://{host}"),
+            None => endpoint.clone(),
+        };
+        Self { agent, endpoint, hub, token: settings.token.clone(), kind, id: id.to_owned() }
+    }
+
+    pub fn list(&self, revision: &str) -> Result<Listing, Failure> {
+        let url = format!("{}/api/{}/{}/revision/{}", self.endpoint, self.kind.plural(), self.id, escape(revision));
+        with_retries(|| {
+            let body = self.send(self.agent.get(&url), revision)?.into_body().into_reader();
+            serde_json::from_reader(io::BufReader::new(body.take(MOST_LISTING_BYTES)))
+                .map_err(|_| Failure::Unreachable(self.no_hub()))
+        })
     }
 
     pub fn look_up(&self, revision: &str, name: &str) -> Result<Remote, Failure> {
-        let (mut failures, start) = (0, Instant::now());
-        loop {
-            match self.look_up_once(revision, name) {
-                Err(Failure::Unreachable(_)) if start.elapsed() < CONNECT_TIMEOUT && may_retry(&mut failures) => {}
-                answer => return answer,
-            }
-        }
+        with_retries(|| self.look_up_once(revision, name))
     }
 
     fn look_up_once(&self, revision: &str, name: &str) -> Result<Remote, Failure> {
@@ -111,7 +123,11 @@ impl Client {
                 size: size.and_then(|size| size.parse().ok()),
             });
         }
-        Err(Failure::Unreachable(format!("{} does not answer as a model hub does", self.endpoint)))
+        Err(Failure::Unreachable(self.no_hub()))
+    }
+
+    pub fn no_hub(&self) -> String {
+        format!("{} does not answer as a hub does", self.hub)
     }
 
     /// Appends to `file` whatever it lacks, resuming after a break. The outer error is the disk's.
@@ -185,7 +201,15 @@ impl Client {
 
     fn url(&self, revision: &str, name: &str) -> String {
         let name: Vec<_> = name.split('/').map(escape).collect();
-        format!("{}/{}/resolve/{}/{}", self.endpoint, self.id, escape(revision), name.join("/"))
+        format!("{}/{}/resolve/{}/{}", self.endpoint, self.page(), escape(revision), name.join("/"))
+    }
+
+    /// The repository's path on the hub.
+    fn page(&self) -> String {
+        match self.kind {
+            Kind::Model => self.id.clone(),
+            Kind::DataSet => format!("{}/{}", self.kind.plural(), self.id),
+        }
     }
 
     fn send(&self, mut request: RequestBuilder<WithoutBody>, revision: &str) -> Result<Response<Body>, Failure> {
@@ -197,31 +221,35 @@ impl Client {
             request = request.header("authorization", format!("Bearer {token}"));
         }
         let response = (request.header("accept-encoding", "identity").call())
-            .map_err(|error| Failure::Unreachable(format!("{} is out of reach ({error})", self.endpoint)))?;
-        let (id, status) = (&self.id, response.status());
+            .map_err(|error| Failure::Unreachable(format!("{} is out of reach ({error})", self.hub)))?;
+        let (id, noun, status) = (&self.id, self.kind.noun(), response.status());
         match (status.as_u16(), header(&response, "x-error-code")) {
             (..=399, _) => Ok(response),
             (_, Some("GatedRepo")) => refused(
                 format!("`{id}` is gated, and {} (HTTP {status})", self.credentials()),
-                &format!("ask for access at {}/{id}, then set HF_TOKEN to a token of that account", self.endpoint),
+                &format!(
+                    "ask for access at {}/{}, then set HF_TOKEN to a token of that account",
+                    self.hub,
+                    self.page()
+                ),
             ),
             (_, Some("RevisionNotFound")) => Err(Failure::Refused(
                 Diagnostic::new(
                     format!("`{id}` has no revision `{revision}`"),
                     "name one of its branches, tags or commits",
                 )
-                .in_field("model.revision"),
+                .in_field(self.kind.revision_field()),
             )),
             (401, _) | (_, Some("RepoNotFound")) => refused(
-                format!("the hub has no model `{id}`, or it is private and {} (HTTP {status})", self.credentials()),
-                "check the id; for a private model, set HF_TOKEN to a valid token that can read it",
+                format!("the hub has no {noun} `{id}`, or it is private and {} (HTTP {status})", self.credentials()),
+                &format!("check the id; for a private {noun}, set HF_TOKEN to a valid token that can read it"),
             ),
             (403, _) => refused(
                 format!("the hub forbids access to `{id}`, and {} (HTTP {status})", self.credentials()),
                 "set HF_TOKEN to a token that may read it, and check that HF_ENDPOINT or a proxy does not block it",
             ),
             (404, _) => Err(Failure::Absent),
-            _ => Err(Failure::Unreachable(format!("{} answers HTTP {status}", self.endpoint))),
+            _ => Err(Failure::Unreachable(format!("{} answers HTTP {status}", self.hub))),
         }
     }
 
@@ -230,17 +258,35 @@ impl Client {
     }
 
     pub fn not_found(&self, revision: &str) -> Diagnostic {
+        let (noun, id) = (self.kind.noun(), &self.id);
+        let (lacking, remedy) = match self.kind {
+            Kind::Model => (format!(" with a {CONFIG}"), "; the model must be one that transformers saved"),
+            Kind::DataSet => (String::new(), "; a path is relative to the spec's folder"),
+        };
         Diagnostic::new(
-            format!("the hub has no model `{}` with a {CONFIG} at revision `{revision}` (HTTP 404 Not Found)", self.id),
-            "check the id and the revision; the model must be one that transformers saved",
+            format!("the hub has no {noun} `{id}`{lacking} at revision `{revision}` (HTTP 404 Not Found)"),
+            format!("check the id and the revision{remedy}"),
         )
     }
 
     pub fn unreachable(&self, what: &str, reason: &str) -> Diagnostic {
         Diagnostic::new(
             format!("the cache has no {what} of `{}`, and {reason}", self.id),
-            "check the network, HF_ENDPOINT and HF_HUB_OFFLINE, or name a folder that holds the model",
+            format!(
+                "check the network, HF_ENDPOINT and HF_HUB_OFFLINE, or name a folder that holds the {}",
+                self.kind.noun()
+            ),
         )
+    }
+}
+
+fn with_retries<T>(request: impl Fn() -> Result<T, Failure>) -> Result<T, Failure> {
+    let (mut failures, start) = (0, Instant::now());
+    loop {
+        match request() {
+            Err(Failure::Unreachable(_)) if start.elapsed() < CONNECT_TIMEOUT && may_retry(&mut failures) => {}
+            answer => return answer,
+        }
     }
 }
 

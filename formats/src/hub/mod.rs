@@ -1,9 +1,10 @@
-//! Models from the hub, kept in the cache that Python's `huggingface_hub` uses.
+//! Models and data sets from the hub, kept in the cache that Python's `huggingface_hub` uses.
 //!
-//! A model's folder there holds `blobs/ETAG`, links to those in `snapshots/COMMIT/`, the commit of each branch in
+//! A repository's folder there holds `blobs/ETAG`, links to those in `snapshots/COMMIT/`, the commit of each branch in
 //! `refs/`, and an empty file in `.no_exist/COMMIT/` for each name that the commit is known not to have.
 
 mod client;
+mod listing;
 
 use std::fs::{self, File, OpenOptions};
 use std::io::{self, ErrorKind};
@@ -28,7 +29,8 @@ pub struct HubSettings {
 }
 
 impl HubSettings {
-    /// From `HF_ENDPOINT`, `HF_HUB_CACHE`, `HF_HOME`, `HF_TOKEN`, `HF_TOKEN_PATH` and `HF_HUB_OFFLINE`.
+    /// From `HF_ENDPOINT`, `HF_HUB_CACHE`, `HF_HOME`, `HF_TOKEN`, `HF_TOKEN_PATH` and `HF_HUB_OFFLINE`, or their older
+    /// names.
     pub fn from_env() -> Self {
         let text = |name| std::env::var(name).ok().filter(|value| !value.is_empty());
         let path = |name| {
@@ -42,17 +44,49 @@ impl HubSettings {
         let is_on = |value: String| ["1", "ON", "YES", "TRUE"].contains(&value.to_uppercase().as_str());
         Self {
             endpoint: text("HF_ENDPOINT").unwrap_or_else(|| "https://huggingface.co".into()),
-            cache: path("HF_HUB_CACHE").unwrap_or_else(|| home.join("hub")),
+            cache: path("HF_HUB_CACHE").or(path("HUGGINGFACE_HUB_CACHE")).unwrap_or_else(|| home.join("hub")),
             token: text("HF_TOKEN")
+                .or(text("HUGGING_FACE_HUB_TOKEN"))
                 .or_else(saved_token)
                 .map(|token| token.trim().to_owned())
-                .filter(|token| !token.is_empty()),
-            offline: text("HF_HUB_OFFLINE").is_some_and(is_on),
+                .filter(|token| !token.is_empty() && !text("HF_HUB_DISABLE_IMPLICIT_TOKEN").is_some_and(is_on)),
+            offline: text("HF_HUB_OFFLINE").or(text("TRANSFORMERS_OFFLINE")).is_some_and(is_on),
         }
     }
 }
 
-/// One commit of a hub model.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+enum Kind {
+    Model,
+    DataSet,
+}
+
+impl Kind {
+    /// What the cache and the hub's addresses call these repositories.
+    const fn plural(self) -> &'static str {
+        match self {
+            Self::Model => "models",
+            Self::DataSet => "datasets",
+        }
+    }
+
+    const fn noun(self) -> &'static str {
+        match self {
+            Self::Model => "model",
+            Self::DataSet => "data set",
+        }
+    }
+
+    /// The setting that names a revision.
+    const fn revision_field(self) -> &'static str {
+        match self {
+            Self::Model => "model.revision",
+            Self::DataSet => "data.source",
+        }
+    }
+}
+
+/// One commit of a repository on the hub.
 #[derive(Debug)]
 pub(crate) struct Snapshot {
     client: Client,
@@ -65,42 +99,53 @@ pub(crate) struct Snapshot {
 }
 
 impl Snapshot {
-    /// Pins `revision`: by itself if it is a commit, else by the hub, else by the cache.
+    /// Pins `revision` of a model: by itself if it is a commit, else by the hub, else by the cache.
     pub fn resolve(settings: HubSettings, id: &str, revision: &str) -> Result<Self> {
+        let mut snapshot = Self::unresolved(settings, Kind::Model, id, revision)?;
+        if !is_commit(revision) {
+            let answer = snapshot.ask(|client| client.look_up(revision, CONFIG));
+            snapshot.commit = snapshot.settle(revision, answer.map(|remote| remote.commit), CONFIG)?;
+        }
+        Ok(snapshot)
+    }
+
+    fn unresolved(settings: HubSettings, kind: Kind, id: &str, revision: &str) -> Result<Self> {
         if !files::stays_inside(revision) {
             return Err(Diagnostic::new(format!("`{revision}` is not a revision"), "name a branch, a tag or a commit")
-                .in_field("model.revision"));
+                .in_field(kind.revision_field()));
         }
-        let name = format!("models--{}", id.replace('/', "--"));
-        let mut snapshot = Self {
-            client: Client::new(&settings, id),
+        let name = format!("{}--{}", kind.plural(), id.replace('/', "--"));
+        Ok(Self {
+            client: Client::new(&settings, kind, id),
             repository: settings.cache.join(&name),
             locks: settings.cache.join(".locks").join(&name),
             commit: revision.to_owned(),
             outage: if settings.offline { "HF_HUB_OFFLINE is set".to_owned().into() } else { OnceLock::new() },
             has_answered: AtomicBool::new(false),
-        };
-        if !is_commit(revision) {
-            snapshot.commit = snapshot.follow(revision)?;
-        }
-        Ok(snapshot)
+        })
     }
 
-    fn follow(&self, revision: &str) -> Result<String> {
+    /// The commit of `revision`, given the hub's answer to a request for `what`. As in Python, what is in the cache
+    /// serves also when the hub refuses access.
+    fn settle(&self, revision: &str, answer: Result<String, Failure>, what: &str) -> Result<String> {
         let reference = self.repository.join("refs").join(revision);
-        let cached =
-            fs::read_to_string(&reference).ok().map(|text| text.trim().to_owned()).filter(|text| is_commit(text));
-        match self.look_up(revision, CONFIG) {
-            Ok(remote) => {
-                if cached.as_ref() != Some(&remote.commit) {
+        let cached = if is_commit(revision) {
+            self.folder().is_dir().then(|| revision.to_owned())
+        } else {
+            fs::read_to_string(&reference).ok().map(|text| text.trim().to_owned()).filter(|text| is_commit(text))
+        };
+        match answer {
+            Ok(commit) => {
+                if commit != revision && cached.as_ref() != Some(&commit) {
                     // The reference only serves later runs without a network, so a read-only cache is no fault.
-                    let _ = replace(&reference, |staged| fs::write(staged, &remote.commit));
+                    let _ = replace(&reference, |staged| fs::write(staged, &commit));
                 }
-                Ok(remote.commit)
+                Ok(commit)
             }
-            Err(Failure::Unreachable(reason)) => cached.ok_or_else(|| self.client.unreachable(CONFIG, &reason)),
+            Err(Failure::Unreachable(reason)) => cached.ok_or_else(|| self.client.unreachable(what, &reason)),
             Err(Failure::Absent) => Err(self.client.not_found(revision)),
-            Err(Failure::Refused(diagnostic)) => Err(diagnostic),
+            // Only the fault of a revision names a field.
+            Err(Failure::Refused(diagnostic)) => cached.filter(|_| diagnostic.field.is_none()).ok_or(diagnostic),
         }
     }
 
@@ -117,13 +162,13 @@ impl Snapshot {
         self.outage.get().map(|reason| self.client.unreachable(what, reason))
     }
 
-    /// Puts the file into [`Self::folder`], unless the model has none or the cache is all there is.
+    /// Puts the file into [`Self::folder`], unless the commit has none or the cache is all there is.
     pub fn fetch(&self, name: &str, progress: &dyn Fn(Progress)) -> Result<()> {
         let absence = self.repository.join(".no_exist").join(&self.commit).join(name);
         if self.folder().join(name).is_file() || absence.exists() {
             return Ok(());
         }
-        match self.look_up(&self.commit, name) {
+        match self.ask(|client| client.look_up(&self.commit, name)) {
             Ok(remote) => self.store(name, &remote, progress),
             Err(Failure::Absent) if name == CONFIG => Err(self.client.not_found(&self.commit)),
             Err(Failure::Absent) => {
@@ -140,11 +185,11 @@ impl Snapshot {
         }
     }
 
-    fn look_up(&self, revision: &str, name: &str) -> Result<Remote, Failure> {
+    fn ask<T>(&self, request: impl FnOnce(&Client) -> Result<T, Failure>) -> Result<T, Failure> {
         if let Some(reason) = self.outage.get() {
             return Err(Failure::Unreachable(reason.clone()));
         }
-        let answer = self.client.look_up(revision, name);
+        let answer = request(&self.client);
         if let Err(Failure::Unreachable(reason)) = &answer {
             self.outage.get_or_init(|| reason.clone());
         } else {

@@ -200,7 +200,7 @@ impl ModelFiles {
 }
 
 /// `name` or `owner/name`, by the hub's rules for each part.
-fn is_hub_id(source: &str) -> bool {
+pub(crate) fn is_hub_id(source: &str) -> bool {
     let is_part = |part: &str| {
         !part.is_empty()
             && part.chars().all(|letter| letter.is_ascii_alphanumeric() || "-_.".contains(letter))

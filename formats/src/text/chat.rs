@@ -6,7 +6,7 @@
 use std::ops::Range;
 
 use ftc_ir::{Diagnostic, Result};
-use minijinja::value::Serde;
+use minijinja::value::{Serde, ValueKind};
 use minijinja::{Value, context};
 use serde_json::{Value as Json, json};
 
@@ -16,6 +16,7 @@ use super::jinja::Jinja;
 const PLACEHOLDERS: Range<char> = '\u{f0000}'..'\u{ffffe}';
 
 /// Messages, each an object with a `role`, a `content` and whatever else a template may read.
+#[derive(Clone)]
 pub struct Chat {
     pub messages: Vec<Json>,
     pub tools: Option<Json>,
@@ -78,7 +79,6 @@ impl ChatTemplate {
 
     /// The chat's text, and the bytes of it that each reply takes, from the end of its header through its end of turn.
     pub fn render_with_replies(&self, chat: &Chat) -> Result<(String, Vec<Range<usize>>)> {
-        self.check_tools(chat)?;
         let (messages, tools) = (values(&chat.messages), Value::from(Serde(&chat.tools)));
         let text = self.render(&messages, &tools, false)?;
         let placeholder = PLACEHOLDERS.into_iter().find(|letter| !text.contains(*letter)).ok_or_else(inseparable)?;
@@ -87,39 +87,45 @@ impl ChatTemplate {
         for &reply in &chat.replies {
             let mut altered = messages.clone();
             altered[reply] = stand_in.clone();
-            let altered = self.render(&altered, &tools, false).map_err(|_| inseparable())?;
-            // A template may leave a turn out.
-            let Some((before, after)) = altered.split_once(placeholder) else { continue };
-            let content = self.difference(&text, before, after).ok_or_else(inseparable)?;
-            // Some templates write a tool's result as a part of the call.
-            if let Some(result) = chat.messages.get(reply + 1).filter(|next| next["role"] == "tool")
-                && let Some(result) = result["content"].as_str()
-                && text[content.clone()].contains(result)
-                && !after.contains(result)
-            {
-                return Err(inseparable());
-            }
-            let start = self.header_end(&text, &messages[..reply], &tools).filter(|end| *end < content.start);
-            let closing = self.closings.iter().find(|closing| text[content.end..].starts_with(*closing));
-            spans.push(start.unwrap_or(content.start)..content.end + closing.map_or(0, String::len));
+            let by_placeholder = || {
+                let altered = self.render(&altered, &tools, false).ok()?;
+                // A template may leave a turn out.
+                let Some((before, after)) = altered.split_once(placeholder) else { return Some(0..0) };
+                let content = self.difference(&text, before, after)?;
+                // Some templates write a tool's result as a part of the call.
+                if let Some(result) = chat.messages.get(reply + 1).filter(|next| next["role"] == "tool")
+                    && let Some(result) = result["content"].as_str()
+                    && text[content.clone()].contains(result)
+                    && !after.contains(result)
+                {
+                    return None;
+                }
+                let start = self.header_end(&text, &messages[..reply], &tools).filter(|end| *end < content.start);
+                let closing = self.closings.iter().find(|closing| text[content.end..].starts_with(*closing));
+                Some(start.unwrap_or(content.start)..content.end + closing.map_or(0, String::len))
+            };
+            let has_calls = chat.messages[reply].get("tool_calls").is_some();
+            let by_prefix = || has_calls.then(|| self.added_by_last(&text, &messages[..=reply], &tools)).flatten();
+            spans.push(by_placeholder().or_else(by_prefix).ok_or_else(inseparable)?);
         }
         Ok((text, spans))
     }
 
-    /// A template that knows nothing of tools would turn a call into an empty reply.
-    fn check_tools(&self, chat: &Chat) -> Result<()> {
-        let has_calls = |turn: &Json| turn["tool_calls"].as_array().is_some_and(|calls| !calls.is_empty());
-        let (key, alternative) = if chat.messages.iter().any(has_calls) && !self.jinja.mentions("tool_calls") {
-            ("tool_calls", "write the calls into `content`")
-        } else if chat.tools.is_some() && !self.jinja.mentions("tools") {
-            ("tools", "leave them out with `data.columns: {\"tools\": \"unused\"}`")
-        } else {
-            return Ok(());
-        };
-        Err(Diagnostic::new(
-            format!("the chat has `{key}`, which the chat template does not write"),
-            format!("set `data.chat_template` to one that does, or {alternative}"),
-        ))
+    /// The bytes of a reply with calls. A placeholder cannot stand for one where the results are written by their
+    /// call, so this is what the reply adds to the chat before it.
+    fn added_by_last(&self, text: &str, messages: &[Value], tools: &Value) -> Option<Range<usize>> {
+        let start = self.header_end(text, &messages[..messages.len() - 1], tools)?;
+        let through = self.render(messages, tools, false).ok()?;
+        Some(start..through.trim_end().len()).filter(|span| text.starts_with(through.trim_end()) && !span.is_empty())
+    }
+
+    /// The chat's text alone.
+    pub fn text(&self, chat: &Chat) -> Result<String> {
+        self.render(&values(&chat.messages), &Value::from(Serde(&chat.tools)), false)
+    }
+
+    pub fn mentions(&self, name: &str) -> bool {
+        self.jinja.mentions(name)
     }
 
     /// The part of `text` that stands where the placeholder does, unless the difference reaches into other turns.
@@ -141,17 +147,30 @@ impl ChatTemplate {
     }
 
     fn render(&self, messages: &[Value], tools: &Value, add_generation_prompt: bool) -> Result<String> {
-        self.jinja.render(context! {
+        let given = messages.iter().chain([tools]).map(text_bytes).sum();
+        let context = context! {
             messages => Value::from(messages),
             tools => tools.clone(),
             documents => (),
             add_generation_prompt,
-        })
+        };
+        self.jinja.render(context, given)
     }
 }
 
 fn values(messages: &[Json]) -> Vec<Value> {
     messages.iter().map(|message| Value::from(Serde(message))).collect()
+}
+
+fn text_bytes(value: &Value) -> usize {
+    let inner = |item: Value| match value.kind() {
+        ValueKind::Map => text_bytes(&item) + value.get_item(&item).map_or(0, |entry| text_bytes(&entry)),
+        _ => text_bytes(&item),
+    };
+    match value.kind() {
+        ValueKind::Map | ValueKind::Seq => value.try_iter().map_or(0, |items| items.map(inner).sum()),
+        _ => 1 + value.as_str().map_or(0, str::len),
+    }
 }
 
 fn shared_bytes(left: impl Iterator<Item = char>, right: impl Iterator<Item = char>) -> usize {

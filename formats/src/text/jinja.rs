@@ -1,27 +1,52 @@
 //! Jinja as transformers sets it up for chat templates.
 
-use ftc_ir::{Diagnostic, Result};
-use minijinja::syntax::SyntaxConfig;
-use minijinja::value::Kwargs;
-use minijinja::{AutoEscape, Environment, Error, ErrorKind, Value};
-use serde_json::Value as Json;
+use std::collections::BTreeMap;
 
-/// Instructions for one rendering: ample for thousands of turns, and an end to a template that never stops.
+use ftc_ir::{Diagnostic, Result};
+use minijinja::machinery::{self, CodeGenerator, Instructions, Token};
+use minijinja::syntax::SyntaxConfig;
+use minijinja::{AutoEscape, Environment, Error, ErrorKind, Value};
+
+use super::bounds;
+use super::json::to_json;
+
+/// For one rendering. An instruction or 64 bytes take one, so it bounds time and memory, and is ample for thousands
+/// of turns.
 const FUEL: u64 = 5_000_000;
+/// What a template may write beyond a few copies of what it is given. Tokenizing takes far more memory than the text.
+const MOST_OWN_BYTES: usize = 1 << 20;
+const MOST_COPIES: usize = 8;
+/// Of macros and blocks within each other, so that they fit any thread's stack.
+const MOST_RECURSION: usize = 200;
+/// Compiling recurses once for each operator of a tag, and for each `elif`.
+const MOST_ELIFS: usize = 200;
+const MOST_TOKENS_IN_A_TAG: usize = 1000;
 /// What templates are told the date is. The real one would change the tokens overnight, and make every plan stale.
 const TODAY: jiff::civil::DateTime = jiff::civil::datetime(2024, 7, 26, 0, 0, 0, 0);
 const NAME: &str = "chat template";
 
-pub struct Jinja(Environment<'static>);
+pub struct Jinja {
+    /// It holds no template, so that none can be included without its bounds.
+    environment: Environment<'static>,
+    program: Program,
+}
+
+self_cell::self_cell! {
+    /// A template's source, and the instructions that borrow from it.
+    struct Program {
+        owner: String,
+        #[covariant]
+        dependent: Instructions,
+    }
+}
 
 impl Jinja {
     pub fn compile(source: &str, globals: &[(String, String)]) -> Result<Self> {
         let mut environment = Environment::new();
-        let syntax = SyntaxConfig::builder().trim_blocks(true).lstrip_blocks(true).build();
-        environment.set_syntax(syntax.map_err(Diagnostic::bug)?);
+        bounds::add_filters(&mut environment);
         environment.set_fuel(Some(FUEL));
+        environment.set_recursion_limit(MOST_RECURSION);
         environment.set_debug(false);
-        environment.set_auto_escape_callback(|_| AutoEscape::None);
         environment.set_unknown_method_callback(minijinja_contrib::pycompat::unknown_method_callback);
         environment.add_filter("tojson", to_json);
         environment.add_test("iterable", |value: &Value| !value.is_none() && value.try_iter().is_ok());
@@ -32,30 +57,66 @@ impl Jinja {
             environment.add_global(name.clone(), value.as_str());
         }
         let source = without_generation_tags(&source.replace("\r\n", "\n"));
-        environment.add_template_owned(NAME, source).map_err(|error| {
+        let program = Program::try_new(source, |source| instructions(source)).map_err(|error| {
             Diagnostic::new(
                 format!("the chat template is not valid Jinja: {error}"),
                 "correct it, or set `data.chat_template` to another",
             )
         })?;
-        Ok(Self(environment))
+        Ok(Self { environment, program })
     }
 
     pub fn mentions(&self, name: &str) -> bool {
-        self.0.get_template(NAME).is_ok_and(|template| template.source().contains(name))
+        self.program.borrow_owner().contains(name)
     }
 
-    pub fn render(&self, context: Value) -> Result<String> {
-        self.0.get_template(NAME).and_then(|template| template.render(context)).map_err(|error| {
+    /// `given` is about the bytes of text in `context`.
+    pub fn render(&self, context: Value, given: usize) -> Result<String> {
+        let endless = || {
             Diagnostic::new(
+                "the chat template runs out of fuel on these messages: it takes too many steps, or writes too much",
+                "correct the loop in the template, or set `data.chat_template` to another",
+            )
+        };
+        let (mut text, program, blocks) = (String::new(), self.program.borrow_dependent(), BTreeMap::new());
+        let mut output = machinery::make_string_output(&mut text);
+        let done =
+            machinery::eval(&self.environment, program, context, &blocks, &mut output, AutoEscape::None).map(drop);
+        drop(output);
+        match done.map(|()| text) {
+            Ok(text) if text.len() > MOST_OWN_BYTES + MOST_COPIES * given => Err(endless()),
+            Ok(text) => Ok(text),
+            Err(error) if error.kind() == ErrorKind::OutOfFuel => Err(endless()),
+            Err(error) => Err(Diagnostic::new(
                 format!("the chat template fails on these messages: {error}"),
                 "correct the messages or set `data.chat_template`; `data.drop_system` leaves out system messages",
-            )
-        })
+            )),
+        }
     }
 }
 
-fn invalid(cause: impl ToString) -> Error {
+fn instructions(source: &str) -> Result<Instructions<'_>, Error> {
+    let syntax = SyntaxConfig::builder().trim_blocks(true).lstrip_blocks(true).build()?;
+    let (mut in_tag, mut elifs) = (0, 0);
+    for token in machinery::tokenize(source, false, syntax.clone()) {
+        let (token, _) = token?;
+        in_tag = if matches!(token, Token::BlockStart | Token::VariableStart) { 0 } else { in_tag + 1 };
+        elifs += usize::from(matches!(token, Token::Ident("elif")));
+        if elifs > MOST_ELIFS {
+            return Err(invalid(format!("it has more than {MOST_ELIFS} `elif` tags")));
+        }
+        if in_tag > MOST_TOKENS_IN_A_TAG {
+            return Err(invalid(format!("a tag has more than {MOST_TOKENS_IN_A_TAG} tokens")));
+        }
+    }
+    let mut generator = CodeGenerator::new(NAME, source);
+    generator.compile_stmt(&machinery::parse(source, NAME, syntax)?);
+    let (mut program, _blocks) = generator.finish();
+    bounds::instrument(&mut program);
+    Ok(program)
+}
+
+pub fn invalid(cause: impl ToString) -> Error {
     Error::new(ErrorKind::InvalidOperation, cause.to_string())
 }
 
@@ -67,48 +128,4 @@ fn without_generation_tags(source: &str) -> String {
         _ => piece.to_owned(),
     };
     source.split("{%").map(rewrite).collect::<Vec<_>>().join("{%")
-}
-
-/// Python's `json.dumps`.
-fn to_json(value: &Value, options: Kwargs) -> Result<String, Error> {
-    let mut json = serde_json::to_value(value).map_err(invalid)?;
-    if options.get::<Option<bool>>("sort_keys")? == Some(true) {
-        json.sort_all_objects();
-    }
-    let indent = options.get::<Option<u8>>("indent")?.map(usize::from);
-    let (comma, colon) = match options.get::<Option<Vec<String>>>("separators")?.as_deref() {
-        Some([comma, colon]) => (comma.clone(), colon.clone()),
-        Some(_) => return Err(invalid("`separators` must be a pair")),
-        None => (if indent.is_some() { "," } else { ", " }.into(), ": ".into()),
-    };
-    let ascii = options.get::<Option<bool>>("ensure_ascii")? == Some(true);
-    options.assert_all_used()?;
-    let text = JsonStyle { indent, comma, colon }.write(&json, 0);
-    let escape = |unit: u16| if unit < 128 { char::from(unit as u8).into() } else { format!("\\u{unit:04x}") };
-    Ok(if ascii { text.encode_utf16().map(escape).collect() } else { text })
-}
-
-struct JsonStyle {
-    indent: Option<usize>,
-    comma: String,
-    colon: String,
-}
-
-impl JsonStyle {
-    fn write(&self, value: &Json, depth: usize) -> String {
-        let entry = |(key, value): (&String, _)| {
-            format!("{}{}{}", Json::from(&**key), self.colon, self.write(value, depth + 1))
-        };
-        let (open, items, close): (_, Vec<_>, _) = match value {
-            Json::Array(items) if !items.is_empty() => {
-                ('[', items.iter().map(|item| self.write(item, depth + 1)).collect(), ']')
-            }
-            Json::Object(entries) if !entries.is_empty() => ('{', entries.iter().map(entry).collect(), '}'),
-            _ => return value.to_string(),
-        };
-        let line =
-            |depth: usize| self.indent.map(|width| format!("\n{}", " ".repeat(width * depth))).unwrap_or_default();
-        let inner = line(depth + 1);
-        format!("{open}{inner}{}{}{close}", items.join(&format!("{}{inner}", self.comma)), line(depth))
-    }
 }

@@ -1,11 +1,14 @@
 //! A model's tokenizer and chat template.
 
+mod bounds;
 mod chat;
 mod convert;
 mod encode;
 mod jinja;
+mod json;
 mod memory;
 mod source;
+mod tools;
 mod vocabulary;
 
 use std::path::Path;
@@ -15,6 +18,7 @@ pub(crate) use chat::{Chat, message};
 use encode::untokenizable;
 use ftc_ir::{Diagnostic, Result};
 use jinja::Jinja;
+pub(crate) use json::python_json;
 pub use memory::memory_bound;
 use serde_json::Value;
 use tokenizers::{PostProcessorWrapper, Tokenizer};

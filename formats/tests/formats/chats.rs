@@ -154,10 +154,9 @@ fn tool_calls_are_trained_and_their_results_are_not() {
         {"role": "tool", "content": "7"},
     ]});
     assert_eq!(
-        folder.marked(&recipe(), record.clone()),
+        folder.marked(&recipe(), record),
         r#"[{"name": "f"}][user]Q</s>[assistant]«[{"z": "<é>", "a": 1}]</s>»[tool]7</s>"#
     );
-    assert_refused(folder.encode(&with_template("chatml"), record), &["`tool_calls`", "does not write"]);
 }
 
 #[test]
@@ -172,6 +171,7 @@ fn jinja_behaves_as_in_transformers() {
             "{{ {'b': 1, 'a': 'é'} | tojson(sort_keys=true, ensure_ascii=true, separators=(',', ':')) }}",
             r#"{"a":"\u00e9","b":1}"#,
         ),
+        ("{{ [1.0, 1e-7, 1e16, none, true] | tojson }}", "[1.0, 1e-07, 1e+16, null, true]"),
         ("{{ strftime_now('%d %b %Y') }}", "26 Jul 2024"),
         ("a {%- generation %}\nb{% endgeneration -%} c", "abc"),
     ];
@@ -207,6 +207,29 @@ fn faults_of_templates_and_messages_are_named() {
     ];
     for (record, word) in records {
         assert_refused(folder.encode(&with_template("chatml"), record), &["data.jsonl:1", word]);
+    }
+}
+
+#[test]
+fn no_template_grows_or_recurses_without_bound() {
+    let folder = Folder::new();
+    let repeated = |step: &str, end: &str| {
+        ["{% set n = namespace(v='ab') %}{% for _ in range(60) %}{% set n.v = ", step, " %}{% endfor %}", end].concat()
+    };
+    let templates = [
+        (repeated("n.v ~ n.v", ""), "fuel"),
+        (repeated("('a' * 99999).replace('a', 'b' * 99999)", ""), "fuel"),
+        (repeated("[n.v, n.v] * 999", "{{ n.v == n.v[:] }}"), "fuel"),
+        (repeated("[[[n.v]]]", ""), "too deeply"),
+        ("{{ range(9999) | tojson(separators=('a' * 99999, '')) }}".to_owned(), "fuel"),
+        (format!("{{{{ {}1 }}}}", "x + ".repeat(9999)), "1000 tokens"),
+        (["{% if x %}", &"{% elif x %}".repeat(9999), "{% endif %}"].concat(), "`elif`"),
+        (repeated("n", "{{ n }}"), "a namespace"),
+        ("{{ 'a' * 2000000 }}".to_owned(), "writes too much"),
+        ("{% macro f() %}{{ f() }}{% endmacro %}{{ f() }}".to_owned(), "recursion limit"),
+    ];
+    for (source, word) in templates {
+        assert_refused(folder.encode(&with_template(&(source + &plain())), chat(&["Q", "A"])), &[word]);
     }
 }
 

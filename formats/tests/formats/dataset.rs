@@ -6,7 +6,7 @@ use std::path::PathBuf;
 
 use ftc_formats::data::{Dataset, Encoded, Split};
 use ftc_formats::text;
-use ftc_ir::job::{DataRecipe, EvalRecords, Overlong, SplitFacts};
+use ftc_ir::job::{DataRecipe, EvalRecords, Lengths, Overlong, SplitFacts};
 use serde_json::{Value, json};
 
 use crate::support::*;
@@ -52,6 +52,7 @@ fn truncated_and_untrained_records_keep_their_place_and_are_named() {
             records: 6,
             sequences: 6,
             longest: 4,
+            lengths: Lengths { shortest: 1, median: 4, percentile_95: 4, longest: 4 },
             tokens: 20,
             trained_tokens: 11,
             truncated: 4,

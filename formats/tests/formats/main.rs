@@ -1,6 +1,7 @@
 //! The crate through its public interface, on files that each test writes.
 
 mod chats;
+mod containers;
 mod dataset;
 #[cfg(feature = "hub")]
 mod hub;
@@ -8,7 +9,9 @@ mod model;
 mod older_tokenizers;
 mod peft;
 mod records;
+mod sources;
 mod support;
 mod tensors;
+mod tools;
 mod torch;
 mod vocabulary;

@@ -118,21 +118,18 @@ fn a_bad_line_is_named_with_its_fault() {
 }
 
 #[test]
-fn what_is_not_json_lines_is_refused_by_name() {
-    let folder = Folder::new();
-    folder.write("table.CSV", "text\na\n");
-    folder.write("array.json", "[\n{\"text\": \"a\"}\n]");
-    folder.write("empty.jsonl", "\n");
+fn other_names_for_an_answer_a_context_and_earlier_turns_are_read() {
+    let (folder, recipe) = (Folder::new(), with_template("mistral"));
     let cases = [
-        ("table.CSV", "CSV file"),
-        ("array.json", "several lines"),
-        ("base", "a folder"),
-        ("*.jsonl", "a pattern"),
-        ("empty.jsonl", "no records"),
-        ("emty.jsonl", "did you mean `empty.jsonl`"),
+        (json!({"prompt": "Q", "response": "A"}), "<s>Q«A</s>»"),
+        (json!({"instruction": "Q", "context": "C", "response": "A"}), "<s>[INST] Q\n\nC[/INST] «A</s>»"),
+        (
+            json!({"instruction": "R", "output": "B", "history": [["Q", "A"]]}),
+            "<s>[INST] Q[/INST] «A</s>»[INST] R[/INST] «B</s>»",
+        ),
     ];
-    for (source, word) in cases {
-        assert_refused(folder.encode_file(&DataRecipe { sources: vec![source.into()], ..recipe() }), &[source, word]);
+    for (record, expected) in cases {
+        assert_eq!(folder.marked(&recipe, record), expected);
     }
 }
 

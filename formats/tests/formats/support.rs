@@ -155,7 +155,10 @@ pub fn tokenizer() -> Value {
 pub fn recipe() -> DataRecipe {
     DataRecipe {
         sources: vec!["data.jsonl".into()],
+        config: None,
+        split: "train".into(),
         eval: EvalRecords::None,
+        eval_split: None,
         columns: BTreeMap::new(),
         drop_system: false,
         max_len: 512,

@@ -148,7 +148,7 @@ fn read_data(
     options: &RunOptions,
     observer: Observer,
 ) -> Result<Dataset> {
-    let (recipe, progress) = (&plan.data.recipe, |progress: ftc_formats::Progress| observer(progress.into()));
+    let (recipe, progress) = (&plan.data.pinned_recipe(), |progress: ftc_formats::Progress| observer(progress.into()));
     let data = Dataset::prepare(root, recipe, model, plan.model.vocabulary, &options.cache_dir, &progress)?;
     match &plan.data.facts {
         Some(compiled) => check_fresh(compiled, data.facts(), &recipe.sources)?,

@@ -55,7 +55,10 @@ pub fn plan(sizes: &[usize], split: Split) -> Plan {
     }
     let recipe = DataRecipe {
         sources: Vec::new(),
+        config: None,
+        split: "train".into(),
         eval: EvalRecords::None,
+        eval_split: None,
         columns: BTreeMap::new(),
         drop_system: false,
         max_len: 64,

@@ -1,0 +1,290 @@
+//! The kinds of file that hold records. Each is streamed as rows, which any thread can then parse.
+
+mod arrow;
+mod delimited;
+mod json;
+mod parquet;
+mod scanner;
+mod table;
+
+use std::cell::Cell;
+use std::collections::BTreeMap;
+use std::fmt;
+use std::fs::File;
+use std::io::{self, BufRead, BufReader, Read};
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::path::PathBuf;
+use std::rc::Rc;
+
+use ftc_ir::{Diagnostic, Result, units};
+use scanner::Scanner;
+use serde_json::Value;
+
+const MOST_RECORD_BYTES: usize = 16 << 20;
+/// Also the most that serde_json takes.
+const MOST_DEPTH: usize = 127;
+const BUFFER_BYTES: usize = 1 << 16;
+/// Of the window that a Zstandard stream may need, as a power of two. It is that of `zstd --long`.
+const ZSTD_WINDOW_LOG: u32 = 27;
+const KNOWN_ENDINGS: &str = "ftc reads .json, .jsonl, .csv, .tsv, .txt, .parquet and .arrow, also as .gz or .zst";
+
+/// The renames of `data.columns`, which also help to find a table's header.
+pub type Columns = BTreeMap<String, String>;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Format {
+    Text,
+    Tsv,
+    Csv,
+    Json,
+    JsonLines,
+    Arrow,
+    Parquet,
+}
+
+impl Format {
+    /// What a file's name says that it holds, and the name without its endings.
+    pub fn of_name(name: &str) -> Option<(Self, &str)> {
+        let (stem, ending) = name.rsplit_once('.')?;
+        let format = match ending.to_ascii_lowercase().as_str() {
+            "gz" | "zst" => return Self::of_name(stem),
+            "txt" | "text" => Self::Text,
+            "tsv" | "tab" => Self::Tsv,
+            "csv" => Self::Csv,
+            "json" => Self::Json,
+            "jsonl" | "ndjson" => Self::JsonLines,
+            "arrow" | "feather" => Self::Arrow,
+            "parquet" | "pq" => Self::Parquet,
+            _ => return None,
+        };
+        Some((format, stem))
+    }
+}
+
+#[derive(Clone)]
+pub struct Source {
+    /// As messages call it.
+    pub name: String,
+    pub path: PathBuf,
+    pub bytes: u64,
+}
+
+/// Where a record lies: its first line, or in a file that has no lines its row.
+#[derive(Clone, Copy)]
+pub struct Place<'a> {
+    source: &'a str,
+    line: usize,
+    /// Its number in a JSON array, which may be all on one line.
+    entry: Option<usize>,
+}
+
+impl fmt::Display for Place<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}:{}", self.source, self.line)?;
+        self.entry.map_or(Ok(()), |entry| write!(f, " (record {entry})"))
+    }
+}
+
+enum Content {
+    Json(Vec<u8>),
+    Parsed(Value),
+}
+
+pub struct Row<'a> {
+    pub place: Place<'a>,
+    content: Content,
+    pub bytes: usize,
+    /// The file's bytes that are behind the reader.
+    pub read: u64,
+    /// The memory that the reader holds besides its rows.
+    pub buffered: usize,
+}
+
+/// Where a reader leaves [`Row::read`] and [`Row::buffered`].
+#[derive(Default)]
+struct Gauge {
+    read: Cell<u64>,
+    buffered: Cell<usize>,
+}
+
+/// A reader of one format.
+trait Records<'a> {
+    fn next(&mut self) -> Result<Option<(Place<'a>, Content)>>;
+}
+
+impl Source {
+    pub fn new(name: String, path: PathBuf) -> Result<Self> {
+        let found = path.metadata().map_err(|error| Diagnostic::io("read", &path, &error))?;
+        // The data is read more than once, which a pipe does not allow.
+        if !found.is_file() {
+            let cause = format!("`{name}` is not a regular file");
+            return Err(Diagnostic::new(cause, "save the records to a file, and name that"));
+        }
+        Ok(Self { name, path, bytes: found.len() })
+    }
+
+    /// The rows in order. Nothing follows an error.
+    pub fn rows<'a>(&'a self, columns: &Columns) -> Result<impl Iterator<Item = Result<Row<'a>>> + use<'a>> {
+        let gauge = Rc::new(Gauge::default());
+        let mut reader = Some(self.guarded(|| self.reader(columns, &gauge))?);
+        Ok(std::iter::from_fn(move || {
+            let mut records = reader.take()?;
+            let row = self.guarded(|| records.next()).transpose()?.and_then(|(place, content)| {
+                let bytes = match &content {
+                    Content::Json(json) => json.len(),
+                    Content::Parsed(value) => weight(value),
+                };
+                if bytes > MOST_RECORD_BYTES {
+                    return Err(too_large().at(place));
+                }
+                Ok(Row { place, content, bytes, read: gauge.read.get(), buffered: gauge.buffered.get() })
+            });
+            reader = row.is_ok().then_some(records);
+            Some(row)
+        }))
+    }
+
+    /// Binary formats are told by their first bytes, and texts by their name.
+    fn reader<'a>(&'a self, columns: &Columns, gauge: &Rc<Gauge>) -> Result<Box<dyn Records<'a> + 'a>> {
+        let mut start = Vec::new();
+        self.open(&Rc::default())?.take(64).read_to_end(&mut start).map_err(|error| self.unreadable(&error))?;
+        let refuse = |kind: &str, remedy: &str| Err(Diagnostic::new(format!("`{}` is {kind}", self.name), remedy));
+        let is_binary = start.contains(&0) || start.contains(&0x15);
+        match (start.as_slice(), Format::of_name(&self.name).map(|(format, _)| format)) {
+            ([b'P', b'A', b'R', b'1', ..], _) if is_binary => parquet::open(self, gauge),
+            ([b'A', b'R', b'R', b'O', b'W', b'1', 0, 0, ..], _) => arrow::open_file(self, gauge),
+            ([0xff, 0xff, 0xff, 0xff, ..], _) => arrow::open_stream(self, gauge),
+            ([b'P', b'K', 3, 4, ..] | [0xd0, 0xcf, 0x11, 0xe0, ..], _) => {
+                refuse("a zip archive or a spreadsheet", "unpack the archive, or save the sheet as CSV UTF-8")
+            }
+            (start, _) if start.starts_with(b"version https://git-lfs") => {
+                refuse("a Git LFS pointer, not the data", "run `git lfs pull` in its repository")
+            }
+            (_, Some(format @ (Format::Parquet | Format::Arrow))) => {
+                refuse(&format!("not the {format:?} file that its name says"), "copy it again, or correct its ending")
+            }
+            (_, Some(Format::Csv)) => table::open(self, b',', columns, gauge),
+            (_, Some(Format::Tsv)) => table::open(self, b'\t', columns, gauge),
+            (_, Some(Format::Text)) => Ok(Box::new(TextLines(Scanner::open(self, gauge)?, true))),
+            (_, None) if !matches!(Scanner::open(self, &Rc::default())?.skip_space()?, Some(b'{' | b'[') | None) => {
+                refuse("of a kind that its name does not tell", KNOWN_ENDINGS)
+            }
+            (_, format) => json::open(self, format == Some(Format::Json), columns, gauge),
+        }
+    }
+
+    fn file(&self) -> Result<File> {
+        File::open(&self.path).map_err(|error| Diagnostic::io("read", &self.path, &error))
+    }
+
+    /// The file's content, decompressed.
+    fn open(&self, gauge: &Rc<Gauge>) -> Result<Box<dyn Read>> {
+        let mut file = BufReader::with_capacity(BUFFER_BYTES, Metered(self.file()?, gauge.clone()));
+        Ok(match file.fill_buf().map_err(|error| self.unreadable(&error))? {
+            [0x1f, 0x8b, ..] => Box::new(flate2::bufread::MultiGzDecoder::new(file)),
+            [0x28, 0xb5, 0x2f, 0xfd, ..] => {
+                let mut decoder = zstd::Decoder::with_buffer(file).map_err(|error| self.unreadable(&error))?;
+                decoder.window_log_max(ZSTD_WINDOW_LOG).map_err(|error| self.unreadable(&error))?;
+                gauge.buffered.set(1 << ZSTD_WINDOW_LOG);
+                Box::new(decoder)
+            }
+            _ => Box::new(file),
+        })
+    }
+
+    /// The Parquet and Arrow libraries panic on some damaged files.
+    fn guarded<T>(&self, read: impl FnOnce() -> Result<T>) -> Result<T> {
+        catch_unwind(AssertUnwindSafe(read)).unwrap_or_else(|_| Err(self.damaged("its parts do not fit together")))
+    }
+
+    fn unreadable(&self, error: &io::Error) -> Diagnostic {
+        if error.raw_os_error().is_some() { Diagnostic::io("read", &self.path, error) } else { self.damaged(error) }
+    }
+
+    fn damaged(&self, fault: impl fmt::Display) -> Diagnostic {
+        let cause = format!("`{}` cannot be decoded: {fault}", self.name);
+        Diagnostic::new(cause, "the file may be damaged or cut short; copy, download or write it again")
+    }
+
+    fn place(&self, line: usize) -> Place<'_> {
+        Place { source: &self.name, line, entry: None }
+    }
+}
+
+impl Row<'_> {
+    /// The row of a file that is read after so many bytes of others.
+    pub fn after(self, bytes: u64) -> Self {
+        Self { read: self.read + bytes, ..self }
+    }
+
+    pub fn parse(&self) -> Result<Value> {
+        match &self.content {
+            Content::Json(json) => json::parse(json, self.place),
+            Content::Parsed(value) => Ok(value.clone()),
+        }
+    }
+}
+
+struct Metered(File, Rc<Gauge>);
+
+impl Read for Metered {
+    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
+        self.0.read(buffer).inspect(|&count| self.1.read.update(|read| read + count as u64))
+    }
+}
+
+/// A text for each line that is not blank; and whether the next is the first.
+struct TextLines<'a>(Scanner<'a>, bool);
+
+impl<'a> Records<'a> for TextLines<'a> {
+    fn next(&mut self) -> Result<Option<(Place<'a>, Content)>> {
+        let Some((place, line)) = self.0.filled_line()? else { return Ok(None) };
+        let text = utf8(&line).map_err(|error| error.at(place))?;
+        if std::mem::take(&mut self.1) && serde_json::from_str::<crate::files::Object>(text).is_ok() {
+            let remedy = "end its name in .jsonl; to train on the JSON as text, put each line under a key `text`";
+            return Err(Diagnostic::new("the file is named as plain text, but holds JSON", remedy).at(place));
+        }
+        Ok(Some((place, Content::Parsed(serde_json::json!({"text": text})))))
+    }
+}
+
+/// About the bytes that a value has as JSON.
+fn weight(value: &Value) -> usize {
+    match value {
+        Value::String(text) => 2 + text.len(),
+        Value::Array(items) => 2 + items.iter().map(weight).sum::<usize>(),
+        Value::Object(entries) => 2 + entries.iter().map(|(key, value)| key.len() + weight(value)).sum::<usize>(),
+        Value::Null | Value::Bool(_) | Value::Number(_) => 4,
+    }
+}
+
+/// An object of the values that are not null. A columnar file gives every object all the keys that any has.
+fn without_nulls(entries: impl Iterator<Item = Result<(String, Value)>>) -> Result<Value> {
+    entries.filter(|entry| !matches!(entry, Ok((_, Value::Null)))).collect::<Result<_>>().map(Value::Object)
+}
+
+fn utf8(bytes: &[u8]) -> Result<&str> {
+    let refuse = |cause| Diagnostic::new(cause, "save the file as UTF-8");
+    if bytes.contains(&0) {
+        return Err(refuse("the line has zero bytes, as binary data or UTF-16 without a byte-order mark does"));
+    }
+    let text = str::from_utf8(bytes).map_err(|_| refuse("the line is not UTF-8 text"))?;
+    // Files joined end to end keep their byte-order marks.
+    Ok(text.trim_start_matches('\u{feff}'))
+}
+
+fn too_large() -> Diagnostic {
+    Diagnostic::new(
+        format!("the record is larger than {}, the most that ftc reads", units::bytes(MOST_RECORD_BYTES)),
+        "split it into several; or, if it should be short, close the quote or bracket that it opens",
+    )
+}
+
+fn too_deep() -> Diagnostic {
+    Diagnostic::new(format!("the record is nested more than {MOST_DEPTH} levels deep"), "flatten it, or remove it")
+}
+
+/// Stands for a value that JSON has no type for, such as a picture or a date. It is an error only where it is read.
+fn opaque() -> Value {
+    Value::Object(crate::files::Object::new())
+}

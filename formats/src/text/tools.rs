@@ -1,0 +1,116 @@
+//! Fits a chat's tools and calls to what its template can write.
+
+use ftc_ir::Result;
+use serde_json::Value;
+
+use super::chat::ChatTemplate;
+use super::{Chat, TextCodec, message, python_json};
+
+impl TextCodec {
+    /// Says whether anything had to be written into the messages' text, which a template would have left out.
+    pub(crate) fn fit_tools(&self, chat: &mut Chat) -> Result<bool> {
+        let template = self.template(chat.tools.is_some())?;
+        let has_calls = chat.messages.iter().any(|turn| turn.get("tool_calls").is_some());
+        let spells_calls = if has_calls { !template.mentions("tool_calls") } else { loses_results(template, chat) };
+        if spells_calls {
+            spell_calls(chat);
+        } else if has_calls {
+            fit_arguments(template, chat);
+        }
+        let unwritten = chat.tools.take_if(|_| !template.mentions("tools"));
+        Ok(unwritten.map(|tools| spell_tools(template, chat, &tools)).is_some() || spells_calls)
+    }
+}
+
+fn content(turn: &Value) -> &str {
+    turn["content"].as_str().unwrap_or_default()
+}
+
+fn loses_results(template: &ChatTemplate, chat: &Chat) -> bool {
+    let mut results = chat.messages.iter().filter(|turn| turn["role"] == "tool").map(content).peekable();
+    results.peek().is_some()
+        && !template.mentions("tool")
+        && !template.text(chat).is_ok_and(|text| results.all(|result| text.contains(result.trim())))
+}
+
+fn arguments(chat: &mut Chat) -> impl Iterator<Item = &mut Value> {
+    let calls = chat.messages.iter_mut().filter_map(|turn| turn.get_mut("tool_calls")?.as_array_mut()).flatten();
+    calls.filter_map(|call| {
+        let function = if call.get("function").is_some() { &mut call["function"] } else { call };
+        function.get_mut("arguments")
+    })
+}
+
+fn decode(arguments: &mut Value) {
+    if let Some(object) = arguments.as_str().and_then(|text| serde_json::from_str(text).ok()) {
+        *arguments = Value::Object(object);
+    }
+}
+
+/// Files hold a call's arguments as an object or as JSON text, and most templates take only one of the two. Given the
+/// other, they fail or quote it twice.
+fn fit_arguments(template: &ChatTemplate, chat: &mut Chat) {
+    let written = template.text(chat);
+    let is_kept = |text: &str, given: &Value| given.as_str().is_none_or(|given| text.contains(given));
+    if written.is_ok_and(|text| arguments(chat).all(|given| is_kept(&text, given) && !is_quoted(&text, given))) {
+        return;
+    }
+    let encode = |given: &mut Value| *given = given.as_str().map_or_else(|| python_json(given), str::to_owned).into();
+    for convert in [decode, encode] {
+        let mut converted = chat.clone();
+        arguments(&mut converted).for_each(convert);
+        if template.text(&converted).is_ok() {
+            *chat = converted;
+            return;
+        }
+    }
+}
+
+fn is_quoted(text: &str, arguments: &Value) -> bool {
+    arguments.is_string() && text.contains(&python_json(arguments))
+}
+
+/// Calls become a part of their reply, and results a turn of the user, in the tags that Hermes and Qwen use.
+fn spell_calls(chat: &mut Chat) {
+    arguments(chat).for_each(decode);
+    let (mut messages, mut replies, mut follows_result) = (Vec::<Value>::new(), Vec::new(), false);
+    for (index, mut turn) in std::mem::take(&mut chat.messages).into_iter().enumerate() {
+        let is_result = turn["role"] == "tool";
+        if is_result {
+            let mut text = format!("<tool_response>\n{}\n</tool_response>", content(&turn));
+            if let Some(earlier) = messages.pop_if(|_| follows_result) {
+                text = format!("{}\n{text}", content(&earlier));
+            }
+            turn = message("user", &text);
+        } else if let Some(Value::Array(calls)) = turn.as_object_mut().and_then(|it| it.shift_remove("tool_calls")) {
+            let tagged = |call: &Value| {
+                format!("<tool_call>\n{}\n</tool_call>", python_json(call.get("function").unwrap_or(call)))
+            };
+            let said = Some(content(&turn).to_owned()).filter(|said| !said.is_empty());
+            turn["content"] = Vec::from_iter(said.into_iter().chain(calls.iter().map(tagged))).join("\n").into();
+        }
+        replies.extend(chat.replies.contains(&index).then_some(messages.len()));
+        messages.push(turn);
+        follows_result = is_result;
+    }
+    (chat.messages, chat.replies) = (messages, replies);
+}
+
+/// The tools end the system message, or start the first turn if the template writes no such message.
+fn spell_tools(template: &ChatTemplate, chat: &mut Chat, tools: &Value) {
+    let lines: String = tools.as_array().into_iter().flatten().map(|tool| python_json(tool) + "\n").collect();
+    let listing = format!("<tools>\n{lines}</tools>");
+    let mut with_system = chat.clone();
+    if with_system.messages[0]["role"] == "system" {
+        with_system.messages[0]["content"] = format!("{}\n\n{listing}", content(&chat.messages[0])).into();
+    } else {
+        with_system.messages.insert(0, message("system", &listing));
+        with_system.replies.iter_mut().for_each(|reply| *reply += 1);
+    }
+    if template.text(&with_system).is_ok_and(|text| text.contains(&listing)) {
+        *chat = with_system;
+    } else {
+        let first = chat.messages.iter().position(|turn| turn["role"] == "user").unwrap_or(0);
+        chat.messages[first]["content"] = format!("{listing}\n\n{}", content(&chat.messages[first])).into();
+    }
+}
