@@ -8,6 +8,7 @@ mod families;
 mod fixtures;
 mod four_bit_checkpoints;
 mod generate;
+mod hub_data;
 mod import;
 mod install;
 mod jamba;
