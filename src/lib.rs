@@ -60,6 +60,7 @@ mod plan;
 mod records;
 #[cfg(feature = "compiler")]
 mod report;
+mod results;
 #[cfg(feature = "compiler")]
 mod roofline;
 #[cfg(feature = "compiler")]
@@ -72,7 +73,7 @@ pub use diff::Diff;
 pub use doctor::doctor;
 pub use figures::Figures;
 pub use ftc_ir::Diagnostic as Error;
-pub use ftc_runtime::{Evaluation, Event, Example, Outcome, Prompt, RunOptions, Session, Step};
+pub use ftc_runtime::{Evaluation, Event, Example, Losses, MergeOptions, Outcome, Prompt, RunOptions, Session, Step};
 #[cfg(feature = "compiler")]
 pub use import::{Import, starter_spec};
 pub use plan::Plan;

@@ -131,6 +131,7 @@ impl Spec {
         let vocabulary = stored_rows.max(new_rows.ids.end);
         let mut job = Job {
             spec: &self.settings,
+            spec_text: &self.text,
             source: model.source(),
             config: &config,
             config_fingerprint: &fingerprint,

@@ -35,6 +35,8 @@ pub use timeline::timeline;
 #[derive(Clone, Debug)]
 pub struct Job<'a> {
     pub spec: &'a Spec,
+    /// The spec as its user wrote it, which the plan only carries.
+    pub spec_text: &'a str,
     pub source: ModelSource,
     pub config: &'a Config,
     pub config_fingerprint: &'a str,

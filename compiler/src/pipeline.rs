@@ -195,6 +195,7 @@ fn assemble(job: &Job, Setting { hardware, library, recipe, family, added }: &Se
         });
     Plan {
         root: ".".to_owned(),
+        spec: job.spec_text.to_owned(),
         model: Model {
             source: job.source.clone(),
             fingerprint: job.config_fingerprint.to_owned(),

@@ -5,12 +5,14 @@
 
 #![forbid(unsafe_code)]
 
+pub mod card;
 pub mod data;
 mod files;
 #[cfg(feature = "hub")]
 pub mod hub;
 pub mod model;
 pub mod peft;
+pub mod tensorboard;
 pub mod tensors;
 pub mod text;
 

@@ -2,6 +2,7 @@
 
 use ftc_formats::Progress;
 use ftc_ir::Diagnostic;
+use serde::Serialize;
 
 /// What a compilation or a run tells its observer. Of several nodes, only the first gets events.
 #[derive(Clone, Debug, PartialEq)]
@@ -77,18 +78,31 @@ pub struct Step {
     pub ranking_accuracy: Option<f64>,
 }
 
-/// The figures of one evaluation, which runs without dropout.
-#[derive(Clone, Copy, Debug, PartialEq)]
+/// The figures of one evaluation, which runs without dropout. Each objective has its own measures.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize)]
 #[non_exhaustive]
 pub struct Evaluation {
-    /// The steps done before it.
+    /// The steps that its run had done, or 0 outside a run.
+    #[serde(skip)]
     pub step: usize,
     /// A mean over the trained tokens, or over the ranked records.
     pub loss: f64,
+    /// For SFT: `exp(loss)`.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub perplexity: Option<f64>,
+    /// For SFT: the share of the trained tokens that the model holds likelier than any other.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub token_accuracy: Option<f64>,
     /// As in a [`Step`].
+    #[serde(skip_serializing_if = "Option::is_none")]
     pub reward_margin: Option<f64>,
     /// As in a [`Step`].
+    #[serde(skip_serializing_if = "Option::is_none")]
     pub ranking_accuracy: Option<f64>,
+    /// The records that were scored. A ranked one counts once.
+    pub records: usize,
+    /// Their tokens that count in the loss.
+    pub trained_tokens: usize,
 }
 
 pub type Observer<'a> = &'a (dyn Fn(Event) + Sync);

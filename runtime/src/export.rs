@@ -1,12 +1,13 @@
 //! Writes the trained adapter or model as a folder that PEFT or `transformers` loads.
 
-use std::fs::{self, File};
+use std::fs;
 use std::io::ErrorKind;
 use std::ops::Range;
 use std::path::{Path, PathBuf};
 
-use bytemuck::{cast_slice, cast_slice_mut};
-use ftc_formats::model::{self, ModelFiles};
+use bytemuck::cast_slice_mut;
+use ftc_formats::card::{Contents, Provenance};
+use ftc_formats::model::{ModelFiles, SHARD_BYTES, ShardWriter};
 use ftc_formats::tensors::{TensorFiles, TensorWriter};
 use ftc_formats::{peft, text};
 use ftc_ir::job::ModelSource;
@@ -14,11 +15,13 @@ use ftc_ir::plan::{Parameter, Scope, Storage, host};
 use ftc_ir::{DType, Diagnostic, Plan, Result};
 
 use crate::device::{BufferAccess, Executor};
-use crate::load;
+use crate::halves::encode;
+use crate::load::{self, Sources};
+use crate::train::Losses;
 use crate::window::{Window, runs};
 
 pub const FOLDERS: [&str; 2] = ["adapter", "model"];
-/// An empty file that tells an export from a folder of the user's with the same name.
+/// It tells an export from a folder of the user's with the same name, and holds its [`Provenance`].
 const MARK: &str = ".ftc-export";
 /// Elements at a time. Each is staged as gathered, as rounded, and as read back.
 const CHUNK: usize = host::STAGING / 32;
@@ -32,6 +35,35 @@ pub fn is_export(folder: &Path) -> bool {
     folder.join(MARK).exists()
 }
 
+/// Where the result of the plan's run came from. An adapter that is not ftc's own has only the plan's word for it.
+pub fn provenance(plan: &Plan, root: &Path, sources: &Sources) -> Result<Provenance> {
+    let recorded = fs::read(folder(plan, root).join(MARK)).ok().and_then(|mark| serde_json::from_slice(&mark).ok());
+    recorded.map_or_else(|| Ok(Provenance::of(plan, sources.fingerprint()?)), Ok)
+}
+
+/// Says so, if the plan's base is not the one that its exported adapter was trained against.
+pub fn other_base(plan: &Plan, root: &Path, sources: &Sources) -> Result<Option<Diagnostic>> {
+    let (then, now) = (provenance(plan, root, sources)?, Provenance::of(plan, sources.fingerprint()?));
+    Ok(then.other_base(&now).filter(|_| plan.adapter.is_some()).map(|difference| {
+        Diagnostic::new(difference, "use the spec and the model that it was trained with; its README.md records them")
+            .at(folder(plan, root).display())
+    }))
+}
+
+/// Writes the tokenizer, with the plan's added tokens and chat template.
+fn write_tokenizer(plan: &Plan, model: &ModelFiles, root: &Path, folder: &Path) -> Result<()> {
+    model.copy_tokenizer(folder)?;
+    plan.data.recipe.chat_template.as_ref().map_or(Ok(()), |template| text::write_template(root, template, folder))
+}
+
+/// Writes all that goes beside a whole model's weights of type `dtype`, but its card.
+pub fn describe_model(plan: &Plan, model: &ModelFiles, root: &Path, folder: &Path, dtype: DType) -> Result<()> {
+    write_tokenizer(plan, model, root, folder)?;
+    let grown = Some(plan.model.vocabulary).filter(|size| *size != plan.model.added.stored_rows);
+    model.write_config(folder, dtype, grown)?;
+    model.copy_generation_config(folder)
+}
+
 /// Removes an export, if there is one. It loses its name first, so that half of one is never taken for the whole.
 pub fn remove(folder: &Path) -> Result<()> {
     let old = folder.with_extension("ftc-old");
@@ -42,7 +74,7 @@ pub fn remove(folder: &Path) -> Result<()> {
     remove_folder(&old)
 }
 
-fn remove_folder(folder: &Path) -> Result<()> {
+pub fn remove_folder(folder: &Path) -> Result<()> {
     match fs::remove_dir_all(folder) {
         Err(error) if error.kind() != ErrorKind::NotFound => Err(Diagnostic::io("remove", folder, &error)),
         _ => Ok(()),
@@ -90,18 +122,10 @@ impl<'a, 'p> Exporter<'a, 'p> {
                     self.executor.read(window.buffer, window.offset(held.start), cast_slice_mut(own))?;
                 }
                 self.executor.collectives().all_reduce(values, Scope::Shards)?;
-                visit(name, chunk, self.encode(values, rounded))?;
+                visit(name, chunk, encode(self.dtype, values, rounded))?;
             }
         }
         Ok(())
-    }
-
-    fn encode<'b>(&self, values: &'b [f32], rounded: &'b mut [u16]) -> &'b [u8] {
-        if self.dtype == DType::F32 {
-            return cast_slice(values);
-        }
-        crate::halves::narrow(self.dtype, values, rounded);
-        cast_slice(rounded)
     }
 
     /// The two sweeps of a rank that writes nothing.
@@ -109,40 +133,53 @@ impl<'a, 'p> Exporter<'a, 'p> {
         (0..2).try_for_each(|_| self.sweep(|_, _, _| Ok(())))
     }
 
-    fn write_and_check(&self, path: &Path) -> Result<()> {
+    /// Gives the files that it wrote.
+    fn write_weights(&self, folder: &Path) -> Result<Vec<PathBuf>> {
         let table: Vec<_> = self.tensors.iter().map(|(name, parameter)| (name, &parameter.shape, self.dtype)).collect();
-        let mut writer = TensorWriter::create(path, &table)?;
+        if self.executor.plan().adapter.is_none() {
+            let mut writer = ShardWriter::create(folder, &table, SHARD_BYTES)?;
+            self.sweep(|_, _, bytes| writer.write(bytes))?;
+            return Ok(writer.finish()?.paths());
+        }
+        let path = folder.join(peft::WEIGHTS_FILE);
+        let mut writer = TensorWriter::create(&path, &table)?;
         self.sweep(|_, _, bytes| writer.write(bytes))?;
-        writer.finish()?;
+        writer.finish().map(|_| vec![path])
+    }
 
-        let (file, mut stored, mut rounded) = (TensorFiles::open([path])?, vec![0.0; CHUNK], vec![0; CHUNK]);
+    fn write_and_check(&self, folder: &Path) -> Result<()> {
+        let files = self.write_weights(folder)?;
+        let (file, mut stored, mut rounded) = (TensorFiles::open(files)?, vec![0.0; CHUNK], vec![0; CHUNK]);
         self.sweep(|name, chunk, bytes| {
             file.read_f32(name, chunk.start, &mut stored[..chunk.len()])?;
-            if self.encode(&stored[..chunk.len()], &mut rounded[..chunk.len()]) == bytes {
+            if encode(self.dtype, &stored[..chunk.len()], &mut rounded[..chunk.len()]) == bytes {
                 return Ok(());
             }
-            let cause = format!("`{name}` in {} does not read back as it was written", path.display());
+            let cause = format!("`{name}` in {} does not read back as it was written", folder.display());
             Err(Diagnostic::new(cause, "check the disk, then run with `--resume` to export again"))
         })
     }
 
-    fn write_folder(&self, folder: &Path, model: &ModelFiles, root: &Path) -> Result<()> {
+    fn write_folder(&self, folder: &Path, model: &ModelFiles, sources: &Sources, root: &Path) -> Result<()> {
         let plan = self.executor.plan();
-        let marked = fs::create_dir(folder).and_then(|()| File::create(folder.join(MARK)));
-        marked.map_err(|error| Diagnostic::io("create", folder, &error))?;
-        model.copy_tokenizer(folder)?;
-        if let Some(template) = &plan.data.recipe.chat_template {
-            text::write_template(root, template, folder)?;
-        }
-        let Some(adapter) = &plan.adapter else {
-            let grown = Some(plan.model.vocabulary).filter(|size| *size != plan.model.added.stored_rows);
-            model.write_config(folder, self.dtype, grown)?;
-            model.copy_generation_config(folder)?;
-            return self.write_and_check(&folder.join(model::WEIGHTS_FILE));
+        let Losses { training, evaluation } = Losses::last(&root.join(&plan.output.dir))?;
+        let provenance = Provenance {
+            steps: training.last().map(|(step, _)| *step),
+            eval_loss: evaluation.last().map(|(_, loss)| *loss),
+            ..Provenance::of(plan, sources.fingerprint()?)
         };
+        let mark = serde_json::to_vec_pretty(&provenance).map_err(Diagnostic::bug)?;
+        let marked = fs::create_dir(folder).and_then(|()| fs::write(folder.join(MARK), mark));
+        marked.map_err(|error| Diagnostic::io("create", folder, &error))?;
+        provenance.write_card(folder, if plan.adapter.is_some() { Contents::Adapter } else { Contents::Model })?;
+        let Some(adapter) = &plan.adapter else {
+            describe_model(plan, model, root, folder, self.dtype)?;
+            return self.write_and_check(folder);
+        };
+        write_tokenizer(plan, model, root, folder)?;
         let tied = self.tensors.iter().any(|(_, parameter)| !parameter.aliases.is_empty());
         peft::write_config(folder, adapter, &load::trained_rows(plan), &absolute(&plan.model.source, root)?, tied)?;
-        self.write_and_check(&folder.join(peft::WEIGHTS_FILE))
+        self.write_and_check(folder)
     }
 }
 
@@ -155,7 +192,7 @@ fn absolute(source: &ModelSource, root: &Path) -> Result<ModelSource> {
 }
 
 /// All ranks export together, and the first writes. The folder takes its name only once it has been read back.
-pub fn export(executor: &Executor, model: &ModelFiles, root: &Path) -> Result<()> {
+pub fn export(executor: &Executor, model: &ModelFiles, sources: &Sources, root: &Path) -> Result<()> {
     let exporter = Exporter::new(executor);
     if executor.collectives().rank() > 0 {
         return exporter.assist();
@@ -163,7 +200,7 @@ pub fn export(executor: &Executor, model: &ModelFiles, root: &Path) -> Result<()
     let folder = folder(executor.plan(), root);
     let draft = folder.with_extension("ftc-draft");
     remove_folder(&draft)?;
-    if let Err(error) = exporter.write_folder(&draft, model, root) {
+    if let Err(error) = exporter.write_folder(&draft, model, sources, root) {
         // On a full disk, the space is worth more than half an export.
         remove_folder(&draft).ok();
         return Err(error);

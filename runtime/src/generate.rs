@@ -162,7 +162,7 @@ fn choose(logits: &[f32], temperature: f32, draw: f32) -> Option<u32> {
 }
 
 /// The weights that `prompt` asks for.
-fn sources(plan: &Plan, root: &Path, model: &ModelFiles, base: bool, observer: Observer) -> Result<Sources> {
+pub(crate) fn sources(plan: &Plan, root: &Path, model: &ModelFiles, base: bool, observer: Observer) -> Result<Sources> {
     let folder = export::folder(plan, root);
     if base {
         return Sources::open(plan, model, None, observer);

@@ -12,6 +12,15 @@ pub fn narrow(dtype: DType, values: &[f32], bits: &mut [u16]) {
     }
 }
 
+/// The bytes of `values` as `dtype`. `bits` is room for them, of the same length.
+pub fn encode<'a>(dtype: DType, values: &'a [f32], bits: &'a mut [u16]) -> &'a [u8] {
+    if dtype == DType::F32 {
+        return cast_slice(values);
+    }
+    narrow(dtype, values, bits);
+    cast_slice(bits)
+}
+
 pub fn widen(dtype: DType, bits: &[u16], values: &mut [f32]) {
     match dtype {
         DType::F16 => cast_slice::<_, f16>(bits).convert_to_f32_slice(values),

@@ -32,6 +32,10 @@ pub enum Command {
         #[arg(long)]
         json: bool,
     },
+    /// Write the trained model as a plain model folder, with its adapter merged in
+    Merge(super::merge::Merge),
+    /// Print the loss, perplexity and token accuracy on the evaluation records, as JSON
+    Eval(super::eval::Eval),
     /// Print the trained model's reply to a prompt
     Generate(Generate),
     /// Write the spec for an Axolotl or alignment-handbook config, and account for every key

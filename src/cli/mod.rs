@@ -2,11 +2,14 @@
 
 mod arguments;
 mod completions;
+mod curve;
 mod data;
 mod diff;
+mod eval;
 mod explain;
 mod import;
 mod init;
+mod merge;
 mod progress;
 mod run;
 mod terminal;
@@ -33,6 +36,8 @@ pub fn main() -> ExitCode {
         Command::Explain(arguments) => arguments.run(observer),
         Command::Diff(arguments) => arguments.run(observer),
         Command::Data { spec, json } => Spec::load(&spec).and_then(|spec| data::show(&spec, json)),
+        Command::Merge(arguments) => merge::merge(&arguments, &progress),
+        Command::Eval(arguments) => eval::eval(&arguments, observer),
         Command::Generate(arguments) => generate(arguments, observer),
         Command::Import(arguments) => import::import(arguments),
         Command::Init(arguments) => init::init(arguments),

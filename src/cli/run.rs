@@ -12,7 +12,7 @@ use signal_hook::flag;
 
 use super::arguments::Run;
 use super::progress::Progress;
-use super::{Result, open, terminal};
+use super::{Result, curve, open, terminal};
 
 pub fn run(arguments: &Run, progress: &Progress) -> Result {
     let launched = Instant::now();
@@ -45,8 +45,15 @@ pub fn run(arguments: &Run, progress: &Progress) -> Result {
     })?;
 
     progress.clear();
+    if !alone && !started.is_completed() {
+        return Ok(());
+    }
+    match plan.losses() {
+        Ok(losses) => curve::draw(&losses.training, &losses.evaluation).iter().for_each(|chart| terminal::note(chart)),
+        Err(error) => terminal::warn(&error),
+    }
     match outcome {
-        Outcome::Finished { export, steps, .. } if alone || started.is_completed() => {
+        Outcome::Finished { export, steps, .. } => {
             let time = duration(launched.elapsed().as_secs_f64());
             terminal::note(&format!(
                 "finished {} in {time}; the result is in {}",
@@ -54,7 +61,7 @@ pub fn run(arguments: &Run, progress: &Progress) -> Result {
                 export.display()
             ));
         }
-        Outcome::Stopped { step, .. } if alone || started.is_completed() => {
+        Outcome::Stopped { step, .. } => {
             terminal::note(&format!(
                 "stopped after step {step}; go on with `ftc run {} --resume`",
                 arguments.plan.display()
@@ -66,7 +73,7 @@ pub fn run(arguments: &Run, progress: &Progress) -> Result {
 }
 
 /// Ctrl-C and SIGTERM save at the end of the step. A second Ctrl-C does not wait.
-fn stop_on_signals(stop: &Arc<AtomicBool>) -> std::io::Result<()> {
+pub fn stop_on_signals(stop: &Arc<AtomicBool>) -> std::io::Result<()> {
     flag::register_conditional_shutdown(SIGINT, 130, Arc::clone(stop))?;
     flag::register(SIGINT, Arc::clone(stop))?;
     flag::register(SIGTERM, Arc::clone(stop))?;

@@ -6,7 +6,7 @@ use serde_json::{Value, json};
 
 use crate::support::{Folder, Run, VOCABULARY, read_tensors, repository};
 
-const ADD: &str = r#"model.add_tokens: ["<new>", "<newer>"]"#;
+pub const ADD: &str = r#"model.add_tokens: ["<new>", "<newer>"]"#;
 const WIDTH: usize = 32;
 const EMBEDDING_ROWS: &str = "base_model.model.model.embed_tokens.token_adapter.trainable_tokens_delta";
 
@@ -28,16 +28,12 @@ fn write_tokenizer(folder: &Folder, size: usize) {
 }
 
 /// The model is to follow each new token with a word of its own.
-fn job(tokenizer_size: usize) -> Folder {
+pub fn job(tokenizer_size: usize) -> Folder {
     let folder = Folder::with_job(0);
     write_tokenizer(&folder, tokenizer_size);
     let record = |(prompt, completion)| json!({"prompt": prompt, "completion": completion});
     folder.write_records(&[("<new>", " hello <newer>"), ("<newer>", " ahoy <new>")].map(record));
     folder
-}
-
-fn read_json(folder: &Folder, name: &str) -> Value {
-    serde_json::from_slice(&fs::read(folder.path(name)).unwrap()).unwrap()
 }
 
 #[test]
@@ -55,9 +51,9 @@ fn the_guanaco_example_trains_a_tiny_model() {
     folder.ftc(&["run", "job.plan"]).succeeded();
     assert_eq!(folder.ftc(&["generate", "job.plan", "--prompt", "hello [PAD]"]).succeeded().stdout, "ahoy\n");
     assert_eq!(Run::read(&folder.path("out")).tensors[EMBEDDING_ROWS].0, [1, WIDTH]);
-    let rows = &read_json(&folder, "out/adapter/adapter_config.json")["trainable_token_indices"];
+    let rows = &folder.read_json("out/adapter/adapter_config.json")["trainable_token_indices"];
     assert_eq!(*rows, json!({"model.embed_tokens": [VOCABULARY], "lm_head": [VOCABULARY]}));
-    assert_eq!(read_json(&folder, "out/adapter/tokenizer.json")["added_tokens"][2]["content"], "[PAD]");
+    assert_eq!(folder.read_json("out/adapter/tokenizer.json")["added_tokens"][2]["content"], "[PAD]");
 }
 
 #[test]
@@ -91,7 +87,7 @@ fn new_rows_start_near_the_mean_and_alike_for_every_method_and_split() {
     let mean = |col: usize| old.iter().skip(col).step_by(WIDTH).sum::<f32>() / (VOCABULARY - 1) as f32;
     assert!(new.iter().enumerate().all(|(at, value)| (value - mean(at % WIDTH)).abs() < 0.025));
     assert_ne!(new[..WIDTH], new[WIDTH..]);
-    assert_eq!(read_json(&folder, "full/model/config.json")["vocab_size"], VOCABULARY + 1);
+    assert_eq!(folder.read_json("full/model/config.json")["vocab_size"], VOCABULARY + 1);
 
     let sharded = ["target.ranks: 3", "sharding.strategy: Full"];
     assert!(start("lora-3", &sharded).tensors == lora.tensors);

@@ -3,7 +3,9 @@
 mod added_tokens;
 mod arithmetic;
 mod diagnostics;
+mod eval;
 mod experts;
+mod exports;
 mod families;
 mod fixtures;
 mod four_bit_checkpoints;
@@ -13,6 +15,7 @@ mod import;
 mod install;
 mod jamba;
 mod jobs;
+mod merge;
 mod nodes;
 mod objectives;
 mod plans;

@@ -26,6 +26,10 @@ const TWO_NODES: [&str; 3] = ["target.nodes: 2", "target.ranks: 4", r#"sharding.
 
 /// Starts one node for each list of `ftc run`'s arguments.
 fn launch(folder: &Folder, nodes: &[&[&str]]) -> Output {
+    launch_command(folder, "run", nodes)
+}
+
+fn launch_command(folder: &Folder, name: &str, nodes: &[&[&str]]) -> Output {
     let mut command = folder.command(&*MPIEXEC);
     command.args(["-launcher", "fork", "-hosts", "127.0.0.1", "-iface", "lo"]).env("MPIEXEC_TIMEOUT", "300");
     command.envs([
@@ -35,7 +39,7 @@ fn launch(folder: &Folder, nodes: &[&[&str]]) -> Output {
         ("FI_TCP_IFACE", "lo"),
     ]);
     for (node, arguments) in nodes.iter().enumerate() {
-        command.args((node > 0).then_some(":")).args(["-n", "1", env!("CARGO_BIN_EXE_ftc"), "run"]).args(*arguments);
+        command.args((node > 0).then_some(":")).args(["-n", "1", env!("CARGO_BIN_EXE_ftc"), name]).args(*arguments);
     }
     Output::of(command.output().unwrap())
 }
@@ -56,6 +60,16 @@ fn two_nodes_train_and_resume_as_one_rank_does() {
         assert_eq!(log.matches("finished 6 steps").count(), 1, "only the first node speaks: {log}");
         plain.assert_close(&Run::read(&folder.path(name)), 2e-5, name);
     }
+}
+
+#[test]
+fn two_nodes_evaluate_as_one_rank_does_and_print_it_once() {
+    let (folder, eval) = (Folder::with_job(5), r#"data.eval_source: "records.jsonl""#);
+    let plan = compile(&folder, "job", &[eval, "sharding.strategy: Full"]);
+    let found = launch_command(&folder, "eval", &[&[plan.as_str(), "--base"][..]; 2]).succeeded().stdout;
+    let plain = folder.json(&["eval", &folder.write_spec("plain", &[&JOB[..], &[eval]].concat()), "--base"]);
+    let [found, plain] = [found.parse().unwrap(), plain].map(|result| result["loss"].as_f64().unwrap());
+    assert!((found - plain).abs() < 1e-5, "{found}, not {plain}");
 }
 
 #[test]

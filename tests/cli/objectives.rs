@@ -13,7 +13,7 @@ const DPO: [&str; 5] = [
     r#"data.eval_source: "records.jsonl""#,
 ];
 
-fn preference_job() -> Folder {
+pub fn preference_job() -> Folder {
     let folder = chat_job();
     let pair = |(prompt, chosen, rejected)| json!({"prompt": [{"role": "user", "content": prompt}], "chosen": chosen, "rejected": rejected});
     let pairs =

@@ -5,6 +5,7 @@ mod jobs;
 mod machine;
 mod nodes;
 mod refusals;
+mod results;
 mod staging;
 #[path = "../cli/support/mod.rs"]
 #[expect(dead_code, unused_imports, reason = "the tests on the CPU use the rest")]

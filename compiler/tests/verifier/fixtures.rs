@@ -49,6 +49,7 @@ pub fn plan(layers: usize, method: &str, ranks: usize, strategy: &str, offload: 
 
 fn compile(config: &str, spec: &str) -> Plan {
     let job = Job {
+        spec_text: "",
         spec: &Spec::parse(spec, "spec.ron").unwrap(),
         source: ModelSource::Folder("models/tiny".into()),
         config: &Config::parse(config, "config.json").unwrap(),

@@ -2,6 +2,7 @@
 
 pub(crate) mod experts;
 mod export;
+mod shards;
 mod weights;
 
 use std::path::{Path, PathBuf};
@@ -12,6 +13,7 @@ use ftc_ir::{Diagnostic, Result};
 #[cfg(feature = "hub")]
 use crate::hub::{HubSettings, Snapshot};
 use crate::{Progress, files};
+pub use shards::{SHARD_BYTES, ShardWriter, Shards};
 
 pub(crate) const CONFIG: &str = "config.json";
 pub(crate) const GENERATION_CONFIG: &str = "generation_config.json";

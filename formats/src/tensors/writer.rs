@@ -15,6 +15,8 @@ pub struct TensorWriter {
     file: BufWriter<File>,
     declared: usize,
     written: usize,
+    /// Of the whole file so far.
+    hasher: blake3::Hasher,
 }
 
 impl TensorWriter {
@@ -37,13 +39,18 @@ impl TensorWriter {
         let mut header = serde_json::to_vec(&metadata).map_err(Diagnostic::bug)?;
         // Readers that map the file need aligned data.
         header.resize(header.len().next_multiple_of(8), b' ');
+        let header = [&(header.len() as u64).to_le_bytes(), &header[..]].concat();
 
         let unwritable = |error| Diagnostic::io("write", path, &error);
         let mut file = BufWriter::new(File::create(path).map_err(unwritable)?);
-        file.write_all(&(header.len() as u64).to_le_bytes())
-            .and_then(|()| file.write_all(&header))
-            .map_err(unwritable)?;
-        Ok(Self { path: path.to_owned(), file, declared, written: 0 })
+        file.write_all(&header).map_err(unwritable)?;
+        let hasher = blake3::Hasher::new().update(&header).clone();
+        Ok(Self { path: path.to_owned(), file, declared, written: 0, hasher })
+    }
+
+    /// The declared bytes that are still to come.
+    pub const fn lacks(&self) -> usize {
+        self.declared.saturating_sub(self.written)
     }
 
     /// Appends the next bytes, which may end anywhere within a tensor.
@@ -52,16 +59,17 @@ impl TensorWriter {
         if self.written > self.declared {
             return Err(self.wrong_length());
         }
+        self.hasher.update(bytes);
         self.file.write_all(bytes).map_err(|error| Diagnostic::io("write", &self.path, &error))
     }
 
-    /// Checks that every declared byte came, and waits for the disk to hold them.
-    pub fn finish(mut self) -> Result<()> {
+    /// Checks that every declared byte came, and waits for the disk to hold them. Gives the file's hash.
+    pub fn finish(mut self) -> Result<blake3::Hash> {
         if self.written != self.declared {
             return Err(self.wrong_length());
         }
         let synced = self.file.flush().and_then(|()| self.file.get_ref().sync_all());
-        synced.map_err(|error| Diagnostic::io("write", &self.path, &error))
+        synced.map(|()| self.hasher.finalize()).map_err(|error| Diagnostic::io("write", &self.path, &error))
     }
 
     fn wrong_length(&self) -> Diagnostic {

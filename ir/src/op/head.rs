@@ -16,6 +16,12 @@ settings! {
         pub bias: bool,
     }
 
+    /// `(hidden, weight, targets, [bias]) -> (log p(target), lead)`, for evaluation.
+    ///
+    /// The lead is the target's logit less the largest other one, so it is positive where the target is the likeliest
+    /// token. With no other token, the lowest f32 stands in.
+    pub struct HeadLeads(pub HeadScores);
+
     /// `(dlogp, lse, hidden, weight, targets, [bias], [sums]) -> (dhidden, [sums + gradients])`.
     ///
     /// A head that trains has a sum for its weight, then one for its bias if it has that.
@@ -42,6 +48,7 @@ settings! {
 
 text! {
     HeadScores: |op| format!("head_scores<{}>", chunks(op.chunk, op.bias));
+    HeadLeads: |HeadLeads(op)| format!("head_leads<{}>", chunks(op.chunk, op.bias));
     HeadGrad: |op| format!("head_grad<{}>", chunks(op.chunk, op.bias));
     HeadLoss: |op| format!("head_loss<{}>", chunks(op.chunk, op.bias));
     SftLoss: |_| "sft_loss";
@@ -119,6 +126,20 @@ impl Definition for HeadScores {
             tape.set_sum(*input, gradients.sibling(1 + number, sum.ty));
         }
         Some(())
+    }
+}
+
+impl Definition for HeadLeads {
+    fn infer(&self, inputs: &[Type]) -> Typing {
+        self.0.infer(inputs)
+    }
+
+    fn flops(&self, inputs: &[Type], extent: Extent) -> f64 {
+        self.0.flops(inputs, extent)
+    }
+
+    fn workspace(&self, inputs: &[Type], capacity: Extent) -> usize {
+        self.0.workspace(inputs, capacity)
     }
 }
 

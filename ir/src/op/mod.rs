@@ -30,7 +30,7 @@ pub use dropout::Dropout;
 pub use experts::{
     BalanceLoss, Choose, ChooseGrad, Combine, CombineWeightGrad, Dispatch, RoutedKeys, SortRoutes, Tally,
 };
-pub use head::{HeadGrad, HeadLoss, HeadScores, SftLoss, SftLossGrad};
+pub use head::{HeadGrad, HeadLeads, HeadLoss, HeadScores, SftLoss, SftLossGrad};
 pub use mamba::{Convolve, ConvolveGrad, Scan, ScanGrad};
 pub use matmul::{Layout, MatMul, Product, ProductOperands, Start, Term, TermOperands};
 pub use norm::{Norm, NormGrad, NormWeightGrad};
@@ -146,7 +146,7 @@ ops! {
     Choose, ChooseGrad, SortRoutes, Dispatch, Combine, CombineWeightGrad, RoutedKeys, Tally, BalanceLoss,
     Convolve, ConvolveGrad, Scan, ScanGrad,
     Cached,
-    HeadScores, HeadGrad, HeadLoss, SftLoss, SftLossGrad,
+    HeadScores, HeadLeads, HeadGrad, HeadLoss, SftLoss, SftLossGrad,
     RankLoss, RankLossGrad,
     Zero, SquareSum, Update,
 }

@@ -26,6 +26,8 @@ use crate::job::{Adapter, Data, Model, Output, Training};
 pub struct Plan {
     /// The spec's folder, relative to the plan file's. Every other path starts there.
     pub root: String,
+    /// The spec's text, for the model card. Nothing in a run depends on it.
+    pub spec: String,
     pub model: Model,
     /// `None` when the whole model trains.
     pub adapter: Option<Adapter>,

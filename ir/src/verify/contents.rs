@@ -35,7 +35,7 @@ impl<'a> Contents<'a> {
                 Some(Owner::Port(Port::Ids | Port::Positions | Port::ScoredRows)) => phase.is_pass(),
                 Some(Owner::Port(Port::Targets)) => matches!(phase, Phase::Train | Phase::Score),
                 Some(Owner::Port(Port::DropoutKeys | Port::Responses | Port::Scores)) => phase == Phase::Train,
-                Some(Owner::Port(Port::LogProbs | Port::Logits)) | None => false,
+                Some(Owner::Port(Port::LogProbs | Port::Leads | Port::Logits)) | None => false,
             };
         }
     }
@@ -53,14 +53,16 @@ impl<'a> Contents<'a> {
     }
 
     pub fn end(&self, phase: Phase) -> Checked {
-        let result = match phase {
-            Phase::Prepare | Phase::Train | Phase::Update => Port::Loss,
-            Phase::Reduce => Port::SquaredNorm,
-            Phase::Score => Port::LogProbs,
-            Phase::Decode => Port::Logits,
+        let results: &[Port] = match phase {
+            Phase::Prepare | Phase::Train | Phase::Update => &[Port::Loss],
+            Phase::Reduce => &[Port::SquaredNorm],
+            Phase::Score => &[Port::LogProbs, Port::Leads],
+            Phase::Decode => &[Port::Logits],
         };
-        let written = self.plan.port(result).is_some_and(|id| self.filled[id.0]);
-        ensure!(written, Ports, "port {} has not been written", result.name());
+        for result in results {
+            let written = self.plan.port(*result).is_some_and(|id| self.filled[id.0]);
+            ensure!(written, Ports, "port {} has not been written", result.name());
+        }
         Ok(())
     }
 

@@ -1,4 +1,4 @@
-//! The 4-bit formats of bitsandbytes: their tables, and encoding. Kernels decode.
+//! The 4-bit formats of bitsandbytes: their tables, and coding on the host. Kernels decode for themselves.
 
 use std::sync::LazyLock;
 
@@ -101,6 +101,30 @@ pub fn compress_scales(absmax: &[f32], bytes: &mut [u8], nested: &mut [f32]) {
             let share = f64::from((scale - mean) * inverse);
             *byte = midpoints.partition_point(|&midpoint| midpoint < share) as u8;
         }
+    }
+}
+
+/// The scales that the results of [`compress_scales`] stand for.
+///
+/// # Panics
+///
+/// If `nested` is shorter than that function makes it.
+pub fn expand_scales(bytes: &[u8], nested: &[f32]) -> Vec<f32> {
+    let (map, mean) = (scale_map(), nested[nested.len() - 1]);
+    let scale = |(block, byte): (usize, &u8)| map[usize::from(*byte)] * nested[block / Scheme::NESTED_BLOCK] + mean;
+    bytes.iter().enumerate().map(scale).collect()
+}
+
+/// Fills `values` with every `stride`th element of a tensor, from `first` on.
+///
+/// # Panics
+///
+/// If the codes or the scales end before the last of them.
+pub fn decode(scheme: Scheme, (codes, absmax): (&[u8], &[f32]), first: usize, stride: usize, values: &mut [f32]) {
+    let (table, block_bits) = (table(scheme.codebook), scheme.block.ilog2());
+    for (value, at) in values.iter_mut().zip((first..).step_by(stride)) {
+        let code = codes[at / 2] >> (if at % 2 == 0 { 4 } else { 0 }) & 0xf;
+        *value = table[usize::from(code)] * absmax[at >> block_bits];
     }
 }
 

@@ -2,7 +2,7 @@
 
 use std::io::{self, ErrorKind};
 
-use ftc_ir::op::{ChooseGrad, HeadGrad, HeadLoss, HeadScores, Op};
+use ftc_ir::op::{ChooseGrad, HeadGrad, HeadLeads, HeadLoss, HeadScores, Op};
 
 use crate::gemm::Gemm;
 use crate::leaf::Coded;
@@ -99,7 +99,12 @@ impl Cpu {
                 Op::ScanGrad(op) => scan::backward(team, op, launch),
                 Op::Cached(op) => cached::run(team, op, launch)?,
                 Op::HeadScores(HeadScores { chunk, bias }) => {
-                    head(chunk, bias, 0, Softmax::Wanted { logp: y(0), lse: Some(y(1)) }, None).sweep(team, gemm)?;
+                    let softmax = Softmax::Wanted { logp: y(0), lse: Some(y(1)), lead: None };
+                    head(chunk, bias, 0, softmax, None).sweep(team, gemm)?;
+                }
+                Op::HeadLeads(HeadLeads(HeadScores { chunk, bias })) => {
+                    let softmax = Softmax::Wanted { logp: y(0), lse: None, lead: Some(y(1)) };
+                    head(chunk, bias, 0, softmax, None).sweep(team, gemm)?;
                 }
                 Op::HeadGrad(HeadGrad { chunk, bias, .. }) => {
                     let gradient = head_gradient(x(0), 0);
@@ -109,7 +114,7 @@ impl Cpu {
                     let mut dlogp = [-scalars.loss_weight];
                     let dlogp = View::column_of(&mut dlogp).repeated(x(0).rows);
                     let gradient = head_gradient(dlogp, 1);
-                    head(chunk, bias, 0, Softmax::Wanted { logp: y(0), lse: None }, Some(gradient))
+                    head(chunk, bias, 0, Softmax::Wanted { logp: y(0), lse: None, lead: None }, Some(gradient))
                         .sweep(team, gemm)?;
                 }
                 Op::SftLoss(_) => head::sft_loss(scalars.loss_weight, x(1), y(0)),

@@ -9,6 +9,7 @@ mod gemm;
 mod launch;
 mod leaf;
 mod level;
+pub mod low_rank;
 mod ops;
 mod pool;
 pub mod reference;

@@ -26,6 +26,7 @@ fn plan(root: &Path, settings: &str) -> Verified {
     let file = ModelFiles::open(root, &source).unwrap().config().unwrap();
     let config = Config::parse(&file.text, &file.place).unwrap();
     let job = Job {
+        spec_text: "",
         spec: &Spec::parse(&spec, "spec").unwrap(),
         source,
         config: &config,

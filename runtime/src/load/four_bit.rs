@@ -39,7 +39,7 @@ impl Loader<'_, '_> {
 }
 
 /// The kernels decode by their own tables.
-fn check_tables(files: &TensorFiles, name: &str, weight: Quantized) -> Result<()> {
+pub(super) fn check_tables(files: &TensorFiles, name: &str, weight: Quantized) -> Result<()> {
     let (of_codes, of_scales) = files.four_bit_tables(name)?;
     let same = |found: &[f32], own: &[f32]| found.iter().zip(own).all(|(a, b)| (a - b).abs() <= TABLE_TOLERANCE);
     if same(&of_codes, codec::table(weight.scheme.codebook)) && of_scales.is_none_or(|it| same(&it, codec::scale_map()))

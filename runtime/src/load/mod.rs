@@ -4,6 +4,7 @@ mod added;
 mod band;
 mod four_bit;
 mod names;
+mod seen;
 mod sources;
 mod unlearned;
 
@@ -20,6 +21,7 @@ use ftc_ir::{DType, Diagnostic, Result};
 
 pub use added::trained_rows;
 pub use names::check_weights;
+pub use seen::Seen;
 pub use sources::{Sources, check_adapter, open_model, starting_adapter};
 pub use unlearned::unlearned_tokens;
 
@@ -42,6 +44,8 @@ pub enum Load {
     All,
     /// A checkpoint has given the masters.
     Frozen,
+    /// The frozen weights are in place already.
+    Trainable,
 }
 
 #[derive(bytemuck::Zeroable)]
@@ -122,6 +126,19 @@ impl Reader<'_> {
             _ => self.read_f32(elements.start, values).map(|()| crate::halves::narrow(dtype, values, rounded)),
         }
     }
+
+    /// Fills `piece.codes` and `piece.absmax`.
+    fn quantize(self, elements: &Range<usize>, precision: DType, scheme: Scheme, piece: &mut Piece) -> Result<()> {
+        // `transformers` too rounds a weight to the type that it loads in before it quantizes.
+        self.read(elements, precision, piece)?;
+        let (len, values) = (elements.len(), &mut piece.values[..elements.len()]);
+        if precision != DType::F32 {
+            crate::halves::widen(precision, &piece.rounded[..len], values);
+        }
+        let (codes, absmax) = (&mut piece.codes[..len.div_ceil(2)], &mut piece.absmax[..len.div_ceil(scheme.block)]);
+        codec::quantize(scheme, values, codes, absmax);
+        Ok(())
+    }
 }
 
 struct Loader<'a, 'p> {
@@ -186,17 +203,7 @@ impl Loader<'_, '_> {
         self.stream(
             reader,
             held,
-            |reader, part, piece| {
-                // `transformers` too rounds a weight to the type that it loads in before it quantizes.
-                reader.read(part, precision, piece)?;
-                let (len, values) = (part.len(), &mut piece.values[..part.len()]);
-                if precision != DType::F32 {
-                    crate::halves::widen(precision, &piece.rounded[..len], values);
-                }
-                let (codes, absmax) = (&mut piece.codes[..len.div_ceil(2)], &mut piece.absmax[..len.div_ceil(block)]);
-                codec::quantize(weight.scheme, values, codes, absmax);
-                Ok(())
-            },
+            |reader, part, piece| reader.quantize(part, precision, weight.scheme, piece),
             |part, piece, executor| {
                 let blocks = part.len().div_ceil(block);
                 absmax[part.start / block..][..blocks].copy_from_slice(&piece.absmax[..blocks]);
@@ -268,7 +275,10 @@ impl Loader<'_, '_> {
 /// All ranks load together. The `prepare` program comes next.
 pub fn load(executor: &mut Executor, sources: &Sources, which: Load, observer: Observer) -> Result<()> {
     let plan = executor.plan();
-    let parameters = plan.parameters.iter().filter(|parameter| which == Load::All || !parameter.trainable);
+    let parameters = plan
+        .parameters
+        .iter()
+        .filter(|parameter| which == Load::All || parameter.trainable == (which == Load::Trainable));
     let size = |parameter: &Parameter| (parameter.elements() * plan.model.precision.size()) as u64;
     let (mut done, total) = (0, parameters.clone().map(size).sum());
     let pieces = (0..PIECES).map(|_| Mutex::new((bytemuck::zeroed_box(), Ok(())))).collect();

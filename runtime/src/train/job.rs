@@ -141,7 +141,7 @@ impl<'a> Job<'a> {
     }
 }
 
-fn read_data(
+pub(super) fn read_data(
     plan: &Plan,
     root: &Path,
     model: &ModelFiles,

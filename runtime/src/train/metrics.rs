@@ -1,13 +1,16 @@
-//! `metrics.jsonl`: a line for each step and each evaluation.
+//! `metrics.jsonl`: a line for each step and each evaluation. TensorBoard gets the same figures.
 
 use std::fs::{File, OpenOptions};
 use std::io::{self, BufRead, BufReader, Write};
 use std::path::{Path, PathBuf};
+use std::time::{SystemTime, UNIX_EPOCH};
 
+use ftc_formats::tensorboard::EventFile;
 use ftc_ir::{Diagnostic, Result};
 use serde::{Deserialize, Serialize};
 
 pub const FILE: &str = "metrics.jsonl";
+const TENSORBOARD: &str = "tensorboard";
 
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
 #[serde(untagged)]
@@ -30,6 +33,27 @@ pub enum Line {
     },
 }
 
+impl Line {
+    const fn seconds(self) -> f64 {
+        if let Self::Step { seconds, .. } = self { seconds } else { 0.0 }
+    }
+
+    /// The tags are those of `transformers`' trainer where it has one, so that runs of both share a chart.
+    fn plot(self, events: &mut EventFile, time: f64) -> Result<()> {
+        let (step, group, mut scalars, preference) = match self {
+            Self::Step { step, loss, grad_norm, lr, tokens, seconds, preference } => {
+                let rate = ("tokens_per_second", tokens as f64 / seconds);
+                (step, "train", vec![("loss", loss), ("grad_norm", grad_norm), ("learning_rate", lr), rate], preference)
+            }
+            Self::Evaluation { step, eval_loss, preference } => (step, "eval", vec![("loss", eval_loss)], preference),
+        };
+        if let Some(Preference { reward_margin, ranking_accuracy }) = preference {
+            scalars.extend([("reward_margin", reward_margin), ("ranking_accuracy", ranking_accuracy)]);
+        }
+        events.append(time, step, scalars.into_iter().map(|(name, value)| (format!("{group}/{name}"), value as f32)))
+    }
+}
+
 /// How well the model orders responses, as means over records.
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
 pub struct Preference {
@@ -37,10 +61,77 @@ pub struct Preference {
     pub ranking_accuracy: f64,
 }
 
+/// The losses that a run has logged, each with its step.
+#[derive(Clone, Debug, Default, PartialEq)]
+#[non_exhaustive]
+pub struct Losses {
+    /// Of every step.
+    pub training: Vec<(usize, f64)>,
+    /// Of every evaluation. One before the first step has step 0.
+    pub evaluation: Vec<(usize, f64)>,
+}
+
+impl Losses {
+    /// From the output folder `folder`. They are empty if no run has begun there.
+    #[doc(hidden)]
+    pub fn read(folder: &Path) -> Result<Self> {
+        Self::gather(folder, Vec::push)
+    }
+
+    /// Only the last of each kind, which takes no memory however long the run was.
+    pub(crate) fn last(folder: &Path) -> Result<Self> {
+        Self::gather(folder, |kept, point| *kept = vec![point])
+    }
+
+    fn gather(folder: &Path, keep: impl Fn(&mut Vec<(usize, f64)>, (usize, f64))) -> Result<Self> {
+        let mut losses = Self::default();
+        each_line(&folder.join(FILE), |line| {
+            match line {
+                Line::Step { step, loss, .. } => keep(&mut losses.training, (step, loss)),
+                Line::Evaluation { step, eval_loss, .. } => keep(&mut losses.evaluation, (step, eval_loss)),
+            }
+            Ok(())
+        })?;
+        Ok(losses)
+    }
+}
+
+/// Passes over whatever is not a line of ours, such as the half of one that is being written.
+fn each_line(path: &Path, mut visit: impl FnMut(Line) -> Result<()>) -> Result<()> {
+    let unreadable = |error| Diagnostic::io("read", path, &error);
+    let file = match File::open(path) {
+        Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(()),
+        opened => opened.map_err(unreadable)?,
+    };
+    let mut lines = BufReader::new(file).split(b'\n');
+    lines.try_for_each(|text| serde_json::from_slice(&text.map_err(unreadable)?).map_or(Ok(()), &mut visit))
+}
+
+fn now() -> f64 {
+    SystemTime::now().duration_since(UNIX_EPOCH).unwrap_or_default().as_secs_f64()
+}
+
+/// A new event file with the lines of `path`, so that each step stands once whatever became of the old one.
+/// The steps are dated as if they had run up to now without a break.
+fn replay(path: &Path, folder: &Path) -> Result<EventFile> {
+    let mut time = now();
+    let mut events = EventFile::replace(folder, time)?;
+    each_line(path, |line| {
+        time -= line.seconds();
+        Ok(())
+    })?;
+    each_line(path, |line| {
+        time += line.seconds();
+        line.plot(&mut events, time)
+    })?;
+    Ok(events)
+}
+
 pub struct Metrics {
     path: PathBuf,
     file: File,
     text: Vec<u8>,
+    events: EventFile,
 }
 
 /// The length of the whole lines up to the end of step `last`.
@@ -68,7 +159,8 @@ impl Metrics {
             Ok(file)
         };
         let file = open().map_err(|error| Diagnostic::io("open", &path, &error))?;
-        Ok(Self { path, file, text: Vec::new() })
+        let events = replay(&path, &folder.join(TENSORBOARD))?;
+        Ok(Self { path, file, text: Vec::new(), events })
     }
 
     /// One write for the whole line, so that a reader does not meet half of it.
@@ -76,7 +168,8 @@ impl Metrics {
         self.text.clear();
         serde_json::to_writer(&mut self.text, &line).map_err(Diagnostic::bug)?;
         self.text.push(b'\n');
-        self.file.write_all(&self.text).map_err(|error| Diagnostic::io("write", &self.path, &error))
+        self.file.write_all(&self.text).map_err(|error| Diagnostic::io("write", &self.path, &error))?;
+        line.plot(&mut self.events, now())
     }
 
     /// Puts the lines on disk, ahead of a checkpoint that counts on them.

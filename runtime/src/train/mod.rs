@@ -1,6 +1,7 @@
 //! Training: [`job`] opens what a process needs, and each of its ranks runs a [`trainer`], over the job's data set
 //! or as a [`session`] tells it.
 
+mod evaluate;
 mod finite;
 mod folder;
 mod job;
@@ -22,7 +23,9 @@ use ftc_ir::{Diagnostic, Result, Verified};
 use crate::RunOptions;
 use crate::collectives::Cluster;
 use crate::event::{Event, first_only};
+pub use evaluate::evaluate;
 use job::{Feed, Job};
+pub use metrics::Losses;
 pub use session::{Example, Session, sequence_room, start};
 use trainer::Trainer;
 
@@ -46,13 +49,17 @@ pub enum Outcome {
     },
 }
 
-/// Runs this node's ranks of the plan, to the end or until told to stop.
-pub fn train(plan: &Verified, root: &Path, options: &RunOptions, observer: &(dyn Fn(Event) + Sync)) -> Result<Outcome> {
+fn join(plan: &Verified, root: &Path, options: &RunOptions) -> Result<Cluster> {
     let cluster = match plan.target.device {
         Device::Cpu => Cluster::join(&plan.target, false, options.stall_timeout),
         Device::Cuda { .. } => Cluster::join_by_mail(plan, &root.join(&plan.output.dir), options.stall_timeout),
     };
-    let cluster = cluster?.on_stuck(options.on_stuck);
+    Ok(cluster?.on_stuck(options.on_stuck))
+}
+
+/// Runs this node's ranks of the plan, to the end or until told to stop.
+pub fn train(plan: &Verified, root: &Path, options: &RunOptions, observer: &(dyn Fn(Event) + Sync)) -> Result<Outcome> {
+    let cluster = join(plan, root, options)?;
     let job = match Job::open(plan, root, options, cluster.node(), Feed::Files, first_only(cluster.node(), observer)) {
         Err(error) if plan.target.nodes == 1 => return Err(error),
         // The other nodes learn of a failure from this one's ranks.

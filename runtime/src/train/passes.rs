@@ -9,6 +9,7 @@ use super::metrics::Preference;
 use super::order::Deal;
 use crate::batch::Batch;
 use crate::device::Executor;
+use crate::event::Evaluation;
 
 /// The sequences of one step or evaluation, on all ranks.
 pub struct Passes<'a> {
@@ -70,20 +71,20 @@ impl<'a> Passes<'a> {
             .try_for_each(|pass| self.feed(pass, executor, batch).and_then(|scalars| run(executor, scalars)))
     }
 
-    /// Scores each pass, and shows `visit` its number, its batch and its rows' log-probabilities.
+    /// Scores each pass, and shows `visit` its number, its batch, and its rows' log-probabilities and leads.
     fn each_scored(
         &self,
         executor: &mut Executor,
         batch: &mut Batch,
-        mut visit: impl FnMut(usize, &Batch, &[f32]) -> Result<()>,
+        mut visit: impl FnMut(usize, &Batch, [&[f32]; 2]) -> Result<()>,
     ) -> Result<()> {
-        let mut log_probs = vec![0.0; executor.plan().programs.score.capacity.scored];
+        let mut rows = [(); 2].map(|()| vec![0.0; executor.plan().programs.score.capacity.scored]);
         (0..self.deal.passes()).try_for_each(|pass| {
             let scalars = self.feed(pass, executor, batch)?;
             executor.run(|programs| &programs.score, scalars)?;
-            let log_probs = &mut log_probs[..scalars.extent.scored];
-            executor.fetch([(Port::LogProbs, log_probs)])?;
-            visit(pass, batch, log_probs)
+            let [log_probs, leads] = rows.each_mut().map(|rows| &mut rows[..scalars.extent.scored]);
+            executor.fetch([(Port::LogProbs, log_probs), (Port::Leads, leads)])?;
+            visit(pass, batch, [log_probs, leads])
         })
     }
 
@@ -105,13 +106,15 @@ impl<'a> Passes<'a> {
         Ok((self.loss(totals.map(|total| f64::from(total) / scale)), f64::from(squared_norm[0]).sqrt() / scale))
     }
 
-    /// The objective's loss, the same on all ranks.
-    pub fn score(&self, executor: &mut Executor, batch: &mut Batch) -> Result<(f64, Option<Preference>)> {
+    /// The same on all ranks.
+    pub fn score(&self, executor: &mut Executor, batch: &mut Batch) -> Result<(Evaluation, Option<Preference>)> {
+        // The loss, the margin, and the tokens or the rankings that the model gets right.
         let (ranking, mut totals) = (executor.plan().training.ranking, [0.0; 3]);
         let add = |totals: &mut [f64; 3], more: [f64; 3]| *totals = std::array::from_fn(|at| totals[at] + more[at]);
-        self.each_scored(executor, batch, |_, batch, log_probs| {
+        self.each_scored(executor, batch, |_, batch, [log_probs, leads]| {
             let (Some(ranking), (responses, scores)) = (ranking, batch.ranks()) else {
                 totals[0] -= log_probs.iter().copied().map(f64::from).sum::<f64>();
+                totals[2] += leads.iter().filter(|lead| **lead > 0.0).count() as f64;
                 return Ok(());
             };
             let judged = ranking.judge((log_probs, responses, scores), |_, figures| add(&mut totals, figures));
@@ -119,13 +122,26 @@ impl<'a> Passes<'a> {
         })?;
         let all = executor.collectives().exchange(bytemuck::bytes_of(&std::mem::take(&mut totals)))?;
         all.iter().for_each(|theirs| add(&mut totals, pod_read_unaligned(theirs)));
-        Ok(self.loss(totals.map(|total| total / self.terms as f64)))
+        let means = totals.map(|total| total / self.terms as f64);
+        let (loss, preference) = self.loss(means);
+        let records = || self.deal.sequences().flat_map(|sequence| self.split.records(sequence));
+        let evaluation = Evaluation {
+            step: self.step,
+            loss,
+            perplexity: (!self.is_ranked).then(|| loss.exp()),
+            token_accuracy: (!self.is_ranked).then_some(means[2]),
+            reward_margin: preference.map(|preference| preference.reward_margin),
+            ranking_accuracy: preference.map(|preference| preference.ranking_accuracy),
+            records: if self.is_ranked { self.terms } else { records().count() },
+            trained_tokens: records().map(|record| self.split.trained(*record)).sum(),
+        };
+        Ok((evaluation, preference))
     }
 
     /// Puts the log-probability of each of this rank's records into `sums`.
     pub fn sum_responses(&self, executor: &mut Executor, batch: &mut Batch, sums: &mut [f32]) -> Result<()> {
         let rank = executor.collectives().rank();
-        self.each_scored(executor, batch, |pass, _, log_probs| {
+        self.each_scored(executor, batch, |pass, _, [log_probs, _]| {
             let mut rows = log_probs.iter().copied().map(f64::from);
             for &record in self.deal.hand(rank, pass).flat_map(|sequence| self.split.records(sequence)) {
                 sums[record as usize] = rows.by_ref().take(self.split.trained(record)).sum::<f64>() as f32;

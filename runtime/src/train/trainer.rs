@@ -90,7 +90,7 @@ impl<'p> Trainer<'p> {
 
     pub fn export(&mut self) -> Result<PathBuf> {
         let job = self.job;
-        export::export(&self.executor, &job.model, job.root)?;
+        export::export(&self.executor, &job.model, &job.sources, job.root)?;
         self.answer_samples(true)?;
         Ok(job.folder.export.clone())
     }
@@ -152,13 +152,12 @@ impl<'p> Trainer<'p> {
         let plan = self.job.plan;
         let deal = Deal::whole(&plan.training, plan.target.ranks, split.sequences());
         let passes = Passes::new(split, deal, step, reference);
-        let (eval_loss, preference) = passes.score(&mut self.executor, &mut self.batch)?;
+        let (figures @ Evaluation { loss: eval_loss, .. }, preference) =
+            passes.score(&mut self.executor, &mut self.batch)?;
         if !eval_loss.is_finite() {
             let blame = finite::blame_evaluation(&mut self.executor, &mut self.batch, &passes)?;
             return Ok(Err(self.diverged(&format!("the evaluation loss after step {step} is not finite: {blame}"))));
         }
-        let (reward_margin, ranking_accuracy) = figures_of(preference);
-        let figures = Evaluation { step, loss: eval_loss, reward_margin, ranking_accuracy };
         self.log(Line::Evaluation { step, eval_loss, preference }, Event::Evaluated(figures))?;
         Ok(Ok(figures))
     }

@@ -100,6 +100,18 @@ impl Folder {
         fs::write(self.path(name), content).unwrap();
     }
 
+    pub fn read_json(&self, name: &str) -> Value {
+        serde_json::from_slice(&fs::read(self.path(name)).unwrap()).unwrap()
+    }
+
+    /// The names in a folder, sorted.
+    pub fn list(&self, name: &str) -> Vec<String> {
+        let entries = fs::read_dir(self.path(name)).unwrap();
+        let mut names = Vec::from_iter(entries.map(|entry| entry.unwrap().file_name().into_string().unwrap()));
+        names.sort();
+        names
+    }
+
     pub fn write_records(&self, records: &[Value]) {
         self.write("records.jsonl", records.iter().map(|record| format!("{record}\n")).collect::<String>());
     }
@@ -159,6 +171,12 @@ impl Folder {
 
     pub fn ftc(&self, arguments: &[&str]) -> Output {
         Output::of(self.ftc_command(arguments).output().unwrap())
+    }
+
+    /// The one JSON value that a command prints.
+    #[track_caller]
+    pub fn json(&self, arguments: &[&str]) -> Value {
+        self.ftc(arguments).succeeded().stdout.parse().unwrap()
     }
 
     /// Trains with `settings` into `NAME/`.

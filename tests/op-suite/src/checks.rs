@@ -156,7 +156,7 @@ fn first_bad_index(case: &Case, row: usize) -> u32 {
         Op::Attention(_) | Op::AttentionGrad(_) | Op::Convolve(_) | Op::ConvolveGrad(_) => row + 1,
         Op::SelectRows(_) | Op::SelectRowsGrad(_) => case.scalars.extent.tokens,
         Op::Embed(op) | Op::EmbedGrad(EmbedGrad(op)) => case.inputs[0].rows() - op.first,
-        Op::Rope(_) | Op::HeadScores(_) | Op::HeadLoss(_) => case.inputs[1].rows(),
+        Op::Rope(_) | Op::HeadScores(_) | Op::HeadLeads(_) | Op::HeadLoss(_) => case.inputs[1].rows(),
         Op::Cached(_) => case.inputs[0].rows(),
         Op::HeadGrad(_) => case.inputs[3].rows(),
         Op::RankLoss(_) | Op::RankLossGrad(_) => ftc_ir::op::Ranking::MAX_RESPONSES,

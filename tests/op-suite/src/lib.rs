@@ -109,6 +109,7 @@ table! {
     cached_convolve: Op::Cached(Cached::Convolve(_)) => cached::convolve, also spreads_nan;
     cached_scan: Op::Cached(Cached::Scan) => cached::scan, also spreads_nan;
     head_scores: Op::HeadScores(_) => head::scores, also spreads_nan, also refuses_bad_indices;
+    head_leads: Op::HeadLeads(_) => head::leads, also spreads_nan, also refuses_bad_indices;
     head_grad: Op::HeadGrad(_) => head::gradient, also spreads_nan, also refuses_bad_indices;
     head_loss: Op::HeadLoss(_) => head::fused, also spreads_nan, also refuses_bad_indices;
     sft_loss: Op::SftLoss(_) => head::sft_loss, also spreads_nan;

@@ -95,7 +95,7 @@ fn noise(case: &Case, output: usize) -> Option<f64> {
         Op::Cached(Cached::Attention(op)) => softmax(op.head_size, case.inputs[0].rows()),
         Op::Cached(Cached::Convolve(_)) => FORMULA + TRANSCENDENTAL,
         Op::Cached(Cached::Scan) => TRANSCENDENTAL + 2.0 * sum(tokens),
-        Op::HeadScores(_) => head(1, false),
+        Op::HeadScores(_) | Op::HeadLeads(_) => head(1, false),
         Op::HeadGrad(_) => head(3, true),
         Op::HeadLoss(_) => head(1, output > 0),
     })

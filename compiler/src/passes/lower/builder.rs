@@ -46,6 +46,7 @@ pub(crate) struct Builder<'a> {
     root: Root,
     routing: Option<experts::Routing>,
     tally: Option<Value>,
+    leads: Option<Value>,
 }
 
 impl<'a> Builder<'a> {
@@ -70,9 +71,11 @@ impl<'a> Builder<'a> {
             root,
             routing: None,
             tally: None,
+            leads: None,
         };
         let result = (block.build)(&mut builder);
         let roots = [(builder.root, result)].into_iter().chain(builder.tally.map(|tally| (Root::Tally, tally)));
+        let roots = roots.chain(builder.leads.map(|leads| (Root::Port(Port::Leads), leads)));
         (BlockGraph { graph: builder.graph, roots: roots.collect() }, builder.tensors)
     }
 
@@ -243,12 +246,14 @@ impl<'a> Builder<'a> {
             return self.emit(Port::Logits.name(), product, &[offsets.as_slice(), &[x, weight]].concat());
         }
         let operands = [&[x, weight, self.port(Port::Targets)], offsets.as_slice()].concat();
-        let log_probs =
-            self.emit(Port::LogProbs.name(), op::HeadScores { chunk: self.sizes.head_chunk, bias }, &operands);
+        let scores = op::HeadScores { chunk: self.sizes.head_chunk, bias };
         if self.purpose == Purpose::Score {
-            self.root = Root::Port(Port::LogProbs);
+            let names = [Port::LogProbs, Port::Leads].map(Port::name);
+            let [log_probs, leads] = self.emit_all(names, op::HeadLeads(scores), &operands);
+            (self.root, self.leads) = (Root::Port(Port::LogProbs), Some(leads));
             return log_probs;
         }
+        let log_probs = self.emit(Port::LogProbs.name(), scores, &operands);
         self.root = Root::Port(Port::Loss);
         if let Some(ranking) = self.policy.spec.ranking() {
             let operands = [self.port(Port::Loss), log_probs, self.port(Port::Responses), self.port(Port::Scores)];

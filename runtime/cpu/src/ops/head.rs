@@ -10,7 +10,7 @@ use crate::gemm::Gemm;
 use crate::team::Team;
 use crate::view::{View, even_size, pieces};
 
-/// What the three head ops have in common. Each asks for its own part of the work.
+/// What the head ops have in common. Each asks for its own part of the work.
 pub struct Head {
     pub chunk: usize,
     pub hidden: View,
@@ -29,6 +29,7 @@ pub enum Softmax {
     Wanted {
         logp: View,
         lse: Option<View>,
+        lead: Option<View>,
     },
 }
 
@@ -65,11 +66,14 @@ impl Head {
                         let (logits, target) = (logits.cut_row(own), targets[row] as usize);
                         let lse = match softmax {
                             Softmax::Known(lse) => *lse.row(row),
-                            Softmax::Wanted { logp, lse } => {
+                            Softmax::Wanted { logp, lse, lead } => {
                                 let exact = (leaves.softmax.log_sum_exp)(logits);
                                 *logp.row(row) = (f64::from(*logits.row::<f32>(0).add(target)) - exact) as f32;
                                 if let Some(lse) = lse {
                                     *lse.row(row) = exact as f32;
+                                }
+                                if let Some(lead) = lead {
+                                    *lead.row(row) = lead_of(logits.elements(), target);
                                 }
                                 exact as f32
                             }
@@ -92,6 +96,22 @@ impl Head {
         }
         Ok(())
     }
+}
+
+/// It may lose a NaN, which the row's log-probability shows.
+fn lead_of(logits: &[f32], target: usize) -> f32 {
+    const LANES: usize = 16;
+    let larger = |largest: f32, logit: &f32| if *logit > largest { *logit } else { largest };
+    // Maxima side by side vectorize, where one long chain does not.
+    let mut lanes = [f32::MIN; LANES];
+    for others in [&logits[..target], &logits[target + 1..]] {
+        let (whole, rest) = others.as_chunks::<LANES>();
+        for logits in whole {
+            lanes = std::array::from_fn(|lane| larger(lanes[lane], &logits[lane]));
+        }
+        lanes[0] = rest.iter().fold(lanes[0], larger);
+    }
+    logits[target] - lanes.iter().fold(f32::MIN, larger)
 }
 
 pub unsafe fn sft_loss(loss_weight: f32, logp: View, loss: View) {

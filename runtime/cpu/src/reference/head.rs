@@ -31,6 +31,17 @@ impl<'a> Head<'a> {
         [Matrix::from_fn(logits.rows(), 1, |row, _| logits[(row, targets[row] as usize)] - lse[(row, 0)]), lse]
     }
 
+    /// Each row's log-probability of its target, and the target's lead over the other tokens.
+    pub(super) fn leads(&self) -> [Matrix; 2] {
+        let (Self { logits, targets, .. }, [logp, _]) = (self, self.scores());
+        let lead = |row: usize, _| {
+            let target = targets[row] as usize;
+            let others = (0..logits.cols()).filter(|id| *id != target).map(|id| logits[(row, id)]);
+            logits[(row, target)] - others.fold(f32::MIN.into(), f64::max)
+        };
+        [logp, Matrix::from_fn(logits.rows(), 1, lead)]
+    }
+
     /// `(dhidden, [sums + gradients])`.
     pub(super) fn gradients(&self, dlogp: &Matrix, lse: &Matrix) -> Vec<Matrix> {
         let Self { hidden, weight, targets, sums, logits } = self;

@@ -110,6 +110,7 @@ pub fn unrounded(op: &Op, inputs: &[&Array], scalars: Scalars) -> Result<Vec<Mat
         Op::ScanGrad(_) => mamba::Scan::new(&inputs[2..]).backward(&x(0), &x(1)),
         Op::Cached(op) => cached::run(*op, inputs)?,
         Op::HeadScores(op) => head::Head::new(inputs, op.bias)?.scores().into(),
+        Op::HeadLeads(op) => head::Head::new(inputs, op.0.bias)?.leads().into(),
         Op::HeadGrad(op) => head::Head::new(&inputs[2..], op.bias)?.gradients(&x(0), &x(1)),
         Op::HeadLoss(op) => {
             let head = head::Head::new(inputs, op.bias)?;

@@ -261,6 +261,7 @@ fn training(dtype: DType, s: &mut Source) -> Vec<Case> {
             [s.each(&[per_row]), results(&scores).split_off(1), scores.1.clone(), s.each(&[sum])],
         ),
         case(HeadLoss { chunk, bias: false, trains_weight: true }, [scores.1.clone(), s.each(&[sum])]),
+        case(HeadLeads(HeadScores { chunk, bias: false }), [scores.1.clone()]),
         scores,
         case(SftLoss, [s.each(&[RankLoss::TOTALS, per_row])]),
         case(SftLossGrad, [s.each(&[per_row])]),

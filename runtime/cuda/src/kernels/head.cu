@@ -56,6 +56,24 @@ KERNEL(SOFTMAX_THREADS) head_softmax(Softmax op) {
     });
 }
 
+// The target's logit less the largest other one. It may lose a NaN, which the row's log-probability shows.
+KERNEL(SOFTMAX_THREADS) head_lead(Softmax op, float* leads) {
+    const u32 row = blockIdx.x;
+    const float* __restrict__ logits = op.logits + row_offset(op.pitch);
+    float lead = 0;
+    if (row < op.rows.live() && check_index(op.targets[row], op.vocabulary, op.scalars)) {
+        const u32 target = op.targets[row];
+        float rival = LOWEST;
+        op.sweep([&](auto v, u32 id) {
+            v = v.load(logits + id);
+            UNROLL for (int i = 0; i < v.WIDTH; i++)
+                rival = max(rival, id + i == target ? LOWEST : v[i]);
+        });
+        lead = logits[target] - reduce_block(rival, Larger());
+    }
+    if (threadIdx.x == 0) leads[row] = lead;
+}
+
 KERNEL(SWEEP_THREADS) sft_loss_grad(Rows rows, float* out, const Scalars* scalars) {
     across_grid(rows.room, Vec<1>{}, [&](auto, u64 row) { out[row] = row < rows.live() ? -scalars->loss_weight : 0; });
 }

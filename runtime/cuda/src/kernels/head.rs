@@ -13,13 +13,14 @@ use super::{Address, Base, DeviceScalars, Float, Step};
 
 pub(super) const SOFTMAX_THREADS: usize = 1024;
 
-/// The parts that the three ops of the head differ in.
+/// The parts that the ops of the head differ in.
 #[derive(Default)]
 struct Head {
     /// The rows' weights and their log-sum-exp, if an earlier op scored the rows.
     given: Option<(Tensor, Tensor)>,
     log_probs: Option<Tensor>,
     lse: Option<Tensor>,
+    leads: Option<Tensor>,
     hidden_grad: Option<Tensor>,
     weight_grad: Option<Tensor>,
     bias_grad: Option<Tensor>,
@@ -61,7 +62,8 @@ impl Head {
             let sweeps = usize::from(self.given.is_none()) + usize::from(gradients.is_some());
             let bytes = sweeps * logits.bytes() + gradients.map_or(0, Tensor::bytes);
             let sweep = Sweep { threads, ..Sweep::new(hidden.float(), rows.room) };
-            steps.push(sweep.launch("head_softmax", arguments![op], bytes));
+            steps.push(sweep.launch("head_softmax", arguments![op.clone()], bytes));
+            steps.extend(own(self.leads).map(|leads| sweep.launch("head_lead", arguments![op, leads], logits.bytes())));
 
             if let Some((gradients, out)) = gradients.zip(own(self.hidden_grad)) {
                 let of_weight = |sum| Product::of(sum, Some(sum), Term::plain(Tn, gradients, hidden));
@@ -80,6 +82,11 @@ pub(super) fn scores(site: &Site, chunk: usize, bias: bool) -> Vec<Step> {
         chunk,
         bias,
     )
+}
+
+pub(super) fn leads(site: &Site, HeadScores { chunk, bias }: HeadScores) -> Vec<Step> {
+    let [log_probs, leads] = [0, 1].map(|output| Some(site.outputs[output]));
+    Head { log_probs, leads, ..Head::default() }.lower(&site.inputs, chunk, bias)
 }
 
 pub(super) fn gradients(site: &Site, chunk: usize, bias: bool) -> Vec<Step> {

@@ -73,6 +73,7 @@ pub fn lower(op: &Op, inputs: &[Type], outputs: &[Type], bucket: Extent, block: 
         Op::ScanGrad(_) => mamba::scan_grad(site),
         Op::Cached(op) => cached::lower(site, *op),
         Op::HeadScores(op) => head::scores(site, op.chunk, op.bias),
+        Op::HeadLeads(op) => head::leads(site, op.0),
         Op::HeadGrad(op) => head::gradients(site, op.chunk, op.bias),
         Op::HeadLoss(op) => head::loss(site, op.chunk, op.bias),
         Op::RankLoss(op) => vec![ranking::loss(site, op.0)],

@@ -187,6 +187,8 @@ KERNEL(SCAN_THREADS) scan_grad(Scan op, const T* __restrict__ dy, const float* _
         // The states before each token, and after the last: all in registers.
         Vec<OWN> h[TILE + 1] = {start};
         UNROLL for (int token = 0; token < TILE; token++) h[token + 1] = own.advanced(chunk, token, h[token]);
+        // Without a fence, the compiler may keep each token's cell and decays for the way back, and spill them.
+        __syncwarp();
 
         Vec<SPREAD> parts;
         UNROLL for (int token = TILE - 1; token >= 0; token--) {

@@ -70,6 +70,7 @@ pub fn plan(sizes: &[usize], split: Split) -> Plan {
     };
     Plan {
         root: String::new(),
+        spec: String::new(),
         model: Model {
             source: ModelSource::Folder("model".into()),
             fingerprint: "config".into(),

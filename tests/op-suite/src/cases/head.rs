@@ -1,6 +1,6 @@
 //! The output head and the loss.
 
-use ftc_ir::op::{HeadGrad, HeadLoss, HeadScores, Op, SftLoss, SftLossGrad};
+use ftc_ir::op::{HeadGrad, HeadLeads, HeadLoss, HeadScores, Op, SftLoss, SftLossGrad};
 use ftc_ir::{DType, Rows, Type};
 
 use crate::case::{Case, Operands, per_scored, share_of};
@@ -34,6 +34,22 @@ fn heads(dtype: DType) -> impl Iterator<Item = (Case, HeadScores)> {
 
 pub fn scores(dtype: DType) -> Vec<Case> {
     heads(dtype).map(|(case, _)| case).collect()
+}
+
+/// Random targets seldom lead, so in each case's twin the first row's target has the hidden state's signs for weights.
+pub fn leads(dtype: DType) -> Vec<Case> {
+    let twins = |(case, op): (Case, HeadScores)| {
+        let case = Case { op: HeadLeads(op).into(), ..case };
+        let (hidden, width) = (case.inputs[0].to_f32(), case.inputs[0].cols());
+        let leading = case.inputs[2].indices().first().map(|target| {
+            let signs = hidden[..width].iter().map(|value| value.signum());
+            case.edited(1, |weight| {
+                weight[*target as usize * width..].iter_mut().zip(signs).for_each(|(to, sign)| *to = sign)
+            })
+        });
+        leading.into_iter().chain([case])
+    };
+    heads(dtype).flat_map(twins).collect()
 }
 
 /// For a frozen and for a trained head: the operands that `start` gives, the forward ones, and the sums.

@@ -1,0 +1,212 @@
+//! Where a trained result came from, and the model card that says so.
+//!
+//! People publish both, so they hold only what the spec's author wrote, less any access token.
+
+use std::collections::BTreeMap;
+use std::path::Path;
+
+use ftc_ir::job::ModelSource;
+use ftc_ir::plan::Storage;
+use ftc_ir::{Plan, Result, units};
+use serde::{Deserialize, Serialize};
+use serde_json::json;
+
+use crate::files;
+
+const FILE: &str = "README.md";
+/// A hub token is `hf_` and 34 letters. No word that a spec has reason to hold comes near.
+const TOKEN_LETTERS: usize = 30;
+
+/// What the folder of a card holds.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Contents {
+    Adapter,
+    Model,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Provenance {
+    pub base: ModelSource,
+    /// The fingerprint of the base's weights.
+    pub weights: String,
+    pub quantization: Option<Quantization>,
+    pub precision: String,
+    /// `None` if the whole model trained.
+    pub lora: Option<String>,
+    pub objective: String,
+    pub steps: Option<usize>,
+    pub eval_loss: Option<f64>,
+    pub spec: String,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Quantization {
+    /// As a spec writes it.
+    pub setting: String,
+    /// The fingerprint of the 4-bit layers' names.
+    pub layers: String,
+}
+
+impl Quantization {
+    fn of(plan: &Plan) -> Option<Self> {
+        let schemes = BTreeMap::from_iter(plan.parameters.iter().filter_map(|parameter| match parameter.storage {
+            Storage::Quantized { weight, .. } => Some((parameter.name.as_str(), weight.scheme)),
+            Storage::Dense(_) => None,
+        }));
+        let names = Vec::from_iter(schemes.keys().copied()).join("\n");
+        let layers = files::fingerprint(blake3::hash(names.as_bytes()));
+        schemes.values().next().map(|scheme| Self { setting: scheme.setting(), layers })
+    }
+}
+
+fn without_tokens(text: &str) -> String {
+    let mut parts = text.split("hf_");
+    let start = parts.next().unwrap_or_default().to_owned();
+    parts.fold(start, |clean, part| {
+        let rest = part.trim_start_matches(|letter: char| letter.is_ascii_alphanumeric());
+        if part.len() - rest.len() >= TOKEN_LETTERS { clean + "hf_…" + rest } else { clean + "hf_" + part }
+    })
+}
+
+/// Backticks enough that none within `text` can end the code that they surround.
+fn fence(text: &str, least: usize) -> String {
+    let longest = text.split(|letter| letter != '`').map(str::len).max().unwrap_or(0);
+    "`".repeat(least.max(longest + 1))
+}
+
+impl Provenance {
+    /// All that is known before the run. `weights` is the fingerprint of the base's.
+    pub fn of(plan: &Plan, weights: String) -> Self {
+        let lora = plan.adapter.as_ref().map(|adapter| {
+            let kind = if adapter.rslora { "rank-stabilized LoRA" } else { "LoRA" };
+            format!("{kind} of rank {} and alpha {}", adapter.rank, adapter.alpha)
+        });
+        Self {
+            base: plan.model.source.clone(),
+            weights,
+            quantization: Quantization::of(plan),
+            precision: plan.model.precision.to_string(),
+            lora,
+            objective: plan.training.ranking.map_or("sft".to_owned(), |ranking| ranking.to_string()),
+            steps: None,
+            eval_loss: None,
+            spec: without_tokens(plan.spec.trim_start_matches('\u{feff}')),
+        }
+    }
+
+    fn quantize(&self) -> &str {
+        self.quantization.as_ref().map_or("Off", |quantization| &quantization.setting)
+    }
+
+    /// How the base that this adapter was trained against differs from `now`'s, if it does.
+    pub fn other_base(&self, now: &Self) -> Option<String> {
+        let differ = |setting: fn(&Self) -> String| {
+            let (then, now) = (setting(self), setting(now));
+            (then != now).then(|| format!("the adapter was trained with {then}, and the plan has {now}"))
+        };
+        if self.weights != now.weights {
+            Some("the base model's weights have changed since the adapter was trained".to_owned())
+        } else if self.quantization != now.quantization {
+            let layers = || "the adapter was trained with other layers in 4 bits than the plan has".to_owned();
+            Some(differ(|job| format!("`quantize: {}`", job.quantize())).unwrap_or_else(layers))
+        } else {
+            // Weights are rounded to the precision before they are coded.
+            self.quantization.as_ref().and(differ(|job| format!("a base quantized from {}", job.precision)))
+        }
+    }
+
+    pub fn write_card(&self, folder: &Path, contents: Contents) -> Result<()> {
+        files::write(
+            &folder.join(FILE),
+            format!("---\n{}---\n\n{}", self.front_matter(contents), self.body(contents)).as_bytes(),
+        )
+    }
+
+    /// The hub takes only one of its own ids for `base_model`. JSON values are YAML too.
+    fn front_matter(&self, contents: Contents) -> String {
+        let (library, relation) =
+            if contents == Contents::Adapter { ("peft", "adapter") } else { ("transformers", "finetune") };
+        let base = match &self.base {
+            ModelSource::Hub { id, .. } => format!("base_model: {}\nbase_model_relation: {relation}\n", json!(id)),
+            ModelSource::Folder(_) => String::new(),
+        };
+        let method = self.lora.as_ref().map(|_| if self.quantization.is_some() { "qlora" } else { "lora" });
+        let tags = json!(Vec::from_iter(["ftc"].into_iter().chain(method)));
+        format!("{base}library_name: {library}\npipeline_tag: text-generation\ntags: {tags}\n")
+    }
+
+    fn body(&self, contents: Contents) -> String {
+        let (name, base) = match &self.base {
+            ModelSource::Hub { id, revision } => (id.as_str(), format!("`{id}` at revision `{revision}`")),
+            ModelSource::Folder(folder) => {
+                let name = Path::new(folder).file_name().and_then(|name| name.to_str());
+                (name.unwrap_or("a local model"), format!("the folder {0}{folder}{0}", fence(folder, 1)))
+            }
+        };
+        let (title, loader) = match contents {
+            Contents::Adapter => ("An adapter for", "peft.AutoPeftModelForCausalLM"),
+            Contents::Model => ("A fine-tune of", "transformers.AutoModelForCausalLM"),
+        };
+        let advice = match (contents, &self.lora, &self.quantization) {
+            (Contents::Adapter, _, Some(_)) => {
+                " It was trained against the 4-bit base, so load that with the same bitsandbytes settings. Merging it \
+                 into the unquantized base loses part of the tuning; `ftc merge` does not."
+            }
+            (Contents::Model, Some(_), Some(_)) => {
+                " The adapter is merged into the dequantized base, which is what it was trained against. Quantizing \
+                 these weights again loses part of the tuning."
+            }
+            (Contents::Model, Some(_), None) => " The adapter is merged into the base.",
+            _ => "",
+        };
+        let facts = [
+            ("Base model", Some(base)),
+            ("Quantization in training", Some(format!("`{}`", self.quantize()))),
+            ("Method", Some(self.lora.clone().unwrap_or_else(|| "full training".to_owned()))),
+            ("Objective", Some(self.objective.clone())),
+            ("Precision", Some(self.precision.clone())),
+            ("Steps", self.steps.map(units::count)),
+            ("Evaluation loss", self.eval_loss.map(|loss| format!("{loss:.4}"))),
+        ];
+        let facts: String =
+            facts.into_iter().filter_map(|(name, fact)| Some(format!("- {name}: {}\n", fact?))).collect();
+        let spec = match self.spec.trim_end() {
+            "" => String::new(),
+            spec => format!("\n## Spec\n\n{0}ron\n{spec}\n{0}\n", fence(spec, 3)),
+        };
+        let version = env!("CARGO_PKG_VERSION");
+        format!("# {title} {name}\n\nTrained with ftc {version}. `{loader}` loads it.{advice}\n\n{facts}{spec}")
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_hub_model_is_named_in_the_front_matter_and_no_spec_breaks_out_of_its_block() {
+        let provenance = Provenance {
+            base: ModelSource::Hub { id: "org/base".to_owned(), revision: "0a1b".to_owned() },
+            weights: String::new(),
+            quantization: None,
+            precision: "bf16".to_owned(),
+            lora: Some("LoRA".to_owned()),
+            objective: "sft".to_owned(),
+            steps: None,
+            eval_loss: None,
+            spec: "/*\n```\n*/ Spec()\n".to_owned(),
+        };
+        let front = provenance.front_matter(Contents::Adapter);
+        assert!(front.starts_with("base_model: \"org/base\"\nbase_model_relation: adapter\nlibrary_name: peft\n"));
+        let body = provenance.body(Contents::Adapter);
+        assert!(
+            body.contains("`org/base` at revision `0a1b`") && body.ends_with("````ron\n/*\n```\n*/ Spec()\n````\n")
+        );
+    }
+
+    #[test]
+    fn only_what_can_be_a_token_is_taken_out() {
+        let text = format!("hf_data/a.jsonl // HF_TOKEN=hf_{}; hf_", "aB".repeat(17));
+        assert_eq!(without_tokens(&text), "hf_data/a.jsonl // HF_TOKEN=hf_…; hf_");
+    }
+}

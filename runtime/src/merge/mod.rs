@@ -1,0 +1,90 @@
+//! Writes the trained model as a plain model folder, a few rows at a time. It is host code, and needs no device.
+
+mod destination;
+mod tensor;
+
+use std::collections::HashMap;
+use std::num::NonZero;
+use std::path::Path;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+
+use ftc_formats::card::Contents;
+use ftc_formats::model::{SHARD_BYTES, ShardWriter};
+use ftc_ir::plan::{Origin, Parameter};
+use ftc_ir::{DType, Diagnostic, Plan, Result, Verified};
+
+use crate::event::{Event, Observer};
+use crate::load::{self, Seen, Sources};
+use crate::{export, generate};
+use destination::Destination;
+use tensor::Trained;
+
+/// How to write a merged model.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct MergeOptions {
+    /// Replace the earlier merge that the folder holds.
+    pub overwrite: bool,
+    /// Write f32 instead of the spec's precision, which would round the smallest changes away.
+    pub f32: bool,
+    /// The most bytes of weights in one file, unless a single tensor has more.
+    pub shard_bytes: usize,
+    /// The default is the cores. The result does not depend on it.
+    pub threads: Option<NonZero<usize>>,
+    /// Set it to give up, which leaves the folder as it was.
+    pub stop: Arc<AtomicBool>,
+}
+
+impl Default for MergeOptions {
+    fn default() -> Self {
+        Self { overwrite: false, f32: false, shard_bytes: SHARD_BYTES, threads: None, stop: Arc::default() }
+    }
+}
+
+/// Merges what the plan's run exported into `folder`, which takes its name only once it has been read back.
+pub fn merge(plan: &Verified, root: &Path, folder: &Path, options: &MergeOptions, observer: Observer) -> Result<()> {
+    let export = export::folder(plan, root);
+    if !export.exists() {
+        let cause = format!("there is no trained result in {}", export.display());
+        return Err(Diagnostic::new(cause, "finish the training with `ftc run`"));
+    }
+    let destination = Destination::claim(plan, root, folder, options.overwrite)?;
+    let model = load::open_model(plan, root)?;
+    let sources = generate::sources(plan, root, &model, false, observer)?;
+    export::other_base(plan, root, &sources)?.map_or(Ok(()), Err)?;
+
+    let (draft, dtype) = (destination.draft(), if options.f32 { DType::F32 } else { plan.model.precision });
+    export::describe_model(plan, &model, root, &draft, dtype)?;
+    export::provenance(plan, root, &sources)?.write_card(&draft, Contents::Model)?;
+    let pool = rayon::ThreadPoolBuilder::new().num_threads(options.threads.map_or(0, NonZero::get)).build();
+    let pool = pool.map_err(|error| Diagnostic::new(format!("cannot start a thread: {error}"), "use fewer threads"))?;
+    pool.install(|| write_weights(plan, &sources, (&draft, dtype), options, observer))?;
+    destination.commit()
+}
+
+fn write_weights(
+    plan: &Plan,
+    sources: &Sources,
+    (folder, dtype): (&Path, DType),
+    options: &MergeOptions,
+    observer: Observer,
+) -> Result<()> {
+    let tensors = plan.tensors();
+    let by_name: HashMap<_, _> = tensors.iter().map(|tensor| (tensor.name.as_str(), tensor)).collect();
+    let kept = || tensors.iter().filter(|tensor| tensor.origin == Origin::Checkpoint);
+    let entry = |tensor: &Parameter| (tensor.stored_as.name(&tensor.name).to_owned(), Seen::shape(tensor), dtype);
+    let mut writer = ShardWriter::create(folder, &Vec::from_iter(kept().map(entry)), options.shard_bytes)?;
+    let (mut done, total) = (0, kept().map(|tensor| (tensor.plain_elements() * dtype.size()) as u64).sum());
+    for tensor in kept() {
+        Trained::open(plan, sources, tensor, &by_name)?.stream(dtype, |bytes| {
+            if options.stop.load(Ordering::Relaxed) {
+                return Err(Diagnostic::new("the merge was stopped, and has written nothing", "run it again"));
+            }
+            done += bytes.len() as u64;
+            observer(Event::Progress { what: "merging weights".to_owned(), done, total });
+            writer.write(bytes)
+        })?;
+    }
+    writer.finish()?.read_back(&|progress| observer(progress.into()))
+}

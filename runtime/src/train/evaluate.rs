@@ -1,0 +1,119 @@
+//! Scores the evaluation records outside a run, with the trained model or the base.
+
+use std::path::Path;
+
+use ftc_formats::data::{Dataset, Split};
+use ftc_ir::job::EvalRecords;
+use ftc_ir::op::Ranking;
+use ftc_ir::plan::Scope;
+use ftc_ir::{Diagnostic, Plan, Result, Scalars, Verified, units};
+
+use super::finite;
+use super::job::read_data;
+use super::order::Deal;
+use super::passes::Passes;
+use crate::batch::Batch;
+use crate::device::{Executor, Site};
+use crate::event::{Evaluation, Event, Observer, first_only};
+use crate::load::{self, Load, Sources};
+use crate::{RunOptions, export, generate, machine};
+
+/// What the ranks of one process share.
+struct Exam<'a> {
+    plan: &'a Plan,
+    threads: Vec<usize>,
+    site: Site<'a>,
+    data: Dataset,
+    sources: Sources,
+    /// For DPO, the model as the run started.
+    reference: Option<Sources>,
+    /// Of all that the nodes must have alike.
+    fingerprint: String,
+}
+
+fn no_records() -> Diagnostic {
+    let remedy = "set `data.eval_source`, `data.eval_split` or `data.eval_fraction` in the spec";
+    Diagnostic::new("the plan has no evaluation records with a trained token", remedy)
+}
+
+impl<'a> Exam<'a> {
+    fn open(plan: &'a Verified, root: &Path, base: bool, options: &'a RunOptions, observer: Observer) -> Result<Self> {
+        if plan.data.recipe.eval == EvalRecords::None {
+            return Err(no_records());
+        }
+        let threads = machine::admit(plan, plan.target.ranks_per_node(), options.threads)?;
+        let (site, model) = (Site::open(plan, threads.len(), options)?, load::open_model(plan, root)?);
+        let sources = generate::sources(plan, root, &model, base, observer)?;
+        if !base && let Some(warning) = export::other_base(plan, root, &sources)? {
+            observer(Event::Warning(warning));
+        }
+        let data = read_data(plan, root, &model, options, observer)?;
+        let start = || Sources::open(plan, &model, load::starting_adapter(plan, root).as_deref(), observer);
+        let reference = matches!(plan.training.ranking, Some(Ranking::Dpo { .. })).then(start).transpose()?;
+        let (weights, adapter) = (sources.fingerprint()?, sources.adapter_fingerprint()?);
+        let fingerprint = [plan.fingerprint(), data.facts().fingerprint.clone(), weights, adapter].concat();
+        Ok(Self { plan, threads, site, data, sources, reference, fingerprint })
+    }
+
+    fn passes<'b>(&self, split: &'b Split, reference: &'b [f32]) -> Passes<'b> {
+        Passes::new(split, Deal::whole(&self.plan.training, self.plan.target.ranks, split.sequences()), 0, reference)
+    }
+
+    /// One rank's part. All ranks get the same result.
+    fn sit(&self, executor: &mut Executor, observer: Observer) -> Result<Evaluation> {
+        let all = executor.collectives().exchange(self.fingerprint.as_bytes())?;
+        if all.iter().any(|theirs| *theirs != all[0]) {
+            let remedy = "give every node the same plan, files and command line";
+            return Err(Diagnostic::new("the nodes differ in their plan, data or weights", remedy));
+        }
+        let facts = self.data.facts().eval.as_ref().filter(|facts| facts.trained_tokens > 0);
+        let (split, facts) = self.data.eval().zip(facts).ok_or_else(no_records)?;
+        let mut batch = Batch::new(self.plan.programs.score.capacity.tokens);
+        let take_up = |executor: &mut Executor, sources, which| {
+            load::load(executor, sources, which, observer)?;
+            executor.run(|programs| &programs.prepare, Scalars::default())
+        };
+        take_up(executor, self.reference.as_ref().unwrap_or(&self.sources), Load::All)?;
+        observer(Event::Note(format!("scoring {}", units::plural(facts.records, "record"))));
+        let mut reference = Vec::new();
+        if self.reference.is_some() {
+            reference.resize(split.stored(), 0.0);
+            self.passes(split, &[]).sum_responses(executor, &mut batch, &mut reference)?;
+            executor.collectives().all_reduce(&mut reference, Scope::World)?;
+            take_up(executor, &self.sources, Load::Trainable)?;
+        }
+
+        let passes = self.passes(split, &reference);
+        let (evaluation, _) = passes.score(executor, &mut batch)?;
+        if !evaluation.loss.is_finite() {
+            let cause = format!("the loss is not finite: {}", finite::blame_evaluation(executor, &mut batch, &passes)?);
+            return Err(Diagnostic::new(cause, "check the model's weights, or compile with a wider `precision`"));
+        }
+        Ok(evaluation)
+    }
+}
+
+/// Scores what the plan's run exported, or its `base` model, on this node's ranks. Every node gets the result, and the
+/// first also gets [`Event::Evaluated`], with step 0.
+pub fn evaluate(
+    plan: &Verified,
+    root: &Path,
+    base: bool,
+    options: &RunOptions,
+    observer: Observer,
+) -> Result<Evaluation> {
+    let cluster = super::join(plan, root, options)?;
+    let observer = first_only(cluster.node(), observer);
+    let exam = match Exam::open(plan, root, base, options, observer) {
+        Err(error) if plan.target.nodes == 1 => return Err(error),
+        // The other nodes learn of a failure from this one's ranks.
+        opened => opened,
+    };
+    let results = cluster.run(|collectives| {
+        let (exam, observer) = (exam.as_ref().map_err(Clone::clone)?, first_only(collectives.rank(), observer));
+        exam.site.with_executor(collectives, &exam.threads, |mut executor| exam.sit(&mut executor, observer))
+    })?;
+    let result = results.into_iter().next().ok_or_else(|| Diagnostic::bug("a node has no ranks"))?;
+    observer(Event::Evaluated(result));
+    Ok(result)
+}
