@@ -54,7 +54,12 @@ impl Diff {
             ("groups", groups(plans)),
             ("programs", programs(plans)),
         ];
-        Self { sections }
+        let mut diff = Self { sections };
+        // Any other difference says more than the texts would.
+        if diff.is_empty() && plans[0].spec != plans[1].spec {
+            diff.sections[0].1 = Changes::default().failing_all(true, "spec", "the same job, worded otherwise");
+        }
+        diff
     }
 
     /// Whether the plans are the same, and find their files in the same folder.

@@ -60,8 +60,19 @@ const NAMES: &[(&str, Topic, &str)] = &[
 const OPTIONAL: [(&str, &str, &str); 2] = [("adapter", "Full", "Lora"), ("data.facts", "not read", "read")];
 
 /// The parts of a plan that are not its job.
-const COMPILED: [&str; 10] =
-    ["root", "parameters", "units", "groups", "memory", "buffers", "ports", "bodies", "programs", "explanation"];
+const COMPILED: [&str; 11] = [
+    "root",
+    "spec",
+    "parameters",
+    "units",
+    "groups",
+    "memory",
+    "buffers",
+    "ports",
+    "bodies",
+    "programs",
+    "explanation",
+];
 
 pub(crate) fn settings(plan: &Plan) -> Vec<Setting> {
     let (parameters, groups, buffers, bodies, programs) = Default::default();
