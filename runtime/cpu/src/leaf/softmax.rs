@@ -2,11 +2,13 @@
 //!
 //! A maximum may lose a NaN, but the NaN then reaches the sum through its own exponential.
 
+use std::ops::Range;
+
 use half::bf16;
 
-use crate::simd::math::{dropout_hashes, exp, max_lanes, sum_lanes, total};
-use crate::simd::{Element, Simd, for_vectors};
-use crate::view::View;
+use crate::simd::math::{dropout_hashes, exp, exps, max_lanes, sum_lanes};
+use crate::simd::{Element, MAX_LANES, Simd, for_vectors};
+use crate::view::{View, pieces};
 
 /// The columns of a band that one query sees, and the dropout seed that makes column 0 channel 0.
 #[derive(Clone, Copy, Default)]
@@ -43,6 +45,26 @@ impl Sight {
     }
 }
 
+/// Gives `take` the exponential of each vector that `exponent` makes, in order, from the offsets in `range`.
+#[inline(always)]
+fn each_exp<S: Simd>(range: Range<usize>, exponent: impl Fn(usize) -> S, mut take: impl FnMut(usize, S)) {
+    const ABREAST: usize = 4;
+    let mut at = range.start;
+    while at + ABREAST * S::LANES <= range.end {
+        let mut exponents = [S::splat(0.0); ABREAST];
+        for (vector, own) in exponents.iter_mut().enumerate() {
+            *own = exponent(at + vector * S::LANES);
+        }
+        for power in exps(exponents) {
+            take(at, power);
+            at += S::LANES;
+        }
+    }
+    for at in (at..range.end).step_by(S::LANES) {
+        take(at, exp(exponent(at)));
+    }
+}
+
 /// Stores a vector in a matrix of the type that the microkernel multiplies.
 #[inline(always)]
 unsafe fn store_packed<S: Simd>(value: S, to: View, row: usize, at: usize) {
@@ -66,6 +88,7 @@ pub unsafe fn weigh<S: Simd>(scores: View, sights: &Sights, running: &mut [Runni
     // SAFETY: there is a sight for each row of the views, whose rows have room for whole vectors.
     unsafe {
         // All the maxima come first, so that the rows' long chains of latency overlap.
+        let mut shrinks = [0.0; MAX_LANES];
         for (row, (sight, running)) in sights.rows.iter().zip(&mut *running).enumerate() {
             let scores = scores.row::<f32>(row);
             let [mut even, mut odd] = [S::splat(running.max); 2];
@@ -77,25 +100,33 @@ pub unsafe fn weigh<S: Simd>(scores: View, sights: &Sights, running: &mut [Runni
                 }
                 (even, odd) = (odd, score.max(even));
             }
-            let max = max_lanes(even.max(odd));
-            let shrink = exp(S::splat(running.max) - max);
-            *running = Running { max: max.first(), sum: running.sum * shrink.first() };
+            let max = max_lanes(even.max(odd)).first();
+            (shrinks[row], running.max) = (running.max - max, max);
+        }
+        for shrinks in shrinks.chunks_exact_mut(S::LANES).take(sights.rows.len().div_ceil(S::LANES)) {
+            exp(S::load(shrinks.as_ptr())).store(shrinks.as_mut_ptr());
+        }
+        for (row, ((sight, running), shrink)) in sights.rows.iter().zip(running).zip(shrinks).enumerate() {
+            let (max, mut sum) = (S::splat(running.max), S::splat(0.0));
+            each_exp(
+                0..width,
+                #[inline(always)]
+                |at| S::load(scores.row::<f32>(row).add(at)) - max,
+                #[inline(always)]
+                |at, mut weight| {
+                    sum = sum + weight;
+                    if let Some((threshold, _)) = dropout {
+                        let hashes = dropout_hashes::<S>(sight.seed, at);
+                        weight = hashes.if_below(S::bits(threshold), S::splat(0.0), weight);
+                    }
+                    store_packed(weight, weights, row, at);
+                },
+            );
+            running.sum = running.sum * shrink + sum_lanes(sum).first();
             for at in (0..sums.cols).step_by(S::LANES) {
                 let sum = sums.row::<f32>(row).add(at);
-                (S::load(sum) * shrink).store(sum);
+                (S::load(sum) * S::splat(shrink)).store(sum);
             }
-        }
-        for (row, (sight, running)) in sights.rows.iter().zip(running).enumerate() {
-            let (max, mut sum) = (S::splat(running.max), S::splat(0.0));
-            for at in (0..width).step_by(S::LANES) {
-                let mut weight = exp(S::load(scores.row::<f32>(row).add(at)) - max);
-                sum = sum + weight;
-                if let Some((threshold, _)) = dropout {
-                    weight = dropout_hashes::<S>(sight.seed, at).if_below(S::bits(threshold), S::splat(0.0), weight);
-                }
-                store_packed(weight, weights, row, at);
-            }
-            running.sum += sum_lanes(sum).first();
         }
     }
 }
@@ -129,23 +160,27 @@ pub unsafe fn weigh_grad<S: Simd>(
     for (row, &sight) in sights.rows.iter().enumerate() {
         // SAFETY: both columns have the row.
         let (lse, mean) = unsafe { (*lse.row::<f32>(row), *means.row::<f32>(row)) };
-        for at in (0..width).step_by(S::LANES) {
-            // SAFETY: there is a sight for each row of the views, whose rows have room for whole vectors.
-            unsafe {
-                let mut score = S::load(scores.row::<f32>(row).add(at));
-                if (sight.count as usize) < width {
-                    score = sight.hide(at, score);
-                }
-                let probability = exp(score - S::splat(lse));
-                let (mut weight, mut dweight) = (probability, S::load(dweights.row::<f32>(row).add(at)));
-                if let Some((threshold, scale)) = dropout {
-                    let hashes = dropout_hashes::<S>(sight.seed, at);
-                    let factor = hashes.if_below(S::bits(threshold), S::splat(0.0), S::splat(scale));
-                    (weight, dweight) = (weight * factor, dweight * factor);
-                }
-                store_packed(weight, weights, row, at);
-                store_packed(probability * (dweight - S::splat(mean)), dscores, row, at);
-            }
+        // SAFETY: there is a sight for each row of the views, whose rows have room for whole vectors.
+        unsafe {
+            each_exp(
+                0..width,
+                #[inline(always)]
+                |at| {
+                    let score = S::load(scores.row::<f32>(row).add(at));
+                    (if (sight.count as usize) < width { sight.hide(at, score) } else { score }) - S::splat(lse)
+                },
+                #[inline(always)]
+                |at, probability| {
+                    let (mut weight, mut dweight) = (probability, S::load(dweights.row::<f32>(row).add(at)));
+                    if let Some((threshold, scale)) = dropout {
+                        let hashes = dropout_hashes::<S>(sight.seed, at);
+                        let factor = hashes.if_below(S::bits(threshold), S::splat(0.0), S::splat(scale));
+                        (weight, dweight) = (weight * factor, dweight * factor);
+                    }
+                    store_packed(weight, weights, row, at);
+                    store_packed(probability * (dweight - S::splat(mean)), dscores, row, at);
+                },
+            );
         }
     }
 }
@@ -166,11 +201,20 @@ pub unsafe fn log_sum_exp<S: Simd>(logits: View) -> f64 {
     unsafe {
         for_vectors!(S, len, |at, count| (even, odd) = (odd, read_logits::<S>(logits.add(at), count).max(even)));
         let max = max_lanes(even.max(odd));
-        let sum = total::<S>(
-            len,
-            #[inline(always)]
-            |at, count, sum| sum + exp(read_logits::<S>(logits.add(at), count) - max),
-        );
+        let whole = len - len % S::LANES;
+        let mut sum = f64::from(sum_lanes(exp(read_logits::<S>(logits.add(whole), len - whole) - max)).first());
+        // An f32 sum takes only a few terms before it joins the f64 one, so the error does not grow with the row.
+        for block in pieces(0..whole, 32 * S::LANES) {
+            let mut part = S::splat(0.0);
+            each_exp(
+                block,
+                #[inline(always)]
+                |at| S::load(logits.add(at)) - max,
+                #[inline(always)]
+                |_, power| part = part + power,
+            );
+            sum += f64::from(sum_lanes(part).first());
+        }
         f64::from(max.first()) + sum.ln()
     }
 }
@@ -181,9 +225,15 @@ pub unsafe fn logits_grad<S: Simd, E: Element>(logits: View, lse: f32, target: u
     let (len, logits, to) = (logits.cols, logits.row::<f32>(0), to.row::<E>(0));
     // SAFETY: the target and each vector lie in both rows.
     unsafe {
-        for_vectors!(S, len, |at, count| {
-            (exp(S::read(logits.add(at), count) - S::splat(lse)) * S::splat(-dlogp)).write(to.add(at), count);
-        });
+        let (whole, lses, factor) = (len - len % S::LANES, S::splat(lse), S::splat(-dlogp));
+        each_exp(
+            0..whole,
+            #[inline(always)]
+            |at| S::load(logits.add(at)) - lses,
+            #[inline(always)]
+            |at, probability| E::store(probability * factor, to.add(at)),
+        );
+        (exp(S::read(logits.add(whole), len - whole) - lses) * factor).write(to.add(whole), len - whole);
         S::splat(-dlogp * (*logits.add(target) - lse).exp_m1()).write(to.add(target), 1);
     }
 }

@@ -25,6 +25,12 @@ pub fn bf16_precision<S: Simd>(x: S) -> S {
 /// `eˣ` for `x` up to 89, to about one unit in the last place. It is zero below -87.7 and infinite above 88.4.
 #[inline(always)]
 pub fn exp<S: Simd>(x: S) -> S {
+    exps([x])[0]
+}
+
+/// [`exp`] of several vectors, in step. One alone is a chain too long for the core to overlap with the next.
+#[inline(always)]
+pub fn exps<S: Simd, const N: usize>(mut x: [S; N]) -> [S; N] {
     // Adding this rounds to a whole number, and leaves that number's biased exponent in the low bits.
     const ROUNDER: f32 = 1.5 * 8_388_608.0 + 127.0;
     // The high part of ln 2 has so few bits that its multiples are exact.
@@ -32,15 +38,24 @@ pub fn exp<S: Simd>(x: S) -> S {
     const LN2_LOW: f32 = (std::f64::consts::LN_2 - LN2_HIGH as f64) as f32;
     const TAYLOR: [f32; 7] = [1.0 / 720.0, 1.0 / 120.0, 1.0 / 24.0, 1.0 / 6.0, 0.5, 1.0, 1.0];
 
-    let x = S::splat(-88.0).max(x);
-    let rounded = x.mul_add(S::splat(LOG2_E), S::splat(ROUNDER));
-    let twos = rounded - S::splat(ROUNDER);
-    let rest = twos.mul_add(S::splat(-LN2_LOW), twos.mul_add(S::splat(-LN2_HIGH), x));
-    let mut series = S::splat(1.0 / 5040.0);
-    for coefficient in TAYLOR {
-        series = series.mul_add(rest, S::splat(coefficient));
+    let (mut rounded, mut series) = (x, [S::splat(1.0 / 5040.0); N]);
+    for (x, rounded) in x.iter_mut().zip(&mut rounded) {
+        *x = S::splat(-88.0).max(*x);
+        *rounded = x.mul_add(S::splat(LOG2_E), S::splat(ROUNDER));
     }
-    series * rounded.shift_left(23)
+    for (x, rounded) in x.iter_mut().zip(rounded) {
+        let twos = rounded - S::splat(ROUNDER);
+        *x = twos.mul_add(S::splat(-LN2_LOW), twos.mul_add(S::splat(-LN2_HIGH), *x));
+    }
+    for coefficient in TAYLOR {
+        for (series, rest) in series.iter_mut().zip(x) {
+            *series = series.mul_add(rest, S::splat(coefficient));
+        }
+    }
+    for (series, rounded) in series.iter_mut().zip(rounded) {
+        *series = *series * rounded.shift_left(23);
+    }
+    series
 }
 
 #[inline(always)]
