@@ -34,7 +34,8 @@ pub struct RunOptions {
     /// Fill dead memory with NaNs, to expose any read of it.
     #[doc(hidden)]
     pub poison: bool,
-    /// Time each op, and leave the totals and a trace in the output folder. A GPU then replays no graphs, and is slower.
+    /// Time each op of the training steps, and leave the totals and a trace in the output folder: at the end of a run,
+    /// and whenever a session saves. A GPU then replays no graphs, and is slower.
     pub profile: bool,
     /// Where tokenized data and compiled kernels are kept.
     pub cache_dir: PathBuf,

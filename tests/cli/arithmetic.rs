@@ -161,4 +161,9 @@ fn a_profile_counts_the_steps_after_the_first_and_changes_nothing() {
     assert_eq!((&profile["steps"], &profile["ops"]["attention"]["launches"]), (&3.into(), &9.into()));
     assert!(profile["ops"]["attention"]["flops"].as_f64().unwrap() > 0.0);
     assert!(profile["ops"]["wait for a transfer"]["launches"].as_u64().unwrap() > 0);
+
+    folder.train_with("timed", &job, &["--profile", "--resume"]);
+    assert_eq!(folder.profile("timed"), profile, "a run with no step left has nothing to put in its place");
+    folder.train_with("timed", &job, &["--overwrite"]);
+    assert_eq!(folder.list("timed"), folder.list("plain"));
 }

@@ -146,3 +146,11 @@ fn a_panic_in_the_observer_is_the_callers_and_frees_the_folder() {
     assert!(session.save().unwrap_err().cause.contains("observer"));
     assert_eq!(plan.start(&resuming(), |_| ()).unwrap().done_steps(), 0);
 }
+
+#[test]
+fn a_session_leaves_its_profile_when_it_saves() {
+    let (folder, mut options) = (Folder::with_job(0), RunOptions::default());
+    options.profile = true;
+    folder.finish("job", folder.plan("job", &JOB).start(&options, |_| ()).unwrap(), &examples(12));
+    assert_eq!(folder.profile("job")["steps"], 2);
+}

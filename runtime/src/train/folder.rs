@@ -1,11 +1,12 @@
 //! The output folder, and what a new run may do to an earlier one in it.
 
+use std::fs;
 use std::path::{Path, PathBuf};
 
 use ftc_ir::job::ModelSource;
 use ftc_ir::{Diagnostic, Plan, Result};
 
-use super::metrics;
+use super::{metrics, profile};
 use crate::checkpoint::{FolderLock, Store};
 use crate::{RunOptions, export, load};
 
@@ -77,9 +78,10 @@ impl OutputFolder {
         Ok(())
     }
 
-    /// Removes an earlier run's exports and checkpoints, and nothing else.
+    /// Removes an earlier run's exports, profile and checkpoints, and nothing else.
     pub fn clear(&self) -> Result<()> {
         self.exports().try_for_each(|folder| export::remove(&folder))?;
+        [profile::TOTALS_FILE, profile::TRACE_FILE].iter().for_each(|name| _ = fs::remove_file(self.path.join(name)));
         self.checkpoints.clear()
     }
 }

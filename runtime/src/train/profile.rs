@@ -51,6 +51,12 @@ impl Profile {
 
     /// Writes both files, and gives the table for a person to read.
     pub fn write(&self, folder: &Path) -> Result<String> {
+        if self.steps == 0 {
+            return Err(Diagnostic::new(
+                "no step was taken, so there is no new profile",
+                "profile a run with steps left",
+            ));
+        }
         let events = self.last.iter().map(|Span { name, start, seconds, flops, bytes }| {
             let args = json!({"flops": flops, "bytes": bytes});
             json!({"name": name, "ph": "X", "pid": 0, "tid": 0, "ts": start * 1e6, "dur": seconds * 1e6, "args": args})

@@ -79,9 +79,7 @@ impl<'p> Trainer<'p> {
                 self.save(done)??;
             }
         }
-        if job.options.profile && self.is_first() {
-            (self.observer)(Event::Note(self.profile.write(&job.folder.path)?));
-        }
+        self.report_profile();
         if done < steps {
             return Ok(Outcome::Stopped { step: done });
         }
@@ -93,6 +91,13 @@ impl<'p> Trainer<'p> {
         export::export(&self.executor, &job.model, &job.sources, job.root)?;
         self.answer_samples(true)?;
         Ok(job.folder.export.clone())
+    }
+
+    /// A profile that cannot be written is no reason to give up the result.
+    pub fn report_profile(&self) {
+        if self.job.options.profile && self.is_first() {
+            (self.observer)(self.profile.write(&self.job.folder.path).map_or_else(Event::Warning, Event::Note));
+        }
     }
 
     fn is_first(&self) -> bool {

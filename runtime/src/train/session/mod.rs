@@ -162,7 +162,7 @@ impl Session<'_> {
     /// Writes a checkpoint, unless this step has one. [`RunOptions::resume`] goes on from it.
     pub fn save(&mut self) -> Result<()> {
         let done = self.done;
-        self.order(move |trainer| trainer.save(done))?
+        self.order(move |trainer| trainer.save(done).inspect(|_| trainer.report_profile()))?
     }
 
     /// Saves, then writes the adapter or model as it is now, in place of an earlier export. Gives its folder.
