@@ -163,11 +163,10 @@ impl<'a, 'p> Exporter<'a, 'p> {
     fn write_folder(&self, folder: &Path, model: &ModelFiles, sources: &Sources, root: &Path) -> Result<()> {
         let plan = self.executor.plan();
         let Losses { training, evaluation } = Losses::last(&root.join(&plan.output.dir))?;
-        let provenance = Provenance {
-            steps: training.last().map(|(step, _)| *step),
-            eval_loss: evaluation.last().map(|(_, loss)| *loss),
-            ..Provenance::of(plan, sources.fingerprint()?)
-        };
+        let steps = training.last().map(|(step, _)| *step);
+        // A session may have trained on since it last evaluated.
+        let eval_loss = evaluation.last().filter(|(step, _)| *step == steps.unwrap_or(0)).map(|(_, loss)| *loss);
+        let provenance = Provenance { steps, eval_loss, ..Provenance::of(plan, sources.fingerprint()?) };
         let mark = serde_json::to_vec_pretty(&provenance).map_err(Diagnostic::bug)?;
         let marked = fs::create_dir(folder).and_then(|()| fs::write(folder.join(MARK), mark));
         marked.map_err(|error| Diagnostic::io("create", folder, &error))?;

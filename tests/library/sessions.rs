@@ -82,6 +82,19 @@ fn exporting_evaluating_waiting_and_changing_threads_between_steps_change_nothin
 }
 
 #[test]
+fn a_card_gives_no_evaluation_of_earlier_weights() {
+    let (folder, examples) = (Folder::with_job(0), examples(4));
+    let mut session = folder.session("job", &[]);
+    let card = |session: &mut ftc::Session| fs::read_to_string(session.export().unwrap().join("README.md")).unwrap();
+    session.step(&examples).unwrap();
+    let loss = session.evaluate(&examples).unwrap().loss;
+    assert!(card(&mut session).contains(&format!("- Steps: 1\n- Evaluation loss: {loss:.4}\n")));
+    session.step(&examples).unwrap();
+    assert!(card(&mut session).contains("- Steps: 2\n\n"));
+    assert_eq!(folder.list("job/tensorboard").len(), 1);
+}
+
+#[test]
 fn a_step_that_is_not_finite_leaves_no_trace() {
     for precision in ["precision: F32", "precision: F16"] {
         let (folder, settings) = (Folder::with_job(0), [&JOB[..], &[precision]].concat());
