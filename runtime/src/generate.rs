@@ -79,7 +79,7 @@ impl<'a> Question<'a> {
             ids.push(next);
         }
         reader.finish()?;
-        self.codec.decode(&ids[self.ids.len()..])
+        self.codec.decode_keeping(&ids[self.ids.len()..], &executor.plan().model.added.tokens)
     }
 }
 

@@ -112,6 +112,13 @@ fn the_new_rows_survive_a_stop_and_an_export() {
 }
 
 #[test]
+fn a_reply_shows_the_added_tokens_that_it_was_taught() {
+    let folder = job(VOCABULARY);
+    folder.train("job", &[ADD, "train.optimizer: AdamW(lr: 0.02)", "train.steps: 40", "train.micro_batch: 2"]);
+    assert_eq!(folder.ftc(&["generate", "job.ron", "--prompt", "<new>"]).succeeded().stdout, "hello <newer>\n");
+}
+
+#[test]
 fn a_token_that_is_empty_or_listed_twice_is_refused() {
     let folder = job(VOCABULARY);
     assert!(folder.refuse(&[r#"model.add_tokens: ["a", ""]"#]).contains("is empty"));

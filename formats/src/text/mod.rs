@@ -117,6 +117,13 @@ impl TextCodec {
         self.tokenizer.decode(ids, true).map_err(untokenizable)
     }
 
+    /// The text of `ids`, without special tokens other than those in `kept`.
+    pub fn decode_keeping(&self, ids: &[u32], kept: &[String]) -> Result<String> {
+        let added = self.tokenizer.get_added_vocabulary().get_added_tokens_decoder();
+        let is_shown = |id: &u32| added.get(id).is_none_or(|token| !token.special || kept.contains(&token.content));
+        self.decode_verbatim(&Vec::from_iter(ids.iter().copied().filter(is_shown)))
+    }
+
     /// The text of `ids`, special tokens included.
     pub fn decode_verbatim(&self, ids: &[u32]) -> Result<String> {
         self.tokenizer.decode(ids, false).map_err(untokenizable)
