@@ -17,6 +17,8 @@ use crate::load::{self, Load, Sources};
 use crate::random::Random;
 use crate::{RunOptions, export, machine};
 
+const MORE_ROOM: &str = "shorten the prompt, or compile with `--no-data` and a larger `data.max_len`";
+
 #[derive(Clone, Debug, PartialEq)]
 #[non_exhaustive]
 pub struct Prompt {
@@ -50,8 +52,7 @@ impl<'a> Question<'a> {
         if ids.len() > room {
             let cause =
                 format!("the prompt has {}, and the plan has room for {room}", units::plural(ids.len(), "token"));
-            let remedy = "shorten the prompt, or compile with `--no-data` and a larger `data.max_len`";
-            return Err(Diagnostic::new(cause, remedy));
+            return Err(Diagnostic::new(cause, MORE_ROOM));
         }
         if let Some(id) = ids.iter().find(|id| **id as usize >= plan.model.vocabulary) {
             let cause = format!("the prompt has token {id}, beyond the vocabulary of {}", plan.model.vocabulary);
@@ -61,15 +62,20 @@ impl<'a> Question<'a> {
             let cause = format!("the temperature is {}", prompt.temperature);
             return Err(Diagnostic::new(cause, "give 0 for the likeliest reply, or a positive number such as 0.7"));
         }
-        let max_tokens = prompt.max_tokens.min(room - ids.len() + 1);
-        Ok(Self { codec, ids, max_tokens, temperature: prompt.temperature })
+        Ok(Self { codec, ids, max_tokens: prompt.max_tokens, temperature: prompt.temperature })
     }
 
     /// The reply, on the first rank. The others must [`assist`] meanwhile.
-    pub fn answer(&self, executor: &mut Executor, stop: &AtomicBool) -> Result<String> {
+    pub fn answer(&self, executor: &mut Executor, stop: &AtomicBool, observer: Observer) -> Result<String> {
+        let room = executor.plan().reply_room();
         let (mut ids, random) = (self.ids.clone(), Random::new(executor.plan().training.seed, "reply"));
         let mut reader = Reader::new(executor)?;
         for index in (0..self.max_tokens as u64).take_while(|_| !stop.load(Ordering::Relaxed)) {
+            if ids.len() > room {
+                let cause = format!("the reply is cut short, as the plan has room for {room} tokens with the prompt");
+                observer(Event::Warning(Diagnostic::new(cause, MORE_ROOM)));
+                break;
+            }
             let next = choose(reader.logits_after(&ids)?, self.temperature, random.unit(index)).ok_or_else(|| {
                 Diagnostic::new("the model's logits are not finite", "check its weights, or train with a lower rate")
             })?;
@@ -207,7 +213,7 @@ pub fn generate(
             load::load(&mut executor, &sources, Load::All, first_only(rank, observer))?;
             executor.run(|programs| &programs.prepare, Scalars::default())?;
             match rank {
-                0 => question.answer(&mut executor, &options.stop),
+                0 => question.answer(&mut executor, &options.stop, observer),
                 _ => assist(&mut executor).map(|()| String::new()),
             }
         })

@@ -15,7 +15,10 @@ fn a_reply_does_not_depend_on_the_ranks_or_on_what_ran_before() {
         // Shorter than the prompt, which is therefore read in several passes.
         folder.write_records(&[json!({"input_ids": [5, 6, 7]}), json!({"input_ids": [9, 8]})]);
         let alone = folder.write_spec("alone", &["data.max_len: 24"]);
-        let reply = folder.ftc(&["generate", &alone, "--base", "--prompt", PROMPT]).succeeded().stdout;
+        let ask = |most| folder.ftc(&["generate", &alone, "--base", "--prompt", PROMPT, "--max-tokens", most]);
+        let [whole, cut] = ["18", "19"].map(|most| ask(most).succeeded());
+        assert_eq!([&whole, &cut].map(|output| output.stderr.contains("cut short")), [false, true]);
+        let reply = cut.stdout;
         assert_eq!(reply.split_whitespace().count(), 24 - 7 + 1, "{reply}");
 
         let samples = format!(r#"output.samples: ["w1", "{PROMPT}"]"#);

@@ -207,7 +207,7 @@ impl<'p> Trainer<'p> {
                 generate::assist(&mut self.executor)?;
                 continue;
             };
-            let reply = question.answer(&mut self.executor, &job.options.stop)?;
+            let reply = question.answer(&mut self.executor, &job.options.stop, self.observer)?;
             // A reply that was cut off would pass for the model's.
             if !job.options.stop.load(Ordering::Relaxed) {
                 (self.observer)(Event::Sample { prompt: prompt.clone(), reply, trained });
