@@ -206,6 +206,11 @@ pub fn generate(
     let codec = TextCodec::load(&model, root, plan.data.recipe.chat_template.as_deref())?;
     let question = Question::new(plan, &codec, prompt)?;
     let sources = sources(plan, root, &model, prompt.base, observer)?;
+    if !prompt.base
+        && let Some(warning) = export::other_base(plan, root, &sources)?
+    {
+        observer(Event::Warning(warning));
+    }
     let cluster = Cluster::join(&plan.target, true, options.stall_timeout)?.on_stuck(options.on_stuck);
     let replies = cluster.run(|collectives| {
         site.with_executor(collectives, &threads, |mut executor| {

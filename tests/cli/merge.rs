@@ -100,8 +100,12 @@ fn no_adapter_is_merged_into_another_base_than_it_saw() {
         let error = attempt(settings).refusal();
         assert!(error.contains(cause), "{error}");
     }
-    let warning = folder.ftc(&["eval", &folder.write_spec("job", &[EVAL])]).succeeded().stderr;
-    assert!(warning.contains("warning: the adapter was trained with `quantize: Nf4("), "{warning}");
+    model::write_numbered_words(&folder);
+    let spec = folder.write_spec("job", &[EVAL]);
+    for command in [&["eval", &spec][..], &["generate", &spec, "--prompt", "w1"]] {
+        let warning = folder.ftc(command).succeeded().stderr;
+        assert!(warning.contains("warning: the adapter was trained with `quantize: Nf4("), "{warning}");
+    }
 
     let mut weights = read_tensors(&folder.path("model/model.safetensors"));
     weights.get_mut("model.norm.weight").unwrap().1[0] += 1.0;
