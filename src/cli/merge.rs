@@ -1,14 +1,14 @@
 //! `ftc merge`.
 
 use std::num::NonZero;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use clap::Args;
-use ftc::{Error, MergeOptions};
+use ftc::{CompileOptions, Error, MergeOptions, Plan, Spec};
 
 use super::progress::Progress;
 use super::run::stop_on_signals;
-use super::{Result, open, terminal};
+use super::{Result, is_plan, open, terminal};
 
 #[derive(Args)]
 pub struct Merge {
@@ -35,9 +35,19 @@ fn size(text: &str) -> std::result::Result<usize, &'static str> {
     ftc_compiler::spec::parse_size(text).ok_or("give a size with its unit, such as 2GB")
 }
 
+/// A merge reads only a plan's table of parameters, so a spec needs neither its target nor, as a rule, its data.
+fn for_the_host(file: &Path) -> Option<Plan> {
+    let spec = (!is_plan(file)).then(|| Spec::load(file).ok())??;
+    [true, false].into_iter().find_map(|no_data| {
+        let mut options = CompileOptions::default();
+        (options.no_data, options.device, options.memory) = (no_data, Some("cpu".into()), Some("1024TiB".into()));
+        spec.compile(&options, &|_| ()).ok()
+    })
+}
+
 pub fn merge(arguments: &Merge, progress: &Progress) -> Result {
     let observer = &|event| progress.show(event);
-    let plan = open(&arguments.plan, None, observer)?;
+    let plan = for_the_host(&arguments.plan).map_or_else(|| open(&arguments.plan, None, observer), Ok)?;
     let mut options = MergeOptions::default();
     (options.overwrite, options.f32, options.threads) = (arguments.overwrite, arguments.f32, arguments.threads);
     options.shard_bytes = arguments.shard_size.unwrap_or(options.shard_bytes);

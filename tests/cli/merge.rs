@@ -75,6 +75,16 @@ fn a_merge_is_in_the_spec_s_precision_unless_f32_is_asked_for() {
 }
 
 #[test]
+fn a_spec_merges_without_the_gpu_the_memory_or_the_data_that_it_trained_with() {
+    let folder = Folder::with_job(4);
+    folder.train("job", &["quantize: Nf4()"]);
+    let at_home = merge(&folder, "home", &[]);
+    fs::remove_file(folder.path("records.jsonl")).unwrap();
+    folder.write_spec("job", &["quantize: Nf4()", "target.device: Gpu", "target.ranks: 8", r#"target.memory: "1MiB""#]);
+    assert!(at_home == merge(&folder, "away", &[]));
+}
+
+#[test]
 fn a_tied_embedding_stays_one_tensor_and_untouched() {
     let folder = Folder::with_job(4);
     folder.write_model(&json!({"tie_word_embeddings": true}));
