@@ -6,7 +6,7 @@ use ftc_formats::data::{self, Encoded, IGNORE};
 use ftc_formats::text::{self, TextCodec};
 use ftc_ir::Result;
 
-use crate::{Error, Spec};
+use crate::{Error, Event, Observer, Spec};
 
 /// One tokenized record, or one response of a ranked record behind its prompt.
 pub struct Record<'a> {
@@ -54,8 +54,13 @@ impl Spec {
     /// Shows `each` the records of `data.source` in file order, before packing, until it breaks. It gets one
     /// [`Record`] at a time, or for a ranking objective all the responses to one prompt.
     ///
-    /// This needs only the model's config and tokenizer, of any family.
-    pub fn records(&self, mut each: impl FnMut(&[Record]) -> Result<ControlFlow<()>>) -> Result<()> {
+    /// This needs only the model's config and tokenizer, of any family. `observer` gets the progress and, if all
+    /// records were read, the warnings about them.
+    pub fn records(
+        &self,
+        observer: Observer,
+        mut each: impl FnMut(&[Record]) -> Result<ControlFlow<()>>,
+    ) -> Result<()> {
         let mut stopped = false;
         let result = self.model().and_then(|(model, config, _)| {
             let recipe = self.settings.data_recipe(&config)?;
@@ -63,12 +68,15 @@ impl Spec {
             let load = || TextCodec::load(&model, &self.root, recipe.chat_template.as_deref()).ok();
             let codec = || loaded.get_or_init(load).as_ref();
             let grown = |stored| text::new_rows(&model, stored).map(|new| new.ids.end.max(stored));
-            data::encode(&self.root, &recipe, &model, config.vocabulary()?.map(grown).transpose()?, &mut |example| {
+            let vocabulary = config.vocabulary()?.map(grown).transpose()?;
+            let progress = |progress: ftc_formats::Progress| observer(progress.into());
+            data::encode(&self.root, &recipe, &model, vocabulary, &progress, &mut |example| {
                 let records = example.into_iter().map(|(encoded, score)| Record { encoded, score, codec: &codec });
                 stopped = each(&records.collect::<Vec<_>>())?.is_break();
                 if stopped { Err(Error::bug("the caller stopped reading")) } else { Ok(()) }
             })
         });
-        if stopped { Ok(()) } else { result.map_err(|error| self.place(error)) }
+        let warn = |warnings: Vec<Error>| warnings.into_iter().map(Event::Warning).for_each(observer);
+        if stopped { Ok(()) } else { result.map(warn).map_err(|error| self.place(error)) }
     }
 }

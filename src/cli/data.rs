@@ -1,9 +1,10 @@
 //! `ftc data`.
 
+use std::io::IsTerminal;
 use std::ops::ControlFlow;
 
 use console::style;
-use ftc::{Record, Spec};
+use ftc::{Event, Observer, Record, Spec};
 use ftc_ir::units::plural;
 
 use super::{Result, terminal};
@@ -13,12 +14,18 @@ const SHOWN: usize = 3;
 /// PyTorch's label for a token that is not trained.
 const IGNORED: i64 = -100;
 
-pub fn show(spec: &Spec, json: bool) -> Result {
+pub fn show(spec: &Spec, json: bool, observer: Observer) -> Result {
+    // Records on the terminal are their own sign of progress, and a bar would be drawn among them.
+    let is_seen = !json || std::io::stdout().is_terminal();
+    let observer: Observer = &|event| match event {
+        Event::Progress { ref what, .. } if is_seen && what == "tokenizing" => {}
+        other => observer(other),
+    };
     if json {
-        return spec.records(|records| terminal::stream(&line(records)));
+        return spec.records(observer, |records| terminal::stream(&line(records)));
     }
     let mut number = 0;
-    spec.records(|records| {
+    spec.records(observer, |records| {
         number += 1;
         let titled = |record: &Record| match records.len() {
             1 => marked(&format!("record {number}"), record),

@@ -35,7 +35,7 @@ pub fn main() -> ExitCode {
         Command::Run(arguments) => run::run(&arguments, &progress),
         Command::Explain(arguments) => arguments.run(observer),
         Command::Diff(arguments) => arguments.run(observer),
-        Command::Data { spec, json } => Spec::load(&spec).and_then(|spec| data::show(&spec, json)),
+        Command::Data { spec, json } => Spec::load(&spec).and_then(|spec| data::show(&spec, json, observer)),
         Command::Merge(arguments) => merge::merge(&arguments, &progress),
         Command::Eval(arguments) => eval::eval(&arguments, observer),
         Command::Generate(arguments) => generate(arguments, observer),

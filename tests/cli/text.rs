@@ -45,6 +45,20 @@ fn data_shows_what_is_trained() {
 }
 
 #[test]
+fn data_names_the_records_that_it_leaves_out() {
+    let folder = Folder::with_job(0);
+    folder.write_records(&[json!({"input_ids": [1, 2]}), json!({"input_ids": [1, 2, 3, 4]})]);
+    let spec = folder.write_spec("job", &["data.max_len: 3", "data.overlong: Drop"]);
+    let output = folder.ftc(&["data", &spec, "--json"]).succeeded();
+    assert_eq!(output.stdout.lines().count(), 1);
+    assert!(
+        ["1 record dropped", "records.jsonl:2"].iter().all(|part| output.stderr.contains(part)),
+        "{}",
+        output.stderr
+    );
+}
+
+#[test]
 fn the_trained_model_gives_its_replies_and_stops() {
     let common = [
         "precision: Bf16",

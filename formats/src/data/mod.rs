@@ -27,6 +27,7 @@ use ftc_ir::job::DataRecipe;
 use ftc_ir::{Diagnostic, Result};
 pub use split::Split;
 
+use crate::Progress;
 use crate::model::ModelFiles;
 
 /// The label of a token that is not trained.
@@ -58,17 +59,25 @@ fn check_named(recipe: &DataRecipe) -> Result<()> {
 }
 
 /// Calls `each` with every record of `recipe.sources` in file order: after truncating or dropping long ones, before
-/// packing, and before any are set aside for evaluation.
+/// packing, and before any are set aside for evaluation. Gives the warnings about those that did not come through whole.
 pub fn encode(
     root: &Path,
     recipe: &DataRecipe,
     model: &ModelFiles,
     vocabulary: Option<usize>,
+    progress: &dyn Fn(Progress),
     each: &mut dyn FnMut(Example) -> Result<()>,
-) -> Result<()> {
+) -> Result<Vec<Diagnostic>> {
     check_named(recipe)?;
-    let parts = sources::Sources::open(root, recipe)?.train(&|_| ())?;
+    let parts = sources::Sources::open(root, recipe)?.train(progress)?;
     let encoder = Encoder::new(root, recipe, model, vocabulary)?;
-    encoder.run(&parts, &mut |_, outcome| outcome.kept.map_or(Ok(()), &mut *each))?;
-    encoder.check_columns()
+    let (mut tally, total) = (tally::Tally::default(), parts.iter().map(sources::Part::bytes).sum());
+    let report = |done| progress(Progress { what: "tokenizing", done, total });
+    encoder.run(&parts, &mut |row, outcome| {
+        report(row.read.min(total - 1));
+        tally.add(row.place, &outcome);
+        outcome.kept.map_or(Ok(()), &mut *each)
+    })?;
+    report(total);
+    encoder.check_columns().map(|()| tally.warnings("record", recipe.max_len).collect())
 }

@@ -82,7 +82,7 @@ impl Folder {
 
     pub fn encode_file(&self, recipe: &DataRecipe) -> Result<Vec<Encoded>> {
         let mut all = Vec::new();
-        data::encode(self.root(), recipe, &self.model(), Some(VOCABULARY), &mut |record| {
+        data::encode(self.root(), recipe, &self.model(), Some(VOCABULARY), &|_| (), &mut |record| {
             all.extend(record.into_iter().map(|(encoded, _)| encoded));
             Ok(())
         })?;
