@@ -128,6 +128,7 @@ fn decode(bytes: &[u8]) -> Option<String> {
 }
 
 fn is_hub_id(name: &str) -> bool {
+    let name = name.split_once('@').map_or(name, |(id, _revision)| id);
     let is_file = name.rsplit_once('.').is_some_and(|(_, end)| FILE_ENDINGS.contains(&end.to_lowercase().as_str()));
     let is_part = |part: &str| {
         part.starts_with(char::is_alphanumeric) && part.chars().all(|c| c.is_ascii_alphanumeric() || "-_.".contains(c))

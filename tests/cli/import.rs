@@ -215,4 +215,10 @@ fn a_first_spec_trains_and_its_suggestions_compile() {
     folder.ftc(&["init", "model", "records.jsonl", "--overwrite"]).succeeded();
     folder.ftc(&["run", "job.ron", "--overwrite"]).succeeded();
     assert!(text(&folder, "out/metrics.jsonl").contains("reward_margin"));
+
+    folder.write_records(&[json!({"text": "hello", "scores": [4, 5]})]);
+    for data in ["records.jsonl", "owner/set@refs/convert/parquet"] {
+        folder.ftc(&["init", "model", data, "--overwrite"]).succeeded();
+        assert!(text(&folder, "job.ron").contains(data) && !text(&folder, "job.ron").contains("objective"));
+    }
 }

@@ -5,7 +5,8 @@ use super::draft::quoted;
 /// A spec for `model` and `data`, whose first record has `keys`. What most users change next is commented out.
 pub fn starter(model: &str, data: &str, keys: &[String]) -> String {
     let has = |wanted: &str| keys.iter().any(|key| key.eq_ignore_ascii_case(wanted));
-    let (objective, rate) = match (has("chosen") && has("rejected"), has("scores")) {
+    let is_ranked = has("scores") && (has("responses") || has("response_ids"));
+    let (objective, rate) = match (has("chosen") && has("rejected"), is_ranked) {
         (true, _) => ("    objective: Dpo(beta: 0.1),  // The records hold a chosen and a rejected answer.\n", "5e-6"),
         (_, true) => ("    objective: Rrhf(),  // The records hold scored responses.\n", "2e-5"),
         _ => ("", "2e-4"),
