@@ -176,6 +176,10 @@ fn mixture(draft: &mut Draft, config: &Node, mixture: &Node) -> Result<()> {
         data::hold_out(draft, size)?;
     }
     for set in data::train_on(draft, config, &sets)? {
+        let columns = set.entry.peek("columns");
+        if let Some(node) = columns.filter(|node| node.items().iter().any(|name| name.is("chat_template_kwargs"))) {
+            node.refuse("ftc gives a template no `chat_template_kwargs`; set those variables in the template");
+        }
         draft.apply(set.entry, &[("columns", Needless("ftc reads only the columns of a record's shape"))])?;
     }
     draft.apply(mixture, &[("seed", Needless("`train.seed` orders the records"))])

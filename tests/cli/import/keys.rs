@@ -76,6 +76,8 @@ fn the_handbooks_keys_mean_what_they_do_there() {
         (pooled, r#"split: "train_sft", eval_split: Some("test_sft")"#),
     ];
     assert_settings(&Folder::empty(), HANDBOOK, &cases);
+    let arguments = "dataset_mixture: {datasets: [{id: a/b, columns: [messages, chat_template_kwargs]}]}";
+    assert!(import(&Folder::empty(), format!("{HANDBOOK}{arguments}")).contains("REFUSED"));
     let splits = ("dataset_splits: [train_sft, test_sft]\nevaluation_strategy: epoch", cases[6].1);
     assert_settings(
         &Folder::empty(),
