@@ -112,6 +112,17 @@ fn a_plan_pins_the_commit_and_holds_no_token() {
 }
 
 #[test]
+fn a_recipe_trains_on_a_slice_of_one_split_and_evaluates_on_another_each_epoch() {
+    let hub = Hub::start();
+    let recipe = "model_name_or_path: model\ndataset_mixer: {owner/set: 0.67}\ndataset_splits: [train_sft, test_sft]\n\
+                  eval_strategy: epoch\nnum_train_epochs: 2\nmax_seq_length: 16\noutput_dir: job";
+    hub.folder.write("job.yml", recipe);
+    hub.ftc(&["run", "job.yml"], &[("HF_TOKEN", TOKEN)]).succeeded();
+    let run = crate::support::Run::read(&hub.folder.path("job"));
+    assert_eq!((run.column("tokens"), run.evaluations.len()), (vec![6.0; 2], 2));
+}
+
+#[test]
 fn offline_the_cache_serves_what_it_has() {
     let hub = Hub::start();
     let other = ["data", &hub.folder.write_spec("other", &[JOB[0], r#"data.config: "other""#]), "--json"];

@@ -154,7 +154,8 @@ impl Spec {
             let [every, per_epoch] = pair.map(|(field, count)| (field, count.is_some()));
             c.at_most_one(every, per_epoch);
         }
-        let no_records = self.data.eval_source.is_none() && self.data.eval_fraction.is_none();
+        let data = &self.data;
+        let no_records = data.eval_source.is_none() && data.eval_split.is_none() && data.eval_fraction.is_none();
         let asked = cadences[0].map(|(field, count)| (field, count.is_some()));
         for (field, set) in asked.into_iter().chain([("train.eval_at_start", train.eval_at_start)]) {
             let cause = format!("`{field}` is set, but there are no evaluation records");
