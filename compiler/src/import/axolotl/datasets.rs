@@ -188,7 +188,10 @@ fn prompt_strategy(draft: &mut Draft, config: &Node, kind: &Node) -> Result<()> 
         "sharegpt" => kind.replaced("ftc's chats, in the spec's template or the tokenizer's"),
         "alpaca" => kind.replaced(OWN_PROMPT),
         "completion" => {
-            kind.replaced("ftc's text records, which are cut at `max_len` where Axolotl splits them");
+            kind.replaced(
+                "ftc's text records, which are cut at `max_len` where Axolotl splits them; a record that also has the \
+                 keys of a chat, a completion or Alpaca trains as that",
+            );
             if config.peek("excess_length_strategy").is_none() {
                 draft.assume("data.overlong", "Truncate", "Axolotl keeps long texts");
             }
