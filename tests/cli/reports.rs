@@ -184,7 +184,7 @@ fn no_change_to_any_field_goes_unreported() {
     let folder = Folder::with_job(4);
     let name = compile(&folder, "job", &["quantize: Nf4()"]);
     let (base, tree) =
-        (ftc::Plan::load(&folder.path(&name)).unwrap(), serde_json::to_value(read(&folder, &name)).unwrap());
+        (ftc::Plan::load(folder.path(&name)).unwrap(), serde_json::to_value(read(&folder, &name)).unwrap());
     let (mut pointers, mut changed) = (Vec::new(), BTreeSet::new());
     leaves(&tree, String::new(), &mut pointers);
     for pointer in pointers {
@@ -201,7 +201,7 @@ fn no_change_to_any_field_goes_unreported() {
         // Only what is still a sound plan can reach a diff.
         let Ok(plan) = serde_json::from_value::<Plan>(tree) else { continue };
         folder.write("changed.plan", plan.to_bytes());
-        let Ok(other) = ftc::Plan::load(&folder.path("changed.plan")) else { continue };
+        let Ok(other) = ftc::Plan::load(folder.path("changed.plan")) else { continue };
         let part = pointer.split('/').nth(1).unwrap().to_owned();
         let sections: &[&str] = match &*part {
             "root" | "spec" | "adapter" | "output" => &["settings"],
