@@ -29,4 +29,4 @@ pub use gpu::{Gpu, QUANTIZED_AT_ONCE};
 pub use network::{Network, Peers};
 pub use seat::Seat;
 pub use survey::{Card, Cuda, Found, Unavailable, Version};
-pub use timer::Span;
+pub use timer::KernelTime;

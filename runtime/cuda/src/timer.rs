@@ -7,11 +7,11 @@ use ftc_ir::Result;
 use crate::driver::{Context, Event, Stream};
 use crate::kernels::Step;
 
-/// One piece of timed work.
+/// One timed launch.
 #[derive(Clone, Debug, Default, PartialEq)]
-pub struct Span {
+pub struct KernelTime {
     pub name: String,
-    /// Seconds since the first of the spans that were taken together.
+    /// Seconds since the first of the launches that were taken together.
     pub start: f64,
     pub seconds: f64,
     pub flops: f64,
@@ -22,13 +22,13 @@ pub struct Timer {
     context: Arc<Context>,
     origin: Option<Event>,
     spare: Vec<Event>,
-    queued: Vec<(Span, Event, Event)>,
-    spans: Vec<Span>,
+    queued: Vec<(KernelTime, Event, Event)>,
+    times: Vec<KernelTime>,
 }
 
 impl Timer {
     pub fn new(context: &Arc<Context>) -> Self {
-        Self { context: Arc::clone(context), origin: None, spare: Vec::new(), queued: Vec::new(), spans: Vec::new() }
+        Self { context: Arc::clone(context), origin: None, spare: Vec::new(), queued: Vec::new(), times: Vec::new() }
     }
 
     fn record(&mut self, stream: &Stream) -> Result<Event> {
@@ -45,23 +45,31 @@ impl Timer {
 
     pub fn end(&mut self, start: Event, stream: &Stream, step: &Step, name: String) -> Result<()> {
         let (end, work) = (self.record(stream)?, step.work());
-        self.queued.push((Span { name, flops: work.flops, bytes: work.bytes, ..Span::default() }, start, end));
+        self.queued.push((
+            KernelTime { name, flops: work.flops, bytes: work.bytes, ..KernelTime::default() },
+            start,
+            end,
+        ));
         Ok(())
     }
 
     /// To be called when the stream is idle.
     pub fn collect(&mut self) -> Result<()> {
         let Some(origin) = &self.origin else { return Ok(()) };
-        for (span, start, end) in self.queued.drain(..) {
-            self.spans.push(Span { start: start.seconds_since(origin)?, seconds: end.seconds_since(&start)?, ..span });
+        for (time, start, end) in self.queued.drain(..) {
+            self.times.push(KernelTime {
+                start: start.seconds_since(origin)?,
+                seconds: end.seconds_since(&start)?,
+                ..time
+            });
             self.spare.extend([start, end]);
         }
         Ok(())
     }
 
     /// To be called right after [`Self::collect`].
-    pub fn take(&mut self) -> Vec<Span> {
+    pub fn take(&mut self) -> Vec<KernelTime> {
         self.spare.extend(self.origin.take());
-        std::mem::take(&mut self.spans)
+        std::mem::take(&mut self.times)
     }
 }

@@ -8,7 +8,6 @@ use std::time::Instant;
 
 use bytemuck::cast_slice;
 use ftc_cpu::{BadIndex, Cpu, Launch, Level, Tensor, reference};
-use ftc_cuda::Span;
 use ftc_ir::plan::{Body, BufferId, Call, Instruction, Operand, Place, Transfer};
 use ftc_ir::{DType, Diagnostic, Extent, Plan, Result, Scalars};
 use half::bf16;
@@ -16,7 +15,7 @@ use half::bf16;
 use super::arena::Arenas;
 use super::stopwatch::{self, Stopwatch};
 use super::streams::Streams;
-use super::{Backend, BufferAccess, NotFinite, Settings, poison};
+use super::{Backend, BufferAccess, NotFinite, Settings, Span, poison};
 use crate::collectives::Collectives;
 
 /// Which kernels run a plan on a CPU.

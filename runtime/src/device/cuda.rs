@@ -4,12 +4,12 @@ use std::cell::RefCell;
 use std::ops::Range;
 
 use ftc_cpu::{Cpu, Level};
-use ftc_cuda::{Gpu, Network, Seat, Span};
+use ftc_cuda::{Gpu, KernelTime, Network, Seat};
 use ftc_ir::op::Scheme;
 use ftc_ir::plan::{BufferId, Call, Operand, Place, Transfer};
 use ftc_ir::{DType, Diagnostic, Extent, Plan, Result, Scalars};
 
-use super::{Backend, BufferAccess, NotFinite, Quantizer, Settings, poison};
+use super::{Backend, BufferAccess, NotFinite, Quantizer, Settings, Span, poison};
 
 pub struct CudaBackend<'p> {
     plan: &'p Plan,
@@ -137,11 +137,16 @@ impl Backend for CudaBackend<'_> {
     }
 
     fn spans(&mut self) -> Result<Vec<Span>> {
-        self.gpu.get_mut().spans()
+        let span = |KernelTime { name, start, seconds, flops, bytes }| Span { name, start, seconds, flops, bytes };
+        Ok(self.gpu.get_mut().kernel_times()?.into_iter().map(span).collect())
     }
 }
 
 impl Quantizer for CudaBackend<'_> {
+    fn capacity(&self) -> usize {
+        ftc_cuda::QUANTIZED_AT_ONCE
+    }
+
     fn stage(&mut self, offset: usize, weights: &[u8]) -> Result<()> {
         self.gpu.get_mut().stage(offset, weights)
     }

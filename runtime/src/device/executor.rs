@@ -3,12 +3,11 @@
 use std::collections::BTreeMap;
 
 use bytemuck::{cast_slice, cast_slice_mut};
-use ftc_cuda::Span;
 use ftc_ir::plan::{BufferId, BufferKind, Call, Command, Place, Port, Program, Programs};
 use ftc_ir::{Diagnostic, Plan, Result, Scalars, Verified};
 use serde::{Deserialize, Serialize};
 
-use super::{Backend, BufferAccess, Kernels, NotFinite, Quantizer, poison};
+use super::{Backend, BufferAccess, Kernels, NotFinite, Quantizer, Span, poison};
 use crate::collectives::Collectives;
 
 #[derive(Clone, Copy, Debug)]

@@ -9,7 +9,6 @@ mod site;
 mod stopwatch;
 mod streams;
 
-use ftc_cuda::Span;
 use ftc_ir::op::Scheme;
 use ftc_ir::plan::{BufferId, Call, Operand, Place, Transfer};
 use ftc_ir::{DType, Extent, Result, Scalars};
@@ -26,11 +25,25 @@ pub trait BufferAccess {
 
 /// A device that makes 4-bit codes itself, the same as [`ftc_cpu::codec`] does, between programs.
 pub trait Quantizer {
-    /// Takes some of up to [`ftc_cuda::QUANTIZED_AT_ONCE`] weights, from `offset` bytes into them.
+    /// The most weights at a time: whole blocks of any size.
+    fn capacity(&self) -> usize;
+
+    /// Takes some of those weights, from `offset` bytes into them.
     fn stage(&mut self, offset: usize, weights: &[u8]) -> Result<()>;
 
     /// Quantizes the first `len` of them into `codes`, and gives each block's scale.
     fn quantize(&mut self, scheme: Scheme, dtype: DType, len: usize, codes: Place, absmax: &mut [f32]) -> Result<()>;
+}
+
+/// One piece of timed work.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Span {
+    pub name: String,
+    /// Seconds since the first of the spans that were taken together.
+    pub start: f64,
+    pub seconds: f64,
+    pub flops: f64,
+    pub bytes: f64,
 }
 
 /// The first instruction of a call to give a result that is not finite.

@@ -2,10 +2,11 @@
 
 use std::time::Instant;
 
-use ftc_cuda::Span;
 use ftc_ir::op::Op;
 use ftc_ir::plan::{Body, Instruction};
 use ftc_ir::{Extent, Type};
+
+use super::Span;
 
 #[derive(Default)]
 pub struct Stopwatch {

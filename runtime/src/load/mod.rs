@@ -13,7 +13,6 @@ use std::sync::{Mutex, PoisonError};
 
 use bytemuck::{cast_slice, cast_slice_mut};
 use ftc_cpu::codec;
-use ftc_cuda::QUANTIZED_AT_ONCE;
 use ftc_formats::tensors::TensorFiles;
 use ftc_ir::op::{Quantized, Scheme};
 use ftc_ir::plan::{Member, Origin, Parameter, Place, Scope, Storage, host};
@@ -222,7 +221,8 @@ impl Loader<'_, '_> {
         absmax: &mut [f32],
     ) -> Result<()> {
         let (dtype, lost) = (self.executor.plan().model.precision, || Diagnostic::bug("the device cannot quantize"));
-        runs(held, QUANTIZED_AT_ONCE).try_for_each(|slab| {
+        let capacity = self.executor.quantizer().ok_or_else(lost)?.capacity();
+        runs(held, capacity).try_for_each(|slab| {
             self.stream(
                 reader,
                 slab.clone(),

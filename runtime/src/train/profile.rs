@@ -4,10 +4,11 @@ use std::collections::BTreeMap;
 use std::fmt::Write;
 use std::path::Path;
 
-use ftc_cuda::Span;
 use ftc_ir::{Diagnostic, Result, units};
 use serde::Serialize;
 use serde_json::json;
+
+use crate::device::Span;
 
 pub const TOTALS_FILE: &str = "profile.json";
 pub const TRACE_FILE: &str = "trace.json";

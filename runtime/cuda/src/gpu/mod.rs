@@ -20,7 +20,7 @@ use crate::kernels::Step;
 use crate::lowering::{bucket_of, each_bucket, lower, sum};
 use crate::network::Network;
 use crate::seat::Seat;
-use crate::timer::{Span, Timer};
+use crate::timer::{KernelTime, Timer};
 
 /// A bucket, as a key.
 type Rows = (usize, usize);
@@ -124,7 +124,7 @@ impl<'a> Gpu<'a> {
     }
 
     /// The kernels' times since this was last called; none unless they are being timed.
-    pub fn spans(&mut self) -> Result<Vec<Span>> {
+    pub fn kernel_times(&mut self) -> Result<Vec<KernelTime>> {
         if self.device.timer.is_some() {
             self.device.wait().and_then(|()| self.waited())?;
         }
