@@ -5,15 +5,14 @@ use std::sync::atomic::{AtomicBool, Ordering};
 
 use ftc_formats::model::ModelFiles;
 use ftc_formats::text::TextCodec;
-use ftc_ir::job::ModelSource;
 use ftc_ir::plan::Port;
 use ftc_ir::{Diagnostic, Plan, Result, Scalars, Verified, units};
 
 use crate::batch::Batch;
 use crate::collectives::Cluster;
 use crate::device::{Executor, Site};
-use crate::event::{Event, Observer, first_only};
-use crate::load::{self, Load, Sources};
+use crate::event::{Observer, first_only};
+use crate::load::{self, Load};
 use crate::random::Random;
 use crate::{RunOptions, export, machine};
 
@@ -167,45 +166,20 @@ fn choose(logits: &[f32], temperature: f32, draw: f32) -> Option<u32> {
     Some(drawn.map_or(best, |(token, _)| token))
 }
 
-/// The weights that `prompt` asks for.
-pub(crate) fn sources(plan: &Plan, root: &Path, model: &ModelFiles, base: bool, observer: Observer) -> Result<Sources> {
-    let folder = export::folder(plan, root);
-    if base {
-        return Sources::open(plan, model, None, observer);
-    }
-    if !folder.exists() {
-        let cause = format!("there is no trained result in {}", folder.display());
-        return Err(Diagnostic::new(cause, "finish the training with `ftc run`, or ask the base model with `--base`"));
-    }
-    let opened = if plan.adapter.is_some() {
-        Sources::open(plan, model, Some(&folder), observer)
-    } else {
-        let trained = ModelFiles::open(Path::new(""), &ModelSource::Folder(folder.display().to_string()))?;
-        Sources::of_export(plan, &trained, observer)
-    };
-    // The spec's `init_from` has no part in this.
-    opened.map_err(|error| match error.field.as_deref() {
-        Some("adapter.init_from") => {
-            Diagnostic::new(error.cause, "use the plan that trained this adapter, or train again").at(folder.display())
-        }
-        _ => error,
-    })
-}
-
 /// Loads what the plan's run exported, or its base model, and replies to `prompt`. All ranks run in this process.
 pub fn generate(
     plan: &Verified,
     root: &Path,
     prompt: &Prompt,
     options: &RunOptions,
-    observer: &(dyn Fn(Event) + Sync),
+    observer: Observer,
 ) -> Result<String> {
     let threads = machine::admit(plan, plan.target.ranks, options.threads)?;
     let site = Site::open(plan, threads.len(), options)?;
     let model = load::open_model(plan, root)?;
     let codec = TextCodec::load(&model, root, plan.data.recipe.chat_template.as_deref())?;
     let question = Question::new(plan, &codec, prompt)?;
-    let sources = sources(plan, root, &model, prompt.base, observer)?;
+    let sources = export::sources(plan, root, &model, prompt.base, observer)?;
     if !prompt.base
         && let Some(warning) = export::other_base(plan, root, &sources)?
     {

@@ -2,8 +2,10 @@
 
 use ftc_compiler::{Config, Job, Machine, Spec};
 use ftc_ir::Extent;
+use ftc_ir::job::ModelSource;
 
 use super::*;
+use crate::load::Sources;
 
 const TOKENS: usize = 40;
 /// The lengths of the text after which the next token is asked for: a prompt of three passes, then steps of each kind.

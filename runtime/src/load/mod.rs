@@ -4,6 +4,7 @@ mod added;
 mod band;
 mod four_bit;
 mod names;
+mod reader;
 mod seen;
 mod sources;
 mod unlearned;
@@ -11,11 +12,11 @@ mod unlearned;
 use std::ops::Range;
 use std::sync::{Mutex, PoisonError};
 
-use bytemuck::{cast_slice, cast_slice_mut};
+use bytemuck::cast_slice;
 use ftc_cpu::codec;
 use ftc_formats::tensors::TensorFiles;
 use ftc_ir::op::{Quantized, Scheme};
-use ftc_ir::plan::{Member, Origin, Parameter, Place, Scope, Storage, host};
+use ftc_ir::plan::{Member, Parameter, Place, Scope, Storage, host};
 use ftc_ir::{DType, Diagnostic, Result};
 
 pub use added::trained_rows;
@@ -24,10 +25,9 @@ pub use seen::Seen;
 pub use sources::{Sources, check_adapter, open_model, starting_adapter};
 pub use unlearned::unlearned_tokens;
 
-use self::band::Band;
+use self::reader::{Piece, Reader};
 use crate::device::{BufferAccess, Executor};
 use crate::event::{Event, Observer};
-use crate::random::Random;
 use crate::window::{Window, runs};
 
 /// Elements that a thread reads and converts at a time: whole blocks of any size, that stay in its cache.
@@ -45,99 +45,6 @@ pub enum Load {
     Frozen,
     /// The frozen weights are in place already.
     Trainable,
-}
-
-#[derive(bytemuck::Zeroable)]
-struct Piece {
-    values: [f32; PIECE],
-    rounded: [u16; PIECE],
-    codes: [u8; PIECE / 2],
-    absmax: [f32; PIECE / Scheme::BLOCKS[0]],
-}
-
-impl Piece {
-    /// The first `len` elements that [`Reader::read`] has left.
-    fn bytes(&self, dtype: DType, len: usize) -> &[u8] {
-        if dtype == DType::F32 { cast_slice(&self.values[..len]) } else { cast_slice(&self.rounded[..len]) }
-    }
-}
-
-/// Where one parameter's values come from.
-#[derive(Clone, Copy)]
-struct Reader<'a> {
-    sources: &'a Sources,
-    parameter: &'a Parameter,
-    seed: u64,
-    /// The rows at hand of a parameter that is stored transposed.
-    band: Option<&'a Band>,
-}
-
-impl Reader<'_> {
-    fn band_for(self, elements: &Range<usize>) -> Result<Option<Band>> {
-        let (&[rows, cols], true) = (&self.parameter.shape[..], self.parameter.stored_as.transposed) else {
-            return Ok(None);
-        };
-        Band::read([rows, cols], elements, |first, values| self.read_f32(first, values)).map(Some)
-    }
-
-    fn read_f32(self, first: usize, values: &mut [f32]) -> Result<()> {
-        if let Some(band) = self.band {
-            values.iter_mut().zip(band.elements(first)).for_each(|(value, element)| *value = element);
-            return Ok(());
-        }
-        if let Some((files, name)) = self.sources.find(self.parameter) {
-            return files.read_f32(name, first, values);
-        }
-        if let Some(table) = self.sources.grown(self.parameter) {
-            return table.read(self.parameter, self.seed, first, values);
-        }
-        match &self.parameter.origin {
-            Origin::Checkpoint | Origin::NewRows { .. } => {
-                return Err(Diagnostic::bug(format!("`{}` has no source", self.parameter.name)));
-            }
-            Origin::Zeros => values.fill(0.0),
-            Origin::Uniform { bound } => {
-                let random = Random::new(self.seed, &self.parameter.name);
-                (first as u64..)
-                    .zip(values)
-                    .for_each(|(index, value)| *value = (2.0 * random.unit(index) - 1.0) * bound);
-            }
-            Origin::Angles { frequencies, amplitude } => {
-                let count = frequencies.len();
-                for (index, value) in (first..).zip(values) {
-                    let (position, column) = (index / (2 * count), index % (2 * count));
-                    let angle = position as f32 * frequencies[column % count];
-                    *value = amplitude * if column < count { libm::cosf(angle) } else { libm::sinf(angle) };
-                }
-            }
-        }
-        Ok(())
-    }
-
-    /// Fills `piece.values` or `piece.rounded`, whichever has the type.
-    fn read(self, elements: &Range<usize>, dtype: DType, piece: &mut Piece) -> Result<()> {
-        let (values, rounded) = (&mut piece.values[..elements.len()], &mut piece.rounded[..elements.len()]);
-        match self.sources.find(self.parameter).filter(|_| self.band.is_none()) {
-            _ if dtype == DType::F32 => self.read_f32(elements.start, values),
-            Some((files, name)) if dtype == DType::Bf16 => {
-                files.read_bf16(name, elements.start, cast_slice_mut(rounded))
-            }
-            _ => self.read_f32(elements.start, values).map(|()| crate::halves::narrow(dtype, values, rounded)),
-        }
-    }
-
-    /// Fills `piece.codes` and `piece.absmax`.
-    fn quantize(self, elements: &Range<usize>, precision: DType, scheme: Scheme, piece: &mut Piece) -> Result<()> {
-        // `transformers` too rounds a weight to the type that it loads in before it quantizes.
-        self.read(elements, precision, piece)?;
-        let (len, values) = (elements.len(), &mut piece.values[..elements.len()]);
-        if precision != DType::F32 {
-            crate::halves::widen(precision, &piece.rounded[..len], values);
-        }
-        let (codes, absmax) = (&mut piece.codes[..len.div_ceil(2)], &mut piece.absmax[..len.div_ceil(scheme.block)]);
-        codec::quantize(scheme, values, codes, absmax);
-        Ok(())
-    }
 }
 
 struct Loader<'a, 'p> {

@@ -15,8 +15,8 @@ use ftc_ir::plan::{Origin, Parameter};
 use ftc_ir::{DType, Diagnostic, Plan, Result, Verified};
 
 use crate::event::{Event, Observer};
+use crate::export;
 use crate::load::{self, Seen, Sources};
-use crate::{export, generate};
 use destination::Destination;
 use tensor::Trained;
 
@@ -51,7 +51,7 @@ pub fn merge(plan: &Verified, root: &Path, folder: &Path, options: &MergeOptions
     }
     let destination = Destination::claim(plan, root, folder, options.overwrite)?;
     let model = load::open_model(plan, root)?;
-    let sources = generate::sources(plan, root, &model, false, observer)?;
+    let sources = export::sources(plan, root, &model, false, observer)?;
     export::other_base(plan, root, &sources)?.map_or(Ok(()), Err)?;
 
     let (draft, dtype) = (destination.draft(), if options.f32 { DType::F32 } else { plan.model.precision });

@@ -16,7 +16,7 @@ use crate::batch::Batch;
 use crate::device::{Executor, Site};
 use crate::event::{Evaluation, Event, Observer, first_only};
 use crate::load::{self, Load, Sources};
-use crate::{RunOptions, export, generate, machine};
+use crate::{RunOptions, export, machine};
 
 /// What the ranks of one process share.
 struct Exam<'a> {
@@ -43,7 +43,7 @@ impl<'a> Exam<'a> {
         }
         let threads = machine::admit(plan, plan.target.ranks_per_node(), options.threads)?;
         let (site, model) = (Site::open(plan, threads.len(), options)?, load::open_model(plan, root)?);
-        let sources = generate::sources(plan, root, &model, base, observer)?;
+        let sources = export::sources(plan, root, &model, base, observer)?;
         if !base && let Some(warning) = export::other_base(plan, root, &sources)? {
             observer(Event::Warning(warning));
         }

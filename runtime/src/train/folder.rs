@@ -6,9 +6,9 @@ use std::path::{Path, PathBuf};
 use ftc_ir::job::ModelSource;
 use ftc_ir::{Diagnostic, Plan, Result};
 
-use super::{metrics, profile};
+use super::profile;
 use crate::checkpoint::{FolderLock, Store};
-use crate::{RunOptions, export, load};
+use crate::{RunOptions, export, load, metrics};
 
 pub struct OutputFolder {
     pub path: PathBuf,

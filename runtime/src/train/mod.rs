@@ -6,7 +6,6 @@ mod finite;
 mod folder;
 mod job;
 mod loss_scale;
-mod metrics;
 mod order;
 mod passes;
 mod profile;
@@ -22,10 +21,9 @@ use ftc_ir::{Diagnostic, Result, Verified};
 
 use crate::RunOptions;
 use crate::collectives::Cluster;
-use crate::event::{Event, first_only};
+use crate::event::{Observer, first_only};
 pub use evaluate::evaluate;
 use job::{Feed, Job};
-pub use metrics::Losses;
 pub use session::{Example, Session, sequence_room, start};
 use trainer::Trainer;
 
@@ -58,7 +56,7 @@ fn join(plan: &Verified, root: &Path, options: &RunOptions) -> Result<Cluster> {
 }
 
 /// Runs this node's ranks of the plan, to the end or until told to stop.
-pub fn train(plan: &Verified, root: &Path, options: &RunOptions, observer: &(dyn Fn(Event) + Sync)) -> Result<Outcome> {
+pub fn train(plan: &Verified, root: &Path, options: &RunOptions, observer: Observer) -> Result<Outcome> {
     let cluster = join(plan, root, options)?;
     let job = match Job::open(plan, root, options, cluster.node(), Feed::Files, first_only(cluster.node(), observer)) {
         Err(error) if plan.target.nodes == 1 => return Err(error),

@@ -5,11 +5,11 @@ use ftc_formats::data::Split;
 use ftc_ir::plan::Port;
 use ftc_ir::{Diagnostic, Result, Scalars};
 
-use super::metrics::Preference;
 use super::order::Deal;
 use crate::batch::Batch;
 use crate::device::Executor;
 use crate::event::Evaluation;
+use crate::metrics::Preference;
 
 /// The sequences of one step or evaluation, on all ranks.
 pub struct Passes<'a> {

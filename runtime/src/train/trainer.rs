@@ -13,7 +13,6 @@ use ftc_ir::{Diagnostic, Result, Scalars};
 
 use super::job::Job;
 use super::loss_scale::LossScale;
-use super::metrics::{Line, Metrics, Preference};
 use super::order::Deal;
 use super::passes::Passes;
 use super::profile::Profile;
@@ -21,6 +20,7 @@ use super::{Outcome, finite, schedule};
 use crate::batch::Batch;
 use crate::device::Executor;
 use crate::event::{Evaluation, Event, Observer, Step};
+use crate::metrics::{Line, Metrics, Preference};
 use crate::{export, generate};
 
 pub struct Trainer<'p> {

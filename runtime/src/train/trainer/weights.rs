@@ -7,7 +7,7 @@ use ftc_ir::{Diagnostic, Result, Scalars};
 use super::Trainer;
 use crate::event::Event;
 use crate::load::{self, Load};
-use crate::train::metrics::Metrics;
+use crate::metrics::Metrics;
 use crate::train::reference::Reference;
 
 impl Trainer<'_> {

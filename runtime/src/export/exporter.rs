@@ -1,87 +1,29 @@
-//! Writes the trained adapter or model as a folder that PEFT or `transformers` loads.
+//! Gathers the trained tensors from the ranks, writes them and reads them back.
 
 use std::fs;
-use std::io::ErrorKind;
 use std::ops::Range;
 use std::path::{Path, PathBuf};
 
 use bytemuck::cast_slice_mut;
 use ftc_formats::card::{Contents, Provenance};
 use ftc_formats::model::{ModelFiles, SHARD_BYTES, ShardWriter};
+use ftc_formats::peft;
 use ftc_formats::tensors::{TensorFiles, TensorWriter};
-use ftc_formats::{peft, text};
 use ftc_ir::job::ModelSource;
 use ftc_ir::plan::{Parameter, Scope, Storage, host};
-use ftc_ir::{DType, Diagnostic, Plan, Result};
+use ftc_ir::{DType, Diagnostic, Result};
 
+use super::{MARK, describe_model, write_tokenizer};
 use crate::device::{BufferAccess, Executor};
 use crate::halves::encode;
 use crate::load::{self, Sources};
-use crate::train::Losses;
+use crate::metrics::Losses;
 use crate::window::{Window, runs};
 
-pub const FOLDERS: [&str; 2] = ["adapter", "model"];
-/// It tells an export from a folder of the user's with the same name, and holds its [`Provenance`].
-const MARK: &str = ".ftc-export";
 /// Elements at a time. Each is staged as gathered, as rounded, and as read back.
 const CHUNK: usize = host::STAGING / 32;
 
-/// Where the plan's export goes.
-pub fn folder(plan: &Plan, root: &Path) -> PathBuf {
-    root.join(&plan.output.dir).join(FOLDERS[usize::from(plan.adapter.is_none())])
-}
-
-pub fn is_export(folder: &Path) -> bool {
-    folder.join(MARK).exists()
-}
-
-/// Where the result of the plan's run came from. An adapter that is not ftc's own has only the plan's word for it.
-pub fn provenance(plan: &Plan, root: &Path, sources: &Sources) -> Result<Provenance> {
-    let recorded = fs::read(folder(plan, root).join(MARK)).ok().and_then(|mark| serde_json::from_slice(&mark).ok());
-    recorded.map_or_else(|| Ok(Provenance::of(plan, sources.fingerprint()?)), Ok)
-}
-
-/// Says so, if the plan's base is not the one that its exported adapter was trained against.
-pub fn other_base(plan: &Plan, root: &Path, sources: &Sources) -> Result<Option<Diagnostic>> {
-    let (then, now) = (provenance(plan, root, sources)?, Provenance::of(plan, sources.fingerprint()?));
-    Ok(then.other_base(&now).filter(|_| plan.adapter.is_some()).map(|difference| {
-        Diagnostic::new(difference, "use the spec and the model that it was trained with; its README.md records them")
-            .at(folder(plan, root).display())
-    }))
-}
-
-/// Writes the tokenizer, with the plan's added tokens and chat template.
-fn write_tokenizer(plan: &Plan, model: &ModelFiles, root: &Path, folder: &Path) -> Result<()> {
-    model.copy_tokenizer(folder)?;
-    plan.data.recipe.chat_template.as_ref().map_or(Ok(()), |template| text::write_template(root, template, folder))
-}
-
-/// Writes all that goes beside a whole model's weights of type `dtype`, but its card.
-pub fn describe_model(plan: &Plan, model: &ModelFiles, root: &Path, folder: &Path, dtype: DType) -> Result<()> {
-    write_tokenizer(plan, model, root, folder)?;
-    let grown = Some(plan.model.vocabulary).filter(|size| *size != plan.model.added.stored_rows);
-    model.write_config(folder, dtype, grown)?;
-    model.copy_generation_config(folder)
-}
-
-/// Removes an export, if there is one. It loses its name first, so that half of one is never taken for the whole.
-pub fn remove(folder: &Path) -> Result<()> {
-    let old = folder.with_extension("ftc-old");
-    remove_folder(&old)?;
-    if is_export(folder) {
-        fs::rename(folder, &old).map_err(|error| Diagnostic::io("remove", folder, &error))?;
-    }
-    remove_folder(&old)
-}
-
-pub fn remove_folder(folder: &Path) -> Result<()> {
-    match fs::remove_dir_all(folder) {
-        Err(error) if error.kind() != ErrorKind::NotFound => Err(Diagnostic::io("remove", folder, &error)),
-        _ => Ok(()),
-    }
-}
-
-struct Exporter<'a, 'p> {
+pub struct Exporter<'a, 'p> {
     executor: &'a Executor<'p>,
     /// In the file's order, under the file's names.
     tensors: Vec<(String, Parameter)>,
@@ -89,7 +31,7 @@ struct Exporter<'a, 'p> {
 }
 
 impl<'a, 'p> Exporter<'a, 'p> {
-    fn new(executor: &'a Executor<'p>) -> Self {
+    pub fn new(executor: &'a Executor<'p>) -> Self {
         let plan = executor.plan();
         let trained = plan.parameters.iter().filter(|parameter| parameter.trainable).flat_map(Parameter::unstacked);
         if plan.adapter.is_none() {
@@ -129,7 +71,7 @@ impl<'a, 'p> Exporter<'a, 'p> {
     }
 
     /// The two sweeps of a rank that writes nothing.
-    fn assist(&self) -> Result<()> {
+    pub fn assist(&self) -> Result<()> {
         (0..2).try_for_each(|_| self.sweep(|_, _, _| Ok(())))
     }
 
@@ -160,7 +102,7 @@ impl<'a, 'p> Exporter<'a, 'p> {
         })
     }
 
-    fn write_folder(&self, folder: &Path, model: &ModelFiles, sources: &Sources, root: &Path) -> Result<()> {
+    pub fn write_folder(&self, folder: &Path, model: &ModelFiles, sources: &Sources, root: &Path) -> Result<()> {
         let plan = self.executor.plan();
         let Losses { training, evaluation } = Losses::last(&root.join(&plan.output.dir))?;
         let steps = training.last().map(|(step, _)| *step);
@@ -188,22 +130,4 @@ fn absolute(source: &ModelSource, root: &Path) -> Result<ModelSource> {
     let path = root.join(folder);
     let path = path.canonicalize().map_err(|error| Diagnostic::io("find", &path, &error))?;
     Ok(ModelSource::Folder(path.display().to_string()))
-}
-
-/// All ranks export together, and the first writes. The folder takes its name only once it has been read back.
-pub fn export(executor: &Executor, model: &ModelFiles, sources: &Sources, root: &Path) -> Result<()> {
-    let exporter = Exporter::new(executor);
-    if executor.collectives().rank() > 0 {
-        return exporter.assist();
-    }
-    let folder = folder(executor.plan(), root);
-    let draft = folder.with_extension("ftc-draft");
-    remove_folder(&draft)?;
-    if let Err(error) = exporter.write_folder(&draft, model, sources, root) {
-        // On a full disk, the space is worth more than half an export.
-        remove_folder(&draft).ok();
-        return Err(error);
-    }
-    remove(&folder)?;
-    fs::rename(&draft, &folder).map_err(|error| Diagnostic::io("create", &folder, &error))
 }
