@@ -1,5 +1,8 @@
 //! Replies to a prompt with the `decode` program, whose caches let it read each token once.
 
+#[cfg(feature = "probe")]
+pub mod probe;
+
 use std::path::Path;
 use std::sync::atomic::{AtomicBool, Ordering};
 
@@ -201,4 +204,15 @@ pub fn generate(
 }
 
 #[cfg(test)]
-mod tests;
+mod tests {
+    use super::*;
+
+    #[test]
+    fn tokens_are_drawn_by_their_tempered_probability() {
+        let logits = [0.0, 9f32.ln(), -1e30];
+        assert_eq!(choose(&logits, 0.0, 0.0), Some(1));
+        assert_eq!([0.09, 0.11, 0.999].map(|draw| choose(&logits, 1.0, draw).unwrap()), [0, 1, 1]);
+        assert_eq!([0.24, 0.26].map(|draw| choose(&logits, 2.0, draw).unwrap()), [0, 1]);
+        assert_eq!(choose(&[1.0, f32::NAN], 0.0, 0.5), None);
+    }
+}

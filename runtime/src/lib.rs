@@ -25,6 +25,8 @@ mod window;
 pub use device::Kernels;
 pub use event::{Evaluation, Event, Observer, Step};
 pub use ftc_cpu::Level;
+#[cfg(feature = "probe")]
+pub use generate::probe;
 pub use generate::{Prompt, check_samples, generate};
 pub use load::{check_adapter, check_weights};
 pub use machine::machine_memory;

@@ -1,6 +1,7 @@
 //! The `ftc` crate as a program uses it.
 
 mod batches;
+mod decoding;
 mod embedding;
 mod gpu;
 mod refusals;

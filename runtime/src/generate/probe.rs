@@ -1,0 +1,59 @@
+//! For tests: decoding against `score`, which reads the whole text in one pass with the kernels of training.
+
+use ftc_ir::Extent;
+
+use super::*;
+use crate::load::Sources;
+
+/// The length of the text.
+pub const TOKENS: usize = 40;
+/// The lengths of the text after which the next token is asked for: a prompt of three passes, then steps of each kind.
+const ASKED: [usize; 10] = [9, 10, 11, 14, 15, 31, 32, 33, 34, TOKENS];
+
+/// For each token of the vocabulary, its log-probability after each of the lengths in `ASKED`.
+fn whole_text(executor: &mut Executor, text: &[u32]) -> Result<Vec<[f32; ASKED.len()]>> {
+    let scalars = Scalars { extent: Extent { tokens: TOKENS, scored: ASKED.len() }, ..Scalars::default() };
+    executor.feed(Port::Ids, text)?;
+    executor.feed(Port::Positions, &Vec::from_iter(0..TOKENS as u32))?;
+    executor.feed(Port::ScoredRows, &ASKED.map(|len| len as u32 - 1))?;
+    let mut all = vec![[0.0; ASKED.len()]; executor.plan().model.vocabulary];
+    for (token, log_probs) in (0..).zip(&mut all) {
+        executor.feed(Port::Targets, &[token; ASKED.len()])?;
+        executor.run(|programs| &programs.score, scalars)?;
+        executor.fetch([(Port::LogProbs, log_probs)])?;
+    }
+    Ok(all)
+}
+
+/// The most that a log-probability from decoding differs from the whole text's, on the first rank.
+fn largest_error(executor: &mut Executor, text: &[u32]) -> Result<f32> {
+    let wanted = whole_text(executor, text)?;
+    if executor.collectives().rank() > 0 {
+        return assist(executor).map(|()| 0.0);
+    }
+    let (mut reader, mut errors) = (Reader::new(executor)?, Vec::new());
+    for (asked, len) in ASKED.into_iter().enumerate() {
+        let logits = reader.logits_after(&text[..len])?;
+        let total = logits.iter().map(|logit| logit.exp()).sum::<f32>().ln();
+        errors.extend(logits.iter().zip(&wanted).map(|(logit, wanted)| (logit - total - wanted[asked]).abs()));
+    }
+    reader.finish()?;
+    Ok(errors.into_iter().max_by(f32::total_cmp).unwrap())
+}
+
+/// The most that a log-probability from decoding differs from the whole text's, with the plan's base model and with
+/// dead memory poisoned. The plan must have room for [`TOKENS`].
+pub fn decoding_error(plan: &Verified, root: &Path) -> Result<f32> {
+    let options = RunOptions { poison: true, ..RunOptions::default() };
+    let (threads, model) = (vec![1; plan.target.ranks], load::open_model(plan, root)?);
+    let site = Site::open(plan, threads.len(), &options)?;
+    let sources = Sources::open(plan, &model, None, &|_| ())?;
+    let errors = Cluster::join(&plan.target, true, options.stall_timeout)?.run(|collectives| {
+        site.with_executor(collectives, &threads, |mut executor| {
+            load::load(&mut executor, &sources, Load::All, &|_| ())?;
+            executor.run(|programs| &programs.prepare, Scalars::default())?;
+            largest_error(&mut executor, &Vec::from_iter((0..TOKENS as u32).map(|at| (at * at + 3) % 47)))
+        })
+    })?;
+    Ok(errors[0])
+}
