@@ -22,6 +22,7 @@ pub struct Diff {
 
 impl crate::Plan {
     /// What changes from this plan to `other`. A plan does not record the model's weights, so they are not compared.
+    #[doc(hidden)]
     pub fn diff(&self, other: &Self) -> Diff {
         let folders = [self, other].map(|plan| {
             let folder = Path::new(".").join(&plan.root);

@@ -57,13 +57,17 @@ impl Import {
 
     /// The translation of `file`, if it is a YAML config that ftc can honour whole.
     pub(crate) fn of_yaml(file: &Path) -> Result<Option<Self>> {
-        if !file.extension().is_some_and(|ending| ["yml", "yaml"].iter().any(|yaml| ending.eq_ignore_ascii_case(yaml)))
-        {
+        if !is_yaml(file) {
             return Ok(None);
         }
         let import = Self::read(file, None, folder_of(file))?;
         import.refusal().map_or(Ok(Some(import)), Err)
     }
+}
+
+/// Whether `file` is named as a YAML config.
+pub fn is_yaml(file: &Path) -> bool {
+    file.extension().is_some_and(|ending| ["yml", "yaml"].iter().any(|yaml| ending.eq_ignore_ascii_case(yaml)))
 }
 
 impl fmt::Display for Import {

@@ -19,7 +19,7 @@
 //!     .set("output.dir", output)?;
 //! let mut options = CompileOptions::default();
 //! options.no_data = true;
-//! let plan = spec.compile(&options, &|_| ())?;
+//! let plan = spec.compile(&options, |_| ())?;
 //! println!("it takes {} bytes", plan.figures().peak_bytes_per_rank);
 //!
 //! let batch = [Example::completion(&[3, 4], &[5, 6, 7])];
@@ -33,6 +33,11 @@
 //! # }
 //! # Ok::<(), Box<dyn std::error::Error>>(())
 //! ```
+//!
+//! # Stability
+//!
+//! What these pages show keeps compiling in later versions, and a plan or checkpoint keeps running. Hidden items, the
+//! `ftc-*` crates, `serde`'s traits and words meant for a person are outside that promise.
 //!
 //! # Features
 //!
@@ -69,24 +74,33 @@ mod setting;
 mod spec;
 mod summary;
 
-pub use diff::Diff;
-pub use doctor::doctor;
 pub use figures::Figures;
+#[doc(inline)]
 pub use ftc_ir::Diagnostic as Error;
-pub use ftc_runtime::{Evaluation, Event, Example, Losses, MergeOptions, Outcome, Prompt, RunOptions, Session, Step};
-#[cfg(feature = "compiler")]
-pub use import::{Import, starter_spec};
+#[doc(inline)]
+pub use ftc_runtime::{Evaluation, Event, Example, MergeOptions, Outcome, Prompt, RunOptions, Session, Step};
 pub use plan::Plan;
-#[cfg(feature = "compiler")]
-pub use records::Record;
 #[cfg(feature = "compiler")]
 pub use setting::Setting;
 #[cfg(feature = "compiler")]
 pub use spec::{CompileOptions, Spec};
 pub use summary::Summary;
 
-/// Receives the [`Event`]s of a compilation or a run, from any thread.
-pub type Observer<'a> = &'a (dyn Fn(Event) + Sync);
+/// A result whose error is an [`Error`].
+pub type Result<T, E = Error> = std::result::Result<T, E>;
+
+/// What only the `ftc` command needs. Like all that is hidden from the documentation, it may change in any version.
+#[doc(hidden)]
+pub mod internal {
+    pub use ftc_runtime::Observer;
+
+    pub use crate::doctor::doctor;
+    #[cfg(feature = "compiler")]
+    pub use crate::{
+        import::{Import, is_yaml, starter_spec},
+        records::Record,
+    };
+}
 
 #[cfg(all(doctest, feature = "compiler"))]
 #[doc = include_str!("../docs/library.md")]

@@ -5,9 +5,9 @@ use std::io::Write;
 use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 
-use ftc_ir::{Result, Verified};
+use ftc_ir::Verified;
 
-use crate::{Error, Event, Observer, Outcome, Prompt, RunOptions, Session, Summary, folder_of};
+use crate::{Error, Event, Outcome, Result, RunOptions, Session, Summary, folder_of};
 
 /// A compiled job. Every `Plan` has passed the verifier.
 #[derive(Clone, Debug)]
@@ -68,20 +68,23 @@ impl Plan {
         write().map_err(|error| Error::io("write the plan", file, &error))
     }
 
-    /// What the plan trains, on what, and in how much memory.
+    /// What the plan trains, on what, and in how much memory, for a person to read.
     pub fn summary(&self) -> Summary<'_> {
         Summary(&self.verified)
     }
 
     /// The plan's text form, with the rule behind each type, cast and group. `full` spells out what repeats from layer
     /// to layer, and adds every address.
+    #[doc(hidden)]
     pub fn explain(&self, full: bool) -> String {
         if full { format!("{:#}", *self.verified) } else { self.verified.to_string() }
     }
 
     /// Loads the weights and trains this machine's ranks on the spec's data, as `ftc run` does.
-    pub fn train(&self, options: &RunOptions, observer: Observer) -> Result<Outcome> {
-        ftc_runtime::train(&self.verified, &self.root, options, observer)
+    ///
+    /// `observer` may be called from any thread.
+    pub fn train(&self, options: &RunOptions, observer: impl Fn(Event) + Sync) -> Result<Outcome> {
+        ftc_runtime::train(&self.verified, &self.root, options, &observer)
     }
 
     /// Loads the weights, for training on the caller's own batches. No data file is read. The plan may have any number
@@ -114,10 +117,5 @@ impl Plan {
     /// ```
     pub fn start<'a>(&self, options: &RunOptions, observer: impl FnMut(Event) + Send + 'a) -> Result<Session<'a>> {
         ftc_runtime::start(&self.verified, &self.root, options, Box::new(observer))
-    }
-
-    /// The reply of the model that the plan's run left in its output folder.
-    pub fn generate(&self, prompt: &Prompt, options: &RunOptions, observer: Observer) -> Result<String> {
-        ftc_runtime::generate(&self.verified, &self.root, prompt, options, observer)
     }
 }

@@ -56,6 +56,7 @@ impl Spec {
     ///
     /// This needs only the model's config and tokenizer, of any family. `observer` gets the progress and, if all
     /// records were read, the warnings about them.
+    #[doc(hidden)]
     pub fn records(
         &self,
         observer: Observer,

@@ -2,31 +2,52 @@
 
 use std::path::Path;
 
-use ftc_ir::Result;
+use ftc_runtime::Losses;
 
-use crate::{Evaluation, Losses, MergeOptions, Observer, Plan, RunOptions};
+use crate::{Evaluation, Event, MergeOptions, Plan, Prompt, Result, RunOptions};
 
 impl Plan {
     /// Scores the evaluation records with the model that the plan's run left in its output folder.
     ///
     /// A plan for several nodes runs on all of them, as it trains, and each gets the result.
-    pub fn evaluate(&self, options: &RunOptions, observer: Observer) -> Result<Evaluation> {
-        ftc_runtime::evaluate(&self.verified, &self.root, false, options, observer)
+    pub fn evaluate(&self, options: &RunOptions, observer: impl Fn(Event) + Sync) -> Result<Evaluation> {
+        ftc_runtime::evaluate(&self.verified, &self.root, false, options, &observer)
     }
 
     /// As [`Self::evaluate`], with the model as it was before any training, quantized as the plan says.
-    pub fn evaluate_base(&self, options: &RunOptions, observer: Observer) -> Result<Evaluation> {
-        ftc_runtime::evaluate(&self.verified, &self.root, true, options, observer)
+    pub fn evaluate_base(&self, options: &RunOptions, observer: impl Fn(Event) + Sync) -> Result<Evaluation> {
+        ftc_runtime::evaluate(&self.verified, &self.root, true, options, &observer)
+    }
+
+    /// The reply of the model that the plan's run left in its output folder. All ranks run in this process.
+    pub fn generate(&self, prompt: &Prompt, options: &RunOptions, observer: impl Fn(Event) + Sync) -> Result<String> {
+        ftc_runtime::generate(&self.verified, &self.root, false, prompt, options, &observer)
+    }
+
+    /// As [`Self::generate`], with the model as it was before any training, quantized as the plan says.
+    pub fn generate_base(
+        &self,
+        prompt: &Prompt,
+        options: &RunOptions,
+        observer: impl Fn(Event) + Sync,
+    ) -> Result<String> {
+        ftc_runtime::generate(&self.verified, &self.root, true, prompt, options, &observer)
     }
 
     /// Writes the trained model to `folder` as `transformers` loads it, whole or not at all.
     ///
     /// After 4-bit training the adapter goes into the dequantized base, which is what it was trained against.
-    pub fn merge(&self, folder: impl AsRef<Path>, options: &MergeOptions, observer: Observer) -> Result<()> {
-        ftc_runtime::merge(&self.verified, &self.root, folder.as_ref(), options, observer)
+    pub fn merge(
+        &self,
+        folder: impl AsRef<Path>,
+        options: &MergeOptions,
+        observer: impl Fn(Event) + Sync,
+    ) -> Result<()> {
+        ftc_runtime::merge(&self.verified, &self.root, folder.as_ref(), options, &observer)
     }
 
     /// The losses that the plan's run has logged so far, before and after any resume.
+    #[doc(hidden)]
     pub fn losses(&self) -> Result<Losses> {
         Losses::read(&self.root.join(&self.verified.output.dir))
     }

@@ -32,6 +32,7 @@ fn total<'a>(name: &str, kernels: impl IntoIterator<Item = &'a KernelWork>) -> K
 impl Plan {
     /// A table of each GPU kernel's launches, arithmetic and memory traffic in a step of full passes, with the bound
     /// on its time that the card's data sheet gives. It is counted, not measured, and needs no GPU.
+    #[doc(hidden)]
     pub fn explain_kernels(&self) -> Result<String> {
         let plan = &*self.verified;
         let Device::Cuda { card } = &plan.target.device else {

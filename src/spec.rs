@@ -7,9 +7,10 @@ use ftc_compiler::{Config, Gpus, Job, Machine};
 use ftc_formats::data::{Dataset, default_cache_dir};
 use ftc_formats::model::ModelFiles;
 use ftc_formats::text;
-use ftc_ir::Result;
+use ftc_runtime::Observer;
 
-use crate::{Error, Event, Import, Observer, Plan, Setting, folder_of};
+use crate::import::Import;
+use crate::{Error, Event, Plan, Result, Setting, folder_of};
 
 /// A job, as its user describes it.
 #[derive(Clone, Debug)]
@@ -24,21 +25,24 @@ pub struct Spec {
     import: Option<Import>,
 }
 
-/// Choices made beside the spec. Those about the target override the spec's.
+/// Choices made beside the spec.
 #[derive(Clone, Debug, Default)]
 #[non_exhaustive]
 pub struct CompileOptions {
     /// Leave the data unread, and size the plan for `data.max_len`. The spec then need name no data.
     pub no_data: bool,
-    /// `cpu`, `gpu`, `auto`, or a card such as `A100-80GB`.
+    /// Overrides the spec's target, as do the next two: `cpu`, `gpu`, `auto`, or a card such as `A100-80GB`.
+    #[doc(hidden)]
     pub device: Option<String>,
     /// Ranks on all nodes together.
+    #[doc(hidden)]
     pub ranks: Option<usize>,
     /// One rank's budget, such as `20GiB`.
+    #[doc(hidden)]
     pub memory: Option<String>,
     /// Compute threads for the whole process, if not this machine's cores.
     pub threads: Option<usize>,
-    /// Where tokenized data is kept, if not where a run keeps it by default.
+    /// Where tokenized data is kept, if not in `FTC_CACHE` or the user's cache folder.
     pub cache_dir: Option<PathBuf>,
 }
 
@@ -81,7 +85,7 @@ impl Spec {
         Ok(self)
     }
 
-    /// Reads a spec file. Its paths are relative to its folder. A `.yml` or `.yaml` file is read as an [`Import`].
+    /// Reads a spec file. Its paths are relative to its folder. A `.yml` or `.yaml` file is imported first.
     pub fn load(file: impl AsRef<Path>) -> Result<Self> {
         let file = file.as_ref();
         if let Some(import) = Import::of_yaml(file)? {
@@ -96,7 +100,7 @@ impl Spec {
     }
 
     /// Reads the model's config and tensor metadata and the data, but no weights, and makes a verified plan.
-    pub fn compile(&self, options: &CompileOptions, observer: Observer) -> Result<Plan> {
+    pub fn compile(&self, options: &CompileOptions, observer: impl Fn(Event) + Sync) -> Result<Plan> {
         let placed = |event| match event {
             Event::Warning(warning) => observer(Event::Warning(self.place(warning))),
             other => observer(other),

@@ -9,7 +9,7 @@ use ftc_ir::plan::{BufferKind, Device, Group, Space, Storage};
 use ftc_ir::units::{bytes, count, duration, plural};
 use serde_json::json;
 
-/// A plan's headline facts. `Display` lays them out for a person.
+/// A plan's headline facts. `Display` lays them out for a person, in words that may change between versions.
 #[derive(Clone, Copy, Debug)]
 pub struct Summary<'a>(pub(crate) &'a Plan);
 
@@ -52,7 +52,8 @@ fn sizes(rows: impl IntoIterator<Item = (String, usize)>) -> Vec<String> {
 }
 
 impl Summary<'_> {
-    /// One JSON object. Later versions only add keys.
+    /// The object of `ftc compile --json`.
+    #[doc(hidden)]
     pub fn to_json(&self) -> String {
         let plan = self.0;
         let by_kind = |rows: Vec<(String, usize)>| {

@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 
 pub type Result<T, E = Diagnostic> = std::result::Result<T, E>;
 
-/// A problem with the spec, model, data, plan or machine. It cannot be built without a remedy.
+/// A problem with the spec, model, data, plan or machine, and its remedy.
 ///
 /// Its words are for a person, and may change between versions.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -19,12 +19,12 @@ pub struct Diagnostic {
     pub remedy: String,
     /// A file, with its line or record where there is one.
     pub place: Option<String>,
-    /// The spec field at fault, such as `adapter.targets`, for whoever holds the spec's text to locate.
+    /// The spec field at fault, such as `adapter.targets`.
     pub field: Option<String>,
 }
 
 impl Diagnostic {
-    /// An error with no place, such as one that a callback gives back.
+    #[doc(hidden)]
     pub fn new(cause: impl Into<String>, remedy: impl Into<String>) -> Self {
         Self { cause: cause.into(), remedy: remedy.into(), place: None, field: None }
     }

@@ -2,7 +2,6 @@
 
 use ftc_formats::Progress;
 use ftc_ir::Diagnostic;
-use serde::Serialize;
 
 /// What a compilation or a run tells its observer. Of several nodes, only the first gets events.
 #[derive(Clone, Debug, PartialEq)]
@@ -79,25 +78,20 @@ pub struct Step {
 }
 
 /// The figures of one evaluation, which runs without dropout. Each objective has its own measures.
-#[derive(Clone, Copy, Debug, PartialEq, Serialize)]
+#[derive(Clone, Copy, Debug, PartialEq)]
 #[non_exhaustive]
 pub struct Evaluation {
     /// The steps that its run had done, or 0 outside a run.
-    #[serde(skip)]
     pub step: usize,
     /// A mean over the trained tokens, or over the ranked records.
     pub loss: f64,
     /// For SFT: `exp(loss)`.
-    #[serde(skip_serializing_if = "Option::is_none")]
     pub perplexity: Option<f64>,
     /// For SFT: the share of the trained tokens that the model holds likelier than any other.
-    #[serde(skip_serializing_if = "Option::is_none")]
     pub token_accuracy: Option<f64>,
     /// As in a [`Step`].
-    #[serde(skip_serializing_if = "Option::is_none")]
     pub reward_margin: Option<f64>,
     /// As in a [`Step`].
-    #[serde(skip_serializing_if = "Option::is_none")]
     pub ranking_accuracy: Option<f64>,
     /// The records that were scored. A ranked one counts once.
     pub records: usize,
@@ -105,6 +99,7 @@ pub struct Evaluation {
     pub trained_tokens: usize,
 }
 
+/// Receives events, from any thread.
 pub type Observer<'a> = &'a (dyn Fn(Event) + Sync);
 
 /// The observer of one of several ranks or nodes: all but the first are silent.

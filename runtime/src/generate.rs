@@ -21,22 +21,24 @@ use crate::{RunOptions, export, machine};
 
 const MORE_ROOM: &str = "shorten the prompt, or compile with `--no-data` and a larger `data.max_len`";
 
+/// A message to a model, and how to choose its reply.
 #[derive(Clone, Debug, PartialEq)]
 #[non_exhaustive]
 pub struct Prompt {
+    /// The user's message. It goes through the chat template, if there is one.
     pub text: String,
+    /// A system message.
     pub system: Option<String>,
+    /// The longest reply. It also ends where the plan's room does.
     pub max_tokens: usize,
     /// 0 takes the likeliest token.
     pub temperature: f32,
-    /// Ask the model as it was before any training.
-    pub base: bool,
 }
 
 impl Prompt {
-    /// Asks the trained model for its likeliest reply of up to 128 tokens.
+    /// Asks for the likeliest reply of up to 128 tokens.
     pub fn new(text: impl Into<String>) -> Self {
-        Self { text: text.into(), system: None, max_tokens: 128, temperature: 0.0, base: false }
+        Self { text: text.into(), system: None, max_tokens: 128, temperature: 0.0 }
     }
 }
 
@@ -169,10 +171,11 @@ fn choose(logits: &[f32], temperature: f32, draw: f32) -> Option<u32> {
     Some(drawn.map_or(best, |(token, _)| token))
 }
 
-/// Loads what the plan's run exported, or its base model, and replies to `prompt`. All ranks run in this process.
+/// Loads what the plan's run exported, or its `base` model, and replies to `prompt`. All ranks run in this process.
 pub fn generate(
     plan: &Verified,
     root: &Path,
+    base: bool,
     prompt: &Prompt,
     options: &RunOptions,
     observer: Observer,
@@ -182,8 +185,8 @@ pub fn generate(
     let model = load::open_model(plan, root)?;
     let codec = TextCodec::load(&model, root, plan.data.recipe.chat_template.as_deref())?;
     let question = Question::new(plan, &codec, prompt)?;
-    let sources = export::sources(plan, root, &model, prompt.base, observer)?;
-    if !prompt.base
+    let sources = export::sources(plan, root, &model, base, observer)?;
+    if !base
         && let Some(warning) = export::other_base(plan, root, &sources)?
     {
         observer(Event::Warning(warning));

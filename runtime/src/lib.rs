@@ -3,6 +3,8 @@
 //! Internal to `ftc`, with no stable API. Wherever a function takes `root`, that is the spec's folder, which a plan's
 //! paths start from.
 
+// `ftc` exports some of these types as its own.
+#![warn(missing_docs)]
 #![cfg_attr(not(test), deny(clippy::exit, clippy::print_stderr, clippy::print_stdout))]
 
 mod batch;

@@ -36,9 +36,10 @@ pub struct RunOptions {
     pub poison: bool,
     /// Time each op of the training steps, and leave the totals and a trace in the output folder: at the end of a run,
     /// and whenever a session saves. A GPU then replays no graphs, and is slower.
+    #[doc(hidden)]
     pub profile: bool,
-    /// Where tokenized data and compiled kernels are kept.
-    pub cache_dir: PathBuf,
+    /// Where tokenized data and compiled kernels are kept, if not in `FTC_CACHE` or the user's cache folder.
+    pub cache_dir: Option<PathBuf>,
 }
 
 impl Default for RunOptions {
@@ -54,12 +55,16 @@ impl Default for RunOptions {
             kernels: Kernels::Best,
             poison: false,
             profile: false,
-            cache_dir: ftc_formats::data::default_cache_dir(),
+            cache_dir: None,
         }
     }
 }
 
 impl RunOptions {
+    pub(crate) fn cache(&self) -> PathBuf {
+        self.cache_dir.clone().unwrap_or_else(ftc_formats::data::default_cache_dir)
+    }
+
     pub(crate) fn stops_after(&self, step: usize) -> bool {
         self.stop.load(Ordering::Relaxed) || self.stop_after.is_some_and(|last| step >= last)
     }

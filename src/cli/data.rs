@@ -4,7 +4,8 @@ use std::io::IsTerminal;
 use std::ops::ControlFlow;
 
 use console::style;
-use ftc::{Event, Observer, Record, Spec};
+use ftc::internal::{Observer, Record};
+use ftc::{Event, Spec};
 use ftc_ir::units::plural;
 
 use super::{Result, terminal};

@@ -3,7 +3,7 @@
 use std::path::PathBuf;
 
 use clap::Args;
-use ftc::Observer;
+use ftc::internal::Observer;
 
 use super::{Result, open, terminal};
 

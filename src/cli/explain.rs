@@ -3,7 +3,8 @@
 use std::path::{Path, PathBuf};
 
 use clap::Args;
-use ftc::{Error, Observer};
+use ftc::Error;
+use ftc::internal::Observer;
 
 use super::{Result, open, terminal};
 

@@ -4,7 +4,8 @@ use std::io::Write;
 use std::path::{Path, PathBuf};
 
 use clap::Args;
-use ftc::{Error, Import};
+use ftc::Error;
+use ftc::internal::{Import, is_yaml};
 
 use super::{Result, terminal};
 
@@ -43,8 +44,7 @@ pub fn import(arguments: Arguments) -> Result {
 /// The folder that is to hold a new spec.
 pub fn folder_for(spec: &Path) -> Result<&Path> {
     let folder = spec.parent().filter(|folder| !folder.as_os_str().is_empty()).unwrap_or(".".as_ref());
-    let is_yaml = spec.extension().is_some_and(|end| ["yml", "yaml"].iter().any(|yaml| end.eq_ignore_ascii_case(yaml)));
-    if is_yaml {
+    if is_yaml(spec) {
         Err(Error::new("a spec is RON, not YAML", "give `-o` a name that ends in `.ron`").at(spec.display()))
     } else if !folder.is_dir() {
         Err(Error::new(format!("there is no folder {}", folder.display()), "make it, or give `-o` another path"))

@@ -49,7 +49,8 @@ pub fn merge(arguments: &Merge, progress: &Progress) -> Result {
     let observer = &|event| progress.show(event);
     let plan = for_the_host(&arguments.plan).map_or_else(|| open(&arguments.plan, None, observer), Ok)?;
     let mut options = MergeOptions::default();
-    (options.overwrite, options.f32, options.threads) = (arguments.overwrite, arguments.f32, arguments.threads);
+    (options.overwrite, options.f32) = (arguments.overwrite, arguments.f32);
+    options.threads = arguments.threads.map(NonZero::get);
     options.shard_bytes = arguments.shard_size.unwrap_or(options.shard_bytes);
     if let Err(error) = stop_on_signals(&options.stop) {
         let remedy = "if you interrupt the merge, remove the `.ftc-merging` folder that it leaves";

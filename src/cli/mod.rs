@@ -19,7 +19,8 @@ use std::path::Path;
 use std::process::ExitCode;
 
 use clap::Parser;
-use ftc::{CompileOptions, Error, Observer, Plan, Prompt, Spec};
+use ftc::internal::Observer;
+use ftc::{CompileOptions, Error, Plan, Prompt, Spec};
 
 use arguments::{Arguments, Command, Compile, Generate};
 use progress::Progress;
@@ -89,13 +90,14 @@ fn compile(arguments: Compile, observer: Observer) -> Result {
 
 fn doctor() -> Result {
     let mut shown = Ok(());
-    ftc::doctor(|line| shown = shown.clone().and_then(|()| terminal::result(line))).and(shown)
+    ftc::internal::doctor(|line| shown = shown.clone().and_then(|()| terminal::result(line))).and(shown)
 }
 
 fn generate(arguments: Generate, observer: Observer) -> Result {
     let Generate { plan, prompt, base, system, max_tokens, temperature, machine } = arguments;
     let mut prompt = Prompt::new(prompt);
-    (prompt.base, prompt.system, prompt.max_tokens, prompt.temperature) = (base, system, max_tokens, temperature);
-    let reply = open(&plan, machine.threads(), observer)?.generate(&prompt, &machine.options(), observer)?;
+    (prompt.system, prompt.max_tokens, prompt.temperature) = (system, max_tokens, temperature);
+    let generate = if base { Plan::generate_base } else { Plan::generate };
+    let reply = generate(&open(&plan, machine.threads(), observer)?, &prompt, &machine.options(), observer)?;
     terminal::result(&(reply + "\n"))
 }

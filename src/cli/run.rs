@@ -36,7 +36,7 @@ pub fn run(arguments: &Run, progress: &Progress) -> Result {
     } else {
         stop_on_signals()
     }
-    let outcome = plan.train(&options, &|event| {
+    let outcome = plan.train(&options, |event| {
         if let Event::Started { .. } = event {
             // Until now there was nothing to save, so a signal could simply end the process.
             started.call_once(|| if alone { stop_on_signals() } else { introduce() });

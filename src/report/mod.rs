@@ -20,6 +20,7 @@ use markup::{Html, html};
 impl crate::Plan {
     /// One self-contained web page: the memory and the streams over a step, the units and their groups, each kind of
     /// layer's typed graph, and the reason for each.
+    #[doc(hidden)]
     pub fn explain_html(&self) -> String {
         page(&self.verified, &Step::of(&self.verified)).into_string()
     }

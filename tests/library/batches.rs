@@ -37,7 +37,7 @@ impl Folder {
     pub fn plan(&self, name: &str, settings: &[&str]) -> Plan {
         let defaults = ["data.source: []", "data.max_len: 16", "train.steps: 3", "train.micro_batch: 4"];
         let spec = Spec::load(self.path(&self.write_spec(name, &[&defaults, settings].concat()))).unwrap();
-        spec.compile(&without_data(), &|_| ()).unwrap()
+        spec.compile(&without_data(), |_| ()).unwrap()
     }
 
     pub fn session(&self, name: &str, settings: &[&str]) -> Session<'static> {

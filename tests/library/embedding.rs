@@ -13,7 +13,7 @@ use crate::support::{Folder, Output, repository};
 fn the_embedded_plan_is_fresh() {
     let spec = Spec::load(repository().join("examples/embed/job.ron")).unwrap();
     assert!(
-        spec.compile(&without_data(), &|_| ()).unwrap().to_bytes() == embed::PLAN,
+        spec.compile(&without_data(), |_| ()).unwrap().to_bytes() == embed::PLAN,
         "examples/embed/job.plan is stale; run `cargo run -- compile examples/embed/job.ron --no-data`"
     );
 }

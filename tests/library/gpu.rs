@@ -13,10 +13,10 @@ fn two_gpus_give_the_bits_of_the_command() {
         let settings =
             [job.as_slice(), &["target.device: Gpu", "target.ranks: 2", r#"target.memory: "8GiB""#]].concat();
         // All tests share their compiled kernels.
-        options.cache_dir = env!("CARGO_TARGET_TMPDIR").into();
+        options.cache_dir = Some(env!("CARGO_TARGET_TMPDIR").into());
         folder.ftc(&["compile", &folder.write_spec("command", &settings), "--no-data"]).succeeded();
         let mut command = folder.ftc_command(&["run", "command.plan"]);
-        Output::of(command.env("FTC_CACHE", &options.cache_dir).output().unwrap()).succeeded();
+        Output::of(command.env("FTC_CACHE", env!("CARGO_TARGET_TMPDIR")).output().unwrap()).succeeded();
 
         let session = folder.plan("library", &settings).start(&options, |_| ()).unwrap();
         Run::read(&folder.path("command")).assert_identical(&folder.finish("library", session, &examples(7)), "GPUs");

@@ -1,5 +1,6 @@
 //! The `ftc` crate as a program uses it.
 
+mod api;
 mod batches;
 mod decoding;
 mod embedding;

@@ -17,7 +17,7 @@ const TEXT: &str = r#"Spec(
 )"#;
 
 fn compile(spec: &Spec) -> Plan {
-    spec.compile(&without_data(), &|_| ()).unwrap()
+    spec.compile(&without_data(), |_| ()).unwrap()
 }
 
 fn set_all(spec: &mut Spec) -> Result<&mut Spec, Error> {
@@ -85,7 +85,7 @@ fn a_bad_setting_is_refused_and_leaves_the_spec_alone() {
         String::from_iter(cases.map(|(field, value)| format!("{}\n\n", spec.set(field, value).unwrap_err())));
     assert!(compile(&spec).to_bytes() == before);
 
-    let out_of_range = |spec: &Spec| format!("{}\n\n", spec.compile(&without_data(), &|_| ()).unwrap_err());
+    let out_of_range = |spec: &Spec| format!("{}\n\n", spec.compile(&without_data(), |_| ()).unwrap_err());
     errors += &out_of_range(spec.set("train.clip", f64::NAN).unwrap());
     errors += &out_of_range(&Spec::parse(&TEXT.replace("steps: 5", "steps: 0"), "").unwrap());
     snapshot("library_bad_settings", &errors);

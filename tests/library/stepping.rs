@@ -118,9 +118,9 @@ fn a_plan_that_was_compiled_with_its_data_trains_on_it_or_on_the_same_batches() 
     let settings = [DROPOUT, "train.epochs: 2", "train.micro_batch: 4", "output.saves_per_epoch: 1"];
     let expected = folder.train("command", &settings);
     let (mut compiling, mut running) = (CompileOptions::default(), RunOptions::default());
-    (compiling.cache_dir, running.cache_dir) = (Some(folder.path(".cache")), folder.path(".cache"));
+    (compiling.cache_dir, running.cache_dir) = (Some(folder.path(".cache")), Some(folder.path(".cache")));
     let plan = Spec::load(folder.path(&folder.write_spec("library", &settings))).unwrap();
-    let plan = plan.compile(&compiling, &|_| ()).unwrap();
+    let plan = plan.compile(&compiling, |_| ()).unwrap();
 
     let events = Mutex::new(Vec::new());
     let observer = |event| match event {
@@ -128,7 +128,7 @@ fn a_plan_that_was_compiled_with_its_data_trains_on_it_or_on_the_same_batches() 
         Event::Saved { step, .. } => events.lock().unwrap().push(format!("saved {step}")),
         _ => {}
     };
-    assert!(matches!(plan.train(&running, &observer).unwrap(), Outcome::Finished { steps: 4, .. }));
+    assert!(matches!(plan.train(&running, observer).unwrap(), Outcome::Finished { steps: 4, .. }));
     expected.assert_identical(&Run::read(&folder.path("library")), "Plan::train");
 
     let foreign = plan.start(&resuming(), |_| ()).unwrap_err();

@@ -24,6 +24,7 @@ pub enum Kernels {
     /// The fastest that this machine has.
     #[default]
     Best,
+    /// Those of one instruction set.
     Level(Level),
     /// The plain, slow ones that the others are tested against.
     Reference,

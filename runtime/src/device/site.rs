@@ -32,7 +32,7 @@ impl<'a> Site<'a> {
                 let cuda = Cuda::find().map_err(|reason| {
                     Diagnostic::from(reason).within(format!("the plan is for a GPU ({card})")).in_field("target.device")
                 })?;
-                cuda.seats(ranks, plan.target.ranks, &options.cache_dir)?
+                cuda.seats(ranks, plan.target.ranks, &options.cache())?
             }
         };
         seats.iter().try_for_each(|seat| seat.check_room(plan))?;

@@ -4,7 +4,6 @@ mod destination;
 mod tensor;
 
 use std::collections::HashMap;
-use std::num::NonZero;
 use std::path::Path;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
@@ -30,8 +29,8 @@ pub struct MergeOptions {
     pub f32: bool,
     /// The most bytes of weights in one file, unless a single tensor has more.
     pub shard_bytes: usize,
-    /// The default is the cores. The result does not depend on it.
-    pub threads: Option<NonZero<usize>>,
+    /// Compute threads. The default is the cores. The result does not depend on it.
+    pub threads: Option<usize>,
     /// Set it to give up, which leaves the folder as it was.
     pub stop: Arc<AtomicBool>,
 }
@@ -44,6 +43,9 @@ impl Default for MergeOptions {
 
 /// Merges what the plan's run exported into `folder`, which takes its name only once it has been read back.
 pub fn merge(plan: &Verified, root: &Path, folder: &Path, options: &MergeOptions, observer: Observer) -> Result<()> {
+    if options.threads == Some(0) {
+        return Err(Diagnostic::new("cannot use 0 threads", "give 1 or more, or `None` for the cores"));
+    }
     let export = export::folder(plan, root);
     if !export.exists() {
         let cause = format!("there is no trained result in {}", export.display());
@@ -57,7 +59,7 @@ pub fn merge(plan: &Verified, root: &Path, folder: &Path, options: &MergeOptions
     let (draft, dtype) = (destination.draft(), if options.f32 { DType::F32 } else { plan.model.precision });
     export::describe_model(plan, &model, root, &draft, dtype)?;
     export::provenance(plan, root, &sources)?.write_card(&draft, Contents::Model)?;
-    let pool = rayon::ThreadPoolBuilder::new().num_threads(options.threads.map_or(0, NonZero::get)).build();
+    let pool = rayon::ThreadPoolBuilder::new().num_threads(options.threads.unwrap_or(0)).build();
     let pool = pool.map_err(|error| Diagnostic::new(format!("cannot start a thread: {error}"), "use fewer threads"))?;
     pool.install(|| write_weights(plan, &sources, (&draft, dtype), options, observer))?;
     destination.commit()

@@ -111,8 +111,7 @@ impl<'a> Job<'a> {
 
     /// One of the plan's samples as tokens, on the first node.
     pub fn question(&self, text: &str) -> Result<Option<Question<'_>>> {
-        let prompt =
-            Prompt { text: text.into(), system: None, max_tokens: SAMPLE_TOKENS, temperature: 0.0, base: false };
+        let prompt = Prompt { max_tokens: SAMPLE_TOKENS, ..Prompt::new(text) };
         let question = self.codec.as_ref().map(|codec| Question::new(self.plan, codec, &prompt));
         question.transpose().map_err(|error| error.in_field("output.samples"))
     }
@@ -149,7 +148,7 @@ pub(super) fn read_data(
     observer: Observer,
 ) -> Result<Dataset> {
     let (recipe, progress) = (&plan.data.pinned_recipe(), |progress: ftc_formats::Progress| observer(progress.into()));
-    let data = Dataset::prepare(root, recipe, model, plan.model.vocabulary, &options.cache_dir, &progress)?;
+    let data = Dataset::prepare(root, recipe, model, plan.model.vocabulary, &options.cache(), &progress)?;
     match &plan.data.facts {
         Some(compiled) => check_fresh(compiled, data.facts(), &recipe.sources)?,
         None => data.warnings().iter().for_each(|warning| observer(Event::Warning(warning.clone()))),
