@@ -22,22 +22,20 @@ use std::fmt;
 
 use serde::{Deserialize, Serialize};
 
-pub use attention::{Attention, AttentionGrad, Rope};
-pub use cached::Cached;
-pub use columns::{Join, Split};
-pub use convert::{Cast, Codebook, Dequantize, Quantized, Scheme};
-pub use dropout::Dropout;
-pub use experts::{
-    BalanceLoss, Choose, ChooseGrad, Combine, CombineWeightGrad, Dispatch, RoutedKeys, SortRoutes, Tally,
-};
-pub use head::{HeadGrad, HeadLeads, HeadLoss, HeadScores, SftLoss, SftLossGrad};
-pub use mamba::{Convolve, ConvolveGrad, Scan, ScanGrad};
-pub use matmul::{Layout, MatMul, Product, ProductOperands, Start, Term, TermOperands};
-pub use norm::{Norm, NormGrad, NormWeightGrad};
-pub use optimizer::{AdamW, SquareSum, Update, Zero};
-pub use pointwise::{Activation, AddBias, BiasGrad, Pointwise};
-pub use ranking::{RankLoss, RankLossGrad, Ranking, Response};
-pub use rows::{Embed, EmbedGrad, SelectRows, SelectRowsGrad};
+pub use attention::*;
+pub use cached::*;
+pub use columns::*;
+pub use convert::*;
+pub use dropout::*;
+pub use experts::*;
+pub use head::*;
+pub use mamba::*;
+pub use matmul::*;
+pub use norm::*;
+pub use optimizer::*;
+pub use pointwise::*;
+pub use ranking::*;
+pub use rows::*;
 
 use crate::graph::{Input, Value};
 use crate::{Extent, Type};
