@@ -14,7 +14,7 @@ fn model(fixture: &str) -> String {
 }
 
 fn adapter_config(folder: &Folder, run: &str) -> Value {
-    serde_json::from_slice(&fs::read(folder.path(&format!("{run}/adapter/adapter_config.json"))).unwrap()).unwrap()
+    folder.read_json(&format!("{run}/adapter/adapter_config.json"))
 }
 
 #[test]

@@ -12,14 +12,10 @@ pub fn job(fixture: &str, changes: &Value) -> Folder {
     for file in ["model/config.json", "model/model.safetensors", "records.jsonl"] {
         folder.write(file, fs::read(from.join(file)).unwrap());
     }
-    let mut config = read_json(&folder, "model/config.json");
+    let mut config = folder.read_json("model/config.json");
     config.as_object_mut().unwrap().extend(changes.as_object().unwrap().clone());
     folder.write("model/config.json", config.to_string());
     folder
-}
-
-pub fn read_json(folder: &Folder, file: &str) -> Value {
-    serde_json::from_slice(&fs::read(folder.path(file)).unwrap()).unwrap()
 }
 
 const ONE_STEP: [&str; 3] = ["train.steps: 1", r#"data.eval_source: "records.jsonl""#, "train.eval_at_start: true"];
@@ -83,13 +79,13 @@ fn a_window_acts_only_on_records_longer_than_it_and_only_if_it_is_on() {
 fn exports_say_what_older_readers_need() {
     let gpt2 = job("gpt2-full", &json!({}));
     gpt2.train("run", &ONE_STEP);
-    let adapter = read_json(&gpt2, "run/adapter/adapter_config.json");
+    let adapter = gpt2.read_json("run/adapter/adapter_config.json");
     assert_eq!(adapter["fan_in_fan_out"], true);
     assert_eq!(adapter["target_modules"], json!(["c_attn", "c_proj", "c_fc"]));
 
     let neox = job("gpt-neox-sequential", &json!({}));
     neox.train("run", &["adapter: Full", "train.steps: 1"]);
-    let config = read_json(&neox, "run/model/config.json");
+    let config = neox.read_json("run/model/config.json");
     assert_eq!([&config["rotary_pct"], &config["rotary_emb_base"]], [0.5, 500.0]);
 }
 

@@ -15,7 +15,7 @@ fn job(fixture: &str) -> Folder {
 }
 
 fn set_quantization(folder: &Folder, key: &str, value: Value) {
-    let mut config: Value = serde_json::from_slice(&fs::read(folder.path("model/config.json")).unwrap()).unwrap();
+    let mut config = folder.read_json("model/config.json");
     config["quantization_config"][key] = value;
     folder.write("model/config.json", config.to_string());
 }

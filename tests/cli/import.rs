@@ -5,9 +5,8 @@ mod reading;
 
 use serde_json::json;
 
-use crate::families::{job, read_json};
 use crate::support::{Folder, Run, snapshot};
-use crate::text::{chat_job, write_tokenizer};
+use crate::text::{chat_job, chat_job_of_jamba};
 
 const RECIPE: &str = r#"
 model_name_or_path: model
@@ -126,21 +125,13 @@ fn a_handbook_recipe_trains_sharded() {
     assert_eq!(losses.len(), 9, "three epochs of 24 records, 8 to a step");
     assert!(losses[8] < 0.8 * losses[0], "{losses:?}");
     assert_eq!(text(&folder, "trained/metrics.jsonl").matches("eval_loss").count(), 3);
-    let adapter = read_json(&folder, "trained/adapter/adapter_config.json");
+    let adapter = folder.read_json("trained/adapter/adapter_config.json");
     assert_eq!((&adapter["r"], &adapter["lora_dropout"]), (&json!(8), &json!(0.05)));
 }
 
 #[test]
 fn an_axolotl_config_trains_every_expert_sharded_with_or_without_an_import() {
-    let folder = job("jamba-full", &json!({}));
-    write_tokenizer(&folder, &["<end>", "<start>", "<|bom|>", "<|eom|>", "<|system|>", "<|user|>", "<|assistant|>"]);
-    folder.write("model/tokenizer_config.json", json!({"bos_token": "<start>", "eos_token": "<end>"}).to_string());
-    let chat = |number: usize| {
-        let (prompt, reply) = [("hello", "ahoy matey "), ("bye", "fair winds ")][number % 2];
-        let turns = [("system", "hello"), ("human", prompt), ("gpt", &reply.repeat(1 + number % 3))];
-        json!({"turns": turns.map(|(from, value)| json!({"from": from, "value": value}))})
-    };
-    folder.write_records(&Vec::from_iter((0..60).map(chat)));
+    let folder = chat_job_of_jamba("turns", 60);
     folder.write("jamba.yml", AXOLOTL);
     let summary = folder.ftc(&["import", "jamba.yml"]).succeeded().stdout;
     snapshot("import-axolotl", &format!("{summary}\n{}", text(&folder, "jamba.ron")));

@@ -2,9 +2,9 @@
 
 use serde_json::{Value, json};
 
-use crate::families::{job, read_json};
+use crate::families::job;
 use crate::support::{Run, repository};
-use crate::text::write_tokenizer;
+use crate::text::chat_job_of_jamba;
 
 fn ids(len: usize, stride: usize) -> Vec<usize> {
     (0..len).map(|at| 1 + at * stride % 50).collect()
@@ -42,7 +42,7 @@ fn no_adapter_goes_where_peft_would_ignore_it() {
     assert!(error.contains("mamba.dt_proj`, which cannot take a LoRA"), "{error}");
 
     let run = folder.train("run", &["train.steps: 1"]);
-    let targets = read_json(&folder, "run/adapter/adapter_config.json")["target_modules"].to_string();
+    let targets = folder.read_json("run/adapter/adapter_config.json")["target_modules"].to_string();
     assert!(targets.contains("x_proj") && !targets.contains("dt_proj"), "{targets}");
     assert!(run.tensors.keys().all(|name| !name.contains("dt_proj")));
 }
@@ -64,15 +64,8 @@ fn memory_does_not_hold_a_state_for_each_token() {
 
 #[test]
 fn the_example_trains_a_tiny_model_on_eight_ranks_as_on_one() {
-    let folder = job("jamba-full", &json!({}));
-    write_tokenizer(&folder, &["<end>", "<start>", "<|bom|>", "<|eom|>", "<|system|>", "<|user|>", "<|assistant|>"]);
-    folder.write("model/tokenizer_config.json", json!({"bos_token": "<start>", "eos_token": "<end>"}).to_string());
-    let chat = |number: usize| {
-        let (prompt, reply) = [("hello", "ahoy matey "), ("bye", "fair winds ")][number % 2];
-        let turns = [("system", "hello"), ("human", prompt), ("gpt", &reply.repeat(1 + number % 3))];
-        format!("{}\n", json!({"conversations": turns.map(|(from, value)| json!({"from": from, "value": value}))}))
-    };
-    folder.write("data/train.jsonl", (0..90).map(chat).collect::<String>());
+    let folder = chat_job_of_jamba("conversations", 90);
+    folder.write("data/train.jsonl", std::fs::read(folder.path("records.jsonl")).unwrap());
 
     let example = std::fs::read_to_string(repository().join("examples/jamba-mini-qlora.ron")).unwrap();
     let small = example.replace("models/jamba-1.5-mini", "model").replace("max_len: 4096", "max_len: 48");

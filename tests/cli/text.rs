@@ -2,6 +2,7 @@
 
 use serde_json::{Value, json};
 
+use crate::families::job;
 use crate::support::{Folder, snapshot};
 
 /// Gives the model a tokenizer of whole words: these special ones, then a few plain ones.
@@ -17,6 +18,20 @@ pub fn write_tokenizer(folder: &Folder, specials: &[&str]) {
         "model": {"type": "WordLevel", "vocab": vocabulary, "unk_token": "?"},
     });
     folder.write("model/tokenizer.json", tokenizer.to_string());
+}
+
+/// A Jamba with the special tokens of its chat format, and `count` ShareGPT chats, each under `key`.
+pub fn chat_job_of_jamba(key: &str, count: usize) -> Folder {
+    let folder = job("jamba-full", &json!({}));
+    write_tokenizer(&folder, &["<end>", "<start>", "<|bom|>", "<|eom|>", "<|system|>", "<|user|>", "<|assistant|>"]);
+    folder.write("model/tokenizer_config.json", json!({"bos_token": "<start>", "eos_token": "<end>"}).to_string());
+    let chat = |number: usize| {
+        let (prompt, reply) = [("hello", "ahoy matey "), ("bye", "fair winds ")][number % 2];
+        let turns = [("system", "hello"), ("human", prompt), ("gpt", &reply.repeat(1 + number % 3))];
+        json!({key: turns.map(|(from, value)| json!({"from": from, "value": value}))})
+    };
+    folder.write_records(&Vec::from_iter((0..count).map(chat)));
+    folder
 }
 
 /// A job whose model has such a tokenizer and a chat template, and whose pad token is its EOS.

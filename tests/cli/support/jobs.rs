@@ -1,7 +1,5 @@
 //! The jobs of `docs/errors.md`, on the tiny models of `tests/fixtures`.
 
-use serde_json::{Value, json};
-
 use super::{Folder, copy_tree, model, repository};
 
 pub struct Job {
@@ -42,14 +40,7 @@ impl Job {
         let folder = Folder::empty();
         copy_tree(&repository().join("tests/fixtures").join(self.fixture).join("model"), &folder.path("model"));
         if self.method.contains(&ADD_PAD) {
-            let config: Value =
-                serde_json::from_slice(&std::fs::read(folder.path("model/config.json")).unwrap()).unwrap();
-            let words = Value::from_iter((0..config["vocab_size"].as_u64().unwrap()).map(|id| (format!("w{id}"), id)));
-            let model = json!({"type": "WordLevel", "vocab": words, "unk_token": "w0"});
-            folder.write(
-                "model/tokenizer.json",
-                json!({"version": "1.0", "added_tokens": [], "model": model}).to_string(),
-            );
+            model::write_numbered_words(&folder);
         }
         folder.write_records(&if self.method == RRHF { model::ranked_records(3) } else { model::records(5) });
         let common =

@@ -201,9 +201,7 @@ impl Folder {
 
     /// The totals that `--profile` left in `NAME/`, having checked that its trace is of one step, in order.
     pub fn profile(&self, name: &str) -> Value {
-        let [totals, trace] = ["profile", "trace"].map(|file| {
-            serde_json::from_slice::<Value>(&fs::read(self.path(&format!("{name}/{file}.json"))).unwrap()).unwrap()
-        });
+        let [totals, trace] = ["profile", "trace"].map(|file| self.read_json(&format!("{name}/{file}.json")));
         let launches: u64 =
             totals["ops"].as_object().unwrap().values().map(|op| op["launches"].as_u64().unwrap()).sum();
         let events = trace["traceEvents"].as_array().unwrap();
@@ -214,7 +212,6 @@ impl Folder {
 
     /// What `ftc compile --json` says of `settings`.
     pub fn summary(&self, settings: &[&str], flags: &[&str]) -> Value {
-        let spec = self.write_spec("job", settings);
-        serde_json::from_str(&self.ftc(&[&["compile", &spec, "--json"], flags].concat()).succeeded().stdout).unwrap()
+        self.json(&[&["compile", &self.write_spec("job", settings), "--json"], flags].concat())
     }
 }

@@ -71,7 +71,7 @@ pub fn write_sized(folder: &Folder, [width, inner, layers]: [usize; 3], changes:
 
 /// Gives the model a tokenizer whose words are `w0`, `w1` and so on, one for each of its tokens.
 pub fn write_numbered_words(folder: &Folder) {
-    let config: Value = serde_json::from_slice(&std::fs::read(folder.path("model/config.json")).unwrap()).unwrap();
+    let config = folder.read_json("model/config.json");
     let words = Value::from_iter((0..config["vocab_size"].as_u64().unwrap()).map(|id| (format!("w{id}"), id)));
     let model = json!({"type": "WordLevel", "vocab": words, "unk_token": "w0"});
     let tokenizer = json!({"version": "1.0", "pre_tokenizer": {"type": "Whitespace"}, "model": model});
