@@ -19,6 +19,7 @@ mod merge;
 mod nodes;
 mod objectives;
 mod plans;
+mod released;
 mod reports;
 mod resume;
 mod splits;
