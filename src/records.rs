@@ -6,7 +6,8 @@ use ftc_formats::data::{self, Encoded, IGNORE};
 use ftc_formats::text::{self, TextCodec};
 use ftc_ir::Result;
 
-use crate::{Error, Event, Observer, Spec};
+use crate::internal::Observer;
+use crate::{Error, Event, Spec};
 
 /// One tokenized record, or one response of a ranked record behind its prompt.
 pub struct Record<'a> {

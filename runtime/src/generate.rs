@@ -14,7 +14,7 @@ use ftc_ir::{Diagnostic, Plan, Result, Scalars, Verified, units};
 use crate::batch::Batch;
 use crate::collectives::Cluster;
 use crate::device::{Executor, Site};
-use crate::event::{Observer, first_only};
+use crate::event::{Event, Observer, first_only};
 use crate::load::{self, Load};
 use crate::random::Random;
 use crate::{RunOptions, export, machine};
@@ -186,9 +186,7 @@ pub fn generate(
     let codec = TextCodec::load(&model, root, plan.data.recipe.chat_template.as_deref())?;
     let question = Question::new(plan, &codec, prompt)?;
     let sources = export::sources(plan, root, &model, base, observer)?;
-    if !base
-        && let Some(warning) = export::other_base(plan, root, &sources)?
-    {
+    if !base && let Some(warning) = export::other_base(plan, root, &sources)? {
         observer(Event::Warning(warning));
     }
     let cluster = Cluster::join(&plan.target, true, options.stall_timeout)?.on_stuck(options.on_stuck);

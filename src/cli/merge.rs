@@ -41,7 +41,7 @@ fn for_the_host(file: &Path) -> Option<Plan> {
     [true, false].into_iter().find_map(|no_data| {
         let mut options = CompileOptions::default();
         (options.no_data, options.device, options.memory) = (no_data, Some("cpu".into()), Some("1024TiB".into()));
-        spec.compile(&options, &|_| ()).ok()
+        spec.compile(&options, |_| ()).ok()
     })
 }
 
