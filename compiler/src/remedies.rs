@@ -4,7 +4,7 @@ use ftc_ir::Diagnostic;
 use ftc_ir::plan::{Device, Target};
 use ftc_ir::units::bytes;
 
-use crate::fit::{Candidate, Fit};
+use crate::fit::{Fit, Trial};
 use crate::spec::{Adapter, FourBit, Lora, Offload, Precision, Quantize, Recompute, Spec, Strategy, Wrap};
 use crate::{Job, pipeline};
 
@@ -67,7 +67,7 @@ fn changes(spec: &Spec, longest: usize, device: &Device) -> Vec<Change> {
     ]
 }
 
-pub(crate) fn too_big(job: &Job, setting: &pipeline::Setting, nearest: &Candidate) -> Diagnostic {
+pub(crate) fn too_big(job: &Job, setting: &pipeline::Setting, nearest: &Trial) -> Diagnostic {
     let (hardware, spec) = (&setting.hardware, job.spec);
     let peak_with = |changed: &Spec| match pipeline::search(&Job {
         spec: &changed.for_checkpoint(job.config).ok()?,

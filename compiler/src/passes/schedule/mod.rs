@@ -30,7 +30,7 @@ pub(crate) struct Code {
     pub memory: Memory,
 }
 
-/// `keeps` has a level for each block.
+/// `keeps` has a level for each block, or is empty to leave the training pass out.
 pub(crate) fn schedule(library: &Library, layout: &Layout, keeps: &[Keep]) -> Code {
     let mut scheduler = Scheduler::new(library, layout);
     let prepare = scheduler.program(Extent::default(), Scheduler::prepare);
@@ -40,8 +40,14 @@ pub(crate) fn schedule(library: &Library, layout: &Layout, keeps: &[Keep]) -> Co
     let score = scheduler.program(library.pass, |s| s.infer(|kind| &kind.score));
     // Last, as its caches take what the others leave.
     let decode = scheduler.program(library.decode, |s| s.infer(|kind| &kind.decode));
-    let Scheduler { buffers, ports, bodies, memory, .. } = scheduler;
-    Code { buffers, ports, bodies, memory, programs: Programs { prepare, train, reduce, update, score, decode } }
+    scheduler.finish(Programs { prepare, train, reduce, update, score, decode })
+}
+
+/// The one program whose time and memory depend on `keeps`.
+pub(crate) fn schedule_training_pass(library: &Library, layout: &Layout, keeps: &[Keep]) -> Code {
+    let mut scheduler = Scheduler::new(library, layout);
+    let train = scheduler.program(library.pass, |s| s.train(keeps));
+    scheduler.finish(Programs { train, ..Programs::default() })
 }
 
 struct Scheduler<'a> {
@@ -92,6 +98,11 @@ impl<'a> Scheduler<'a> {
             commands,
             transfers,
         }
+    }
+
+    fn finish(self, programs: Programs) -> Code {
+        let Self { buffers, ports, bodies, memory, .. } = self;
+        Code { buffers, ports, bodies, memory, programs }
     }
 
     /// Writes a program, then places its transient buffers behind the persistent ones.
