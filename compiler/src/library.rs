@@ -10,7 +10,7 @@ use ftc_ir::{DType, Extent, Result};
 use crate::passes::bodies::{self, Kept, Routine};
 use crate::passes::cache::add_caches;
 use crate::passes::differentiate::differentiate;
-use crate::passes::lower::{Kind, Lowered, Treatment};
+use crate::passes::lower::{Kind, Lowered};
 use crate::passes::recompute::{self, Keep};
 use crate::passes::{BlockGraph, Root, rules};
 
@@ -56,8 +56,8 @@ impl Library {
             let decode = one_call(format!("{}.decode", kind.name), &cached, self.decode);
 
             let (forward, mut training) = (typed(&kind.train)?, BTreeMap::new());
-            for (block, _) in self.lowered.blocks.iter().enumerate().filter(|(_, block)| block.kind == number) {
-                let downstream = self.wants_input_gradient(block);
+            for block in self.lowered.blocks.iter().filter(|block| block.kind == number) {
+                let downstream = block.wants_input_gradient;
                 if !training.contains_key(&(downstream, Keep::All)) {
                     let fused = rules::fuse(&differentiate(&forward, &kind.treatments, downstream)?, device)?;
                     training
@@ -70,13 +70,8 @@ impl Library {
     }
 
     pub fn training(&self, block: usize, keep: Keep) -> &TrainingCode {
-        &self.kinds[self.lowered.blocks[block].kind].training[&(self.wants_input_gradient(block), keep)]
-    }
-
-    /// Whether an earlier block has anything to train.
-    fn wants_input_gradient(&self, block: usize) -> bool {
-        let Lowered { kinds, blocks, .. } = &self.lowered;
-        blocks[..block].iter().any(|earlier| kinds[earlier.kind].treatments.contains(&Treatment::Trained))
+        let block = &self.lowered.blocks[block];
+        &self.kinds[block.kind].training[&(block.wants_input_gradient, keep)]
     }
 }
 

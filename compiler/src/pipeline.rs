@@ -33,6 +33,10 @@ const CUDA_RESERVE: usize = 1 << 30;
 /// For each communicator. NCCL takes it at the first collective, too late for a check of the free memory.
 const NCCL_RESERVE: usize = 1536 << 20;
 const MPI_RESERVE: usize = 40 << 20;
+/// Measured, with a margin: an entry in the plan with its share of the programs, or one in the tables of a file.
+const BYTES_PER_ENTRY: usize = 2 << 10;
+/// What `host::PROCESS` has room for. Only very deep models and those with many experts have more.
+const ENTRIES_IN_PROCESS: usize = 8192;
 
 /// What is settled before the search.
 pub(crate) struct Setting {
@@ -139,9 +143,11 @@ fn reserves(job: &Job, hardware: &Hardware, lowered: &Lowered) -> Vec<(String, u
     let tokenizers =
         usize::from(!job.spec.output.samples.is_empty()) + usize::from(!job.spec.model.add_tokens.is_empty());
     let beside_data = tokenizers * job.tokenizer_bytes;
+    let entries: usize = lowered.inventory.tensors.iter().map(|tensor| 1 + tensor.in_files()).sum();
     let reserves = match hardware.device {
         Device::Cpu => vec![
             ("the process", host::PROCESS),
+            ("tables of tensors", entries.saturating_sub(ENTRIES_IN_PROCESS) * BYTES_PER_ENTRY),
             ("loading and saving", host::STAGING + most_blocks * (size_of::<f32>() + 1)),
             ("kernels' scratch", host::SHARED_SCRATCH + hardware.thread_cap * host::SCRATCH_PER_THREAD),
             ("data and tokenizer", job.data.map_or(job.tokenizer_bytes, |facts| facts.reader_bytes) + beside_data),

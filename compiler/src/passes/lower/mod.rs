@@ -6,7 +6,7 @@ mod builder;
 mod policy;
 
 use ftc_ir::graph::{Graph, Source, Value};
-use ftc_ir::plan::{Origin, StoredAs};
+use ftc_ir::plan::{Origin, Parameter, StoredAs};
 use ftc_ir::{Diagnostic, Result, job, op};
 
 pub(crate) use builder::{Builder, Linear};
@@ -39,6 +39,11 @@ pub(crate) struct Tensor {
 impl Tensor {
     pub fn elements(&self) -> usize {
         self.shape.iter().product()
+    }
+
+    /// The tensors that stand for it in a file: itself, or each expert of a stack.
+    pub fn in_files(&self) -> usize {
+        if self.name.contains(Parameter::EVERY_EXPERT) { self.shape[0] } else { 1 }
     }
 }
 
@@ -74,6 +79,8 @@ pub(crate) struct Block {
     pub kind: usize,
     /// The tensor behind each parameter of the kind's graphs.
     pub tensors: Vec<usize>,
+    /// Whether an earlier block has anything to train.
+    pub wants_input_gradient: bool,
 }
 
 /// The tensors and modules that building the blocks comes upon.
@@ -103,14 +110,13 @@ pub(crate) struct Sizes {
 }
 
 pub(crate) fn lower(architecture: &Architecture, spec: &Spec, sizes: Sizes) -> Result<Lowered> {
-    let policy =
-        Policy { spec, ties: &architecture.ties, renamed: &architecture.renamed, new_rows: &architecture.new_rows };
+    let policy = Policy::new(spec, architecture);
     let mut inventory = Inventory::default();
     let containers = architecture.containers.iter();
     inventory.modules.extend(containers.map(|(name, class)| Module { name: (*name).to_owned(), class, linear: false }));
 
     let mut kinds: Vec<(&str, Outline, Kind)> = Vec::new();
-    let mut blocks = Vec::new();
+    let (mut blocks, mut trains) = (Vec::new(), false);
     for definition in &architecture.blocks {
         let build = |purpose, inventory: &mut Inventory| Builder::run(definition, purpose, &policy, sizes, inventory);
         let (train, tensors) = build(Purpose::Train, &mut inventory);
@@ -129,7 +135,8 @@ pub(crate) fn lower(architecture: &Architecture, spec: &Spec, sizes: Sizes) -> R
             kinds.len() - 1
         });
         let label = if definition.module.is_empty() { definition.kind } else { &definition.module };
-        blocks.push(Block { label: label.to_owned(), kind, tensors });
+        blocks.push(Block { label: label.to_owned(), kind, tensors, wants_input_gradient: trains });
+        trains |= kinds[kind].2.treatments.contains(&Treatment::Trained);
     }
     let adapter = policy.confirm(&inventory.modules)?;
     policy.confirm_experts(&inventory)?;

@@ -1,14 +1,18 @@
 //! Which modules the spec adapts, trains and quantizes, by PEFT's rules for names.
 
+mod entries;
 mod experts;
 
+use std::collections::BTreeSet;
 use std::ops::Range;
 
+use entries::Entries;
 use experts::is_expert;
 use ftc_ir::op::Scheme;
 use ftc_ir::{Diagnostic, Result, job, nearest};
 
-use super::{Linear, Module, lineage};
+use super::{Linear, Module};
+use crate::model::Architecture;
 use crate::spec::{Lora, Quantize, Spec};
 
 pub(super) struct Policy<'a> {
@@ -16,22 +20,9 @@ pub(super) struct Policy<'a> {
     pub ties: &'a [(&'static str, &'static str)],
     pub renamed: &'a [(&'static str, &'static str)],
     pub new_rows: &'a Range<usize>,
-}
-
-/// An entry matches a whole name, or its tail after a dot.
-fn matches(entry: &str, module: &str) -> bool {
-    !entry.is_empty()
-        && !is_expert(entry)
-        && module.strip_suffix(entry).is_some_and(|rest| rest.is_empty() || rest.ends_with('.'))
-}
-
-fn is_target(lora: &Lora, linear: &str) -> bool {
-    lora.targets.iter().any(|entry| entry == Lora::ALL_LINEAR || matches(entry, linear))
-}
-
-/// Whether an entry matches the module or one around it.
-fn covers(entries: &[String], module: &str) -> bool {
-    lineage(module).any(|name| entries.iter().any(|entry| matches(entry, name)))
+    targets: Entries<'a>,
+    train_also: Entries<'a>,
+    skip: Entries<'a>,
 }
 
 /// The distinct last parts of the modules' names.
@@ -51,7 +42,18 @@ fn unmatched(field: &str, entry: &str, what: &str, choices: &[&str]) -> Diagnost
     Diagnostic::new(format!("`{entry}` in `{field}` matches no {what}"), remedy).in_field(field)
 }
 
-impl Policy<'_> {
+impl<'p> Policy<'p> {
+    pub fn new(spec: &'p Spec, Architecture { ties, renamed, new_rows, .. }: &'p Architecture) -> Self {
+        let targets = Entries::new(spec.lora().map_or(&[], |lora| &lora.targets));
+        let train_also = Entries::new(spec.lora().map_or(&[], |lora| &lora.train_also));
+        let skip = Entries::new(spec.scheme().map_or(&[], |(_, skip)| skip));
+        Self { spec, ties, renamed, new_rows, targets, train_also, skip }
+    }
+
+    fn is_target(&self, linear: &str) -> bool {
+        self.targets.has(Lora::ALL_LINEAR) || self.targets.matches(linear)
+    }
+
     /// The module whose weight `module` uses.
     pub fn owner<'a>(&self, module: &'a str) -> &'a str {
         self.ties.iter().find(|(borrower, _)| *borrower == module).map_or(module, |(_, owner)| owner)
@@ -63,24 +65,25 @@ impl Policy<'_> {
 
     /// Whether the module's own tensors train. Naming either end of a tie trains the one weight.
     pub fn trains(&self, module: &str) -> bool {
-        self.spec.lora().is_none_or(|lora| {
-            covers(&lora.train_also, module) || self.borrowers(module).any(|other| covers(&lora.train_also, other))
-        })
+        self.spec.lora().is_none()
+            || self.train_also.covers(module)
+            || self.borrowers(module).any(|other| self.train_also.covers(other))
     }
 
     pub fn adapter(&self, linear: &str) -> Option<&Lora> {
-        let targeted = |lora: &&Lora| is_target(lora, linear) && (lora.experts || !is_expert(linear));
+        let targeted = |lora: &&Lora| self.is_target(linear) && (lora.experts || !is_expert(linear));
         self.spec.lora().filter(targeted).filter(|_| !self.trains(linear))
     }
 
     pub fn scheme(&self, linear: &str) -> Option<Scheme> {
-        self.spec.scheme().filter(|(_, skip)| !covers(skip, linear) && !self.trains(linear)).map(|(scheme, _)| scheme)
+        self.spec.scheme().filter(|_| !self.skip.covers(linear) && !self.trains(linear)).map(|(scheme, _)| scheme)
     }
 
     /// Checks that every entry of the spec's lists has an effect, and describes the adapter as PEFT would.
     pub fn confirm(&self, modules: &[Module]) -> Result<Option<job::Adapter>> {
         let must_match = |field, entries: &[String]| {
-            let idle = entries.iter().find(|entry| !modules.iter().any(|module| matches(entry, &module.name)));
+            let matched = Entries::new(entries).matched(modules);
+            let idle = entries.iter().find(|entry| !matched.contains_key(entry.as_str()));
             idle.map_or(Ok(()), |entry| Err(unmatched(field, entry, "module", &short_names(modules.iter()))))
         };
         // A checkpoint's own list may name modules of other models.
@@ -90,13 +93,12 @@ impl Policy<'_> {
         let Some(lora) = self.spec.lora() else { return Ok(None) };
         must_match("adapter.train_also", &lora.train_also)?;
 
-        let mut target_modules: Vec<String> = Vec::new();
-        for entry in &lora.targets {
-            for name in self.expand(entry, modules)? {
-                if !target_modules.iter().any(|known| known == name) {
-                    target_modules.push(name.to_owned());
-                }
-            }
+        let mut matched = self.targets.matched(modules);
+        matched.insert(Lora::ALL_LINEAR, modules.iter().filter(|module| module.linear).collect());
+        let (mut target_modules, mut entries, mut names) = (Vec::new(), BTreeSet::new(), BTreeSet::new());
+        for entry in lora.targets.iter().filter(|entry| entries.insert(*entry)) {
+            let expanded = self.expand(entry, matched.get(entry.as_str()).map_or(&[], Vec::as_slice), modules)?;
+            target_modules.extend(expanded.into_iter().filter(|name| names.insert(*name)).map(str::to_owned));
         }
         Ok(Some(job::Adapter {
             rank: lora.rank,
@@ -111,22 +113,22 @@ impl Policy<'_> {
         }))
     }
 
-    /// What stands for a target in `target_modules`.
-    fn expand<'a>(&self, entry: &'a str, modules: &'a [Module]) -> Result<Vec<&'a str>> {
+    /// What stands in `target_modules` for a target, which has `matched` some of the `modules`.
+    fn expand<'a>(&self, entry: &'a str, matched: &[&'a Module], modules: &[Module]) -> Result<Vec<&'a str>> {
         const FIELD: &str = "adapter.targets";
         let all = entry == Lora::ALL_LINEAR;
-        let matched = || modules.iter().filter(|module| if all { module.linear } else { matches(entry, &module.name) });
+        let matched = || matched.iter().copied();
         let adapted = || matched().filter(|module| self.adapter(&module.name).is_some());
         let left_out =
             short_names(matched().filter(|module| is_expert(&module.name) && self.adapter(&module.name).is_none()));
-        let linear_names = short_names(modules.iter().filter(|module| module.linear));
+        let linear_names = || short_names(modules.iter().filter(|module| module.linear));
         if let Some(Module { name, .. }) = matched().find(|module| !module.linear) {
             let cause = format!("the target `{entry}` matches `{name}`, which cannot take a LoRA");
             let remedy =
-                format!("train it whole with `train_also: [\"{entry}\"]`, or target: {}", linear_names.join(", "));
+                format!("train it whole with `train_also: [\"{entry}\"]`, or target: {}", linear_names().join(", "));
             Err(Diagnostic::new(cause, remedy).in_field(FIELD))
         } else if matched().next().is_none() {
-            Err(unmatched(FIELD, entry, "linear layer", &linear_names))
+            Err(unmatched(FIELD, entry, "linear layer", &linear_names()))
         } else if adapted().next().is_none() && !left_out.is_empty() {
             let cause = format!("the target `{entry}` matches only layers of experts, which the adapter leaves out");
             Err(Diagnostic::new(cause, "add `experts: true`, or remove the target").in_field(FIELD))

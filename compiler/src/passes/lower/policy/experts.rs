@@ -4,7 +4,7 @@ use ftc_ir::plan::Parameter;
 use ftc_ir::units::plural;
 use ftc_ir::{Diagnostic, Result};
 
-use super::{Policy, covers, is_target, short_names};
+use super::{Policy, short_names};
 use crate::passes::lower::{Inventory, Module};
 use crate::spec::Objective;
 
@@ -36,7 +36,7 @@ impl Policy<'_> {
             return refuse("model.router_loss", "the experts' balancing loss goes only with `Sft`", remedy);
         }
         let Some(lora) = self.spec.lora() else { return Ok(()) };
-        if let Some(module) = expert_layers(modules).find(|module| covers(&lora.train_also, &module.name)) {
+        if let Some(module) = expert_layers(modules).find(|module| self.train_also.covers(&module.name)) {
             let cause = format!("`train_also` reaches `{}`, and an adapter cannot hold whole experts", module.name);
             let remedy = "adapt them with `experts: true`, or use `adapter: Full`; or name a module that holds none";
             return refuse("adapter.train_also", &cause, remedy);
@@ -59,8 +59,8 @@ impl Policy<'_> {
 
     /// A warning, if the targets name layers of experts and yet do not reach them.
     pub fn experts_left_out(&self, modules: &[Module]) -> Option<Diagnostic> {
-        let lora = self.spec.lora().filter(|lora| !lora.experts)?;
-        let named = expert_layers(modules).filter(|module| is_target(lora, &module.name));
+        self.spec.lora().filter(|lora| !lora.experts)?;
+        let named = expert_layers(modules).filter(|module| self.is_target(&module.name));
         let layers = short_names(named.clone());
         let blocks = named.count().checked_div(layers.len())?;
         let cause = format!("the adapter leaves out the experts' {} in {}", layers.join(", "), plural(blocks, "layer"));
