@@ -5,9 +5,13 @@ use std::io::Write;
 use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 
-use ftc_ir::Verified;
+use ftc_formats::read_at_most;
+use ftc_ir::{Verified, units};
 
 use crate::{Error, Event, Outcome, Result, RunOptions, Session, Summary, folder_of};
+
+/// Some ten times the plan of the deepest model, sharded and offloaded.
+const MAX_FILE_BYTES: usize = 256 << 20;
 
 /// A compiled job. Every `Plan` has passed the verifier.
 #[derive(Clone, Debug)]
@@ -21,7 +25,7 @@ impl Plan {
     /// Reads and verifies a plan file.
     pub fn load(file: impl AsRef<Path>) -> Result<Self> {
         let file = file.as_ref();
-        let bytes = std::fs::read(file).map_err(|error| Error::io("read the plan", file, &error))?;
+        let bytes = read_at_most("read the plan", file, MAX_FILE_BYTES)?;
         let Self { verified, .. } = Self::from_bytes(&bytes, "").map_err(|error| error.at(file.display()))?;
         let root = if verified.root == "." { folder_of(file).to_owned() } else { folder_of(file).join(&verified.root) };
         Ok(Self { verified, root })
@@ -54,18 +58,25 @@ impl Plan {
     /// folder.
     pub fn save(&self, file: impl AsRef<Path>) -> Result<()> {
         let file = file.as_ref();
-        let write = || {
-            let folder = &Path::new(".").join(folder_of(file));
+        let folder = &Path::new(".").join(folder_of(file));
+        let unwritable = |error| Error::io("write the plan", file, &error);
+        let way_to_root = || {
             std::fs::create_dir_all(folder)?;
             let root = Path::new(".").join(&self.root).canonicalize()?;
             let relative = pathdiff::diff_paths(&root, folder.canonicalize()?).unwrap_or(root);
-            let root =
-                if relative.as_os_str().is_empty() { ".".into() } else { relative.to_string_lossy().into_owned() };
+            Ok(if relative.as_os_str().is_empty() { ".".into() } else { relative.to_string_lossy().into_owned() })
+        };
+        let bytes = self.bytes_from(way_to_root().map_err(unwritable)?);
+        if bytes.len() > MAX_FILE_BYTES {
+            let cause = format!("the plan is larger than the limit of {}", units::bytes(MAX_FILE_BYTES));
+            return Err(Error::new(cause, "adapt and quantize the layers alike, so that they share their code"));
+        }
+        let write = || {
             let mut draft = tempfile::Builder::new().permissions(Permissions::from_mode(0o666)).tempfile_in(folder)?;
-            draft.write_all(&self.bytes_from(root))?;
+            draft.write_all(&bytes)?;
             draft.persist(file).map(drop).map_err(std::io::Error::from)
         };
-        write().map_err(|error| Error::io("write the plan", file, &error))
+        write().map_err(unwritable)
     }
 
     /// What the plan trains, on what, and in how much memory, for a person to read.

@@ -6,7 +6,7 @@ use ftc_compiler::spec::{Device, locate};
 use ftc_compiler::{Config, Gpus, Job, Machine};
 use ftc_formats::data::{Dataset, default_cache_dir};
 use ftc_formats::model::ModelFiles;
-use ftc_formats::text;
+use ftc_formats::{read_at_most, text};
 use ftc_runtime::Observer;
 
 use crate::import::Import;
@@ -92,7 +92,7 @@ impl Spec {
             let (settings, text, root) = (import.0.spec.clone(), import.spec().to_owned(), folder_of(file).to_owned());
             return Ok(Self { settings, root, file: file.display().to_string(), text, import: Some(import) });
         }
-        let bytes = std::fs::read(file).map_err(|error| Error::io("read the spec", file, &error))?;
+        let bytes = read_at_most("read the spec", file, ftc_compiler::Spec::MAX_BYTES)?;
         let not_text = |_| Error::new("the spec is not UTF-8 text", "save it as UTF-8").at(file.display());
         let (text, name) = (String::from_utf8(bytes).map_err(not_text)?, file.display().to_string());
         let settings = ftc_compiler::Spec::parse(&text, &name)?;

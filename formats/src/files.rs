@@ -10,7 +10,12 @@ use serde_json::Value;
 pub type Object = serde_json::Map<String, Value>;
 
 pub fn read_text(path: &Path) -> Result<String> {
-    let text = fs::read_to_string(path).map_err(|error| Diagnostic::io("read", path, &error))?;
+    read_text_within(path, crate::bounded::MOST_TEXT_BYTES)
+}
+
+pub fn read_text_within(path: &Path, most: usize) -> Result<String> {
+    let not_text = |_| Diagnostic::new(format!("{} is not UTF-8 text", path.display()), "save it as UTF-8");
+    let text = String::from_utf8(crate::read_at_most("read", path, most)?).map_err(not_text)?;
     Ok(text.trim_start_matches('\u{feff}').to_owned())
 }
 

@@ -5,6 +5,7 @@
 
 #![forbid(unsafe_code)]
 
+mod bounded;
 pub mod card;
 pub mod data;
 mod files;
@@ -15,6 +16,8 @@ pub mod peft;
 pub mod tensorboard;
 pub mod tensors;
 pub mod text;
+
+pub use bounded::read_at_most;
 
 // Tensors and tokens are read from disk straight into typed slices.
 const _: () = assert!(cfg!(target_endian = "little"));

@@ -21,7 +21,11 @@ impl Config {
     /// `file` names the text in errors.
     pub fn parse(text: &str, file: &str) -> Result<Self> {
         let keys = serde_json::from_str(text.trim_start_matches('\u{feff}')).map_err(|error| {
-            let cause = format!("the model's config is not a whole JSON object: {error}");
+            // `serde_json` has no other way to tell.
+            let cause = match error.to_string().starts_with("recursion limit") {
+                true => "the model's config is nested more than 127 levels deep".to_owned(),
+                false => format!("the model's config is not a whole JSON object: {error}"),
+            };
             Diagnostic::new(cause, RESTORE).at(format!("{file}:{}", error.line().max(1)))
         })?;
         Ok(Self { keys, file: file.to_owned(), synonyms: &[] })

@@ -9,7 +9,7 @@ use ron::value::RawValue;
 use serde::de::{Deserialize, Deserializer, MapAccess, SeqAccess, Visitor};
 
 use super::Spec;
-use super::parse::{TAKE_SETTINGS, explain, read};
+use super::parse::{TAKE_SETTINGS, check_size, explain, read};
 
 /// The text of each field of a table, or of a choice with settings.
 struct Fields<'a>(Vec<(String, &'a RawValue)>);
@@ -69,6 +69,7 @@ pub fn set(text: &str, field: &str, value: &str) -> Result<(String, Spec)> {
     })?;
     let value = value.trim().get_ron();
     let text = set_within(text.trim_start_matches('\u{feff}'), field, 0, value)?;
+    check_size(&text).map_err(|error| error.in_field(field))?;
     let spec = read(&text).map_err(|error| {
         let cause = format!("`{field}` cannot be `{value}`: {}", error.code);
         match error.code {

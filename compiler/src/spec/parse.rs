@@ -2,7 +2,7 @@
 
 use std::fmt;
 
-use ftc_ir::{Diagnostic, Result, nearest};
+use ftc_ir::{Diagnostic, Result, nearest, units};
 use ron::error::{Error, SpannedError};
 use ron::extensions::Extensions;
 use serde::de::{Deserialize, Deserializer, SeqAccess, Visitor};
@@ -14,8 +14,12 @@ const SHAPE: &str = r#"a spec looks like `Spec(model: (source: "org/model"), dat
 pub(super) const TAKE_SETTINGS: [&str; 7] = ["Nf4", "Fp4", "Lora", "AdamW", "Sgd", "Rrhf", "Dpo"];
 
 impl Spec {
+    /// Room for a list of a hundred thousand tokens to add.
+    pub const MAX_BYTES: usize = 4 << 20;
+
     /// `file` names the text in errors. The values are checked later, when the spec is used.
     pub fn parse(text: &str, file: &str) -> Result<Self> {
+        check_size(text).map_err(|error| error.at(file))?;
         let text = text.trim_start_matches('\u{feff}');
         read(text).map_err(|error| {
             let ron::error::Position { line, col } = error.span.end;
@@ -23,6 +27,14 @@ impl Spec {
             explain(&error, before.trim_end()).at(format!("{file}:{line}"))
         })
     }
+}
+
+pub(super) fn check_size(text: &str) -> Result<()> {
+    if text.len() <= Spec::MAX_BYTES {
+        return Ok(());
+    }
+    let cause = format!("the spec is larger than the limit of {}", units::bytes(Spec::MAX_BYTES));
+    Err(Diagnostic::new(cause, "shorten its lists: a folder or a glob can stand for many files"))
 }
 
 pub(super) fn read(text: &str) -> Result<Spec, SpannedError> {

@@ -16,6 +16,7 @@ use crate::{Progress, files};
 pub use shards::{SHARD_BYTES, ShardWriter, Shards};
 
 pub(crate) const CONFIG: &str = "config.json";
+const MOST_CONFIG_BYTES: usize = 4 << 20;
 pub(crate) const GENERATION_CONFIG: &str = "generation_config.json";
 /// The name of a model's weights when they are in one file.
 pub const WEIGHTS_FILE: &str = "model.safetensors";
@@ -148,7 +149,7 @@ impl ModelFiles {
 
     pub fn config(&self) -> Result<Config> {
         let path = self.config_path()?;
-        let text = files::read_text(&path)?;
+        let text = files::read_text_within(&path, MOST_CONFIG_BYTES)?;
         let fingerprint = files::fingerprint(blake3::hash(text.as_bytes()));
         Ok(Config { text, place: path.display().to_string(), fingerprint })
     }

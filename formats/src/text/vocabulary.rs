@@ -21,7 +21,10 @@ pub type Roles = Option<Vec<(String, String)>>;
 /// `None` if the model has no tokenizer.
 pub fn read(model: &ModelFiles) -> Result<Option<(Tokenizer, Roles)>> {
     if let Some(path) = model.file(TOKENIZER_FILE)? {
-        return Ok(Some((Tokenizer::from_file(&path).map_err(|error| unusable(&path, error))?, None)));
+        return Ok(Some((
+            Tokenizer::from_bytes(files::read_text(&path)?).map_err(|error| unusable(&path, error))?,
+            None,
+        )));
     }
     Conversion::of(model)?.map(|conversion| Ok((conversion.build()?, Some(conversion.roles)))).transpose()
 }

@@ -6,7 +6,7 @@
 use std::collections::HashSet;
 use std::path::Path;
 
-use ftc_ir::{Diagnostic, Result};
+use ftc_ir::Result;
 use serde_json::{Value, json};
 use tokenizers::AddedToken;
 use tokenizers::normalizers::Precompiled;
@@ -18,7 +18,7 @@ use super::{Parts, SENTENCEPIECE_FILE, Settings, unusable};
 const SPACE: &str = "▁";
 
 pub(super) fn parts(path: &Path, settings: &mut Settings) -> Result<Parts> {
-    let bytes = std::fs::read(path).map_err(|error| Diagnostic::io("read", path, &error))?;
+    let bytes = crate::read_at_most("read", path, crate::bounded::MOST_TEXT_BYTES)?;
     let model = Model::parse(&bytes).ok_or_else(|| unusable(path, "it is cut short, or not a SentencePiece model"))?;
     match (settings.class.as_deref(), settings.model_type.as_str()) {
         (_, "mistral" | "mixtral" | "jamba")
