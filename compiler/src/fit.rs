@@ -58,7 +58,7 @@ pub(crate) enum Verdict {
 }
 
 pub(crate) enum Fit {
-    Found(Candidate, Vec<(Placement, Verdict)>),
+    Found(Box<Candidate>, Vec<(Placement, Verdict)>),
     /// The trial that came nearest.
     TooBig(Trial),
 }
@@ -95,7 +95,7 @@ impl Search<'_> {
                 verdicts.push((placement, verdict));
             }
             if let Some(best) = best {
-                return Ok(Fit::Found(self.candidate(best), verdicts));
+                return Ok(Fit::Found(Box::new(self.candidate(best)), verdicts));
             }
         }
         Ok(Fit::TooBig(nearest.expect("with none to beat, every placement gives a trial")))
