@@ -15,6 +15,7 @@ mod import;
 mod install;
 mod jamba;
 mod jobs;
+mod limits;
 mod merge;
 mod nodes;
 mod objectives;
