@@ -96,6 +96,8 @@ pub fn nearest<'a>(word: &str, candidates: impl IntoIterator<Item = &'a str>) ->
     let word = word.to_lowercase();
     candidates
         .into_iter()
+        // Comparing takes memory for each pair of letters, and such a word could not be alike enough.
+        .filter(|candidate| word.chars().count() <= 2 * candidate.chars().count())
         .map(|candidate| (strsim::normalized_damerau_levenshtein(&word, &candidate.to_lowercase()), candidate))
         .filter(|(likeness, _)| *likeness >= 0.5)
         .reduce(|best, next| if next.0 > best.0 { next } else { best })
