@@ -20,6 +20,7 @@ mod merge;
 mod nodes;
 mod objectives;
 mod plans;
+mod promise;
 mod released;
 mod reports;
 mod resume;

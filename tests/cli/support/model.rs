@@ -22,7 +22,7 @@ impl Random {
         choices[self.below(choices.len())]
     }
 
-    fn signed(&mut self) -> f32 {
+    pub fn signed(&mut self) -> f32 {
         self.below(2001) as f32 / 1000.0 - 1.0
     }
 }

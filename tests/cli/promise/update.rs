@@ -1,0 +1,145 @@
+//! Whether two runs made the same update, to within rounding.
+
+use std::collections::BTreeMap;
+use std::fs;
+use std::path::Path;
+
+use serde_json::Value;
+
+use crate::support::Run;
+
+#[derive(Clone, Copy)]
+pub struct Precision {
+    pub name: &'static str,
+    /// The largest relative error of one rounding.
+    roundoff: f64,
+}
+
+const F32: f64 = 1.0 / (1 << 24) as f64;
+/// A split changes the order of f32 sums. The longest here have about a thousand terms, and each may add a rounding.
+const SUMS: f64 = 1024.0 * F32;
+/// Such a sum may then round the other way as it is stored, and so may all that follows it. A gradient passes through
+/// about 250 roundings in three layers, and their errors add in squares.
+const ROUNDINGS: f64 = 16.0;
+
+impl Precision {
+    pub const ALL: [Self; 3] = [
+        Self { name: "F32", roundoff: F32 },
+        Self { name: "Bf16", roundoff: 1.0 / 256.0 },
+        Self { name: "F16", roundoff: 1.0 / 2048.0 },
+    ];
+}
+
+/// The trainable parameters in f32, by name. A whole model's export is rounded, which could hide an update.
+type Masters = BTreeMap<String, Vec<f32>>;
+
+/// From the checkpoint of a step.
+pub fn masters(output: &Path, step: usize) -> Masters {
+    let checkpoint = output.join(format!("checkpoints/step-{step}"));
+    let manifest = fs::read_to_string(checkpoint.join("manifest")).unwrap();
+    let manifest: Value = manifest.split_once('\n').unwrap().1.parse().unwrap();
+    let number = |value: &Value| value.as_u64().unwrap() as usize;
+    let mut masters = Masters::new();
+    for (shard, pieces) in manifest["shards"].as_array().unwrap().iter().enumerate() {
+        let file = fs::read(checkpoint.join(format!("shard-{shard}.bin"))).unwrap();
+        let mut rest = file.as_chunks().0;
+        for piece in pieces.as_array().unwrap() {
+            let [start, end] = ["start", "end"].map(|key| number(&piece["elements"][key]));
+            let values = masters.entry(piece["parameter"].as_str().unwrap().to_owned()).or_default();
+            assert_eq!(values.len(), start, "{piece}");
+            values.extend(rest[..end - start].iter().map(|bytes| f32::from_le_bytes(*bytes)));
+            rest = &rest[(end - start) * number(&manifest["states"])..];
+        }
+    }
+    masters
+}
+
+pub struct Trained {
+    pub run: Run,
+    masters: Masters,
+}
+
+impl Trained {
+    pub fn read(output: &Path) -> Self {
+        let run = Run::read(output);
+        Self { masters: masters(output, run.steps.len()), run }
+    }
+
+    /// Each exported tensor must be a parameter, or one expert of one, rounded at most once.
+    fn assert_exported(&self, Precision { roundoff, .. }: Precision) {
+        // f16 has no steps finer than 2⁻²⁴.
+        let rounds = |(a, b): (&f32, &f32)| f64::from((a - b).abs()) <= roundoff * f64::from(a.abs()) + F32;
+        for (name, (_, values)) in &self.run.tensors {
+            let fitting = self.masters.values().filter(|master| master.len().is_multiple_of(values.len()));
+            let mut candidates = fitting.flat_map(|master| master.chunks(values.len()));
+            assert!(candidates.any(|master| master.iter().zip(values).all(rounds)), "{name} is not as it was trained");
+        }
+    }
+}
+
+fn distance(a: &[f32], b: &[f32]) -> f64 {
+    assert_eq!(a.len(), b.len());
+    a.iter().zip(b).fold(0.0, |sum, (a, b)| sum + (f64::from(a - b) * f64::from(a - b))).sqrt()
+}
+
+/// The plain plan's run, which the others are held to.
+pub struct Plain {
+    end: Trained,
+    precision: Precision,
+    tolerance: f64,
+    /// How far each parameter of another run may lie from this one's, in their order.
+    slacks: Vec<f64>,
+}
+
+impl Plain {
+    pub fn new(start: &Masters, end: Trained, precision: Precision) -> Self {
+        end.assert_exported(precision);
+        let tolerance = SUMS + ROUNDINGS * precision.roundoff;
+        Self { slacks: slacks(start, &end.masters, tolerance), end, precision, tolerance }
+    }
+
+    /// Gives the largest share of the tolerance that any figure or tensor takes.
+    pub fn assert_same(&self, other: &Trained) -> f64 {
+        let (plain, mut worst) = (&self.end, 0.0f64);
+        let mut check = |what: &str, gap: f64, slack: f64| {
+            assert!(gap <= slack, "{what} is off by {gap:e}, and rounding allows {slack:e}");
+            worst = worst.max(gap / slack);
+        };
+        for key in ["lr", "tokens"] {
+            assert_eq!(plain.run.column(key), other.run.column(key), "{key}");
+        }
+        for key in ["loss", "grad_norm"] {
+            for (step, (a, b)) in plain.run.column(key).into_iter().zip(other.run.column(key)).enumerate() {
+                check(&format!("step {}'s {key} of {a}", step + 1), (a - b).abs(), self.tolerance * a.abs());
+            }
+        }
+        assert_eq!(plain.run.evaluations.len(), other.run.evaluations.len());
+        for ((step, a), (_, b)) in plain.run.evaluations.iter().zip(&other.run.evaluations) {
+            check(&format!("step {step}'s eval_loss of {a}"), (a - b).abs(), self.tolerance * a.abs());
+        }
+        assert!(plain.masters.keys().eq(other.masters.keys()), "other parameters: {:?}", other.masters.keys());
+        for (((name, a), b), slack) in plain.masters.iter().zip(other.masters.values()).zip(&self.slacks) {
+            check(name, distance(a, b), *slack);
+        }
+        let [exported, also] =
+            [plain, other].map(|trained| trained.run.tensors.iter().map(|(name, (shape, _))| (name, shape)));
+        assert!(!plain.run.tensors.is_empty() && exported.eq(also), "other exports: {:?}", other.run.tensors.keys());
+        other.assert_exported(self.precision);
+        worst
+    }
+}
+
+/// `tolerance` of each parameter's update, and one unit in the last place of its values.
+///
+/// A sum's error goes by the size of its terms, even if they cancel, as those of a key's bias do. The root mean square
+/// of the whole update stands in for that size.
+fn slacks(start: &Masters, end: &Masters, tolerance: f64) -> Vec<f64> {
+    let updates = Vec::from_iter(start.values().zip(end.values()).map(|(a, b)| distance(a, b)));
+    let elements: usize = end.values().map(Vec::len).sum();
+    let mean_square = updates.iter().map(|update| update * update).sum::<f64>() / elements as f64;
+    let slack = |(values, update): (&Vec<f32>, f64)| {
+        let (typical, size) = ((mean_square * values.len() as f64).sqrt(), distance(values, &vec![0.0; values.len()]));
+        tolerance * (update + typical) + 2.0 * F32 * size
+    };
+    end.values().zip(updates).map(slack).collect()
+}
