@@ -12,6 +12,7 @@ mod files;
 #[cfg(feature = "hub")]
 pub mod hub;
 pub mod model;
+mod panics;
 pub mod peft;
 pub mod tensorboard;
 pub mod tensors;

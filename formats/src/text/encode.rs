@@ -7,6 +7,7 @@ use ftc_ir::{Diagnostic, Result};
 
 use super::{Chat, TextCodec};
 use crate::data::{Encoded, IGNORE};
+use crate::panics::tokenizing;
 
 impl TextCodec {
     /// A document, all of it trained.
@@ -32,7 +33,7 @@ impl TextCodec {
     /// Also gives the added tokens that the template wrote, as opposed to the messages.
     pub(crate) fn encode_chat(&self, chat: &Chat) -> Result<(Encoded, BTreeMap<u32, String>)> {
         let (text, spans) = self.template(chat.tools.is_some())?.render_with_replies(chat)?;
-        let encoding = self.tokenizer.encode(text.as_str(), false).map_err(untokenizable)?;
+        let encoding = tokenizing(|| self.tokenizer.encode(text.as_str(), false)).map_err(untokenizable)?;
         let skipped = self.surplus_bos(encoding.get_ids());
         let ids = encoding.get_ids()[skipped..].to_vec();
         let label = |(&id, &(start, end)): (&u32, &(usize, usize))| {
@@ -56,7 +57,7 @@ impl TextCodec {
     }
 
     pub(super) fn ids(&self, text: &str) -> Result<Vec<u32>> {
-        Ok(self.tokenizer.encode_fast(text, false).map_err(untokenizable)?.get_ids().to_vec())
+        Ok(tokenizing(|| self.tokenizer.encode_fast(text, false)).map_err(untokenizable)?.get_ids().to_vec())
     }
 
     /// The tokens of a text after those that the tokenizer starts every text with, which the text may repeat.

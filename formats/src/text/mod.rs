@@ -1,6 +1,7 @@
 //! A model's tokenizer and chat template.
 
 mod bounds;
+mod charsmap;
 mod chat;
 mod convert;
 mod encode;
@@ -27,6 +28,7 @@ pub use vocabulary::{NewRows, new_rows};
 
 use crate::files::{self, Object};
 use crate::model::{CONFIG, GENERATION_CONFIG, ModelFiles};
+use crate::panics::tokenizing;
 
 const TOKENIZER_FILE: &str = "tokenizer.json";
 const SETTINGS_FILE: &str = "tokenizer_config.json";
@@ -114,7 +116,7 @@ impl TextCodec {
 
     /// The text of `ids`, without special tokens.
     pub fn decode(&self, ids: &[u32]) -> Result<String> {
-        self.tokenizer.decode(ids, true).map_err(untokenizable)
+        tokenizing(|| self.tokenizer.decode(ids, true)).map_err(untokenizable)
     }
 
     /// The text of `ids`, without special tokens other than those in `kept`.
@@ -126,7 +128,7 @@ impl TextCodec {
 
     /// The text of `ids`, special tokens included.
     pub fn decode_verbatim(&self, ids: &[u32]) -> Result<String> {
-        self.tokenizer.decode(ids, false).map_err(untokenizable)
+        tokenizing(|| self.tokenizer.decode(ids, false)).map_err(untokenizable)
     }
 
     pub(crate) fn has_template(&self) -> bool {
@@ -155,7 +157,7 @@ impl TextCodec {
     }
 
     fn markers(&self, text: &str) -> Result<Vec<(u32, usize)>> {
-        let encoding = self.tokenizer.encode(text, false).map_err(untokenizable)?;
+        let encoding = tokenizing(|| self.tokenizer.encode(text, false)).map_err(untokenizable)?;
         let tokens = encoding.get_ids().iter().zip(encoding.get_offsets()).map(|(&id, &(_, end))| (id, end));
         // The unknown token is an added one too, but stands for other text than its own.
         Ok(tokens.filter(|&(id, _)| self.marker(id).is_some_and(|marker| text.contains(marker))).collect())
@@ -204,7 +206,7 @@ fn load_tokenizer(model: &ModelFiles) -> Result<(Tokenizer, Vec<u32>, vocabulary
     })?;
     vocabulary::add(&mut tokenizer, &model.added_tokens)?;
     tokenizer.with_padding(None).with_truncation(None).map_err(untokenizable)?;
-    let sample = tokenizer.encode("a", true).map_err(untokenizable)?;
+    let sample = tokenizing(|| tokenizer.encode("a", true)).map_err(untokenizable)?;
     let added = sample.get_special_tokens_mask().iter().take_while(|&&is_added| is_added == 1).count();
     let opening = sample.get_ids()[..added].to_vec();
     // Beside adding tokens, a post-processor may trim white space from their offsets.

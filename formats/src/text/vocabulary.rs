@@ -8,9 +8,10 @@ use serde_json::Value;
 use tokenizers::{AddedToken, Tokenizer};
 
 use super::convert::Conversion;
-use super::{SETTINGS_FILE, TOKENIZER_FILE};
+use super::{SETTINGS_FILE, TOKENIZER_FILE, charsmap};
 use crate::files;
 use crate::model::ModelFiles;
+use crate::panics::tokenizing;
 
 const LISTED: &str = "added_tokens_decoder";
 const FIELD: &str = "model.add_tokens";
@@ -21,10 +22,11 @@ pub type Roles = Option<Vec<(String, String)>>;
 /// `None` if the model has no tokenizer.
 pub fn read(model: &ModelFiles) -> Result<Option<(Tokenizer, Roles)>> {
     if let Some(path) = model.file(TOKENIZER_FILE)? {
-        return Ok(Some((
-            Tokenizer::from_bytes(files::read_text(&path)?).map_err(|error| unusable(&path, error))?,
-            None,
-        )));
+        let json = files::read_text(&path)?;
+        if !charsmap::all_plausible(&json) {
+            return Err(unusable(&path, charsmap::DAMAGED));
+        }
+        return Ok(Some((tokenizing(|| json.parse()).map_err(|error| unusable(&path, error))?, None)));
     }
     Conversion::of(model)?.map(|conversion| Ok((conversion.build()?, Some(conversion.roles)))).transpose()
 }
@@ -38,7 +40,7 @@ pub fn add(tokenizer: &mut Tokenizer, tokens: &[String]) -> Result<()> {
     let added = tokenizer.get_added_vocabulary().get_vocab();
     let new = tokens.iter().filter(|token| !added.contains_key(*token)).map(|token| AddedToken::from(token, true));
     let new: Vec<_> = new.collect();
-    tokenizer.add_special_tokens(new).map(drop).map_err(|error| {
+    tokenizing(|| tokenizer.add_special_tokens(new)).map(drop).map_err(|error| {
         Diagnostic::new(format!("the tokenizer cannot take these tokens: {error}"), "add fewer").in_field(FIELD)
     })
 }

@@ -1,6 +1,7 @@
 //! Arrow's streams, which `save_to_disk` writes, and its files, a batch at a time.
 
 use std::io::BufReader;
+use std::os::unix::fs::FileExt;
 use std::rc::Rc;
 
 use arrow_array::cast::AsArray;
@@ -9,7 +10,7 @@ use arrow_array::types::{
     UInt32Type, UInt64Type,
 };
 use arrow_array::{Array, ArrayRef, RecordBatch, StructArray, downcast_dictionary_array};
-use arrow_ipc::reader::{FileReader, StreamReader};
+use arrow_ipc::reader::{FileReader, StreamReader, read_footer_length};
 use arrow_schema::{ArrowError, DataType, Field};
 use ftc_ir::Result;
 use serde_json::Value;
@@ -32,9 +33,29 @@ pub fn open_stream<'a>(source: &'a Source, gauge: &Rc<Gauge>) -> Result<Box<dyn 
 }
 
 pub fn open_file<'a>(source: &'a Source, gauge: &Rc<Gauge>) -> Result<Box<dyn Records<'a> + 'a>> {
+    check_footer(source)?;
     let batches = FileReader::try_new(BufReader::new(source.file()?), None).map_err(|error| source.damaged(error))?;
     let (share, meter) = (source.bytes / batches.num_batches().max(1) as u64, gauge.clone());
     Ok(reader(source, gauge, batches.inspect(move |_| meter.read.update(|read| read + share))))
+}
+
+/// The library allocates whatever a file's footer says that it and the batches take.
+fn check_footer(source: &Source) -> Result<()> {
+    let (file, mut tail) = (source.file()?, [0; 10]);
+    let outside = || source.damaged("its footer points outside it");
+    let before = |end: u64, bytes: usize| end.checked_sub(bytes as u64).ok_or_else(outside);
+    let end = before(source.bytes, tail.len())?;
+    file.read_exact_at(&mut tail, end).map_err(|error| source.unreadable(&error))?;
+    let bytes = read_footer_length(tail).map_err(|error| source.damaged(error))?;
+    let (start, mut footer) = (before(end, bytes)?, vec![0; bytes]);
+    file.read_exact_at(&mut footer, start).map_err(|error| source.unreadable(&error))?;
+    let footer = arrow_ipc::root_as_footer(&footer).map_err(|_| source.damaged("its footer is malformed"))?;
+    let fits = |block: &arrow_ipc::Block| {
+        let parts = [block.offset(), block.metaDataLength().into(), block.bodyLength()];
+        parts.into_iter().try_fold(start, |room, part| room.checked_sub(part.try_into().ok()?)).is_some()
+    };
+    let mut blocks = [footer.recordBatches(), footer.dictionaries()].into_iter().flatten().flatten();
+    blocks.all(fits).then_some(()).ok_or_else(outside)
 }
 
 fn reader<'a>(
@@ -48,6 +69,12 @@ fn reader<'a>(
 
 impl<'a> Records<'a> for Arrow<'a> {
     fn next(&mut self) -> Result<Option<(Place<'a>, Content)>> {
+        self.source.guarded(|| self.row())
+    }
+}
+
+impl<'a> Arrow<'a> {
+    fn row(&mut self) -> Result<Option<(Place<'a>, Content)>> {
         while self.taken == self.batch.len() {
             let Some(batch) = self.batches.next() else { return Ok(None) };
             (self.batch, self.taken) = (batch.map_err(|error| self.source.damaged(error))?.into(), 0);
@@ -59,9 +86,7 @@ impl<'a> Records<'a> for Arrow<'a> {
         (self.taken, self.done) = (self.taken + 1, self.done + 1);
         Ok(Some((self.source.place(self.done), Content::Parsed(row))))
     }
-}
 
-impl Arrow<'_> {
     fn value(&self, array: &dyn Array, at: usize) -> Result<Value> {
         let list = |field: &Field, items: ArrayRef| {
             (0..items.len()).map(|item| self.of_field(field, &items, item)).collect::<Result<Value>>()

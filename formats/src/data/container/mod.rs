@@ -3,6 +3,7 @@
 mod arrow;
 mod delimited;
 mod json;
+mod pages;
 mod parquet;
 mod scanner;
 mod table;
@@ -12,7 +13,6 @@ use std::collections::BTreeMap;
 use std::fmt;
 use std::fs::File;
 use std::io::{self, BufRead, BufReader, Read};
-use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::path::PathBuf;
 use std::rc::Rc;
 
@@ -126,10 +126,10 @@ impl Source {
     /// The rows in order. Nothing follows an error.
     pub fn rows<'a>(&'a self, columns: &Columns) -> Result<impl Iterator<Item = Result<Row<'a>>> + use<'a>> {
         let gauge = Rc::new(Gauge::default());
-        let mut reader = Some(self.guarded(|| self.reader(columns, &gauge))?);
+        let mut reader = Some(self.reader(columns, &gauge)?);
         Ok(std::iter::from_fn(move || {
             let mut records = reader.take()?;
-            let row = self.guarded(|| records.next()).transpose()?.and_then(|(place, content)| {
+            let row = records.next().transpose()?.and_then(|(place, content)| {
                 let bytes = match &content {
                     Content::Json(json) => json.len(),
                     Content::Parsed(value) => weight(value),
@@ -151,9 +151,9 @@ impl Source {
         let refuse = |kind: &str, remedy: &str| Err(Diagnostic::new(format!("`{}` is {kind}", self.name), remedy));
         let is_binary = start.contains(&0) || start.contains(&0x15);
         match (start.as_slice(), Format::of_name(&self.name).map(|(format, _)| format)) {
-            ([b'P', b'A', b'R', b'1', ..], _) if is_binary => parquet::open(self, gauge),
-            ([b'A', b'R', b'R', b'O', b'W', b'1', 0, 0, ..], _) => arrow::open_file(self, gauge),
-            ([0xff, 0xff, 0xff, 0xff, ..], _) => arrow::open_stream(self, gauge),
+            ([b'P', b'A', b'R', b'1', ..], _) if is_binary => self.guarded(|| parquet::open(self, gauge)),
+            ([b'A', b'R', b'R', b'O', b'W', b'1', 0, 0, ..], _) => self.guarded(|| arrow::open_file(self, gauge)),
+            ([0xff, 0xff, 0xff, 0xff, ..], _) => self.guarded(|| arrow::open_stream(self, gauge)),
             ([b'P', b'K', 3, 4, ..] | [0xd0, 0xcf, 0x11, 0xe0, ..], _) => {
                 refuse("a zip archive or a spreadsheet", "unpack the archive, or save the sheet as CSV UTF-8")
             }
@@ -192,9 +192,9 @@ impl Source {
         })
     }
 
-    /// The Parquet and Arrow libraries panic on some damaged files.
+    /// For all that calls the Parquet and Arrow libraries.
     fn guarded<T>(&self, read: impl FnOnce() -> Result<T>) -> Result<T> {
-        catch_unwind(AssertUnwindSafe(read)).unwrap_or_else(|_| Err(self.damaged("its parts do not fit together")))
+        crate::panics::contained(read).unwrap_or_else(|| Err(self.damaged("its parts do not fit together")))
     }
 
     fn unreadable(&self, error: &io::Error) -> Diagnostic {

@@ -4,13 +4,12 @@ use std::rc::Rc;
 
 use ftc_ir::Result;
 use parquet::basic::ConvertedType;
-use parquet::file::metadata::ColumnChunkMetaData;
 use parquet::file::reader::{FileReader, SerializedFileReader};
 use parquet::record::Field;
 use parquet::record::reader::RowIter;
 use serde_json::Value;
 
-use super::{Content, Gauge, MOST_DEPTH, Place, Records, Source, too_deep, without_nulls};
+use super::{Content, Gauge, MOST_DEPTH, Place, Records, Source, pages, too_deep, without_nulls};
 
 /// Rows that are decoded together. Each may keep a page in memory.
 const BATCH_ROWS: usize = 64;
@@ -32,12 +31,7 @@ pub fn open<'a>(source: &'a Source, gauge: &Rc<Gauge>) -> Result<Box<dyn Records
     if columns.iter().any(|column| column.path().parts().len() > MOST_DEPTH) {
         return Err(too_deep().at(&source.name));
     }
-    let is_misplaced = |chunk: &ColumnChunkMetaData| {
-        chunk.dictionary_page_offset().unwrap_or(0).min(chunk.data_page_offset()).min(chunk.compressed_size()) < 0
-    };
-    if groups.iter().flat_map(|group| group.columns()).any(is_misplaced) {
-        return Err(source.damaged("a column has a negative place or size"));
-    }
+    pages::check(source, groups.iter().flat_map(|group| group.columns()))?;
     let json_columns = (columns.iter().filter(|column| column.converted_type() == ConvertedType::JSON))
         .map(|column| keys_of(column.path().parts()))
         .collect();
@@ -63,15 +57,19 @@ fn keys_of(path: &[String]) -> Vec<String> {
 
 impl<'a> Records<'a> for Parquet<'a> {
     fn next(&mut self) -> Result<Option<(Place<'a>, Content)>> {
+        self.source.guarded(|| self.row())
+    }
+}
+
+impl<'a> Parquet<'a> {
+    fn row(&mut self) -> Result<Option<(Place<'a>, Content)>> {
         let Some(row) = self.rows.next() else { return Ok(None) };
         let row = Field::Group(row.map_err(|error| self.source.damaged(error))?);
         self.done += 1;
         self.gauge.read.set((self.source.bytes as f64 * self.done as f64 / self.total as f64) as u64);
         Ok(Some((self.source.place(self.done), Content::Parsed(self.value(&row, &mut Vec::new())?))))
     }
-}
 
-impl Parquet<'_> {
     fn value<'f>(&self, field: &'f Field, path: &mut Vec<&'f str>) -> Result<Value> {
         Ok(match field {
             Field::Null => Value::Null,

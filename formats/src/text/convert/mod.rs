@@ -16,6 +16,7 @@ use super::vocabulary::unusable;
 use super::{SETTINGS_FILE, SPECIAL_TOKENS_FILE};
 use crate::files::Object;
 use crate::model::{CONFIG, ModelFiles};
+use crate::panics::tokenizing;
 
 const VOCABULARY_FILE: &str = "vocab.json";
 const MERGES_FILE: &str = "merges.txt";
@@ -149,8 +150,8 @@ impl Conversion {
 
     pub fn build(&self) -> Result<Tokenizer> {
         let broken = |error: tokenizers::Error| unusable(&self.path, error);
-        let mut tokenizer: Tokenizer = self.pipeline.parse().map_err(broken)?;
-        tokenizer.add_tokens(self.added.clone()).map_err(broken)?;
+        let mut tokenizer: Tokenizer = tokenizing(|| self.pipeline.parse()).map_err(broken)?;
+        tokenizing(|| tokenizer.add_tokens(self.added.clone())).map_err(broken)?;
 
         let template = |sequence: &str| {
             let [before, after] = (self.ends.each_ref())

@@ -13,6 +13,7 @@ use tokenizers::normalizers::Precompiled;
 
 use super::proto::{BPE, CONTROL, Model, NORMAL, Piece, UNIGRAM, USER_DEFINED};
 use super::{Parts, SENTENCEPIECE_FILE, Settings, unusable};
+use crate::text::charsmap;
 
 /// What stands for a space.
 const SPACE: &str = "▁";
@@ -97,8 +98,8 @@ fn general(mut model: Model, settings: &mut Settings) -> Result<Parts, String> {
 fn normalizers(model: &Model, legacy: bool) -> Result<Vec<Value>, String> {
     let mut steps = Vec::new();
     if !model.charsmap.is_empty() {
-        let map = Precompiled::from(model.charsmap).map_err(|_| "its table of characters is damaged")?;
-        steps.push(json!(map));
+        let table = Some(model.charsmap).filter(|table| charsmap::is_plausible(table, table.len()));
+        steps.push(json!(table.and_then(|table| Precompiled::from(table).ok()).ok_or(charsmap::DAMAGED)?));
     }
     let replacements = [
         (model.remove_extra_whitespaces, r"\A +| +\z", ""),
