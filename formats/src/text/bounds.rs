@@ -14,6 +14,8 @@ use super::jinja::invalid;
 const MOST_DEPTH: usize = 140;
 /// Of the texts in one value, each counted as often as it is held.
 const MOST_BYTES: usize = 128 << 20;
+/// The library's own rate.
+const BYTES_PER_FUEL: u64 = 64;
 /// Filters that no template can spell.
 const CHECK: &str = "<check>";
 const COPY: &str = "<copy>";
@@ -23,6 +25,22 @@ pub fn add_filters(environment: &mut Environment) {
     // What a namespace holds outlives a loop's turn, so it could wrap itself in one lazy view after another.
     environment
         .add_filter(COPY, |state: &State, value: Value| walk(state, &value, 1, &mut 0).and_then(|()| copy(value)));
+}
+
+/// Python's methods. The library has fuel pay for the text of all but `format`, so that is paid for here, beforehand.
+pub fn python_method(state: &mut State, value: &Value, method: &str, arguments: &[Value]) -> Result<Value, Error> {
+    if let ("format", Some(pattern)) = (method, value.as_str()) {
+        let longest = arguments.iter().map(|argument| argument.to_string().len()).max().unwrap_or(0);
+        // A field ends with its width and precision, then perhaps a letter.
+        let ends = pattern.split('}').map(|field| field.strip_suffix(char::is_alphabetic).unwrap_or(field));
+        let bytes = ends.fold(0u64, |sum, field| {
+            let sizes = field.trim_end_matches('%').rsplit(|c: char| !c.is_ascii_digit() && !".,_".contains(c)).next();
+            let sizes = sizes.unwrap_or_default().split(['.', ',', '_']).filter_map(|size| size.parse().ok());
+            sizes.chain([longest as u64, field.len() as u64]).fold(sum, u64::saturating_add)
+        });
+        state.consume_fuel(bytes / BYTES_PER_FUEL)?;
+    }
+    minijinja_contrib::pycompat::unknown_method_callback(state, value, method, arguments)
 }
 
 /// Replaces each instruction that builds or names a value by a jump to a checked form of it after the program's end,

@@ -47,7 +47,7 @@ impl Jinja {
         environment.set_fuel(Some(FUEL));
         environment.set_recursion_limit(MOST_RECURSION);
         environment.set_debug(false);
-        environment.set_unknown_method_callback(minijinja_contrib::pycompat::unknown_method_callback);
+        environment.set_unknown_method_callback(bounds::python_method);
         environment.add_filter("tojson", to_json);
         environment.add_test("iterable", |value: &Value| !value.is_none() && value.try_iter().is_ok());
         environment.add_function("raise_exception", |text: String| Err::<Value, _>(invalid(text)));

@@ -225,6 +225,8 @@ fn no_template_grows_or_recurses_without_bound() {
         (format!("{{{{ {}1 }}}}", "x + ".repeat(9999)), "1000 tokens"),
         (["{% if x %}", &"{% elif x %}".repeat(9999), "{% endif %}"].concat(), "`elif`"),
         (repeated("n", "{{ n }}"), "a namespace"),
+        ("{{ '{:9999999999}'.format(1) }}".to_owned(), "fuel"),
+        ("{{ ('{0}' * 99999).format('a' * 99999) }}".to_owned(), "fuel"),
         ("{{ 'a' * 2000000 }}".to_owned(), "writes too much"),
         ("{% macro f() %}{{ f() }}{% endmacro %}{{ f() }}".to_owned(), "recursion limit"),
     ];
