@@ -66,6 +66,9 @@ impl Manifest {
         if manifest.step != step {
             return Err(damaged(&format!("is that of step {}", manifest.step)));
         }
+        if !(1.0..f32::INFINITY).contains(&manifest.loss_scale) {
+            return Err(damaged(&format!("has a loss scale of {}", manifest.loss_scale)));
+        }
         if manifest.sizes().is_none() {
             return Err(damaged("lists ranges that do not make whole parameters"));
         }

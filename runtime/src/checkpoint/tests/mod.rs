@@ -137,7 +137,7 @@ fn the_newest_are_kept() {
 
 #[test]
 fn damage_is_passed_over_and_then_saved_over() {
-    let damages: [fn(&Path); 12] = [
+    let damages: [fn(&Path); 13] = [
         |folder| flip(folder.join("shard-0.bin")),
         |folder| flip(folder.join("shard-1.bin")),
         |folder| flip(folder.join("manifest")),
@@ -150,6 +150,7 @@ fn damage_is_passed_over_and_then_saved_over() {
         |folder| rewrite(folder, |manifest| manifest.step = 1),
         |folder| rewrite(folder, |manifest| manifest.shards[0].clear()),
         |folder| rewrite(folder, |manifest| manifest.states = usize::MAX),
+        |folder| rewrite(folder, |manifest| manifest.loss_scale = 0.0),
     ];
     for damage in damages {
         let run = Run::new(2, &[1, 2]);
