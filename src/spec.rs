@@ -135,7 +135,7 @@ impl Spec {
         let vocabulary = stored_rows.max(new_rows.ids.end);
         let mut job = Job {
             spec: &self.settings,
-            spec_text: &self.text,
+            spec_text: &ftc_formats::card::without_tokens(&self.text),
             source: model.source(),
             config: &config,
             config_fingerprint: &fingerprint,

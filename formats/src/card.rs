@@ -59,7 +59,8 @@ impl Quantization {
     }
 }
 
-fn without_tokens(text: &str) -> String {
+/// A spec's text as a plan or a card may carry it.
+pub fn without_tokens(text: &str) -> String {
     let mut parts = text.split("hf_");
     let start = parts.next().unwrap_or_default().to_owned();
     parts.fold(start, |clean, part| {
