@@ -51,9 +51,13 @@ pub fn main() -> ExitCode {
 
 /// Whether `file` is meant as a plan rather than a spec.
 fn is_plan(file: &Path) -> bool {
-    let mut start = [0; 8];
-    let begins_as_one = std::fs::File::open(file).and_then(|mut file| file.read_exact(&mut start)).is_ok();
-    file.extension().is_some_and(|extension| extension == "plan") || (begins_as_one && ftc_ir::Plan::recognizes(&start))
+    let mut start = Vec::new();
+    _ = std::fs::File::open(file).and_then(|file| file.take(80).read_to_end(&mut start));
+    // Where the first word is damaged, the checksum and the JSON after it still tell a plan from any spec.
+    let has_checksum =
+        start.windows(66).any(|text| text.ends_with(b"\n{") && text[..64].iter().all(u8::is_ascii_hexdigit));
+    let begins_as_one = !start.is_empty() && ftc_ir::Plan::recognizes(&start);
+    file.extension().is_some_and(|extension| extension == "plan") || begins_as_one || has_checksum
 }
 
 /// Loads a plan, or compiles a spec.
