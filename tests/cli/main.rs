@@ -2,6 +2,7 @@
 
 mod added_tokens;
 mod arithmetic;
+mod damage;
 mod diagnostics;
 mod eval;
 mod experts;
@@ -24,6 +25,7 @@ mod promise;
 mod released;
 mod reports;
 mod resume;
+mod secrets;
 mod splits;
 mod support;
 mod text;
