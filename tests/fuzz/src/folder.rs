@@ -77,13 +77,14 @@ impl Folder {
     }
 
     pub fn compile(&self, spec: &str) -> ftc_ir::Plan {
-        let plan = self.spec(spec).compile(&self.compile_options(false), &|_| ()).unwrap();
+        let plan = self.spec(spec).compile(&self.compile_options(false), |_| ()).unwrap();
         ftc_ir::Plan::from_bytes(&plan.to_bytes()).unwrap()
     }
 
     pub fn run_options(&self, stop_after: usize) -> RunOptions {
         let mut options = RunOptions::default();
-        (options.stop_after, options.threads, options.cache_dir) = (Some(stop_after), Some(1), self.path("cache"));
+        (options.stop_after, options.threads, options.cache_dir) =
+            (Some(stop_after), Some(1), Some(self.path("cache")));
         options
     }
 

@@ -22,7 +22,7 @@ fn seed(folder: &Folder, kind: &str, name: &str, source: &str, settings: &str) -
     };
     let data = format!(r#"(source: "{source}", max_len: 64, {settings})"#);
     let spec = folder.spec(&format!(r#"(model: (source: "{MODEL}"), objective: {objective}, data: {data})"#));
-    folder.seed(kind, name, move || spec.records(|_| Ok(ControlFlow::Continue(()))))
+    folder.seed(kind, name, move || spec.records(&|_| (), |_| Ok(ControlFlow::Continue(()))))
 }
 
 pub fn texts(folder: &Folder) -> Vec<Seed> {

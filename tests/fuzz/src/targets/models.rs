@@ -38,7 +38,7 @@ pub fn configs(folder: &Folder) -> Vec<Seed> {
         folder.copy(&format!("tests/fixtures/{name}/model"), &name);
         let spec = folder.spec(&format!(r#"(model: (source: "{name}"), data: (), target: (device: Cpu))"#));
         let options = folder.compile_options(true);
-        folder.seed("config", &format!("{name}/config.json"), move || spec.compile(&options, &|_| ()).map(drop))
+        folder.seed("config", &format!("{name}/config.json"), move || spec.compile(&options, |_| ()).map(drop))
     };
     fixtures_with_models().map(seed).collect()
 }

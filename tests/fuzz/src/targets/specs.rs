@@ -1,6 +1,7 @@
 //! Specs, through the compiler, and other tools' configs.
 
-use ftc::{Import, Spec};
+use ftc::Spec;
+use ftc::internal::Import;
 
 use crate::Folder;
 use crate::Seed;
@@ -16,7 +17,7 @@ pub fn specs(folder: &Folder) -> Vec<Seed> {
     let seed = |name: &str| {
         folder.copy(&format!("tests/fuzz/seeds/{name}"), name);
         let (file, options) = (folder.path(name), folder.compile_options(true));
-        folder.seed("spec", name, move || Spec::load(&file)?.compile(&options, &|_| ()).map(drop))
+        folder.seed("spec", name, move || Spec::load(&file)?.compile(&options, |_| ()).map(drop))
     };
     vec![seed("lora.ron"), seed("full.ron")]
 }
