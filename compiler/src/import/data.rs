@@ -112,8 +112,9 @@ pub(super) fn hold_out(draft: &mut Draft, node: &Node) -> Result<()> {
     Ok(())
 }
 
-/// Each key names the column that holds what ftc looks for under the name beside it.
-pub(super) fn rename_columns(draft: &mut Draft, columns: &[(&Node, &str)]) -> Result<()> {
+/// Each key names the column that holds what ftc looks for under the name beside it. `only_text` is the key
+/// that says that all records are text, whatever other columns they have.
+pub(super) fn rename_columns(draft: &mut Draft, columns: &[(&Node, &str)], only_text: Option<&Node>) -> Result<()> {
     let (mut renames, mut from) = (Vec::<(&str, &str)>::new(), Vec::new());
     for &(node, usual) in columns {
         let column = node.text()?;
@@ -126,6 +127,10 @@ pub(super) fn rename_columns(draft: &mut Draft, columns: &[(&Node, &str)]) -> Re
             renames.push((column, usual));
             from.push(node);
         }
+    }
+    if let Some(node) = only_text.filter(|_| renames.iter().all(|(_, usual)| *usual != "text")) {
+        renames.push(("text", "text"));
+        from.push(node);
     }
     let pairs = Vec::from_iter(renames.iter().map(|(column, usual)| format!("{}: {}", quoted(column), quoted(usual))));
     draft.gather("data.columns", format!("{{{}}}", pairs.join(", ")), &from);

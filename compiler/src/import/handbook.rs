@@ -107,7 +107,7 @@ fn records(draft: &mut Draft, config: &Node, older: bool) -> Result<()> {
     let unused = "dataset_name dataset_config dataset_train_split dataset_test_split";
     config.all(unused).into_iter().for_each(|node| node.needless("it selects no records here"));
     let text = config.get("dataset_text_field text_column");
-    data::rename_columns(draft, &Vec::from_iter(text.map(|node| (node, "text"))))?;
+    data::rename_columns(draft, &Vec::from_iter(text.map(|node| (node, "text"))), None)?;
     if let Some(node) = config.get("max_seq_length max_length") {
         draft.set("data.max_len", node.count()?, node);
     }

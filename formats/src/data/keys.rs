@@ -102,6 +102,11 @@ pub fn fields(row: Value, columns: &Columns, mut renamed: impl FnMut(usize)) -> 
             fields.insert(key, value);
         }
     }
+    // Every other shape comes before text, so naming that column is the way to choose it.
+    if moved.contains_key("text") {
+        moved.retain(|key, _| key == "text");
+        return Ok(moved);
+    }
     // A renamed field replaces one that had its new name already.
     fields.extend(moved);
     for key in LISTS {

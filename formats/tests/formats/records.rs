@@ -142,6 +142,9 @@ fn columns_rename_keys_and_must_match() {
     };
     let record = json!({"Question": "Q", "prompt": "old", "completion": "A"});
     assert_eq!(folder.marked(&renames(&[("question", "prompt")]), record.clone()), "<s>Q«A</s>»");
+    let both = json!({"prompt": "Q", "completion": "A", "text": "T"});
+    assert_eq!(folder.marked(&renames(&[]), both.clone()), "<s>Q«A</s>»");
+    assert_eq!(folder.marked(&renames(&[("text", "text")]), both), folder.marked(&recipe(), json!({"text": "T"})));
     assert_refused(folder.encode(&renames(&[("qestion", "prompt")]), record), &["`qestion`", "data.columns"]);
 }
 

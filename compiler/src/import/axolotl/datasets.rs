@@ -95,7 +95,9 @@ pub(super) fn translate(draft: &mut Draft, config: &Node) -> Result<()> {
         let by = "`data.drop_system`, which holds for every source";
         draft.absent(config, "drop_system_message", Fate::Replaced, by);
     }
-    data::rename_columns(draft, &columns)?;
+    let text_kinds: Option<Vec<_>> =
+        sets.iter().map(|set| set.entry.peek("type").filter(|kind| kind.is("completion"))).collect();
+    data::rename_columns(draft, &columns, text_kinds.and_then(|kinds| kinds.first().copied()))?;
     template(draft, config)?;
     if let Some(node) = config.enabled("curriculum_sampling") {
         draft.set("data.shuffle", !node.flag()?, node);
@@ -189,8 +191,8 @@ fn prompt_strategy(draft: &mut Draft, config: &Node, kind: &Node) -> Result<()> 
         "alpaca" => kind.replaced(OWN_PROMPT),
         "completion" => {
             kind.replaced(
-                "ftc's text records, which are cut at `max_len` where Axolotl splits them; a record that also has the \
-                 keys of a chat, a completion or Alpaca trains as that",
+                "ftc's text records, which are cut at `max_len` where Axolotl splits them; beside data sets of other \
+                 types, a record that also has the keys of a chat, a completion or Alpaca trains as that",
             );
             if config.peek("excess_length_strategy").is_none() {
                 draft.assume("data.overlong", "Truncate", "Axolotl keeps long texts");
