@@ -10,6 +10,7 @@ from typing import Any
 import peft
 import torch
 import transformers
+
 from jobs import ALPHA, RANK, RATE, Job
 
 # Each has about 100M parameters.

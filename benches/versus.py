@@ -10,6 +10,7 @@ import tempfile
 from pathlib import Path
 
 from huggingface_hub import snapshot_download
+
 from jobs import MODEL, WARM_UP, Job, ftc, measure
 
 PEER = [sys.executable, "-B", str(Path(__file__).with_name("peer.py"))]

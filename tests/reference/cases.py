@@ -240,7 +240,14 @@ FAMILIES = [
     Case(
         "jamba-full",
         "Jamba with experts, and biases on its projections. `A_log` and the convolution decay, and `D` does not.",
-        jamba(num_experts=3, expert_layer_period=3, expert_layer_offset=2, mamba_dt_rank=3, mamba_d_state=5, mamba_proj_bias=True),
+        jamba(
+            num_experts=3,
+            expert_layer_period=3,
+            expert_layer_offset=2,
+            mamba_dt_rank=3,
+            mamba_d_state=5,
+            mamba_proj_bias=True,
+        ),
         lora=None,
         optimizer=AdamW(),
     ),
@@ -285,7 +292,9 @@ EXPERTS = [
         "qwen3-moe-fused-window",
         "LoRA beside fused experts in every second layer, with weights that are not renormalized, and a window.",
         replace(
-            mixture("qwen3_moe", 16, 8, 3, decoder_sparse_step=2, use_sliding_window=True, sliding_window=5, **QWEN3_MOE),
+            mixture(
+                "qwen3_moe", 16, 8, 3, decoder_sparse_step=2, use_sliding_window=True, sliding_window=5, **QWEN3_MOE
+            ),
             fused=True,
         ),
         Lora(rank=2, targets=("q_proj", "v_proj")),

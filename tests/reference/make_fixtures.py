@@ -187,7 +187,9 @@ def step_loss(case: Case, network: Any, records: list[Record]) -> Any:
     loss = mean_loss(network, records)
     for start in range(0, len(records), case.micro_batch) if case.router_loss else ():
         own = records[start : start + case.micro_batch]
-        loss = loss + case.router_loss * count_scored(own) / count_scored(records) * experts.balancing_loss(network, own)
+        loss = loss + case.router_loss * count_scored(own) / count_scored(records) * experts.balancing_loss(
+            network, own
+        )
     return loss
 
 
