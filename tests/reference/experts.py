@@ -9,7 +9,7 @@ from transformers.models.mixtral.modeling_mixtral import load_balancing_loss_fun
 from cases import Quantize
 
 
-class Experts(torch.nn.ModuleList):
+class Experts(torch.nn.ModuleList):  # type: ignore[misc, unused-ignore]
     """The arithmetic of transformers' fused experts."""
 
     def __init__(self, fused: Any, quantize: Quantize | None) -> None:
