@@ -105,7 +105,10 @@ fn the_new_rows_survive_a_stop_and_an_export() {
         unbroken.assert_identical(&folder.train_with("job", &settings, &["--resume"]), method);
         folder.ftc(&["compile", "job.ron"]).succeeded();
         let reply = |prompt| folder.ftc(&["generate", "job.plan", "--prompt", prompt]);
-        assert_eq!(["<new>", "<newer>"].map(|prompt| reply(prompt).succeeded().stdout), ["hello\n", "ahoy\n"]);
+        assert_eq!(
+            ["<new>", "<newer>"].map(|prompt| reply(prompt).succeeded().stdout),
+            ["hello <newer>\n", "ahoy <new>\n"]
+        );
         write_tokenizer(&folder, 21);
         assert!(reply("<new>").refusal().contains("the added tokens other ids"));
     }

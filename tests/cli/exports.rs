@@ -31,7 +31,7 @@ fn a_merge_carries_added_tokens_and_their_rows_and_a_padded_vocabulary_keeps_its
         let plain = folder.write_spec("plain", &[r#"model.source: "merged""#]);
         for asked in [&["generate", "job.ron"][..], &["generate", &plain, "--base"]] {
             let reply = |prompt| folder.ftc(&[asked, &["--prompt", prompt]].concat()).succeeded().stdout;
-            assert_eq!(["<new>", "<newer>"].map(reply), ["hello\n", "ahoy\n"], "{asked:?}");
+            assert_eq!(["<new>", "<newer>"].map(reply), ["hello <newer>\n", "ahoy <new>\n"], "{asked:?}");
         }
     }
 }
