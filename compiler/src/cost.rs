@@ -11,6 +11,8 @@ use crate::passes::schedule::Code;
 
 /// The share of a transfer's time that computation loses even when the two overlap, to shared cores and bandwidth.
 const INTERFERENCE: f64 = 0.25;
+/// The same on a CPU, where a transfer takes its time from the cores that compute, and as much again from their caches.
+const CPU_INTERFERENCE: f64 = 2.0;
 /// Attention's rate as a share of a plain product's, as the softmax comes between its products.
 const ATTENTION: f64 = 0.7;
 
@@ -87,7 +89,7 @@ impl Model<'_> {
                     *count += bytes;
                     *free = total.seconds.max(*free).max(after.map_or(0.0, |event| events[event])) + seconds;
                     events.push(*free);
-                    total.seconds += INTERFERENCE * seconds;
+                    total.seconds += seconds * if self.rates.overlaps { INTERFERENCE } else { CPU_INTERFERENCE };
                     beside = Some(*free - seconds..*free);
                 }
             }

@@ -103,11 +103,12 @@ impl Card {
 
 /// Fitted to `ftc run --profile` on 3.3 GHz Zen 5 cores; `benches/estimates.py` checks the fit. The rates are the same
 /// for every CPU, so that a plan does not depend on the instruction set of the machine that compiles it.
-fn cpu_rates(threads: usize, dtype: DType) -> Rates {
+fn cpu_rates(threads: usize, local_ranks: usize, dtype: DType) -> Rates {
     Rates {
         hardware: format!("{} with AVX-512", plural(threads, "core")),
         flops: if dtype == DType::Bf16 { 360e9 } else { 175e9 } * threads as f64,
-        memory: 27e9 * (threads as f64).sqrt(),
+        // Bandwidth grows more slowly than the threads that draw on it, and a machine's ranks share it.
+        memory: 27e9 * (threads as f64 / local_ranks as f64).sqrt(),
         overlaps: false,
         link: 5e9,
         network: 1e9,
@@ -179,7 +180,7 @@ impl Hardware {
             thread_cap: target.threads.unwrap_or(threads.max(LEAST_THREAD_CAP / local_ranks)),
             budget: asked.unwrap_or(machine.memory / local_ranks),
             host_budget: size("target.host_memory", target.host_memory.as_deref())?,
-            rates: cpu_rates(threads, spec.compute_dtype()),
+            rates: cpu_rates(threads, local_ranks, spec.compute_dtype()),
             head_chunk: 256,
             unit_bytes: 32 << 20,
         };
