@@ -29,9 +29,11 @@ fn a_merge_carries_added_tokens_and_their_rows_and_a_padded_vocabulary_keeps_its
         assert_eq!(folder.read_json("merged/config.json")["vocab_size"], rows);
         assert_eq!(read_tensors(&folder.path("merged/model.safetensors"))["lm_head.weight"].0[0], rows);
         let plain = folder.write_spec("plain", &[r#"model.source: "merged""#]);
-        for asked in [&["generate", "job.ron"][..], &["generate", &plain, "--base"]] {
+        // A reply shows the spec's added tokens. To the merged model they are special tokens like any other.
+        let of_job = (&["generate", "job.ron"][..], ["hello <newer>\n", "ahoy <new>\n"]);
+        for (asked, expected) in [of_job, (&["generate", &plain, "--base"], ["hello\n", "ahoy\n"])] {
             let reply = |prompt| folder.ftc(&[asked, &["--prompt", prompt]].concat()).succeeded().stdout;
-            assert_eq!(["<new>", "<newer>"].map(reply), ["hello <newer>\n", "ahoy <new>\n"], "{asked:?}");
+            assert_eq!(["<new>", "<newer>"].map(reply), expected, "{asked:?}");
         }
     }
 }
