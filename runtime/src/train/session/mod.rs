@@ -139,7 +139,7 @@ impl Session<'_> {
     }
 
     /// For `Dpo`: scores the responses of any number of examples with the model as it started. Each must have been
-    /// scored in this session before a step or an evaluation takes it.
+    /// scored here before a step or an evaluation takes it.
     ///
     /// After the first step, a call with new responses saves a checkpoint and loads the starting weights again. So
     /// give it all examples at once, or many at a time.
