@@ -79,9 +79,11 @@ fn check_head(chunk: usize, bias: bool, trains: bool, operands: &[Type]) -> Typi
 }
 
 impl HeadScores {
-    /// The room for a row of logits in a workspace. Tensor cores need each row to start on 16 bytes.
+    /// The room for a row of logits in a workspace. Tensor cores need each row to start on 16 bytes, and rows that
+    /// are a round number of bytes apart would crowd into a few sets of a cache.
     pub const fn pitch(vocabulary: usize) -> usize {
-        vocabulary.div_ceil(8).saturating_mul(8)
+        let aligned = vocabulary.div_ceil(8).saturating_mul(8);
+        if aligned.is_multiple_of(512) { aligned.saturating_add(64) } else { aligned }
     }
 }
 

@@ -1,6 +1,6 @@
 //! The output head, a chunk of rows at a time, and the loss.
 
-use ftc_ir::op::Layout;
+use ftc_ir::op::{HeadScores, Layout};
 use ftc_ir::{ALIGNMENT, DType};
 
 use super::checked_indices;
@@ -50,12 +50,13 @@ impl Head {
         let leaves = team.kernels.of(weight.dtype);
         // Every chunk streams the whole weight, which a short last one would not repay.
         let chunk = even_size(hidden.rows, chunk, 1);
-        let logits = View::dense(self.workspace, DType::F32, chunk, weight.rows);
+        let pitch = HeadScores::pitch(weight.rows);
+        let logits = View::dense(self.workspace, DType::F32, chunk, pitch);
         let after_logits = self.workspace.wrapping_add((chunk * logits.row_bytes()).next_multiple_of(ALIGNMENT));
-        let dlogits = View::dense(after_logits, weight.dtype, chunk, weight.rows);
+        let dlogits = View::dense(after_logits, weight.dtype, chunk, pitch);
 
         for rows in pieces(0..hidden.rows, chunk) {
-            let [logits, dlogits] = [logits, dlogits].map(|matrix| matrix.cut_rows(0..rows.len()));
+            let [logits, dlogits] = [logits, dlogits].map(|matrix| matrix.cut(0..rows.len(), 0..weight.rows));
             let hidden = hidden.cut_rows(rows.clone());
             // SAFETY: the workspace holds a chunk of logits and, if there is a gradient, one of theirs. The targets
             // are checked, and each row is one task's alone.
