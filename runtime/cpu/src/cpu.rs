@@ -1,8 +1,9 @@
 //! The tuned back end: a team of threads, and the driver of each op.
 
 use std::io::{self, ErrorKind};
+use std::ops::Range;
 
-use ftc_ir::op::{ChooseGrad, HeadGrad, HeadLeads, HeadLoss, HeadScores, Op};
+use ftc_ir::op::{ChooseGrad, HeadGrad, HeadLeads, HeadLoss, HeadScores, Op, Update};
 
 use crate::gemm::Gemm;
 use crate::leaf::Coded;
@@ -36,12 +37,48 @@ impl Cpu {
         self.team.run(count, &|index, _| f(index));
     }
 
+    /// Makes the updates that were put off and would read or write these addresses.
+    pub fn settle(&mut self, addresses: Range<usize>) {
+        self.gemm.backlog.settle(&mut self.team, addresses);
+    }
+
+    /// # Safety
+    ///
+    /// The launch is sound.
+    unsafe fn settle_operands(&mut self, launch: &Launch) {
+        let mut operands = launch.inputs.iter().chain(launch.outputs).map(View::from);
+        let table = if let Op::Embed(op) = launch.op { operands.next().map(|table| (op, table)) } else { None };
+        operands.for_each(|operand| self.settle(operand.addresses()));
+        if let Some((op, table)) = table {
+            // SAFETY: the ids are an operand, and are settled.
+            let ids = unsafe { View::from(&launch.inputs[1]).elements() };
+            self.gemm.backlog.settle_rows(&mut self.team, table.cut_rows(op.first..table.rows), ids);
+        }
+    }
+
+    /// As [`Cpu::run`] of an update, which is made inside later products, or else when its memory is next touched.
+    ///
+    /// # Safety
+    ///
+    /// The launch is a sound one of `op`. Until it is settled, its memory stays valid, is no workspace, and is
+    /// touched only by launches on `self`.
+    pub unsafe fn put_off(&mut self, op: Update, launch: &Launch) {
+        // SAFETY: the terms are the same.
+        unsafe {
+            self.settle_operands(launch);
+            let update = optimizer::Update::new(op, launch);
+            self.gemm.backlog.push(&mut self.team, update);
+        }
+    }
+
     /// Runs one op. After an error its results are garbage, but for those that replace an operand, which are unchanged.
     ///
     /// # Safety
     ///
     /// The launch is sound, as [`Launch`] defines.
     pub unsafe fn run(&mut self, launch: &Launch) -> Result<(), BadIndex> {
+        // SAFETY: the launch is sound.
+        unsafe { self.settle_operands(launch) };
         let (team, gemm, scalars) = (&mut self.team, &mut self.gemm, launch.scalars);
         // A sum that a result replaces is reached as that result.
         let x = |input: usize| View::from(&launch.inputs[input]);
@@ -123,7 +160,7 @@ impl Cpu {
                 Op::RankLossGrad(op) => ranking::gradient(op.0, scalars.loss_weight, [x(0), x(1), x(2)], y(0))?,
                 Op::Zero(_) => elementwise::zero(team, y(0)),
                 Op::SquareSum(_) => optimizer::square_sum(team, x(1), y(0)),
-                Op::Update(op) => optimizer::update(team, op, launch),
+                Op::Update(op) => optimizer::Update::new(op, launch).run(team, 0..y(0).cols),
             }
         }
         Ok(())

@@ -3,6 +3,7 @@
 //! Internal to `ftc`, with no stable API.
 
 mod attention;
+mod backlog;
 pub mod codec;
 mod cpu;
 mod gemm;

@@ -121,6 +121,11 @@ impl View {
         self.cols * self.dtype.size()
     }
 
+    /// From its first byte to its last.
+    pub fn addresses(self) -> Range<usize> {
+        self.data.addr()..self.rows.checked_sub(1).map_or(self.data, |last| self.address(last, self.cols)).addr()
+    }
+
     /// # Safety
     ///
     /// The view is dense and valid, holds `E`, and is not written while the slice lives.

@@ -1,5 +1,6 @@
 //! The CPU back end: turns a call into launches.
 
+use std::cell::RefCell;
 use std::fmt;
 use std::ops::Range;
 use std::sync::Arc;
@@ -8,6 +9,7 @@ use std::time::Instant;
 
 use bytemuck::cast_slice;
 use ftc_cpu::{BadIndex, Cpu, Launch, Level, Tensor, reference};
+use ftc_ir::op::{Op, Update};
 use ftc_ir::plan::{Body, BufferId, Call, Instruction, Operand, Place, Transfer};
 use ftc_ir::{DType, Diagnostic, Extent, Plan, Result, Scalars};
 use half::bf16;
@@ -52,7 +54,8 @@ pub struct CpuBackend<'p> {
     plan: &'p Plan,
     arenas: Arc<Arenas<'p>>,
     streams: Streams,
-    cpu: Cpu,
+    /// Even reading a buffer may first have it finish an update.
+    cpu: RefCell<Cpu>,
     kernels: Kernels,
     /// Of the running program.
     capacity: Extent,
@@ -73,14 +76,15 @@ impl<'p> CpuBackend<'p> {
         let arenas = Arc::new(Arenas::allocate(plan)?);
         let instructions = plan.bodies.iter().flat_map(|body| &body.instructions);
         let most = instructions.map(|instruction| instruction.inputs.len() + instruction.outputs.len()).max();
+        let cpu = Cpu::new(settings.threads, settings.kernels.level()).map_err(|error| {
+            let cause = format!("cannot start the {} kernels: {error}", settings.kernels);
+            Diagnostic::new(cause, "use fewer threads, and kernels that this machine has")
+        })?;
         Ok(Self {
             plan,
             streams: Streams::spawn(scope, plan, &arenas, collectives)?,
             arenas,
-            cpu: Cpu::new(settings.threads, settings.kernels.level()).map_err(|error| {
-                let cause = format!("cannot start the {} kernels: {error}", settings.kernels);
-                Diagnostic::new(cause, "use fewer threads, and kernels that this machine has")
-            })?,
+            cpu: cpu.into(),
             kernels: settings.kernels,
             capacity: Extent::default(),
             operands: Vec::with_capacity(most.unwrap_or(0)),
@@ -109,8 +113,23 @@ impl<'p> CpuBackend<'p> {
         Tensor { data, dtype: ty.dtype, rows: extent.rows(ty.rows), cols: ty.cols }
     }
 
+    /// A range of a buffer, for anything but a launch, with no update still to come there.
+    fn settled(&self, range: *mut [u8]) -> *mut [u8] {
+        self.cpu.borrow_mut().settle(range.addr()..range.addr() + range.len());
+        range
+    }
+
+    /// The instruction's op, if it is an update that can wait: one whose memory nothing else shares.
+    fn update_that_waits(&self, call: &Call, instruction: &Instruction) -> Option<Update> {
+        let Op::Update(update) = instruction.op else { return None };
+        let lasts = |Place(buffer, _)| self.plan.buffers[buffer.0].kind.persists();
+        let all_last = instruction.outputs.iter().all(|output| self.place(call, *output).is_some_and(lasts));
+        (all_last && self.kernels != Kernels::Reference).then_some(update)
+    }
+
     fn launch(&mut self, call: &Call, index: usize, scalars: Scalars) -> Result<()> {
-        let Instruction { op, inputs, outputs, workspace, .. } = &self.body(call).instructions[index];
+        let instruction @ Instruction { op, inputs, outputs, workspace, .. } = &self.body(call).instructions[index];
+        let waiting = self.update_that_waits(call, instruction);
         self.operands.clear();
         for operand in inputs.iter().chain(outputs) {
             self.operands.push(self.tensor(call, *operand, scalars.extent));
@@ -119,11 +138,15 @@ impl<'p> CpuBackend<'p> {
         let (inputs, outputs) = self.operands.split_at(inputs.len());
         let launch = Launch { op, inputs, outputs, workspace, scalars };
         // SAFETY: the verifier proves each launch of a plan sound, when it runs in the order and within the capacity
-        // that `Backend` promises.
+        // that `Backend` promises. An update that waits lies in no frame, and all other access is `settled`.
         let launched = unsafe {
-            match self.kernels {
-                Kernels::Reference => reference::run(&launch),
-                Kernels::Best | Kernels::Level(_) => self.cpu.run(&launch),
+            match (waiting, self.kernels) {
+                (Some(update), _) => {
+                    self.cpu.get_mut().put_off(update, &launch);
+                    Ok(())
+                }
+                (None, Kernels::Reference) => reference::run(&launch),
+                (None, Kernels::Best | Kernels::Level(_)) => self.cpu.get_mut().run(&launch),
             }
         };
         launched.map_err(|BadIndex| {
@@ -146,7 +169,7 @@ impl<'p> CpuBackend<'p> {
         let (Some(dead), body) = (&self.dead, self.body(call)) else { return };
         for (buffer, range) in poison::left_dead(body, call, index, extent, self.capacity, &dead[call.body.0][index]) {
             // SAFETY: the range was the instruction's alone, and it has ended.
-            unsafe { &mut *self.arenas.range(buffer, range.start, range.len()) }.fill(poison::BYTE);
+            unsafe { &mut *self.settled(self.arenas.range(buffer, range.start, range.len())) }.fill(poison::BYTE);
         }
     }
 
@@ -155,7 +178,7 @@ impl<'p> CpuBackend<'p> {
         operands.iter().copied().find(|operand| {
             let ty = self.body(call).variables[*operand].ty;
             // SAFETY: nothing else writes an instruction's operands while its call runs.
-            let bytes = unsafe { &*self.bytes(self.place(call, *operand), ty.bytes(extent)) };
+            let bytes = unsafe { &*self.settled(self.bytes(self.place(call, *operand), ty.bytes(extent))) };
             match ty.dtype {
                 DType::F32 => cast_slice::<u8, f32>(bytes).iter().any(|value| !value.is_finite()),
                 DType::Bf16 => cast_slice::<u8, bf16>(bytes).iter().any(|value| !value.is_finite()),
@@ -169,13 +192,13 @@ impl<'p> CpuBackend<'p> {
 impl BufferAccess for CpuBackend<'_> {
     fn read(&self, buffer: BufferId, offset: usize, bytes: &mut [u8]) -> Result<()> {
         // SAFETY: between programs no kernel or transfer runs.
-        bytes.copy_from_slice(unsafe { &*self.arenas.range(buffer, offset, bytes.len()) });
+        bytes.copy_from_slice(unsafe { &*self.settled(self.arenas.range(buffer, offset, bytes.len())) });
         Ok(())
     }
 
     fn write(&mut self, buffer: BufferId, offset: usize, bytes: &[u8]) -> Result<()> {
         // SAFETY: between programs no kernel or transfer runs.
-        unsafe { &mut *self.arenas.range(buffer, offset, bytes.len()) }.copy_from_slice(bytes);
+        unsafe { &mut *self.settled(self.arenas.range(buffer, offset, bytes.len())) }.copy_from_slice(bytes);
         Ok(())
     }
 }
@@ -206,6 +229,9 @@ impl Backend for CpuBackend<'_> {
     }
 
     fn start(&mut self, event: usize, transfer: Transfer, after: Option<usize>) -> Result<()> {
+        for end in <[BufferId; 2]>::from(transfer.ends()) {
+            self.settled(self.arenas.rest(end, 0));
+        }
         self.streams.start(event, transfer, after);
         Ok(())
     }
@@ -220,12 +246,12 @@ impl Backend for CpuBackend<'_> {
 
     fn poison(&mut self, buffer: BufferId, offset: usize) -> Result<()> {
         // SAFETY: when poisoning, the executor awaits each transfer at once, so nothing else is running.
-        unsafe { &mut *self.arenas.rest(buffer, offset) }.fill(poison::BYTE);
+        unsafe { &mut *self.settled(self.arenas.rest(buffer, offset)) }.fill(poison::BYTE);
         Ok(())
     }
 
     fn for_each(&mut self, count: usize, task: &(dyn Fn(usize) + Sync)) {
-        self.cpu.for_each(count, task);
+        self.cpu.get_mut().for_each(count, task);
     }
 
     fn spans(&mut self) -> Result<Vec<Span>> {

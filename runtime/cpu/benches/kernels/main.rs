@@ -8,17 +8,18 @@ mod workloads;
 
 use std::env;
 use std::error::Error;
+use std::ptr::null_mut;
 use std::time::Duration;
 
 use ftc_cpu::reference::Array;
 use ftc_cpu::{Cpu, Launch, Level, Tensor};
 use ftc_ir::{DType, Extent, Rows, Scalars, Type};
 use rustix::time::{ClockId, clock_gettime};
-use workloads::Workload;
+use workloads::{Workload, adamw};
 
 /// Weights cycle through this many bytes of copies, so that they come from memory, as they do in a model.
 const COLD_BYTES: usize = 96 << 20;
-const TIME_PER_WORKLOAD: Duration = Duration::from_millis(150);
+const TIME_PER_WORKLOAD: Duration = Duration::from_millis(400);
 const LEAST_RUNS: usize = 3;
 
 /// One of the shortest of several runs. Other work slows some runs, and a virtual machine's clock shortens a rare one.
@@ -48,7 +49,7 @@ fn filled(ty: Type, extent: Extent) -> Array {
     }
 }
 
-fn measure(cpu: &mut Cpu, clock: ClockId, Workload { op, inputs, tokens, .. }: &Workload) -> f64 {
+fn measure(cpu: &mut Cpu, clock: ClockId, Workload { op, inputs, tokens, beside_update, .. }: &Workload) -> f64 {
     let extent = Extent { tokens: *tokens, scored: *tokens };
     let types: Vec<Type> = inputs.iter().map(|input| input.ty).collect();
     let is_weight = |ty: &Type| matches!(ty.rows, Rows::Fixed(_));
@@ -61,8 +62,17 @@ fn measure(cpu: &mut Cpu, clock: ClockId, Workload { op, inputs, tokens, .. }: &
     let bytes = op.workspace(&types, extent);
     let mut workspace = Array::from_bytes(DType::U8, 1, bytes, &vec![0; bytes]);
     let scalars = Scalars { extent, loss_weight: 0.01, step: 1, gradient_scale: 1.0, ..Scalars::default() };
+    let weights = if *beside_update { weight_bytes / DType::Bf16.size() } else { 0 };
+    let state = [DType::F32, DType::F32, DType::F32, DType::F32, DType::Bf16]
+        .map(|dtype| Array::from_f32(dtype, 1, weights, &vec![1.0; weights]));
+    let mut states = vec![state; copies.div_ceil(4)];
 
     seconds(clock, TIME_PER_WORKLOAD, |run| {
+        let state = states[run % copies.div_ceil(4)].each_mut().map(Array::tensor);
+        let update =
+            Launch { op: &adamw().into(), inputs: &state[..4], outputs: &state, workspace: null_mut(), scalars };
+        // SAFETY: the arrays are an update's state, and nothing else touches them until they are settled below.
+        unsafe { cpu.put_off(adamw(), &update) };
         let operands = inputs.iter().enumerate().map(|(index, input)| {
             let first = inputs.iter().position(|other| other.is_shared_with(input)).unwrap_or(index);
             let copy = run % arrays[first].len();
@@ -75,6 +85,7 @@ fn measure(cpu: &mut Cpu, clock: ClockId, Workload { op, inputs, tokens, .. }: &
         let launch = Launch { op, inputs: &inputs, outputs: &outputs, workspace: workspace.tensor().data, scalars };
         // SAFETY: the tensors are aligned arrays of the op's types, and only what a result replaces is also a result.
         unsafe { cpu.run(&launch) }.expect("the indices are in range");
+        cpu.settle(0..usize::MAX);
     })
 }
 

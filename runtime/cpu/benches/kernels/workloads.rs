@@ -9,12 +9,15 @@ const QKV: &[usize] = &[576, 192, 192];
 const INNER: usize = 1536;
 const VOCABULARY: usize = 49152;
 const RANK: usize = 16;
+const BESIDE_UPDATE: &str = "beside their update";
 
 pub struct Workload {
     pub name: String,
     pub op: Op,
     pub inputs: Vec<Input>,
     pub tokens: usize,
+    /// Whether the update of as many weights as it has was put off, for it to make.
+    pub beside_update: bool,
 }
 
 #[derive(Clone, Copy)]
@@ -102,6 +105,10 @@ impl Linear {
         }))
     }
 
+    fn plain_forward(self, input: usize, outputs: &[usize]) -> Built {
+        matmul(outputs.iter().map(|&output| product(None, [self.base(Layout::Nt, self.x(input), output, input)])))
+    }
+
     fn input_gradient(self, input: usize, outputs: &[usize]) -> Built {
         let terms = outputs.iter().enumerate().flat_map(|(site, &output)| {
             let adapter = self.masked(site, self.dense(Layout::Nn, self.activation(RANK), RANK, input));
@@ -176,14 +183,18 @@ fn head(chunk: usize, trains_weight: bool) -> Built {
     plain(op::HeadLoss { chunk, bias: false, trains_weight }, &types[..3 + usize::from(trains_weight)])
 }
 
+pub fn adamw() -> op::Update {
+    let adamw =
+        op::AdamW { beta1: 0.9.into(), beta2: 0.999.into(), eps: 1e-8.into(), weight_decay: 0.1.into(), decay_end: 0 };
+    op::Update { adamw: Some(adamw), working: Some(Bf16) }
+}
+
 pub fn all() -> Vec<Workload> {
     let nf4 = Linear { dtype: Bf16, quantized: true, dropout: false };
     let (bf16, dropout) = (Linear { quantized: false, ..nf4 }, Linear { dropout: true, ..nf4 });
     let f32 = Linear { dtype: F32, ..bf16 };
     let (x, inner, scale) = (per_token(Bf16, HIDDEN), per_token(Bf16, INNER), Type::vector(Bf16, HIDDEN));
     let (norm, angles) = (op::Norm { eps: 1e-5.into(), centered: false }, Type::matrix(F32, 512, 64));
-    let adamw =
-        op::AdamW { beta1: 0.9.into(), beta2: 0.999.into(), eps: 1e-8.into(), weight_decay: 0.1.into(), decay_end: 0 };
     let state = Type::vector(F32, 1 << 22);
     let [convolve, convolve_grad, scan, scan_grad] = mamba();
     let table: Vec<(&str, &[usize], Built)> = vec![
@@ -196,6 +207,8 @@ pub fn all() -> Vec<Workload> {
         ("nf4 dx of down", &[512], nf4.input_gradient(INNER, &[HIDDEN])),
         ("bf16 gate+up", &[512, 128, 1], bf16.forward(HIDDEN, &[INNER; 2])),
         ("bf16 dx of gate+up", &[512, 128], bf16.input_gradient(HIDDEN, &[INNER; 2])),
+        ("bf16 gate+up, beside their update", &[512], bf16.plain_forward(HIDDEN, &[INNER; 2])),
+        ("bf16 gate+up, with no adapter", &[512], bf16.plain_forward(HIDDEN, &[INNER; 2])),
         ("bf16 dw of gate", &[512, 128], matmul([bf16.weight_gradient(inner.into(), x.into(), None)])),
         ("f32 gate+up", &[512], f32.forward(HIDDEN, &[INNER; 2])),
         ("wide nf4", &[1024], nf4.forward(4096, &[4096])),
@@ -216,7 +229,8 @@ pub fn all() -> Vec<Workload> {
         ("mamba scan grad", &[1024], scan_grad),
         ("head, chunks of 128", &[128], head(128, false)),
         ("head, chunks of 512", &[512], head(512, false)),
-        ("head and its weight, chunks of 256", &[256], head(256, true)),
+        ("head and its weight, chunks of 256", &[512], head(256, true)),
+        ("head and its weight, chunks of 512", &[512], head(512, true)),
         ("swiglu", &[512], plain(Pointwise::SwiGlu, &[inner; 2])),
         ("swiglu grad", &[512], plain(Pointwise::SwiGluGrad, &[inner; 3])),
         ("norm", &[512], plain(norm, &[x, scale])),
@@ -226,12 +240,18 @@ pub fn all() -> Vec<Workload> {
             &[512],
             plain(op::Rope { head_size: 64, interleaved: false, inverse: false }, &[x, angles, per_token(Index, 1)]),
         ),
-        ("adamw of 4M", &[0], plain(op::Update { adamw: Some(adamw), working: Some(Bf16) }, &[state; 4])),
+        ("adamw of 4M", &[0], plain(adamw(), &[state; 4])),
     ];
     let workloads = table.into_iter().flat_map(|(name, lengths, (op, inputs))| {
         lengths.iter().map(move |&tokens| {
             let name = if tokens == 0 { name.to_owned() } else { format!("{name} ×{tokens}") };
-            Workload { name, op: op.clone(), inputs: inputs.clone(), tokens }
+            Workload {
+                beside_update: name.contains(BESIDE_UPDATE),
+                name,
+                op: op.clone(),
+                inputs: inputs.clone(),
+                tokens,
+            }
         })
     });
     workloads.collect()

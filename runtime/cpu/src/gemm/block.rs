@@ -8,7 +8,7 @@ use std::ops::Range;
 use super::engine::UNIT;
 use super::tiling::Tiling;
 use super::{Factor, Gemm, Group, Product, Term};
-use crate::leaf::{Kernels, Leaves};
+use crate::leaf::{Ahead, Kernels, Leaves};
 use crate::view::{View, even_size, pieces};
 
 /// The most steps in a segment: a band of the left operand stays in the first cache.
@@ -93,6 +93,13 @@ impl<'a> Block<'a> {
             assert!(round.len > 0 || round.is_last, "any one segment fits a round");
             (round.len > 0).then_some(round)
         })
+    }
+
+    /// How often the microkernel prefetches while a band goes through a round.
+    pub fn fetches_per_band(&self, round: &Round) -> usize {
+        let steps: usize = round.segments().iter().map(|segment| self.leaves.steps(segment.depth.len())).sum();
+        let vectors = self.products.len() * self.group.band.min(self.rows.len()) * self.cols.len() / self.leaves.lanes;
+        vectors * steps / Ahead::PERIOD
     }
 
     /// The memory that a round packs its right operands from.

@@ -17,6 +17,7 @@ use ftc_ir::DType;
 use ftc_ir::op::{Layout, MatMul, TermOperands};
 use tiling::Tiling;
 
+use crate::backlog::Backlog;
 use crate::leaf::{Coded, Mask};
 use crate::team::Team;
 use crate::view::View;
@@ -106,6 +107,8 @@ pub struct Gemm {
     terms: Vec<Term>,
     products: Vec<Product>,
     groups: Vec<Group>,
+    /// Work that its tasks do on the side.
+    pub backlog: Backlog,
 }
 
 impl Gemm {
@@ -116,8 +119,12 @@ impl Gemm {
     const ROOM: usize = 64;
 
     pub fn new() -> Self {
-        let room = Self::ROOM;
-        Self { terms: Vec::with_capacity(room), products: Vec::with_capacity(room), groups: Vec::with_capacity(room) }
+        Self {
+            terms: Vec::with_capacity(Self::ROOM),
+            products: Vec::with_capacity(Self::ROOM),
+            groups: Vec::with_capacity(Self::ROOM),
+            backlog: Backlog::new(),
+        }
     }
 
     /// # Safety

@@ -11,6 +11,7 @@ use ftc_ir::op::Layout;
 use super::block::{Block, Round, Segment, deepest_segment};
 use super::engine::{Depth, UNIT};
 use super::{Factor, Gemm, Product, Term};
+use crate::backlog::Backlog;
 use crate::leaf::{Ahead, Kernels, Panels, Sums, Words};
 use crate::team::Scratch;
 use crate::view::{View, pieces};
@@ -18,6 +19,7 @@ use crate::view::{View, pieces};
 struct Task<'a> {
     block: Block<'a>,
     kernels: &'a Kernels,
+    backlog: &'a Backlog,
     /// Each product's f32 sums, side by side.
     sums: View,
     /// Where a band of a left operand is copied to, as it lies or transposed.
@@ -41,6 +43,7 @@ pub(super) unsafe fn compute(gemm: &Gemm, kernels: &Kernels, task: usize, mut sc
     let (leaves, cols, deepest) = (block.leaves, block.cols.len(), deepest_segment(block.leaves));
     let own = Task {
         kernels,
+        backlog: &gemm.backlog,
         sums: scratch.matrix(DType::F32, block.rows.len(), block.products.len() * leaves.whole_panels(cols)),
         row_buffer: scratch.matrix(leaves.packed, block.group.band, deepest),
         column_buffer: leaves.panels(&mut scratch, 1, deepest),
@@ -72,6 +75,7 @@ impl Task<'_> {
         let sources = upcoming.iter().flat_map(|(block, round)| block.rhs_sources(round));
         let mut sources = sources.map(|source| (source, source.rows.div_ceil(band_count)));
         let sources: [_; Round::MAX_SEGMENTS] = std::array::from_fn(|_| sources.next());
+        let mut share = self.backlog.share(band_count, block.fetches_per_band(round));
         // SAFETY: the caller vouches for the operands and results. All else is this task's scratch, in which packing
         // and multiplying lay out the panels alike.
         unsafe {
@@ -82,6 +86,7 @@ impl Task<'_> {
                 for &(source, share) in sources.iter().map_while(Option::as_ref) {
                     ahead.push(source.cut_rows(source.rows.min(number * share)..source.rows.min((number + 1) * share)));
                 }
+                let slice = share.next().inspect(|slice| slice.announce(&mut ahead));
                 let mut panels = self.panels.clone();
                 for (number, segment) in round.segments().iter().enumerate() {
                     self.multiply(round, segment, &band, number > 0 || !round.is_first, &mut panels, &mut ahead);
@@ -90,6 +95,9 @@ impl Task<'_> {
                     for (number, product) in block.products.iter().enumerate() {
                         self.finish(product, &band, self.sums(round, &band, number));
                     }
+                }
+                if let Some(slice) = slice {
+                    slice.make(self.kernels);
                 }
             }
         }

@@ -5,14 +5,20 @@
 
 use crate::view::{CACHE_LINE, View};
 
-/// A queue of rectangles to bring into the cache. It is only a hint: the views need not be valid.
+/// Rectangles to bring into the cache. They are only hints: the views need not be valid.
 pub struct Ahead {
+    operands: Queue<24>,
+    /// For work that is done on the side.
+    spare: Queue<5>,
+}
+
+struct Queue<const ROOM: usize> {
     /// The next line of the current row, and that row's end.
     line: usize,
     row_end: usize,
     /// The current rectangle, whose `rows` counts those not yet begun.
     current: Rectangle,
-    queue: [Rectangle; Self::ROOM],
+    queue: [Rectangle; ROOM],
     begun: usize,
     len: usize,
 }
@@ -27,37 +33,67 @@ struct Rectangle {
 }
 
 impl Ahead {
-    const ROOM: usize = 24;
+    /// The multiplications of vectors from one fetch to the next. They take 24 cycles, in which memory gives a core
+    /// about a line.
+    pub const PERIOD: usize = 48;
 
     pub fn new() -> Self {
-        let none = Rectangle::default();
-        Self { line: 0, row_end: 0, current: none, queue: [none; Self::ROOM], begun: 0, len: 0 }
+        Self { operands: Queue::new(), spare: Queue::new() }
     }
 
     /// Drops whatever was not fetched in time.
     #[inline]
     pub fn restart(&mut self) {
-        (self.line, self.row_end, self.current.rows, self.begun, self.len) = (0, 0, 0, 0, 0);
+        self.operands.restart();
+        self.spare.restart();
     }
 
     #[inline]
     pub fn push(&mut self, view: View) {
-        if view.rows > 0 && self.len < Self::ROOM {
+        self.operands.push(view);
+    }
+
+    #[inline]
+    pub fn push_spare(&mut self, view: View) {
+        self.spare.push(view);
+    }
+
+    /// Asks for the next line of each queue. This is all integer work, for units that the microkernel leaves idle.
+    #[inline(always)]
+    pub fn fetch(&mut self) {
+        self.operands.fetch();
+        self.spare.fetch();
+    }
+}
+
+impl<const ROOM: usize> Queue<ROOM> {
+    fn new() -> Self {
+        let none = Rectangle::default();
+        Self { line: 0, row_end: 0, current: none, queue: [none; ROOM], begun: 0, len: 0 }
+    }
+
+    #[inline]
+    fn restart(&mut self) {
+        (self.line, self.row_end, self.current.rows, self.begun, self.len) = (0, 0, 0, 0, 0);
+    }
+
+    #[inline]
+    fn push(&mut self, view: View) {
+        if view.rows > 0 && self.len < ROOM {
             let (start, stride) = (view.address(0, 0).addr(), view.stride * view.dtype.size());
             self.queue[self.len] = Rectangle { start, width: view.row_bytes(), stride, rows: view.rows };
             self.len += 1;
         }
     }
 
-    /// Asks for the next line. This is all integer work, for units that the microkernel leaves idle.
     #[inline(always)]
-    pub fn fetch(&mut self) {
+    fn fetch(&mut self) {
         if self.line >= self.row_end {
             if self.current.rows == 0 {
                 if self.begun == self.len {
                     return;
                 }
-                self.current = self.queue[self.begun.min(Self::ROOM - 1)];
+                self.current = self.queue[self.begun.min(ROOM - 1)];
                 self.begun += 1;
             }
             let Rectangle { start, width, stride, rows } = self.current;

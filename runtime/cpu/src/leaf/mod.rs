@@ -88,8 +88,7 @@ table! {
     struct Exact<S, E> {
         narrow(from: View, to: View, mask: Option<&Mask>) = convert::copy::<S, f32, E>;
         decode(weight: &Coded, first: usize, to: View) = decode::run::<S, E>;
-        update(step: &Step, masters: View, gradient: View, moments: Option<&Moments>, working: Option<View>) =
-            optimizer::update::<S, E>;
+        update(step: &Step) = optimizer::update::<S, E>;
     }
 
     /// Leaves of the selective scan, which work on f32 copies.

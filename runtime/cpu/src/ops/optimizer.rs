@@ -1,12 +1,13 @@
 //! The gradient's norm and the optimizer step.
 
-use ftc_ir::DType;
-use ftc_ir::op::Update;
+use std::ops::Range;
+
+use ftc_ir::{DType, op};
 
 use crate::Launch;
-use crate::leaf::{Moments, Step};
+use crate::leaf::{Kernels, Moments, Step};
 use crate::team::Team;
-use crate::view::{View, piece};
+use crate::view::{CACHE_LINE, View, piece};
 
 pub unsafe fn square_sum(team: &mut Team, x: View, sum: View) {
     const PARTS: usize = 256;
@@ -24,31 +25,73 @@ pub unsafe fn square_sum(team: &mut Team, x: View, sum: View) {
     unsafe { *sum.row::<f32>(0) = (f64::from(*sum.row::<f32>(0)) + total) as f32 }
 }
 
-pub unsafe fn update(team: &mut Team, op: Update, launch: &Launch) {
-    let (scalars, output) = (launch.scalars, |index: usize| View::from(&launch.outputs[index]));
-    let (masters, gradient) = (output(0), output(1));
-    let working = op.working.map(|_| output(op.states()));
-    let (rate, len) = (f64::from(scalars.learning_rate), masters.cols);
-    let mut steady = Step { gradient_scale: scalars.gradient_scale, decay: 0.0, rate: scalars.learning_rate };
-    let (mut decay, mut decay_end, mut moments) = (0.0, 0, None);
-    if let Some(adamw) = op.adamw {
-        let betas = [adamw.beta1.0, adamw.beta2.0];
+/// One launch of the optimizer, of which any elements can be made at any time.
+pub struct Update {
+    whole: Step,
+    /// The elements from here on do not decay.
+    decay_end: usize,
+}
+
+impl Update {
+    pub fn new(op: op::Update, launch: &Launch) -> Self {
+        let (scalars, output) = (launch.scalars, |index: usize| View::from(&launch.outputs[index]));
+        let mut whole = Step {
+            masters: output(0),
+            gradient: output(1),
+            moments: None,
+            working: op.working.map(|_| output(op.states())),
+            gradient_scale: scalars.gradient_scale,
+            decay: 0.0,
+            rate: scalars.learning_rate,
+        };
+        let Some(adamw) = op.adamw else { return Self { whole, decay_end: 0 } };
+        let (rate, betas) = (f64::from(scalars.learning_rate), [adamw.beta1.0, adamw.beta2.0]);
         let [first_bias, second_bias] = betas.map(|beta| 1.0 - beta.powf(scalars.step as f64));
-        steady.rate = (rate / first_bias) as f32;
-        decay = (rate * adamw.weight_decay.0) as f32;
-        decay_end = adamw.decay_end.saturating_sub(scalars.shard.saturating_mul(len));
-        let correction = second_bias.sqrt().recip() as f32;
-        moments = Some(Moments { first: output(2), second: output(3), betas, correction, eps: adamw.eps.0 as f32 });
+        (whole.rate, whole.decay) = ((rate / first_bias) as f32, (rate * adamw.weight_decay.0) as f32);
+        whole.moments = Some(Moments {
+            views: [2, 3].map(output),
+            old: betas.map(|beta| beta as f32),
+            new: betas.map(|beta| (1.0 - beta) as f32),
+            correction: second_bias.sqrt().recip() as f32,
+            eps: adamw.eps.0 as f32,
+        });
+        Self { whole, decay_end: adamw.decay_end.saturating_sub(scalars.shard.saturating_mul(whole.masters.cols)) }
     }
-    let update = team.kernels.of(op.working.unwrap_or(DType::F32)).exact.update;
-    team.split_cols(masters, &|cols| {
-        let middle = decay_end.clamp(cols.start, cols.end);
-        for (cols, step) in [(cols.start..middle, &Step { decay, ..steady }), (middle..cols.end, &steady)] {
-            let cut = |view: View| view.cut_cols(cols.clone());
-            let moments =
-                moments.as_ref().map(|all| Moments { first: cut(all.first), second: cut(all.second), ..*all });
-            // SAFETY: all are rows of one length, of which these columns are this task's alone.
-            unsafe { update(step, cut(masters), cut(gradient), moments.as_ref(), working.map(cut)) }
+
+    pub fn len(&self) -> usize {
+        self.whole.masters.cols
+    }
+
+    /// All the memory that it touches: rows of its length.
+    pub fn views(&self) -> impl Iterator<Item = View> {
+        self.whole.views()
+    }
+
+    /// How many elements have this many cache lines of state.
+    pub fn elements_in(&self, lines: usize) -> usize {
+        lines * CACHE_LINE / self.views().map(|view| view.dtype.size()).sum::<usize>()
+    }
+
+    /// [`Update::apply`], on all the threads.
+    pub unsafe fn run(&self, team: &mut Team, cols: Range<usize>) {
+        let kernels = team.kernels;
+        // SAFETY: the caller vouches for the columns, of which these are this task's alone.
+        team.split_cols(self.whole.masters.cut_cols(cols.clone()), &|own| unsafe {
+            self.apply(kernels, cols.start + own.start..cols.start + own.end);
+        });
+    }
+
+    /// # Safety
+    ///
+    /// The launch's memory is valid, and no one else uses these columns of it.
+    pub unsafe fn apply(&self, kernels: &Kernels, cols: Range<usize>) {
+        let update = kernels.of(self.whole.working.map_or(DType::F32, |working| working.dtype)).exact.update;
+        let middle = self.decay_end.clamp(cols.start, cols.end);
+        for (cols, decay) in [(cols.start..middle, self.whole.decay), (middle..cols.end, 0.0)] {
+            if !cols.is_empty() {
+                // SAFETY: the caller vouches for the columns.
+                unsafe { update(&Step { decay, ..self.whole.cut(cols) }) }
+            }
         }
-    });
+    }
 }
