@@ -74,7 +74,7 @@ pub fn check(job: &Job) -> Result<()> {
 fn lower_job(job: &Job) -> Result<(Architecture, Hardware, DataRecipe, Lowered)> {
     let spec = job.spec;
     spec.check()?;
-    let architecture = Architecture { new_rows: job.new_rows.clone(), ..Architecture::read(job.config)? };
+    let architecture = Architecture::read(job.config)?;
     let hardware = Hardware::resolve(spec, &job.machine)?;
     let recipe = spec.data_recipe(job.config)?;
     if let Some(learned) = architecture.learned_positions.filter(|learned| recipe.max_len > *learned) {
@@ -82,7 +82,8 @@ fn lower_job(job: &Job) -> Result<(Architecture, Hardware, DataRecipe, Lowered)>
             format!("`data.max_len` is {}, but the model has embeddings for {learned} positions", recipe.max_len);
         return Err(Diagnostic::new(cause, format!("set it to {learned} or less")).in_field("data.max_len"));
     }
-    let lowered = lower(&architecture, spec, Sizes { max_len: recipe.max_len, head_chunk: hardware.head_chunk })?;
+    let sizes = Sizes { max_len: recipe.max_len, head_chunk: hardware.head_chunk, new_rows: job.new_rows.clone() };
+    let lowered = lower(&architecture, spec, &sizes)?;
     if lowered.inventory.tensors.iter().map(|tensor| tensor.elements() as u128).sum::<u128>() > MAX_PARAMETERS as u128 {
         let cause = format!("the model has over {} parameters", count(MAX_PARAMETERS));
         return Err(Diagnostic::new(cause, "check the sizes in its config.json").in_field("model.source"));
@@ -95,7 +96,7 @@ pub(crate) fn search(job: &Job) -> Result<(Setting, Fit)> {
     let reserves = reserves(job, &hardware, &lowered);
     let pass = pass_capacity(job, &recipe)?;
     let tokens = spec.model.add_tokens.clone();
-    let added = AddedTokens { tokens, stored_rows: architecture.vocabulary, new_rows: architecture.new_rows };
+    let added = AddedTokens { tokens, stored_rows: architecture.vocabulary, new_rows: job.new_rows.clone() };
     let library = Library {
         lowered,
         kinds: Vec::new(),

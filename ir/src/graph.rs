@@ -124,6 +124,23 @@ impl Graph {
         self.value(node, 0)
     }
 
+    /// Like [`Self::push`], for an op that no rule has shaped yet.
+    pub fn emit(&mut self, name: &str, op: impl Into<Op>, operands: &[Value]) -> Value {
+        self.push(op.into(), operands, Note::named(name))
+    }
+
+    /// Like [`Self::emit`], naming and returning the first `N` results.
+    pub fn emit_all<const N: usize>(
+        &mut self,
+        names: [impl Into<String>; N],
+        op: impl Into<Op>,
+        operands: &[Value],
+    ) -> [Value; N] {
+        let note = Note { names: names.map(Into::into).into(), ..Note::default() };
+        let node = self.push(op.into(), operands, note).node;
+        std::array::from_fn(|output| self.value(node, output))
+    }
+
     fn add(&mut self, source: Source, types: Vec<Type>, mut note: Note) -> NodeId {
         note.names.resize(types.len(), String::new());
         self.nodes.add_node(Node { source, types, note })

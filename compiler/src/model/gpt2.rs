@@ -3,8 +3,7 @@
 use ftc_ir::Result;
 
 use super::blocks::{Decoder, Mlp, Positions, Qkv, SelfAttention};
-use super::{Architecture, Config};
-use crate::passes::lower::Linear;
+use super::{Architecture, Config, Linear};
 
 const DEFAULTS: &str = r#"{
     "vocab_size": 50257, "n_positions": 1024, "n_embd": 768, "n_layer": 12, "n_head": 12,

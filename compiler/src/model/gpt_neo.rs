@@ -4,8 +4,7 @@ use ftc_ir::Result;
 use ftc_ir::graph::Value;
 
 use super::blocks::{Branch, Decoder, Mlp, Positions, SelfAttention};
-use super::{Architecture, Config};
-use crate::passes::lower::Builder;
+use super::{Architecture, Builder, Config};
 
 const DEFAULTS: &str = r#"{
     "vocab_size": 50257, "max_position_embeddings": 2048, "hidden_size": 2048, "num_layers": 24, "num_heads": 16,
@@ -54,8 +53,8 @@ fn local_layers(config: &Config, depth: usize) -> Result<Vec<bool>> {
 struct Held(SelfAttention);
 
 impl Branch for Held {
-    fn build(&self, b: &mut Builder, x: Value) -> Value {
-        b.container("attn", "GPTNeoAttention");
+    fn build(&self, b: &mut dyn Builder, x: Value) -> Value {
+        b.module("attn", "GPTNeoAttention");
         self.0.build(b, x)
     }
 }

@@ -2,6 +2,7 @@
 //! sharding or back ends.
 
 mod blocks;
+mod builder;
 mod config;
 mod gpt2;
 mod gpt_neo;
@@ -18,17 +19,14 @@ mod qwen3;
 mod qwen3_moe;
 mod rotary;
 
-use std::ops::Range;
 use std::rc::Rc;
 
 use ftc_ir::graph::Value;
 use ftc_ir::{Result, nearest};
 
-pub(crate) use blocks::Router;
+pub(crate) use builder::{Builder, Expert, Linear, Router};
 pub use config::Config;
-pub(crate) use rotary::Rotary;
-
-use crate::passes::lower::Builder;
+use rotary::Rotary;
 
 type Family = fn(&Config) -> Result<Architecture>;
 
@@ -53,8 +51,6 @@ pub(crate) struct Architecture {
     pub family: &'static str,
     /// Of the checkpoint.
     pub vocabulary: usize,
-    /// The ids that a job's added tokens need new rows for.
-    pub new_rows: Range<usize>,
     /// The length of the table of positions, if the model has one.
     pub learned_positions: Option<usize>,
     pub blocks: Vec<BlockDefinition>,
@@ -66,17 +62,19 @@ pub(crate) struct Architecture {
     pub renamed: Vec<(&'static str, &'static str)>,
 }
 
+/// Returns the block's result.
+type Build = dyn Fn(&mut dyn Builder) -> Value;
+
 pub(crate) struct BlockDefinition {
     /// Blocks of one kind share their code if their graphs are the same.
     pub kind: &'static str,
     /// The module that the block's names are relative to; empty for the model itself.
     pub module: String,
-    /// Returns the block's result.
-    pub build: Rc<dyn Fn(&mut Builder) -> Value>,
+    pub build: Rc<Build>,
 }
 
 impl BlockDefinition {
-    fn new(kind: &'static str, module: impl Into<String>, build: impl Fn(&mut Builder) -> Value + 'static) -> Self {
+    fn new(kind: &'static str, module: impl Into<String>, build: impl Fn(&mut dyn Builder) -> Value + 'static) -> Self {
         Self { kind, module: module.into(), build: Rc::new(build) }
     }
 }

@@ -1,22 +1,25 @@
-//! The frequencies of rotary position embeddings. `libm` gives the same bits on every machine.
+//! Rotary position embeddings. `libm` gives their frequencies the same bits on every machine.
 
 use std::f64::consts::TAU;
 
 use ftc_ir::Result;
+use ftc_ir::graph::Value;
+use ftc_ir::op::Rope;
+use ftc_ir::plan::Port;
 
-use super::Config;
+use super::{Builder, Config};
 
 const THETA: f64 = 10_000.0;
 
 #[derive(Clone, Debug)]
 pub(crate) struct Rotary {
-    pub head_size: usize,
+    head_size: usize,
     /// Whether a pair is two neighbours, and not one channel from each half of those that turn.
-    pub interleaved: bool,
+    interleaved: bool,
     /// Radians per position, for each pair of channels.
-    pub frequencies: Vec<f32>,
+    frequencies: Vec<f32>,
     /// A factor on both cosine and sine.
-    pub amplitude: f32,
+    amplitude: f32,
 }
 
 impl Rotary {
@@ -89,6 +92,11 @@ impl Rotary {
         let finite = frequencies.iter().chain([&amplitude]).all(|number| number.is_finite());
         config.require(finite, "the rope settings give angles that are not finite")?;
         Ok(Self { head_size, interleaved: false, frequencies, amplitude })
+    }
+
+    pub fn build(&self, b: &mut dyn Builder, name: &str, x: Value) -> Value {
+        let operands = [x, b.angles(&self.frequencies, self.amplitude), b.port(Port::Positions)];
+        b.emit(name, Rope { head_size: self.head_size, interleaved: self.interleaved, inverse: false }, &operands)
     }
 }
 

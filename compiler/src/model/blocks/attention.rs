@@ -3,10 +3,10 @@
 use ftc_ir::Result;
 use ftc_ir::graph::Value;
 use ftc_ir::op::Attention;
+use ftc_ir::plan::Port;
 
 use super::{Branch, Decoder, Norm};
-use crate::model::{Config, Rotary};
-use crate::passes::lower::{Builder, Linear};
+use crate::model::{Builder, Config, Linear, Rotary};
 
 /// The layers that give the queries, keys and values.
 #[derive(Clone, Copy, Debug)]
@@ -106,14 +106,22 @@ impl SelfAttention {
     pub fn windowed(&self, window: Option<usize>) -> Self {
         Self { window, ..self.clone() }
     }
+
+    fn mix(&self, b: &mut dyn Builder, [q, k, v]: [Value; 3]) -> Value {
+        let Self { heads, kv_heads, head_size, .. } = *self;
+        let (dropout, keys) = b.dropout(self.dropout).unzip();
+        let (scale, window) = ((self.scale as f32).into(), self.window.filter(|window| *window < b.max_len()));
+        let operands = [&[q, k, v, b.port(Port::Positions)], keys.as_slice()].concat();
+        b.emit(self.name, Attention { heads, kv_heads, head_size, scale, window, dropout }, &operands)
+    }
 }
 
 impl Branch for SelfAttention {
-    fn build(&self, b: &mut Builder, x: Value) -> Value {
+    fn build(&self, b: &mut dyn Builder, x: Value) -> Value {
         let within = |part: &str| format!("{}.{part}", self.name);
-        b.container(self.name, self.class);
+        b.module(self.name, self.class);
         let widths = [self.heads, self.kv_heads, self.kv_heads].map(|heads| heads * self.head_size);
-        let project = |b: &mut Builder, part, width| b.project(self.linear, &within(part), x, width, self.qkv_bias);
+        let project = |b: &mut dyn Builder, part, width| b.project(self.linear, &within(part), x, width, self.qkv_bias);
         let mut fused = |part, runs| {
             let all = project(b, part, widths.iter().sum());
             b.split(["query", "key", "value"].map(within), all, runs)
@@ -127,9 +135,9 @@ impl Branch for SelfAttention {
             [q, k] = [("q_norm", q), ("k_norm", k)].map(|(part, x)| norm.in_runs(b, &within(part), x, self.head_size));
         }
         if let Some(rotary) = &self.rotary {
-            (q, k) = (b.rope(&within("q"), q, rotary), b.rope(&within("k"), k, rotary));
+            (q, k) = (rotary.build(b, &within("q"), q), rotary.build(b, &within("k"), k));
         }
-        let mixed = b.attention(self.name, [q, k, v], self.head_size, self.scale, self.window, self.dropout);
+        let mixed = self.mix(b, [q, k, v]);
         b.project(self.linear, &within(self.output), mixed, x.ty.cols, self.output_bias)
     }
 }

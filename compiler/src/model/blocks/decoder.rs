@@ -2,11 +2,11 @@
 
 use ftc_ir::Result;
 use ftc_ir::graph::Value;
-use ftc_ir::op;
+use ftc_ir::op::{self, Pointwise, SelectRows};
+use ftc_ir::plan::Port;
 
 use super::{Branch, Embedding};
-use crate::model::{Architecture, BlockDefinition, Config};
-use crate::passes::lower::Builder;
+use crate::model::{Architecture, BlockDefinition, Builder, Config};
 
 pub(crate) const HEAD: &str = "lm_head";
 
@@ -19,11 +19,14 @@ pub(crate) struct Norm {
 
 impl Norm {
     /// Normalizes each `run` of channels by itself.
-    pub fn in_runs(self, b: &mut Builder, name: &str, x: Value, run: usize) -> Value {
-        b.norm(name, self.class, self.op, x, run)
+    pub fn in_runs(self, b: &mut dyn Builder, name: &str, x: Value, run: usize) -> Value {
+        b.module(name, self.class);
+        let mut operands = vec![x, b.weight(name, "weight", &[run])];
+        operands.extend(self.op.centered.then(|| b.weight(name, "bias", &[run])));
+        b.emit(name, self.op, &operands)
     }
 
-    pub fn build(self, b: &mut Builder, name: &str, x: Value) -> Value {
+    pub fn build(self, b: &mut dyn Builder, name: &str, x: Value) -> Value {
         self.in_runs(b, name, x, x.ty.cols)
     }
 }
@@ -119,11 +122,11 @@ impl Decoder {
     pub fn layer(&mut self, class: &'static str, mixer: impl Branch + 'static, feed_forward: impl Branch + 'static) {
         let Self { width, norm, layer_norms: [first, second], wiring, dropout, .. } = *self;
         self.layers.push(BlockDefinition::new("layer", format!("{}.{}", self.stack, self.layers.len()), move |b| {
-            b.container("", class);
-            let step = |b: &mut Builder, name: &str, branch: &dyn Branch, input: Value, stream: Value| {
+            b.module("", class);
+            let step = |b: &mut dyn Builder, name: &str, branch: &dyn Branch, input: Value, stream: Value| {
                 let change = branch.build(b, input);
                 let change = b.dropped(&format!("{name}.dropped"), change, dropout);
-                b.add(name, stream, change)
+                b.emit(name, Pointwise::Add, &[stream, change])
             };
             let x = b.hidden(width);
             if wiring == Wiring::PostNorm {
@@ -147,15 +150,15 @@ impl Decoder {
         let Self { width, embedding, norm, last_norm, head_bias, .. } = self;
         let first = BlockDefinition::new("embedding", "", move |b| embedding.build(b, width));
         let last = BlockDefinition::new("head", "", move |b| {
-            let normed = |b: &mut Builder, x| last_norm.map_or(x, |name| norm.build(b, name, x));
+            let normed = |b: &mut dyn Builder, x| last_norm.map_or(x, |name| norm.build(b, name, x));
             let x = b.hidden(width);
             let x = if let Some(narrow) = embedding.narrow {
                 // An adapter's dropout needs every token's row, so rows are picked only after this layer.
                 let x = normed(b, x);
                 let x = b.linear(narrow.outward, x, narrow.width, false);
-                b.scored(x)
+                scored(b, x)
             } else {
-                let x = b.scored(x);
+                let x = scored(b, x);
                 normed(b, x)
             };
             b.head(HEAD, x, embedding.vocabulary, head_bias)
@@ -163,7 +166,6 @@ impl Decoder {
         Architecture {
             family,
             vocabulary: embedding.vocabulary,
-            new_rows: 0..0,
             learned_positions: embedding.positions.map(|positions| positions.count),
             blocks: [first].into_iter().chain(self.layers).chain([last]).collect(),
             containers: self.containers,
@@ -171,4 +173,10 @@ impl Decoder {
             renamed: Vec::new(),
         }
     }
+}
+
+/// The rows whose successors are scored.
+fn scored(b: &mut dyn Builder, x: Value) -> Value {
+    let operands = [x, b.port(Port::ScoredRows)];
+    b.emit("scored", SelectRows, &operands)
 }

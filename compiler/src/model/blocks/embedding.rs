@@ -2,9 +2,10 @@
 
 use ftc_ir::Result;
 use ftc_ir::graph::Value;
+use ftc_ir::op::{Embed, Pointwise};
+use ftc_ir::plan::Port;
 
-use crate::model::Config;
-use crate::passes::lower::Builder;
+use crate::model::{Builder, Config};
 
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Embedding {
@@ -63,15 +64,17 @@ impl Embedding {
         Ok(Self { padding, ..self })
     }
 
-    pub fn build(self, b: &mut Builder, width: usize) -> Value {
+    pub fn build(self, b: &mut dyn Builder, width: usize) -> Value {
         let own_width = self.narrow.map_or(width, |narrow| narrow.width);
         let mut x = b.embed(self.name, self.vocabulary, own_width, self.padding);
         if let Some(narrow) = self.narrow {
             x = b.linear(narrow.inward, x, width, false);
         }
         if let Some(Positions { name, class, first, count }) = self.positions {
-            let places = b.embed_positions(name, class, first..first + count, width);
-            x = b.add("placed", x, places);
+            b.module(name, class);
+            let operands = [b.weight(name, "weight", &[first + count, width]), b.port(Port::Positions)];
+            let places = b.emit(name, Embed { first, padding: None }, &operands);
+            x = b.emit("placed", Pointwise::Add, &[x, places]);
         }
         b.dropped("dropped", x, self.dropout)
     }

@@ -6,19 +6,7 @@ use ftc_ir::op::Choose;
 use ftc_ir::plan::Parameter;
 
 use super::{Branch, GatedMlp};
-use crate::model::Config;
-use crate::passes::lower::Builder;
-
-#[derive(Clone, Copy, Debug)]
-pub(crate) struct Router {
-    pub experts: usize,
-    /// The experts that each token chooses.
-    pub k: usize,
-    /// Whether a token's weights are scaled to a sum of 1.
-    pub renormalize: bool,
-    /// The config's weight on the balancing loss.
-    pub balance: f64,
-}
+use crate::model::{Builder, Config, Router};
 
 impl Router {
     /// `count_key` holds the number of experts.
@@ -55,12 +43,14 @@ impl Experts {
 }
 
 impl Branch for Experts {
-    fn build(&self, b: &mut Builder, x: Value) -> Value {
+    fn build(&self, b: &mut dyn Builder, x: Value) -> Value {
         let ([block, router, experts], name) = (self.classes, self.name);
-        b.container(name, block);
-        b.container(&format!("{name}.experts"), experts);
+        b.module(name, block);
+        b.module(&format!("{name}.experts"), experts);
         let expert = format!("{name}.experts.{}", Parameter::EVERY_EXPERT);
-        b.routed((&format!("{name}.{}", self.router_name), router), self.router, x, |b, rows| {
+        let router_name = format!("{name}.{}", self.router_name);
+        b.module(&router_name, router);
+        b.routed(&router_name, self.router, x, &|b, rows| {
             GatedMlp::layers(b, &expert, self.layers, rows, self.inner, false)
         })
     }

@@ -3,10 +3,10 @@
 use ftc_ir::Result;
 use ftc_ir::graph::Value;
 use ftc_ir::op::{Convolve, Scan};
+use ftc_ir::plan::Port;
 
 use super::{Branch, Decoder, Norm};
-use crate::model::Config;
-use crate::passes::lower::{Builder, Linear};
+use crate::model::{Builder, Config, Linear};
 
 const NAME: &str = "mamba";
 
@@ -43,15 +43,25 @@ impl Mamba {
             projection_bias: config.is_on("mamba_proj_bias")?,
         })
     }
+
+    /// With its activation.
+    fn convolve(&self, b: &mut dyn Builder, name: &str, x: Value) -> Value {
+        let Self { channels, taps, convolution_bias: bias, .. } = *self;
+        b.module(name, "Conv1d");
+        let weight = b.weight(name, "weight", &[channels, 1, taps]);
+        let mut operands = vec![x, b.port(Port::Positions), weight];
+        operands.extend(bias.then(|| b.weight(name, "bias", &[channels])));
+        b.emit(name, Convolve { bias }, &operands)
+    }
 }
 
 impl Branch for Mamba {
-    fn build(&self, b: &mut Builder, input: Value) -> Value {
+    fn build(&self, b: &mut dyn Builder, input: Value) -> Value {
         let (Self { channels, states, step_rank, .. }, within) = (*self, |part: &str| format!("{NAME}.{part}"));
-        b.container(NAME, self.class);
+        b.module(NAME, self.class);
         let both = b.linear(&within("in_proj"), input, 2 * channels, self.projection_bias);
         let [x, gate] = b.split(["x", "gate"].map(within), both, [channels; 2]);
-        let x = b.convolve(&within("conv1d"), x, self.taps, self.convolution_bias);
+        let x = self.convolve(b, &within("conv1d"), x);
 
         let names = ["dt", "b", "c"].map(within);
         let steering = b.linear(&within("x_proj"), x, step_rank + 2 * states, false);
@@ -60,7 +70,9 @@ impl Branch for Mamba {
             [0, 1, 2].map(|part| self.norm.build(b, &format!("{}_layernorm", names[part]), parts[part]));
         let dt = b.project(Linear::Bypassed, &within("dt_proj"), dt, channels, true);
 
-        let scanned = b.scan(NAME, [x, dt, into_state, out_of_state]);
+        let decays = b.weight(NAME, "A_log", &[channels, states]);
+        let (positions, skip) = (b.port(Port::Positions), b.weight(NAME, "D", &[channels]));
+        let scanned = b.emit(&within("scanned"), Scan, &[x, dt, into_state, out_of_state, positions, decays, skip]);
         let gated = b.silu_gate(&within("gated"), gate, scanned);
         b.linear(&within("out_proj"), gated, input.ty.cols, self.projection_bias)
     }

@@ -2,11 +2,10 @@
 
 use ftc_ir::Result;
 use ftc_ir::graph::Value;
-use ftc_ir::op::Activation;
+use ftc_ir::op::{Activation, Pointwise};
 
 use super::Branch;
-use crate::model::Config;
-use crate::passes::lower::{Builder, Linear};
+use crate::model::{Builder, Config, Linear};
 
 /// `down(silu(gate(x)) · up(x))`.
 #[derive(Clone, Copy, Debug)]
@@ -30,7 +29,7 @@ impl GatedMlp {
 
     /// The gate, up and down layers, under these names in the module `name`.
     pub fn layers(
-        b: &mut Builder,
+        b: &mut dyn Builder,
         name: &str,
         [gate, up, down]: [&str; 3],
         x: Value,
@@ -45,8 +44,8 @@ impl GatedMlp {
 }
 
 impl Branch for GatedMlp {
-    fn build(&self, b: &mut Builder, x: Value) -> Value {
-        b.container(self.name, self.class);
+    fn build(&self, b: &mut dyn Builder, x: Value) -> Value {
+        b.module(self.name, self.class);
         Self::layers(b, self.name, Self::LAYERS, x, self.inner, self.bias)
     }
 }
@@ -100,13 +99,13 @@ impl Mlp {
 }
 
 impl Branch for Mlp {
-    fn build(&self, b: &mut Builder, x: Value) -> Value {
+    fn build(&self, b: &mut dyn Builder, x: Value) -> Value {
         if let Some(class) = self.class {
-            b.container("mlp", class);
+            b.module("mlp", class);
         }
         let [up, down] = self.names;
         let inner = b.project(self.linear, up, x, self.inner, self.bias);
-        let activated = b.activate(&format!("{up}.{}", self.activation), inner, self.activation);
+        let activated = b.emit(&format!("{up}.{}", self.activation), Pointwise::Activate(self.activation), &[inner]);
         b.project(self.linear, down, activated, x.ty.cols, self.bias)
     }
 }

@@ -9,17 +9,16 @@ mod mlp;
 
 use ftc_ir::graph::Value;
 
+use super::Builder;
+
 pub(super) use attention::{Qkv, SelfAttention};
 pub(super) use decoder::{Decoder, HEAD, Norm, Wiring};
 pub(super) use embedding::{Embedding, Narrow, Positions};
 pub(super) use experts::Experts;
-pub(crate) use experts::Router;
 pub(super) use mamba::Mamba;
 pub(super) use mlp::{GatedMlp, Mlp};
 
-use crate::passes::lower::Builder;
-
 /// One branch of a layer: a mixer of tokens or a feed-forward network. Its result is as wide as `x`.
 pub(super) trait Branch {
-    fn build(&self, b: &mut Builder, x: Value) -> Value;
+    fn build(&self, b: &mut dyn Builder, x: Value) -> Value;
 }

@@ -5,11 +5,14 @@
 mod builder;
 mod policy;
 
+use std::collections::HashMap;
+use std::ops::Range;
+
 use ftc_ir::graph::{Graph, Source, Value};
 use ftc_ir::plan::{Origin, Parameter, StoredAs};
 use ftc_ir::{Diagnostic, Result, job, op};
 
-pub(crate) use builder::{Builder, Linear};
+use builder::BlockBuilder;
 use policy::Policy;
 
 use super::BlockGraph;
@@ -90,7 +93,7 @@ pub(crate) struct Inventory {
     pub modules: Vec<Module>,
     /// The routers' loss, if they have one.
     pub balance: Option<op::BalanceLoss>,
-    by_name: std::collections::HashMap<String, usize>,
+    by_name: HashMap<String, usize>,
 }
 
 #[derive(Debug)]
@@ -103,13 +106,15 @@ pub(crate) struct Lowered {
 }
 
 /// The sizes that lowering builds in.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Debug)]
 pub(crate) struct Sizes {
     pub max_len: usize,
     pub head_chunk: usize,
+    /// The ids that the job's added tokens need new rows for.
+    pub new_rows: Range<usize>,
 }
 
-pub(crate) fn lower(architecture: &Architecture, spec: &Spec, sizes: Sizes) -> Result<Lowered> {
+pub(crate) fn lower(architecture: &Architecture, spec: &Spec, sizes: &Sizes) -> Result<Lowered> {
     let policy = Policy::new(spec, architecture);
     let mut inventory = Inventory::default();
     let containers = architecture.containers.iter();
@@ -118,7 +123,8 @@ pub(crate) fn lower(architecture: &Architecture, spec: &Spec, sizes: Sizes) -> R
     let mut kinds: Vec<(&str, Outline, Kind)> = Vec::new();
     let (mut blocks, mut trains) = (Vec::new(), false);
     for definition in &architecture.blocks {
-        let build = |purpose, inventory: &mut Inventory| Builder::run(definition, purpose, &policy, sizes, inventory);
+        let build =
+            |purpose, inventory: &mut Inventory| BlockBuilder::run(definition, purpose, &policy, sizes, inventory);
         let (train, tensors) = build(Purpose::Train, &mut inventory);
         let treatments: Vec<_> = tensors.iter().map(|tensor| inventory.tensors[*tensor].treatment).collect();
         let outline = outline(&train.graph);

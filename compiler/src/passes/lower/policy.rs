@@ -4,22 +4,20 @@ mod entries;
 mod experts;
 
 use std::collections::BTreeSet;
-use std::ops::Range;
 
 use entries::Entries;
 use experts::is_expert;
 use ftc_ir::op::Scheme;
 use ftc_ir::{Diagnostic, Result, job, nearest};
 
-use super::{Linear, Module};
-use crate::model::Architecture;
+use super::Module;
+use crate::model::{Architecture, Linear};
 use crate::spec::{Lora, Quantize, Spec};
 
 pub(super) struct Policy<'a> {
     pub spec: &'a Spec,
     pub ties: &'a [(&'static str, &'static str)],
     pub renamed: &'a [(&'static str, &'static str)],
-    pub new_rows: &'a Range<usize>,
     targets: Entries<'a>,
     train_also: Entries<'a>,
     skip: Entries<'a>,
@@ -43,11 +41,11 @@ fn unmatched(field: &str, entry: &str, what: &str, choices: &[&str]) -> Diagnost
 }
 
 impl<'p> Policy<'p> {
-    pub fn new(spec: &'p Spec, Architecture { ties, renamed, new_rows, .. }: &'p Architecture) -> Self {
+    pub fn new(spec: &'p Spec, Architecture { ties, renamed, .. }: &'p Architecture) -> Self {
         let targets = Entries::new(spec.lora().map_or(&[], |lora| &lora.targets));
         let train_also = Entries::new(spec.lora().map_or(&[], |lora| &lora.train_also));
         let skip = Entries::new(spec.scheme().map_or(&[], |(_, skip)| skip));
-        Self { spec, ties, renamed, new_rows, targets, train_also, skip }
+        Self { spec, ties, renamed, targets, train_also, skip }
     }
 
     fn is_target(&self, linear: &str) -> bool {

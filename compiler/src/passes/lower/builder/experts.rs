@@ -4,8 +4,8 @@ use ftc_ir::graph::{Input, Note, Value};
 use ftc_ir::op::{self, Layout, Product};
 use ftc_ir::plan::Port;
 
-use super::Builder;
-use crate::model::Router;
+use super::BlockBuilder;
+use crate::model::{Builder, Expert, Router};
 use crate::passes::lower::Purpose;
 
 /// The tables of the experts that are being built.
@@ -17,45 +17,40 @@ pub(super) struct Routing {
     routes: Value,
 }
 
-impl Builder<'_> {
-    /// Sends each token through the experts that the router `name` chooses for it, and gives the weighted sum.
-    /// `expert` builds one of them, under a name with `Parameter::EVERY_EXPERT` for its number.
-    pub fn routed(
-        &mut self,
-        (name, class): (&str, &'static str),
-        router: Router,
-        x: Value,
-        expert: impl FnOnce(&mut Self, Value) -> Value,
-    ) -> Value {
+impl BlockBuilder<'_> {
+    pub(super) fn through_experts(&mut self, name: &str, router: Router, x: Value, expert: Expert) -> Value {
         let Router { experts, k, renormalize, .. } = router;
-        let module = self.declare(name, class, false);
-        let weight = self.weight(&module, "weight", &[experts, x.ty.cols], None);
+        let weight = self.weight(name, "weight", &[experts, x.ty.cols]);
         // Rounded logits would often tie, and so favour the lower experts.
-        let logits = self.emit(name, Product { wide: true, ..Product::plain(Layout::Nt) }, &[x, weight]);
+        let logits = self.graph.emit(name, Product { wide: true, ..Product::plain(Layout::Nt) }, &[x, weight]);
 
         let balance = self.policy.spec.model.router_loss.unwrap_or(router.balance) as f32;
         let balanced = self.purpose == Purpose::Train && balance > 0.0;
-        let [weights, choices, probabilities] =
-            self.emit_all(["weights", "choices", "probabilities"], op::Choose { k, renormalize, balanced }, &[logits]);
-        let [routes, spans] = self.emit_all(["routes", "spans"], op::SortRoutes { experts }, &[choices]);
+        let [weights, choices, probabilities] = self.graph.emit_all(
+            ["weights", "choices", "probabilities"],
+            op::Choose { k, renormalize, balanced },
+            &[logits],
+        );
+        let [routes, spans] = self.graph.emit_all(["routes", "spans"], op::SortRoutes { experts }, &[choices]);
         if balanced {
             let fresh = self.graph.input(Input::Tally, op::Tally::ty(experts), Note::named("tally"));
-            self.tally = Some(self.emit("tally", op::Tally, &[self.tally.unwrap_or(fresh), probabilities, spans]));
+            self.tally =
+                Some(self.graph.emit("tally", op::Tally, &[self.tally.unwrap_or(fresh), probabilities, spans]));
             self.inventory.balance = Some(op::BalanceLoss { k, weight: balance.into() });
         }
 
-        let rows = self.emit("dispatched", op::Dispatch { k, weighted: false }, &[x, routes]);
+        let rows = self.graph.emit("dispatched", op::Dispatch { k, weighted: false }, &[x, routes]);
         self.routing = Some(Routing { experts, spans, k, routes });
         let rows = expert(self, rows);
         self.routing = None;
-        self.emit("combined", op::Combine { k, weighted: true }, &[rows, routes, weights])
+        self.graph.emit("combined", op::Combine { k, weighted: true }, &[rows, routes, weights])
     }
 
     /// The product of `x` and a weight, with each row's own expert if the rows are routed.
     pub(super) fn product(&mut self, name: &str, layout: Layout, x: Value, weight: Value) -> Value {
         let spans = self.routing.map(|routing| routing.spans);
         let product = Product { grouped: spans.is_some(), ..Product::plain(layout) };
-        self.emit(name, product, &[spans.as_slice(), &[x, weight]].concat())
+        self.graph.emit(name, product, &[spans.as_slice(), &[x, weight]].concat())
     }
 
     /// The shape of a matrix, or of the stack that it is among experts.
@@ -67,6 +62,6 @@ impl Builder<'_> {
     pub(super) fn dropout_keys(&mut self) -> Value {
         let keys = self.port(Port::DropoutKeys);
         let Some(Routing { k, routes, .. }) = self.routing else { return keys };
-        self.emit("routed_keys", op::RoutedKeys { k }, &[keys, routes])
+        self.graph.emit("routed_keys", op::RoutedKeys { k }, &[keys, routes])
     }
 }

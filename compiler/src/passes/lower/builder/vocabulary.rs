@@ -6,11 +6,11 @@
 //! frozen rows never get a gradient.
 
 use ftc_ir::Type;
-use ftc_ir::graph::{Note, Value};
-use ftc_ir::op::{self, Layout, Product};
+use ftc_ir::graph::Value;
+use ftc_ir::op::{self, Layout, Pointwise, Product};
 use ftc_ir::plan::Origin;
 
-use super::{Builder, Treatment};
+use super::{BlockBuilder, Treatment};
 
 /// Unused columns round the markers up to a multiple of this, which keeps rows aligned for tensor cores.
 const MARKER_MULTIPLE: usize = 16;
@@ -31,10 +31,10 @@ impl Table {
     }
 }
 
-impl Builder<'_> {
+impl BlockBuilder<'_> {
     /// A tensor of the checkpoint with a row, or an element, for each token.
     pub(super) fn table(&mut self, module: &str, part: &str, shape: &[usize]) -> Table {
-        let (mut tensor, new) = (self.stored(module, part, shape, None), self.policy.new_rows);
+        let (mut tensor, new) = (self.stored(module, part, shape, None), &self.sizes.new_rows);
         if new.is_empty() {
             return Table { stored: self.parameter(tensor), new_rows: None };
         }
@@ -52,21 +52,20 @@ impl Builder<'_> {
     /// The embeddings that `rows` of the table stand for.
     pub(super) fn with_new_rows(&mut self, name: &str, rows: Value, table: Table) -> Value {
         let Some(new_rows) = table.new_rows else { return rows };
-        let note = Note { names: vec![format!("{name}.old"), format!("{name}.markers")], ..Note::default() };
-        let old = self.graph.push(table.split(new_rows).into(), &[rows], note);
-        let markers = self.graph.value(old.node, 1);
-        let new = self.emit(&format!("{name}.new"), Product::plain(Layout::Nn), &[markers, new_rows]);
-        self.add(name, old, new)
+        let names = [format!("{name}.old"), format!("{name}.markers")];
+        let [old, markers] = self.graph.emit_all(names, table.split(new_rows), &[rows]);
+        let new = self.graph.emit(&format!("{name}.new"), Product::plain(Layout::Nn), &[markers, new_rows]);
+        self.graph.emit(name, Pointwise::Add, &[old, new])
     }
 
     /// What to multiply by the table for the logits of `x`.
     pub(super) fn with_new_logits(&mut self, name: &str, x: Value, table: Table) -> Value {
         let Some(new_rows) = table.new_rows else { return x };
         let split = table.split(new_rows);
-        let mut parts = vec![x, self.emit(&format!("{name}.new"), Product::plain(Layout::Nt), &[x, new_rows])];
+        let mut parts = vec![x, self.graph.emit(&format!("{name}.new"), Product::plain(Layout::Nt), &[x, new_rows])];
         if let Some(&cols) = split.widths.get(2) {
-            parts.push(self.emit(&format!("{name}.unused"), op::Zero(Type { cols, ..x.ty }), &[]));
+            parts.push(self.graph.emit(&format!("{name}.unused"), op::Zero(Type { cols, ..x.ty }), &[]));
         }
-        self.emit(&format!("{name}.input"), op::Join(split), &parts)
+        self.graph.emit(&format!("{name}.input"), op::Join(split), &parts)
     }
 }

@@ -1,0 +1,106 @@
+//! What blocks are written against. Lowering implements it, so no family can see the job's precision or adapter.
+
+use ftc_ir::graph::{Graph, Value};
+use ftc_ir::op::{Activation, Dropout, Op, Pointwise, Split};
+use ftc_ir::plan::Port;
+
+/// Builds one block's graph. Names are relative to the block's module.
+///
+/// It has a method only for what a job can change. Any other op is a call of `emit`.
+pub(crate) trait Builder {
+    fn graph(&mut self) -> &mut Graph;
+
+    /// The most tokens in a record.
+    fn max_len(&self) -> usize;
+
+    /// Declares a module, for the spec's lists and `sharding.wrap` to name.
+    fn module(&mut self, name: &str, class: &'static str);
+
+    /// The previous block's result.
+    fn hidden(&mut self, width: usize) -> Value;
+
+    /// Not for `Port::Logits`, the one port whose type depends on the vocabulary.
+    fn port(&mut self, port: Port) -> Value;
+
+    /// The checkpoint's tensor `module.part`, which is never quantized or adapted.
+    fn weight(&mut self, module: &str, part: &str, shape: &[usize]) -> Value;
+
+    /// The cosines and sines of each position.
+    fn angles(&mut self, frequencies: &[f32], amplitude: f32) -> Value;
+
+    /// A new dropout site and its keys, if this graph drops anything. `rate` is the config's.
+    fn dropout(&mut self, rate: f64) -> Option<(Dropout, Value)>;
+
+    /// Looks up the tokens. The row of `padding` takes no gradient from that.
+    fn embed(&mut self, name: &str, vocabulary: usize, width: usize, padding: Option<u32>) -> Value;
+
+    fn project(&mut self, linear: Linear, name: &str, x: Value, outputs: usize, bias: bool) -> Value;
+
+    /// Sends each token through the experts that the router `name` chooses for it, and gives the weighted sum.
+    /// `expert` builds one of them, under a name with `Parameter::EVERY_EXPERT` for its number.
+    fn routed(&mut self, name: &str, router: Router, x: Value, expert: Expert) -> Value;
+
+    /// The output head, and whatever the job makes of its logits.
+    fn head(&mut self, name: &str, x: Value, vocabulary: usize, bias: bool) -> Value;
+}
+
+pub(crate) type Expert<'a> = &'a dyn Fn(&mut dyn Builder, Value) -> Value;
+
+impl dyn Builder + '_ {
+    pub fn emit(&mut self, name: &str, op: impl Into<Op>, operands: &[Value]) -> Value {
+        self.graph().emit(name, op, operands)
+    }
+
+    pub fn linear(&mut self, name: &str, x: Value, outputs: usize, bias: bool) -> Value {
+        self.project(Linear::Plain, name, x, outputs, bias)
+    }
+
+    /// Deals the columns of `x` out in rounds, as [`Split`] does.
+    pub fn split<const N: usize>(&mut self, names: [String; N], x: Value, widths: [usize; N]) -> [Value; N] {
+        self.graph().emit_all(names, Split { widths: widths.into() }, &[x])
+    }
+
+    /// `rate` is the config's, or `None` where the family has no dropout.
+    pub fn dropped(&mut self, name: &str, x: Value, rate: Option<f64>) -> Value {
+        match rate.and_then(|rate| self.dropout(rate)) {
+            Some((dropout, keys)) => self.emit(name, dropout, &[x, keys]),
+            None => x,
+        }
+    }
+
+    /// `silu(gate) · up`.
+    pub fn silu_gate(&mut self, name: &str, gate: Value, up: Value) -> Value {
+        let activated = self.emit(&format!("{name}.silu"), Pointwise::Activate(Activation::Silu), &[gate]);
+        self.emit(name, Pointwise::Mul, &[activated, up])
+    }
+}
+
+/// The classes of linear layer.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Linear {
+    Plain,
+    /// GPT-2's, whose weight is stored as `[in, out]`.
+    Conv1D,
+    /// A plain one whose weight its owner reads directly in `transformers`, so that PEFT would ignore a LoRA on it.
+    Bypassed,
+}
+
+impl Linear {
+    pub const fn class(self) -> &'static str {
+        match self {
+            Self::Plain | Self::Bypassed => "Linear",
+            Self::Conv1D => "Conv1D",
+        }
+    }
+}
+
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Router {
+    pub experts: usize,
+    /// The experts that each token chooses.
+    pub k: usize,
+    /// Whether a token's weights are scaled to a sum of 1.
+    pub renormalize: bool,
+    /// The config's weight on the balancing loss.
+    pub balance: f64,
+}
