@@ -108,7 +108,7 @@ impl Spec {
         self.import.iter().filter_map(Import::replacements).for_each(|warning| observer(Event::Warning(warning)));
         let mut spec = self.overridden(options);
         let machine = this_machine(&spec.settings.target.device, options.threads);
-        spec.settings.default_ranks_on(&machine);
+        machine.default_ranks(&mut spec.settings);
         spec.compile_as_is(machine, options, &placed).map_err(|error| self.place(error))
     }
 

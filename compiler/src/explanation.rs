@@ -8,9 +8,9 @@ use ftc_ir::units::{bytes, duration, plural};
 
 use crate::fit::{Candidate, Verdict};
 use crate::hardware::Hardware;
-use crate::library::Library;
 use crate::passes::bodies::Binding;
 use crate::passes::layout::Placement;
+use crate::passes::library::Library;
 use crate::passes::recompute::Keep;
 use crate::passes::{rules, siblings, wrap};
 use crate::spec::{Offload, Recompute, Spec, Strategy, Wrap};

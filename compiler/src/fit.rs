@@ -8,8 +8,8 @@ use ftc_ir::{Diagnostic, Result};
 
 use crate::cost::{Estimate, estimate};
 use crate::hardware::Hardware;
-use crate::library::{Library, TrainingCode};
 use crate::passes::layout::{Layout, Placement};
+use crate::passes::library::{Library, TrainingCode};
 use crate::passes::recompute::Keep;
 use crate::passes::schedule::{Code, schedule, schedule_training_pass};
 use crate::passes::wrap::{self, Unit};

@@ -14,6 +14,15 @@ pub struct Machine {
     pub gpus: Gpus,
 }
 
+impl Machine {
+    /// Gives a spec that leaves the ranks open, and runs on this machine's GPUs, a rank for each of them on each node.
+    pub fn default_ranks(&self, Spec { target, .. }: &mut Spec) {
+        if let (spec::Device::Auto | spec::Device::Gpu, Gpus::Found(gpus)) = (&target.device, &self.gpus) {
+            target.ranks.get_or_insert(gpus.len().saturating_mul(target.nodes));
+        }
+    }
+}
+
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Gpus {
     /// At least one.

@@ -11,11 +11,11 @@ mod explanation;
 mod fit;
 mod hardware;
 pub mod import;
-mod library;
 mod model;
 mod passes;
 mod pipeline;
 mod remedies;
+mod reserves;
 pub mod spec;
 mod timeline;
 

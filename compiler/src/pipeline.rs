@@ -9,17 +9,18 @@
 
 use ftc_ir::job::{AddedTokens, Data, DataRecipe, Model, Warmup};
 use ftc_ir::op::AdamW;
-use ftc_ir::plan::{Device, Explanation, Parameter, Plan, Target, Unit, host};
+use ftc_ir::plan::{Explanation, Parameter, Plan, Target, Unit};
 use ftc_ir::units::count;
 use ftc_ir::{Diagnostic, Extent, Result, Verified};
 
 use crate::fit::{Candidate, Fit, Search};
 use crate::hardware::Hardware;
-use crate::library::Library;
 use crate::model::Architecture;
+use crate::passes::library::Library;
 use crate::passes::lower::{Lowered, Sizes, Treatment, lower};
 use crate::passes::wrap;
-use crate::spec::{Objective, Optimizer, Strategy, Wrap};
+use crate::reserves::reserves;
+use crate::spec::{Objective, Optimizer, Spec, Wrap};
 use crate::{Job, explanation, remedies};
 
 /// With the limits on a model's sizes, these keep every count of bytes far from overflow.
@@ -28,20 +29,10 @@ const MAX_PARAMETERS: usize = 1 << 44;
 /// A prompt is read in passes of at most this many tokens, whose small frames leave the arena to the caches.
 const DECODE_TOKENS: usize = 128;
 
-/// The context, code, graphs and 64 MiB of scratch memory.
-const CUDA_RESERVE: usize = 1 << 30;
-/// For each communicator. NCCL takes it at the first collective, too late for a check of the free memory.
-const NCCL_RESERVE: usize = 1536 << 20;
-const MPI_RESERVE: usize = 40 << 20;
-/// Measured, with a margin: an entry in the plan with its share of the programs, or one in the tables of a file.
-const BYTES_PER_ENTRY: usize = 2 << 10;
-/// What `host::PROCESS` has room for. Only very deep models and those with many experts have more.
-const ENTRIES_IN_PROCESS: usize = 8192;
-
 /// What is settled before the search.
-pub(crate) struct Setting {
-    pub hardware: Hardware,
-    pub library: Library,
+struct Settled {
+    hardware: Hardware,
+    library: Library,
     recipe: DataRecipe,
     family: &'static str,
     added: AddedTokens,
@@ -50,15 +41,18 @@ pub(crate) struct Setting {
 pub fn compile(job: &Job) -> Result<Verified> {
     let spec = &job.spec.for_checkpoint(job.config)?;
     let job = &Job { spec, ..job.clone() };
-    let (setting, fit) = search(job)?;
+    let (settled, fit) = search(job)?;
     let (chosen, verdicts) = match fit {
         Fit::Found(chosen, verdicts) => (chosen, verdicts),
-        Fit::TooBig(nearest) => return Err(remedies::too_big(job, &setting, &nearest)),
+        Fit::TooBig(nearest) => {
+            let compiled = (&settled.library, &settled.hardware);
+            return Err(remedies::too_big(spec, compiled, &nearest, |changed| peak_with(job, changed)));
+        }
     };
-    let mut plan = assemble(job, &setting, &chosen);
-    let warnings = [setting.library.lowered.warnings.clone(), warnings(job, &plan)?].concat();
+    let mut plan = assemble(job, &settled, &chosen);
+    let warnings = [settled.library.lowered.warnings.clone(), warnings(job, &plan)?].concat();
     plan.explanation =
-        explanation::explain(&plan, job.spec, (&setting.library, &setting.hardware), (&chosen, &verdicts), warnings);
+        explanation::explain(&plan, job.spec, (&settled.library, &settled.hardware), (&chosen, &verdicts), warnings);
     Verified::new(plan).map_err(|fault| Diagnostic::bug(format!("the compiler made an unsound plan: {}", fault.cause)))
 }
 
@@ -91,7 +85,7 @@ fn lower_job(job: &Job) -> Result<(Architecture, Hardware, DataRecipe, Lowered)>
     Ok((architecture, hardware, recipe, lowered))
 }
 
-pub(crate) fn search(job: &Job) -> Result<(Setting, Fit)> {
+fn search(job: &Job) -> Result<(Settled, Fit)> {
     let (spec, (architecture, hardware, recipe, lowered)) = (job.spec, lower_job(job)?);
     let reserves = reserves(job, &hardware, &lowered);
     let pass = pass_capacity(job, &recipe)?;
@@ -109,7 +103,15 @@ pub(crate) fn search(job: &Job) -> Result<(Setting, Fit)> {
     }
     .compile(&hardware.device)?;
     let fit = Search { spec, hardware: &hardware, library: &library, reserves: &reserves }.run()?;
-    Ok((Setting { hardware, library, recipe, family: architecture.family, added }, fit))
+    Ok((Settled { hardware, library, recipe, family: architecture.family, added }, fit))
+}
+
+/// The job's peak under a `changed` spec, if it then fits.
+fn peak_with(job: &Job, changed: &Spec) -> Option<usize> {
+    match search(&Job { spec: &changed.for_checkpoint(job.config).ok()?, ..job.clone() }).ok()? {
+        (_, Fit::Found(candidate, _)) => Some(candidate.peak),
+        (_, Fit::TooBig(_)) => None,
+    }
 }
 
 /// Room for a pass of the data's longest sequences.
@@ -136,36 +138,6 @@ fn adamw(optimizer: &Optimizer) -> Option<AdamW> {
     Some(AdamW { beta1, beta2, eps, weight_decay, decay_end: 0 })
 }
 
-/// What a rank needs on its device beside the arena.
-fn reserves(job: &Job, hardware: &Hardware, lowered: &Lowered) -> Vec<(String, usize)> {
-    let blocks = |treatment| if let Treatment::Quantized(weight) = treatment { weight.blocks() } else { 0 };
-    let most_blocks = lowered.inventory.tensors.iter().map(|tensor| blocks(tensor.treatment)).max().unwrap_or(0);
-    // Samples keep a tokenizer, and an export with added tokens loads one.
-    let tokenizers =
-        usize::from(!job.spec.output.samples.is_empty()) + usize::from(!job.spec.model.add_tokens.is_empty());
-    let beside_data = tokenizers * job.tokenizer_bytes;
-    let entries: usize = lowered.inventory.tensors.iter().map(|tensor| 1 + tensor.in_files()).sum();
-    let reserves = match hardware.device {
-        Device::Cpu => vec![
-            ("the process", host::PROCESS),
-            ("tables of tensors", entries.saturating_sub(ENTRIES_IN_PROCESS) * BYTES_PER_ENTRY),
-            ("loading and saving", host::STAGING + most_blocks * (size_of::<f32>() + 1)),
-            ("kernels' scratch", host::SHARED_SCRATCH + hardware.thread_cap * host::SCRATCH_PER_THREAD),
-            ("data and tokenizer", job.data.map_or(job.tokenizer_bytes, |facts| facts.reader_bytes) + beside_data),
-            ("MPI", if hardware.nodes > 1 { MPI_RESERVE } else { 0 }),
-        ],
-        Device::Cuda { .. } => {
-            // Shard groups and replicas have a communicator each, beside the world's. `Auto` tries them across nodes.
-            let strategy = &job.spec.sharding.strategy;
-            let hybrid =
-                matches!(strategy, Strategy::Hybrid { .. }) || (*strategy == Strategy::Auto && hardware.nodes > 1);
-            let communicators = if hybrid { 3 } else { usize::from(hardware.ranks > 1) };
-            vec![("driver and libraries", CUDA_RESERVE), ("NCCL", communicators * NCCL_RESERVE)]
-        }
-    };
-    reserves.into_iter().filter(|(_, bytes)| *bytes > 0).map(|(name, bytes)| (name.to_owned(), bytes)).collect()
-}
-
 fn warnings(job: &Job, plan: &Plan) -> Result<Vec<Diagnostic>> {
     let mut warnings = Vec::new();
     let max_len = plan.data.recipe.max_len;
@@ -188,7 +160,7 @@ fn warnings(job: &Job, plan: &Plan) -> Result<Vec<Diagnostic>> {
     Ok(warnings)
 }
 
-fn assemble(job: &Job, Setting { hardware, library, recipe, family, added }: &Setting, chosen: &Candidate) -> Plan {
+fn assemble(job: &Job, Settled { hardware, library, recipe, family, added }: &Settled, chosen: &Candidate) -> Plan {
     let (code, placement) = (&chosen.code, chosen.layout.placement);
     let parameters =
         library.lowered.inventory.tensors.iter().zip(&chosen.layout.storage).map(|(tensor, storage)| Parameter {

@@ -4,9 +4,10 @@ use ftc_ir::Diagnostic;
 use ftc_ir::plan::{Device, Target};
 use ftc_ir::units::bytes;
 
-use crate::fit::{Fit, Trial};
+use crate::fit::Trial;
+use crate::hardware::Hardware;
+use crate::passes::library::Library;
 use crate::spec::{Adapter, FourBit, Lora, Offload, Precision, Quantize, Recompute, Spec, Strategy, Wrap};
-use crate::{Job, pipeline};
 
 /// Ever stronger versions of one change, each with its wording.
 type Change = Vec<(String, Spec)>;
@@ -42,7 +43,7 @@ fn changes(spec: &Spec, longest: usize, device: &Device) -> Vec<Change> {
     // More ranks on the same CPU would share the same memory.
     let doublings = (1..=if *device == Device::Cpu { 0 } else { 4 }).map(|power| spec.ranks() << power);
     let more_ranks = doublings.filter(|ranks| *ranks <= Target::MAX_RANKS);
-    let mut shorter = halvings(longest, 128).take(3);
+    let shorter = halvings(longest, 128).take(3);
     vec![
         once("`train.recompute: Auto`", &|spec| spec.train.recompute = Recompute::Auto),
         once("`sharding.strategy: Auto`", &|spec| spec.sharding.strategy = Strategy::Auto),
@@ -60,27 +61,22 @@ fn changes(spec: &Spec, longest: usize, device: &Device) -> Vec<Change> {
             ],
             Adapter::Lora(_) => once("`quantize: Nf4()`", &four_bits),
         },
-        shorter
-            .by_ref()
-            .map(|len| edit(format!("`data.max_len: {len}`"), &|spec| spec.data.max_len = Some(len)))
-            .collect(),
+        shorter.map(|len| edit(format!("`data.max_len: {len}`"), &|spec| spec.data.max_len = Some(len))).collect(),
     ]
 }
 
-pub(crate) fn too_big(job: &Job, setting: &pipeline::Setting, nearest: &Trial) -> Diagnostic {
-    let (hardware, spec) = (&setting.hardware, job.spec);
-    let peak_with = |changed: &Spec| match pipeline::search(&Job {
-        spec: &changed.for_checkpoint(job.config).ok()?,
-        ..job.clone()
-    }) {
-        Ok((_, Fit::Found(candidate, _))) => Some(candidate.peak),
-        Ok((_, Fit::TooBig(_))) | Err(_) => None,
-    };
+/// `peak_with` gives the peak of a changed spec, if that fits.
+pub(crate) fn too_big(
+    spec: &Spec,
+    (library, hardware): (&Library, &Hardware),
+    nearest: &Trial,
+    peak_with: impl Fn(&Spec) -> Option<usize>,
+) -> Diagnostic {
     let mildest = |change: Change| {
         let mut versions = change.into_iter().filter(|(_, changed)| changed != spec);
         versions.find_map(|(wording, changed)| Some(format!("\n- {wording}: peak {}", bytes(peak_with(&changed)?))))
     };
-    let longest = (setting.library.pass.tokens / spec.train.micro_batch).min(setting.library.max_len);
+    let longest = (library.pass.tokens / spec.train.micro_batch).min(library.max_len);
     let fitting: String = changes(spec, longest, &hardware.device).into_iter().filter_map(mildest).collect();
 
     let (field, what, needed, budget) = match hardware.host_budget.filter(|budget| nearest.host > *budget) {

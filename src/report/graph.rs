@@ -3,11 +3,11 @@
 use ftc_ir::op::Quantized;
 use ftc_ir::plan::{Access, Body, BodyId, Command, Home, Operand};
 use ftc_ir::units::{bytes, plural};
-use ftc_ir::{DType, Extent, Plan, text};
+use ftc_ir::{Extent, Plan, text};
 
 use super::flow::{self, Node};
 use super::markup::{Html, html};
-use super::tables::{rule_links, typed};
+use super::tables::{colour, rule_links, typed};
 use crate::numbered::gather;
 
 /// As in the style sheet, whose rows must be as tall as the rails expect.
@@ -20,15 +20,6 @@ const OP_WIDTH: usize = 23;
 const RESULT_WIDTH: usize = 44;
 const READS_WIDTH: usize = 52;
 const RULES_WIDTH: usize = 27;
-
-pub(super) const fn colour(dtype: DType) -> &'static str {
-    match dtype {
-        DType::Bf16 | DType::F16 => "blue",
-        DType::F32 => "green",
-        DType::U8 => "amber",
-        DType::Index | DType::Route => "slate",
-    }
-}
 
 /// The bodies of a training pass's blocks, each with what it is called on. Of those that differ only in what they
 /// keep, the most used stands for all.

@@ -4,10 +4,18 @@ use ftc_ir::plan::{Decision, Group};
 use ftc_ir::units::{bytes, plural};
 use ftc_ir::{DType, Diagnostic, Plan, Type};
 
-use super::graph::colour;
 use super::markup::{Html, html};
 use crate::job_settings::{Topic, keeping, settings};
 use crate::numbered::{Alike, gather};
+
+pub(super) const fn colour(dtype: DType) -> &'static str {
+    match dtype {
+        DType::Bf16 | DType::F16 => "blue",
+        DType::F32 => "green",
+        DType::U8 => "amber",
+        DType::Index | DType::Route => "slate",
+    }
+}
 
 /// A type, in its dtype's colour.
 pub(super) fn typed(dtype: DType, text: &str) -> Html {

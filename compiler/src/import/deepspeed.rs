@@ -6,7 +6,6 @@ use super::draft::Pick::{Near, Same};
 use super::draft::Rule::{Choice, Count, Needless, Number, Only, Refused, Replaced};
 use super::draft::{Draft, Rule, Table};
 use super::node::Node;
-use super::sharding::attached;
 use super::trainer::{METRICS, OWN_KERNELS, OWN_LAUNCHER, PLANNED_MEMORY};
 
 const OPTIMIZER_STAYS: &str = "optimizer state that stays on the device, within the memory that ftc plans";
@@ -75,7 +74,7 @@ pub(super) fn translate(draft: &mut Draft, node: &Node) -> Result<()> {
             draft.set("sharding.strategy", strategy, node);
             Ok(())
         }
-        _ => attached(draft, node, read),
+        _ => draft.attached(node, read),
     }
 }
 

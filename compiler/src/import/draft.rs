@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use ftc_ir::Result;
 
 use super::node::Node;
-use super::{Entry, Fate, Files, first_few, printable};
+use super::{Entry, Fate, Files, first_few, printable, yaml};
 
 /// Keys, parted by spaces, and what becomes of them. A key may end in `*`.
 pub(super) type Table = &'static [(&'static str, Rule)];
@@ -103,6 +103,20 @@ impl Draft<'_> {
     pub fn absent(&mut self, config: &Node, key: &str, fate: Fate, note: &str) {
         let (key, file) = (format!("{key} (by default)"), config.file.to_string());
         self.entries.push(Entry { key, file, line: config.line, fate, note: note.to_owned() });
+    }
+
+    /// Reads the file that `node` names with `read`, and accounts for its keys.
+    pub fn attached(&mut self, node: &Node, read: fn(&mut Self, &Node) -> Result<()>) -> Result<()> {
+        let file = node.text()?;
+        if !self.files.exists(file) {
+            node.refuse("the file that it names is neither in the current folder nor beside the config");
+            return Ok(());
+        }
+        let config = yaml::parse(&self.files.read(file)?, file)?;
+        read(self, &config)?;
+        node.needless("the keys in its file are imported");
+        config.account(None, &mut self.entries);
+        Ok(())
     }
 
     /// Judges the keys of `section` that the table names and that have no verdict yet.

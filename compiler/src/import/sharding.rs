@@ -57,7 +57,7 @@ pub(super) fn translate(draft: &mut Draft, config: &Node, launcher: Option<&str>
     let switch = config.enabled("fsdp");
     match config.enabled("fsdp_config") {
         Some(node) if node.is_map() => fsdp(draft, node)?,
-        Some(node) => attached(draft, node, fsdp)?,
+        Some(node) => draft.attached(node, fsdp)?,
         None => {}
     }
     if let Some(node) = switch {
@@ -84,20 +84,6 @@ pub(super) fn translate(draft: &mut Draft, config: &Node, launcher: Option<&str>
     }
     config.enabled("deepspeed").map_or(Ok(()), |node| deepspeed::translate(draft, node))?;
     launcher.map_or(Ok(()), |file| accelerate(draft, file))
-}
-
-/// Reads the file that `node` names with `read`, and accounts for its keys.
-pub(super) fn attached(draft: &mut Draft, node: &Node, read: fn(&mut Draft, &Node) -> Result<()>) -> Result<()> {
-    let file = node.text()?;
-    if !draft.files.exists(file) {
-        node.refuse("the file that it names is neither in the current folder nor beside the config");
-        return Ok(());
-    }
-    let config = yaml::parse(&draft.files.read(file)?, file)?;
-    read(draft, &config)?;
-    node.needless("the keys in its file are imported");
-    config.account(None, &mut draft.entries);
-    Ok(())
 }
 
 fn fsdp(draft: &mut Draft, section: &Node) -> Result<()> {

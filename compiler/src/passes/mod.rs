@@ -7,6 +7,7 @@ pub(crate) mod differentiate;
 #[cfg(test)]
 mod interpret;
 pub(crate) mod layout;
+pub(crate) mod library;
 pub(crate) mod lower;
 pub(crate) mod recompute;
 pub(crate) mod rules;

@@ -4,9 +4,8 @@ use ftc_ir::job::{Cadence, DataRecipe, Duration, EvalRecords, Output, Responses,
 use ftc_ir::op::{Codebook, Ranking, Scheme};
 use ftc_ir::{DType, Diagnostic, Result};
 
-use super::{Adapter, Device, Lora, Objective, Optimizer, Precision, Quantize, Spec};
+use super::{Adapter, Lora, Objective, Optimizer, Precision, Quantize, Spec};
 use crate::model::Config;
-use crate::{Gpus, Machine};
 
 const DEFAULT_MAX_LEN: usize = 2048;
 
@@ -57,13 +56,6 @@ impl Spec {
             Precision::F32 => DType::F32,
             Precision::Bf16 => DType::Bf16,
             Precision::F16 => DType::F16,
-        }
-    }
-
-    /// Gives a spec that leaves the ranks open, and runs on `machine`'s GPUs, a rank for each of them on each node.
-    pub fn default_ranks_on(&mut self, machine: &Machine) {
-        if let (Device::Auto | Device::Gpu, Gpus::Found(gpus)) = (&self.target.device, &machine.gpus) {
-            self.target.ranks.get_or_insert(gpus.len().saturating_mul(self.target.nodes));
         }
     }
 

@@ -16,8 +16,8 @@ use ftc_ir::{DType, Extent, Type};
 use super::allocate::{Lifetime, aligned, allocate};
 use super::bodies::{self, Routine};
 use super::layout::Layout;
+use super::library::Library;
 use super::recompute::Keep;
-use crate::library::Library;
 
 /// The executable part of a plan.
 #[derive(Debug)]

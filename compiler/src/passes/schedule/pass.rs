@@ -11,8 +11,8 @@ use ftc_ir::graph::Form;
 use ftc_ir::plan::{BufferId, BufferKind, Call, Command, GroupId, Place, Port, Space, Transfer};
 
 use super::Scheduler;
-use crate::library::KindCode;
 use crate::passes::bodies::{Binding, Routine};
+use crate::passes::library::KindCode;
 use crate::passes::recompute::Keep;
 
 /// A call, before transfers are woven in.

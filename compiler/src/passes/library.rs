@@ -7,12 +7,12 @@ use ftc_ir::op::AdamW;
 use ftc_ir::plan::Device;
 use ftc_ir::{DType, Extent, Result};
 
-use crate::passes::bodies::{self, Kept, Routine};
-use crate::passes::cache::add_caches;
-use crate::passes::differentiate::differentiate;
-use crate::passes::lower::{Kind, Lowered};
-use crate::passes::recompute::{self, Keep};
-use crate::passes::{BlockGraph, Root, rules};
+use super::bodies::{self, Kept, Routine};
+use super::cache::add_caches;
+use super::differentiate::differentiate;
+use super::lower::{Kind, Lowered};
+use super::recompute::{self, Keep};
+use super::{BlockGraph, Root, rules};
 
 /// A block's part in a training pass.
 #[derive(Debug)]

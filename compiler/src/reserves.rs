@@ -1,0 +1,48 @@
+//! What a rank needs on its device beside the arena.
+
+use ftc_ir::plan::{Device, host};
+
+use crate::Job;
+use crate::hardware::Hardware;
+use crate::passes::lower::{Lowered, Treatment};
+use crate::spec::Strategy;
+
+/// The context, code, graphs and 64 MiB of scratch memory.
+const CUDA_RESERVE: usize = 1 << 30;
+/// For each communicator. NCCL takes it at the first collective, too late for a check of the free memory.
+const NCCL_RESERVE: usize = 1536 << 20;
+const MPI_RESERVE: usize = 40 << 20;
+/// Measured, with a margin: an entry in the plan with its share of the programs, or one in the tables of a file.
+const BYTES_PER_ENTRY: usize = 2 << 10;
+/// What `host::PROCESS` has room for. Only very deep models and those with many experts have more.
+const ENTRIES_IN_PROCESS: usize = 8192;
+
+/// Bytes, each with what they are for.
+pub(crate) fn reserves(job: &Job, hardware: &Hardware, lowered: &Lowered) -> Vec<(String, usize)> {
+    let blocks = |treatment| if let Treatment::Quantized(weight) = treatment { weight.blocks() } else { 0 };
+    let most_blocks = lowered.inventory.tensors.iter().map(|tensor| blocks(tensor.treatment)).max().unwrap_or(0);
+    // Samples keep a tokenizer, and an export with added tokens loads one.
+    let tokenizers =
+        usize::from(!job.spec.output.samples.is_empty()) + usize::from(!job.spec.model.add_tokens.is_empty());
+    let beside_data = tokenizers * job.tokenizer_bytes;
+    let entries: usize = lowered.inventory.tensors.iter().map(|tensor| 1 + tensor.in_files()).sum();
+    let reserves = match hardware.device {
+        Device::Cpu => vec![
+            ("the process", host::PROCESS),
+            ("tables of tensors", entries.saturating_sub(ENTRIES_IN_PROCESS) * BYTES_PER_ENTRY),
+            ("loading and saving", host::STAGING + most_blocks * (size_of::<f32>() + 1)),
+            ("kernels' scratch", host::SHARED_SCRATCH + hardware.thread_cap * host::SCRATCH_PER_THREAD),
+            ("data and tokenizer", job.data.map_or(job.tokenizer_bytes, |facts| facts.reader_bytes) + beside_data),
+            ("MPI", if hardware.nodes > 1 { MPI_RESERVE } else { 0 }),
+        ],
+        Device::Cuda { .. } => {
+            // Shard groups and replicas have a communicator each, beside the world's. `Auto` tries them across nodes.
+            let strategy = &job.spec.sharding.strategy;
+            let hybrid =
+                matches!(strategy, Strategy::Hybrid { .. }) || (*strategy == Strategy::Auto && hardware.nodes > 1);
+            let communicators = if hybrid { 3 } else { usize::from(hardware.ranks > 1) };
+            vec![("driver and libraries", CUDA_RESERVE), ("NCCL", communicators * NCCL_RESERVE)]
+        }
+    };
+    reserves.into_iter().filter(|(_, bytes)| *bytes > 0).map(|(name, bytes)| (name.to_owned(), bytes)).collect()
+}
