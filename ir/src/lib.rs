@@ -9,9 +9,11 @@ pub mod graph;
 pub mod job;
 pub mod op;
 pub mod plan;
+mod port;
 pub mod text;
 mod types;
 pub mod units;
+mod value;
 mod verify;
 
 pub use diagnostic::{Diagnostic, Result, nearest};

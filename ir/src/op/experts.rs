@@ -8,7 +8,7 @@
 
 use super::typing::{exactly, expect, float, indices, require, spans, with_optional};
 use super::{Definition, Tape, Typing, settings, text};
-use crate::graph::Input;
+use crate::value::Input;
 use crate::{DType, Real, Rows, Type};
 
 settings! {

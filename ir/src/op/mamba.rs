@@ -4,7 +4,7 @@
 
 use super::typing::{exactly, expect, float, indices, require, with_optional};
 use super::{Definition, Op, Tape, Typing, settings, text};
-use crate::graph::Value;
+use crate::value::Value;
 use crate::{DType, Extent, Rows, Type};
 
 settings! {

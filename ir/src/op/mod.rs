@@ -37,7 +37,7 @@ pub use pointwise::*;
 pub use ranking::*;
 pub use rows::*;
 
-use crate::graph::{Input, Value};
+use crate::value::{Input, Value};
 use crate::{Extent, Type};
 
 /// The output types, or why the operands do not fit.

@@ -112,7 +112,7 @@ fn dpo(chosen: &mut Response, rejected: &mut Response, beta: f64) -> [f64; 3] {
 }
 
 impl RankLoss {
-    pub const TOTALS: Type = Type::vector(DType::F32, 3);
+    pub const TOTALS: Type = crate::port::Port::Loss.ty(0);
 }
 
 impl Definition for RankLoss {

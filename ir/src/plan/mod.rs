@@ -15,12 +15,13 @@ pub use code::{
     Variable,
 };
 pub use file::FORMAT_VERSION;
-pub use memory::{Buffer, BufferId, BufferKind, Memory, Port, Space, host};
+pub use memory::{Buffer, BufferId, BufferKind, Memory, Space, host};
 pub use target::{Device, Strategy, Target};
 pub use weights::{Group, GroupId, Member, Origin, Parameter, Role, State, Storage, StoredAs, Unit};
 
 use crate::Diagnostic;
 use crate::job::{Adapter, Data, Model, Output, Training};
+pub use crate::port::Port;
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Plan {

@@ -1,14 +1,15 @@
 //! What the programs mean together: weights are followed from the masters to the kernels that read them, and sums
 //! from the kernels that add to them, across the ranks, to the optimizer.
 
+mod sums;
+
 use super::Phase;
 use super::body::Interface;
-use super::command::ranks_in;
 use super::fault::{Checked, ensure, reject};
 use super::memory::Owner;
 use super::parameters::Piece;
 use crate::op::Op;
-use crate::plan::{BufferId, BufferKind, Call, Instruction, Operand, Place, Port, Scope, Transfer};
+use crate::plan::{BufferId, BufferKind, Call, Instruction, Operand, Place, Port, Transfer};
 use crate::{DType, Extent, Plan, Type};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -170,21 +171,6 @@ impl<'a> Step<'a> {
         }
     }
 
-    /// The ranks whose terms `reduce` must add to a lasting sum.
-    fn scope_of(&self, buffer: BufferId) -> Option<Scope> {
-        match self.owners[buffer.0] {
-            Some(Owner::Port(Port::Loss)) => Some(Scope::World),
-            Some(Owner::Port(Port::SquaredNorm)) => Some(Scope::Shards),
-            _ => self.gradients_of(buffer).map(|_| Scope::Replicas),
-        }
-    }
-
-    fn finished(&self, sum: BufferId) -> Checked {
-        let alone = self.scope_of(sum).is_some_and(|scope| ranks_in(scope, &self.plan.target) == 1);
-        ensure!(alone || self.holds[sum.0] == Holds::Total, Reduction, "`{}` has not been reduced", self.name(sum));
-        Ok(())
-    }
-
     /// The parameter that a slot is, in a buffer that is laid out as the whole group in `dtype`.
     fn parameter_at(&self, group: usize, Bound { buffer, offset, ty }: Bound, dtype: DType) -> Checked<usize> {
         let (name, pieces) = (self.name(buffer), &self.pieces[group]);
@@ -223,82 +209,6 @@ impl<'a> Step<'a> {
             }
         }
         self.holds[buffer.0] = new;
-        Ok(())
-    }
-
-    /// Marks a sum as added to.
-    fn add_to(&mut self, sum: BufferId, phase: Phase) -> Checked {
-        let name = self.name(sum);
-        ensure!(self.phase == phase, Reduction, "this program must not add to `{name}`");
-        ensure!(self.holds[sum.0] != Holds::Total, Reduction, "`{name}` is added to after it was reduced");
-        ensure!(matches!(self.holds[sum.0], Holds::Zeros | Holds::Partial), Reduction, "`{name}` was not cleared");
-        self.holds[sum.0] = Holds::Partial;
-        Ok(())
-    }
-
-    fn accumulate(&mut self, sum: Bound, is_loss: bool) -> Checked {
-        self.add_to(sum.buffer, Phase::Train)?;
-        let owner = self.owners[sum.buffer.0];
-        let fits = is_loss == (owner == Some(Owner::Port(Port::Loss)));
-        ensure!(fits, Reduction, "`{}` is not the place for this sum", self.name(sum.buffer));
-        match owner {
-            Some(Owner::Group(group)) => self.credit(group, sum)?,
-            Some(Owner::Port(_)) => {}
-            None => self.unscattered[sum.buffer.0].push(sum),
-        }
-        Ok(())
-    }
-
-    /// The balancing loss takes a tally once, after the last router has added to it.
-    fn close_tally(&mut self, tally: Option<BufferId>) -> Checked {
-        let open = |tally: &BufferId| self.holds[tally.0] == Holds::Partial && self.owners[tally.0].is_none();
-        let Some(tally) = tally.filter(open) else { reject!(Reduction, "the balancing loss has no fresh tally") };
-        self.holds[tally.0] = Holds::Total;
-        Ok(())
-    }
-
-    fn credit(&mut self, group: usize, gradient: Bound) -> Checked {
-        let parameter = self.parameter_at(group, gradient, DType::F32)?;
-        self.has_gradient[parameter] = true;
-        Ok(())
-    }
-
-    fn scatter(&mut self, whole: BufferId, shard: BufferId) -> Checked {
-        let Some(group) = self.gradients_of(shard) else {
-            reject!(Reduction, "`{}` is not a group's gradients", self.name(shard));
-        };
-        ensure!(self.holds[whole.0] != Holds::Total, Reduction, "`{}` is reduced twice", self.name(whole));
-        let gradients = std::mem::take(&mut self.unscattered[whole.0]);
-        ensure!(!gradients.is_empty(), Reduction, "`{}` holds no gradients", self.name(whole));
-        self.holds[whole.0] = Holds::Total;
-        self.add_to(shard, Phase::Train)?;
-        gradients.into_iter().try_for_each(|gradient| self.credit(group, gradient))
-    }
-
-    fn total(&mut self, sum: BufferId, among: Scope) -> Checked {
-        let (name, target) = (self.name(sum), &self.plan.target);
-        let Some(scope) = self.scope_of(sum).filter(|_| self.phase == Phase::Reduce) else {
-            reject!(Reduction, "this program must not reduce `{name}`");
-        };
-        let everyone = |scope| ranks_in(scope, target) == target.ranks;
-        let same_ranks = among == scope || (everyone(among) && everyone(scope));
-        ensure!(same_ranks, Collectives, "`{name}` must be reduced among {scope:?}");
-        ensure!(self.holds[sum.0] != Holds::Total, Reduction, "`{name}` is reduced twice");
-        self.holds[sum.0] = Holds::Total;
-        Ok(())
-    }
-
-    /// A group's part in the gradient norm.
-    fn count(&mut self, norm: BufferId, gradients: Option<BufferId>) -> Checked {
-        let is_norm = self.owners[norm.0] == Some(Owner::Port(Port::SquaredNorm));
-        let group = gradients.and_then(|gradients| self.gradients_of(gradients)).filter(|_| is_norm);
-        let Some((group, gradients)) = group.zip(gradients) else {
-            reject!(Reduction, "only a group's whole gradients are squared, and only into the norm");
-        };
-        self.add_to(norm, Phase::Reduce)?;
-        self.finished(gradients)?;
-        let again = std::mem::replace(&mut self.progress[group].counted, true);
-        ensure!(!again, Reduction, "`{}` counts twice in the norm", self.name(gradients));
         Ok(())
     }
 
