@@ -153,7 +153,7 @@ impl Spec {
         job.data = dataset.as_ref().map(Dataset::facts);
 
         let verified = ftc_compiler::compile(&job)?;
-        if let Some(table) = model.tensor_table()? {
+        if let Some(table) = model.tensor_table(&verified.model.dialect)? {
             ftc_runtime::check_weights(&verified, &table)?;
         }
         ftc_runtime::check_adapter(&verified, &self.root)?;

@@ -7,6 +7,7 @@
 //! | wrap, lay out, schedule, allocate | `fit`, for each candidate of the search |
 //! | verify | here |
 
+use ftc_ir::dialect::Dialect;
 use ftc_ir::job::{AddedTokens, Data, DataRecipe, Model, Warmup};
 use ftc_ir::op::AdamW;
 use ftc_ir::plan::{Explanation, Parameter, Plan, Target, Unit};
@@ -35,6 +36,7 @@ struct Settled {
     library: Library,
     recipe: DataRecipe,
     family: &'static str,
+    dialect: Dialect,
     added: AddedTokens,
 }
 
@@ -103,7 +105,8 @@ fn search(job: &Job) -> Result<(Settled, Fit)> {
     }
     .compile(&hardware.device)?;
     let fit = Search { spec, hardware: &hardware, library: &library, reserves: &reserves }.run()?;
-    Ok((Settled { hardware, library, recipe, family: architecture.family, added }, fit))
+    let Architecture { family, dialect, .. } = architecture;
+    Ok((Settled { hardware, library, recipe, family, dialect, added }, fit))
 }
 
 /// The job's peak under a `changed` spec, if it then fits.
@@ -160,7 +163,8 @@ fn warnings(job: &Job, plan: &Plan) -> Result<Vec<Diagnostic>> {
     Ok(warnings)
 }
 
-fn assemble(job: &Job, Settled { hardware, library, recipe, family, added }: &Settled, chosen: &Candidate) -> Plan {
+fn assemble(job: &Job, settled: &Settled, chosen: &Candidate) -> Plan {
+    let Settled { hardware, library, recipe, family, dialect, added } = settled;
     let (code, placement) = (&chosen.code, chosen.layout.placement);
     let parameters =
         library.lowered.inventory.tensors.iter().zip(&chosen.layout.storage).map(|(tensor, storage)| Parameter {
@@ -179,6 +183,7 @@ fn assemble(job: &Job, Settled { hardware, library, recipe, family, added }: &Se
             source: job.source.clone(),
             fingerprint: job.config_fingerprint.to_owned(),
             family: (*family).to_owned(),
+            dialect: dialect.clone(),
             vocabulary: library.vocabulary,
             added: added.clone(),
             precision: library.compute,

@@ -3,12 +3,13 @@
 use std::ops::Range;
 use std::path::Path;
 
+use ftc_ir::dialect::Dialect;
 use ftc_ir::job::{Adapter, ModelSource};
 use ftc_ir::{Diagnostic, Result};
 use serde_json::{Value, json};
 
 use crate::files::{self, Object};
-use crate::model::experts::{FUSED, MIXTRAL_BLOCK};
+use crate::model::experts::{self, router_in_memory};
 use crate::tensors::TensorFiles;
 
 pub const CONFIG_FILE: &str = "adapter_config.json";
@@ -34,20 +35,17 @@ const PLAIN_STARTS: [&str; 3] = ["gaussian", "eva", "orthogonal"];
 const DEFAULT_RANK_AND_ALPHA: f64 = 8.0;
 
 /// The name in an adapter's file of a parameter such as `model.layers.0.mlp.up_proj.lora_A.weight`.
-pub fn key(parameter_name: &str) -> String {
-    format!("base_model.model.{}", in_memory(parameter_name))
-}
-
+///
 /// PEFT converts the names of experts' factors as it loads them, but takes a router saved whole as it is in memory.
-fn in_memory(name: &str) -> String {
-    name.replace(&format!("{MIXTRAL_BLOCK}.gate"), "mlp.gate")
+pub fn key(dialect: &Dialect, parameter_name: &str) -> String {
+    format!("base_model.model.{}", router_in_memory(dialect, parameter_name))
 }
 
 /// The settings under which PEFT loads the factors of experts, which it joins into adapters of its fused tensors.
 /// Such an adapter can have no dropout, which matters only to further training in PEFT.
-fn expert_settings(adapter: &Adapter) -> Object {
-    let is_adapted = |layers: &&[&str]| adapter.expert_layers.iter().any(|layer| layer == layers[0]);
-    let fused = FUSED.iter().filter_map(|(name, layers)| Some((*name, layers.iter().copied().find(is_adapted)?.len())));
+fn expert_settings(dialect: &Dialect, adapter: &Adapter) -> Object {
+    let is_adapted = |(_, layers): &(_, Vec<&str>)| adapter.expert_layers.iter().any(|layer| layer == layers[0]);
+    let fused = experts::fused(dialect).into_iter().filter(is_adapted).map(|(name, layers)| (name, layers.len()));
     if fused.clone().count() == 0 {
         return Object::new();
     }
@@ -101,6 +99,7 @@ impl TrainedRows<'_> {
 /// or head, which PEFT would otherwise untie.
 pub fn write_config(
     dir: &Path,
+    dialect: &Dialect,
     adapter: &Adapter,
     rows: &TrainedRows,
     base: &ModelSource,
@@ -110,7 +109,7 @@ pub fn write_config(
         ModelSource::Folder(folder) => (folder, None),
         ModelSource::Hub { id, revision } => (id, Some(revision)),
     };
-    let saved: Vec<_> = adapter.modules_to_save.iter().map(|module| in_memory(module)).collect();
+    let saved: Vec<_> = adapter.modules_to_save.iter().map(|module| router_in_memory(dialect, module)).collect();
     let mut config = json!({
         "peft_type": "LORA",
         "task_type": "CAUSAL_LM",
@@ -132,19 +131,19 @@ pub fn write_config(
     if ties_saved_modules {
         config["ensure_weight_tying"] = true.into();
     }
-    expert_settings(adapter).into_iter().for_each(|(key, value)| config[key] = value);
+    expert_settings(dialect, adapter).into_iter().for_each(|(key, value)| config[key] = value);
     files::write_json(&dir.join(CONFIG_FILE), &config)
 }
 
 /// Opens the adapter in `dir` as the starting values of `adapter`, if its tensors mean the same there. The caller
 /// matches their names and shapes against its parameters.
-pub fn open(dir: &Path, adapter: &Adapter, rows: &TrainedRows) -> Result<TensorFiles> {
+pub fn open(dir: &Path, dialect: &Dialect, adapter: &Adapter, rows: &TrainedRows) -> Result<TensorFiles> {
     let config = dir.join(CONFIG_FILE);
     let (newer, older) = (dir.join(WEIGHTS_FILE), dir.join("adapter_model.bin"));
     let weights = if !newer.exists() && older.exists() { older } else { newer };
     let opened = files::read_object(&config).and_then(|mut settings| {
         // These tell PEFT how to join plain factors, and change nothing of what they mean.
-        for (key, value) in expert_settings(adapter) {
+        for (key, value) in expert_settings(dialect, adapter) {
             if VARIANTS.contains(&key.as_str()) && settings.get(&key) == Some(&value) {
                 settings.shift_remove(&key);
             }

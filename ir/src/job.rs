@@ -8,6 +8,7 @@ use std::ops::Range;
 use serde::{Deserialize, Serialize};
 
 use crate::DType;
+use crate::dialect::Dialect;
 use crate::op::Ranking;
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -25,7 +26,10 @@ pub struct Model {
     pub source: ModelSource,
     /// Of `config.json`.
     pub fingerprint: String,
+    /// For people. What the runtime needs of a family is in `dialect`.
     pub family: String,
+    #[serde(default, skip_serializing_if = "Dialect::is_usual")]
+    pub dialect: Dialect,
     /// With the added tokens.
     pub vocabulary: usize,
     pub added: AddedTokens,

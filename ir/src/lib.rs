@@ -5,6 +5,7 @@
 #![forbid(unsafe_code)]
 
 mod diagnostic;
+pub mod dialect;
 pub mod graph;
 pub mod job;
 pub mod op;

@@ -4,7 +4,7 @@ use std::fs;
 
 use serde_json::{Value, json};
 
-use crate::support::{Folder, repository, snapshot};
+use crate::support::{Folder, read_tensors, repository, snapshot, write_tensors};
 
 /// A job on a fixture's model and records, with changes to the model's config.
 pub fn job(fixture: &str, changes: &Value) -> Folder {
@@ -87,6 +87,27 @@ fn exports_say_what_older_readers_need() {
     neox.train("run", &["adapter: Full", "train.steps: 1"]);
     let config = neox.read_json("run/model/config.json");
     assert_eq!([&config["rotary_pct"], &config["rotary_emb_base"]], [0.5, 500.0]);
+}
+
+#[test]
+fn saved_masks_are_passed_over_in_the_families_that_saved_them() {
+    let with_masks = |fixture, module: &str| {
+        let folder = job(fixture, &json!({}));
+        let mut tensors = read_tensors(&folder.path("model/model.safetensors"));
+        tensors.extend(["bias", "masked_bias"].map(|mask| (format!("{module}.{mask}"), (vec![1], vec![1.0]))));
+        write_tensors(&folder.path("model/model.safetensors"), &tensors);
+        folder
+    };
+    for (fixture, module) in [
+        ("gpt2-full", "transformer.h.0.attn"),
+        ("gptj-full", "transformer.h.0.attn"),
+        ("gpt-neo-full", "transformer.h.0.attn.attention"),
+        ("gpt-neox-parallel", "gpt_neox.layers.0.attention"),
+    ] {
+        with_masks(fixture, module).train("run", &["train.steps: 1"]);
+    }
+    let refusal = with_masks("mistral-window", "model.layers.0.attn").refuse(&[]);
+    assert!(refusal.contains("`model.layers.0.attn.bias` that the plan has no use for"), "{refusal}");
 }
 
 #[test]

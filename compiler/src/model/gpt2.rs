@@ -28,6 +28,8 @@ pub(super) fn describe(config: &Config) -> Result<Architecture> {
     let attention = SelfAttention::ungrouped(config, "GPT2Attention", "attn_pdrop")?.biased(true);
     let attention = SelfAttention { name: "attn", linear, qkv: Qkv::Thirds("c_attn"), output: "c_proj", ..attention };
     let mlp = Mlp::read(config, Some("GPT2MLP"), ["mlp.c_fc", "mlp.c_proj"], ["n_inner", "activation_function"])?;
+    decoder.dialect.ignored = attention.saved_masks();
+    decoder.dialect.transposed = ["c_attn.weight", "c_proj.weight", "c_fc.weight"].map(str::to_owned).into();
     let scale = if config.is_on("scale_attn_weights")? { attention.scale } else { 1.0 };
     let fades = config.is_on("scale_attn_by_inverse_layer_idx")?;
     for layer in 1..=decoder.depth {

@@ -22,6 +22,7 @@ pub(super) fn describe(config: &Config) -> Result<Architecture> {
     let attention = SelfAttention::ungrouped(config, "GPTNeoSelfAttention", "attention_dropout")?;
     let attention =
         SelfAttention { name: "attn.attention", output: "out_proj", output_bias: true, scale: 1.0, ..attention };
+    decoder.dialect.ignored = attention.saved_masks();
     let keys = ["intermediate_size", "activation_function"];
     let mlp = Mlp::read(config, Some("GPTNeoMLP"), ["mlp.c_fc", "mlp.c_proj"], keys)?;
     let window = config.width("window_size")?;

@@ -10,6 +10,7 @@ const DEFAULTS: &str = r#"{
     "intermediate_size": 24576, "hidden_act": "gelu", "layer_norm_eps": 1e-5, "use_parallel_residual": true,
     "attention_bias": true, "rotary_pct": 0.25
 }"#;
+const ROPE_KEYS: [&str; 2] = ["rotary_emb_base", "rotary_pct"];
 
 pub(super) fn describe(config: &Config) -> Result<Architecture> {
     let config = &config.with_defaults(DEFAULTS);
@@ -22,10 +23,12 @@ pub(super) fn describe(config: &Config) -> Result<Architecture> {
     decoder.dropout = dropout;
 
     let attention = SelfAttention::ungrouped(config, "GPTNeoXAttention", "attention_dropout")?;
-    let rotary = Some(Rotary::partial(config, attention.head_size, ["rotary_emb_base", "rotary_pct"])?);
+    let rotary = Some(Rotary::partial(config, attention.head_size, ROPE_KEYS)?);
     let attention =
         SelfAttention { name: "attention", qkv: Qkv::ByHead("query_key_value"), output: "dense", rotary, ..attention };
     let attention = attention.biased(config.is_on("attention_bias")?);
+    decoder.dialect.ignored = attention.saved_masks();
+    decoder.dialect.rope_keys = Some(ROPE_KEYS.map(str::to_owned));
     let names = ["mlp.dense_h_to_4h", "mlp.dense_4h_to_h"];
     let mlp = Mlp::read(config, Some("GPTNeoXMLP"), names, ["intermediate_size", "hidden_act"])?;
     for _ in 0..decoder.depth {

@@ -19,6 +19,7 @@ pub(super) fn describe(config: &Config) -> Result<Architecture> {
     let attention = SelfAttention::ungrouped(config, "GPTJAttention", "attn_pdrop")?;
     let rotary = Rotary::interleaved(config, attention.head_size, config.width("rotary_dim")?)?;
     let attention = SelfAttention { name: "attn", output: "out_proj", rotary: Some(rotary), ..attention };
+    decoder.dialect.ignored = attention.saved_masks();
     let mlp = Mlp::read(config, Some("GPTJMLP"), ["mlp.fc_in", "mlp.fc_out"], ["n_inner", "activation_function"])?;
     for _ in 0..decoder.depth {
         decoder.layer("GPTJBlock", attention.clone(), mlp);

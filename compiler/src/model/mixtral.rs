@@ -1,6 +1,7 @@
 //! Mixtral: Mistral with experts in place of every MLP.
 
 use ftc_ir::Result;
+use ftc_ir::dialect::ExpertNames;
 
 use super::blocks::{Decoder, Experts, GatedMlp, SelfAttention};
 use super::{Architecture, Config, Router};
@@ -25,6 +26,8 @@ pub(super) fn describe(config: &Config) -> Result<Architecture> {
     let experts =
         Experts::new(GatedMlp::read(config, classes[2])?, classes, Router::read(config, "num_experts", true)?);
     let experts = Experts { name: "block_sparse_moe", layers: ["w1", "w3", "w2"], ..experts };
+    let names = ExpertNames { block: experts.name.to_owned(), layers: experts.layers.map(str::to_owned) };
+    decoder.dialect.experts = Some(names);
     for _ in 0..decoder.depth {
         decoder.layer("MixtralDecoderLayer", attention.windowed(window), experts);
     }

@@ -21,6 +21,7 @@ mod rotary;
 
 use std::rc::Rc;
 
+use ftc_ir::dialect::Dialect;
 use ftc_ir::graph::Value;
 use ftc_ir::{Result, nearest};
 
@@ -60,6 +61,7 @@ pub(crate) struct Architecture {
     pub ties: Vec<(&'static str, &'static str)>,
     /// Modules that have another name in checkpoints, each with that name.
     pub renamed: Vec<(&'static str, &'static str)>,
+    pub dialect: Dialect,
 }
 
 /// Returns the block's result.

@@ -3,6 +3,7 @@
 use std::fs;
 use std::path::Path;
 
+use ftc_ir::dialect::Dialect;
 use ftc_ir::{DType, Diagnostic, Result};
 use serde_json::{Value, json};
 
@@ -12,8 +13,6 @@ use crate::text;
 
 /// Rope settings that transformers 4 reads from the top level, and 5 from `rope_parameters`.
 const TOP_LEVEL_ROPE: [&str; 2] = ["rope_theta", "partial_rotary_factor"];
-/// The same two in GPT-NeoX.
-const NEOX_ROPE: [&str; 2] = ["rotary_emb_base", "rotary_pct"];
 
 impl ModelFiles {
     /// Copies whichever tokenizer and chat template files the model has into the folder `dest`, with its added tokens.
@@ -29,7 +28,7 @@ impl ModelFiles {
 
     /// Writes `config.json` into the folder `dest`, for plain weights of type `dtype`, so that transformers 4 and 5
     /// read the same model from it. `grown` is the size of the vocabulary, if it has changed.
-    pub fn write_config(&self, dest: &Path, dtype: DType, grown: Option<usize>) -> Result<()> {
+    pub fn write_config(&self, dest: &Path, dialect: &Dialect, dtype: DType, grown: Option<usize>) -> Result<()> {
         let name = match dtype {
             DType::F32 => "float32",
             DType::Bf16 => "bfloat16",
@@ -43,7 +42,7 @@ impl ModelFiles {
         config.extend(grown.map(|size| ("vocab_size".to_owned(), size.into())));
         config.insert("dtype".into(), name.into());
         config.insert("torch_dtype".into(), name.into());
-        spell_rope_both_ways(&mut config);
+        spell_rope_both_ways(&mut config, dialect);
         files::write_json(&dest.join(CONFIG), &config.into())
     }
 
@@ -58,11 +57,11 @@ pub(super) fn tokenizer_files() -> impl Iterator<Item = &'static str> {
     text::FILES.into_iter().chain(text::OLDER_FILES)
 }
 
-fn spell_rope_both_ways(config: &mut Object) {
+fn spell_rope_both_ways(config: &mut Object, dialect: &Dialect) {
     let table = |key: &str| config.get(key).and_then(Value::as_object).filter(|table| !table.is_empty()).cloned();
     let mut rope = table("rope_scaling").or_else(|| table("rope_parameters")).unwrap_or_default();
-    let neox = config.get("model_type").is_some_and(|family| family == "gpt_neox");
-    let spellings = TOP_LEVEL_ROPE.into_iter().zip(if neox { NEOX_ROPE } else { TOP_LEVEL_ROPE });
+    let own = dialect.rope_keys.as_ref().map(|keys| keys.each_ref().map(String::as_str));
+    let spellings = TOP_LEVEL_ROPE.into_iter().zip(own.unwrap_or(TOP_LEVEL_ROPE));
     for (key, older) in spellings.clone() {
         if let Some(value) = config.get(older).filter(|value| !value.is_null()) {
             rope.entry(key).or_insert_with(|| value.clone());

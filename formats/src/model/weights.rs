@@ -3,6 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::Path;
 
+use ftc_ir::dialect::Dialect;
 use ftc_ir::job::ModelSource;
 use ftc_ir::{Diagnostic, Result};
 use serde_json::Value;
@@ -19,7 +20,7 @@ const INDEX_ENDING: &str = ".index.json";
 
 impl ModelFiles {
     /// Every tensor's shape and type, from the headers of the weights on this machine; `None` if they are not here.
-    pub fn tensor_table(&self) -> Result<Option<BTreeMap<String, TensorInfo>>> {
+    pub fn tensor_table(&self, dialect: &Dialect) -> Result<Option<BTreeMap<String, TensorInfo>>> {
         let Some(first) = self.weights_at_hand() else { return Ok(None) };
         if first.ends_with(INDEX_ENDING) {
             let shards = shards(&self.folder.join(first))?;
@@ -30,23 +31,21 @@ impl ModelFiles {
                 return Ok(None);
             }
         }
-        Ok(Some(self.open_weights(&|_| ())?.into_table()))
+        Ok(Some(self.open_weights(dialect, &|_| ())?.into_table()))
     }
 
     /// The weights, downloaded if need be. The files that an export copies come with them, so that the end of a run
     /// needs no network.
-    pub fn weights(&self, progress: &dyn Fn(Progress)) -> Result<TensorFiles> {
-        let weights = self.open_weights(progress)?;
+    pub fn weights(&self, dialect: &Dialect, progress: &dyn Fn(Progress)) -> Result<TensorFiles> {
+        let weights = self.open_weights(dialect, progress)?;
         tokenizer_files().chain([GENERATION_CONFIG]).try_for_each(|name| self.file(name).map(drop))?;
         Ok(weights)
     }
 
-    fn open_weights(&self, progress: &dyn Fn(Progress)) -> Result<TensorFiles> {
-        let (mut weights, config) = (self.open_files(progress)?, files::read_object(&self.config_path()?)?);
-        let model_type = config.get("model_type").and_then(Value::as_str);
-        // GPT-2's layers hold floats as `[in, out]`, and codes, like all others, as `[out, in]`.
-        weights.join_four_bit(|name| model_type == Some("gpt2") && name != "lm_head.weight")?;
-        experts::unfuse(&mut weights, model_type);
+    fn open_weights(&self, dialect: &Dialect, progress: &dyn Fn(Progress)) -> Result<TensorFiles> {
+        let mut weights = self.open_files(progress)?;
+        weights.join_four_bit(|name| dialect.transposes(name))?;
+        experts::unfuse(&mut weights, dialect);
         Ok(weights)
     }
 

@@ -104,7 +104,7 @@ impl Hub {
         assert_eq!(model.source(), ModelSource::Hub { id: "owner/name".into(), revision: COMMIT.into() });
         assert_eq!(model.config()?.text, "{}");
         let mut values = [0.0; 1000];
-        model.weights(&|_| ())?.read_f32("w", 0, &mut values)?;
+        model.weights(&USUAL, &|_| ())?.read_f32("w", 0, &mut values)?;
         assert_eq!(values, [1.5; 1000]);
         model.copy_tokenizer(&self.folder.path("out"))
     }
@@ -115,14 +115,14 @@ fn weights_are_fetched_only_when_asked_for_and_land_in_pythons_layout() {
     let hub = Hub::start();
     let model = hub.locate("owner/name", None).unwrap();
     model.config().unwrap();
-    assert_eq!(model.tensor_table().unwrap(), None);
+    assert_eq!(model.tensor_table(&USUAL).unwrap(), None);
     assert!(hub.server().requests.iter().all(|request| request.contains("config.json") && request.contains(TOKEN)));
 
     let last = Cell::new((0, 0));
-    model.weights(&|progress| last.set((progress.done, progress.total))).unwrap();
+    model.weights(&USUAL, &|progress| last.set((progress.done, progress.total))).unwrap();
     let size = hub.folder.path("base/model.safetensors").metadata().unwrap().len();
     assert_eq!(last.get(), (size, size));
-    assert_eq!(model.tensor_table().unwrap().unwrap()["w"].shape, [1000]);
+    assert_eq!(model.tensor_table(&USUAL).unwrap().unwrap()["w"].shape, [1000]);
     assert!(!format!("{model:?}").contains(TOKEN));
 
     let cached = hub.folder.path(CACHED);
@@ -159,7 +159,7 @@ fn an_outage_midway_neither_hides_a_file_nor_spoils_an_export() {
 
     hub.server().is_down = false;
     let model = hub.locate("owner/name", None).unwrap();
-    model.weights(&|_| ()).unwrap();
+    model.weights(&USUAL, &|_| ()).unwrap();
     hub.server().is_down = true;
     model.copy_tokenizer(&out).unwrap();
     assert_eq!(hub.folder.read_json("out/tokenizer.json"), tokenizer());
@@ -170,8 +170,8 @@ fn a_download_resumes_after_each_break() {
     let hub = Hub::start();
     let model = hub.locate("owner/name", None).unwrap();
     hub.server().break_after = Some(0);
-    assert_refused(model.weights(&|_| ()), &["model.safetensors", "broke off"]);
-    assert_eq!(model.tensor_table().unwrap(), None);
+    assert_refused(model.weights(&USUAL, &|_| ()), &["model.safetensors", "broke off"]);
+    assert_eq!(model.tensor_table(&USUAL).unwrap(), None);
     hub.server().break_after = Some(3000);
     hub.use_model(None).unwrap();
     assert!(hub.server().requests.iter().any(|request| request.contains("range: bytes=3000-")));
@@ -182,7 +182,7 @@ fn a_renamed_sharded_model_is_followed_at_any_revision() {
     let hub = Hub::start();
     fs::rename(hub.folder.path("base/model.safetensors"), hub.folder.path("base/part.safetensors")).unwrap();
     hub.folder.write("base/model.safetensors.index.json", r#"{"weight_map": {"w": "part.safetensors"}}"#);
-    let weights = hub.locate("old/name", Some("refs/pr/1")).unwrap().weights(&|_| ()).unwrap();
+    let weights = hub.locate("old/name", Some("refs/pr/1")).unwrap().weights(&USUAL, &|_| ()).unwrap();
     assert!(weights.names().eq(["w"]));
     assert!(hub.server().requests[1].starts_with("HEAD /owner/name/resolve/refs%2Fpr%2F1/config.json"));
 }
@@ -217,7 +217,7 @@ fn pickles_are_fetched_only_where_there_are_no_safetensors() {
         if !has_safetensors {
             fs::remove_file(hub.folder.path("base/model.safetensors")).unwrap();
         }
-        assert!(hub.locate("owner/name", None).unwrap().weights(&|_| ()).unwrap().info(tensor).is_some());
+        assert!(hub.locate("owner/name", None).unwrap().weights(&USUAL, &|_| ()).unwrap().info(tensor).is_some());
         assert_ne!(hub.server().requests.iter().any(|request| request.contains("pytorch_model")), has_safetensors);
     }
 }

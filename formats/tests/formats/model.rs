@@ -28,17 +28,17 @@ fn a_folder_is_found_or_the_mistake_is_named() {
 fn shards_are_all_absent_or_all_present() {
     let folder = Folder::new();
     let model = folder.model();
-    assert_eq!(model.tensor_table().unwrap(), None);
-    assert_refused(model.weights(&|_| ()), &["no weights"]);
+    assert_eq!(model.tensor_table(&USUAL).unwrap(), None);
+    assert_refused(model.weights(&USUAL, &|_| ()), &["no weights"]);
 
     folder
         .write("base/model.safetensors.index.json", r#"{"weight_map": {"a": "1.safetensors", "b": "2.safetensors"}}"#);
-    assert_eq!(model.tensor_table().unwrap(), None);
+    assert_eq!(model.tensor_table(&USUAL).unwrap(), None);
     folder.write_vector("base/1.safetensors", "a", &[1.0]);
-    assert_refused(model.tensor_table(), &["no 2.safetensors"]);
+    assert_refused(model.tensor_table(&USUAL), &["no 2.safetensors"]);
     folder.write_vector("base/2.safetensors", "b", &[2.0, 3.0]);
-    assert_eq!(model.tensor_table().unwrap().unwrap()["b"].shape, [2]);
-    assert_eq!(model.weights(&|_| ()).unwrap().path_of("b"), Some(&*folder.path("base/2.safetensors")));
+    assert_eq!(model.tensor_table(&USUAL).unwrap().unwrap()["b"].shape, [2]);
+    assert_eq!(model.weights(&USUAL, &|_| ()).unwrap().path_of("b"), Some(&*folder.path("base/2.safetensors")));
 }
 
 #[test]
@@ -47,7 +47,7 @@ fn an_index_cannot_lead_outside_the_folder() {
     folder.write_vector("outside.safetensors", "a", &[1.0]);
     for name in ["../outside.safetensors", folder.path("outside.safetensors").to_str().unwrap()] {
         folder.write("base/model.safetensors.index.json", json!({"weight_map": {"a": name}}).to_string());
-        assert_refused(folder.model().weights(&|_| ()), &[name, "not a file of the model's folder"]);
+        assert_refused(folder.model().weights(&USUAL, &|_| ()), &[name, "not a file of the model's folder"]);
     }
 }
 
@@ -74,7 +74,7 @@ fn an_exported_config_has_both_spellings() {
     ];
     for (config, expected) in cases {
         folder.write("base/config.json", config.to_string());
-        folder.model().write_config(&folder.path("out"), DType::Bf16, None).unwrap();
+        folder.model().write_config(&folder.path("out"), &USUAL, DType::Bf16, None).unwrap();
         assert_eq!(folder.read_json("out/config.json"), *expected);
     }
 }

@@ -26,8 +26,8 @@ fn adapter() -> Adapter {
 fn saved() -> Folder {
     let folder = Folder::empty();
     let base = ModelSource::Hub { id: "owner/name".into(), revision: "abc".into() };
-    peft::write_config(folder.root(), &adapter(), &Default::default(), &base, true).unwrap();
-    folder.write_vector(peft::WEIGHTS_FILE, &peft::key("q_proj.lora_A.weight"), &[1.0]);
+    peft::write_config(folder.root(), &USUAL, &adapter(), &Default::default(), &base, true).unwrap();
+    folder.write_vector(peft::WEIGHTS_FILE, &peft::key(&USUAL, "q_proj.lora_A.weight"), &[1.0]);
     folder
 }
 
@@ -36,7 +36,7 @@ fn open_with(key: &str, value: Value) -> Result<TensorFiles> {
     let mut config = folder.read_json(peft::CONFIG_FILE);
     config[key] = value;
     folder.write(peft::CONFIG_FILE, config.to_string());
-    peft::open(folder.root(), &adapter(), &Default::default())
+    peft::open(folder.root(), &USUAL, &adapter(), &Default::default())
 }
 
 #[test]
@@ -50,7 +50,7 @@ fn a_saved_adapter_is_described_and_opens_again() {
     });
     assert_eq!(folder.read_json(peft::CONFIG_FILE), expected);
     assert!(
-        peft::open(folder.root(), &adapter(), &Default::default())
+        peft::open(folder.root(), &USUAL, &adapter(), &Default::default())
             .unwrap()
             .names()
             .eq(["base_model.model.q_proj.lora_A.weight"])
@@ -63,7 +63,7 @@ fn another_rank_or_scale_is_refused_naming_both() {
     assert_refused(open_with("lora_alpha", json!(4)), &["scale 1", "scale 2", "alpha: 4.0"]);
     assert_refused(open_with("use_rslora", json!(true)), &["scale 4", "scale 2", "rslora: true"]);
     let same_scale = Adapter { alpha: 4.0, rslora: true, ..adapter() };
-    assert!(peft::open(saved().root(), &same_scale, &Default::default()).is_ok());
+    assert!(peft::open(saved().root(), &USUAL, &same_scale, &Default::default()).is_ok());
 }
 
 #[test]
@@ -91,12 +91,12 @@ fn every_variant_of_lora_is_refused_by_its_key() {
 fn the_rows_of_added_tokens_must_be_those_of_the_spec() {
     let (folder, base) = (saved(), ModelSource::Folder("base".into()));
     let rows = |ids| peft::TrainedRows { modules: vec!["embed", "head"], ids };
-    peft::write_config(folder.root(), &adapter(), &rows(7..9), &base, false).unwrap();
+    peft::write_config(folder.root(), &USUAL, &adapter(), &rows(7..9), &base, false).unwrap();
     assert_eq!(
         folder.read_json(peft::CONFIG_FILE)["trainable_token_indices"],
         json!({"embed": [7, 8], "head": [7, 8]})
     );
-    assert!(peft::open(folder.root(), &adapter(), &rows(7..9)).is_ok());
-    assert_refused(peft::open(folder.root(), &adapter(), &rows(8..10)), &["tokens [7,8]", "adds [8,9]"]);
+    assert!(peft::open(folder.root(), &USUAL, &adapter(), &rows(7..9)).is_ok());
+    assert_refused(peft::open(folder.root(), &USUAL, &adapter(), &rows(8..10)), &["tokens [7,8]", "adds [8,9]"]);
     assert_refused(open_with("trainable_token_indices", json!([1])), &["tokens [1]", "model.add_tokens"]);
 }

@@ -9,11 +9,14 @@ use ftc_formats::data::{self, Dataset, Encoded, IGNORE};
 use ftc_formats::model::ModelFiles;
 use ftc_formats::tensors::TensorWriter;
 use ftc_formats::text::TextCodec;
+use ftc_ir::dialect::Dialect;
 use ftc_ir::job::{DataRecipe, EvalRecords, Overlong, TrainOn};
 use ftc_ir::{DType, Result};
 use serde_json::{Value, json};
 use tempfile::TempDir;
 use tokenizers::pre_tokenizers::byte_level::ByteLevel;
+
+pub static USUAL: Dialect = Dialect { transposed: Vec::new(), ignored: Vec::new(), experts: None, rope_keys: None };
 
 pub const VOCABULARY: usize = 300;
 /// The special tokens, from id 0.

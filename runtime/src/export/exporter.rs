@@ -41,7 +41,7 @@ impl<'a, 'p> Exporter<'a, 'p> {
         }
         let tensors = trained.flat_map(|parameter| {
             let names = std::iter::once(&parameter.name).chain(&parameter.aliases);
-            names.map(|name| (peft::key(name), parameter.clone())).collect::<Vec<_>>()
+            names.map(|name| (peft::key(&plan.model.dialect, name), parameter.clone())).collect::<Vec<_>>()
         });
         Self { executor, tensors: tensors.collect(), dtype: DType::F32 }
     }
@@ -119,7 +119,8 @@ impl<'a, 'p> Exporter<'a, 'p> {
         };
         write_tokenizer(plan, model, root, folder)?;
         let tied = self.tensors.iter().any(|(_, parameter)| !parameter.aliases.is_empty());
-        peft::write_config(folder, adapter, &load::trained_rows(plan), &absolute(&plan.model.source, root)?, tied)?;
+        let (rows, base) = (load::trained_rows(plan), absolute(&plan.model.source, root)?);
+        peft::write_config(folder, &plan.model.dialect, adapter, &rows, &base, tied)?;
         self.write_and_check(folder)
     }
 }

@@ -80,7 +80,7 @@ fn write_tokenizer(plan: &Plan, model: &ModelFiles, root: &Path, folder: &Path) 
 pub fn describe_model(plan: &Plan, model: &ModelFiles, root: &Path, folder: &Path, dtype: DType) -> Result<()> {
     write_tokenizer(plan, model, root, folder)?;
     let grown = Some(plan.model.vocabulary).filter(|size| *size != plan.model.added.stored_rows);
-    model.write_config(folder, dtype, grown)?;
+    model.write_config(folder, &plan.model.dialect, dtype, grown)?;
     model.copy_generation_config(folder)
 }
 

@@ -4,12 +4,12 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use ftc_formats::peft;
 use ftc_formats::tensors::TensorInfo;
+use ftc_ir::dialect::{Dialect, has_ending};
 use ftc_ir::plan::{Origin, Parameter, Storage};
 use ftc_ir::{Diagnostic, Plan, Result, nearest};
 
-/// The ends of the names of masks and tables that older checkpoints saved, and that `transformers` ignores too.
-const BUFFERS: [&str; 6] =
-    ["attn.bias", "attn.masked_bias", "attention.bias", "attention.masked_bias", "rotary_emb.inv_freq", "position_ids"];
+/// The ends of the names of tables that older checkpoints saved, and that `transformers` ignores in any model.
+const BUFFERS: [&str; 2] = ["rotary_emb.inv_freq", "position_ids"];
 
 /// How PEFT names the copy of a frozen table that it saves with an adapter, once the table has been resized.
 pub const TABLE_COPY: &str = "token_adapter.base_layer.weight";
@@ -38,7 +38,7 @@ impl Kind {
         self != Self::Adapter || !matches!(parameter.origin, Origin::Checkpoint | Origin::NewRows { .. })
     }
 
-    fn spellings(self, parameter: &Parameter) -> Vec<String> {
+    fn spellings(self, dialect: &Dialect, parameter: &Parameter) -> Vec<String> {
         let names = std::iter::once(&parameter.name).chain(&parameter.aliases);
         match self {
             Self::Model | Self::Export => {
@@ -48,13 +48,15 @@ impl Kind {
                 let renamed = parameter.stored_as.renamed.values();
                 renamed.chain(names).map(String::as_str).chain(bare).map(str::to_owned).collect()
             }
-            Self::Adapter => names.map(|name| peft::key(name)).collect(),
+            Self::Adapter => names.map(|name| peft::key(dialect, name)).collect(),
         }
     }
 
-    fn ignores(self, name: &str) -> bool {
-        let ends_with = |end: &str| name.strip_suffix(end).is_some_and(|rest| rest.is_empty() || rest.ends_with('.'));
-        if self == Self::Adapter { ends_with(TABLE_COPY) } else { BUFFERS.into_iter().any(ends_with) }
+    fn ignores(self, dialect: &Dialect, name: &str) -> bool {
+        match self {
+            Self::Model | Self::Export => dialect.ignores(name) || BUFFERS.iter().any(|end| has_ending(name, end)),
+            Self::Adapter => has_ending(name, TABLE_COPY),
+        }
     }
 
     fn error(self, fault: String) -> Diagnostic {
@@ -72,13 +74,19 @@ impl Kind {
         }
     }
 
-    pub fn resolve(self, parameters: &[Parameter], table: &BTreeMap<String, TensorInfo>) -> Result<Names> {
+    pub fn resolve(
+        self,
+        dialect: &Dialect,
+        parameters: &[Parameter],
+        table: &BTreeMap<String, TensorInfo>,
+    ) -> Result<Names> {
         let parameters = parameters.iter().filter(|parameter| self.may_hold(parameter));
-        let known: BTreeSet<_> = parameters.clone().flat_map(|parameter| self.spellings(parameter)).collect();
-        let mut unused = table.keys().map(String::as_str).filter(|name| !known.contains(*name) && !self.ignores(name));
+        let known: BTreeSet<_> = parameters.clone().flat_map(|parameter| self.spellings(dialect, parameter)).collect();
+        let mut unused =
+            table.keys().map(String::as_str).filter(|name| !known.contains(*name) && !self.ignores(dialect, name));
         let mut names = Names::new();
         for parameter in parameters {
-            let spellings = self.spellings(parameter);
+            let spellings = self.spellings(dialect, parameter);
             let found: Vec<_> = spellings.iter().filter(|name| table.contains_key(*name)).cloned().collect();
             found.iter().try_for_each(|name| self.check_tensor(name, &table[name], parameter))?;
             if !found.is_empty() {
@@ -121,7 +129,7 @@ impl Kind {
 
 /// Checks that a checkpoint with these tensors holds the plan's base model and nothing else.
 pub fn check_weights(plan: &Plan, table: &BTreeMap<String, TensorInfo>) -> Result<()> {
-    Kind::Model.resolve(&plan.tensors(), table).map(drop)
+    Kind::Model.resolve(&plan.model.dialect, &plan.tensors(), table).map(drop)
 }
 
 #[cfg(test)]
@@ -148,7 +156,8 @@ mod tests {
         ];
         let info = |len: usize| TensorInfo::new(vec![len], Dtype::F32);
         let table = tensors.iter().map(|(name, len)| ((*name).to_owned(), info(*len))).collect();
-        Ok(kind.resolve(&parameters, &table)?.into_values().flatten().collect())
+        let dialect = Dialect { ignored: vec!["attn.bias".to_owned()], ..Dialect::default() };
+        Ok(kind.resolve(&dialect, &parameters, &table)?.into_values().flatten().collect())
     }
 
     #[test]

@@ -9,13 +9,13 @@ use ftc_formats::tensors::TensorFiles;
 use ftc_formats::{peft, text};
 use ftc_ir::plan::{Origin, Parameter};
 use ftc_ir::{Diagnostic, Plan, Result};
+use half::bf16;
 
 use super::PIECE;
 use super::added::{Growth, Table, trained_rows};
 use super::names::{Kind, Names, TABLE_COPY};
 use crate::event::Observer;
 use crate::window::runs;
-use half::bf16;
 
 /// Files whose tensors fit the plan.
 struct Source {
@@ -26,7 +26,7 @@ struct Source {
 impl Source {
     fn new(plan: &Plan, kind: Kind, files: TensorFiles) -> Result<Self> {
         let table = files.names().filter_map(|name| Some((name.to_owned(), files.info(name)?.clone()))).collect();
-        let source = Self { names: kind.resolve(&plan.tensors(), &table)?, files };
+        let source = Self { names: kind.resolve(&plan.model.dialect, &plan.tensors(), &table)?, files };
         for names in source.names.values() {
             names[1..].iter().try_for_each(|copy| source.check_tied(kind, &names[0], copy, table[copy].elements()))?;
         }
@@ -59,9 +59,14 @@ impl Source {
         Some((&self.files, self.names.get(parameter)?[0].as_str()))
     }
 
+    fn model(plan: &Plan, kind: Kind, model: &ModelFiles, observer: Observer) -> Result<Self> {
+        Self::new(plan, kind, model.weights(&plan.model.dialect, &|progress| observer(progress.into()))?)
+    }
+
     fn adapter(plan: &Plan, folder: Option<&Path>) -> Result<Option<Self>> {
-        let open =
-            |(adapter, folder)| Self::new(plan, Kind::Adapter, peft::open(folder, adapter, &trained_rows(plan))?);
+        let open = |(adapter, folder)| {
+            Self::new(plan, Kind::Adapter, peft::open(folder, &plan.model.dialect, adapter, &trained_rows(plan))?)
+        };
         plan.adapter.as_ref().zip(folder).map(open).transpose()
     }
 }
@@ -78,7 +83,7 @@ impl Sources {
     /// Opens `model`'s weights, downloading them if need be, and the PEFT folder `adapter`.
     pub fn open(plan: &Plan, model: &ModelFiles, adapter: Option<&Path>, observer: Observer) -> Result<Self> {
         let adapter = Source::adapter(plan, adapter)?;
-        let base = Source::new(plan, Kind::Model, model.weights(&|progress| observer(progress.into()))?)?;
+        let base = Source::model(plan, Kind::Model, model, observer)?;
         let growth = |parameter: &Parameter| Some((parameter.name.clone(), Growth::of(plan, parameter)?));
         let sources = Self { base, adapter, growths: plan.parameters.iter().filter_map(growth).collect() };
         sources.check_table_copies(plan)?;
@@ -87,7 +92,7 @@ impl Sources {
 
     /// Opens the model that the plan's run has exported.
     pub fn of_export(plan: &Plan, model: &ModelFiles, observer: Observer) -> Result<Self> {
-        let base = Source::new(plan, Kind::Export, model.weights(&|progress| observer(progress.into()))?)?;
+        let base = Source::model(plan, Kind::Export, model, observer)?;
         Ok(Self { base, adapter: None, growths: BTreeMap::new() })
     }
 
@@ -95,7 +100,8 @@ impl Sources {
     fn check_table_copies(&self, plan: &Plan) -> Result<()> {
         let Some(Source { files: copies, .. }) = &self.adapter else { return Ok(()) };
         for module in trained_rows(plan).modules {
-            let (copy, table) = (peft::key(&format!("{module}.{TABLE_COPY}")), format!("{module}.weight"));
+            let (copy, table) =
+                (peft::key(&plan.model.dialect, &format!("{module}.{TABLE_COPY}")), format!("{module}.weight"));
             let Some(((files, name), info)) = self.base.find(&table).zip(copies.info(&copy)) else { continue };
             let (mut ours, mut theirs) = (vec![bf16::ZERO; PIECE], vec![bf16::ZERO; PIECE]);
             for part in runs(0..plan.model.added.new_rows.start * info.shape.last().unwrap_or(&1), PIECE) {

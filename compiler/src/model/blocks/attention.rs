@@ -107,6 +107,11 @@ impl SelfAttention {
         Self { window, ..self.clone() }
     }
 
+    /// The causal masks that older versions of `transformers` saved among some families' weights.
+    pub fn saved_masks(&self) -> Vec<String> {
+        ["bias", "masked_bias"].map(|mask| format!("{}.{mask}", self.name)).into()
+    }
+
     fn mix(&self, b: &mut dyn Builder, [q, k, v]: [Value; 3]) -> Value {
         let Self { heads, kv_heads, head_size, .. } = *self;
         let (dropout, keys) = b.dropout(self.dropout).unzip();

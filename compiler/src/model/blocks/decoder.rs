@@ -1,6 +1,7 @@
 //! The skeleton of every family: an embedding, layers of two branches around a residual stream, and a head.
 
 use ftc_ir::Result;
+use ftc_ir::dialect::Dialect;
 use ftc_ir::graph::Value;
 use ftc_ir::op::{self, Pointwise, SelectRows};
 use ftc_ir::plan::Port;
@@ -58,6 +59,7 @@ pub(crate) struct Decoder {
     pub head_bias: bool,
     /// The modules around the blocks, with their classes.
     pub containers: Vec<(&'static str, &'static str)>,
+    pub dialect: Dialect,
     tied: bool,
     layers: Vec<BlockDefinition>,
 }
@@ -113,6 +115,7 @@ impl Decoder {
             last_norm: Some("model.norm"),
             head_bias: false,
             containers: vec![("", class), base],
+            dialect: Dialect::default(),
             tied: config.is_on("tie_word_embeddings")?,
             layers: Vec::new(),
         })
@@ -171,6 +174,7 @@ impl Decoder {
             containers: self.containers,
             ties: self.tied.then_some((HEAD, embedding.name)).into_iter().collect(),
             renamed: Vec::new(),
+            dialect: self.dialect,
         }
     }
 }

@@ -75,6 +75,7 @@ pub fn plan(sizes: &[usize], split: Split) -> Plan {
             source: ModelSource::Folder("model".into()),
             fingerprint: "config".into(),
             family: "llama".into(),
+            dialect: Default::default(),
             added: Default::default(),
             vocabulary: 8,
             precision: DType::F32,

@@ -57,6 +57,9 @@ fn read_ends(weights: &TensorFiles) -> Result<()> {
 
 fn weights(folder: &Folder, kind: &str, fixture: &'static str, file: &str) -> Seed {
     folder.copy(&format!("tests/fixtures/{fixture}/model"), fixture);
+    let spec = folder.spec(&format!(r#"(model: (source: "{fixture}"), data: (), target: (device: Cpu))"#));
+    let plan = spec.compile(&folder.compile_options(true), |_| ()).unwrap().to_bytes();
+    let dialect = ftc_ir::Plan::from_bytes(&plan).unwrap().model.dialect;
     if file == "model.safetensors.index.json" {
         let shard = |number| format!("model-0000{number}-of-00003.safetensors");
         let places = Value::from_iter((1..=3).map(|number| (format!("tensor.{number}"), shard(number))));
@@ -65,8 +68,8 @@ fn weights(folder: &Folder, kind: &str, fixture: &'static str, file: &str) -> Se
     let root = folder.root();
     folder.seed(kind, &format!("{fixture}/{file}"), move || {
         let model = ModelFiles::locate(&root, fixture, None)?;
-        model.tensor_table()?;
-        read_ends(&model.weights(&|_| ())?)
+        model.tensor_table(&dialect)?;
+        read_ends(&model.weights(&dialect, &|_| ())?)
     })
 }
 
