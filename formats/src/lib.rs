@@ -8,6 +8,7 @@
 mod bounded;
 pub mod card;
 pub mod data;
+mod file_names;
 mod files;
 #[cfg(feature = "hub")]
 pub mod hub;

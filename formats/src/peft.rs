@@ -12,7 +12,7 @@ use crate::files::{self, Object};
 use crate::model::experts::{self, router_in_memory};
 use crate::tensors::TensorFiles;
 
-pub const CONFIG_FILE: &str = "adapter_config.json";
+pub const CONFIG_FILE: &str = crate::file_names::ADAPTER_CONFIG;
 pub const WEIGHTS_FILE: &str = "adapter_model.safetensors";
 
 const TRAINABLE_TOKENS: &str = "trainable_token_indices";

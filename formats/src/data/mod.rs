@@ -29,22 +29,7 @@ pub use split::Split;
 
 use crate::Progress;
 use crate::model::ModelFiles;
-
-/// The label of a token that is not trained.
-pub const IGNORE: u32 = u32::MAX;
-
-/// One record's tokens. `labels[i]` is what the model should predict after `ids[..i]`, so the first is [`IGNORE`].
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Encoded {
-    pub ids: Vec<u32>,
-    pub labels: Vec<u32>,
-}
-
-impl Encoded {
-    pub fn trained(&self) -> usize {
-        self.labels.iter().filter(|&&label| label != IGNORE).count()
-    }
-}
+pub use crate::text::{Encoded, IGNORE};
 
 /// A record's one sequence, or for a ranking objective each response behind the prompt. Each has its score.
 pub type Example = Vec<(Encoded, f32)>;

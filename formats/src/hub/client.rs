@@ -1,22 +1,23 @@
 //! The requests that the hub is sent: which files a data set has, what a file is, and its bytes.
 
+mod download;
+mod failure;
+
 use std::fmt;
-use std::fs::File;
-use std::io::{self, Read, Write};
+use std::io::{self, Read};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+pub use failure::Failure;
 use ftc_ir::{Diagnostic, Result};
+use serde::{Deserialize, Serialize};
 use ureq::config::RedirectAuthHeaders;
 use ureq::http::Response;
 use ureq::tls::{RootCerts, TlsConfig};
 use ureq::typestate::WithoutBody;
 use ureq::{Agent, Body, RequestBuilder};
 
-use super::listing::Listing;
 use super::{HubSettings, Kind, is_commit};
-use crate::Progress;
-use crate::model::CONFIG;
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
 /// Long, because a mirror may fetch a whole file before it sends the first byte.
@@ -44,12 +45,16 @@ pub struct Remote {
     pub size: Option<u64>,
 }
 
-pub enum Failure {
-    /// The hub has no such file.
-    Absent,
-    /// No answer, or one that says to come back later. The cache may stand in.
-    Unreachable(String),
-    Refused(Diagnostic),
+/// The part of the hub's description of a repository that is needed here.
+#[derive(Serialize, Deserialize)]
+pub struct Listing {
+    pub sha: String,
+    pub siblings: Vec<Sibling>,
+}
+
+#[derive(Serialize, Deserialize)]
+pub struct Sibling {
+    pub rfilename: String,
 }
 
 impl fmt::Debug for Client {
@@ -126,79 +131,6 @@ impl Client {
         Err(Failure::Unreachable(self.no_hub()))
     }
 
-    pub fn no_hub(&self) -> String {
-        format!("{} does not answer as a hub does", self.hub)
-    }
-
-    /// Appends to `file` whatever it lacks, resuming after a break. The outer error is the disk's.
-    pub fn download(
-        &self,
-        commit: &str,
-        name: &str,
-        size: Option<u64>,
-        file: &mut File,
-        progress: &dyn Fn(Progress),
-    ) -> io::Result<Result<()>> {
-        let (mut failures, mut furthest) = (0, 0);
-        loop {
-            let reason = match self.download_once(commit, name, size, file, progress)? {
-                Ok(()) => return Ok(Ok(())),
-                Err(Failure::Refused(diagnostic)) => return Ok(Err(diagnostic)),
-                Err(Failure::Absent) => "the hub lists it but does not serve it".to_owned(),
-                Err(Failure::Unreachable(reason)) => reason,
-            };
-            let length = file.metadata()?.len();
-            if length > furthest {
-                (failures, furthest) = (0, length);
-            }
-            if !may_retry(&mut failures) {
-                return Ok(Err(Diagnostic::new(
-                    format!("the download of {name} of `{}` broke off: {reason}", self.id),
-                    "check the network and run the command again; the download resumes where it stopped",
-                )));
-            }
-        }
-    }
-
-    fn download_once(
-        &self,
-        commit: &str,
-        name: &str,
-        size: Option<u64>,
-        file: &mut File,
-        progress: &dyn Fn(Progress),
-    ) -> io::Result<Result<(), Failure>> {
-        let mut done = file.metadata()?.len();
-        let mut request = self.agent.get(self.url(commit, name));
-        if done > 0 && size.is_some_and(|size| done < size) {
-            request = request.header("range", format!("bytes={done}-"));
-        }
-        let response = match self.send(request, commit) {
-            Ok(response) => response,
-            Err(failure) => return Ok(Err(failure)),
-        };
-        if response.status() != 206 {
-            file.set_len(0)?;
-            done = 0;
-        }
-        let mut body = response.into_body().into_reader();
-        let mut buffer = vec![0; 1 << 16];
-        loop {
-            progress(Progress { what: name, done, total: size.unwrap_or(done) });
-            match (body.read(&mut buffer), size) {
-                (Ok(0), Some(size)) if size != done => {
-                    return Ok(Err(Failure::Unreachable(format!("{done} bytes came instead of {size}"))));
-                }
-                (Ok(0), _) => return Ok(Ok(())),
-                (Ok(count), _) => {
-                    file.write_all(&buffer[..count])?;
-                    done += count as u64;
-                }
-                (Err(error), _) => return Ok(Err(Failure::Unreachable(error.to_string()))),
-            }
-        }
-    }
-
     fn url(&self, revision: &str, name: &str) -> String {
         let name: Vec<_> = name.split('/').map(escape).collect();
         format!("{}/{}/resolve/{}/{}", self.endpoint, self.page(), escape(revision), name.join("/"))
@@ -213,70 +145,16 @@ impl Client {
     }
 
     fn send(&self, mut request: RequestBuilder<WithoutBody>, revision: &str) -> Result<Response<Body>, Failure> {
-        let refused = |cause: String, remedy: &str| Err(Failure::Refused(Diagnostic::new(cause, remedy)));
         if let Some(token) = &self.token {
             if !token.bytes().all(|byte| byte.is_ascii_graphic()) {
-                return refused("the hub token has characters that no token has".into(), "set HF_TOKEN again");
+                let cause = "the hub token has characters that no token has";
+                return Err(Failure::Refused(Diagnostic::new(cause, "set HF_TOKEN again")));
             }
             request = request.header("authorization", format!("Bearer {token}"));
         }
         let response = (request.header("accept-encoding", "identity").call())
             .map_err(|error| Failure::Unreachable(format!("{} is out of reach ({error})", self.hub)))?;
-        let (id, noun, status) = (&self.id, self.kind.noun(), response.status());
-        match (status.as_u16(), header(&response, "x-error-code")) {
-            (..=399, _) => Ok(response),
-            (_, Some("GatedRepo")) => refused(
-                format!("`{id}` is gated, and {} (HTTP {status})", self.credentials()),
-                &format!(
-                    "ask for access at {}/{}, then set HF_TOKEN to a token of that account",
-                    self.hub,
-                    self.page()
-                ),
-            ),
-            (_, Some("RevisionNotFound")) => Err(Failure::Refused(
-                Diagnostic::new(
-                    format!("`{id}` has no revision `{revision}`"),
-                    "name one of its branches, tags or commits",
-                )
-                .in_field(self.kind.revision_field()),
-            )),
-            (401, _) | (_, Some("RepoNotFound")) => refused(
-                format!("the hub has no {noun} `{id}`, or it is private and {} (HTTP {status})", self.credentials()),
-                &format!("check the id; for a private {noun}, set HF_TOKEN to a valid token that can read it"),
-            ),
-            (403, _) => refused(
-                format!("the hub forbids access to `{id}`, and {} (HTTP {status})", self.credentials()),
-                "set HF_TOKEN to a token that may read it, and check that HF_ENDPOINT or a proxy does not block it",
-            ),
-            (404, _) => Err(Failure::Absent),
-            _ => Err(Failure::Unreachable(format!("{} answers HTTP {status}", self.hub))),
-        }
-    }
-
-    fn credentials(&self) -> &'static str {
-        if self.token.is_some() { "the token gives no access" } else { "no token is set" }
-    }
-
-    pub fn not_found(&self, revision: &str) -> Diagnostic {
-        let (noun, id) = (self.kind.noun(), &self.id);
-        let (lacking, remedy) = match self.kind {
-            Kind::Model => (format!(" with a {CONFIG}"), "; the model must be one that transformers saved"),
-            Kind::DataSet => (String::new(), "; a path is relative to the spec's folder"),
-        };
-        Diagnostic::new(
-            format!("the hub has no {noun} `{id}`{lacking} at revision `{revision}` (HTTP 404 Not Found)"),
-            format!("check the id and the revision{remedy}"),
-        )
-    }
-
-    pub fn unreachable(&self, what: &str, reason: &str) -> Diagnostic {
-        Diagnostic::new(
-            format!("the cache has no {what} of `{}`, and {reason}", self.id),
-            format!(
-                "check the network, HF_ENDPOINT and HF_HUB_OFFLINE, or name a folder that holds the {}",
-                self.kind.noun()
-            ),
-        )
+        if response.status().as_u16() < 400 { Ok(response) } else { Err(self.failure(&response, revision)) }
     }
 }
 

@@ -4,26 +4,13 @@ use std::collections::BTreeMap;
 use std::fs;
 
 use ftc_ir::{Diagnostic, Result};
-use serde::{Deserialize, Serialize};
 
-use super::client::Failure;
+use super::client::{Failure, Listing};
 use super::{HubSettings, Kind, Snapshot, is_commit, replace};
 use crate::{Progress, files};
 
 /// Beside the folders that Python knows, a file for each commit that ftc has listed.
 const LISTINGS: &str = ".ftc_listings";
-
-/// The part of the hub's description of a repository that is needed here.
-#[derive(Serialize, Deserialize)]
-pub struct Listing {
-    sha: String,
-    siblings: Vec<Sibling>,
-}
-
-#[derive(Serialize, Deserialize)]
-struct Sibling {
-    rfilename: String,
-}
 
 impl Snapshot {
     /// Pins `revision` of a data set, and gives the sorted names of its files.

@@ -15,7 +15,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use client::{Client, Failure, Remote};
 use ftc_ir::{Diagnostic, Result};
 
-use crate::model::CONFIG;
+use crate::file_names::CONFIG;
 use crate::{Progress, files};
 
 /// Where the hub and its cache are. It has no `Debug`, so that the token cannot be printed.

@@ -7,20 +7,14 @@ use ftc_ir::dialect::Dialect;
 use ftc_ir::{DType, Diagnostic, Result};
 use serde_json::{Value, json};
 
-use super::{CONFIG, GENERATION_CONFIG, ModelFiles};
+use super::ModelFiles;
+use crate::file_names::{CONFIG, GENERATION_CONFIG};
 use crate::files::{self, Object};
-use crate::text;
 
 /// Rope settings that transformers 4 reads from the top level, and 5 from `rope_parameters`.
 const TOP_LEVEL_ROPE: [&str; 2] = ["rope_theta", "partial_rotary_factor"];
 
 impl ModelFiles {
-    /// Copies whichever tokenizer and chat template files the model has into the folder `dest`, with its added tokens.
-    pub fn copy_tokenizer(&self, dest: &Path) -> Result<()> {
-        tokenizer_files().try_for_each(|name| self.copy(name, dest))?;
-        text::write_changes(self, dest)
-    }
-
     /// Copies `generation_config.json`, if the model has one, into the folder `dest`.
     pub fn copy_generation_config(&self, dest: &Path) -> Result<()> {
         self.copy(GENERATION_CONFIG, dest)
@@ -47,14 +41,10 @@ impl ModelFiles {
     }
 
     /// Copies content only: a file in the hub's cache is a link, and may be read-only.
-    fn copy(&self, name: &str, dest: &Path) -> Result<()> {
+    pub(crate) fn copy(&self, name: &str, dest: &Path) -> Result<()> {
         let Some(path) = self.file(name)? else { return Ok(()) };
         files::write(&dest.join(name), &fs::read(&path).map_err(|error| Diagnostic::io("read", &path, &error))?)
     }
-}
-
-pub(super) fn tokenizer_files() -> impl Iterator<Item = &'static str> {
-    text::FILES.into_iter().chain(text::OLDER_FILES)
 }
 
 fn spell_rope_both_ways(config: &mut Object, dialect: &Dialect) {

@@ -10,16 +10,15 @@ use std::path::{Path, PathBuf};
 use ftc_ir::job::ModelSource;
 use ftc_ir::{Diagnostic, Result};
 
+use crate::file_names::{ADAPTER_CONFIG, CONFIG};
 #[cfg(feature = "hub")]
 use crate::hub::{HubSettings, Snapshot};
 use crate::{Progress, files};
 pub use shards::{SHARD_BYTES, ShardWriter, Shards};
 
-pub(crate) const CONFIG: &str = "config.json";
 const MOST_CONFIG_BYTES: usize = 4 << 20;
-pub(crate) const GENERATION_CONFIG: &str = "generation_config.json";
 /// The name of a model's weights when they are in one file.
-pub const WEIGHTS_FILE: &str = "model.safetensors";
+const WEIGHTS_FILE: &str = "model.safetensors";
 
 #[derive(Debug)]
 pub struct ModelFiles {
@@ -156,7 +155,7 @@ impl ModelFiles {
 
     fn config_path(&self) -> Result<PathBuf> {
         self.file(CONFIG)?.ok_or_else(|| {
-            let remedy = if self.at_hand(crate::peft::CONFIG_FILE).is_some() {
+            let remedy = if self.at_hand(ADAPTER_CONFIG).is_some() {
                 "this is an adapter: name its base model as the source, and this folder as `init_from`"
             } else {
                 "name a model saved by transformers, with config.json beside its weights"

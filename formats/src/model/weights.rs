@@ -8,8 +8,8 @@ use ftc_ir::job::ModelSource;
 use ftc_ir::{Diagnostic, Result};
 use serde_json::Value;
 
-use super::export::tokenizer_files;
-use super::{GENERATION_CONFIG, ModelFiles, WEIGHTS_FILE, experts};
+use super::{ModelFiles, WEIGHTS_FILE, experts};
+use crate::file_names::{GENERATION_CONFIG, text_files};
 use crate::tensors::{TensorFiles, TensorInfo};
 use crate::{Progress, files};
 
@@ -38,7 +38,7 @@ impl ModelFiles {
     /// needs no network.
     pub fn weights(&self, dialect: &Dialect, progress: &dyn Fn(Progress)) -> Result<TensorFiles> {
         let weights = self.open_weights(dialect, progress)?;
-        tokenizer_files().chain([GENERATION_CONFIG]).try_for_each(|name| self.file(name).map(drop))?;
+        text_files().chain([GENERATION_CONFIG]).try_for_each(|name| self.file(name).map(drop))?;
         Ok(weights)
     }
 

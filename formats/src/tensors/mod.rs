@@ -1,15 +1,21 @@
 //! Files of tensors, read and written a piece at a time, so that no file is ever mapped or held in memory.
 
-mod four_bit;
+mod header;
 mod reader;
 mod torch;
 mod writer;
 
-pub use four_bit::{FourBit, FourBitPart};
-pub use reader::TensorFiles;
+use std::ops::Range;
+
+pub use reader::{FourBit, FourBitPart, TensorFiles};
 /// The type that a tensor is stored in.
 pub use safetensors::Dtype;
 pub use writer::TensorWriter;
+
+const AGAIN: &str = "delete the file, then copy or download it again";
+
+/// A tensor's name, and its bytes in its file.
+type Entry = (String, TensorInfo, Range<u64>);
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct TensorInfo {

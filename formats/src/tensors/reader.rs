@@ -1,45 +1,42 @@
+//! Reads tensors by name and position, whichever format and files hold them.
+
+mod four_bit;
+
 use std::collections::BTreeMap;
 use std::fs::File;
-use std::ops::Range;
 use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
 
 use bytemuck::Pod;
-use ftc_ir::{Diagnostic, Result, units};
+use four_bit::Scales;
+pub use four_bit::{FourBit, FourBitPart};
+use ftc_ir::{Diagnostic, Result};
 use half::slice::HalfFloatSliceExt;
 use half::{bf16, f16};
-use safetensors::tensor::Metadata;
 
-use super::four_bit::Scales;
-use super::{Dtype, TensorInfo, torch};
+use super::{Dtype, TensorInfo, header, torch};
 use crate::files;
 
-/// The format's own limit.
-const LARGEST_HEADER: u64 = 100_000_000;
 /// Elements converted at a time, on the stack.
 const CHUNK: usize = 8192;
 /// Bytes that a fingerprint takes from each of a tensor's start, middle and end.
 const SAMPLE: usize = 128;
-pub(super) const AGAIN: &str = "delete the file, then copy or download it again";
-
-/// A tensor's name, and its bytes in its file.
-pub(super) type Entry = (String, TensorInfo, Range<u64>);
 
 /// The tensors of one or more files. Reads are positional, so threads share it freely.
 #[derive(Debug)]
 pub struct TensorFiles {
     files: Vec<(PathBuf, File)>,
-    pub(super) tensors: BTreeMap<String, Tensor>,
+    tensors: BTreeMap<String, Tensor>,
 }
 
 #[derive(Debug)]
-pub(super) struct Tensor {
-    pub info: TensorInfo,
-    pub file: usize,
-    pub offset: u64,
-    pub bytes: usize,
+struct Tensor {
+    info: TensorInfo,
+    file: usize,
+    offset: u64,
+    bytes: usize,
     /// If the bytes are 4-bit codes.
-    pub scales: Option<Box<Scales>>,
+    scales: Option<Box<Scales>>,
 }
 
 impl TensorFiles {
@@ -57,7 +54,7 @@ impl TensorFiles {
         let file = File::open(path).map_err(|error| Diagnostic::io("open", path, &error))?;
         refuse_lfs_pointer(&file, path)?;
         let is_torch = path.extension().is_some_and(|ending| ending == "bin");
-        let entries = if is_torch { torch::entries(&file, path) } else { entries(&file, path) }?;
+        let entries = if is_torch { torch::entries(&file, path) } else { header::entries(&file, path) }?;
         let file_number = self.files.len();
         self.files.push((path.to_owned(), file));
         for (name, info, place) in entries {
@@ -192,7 +189,7 @@ impl TensorFiles {
         }
     }
 
-    pub(super) fn read_stored<T: Pod>(&self, tensor: &Tensor, first: usize, out: &mut [T]) -> Result<()> {
+    fn read_stored<T: Pod>(&self, tensor: &Tensor, first: usize, out: &mut [T]) -> Result<()> {
         let (path, file) = &self.files[tensor.file];
         file.read_exact_at(bytemuck::cast_slice_mut(out), tensor.offset + (first * size_of::<T>()) as u64)
             .map_err(|error| Diagnostic::io("read", path, &error))
@@ -222,49 +219,4 @@ fn refuse_lfs_pointer(file: &File, path: &Path) -> Result<()> {
         return Err(Diagnostic::new(cause, "run `git lfs pull` in its folder"));
     }
     Ok(())
-}
-
-/// Of a safetensors file, in alphabetical order.
-fn entries(file: &File, path: &Path) -> Result<Vec<Entry>> {
-    let (metadata, data_start) = read_header(file, path)?;
-    let entry = |(name, stored): (String, &safetensors::tensor::TensorInfo)| {
-        let [start, end] = <[usize; 2]>::from(stored.data_offsets).map(|offset| data_start + offset as u64);
-        (name, TensorInfo::new(stored.shape.clone(), stored.dtype), start..end)
-    };
-    Ok(BTreeMap::from_iter(metadata.tensors()).into_iter().map(entry).collect())
-}
-
-/// The header, and the offset at which the data starts.
-fn read_header(file: &File, path: &Path) -> Result<(Metadata, u64)> {
-    let unreadable = |error| Diagnostic::io("read", path, &error);
-    let broken = |fault: String| Diagnostic::new(format!("{} {fault}", path.display()), AGAIN);
-    let length = file.metadata().map_err(unreadable)?.len();
-    let cut_short = |needed: u64| {
-        let (length, needed) = (units::count(length as usize), units::count(needed as usize));
-        broken(format!("is cut short: it has {length} bytes, and its header calls for {needed}"))
-    };
-
-    let mut prefix = [0; 8];
-    if length < 8 {
-        return Err(cut_short(8));
-    }
-    file.read_exact_at(&mut prefix, 0).map_err(unreadable)?;
-    let header_bytes = u64::from_le_bytes(prefix);
-    if header_bytes > LARGEST_HEADER {
-        return Err(broken("is not a safetensors file".into()));
-    }
-    let data_start = 8 + header_bytes;
-    if data_start > length {
-        return Err(cut_short(data_start));
-    }
-    let mut header = vec![0; header_bytes as usize];
-    file.read_exact_at(&mut header, 8).map_err(unreadable)?;
-    let metadata: Metadata =
-        serde_json::from_slice(&header).map_err(|error| broken(format!("has a damaged header: {error}")))?;
-    let needed = data_start.saturating_add(metadata.data_len() as u64);
-    match length.checked_sub(needed) {
-        None => Err(cut_short(needed)),
-        Some(0) => Ok((metadata, data_start)),
-        Some(extra) => Err(broken(format!("has {} past its last tensor", units::plural(extra as usize, "byte")))),
-    }
 }

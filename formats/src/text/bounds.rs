@@ -6,9 +6,7 @@
 
 use minijinja::machinery::{Instruction, Instructions};
 use minijinja::value::ValueKind;
-use minijinja::{Environment, Error, State, Value};
-
-use super::jinja::invalid;
+use minijinja::{Environment, Error, ErrorKind, State, Value};
 
 /// Past what a record can have.
 const MOST_DEPTH: usize = 140;
@@ -19,6 +17,10 @@ const BYTES_PER_FUEL: u64 = 64;
 /// Filters that no template can spell.
 const CHECK: &str = "<check>";
 const COPY: &str = "<copy>";
+
+pub fn invalid(cause: impl ToString) -> Error {
+    Error::new(ErrorKind::InvalidOperation, cause.to_string())
+}
 
 pub fn add_filters(environment: &mut Environment) {
     environment.add_filter(CHECK, |state: &State, value: Value| walk(state, &value, 0, &mut 0).map(|()| value));

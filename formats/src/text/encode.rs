@@ -6,8 +6,23 @@ use std::ops::Range;
 use ftc_ir::{Diagnostic, Result};
 
 use super::{Chat, TextCodec};
-use crate::data::{Encoded, IGNORE};
 use crate::panics::tokenizing;
+
+/// The label of a token that is not trained.
+pub const IGNORE: u32 = u32::MAX;
+
+/// One record's tokens. `labels[i]` is what the model should predict after `ids[..i]`, so the first is [`IGNORE`].
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Encoded {
+    pub ids: Vec<u32>,
+    pub labels: Vec<u32>,
+}
+
+impl Encoded {
+    pub fn trained(&self) -> usize {
+        self.labels.iter().filter(|&&label| label != IGNORE).count()
+    }
+}
 
 impl TextCodec {
     /// A document, all of it trained.

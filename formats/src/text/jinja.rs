@@ -7,7 +7,7 @@ use minijinja::machinery::{self, CodeGenerator, Instructions, Token};
 use minijinja::syntax::SyntaxConfig;
 use minijinja::{AutoEscape, Environment, Error, ErrorKind, Value};
 
-use super::bounds;
+use super::bounds::{self, invalid};
 use super::json::to_json;
 
 /// For one rendering. An instruction or 64 bytes take one, so it bounds time and memory, and is ample for thousands
@@ -114,10 +114,6 @@ fn instructions(source: &str) -> Result<Instructions<'_>, Error> {
     let (mut program, _blocks) = generator.finish();
     bounds::instrument(&mut program);
     Ok(program)
-}
-
-pub fn invalid(cause: impl ToString) -> Error {
-    Error::new(ErrorKind::InvalidOperation, cause.to_string())
 }
 
 /// Turns `{% generation %}` blocks into ones that always render, keeping their whitespace control.

@@ -3,7 +3,7 @@
 use minijinja::value::{Kwargs, Serde, ValueKind};
 use minijinja::{Error, State, Value};
 
-use super::jinja::invalid;
+use super::bounds::invalid;
 
 /// The bytes that a unit of fuel pays for.
 const BYTES_PER_FUEL: usize = 16;

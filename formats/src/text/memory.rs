@@ -6,8 +6,8 @@
 use std::fs::File;
 use std::io::{self, Write};
 
-use super::TOKENIZER_FILE;
 use super::convert::Conversion;
+use crate::file_names::TOKENIZER_FILE;
 use crate::model::ModelFiles;
 
 /// For the code, the regular expressions and the template.

@@ -5,6 +5,7 @@ mod charsmap;
 mod chat;
 mod convert;
 mod encode;
+mod export;
 mod jinja;
 mod json;
 mod memory;
@@ -17,28 +18,22 @@ use std::path::Path;
 use chat::ChatTemplate;
 pub(crate) use chat::{Chat, message};
 use encode::untokenizable;
+pub use encode::{Encoded, IGNORE};
+pub use export::write_template;
 use ftc_ir::{Diagnostic, Result};
 use jinja::Jinja;
 pub(crate) use json::python_json;
 pub use memory::memory_bound;
 use serde_json::Value;
 use tokenizers::{PostProcessorWrapper, Tokenizer};
-pub(crate) use vocabulary::write_changes;
 pub use vocabulary::{NewRows, new_rows};
 
+use crate::file_names::{
+    CONFIG, GENERATION_CONFIG, OLDER_TEXT_FILES, SETTINGS_FILE, SPECIAL_TOKENS_FILE, TEXT_FILES, TOKENIZER_FILE,
+};
 use crate::files::{self, Object};
-use crate::model::{CONFIG, GENERATION_CONFIG, ModelFiles};
+use crate::model::ModelFiles;
 use crate::panics::tokenizing;
-
-const TOKENIZER_FILE: &str = "tokenizer.json";
-const SETTINGS_FILE: &str = "tokenizer_config.json";
-const SPECIAL_TOKENS_FILE: &str = "special_tokens_map.json";
-const TEMPLATE_FILE: &str = "chat_template.jinja";
-const TOOL_TEMPLATE_FILE: &str = "additional_chat_templates/tool_use.jinja";
-/// What stands for `tokenizer.json` in a model that has none.
-pub(crate) const OLDER_FILES: [&str; 4] = convert::FILES;
-pub(crate) const FILES: [&str; 5] =
-    [TOKENIZER_FILE, SETTINGS_FILE, SPECIAL_TOKENS_FILE, TEMPLATE_FILE, TOOL_TEMPLATE_FILE];
 
 pub struct TextCodec {
     tokenizer: Tokenizer,
@@ -170,22 +165,11 @@ pub(crate) fn check_template(root: &Path, chat_template: &str) -> Result<()> {
     Jinja::compile(&source, &[]).map(drop).map_err(|error| error.in_field("data.chat_template"))
 }
 
-/// Makes the template that `chat_template` gives or names the one of the exported tokenizer in the folder `dest`.
-/// Call it after [`ModelFiles::copy_tokenizer`].
-pub fn write_template(root: &Path, chat_template: &str, dest: &Path) -> Result<()> {
-    let source = source::from_setting(root, chat_template)?;
-    let for_tools = dest.join(TOOL_TEMPLATE_FILE);
-    if for_tools.exists() {
-        files::write(&for_tools, source.as_bytes())?;
-    }
-    files::write(&dest.join(TEMPLATE_FILE), source.as_bytes())
-}
-
 /// Of all that decides how text becomes tokens, but for `config.json`.
 pub(crate) fn fingerprint(model: &ModelFiles, root: &Path, chat_template: Option<&str>) -> Result<String> {
     let mut hasher = blake3::Hasher::new();
-    let older = if model.file(TOKENIZER_FILE)?.is_some() { &[][..] } else { &OLDER_FILES };
-    for name in FILES.iter().chain(older) {
+    let older = if model.file(TOKENIZER_FILE)?.is_some() { &[][..] } else { &OLDER_TEXT_FILES };
+    for name in TEXT_FILES.iter().chain(older) {
         if let Some(path) = model.file(name)? {
             hasher.update(name.as_bytes()).update(files::hash_file(&path)?.as_bytes());
         }
@@ -212,6 +196,10 @@ fn load_tokenizer(model: &ModelFiles) -> Result<(Tokenizer, Vec<u32>, vocabulary
     // Beside adding tokens, a post-processor may trim white space from their offsets.
     tokenizer.with_post_processor(None::<PostProcessorWrapper>);
     Ok((tokenizer, opening, roles))
+}
+
+fn unusable(path: &Path, fault: impl std::fmt::Display) -> Diagnostic {
+    Diagnostic::new(format!("{} is not a usable tokenizer: {fault}", path.display()), "copy or download it again")
 }
 
 /// Names such as `eos_token` with their text. Of two entries with one name, the later counts.

@@ -5,7 +5,7 @@ use std::path::Path;
 use ftc_ir::{Diagnostic, Result};
 use serde_json::Value;
 
-use super::TEMPLATE_FILE;
+use crate::file_names::{TEMPLATE_FILE, TOOL_TEMPLATE_FILE};
 use crate::files::{self, Object};
 use crate::model::ModelFiles;
 
@@ -42,7 +42,7 @@ pub fn from_setting(root: &Path, setting: &str) -> Result<String> {
 /// The model's own template for chats, and the one for chats with tools if it has a separate one.
 pub fn from_model(model: &ModelFiles, settings: &Object) -> Result<(Option<String>, Option<String>)> {
     if let Some(path) = model.file(TEMPLATE_FILE)? {
-        let for_tools = model.file(super::TOOL_TEMPLATE_FILE)?.map(|path| files::read_text(&path)).transpose()?;
+        let for_tools = model.file(TOOL_TEMPLATE_FILE)?.map(|path| files::read_text(&path)).transpose()?;
         return Ok((Some(files::read_text(&path)?), for_tools));
     }
     Ok(match settings.get("chat_template") {

@@ -1,19 +1,17 @@
 //! A model's tokenizer as its files give it, and with the tokens that a job adds.
 
 use std::ops::Range;
-use std::path::Path;
 
 use ftc_ir::{Diagnostic, Result};
-use serde_json::Value;
 use tokenizers::{AddedToken, Tokenizer};
 
 use super::convert::Conversion;
-use super::{SETTINGS_FILE, TOKENIZER_FILE, charsmap};
+use super::{charsmap, unusable};
+use crate::file_names::TOKENIZER_FILE;
 use crate::files;
 use crate::model::ModelFiles;
 use crate::panics::tokenizing;
 
-const LISTED: &str = "added_tokens_decoder";
 const FIELD: &str = "model.add_tokens";
 
 /// For a tokenizer built from older files, names such as `eos_token` with their text.
@@ -29,10 +27,6 @@ pub fn read(model: &ModelFiles) -> Result<Option<(Tokenizer, Roles)>> {
         return Ok(Some((tokenizing(|| json.parse()).map_err(|error| unusable(&path, error))?, None)));
     }
     Conversion::of(model)?.map(|conversion| Ok((conversion.build()?, Some(conversion.roles)))).transpose()
-}
-
-pub fn unusable(path: &Path, fault: impl std::fmt::Display) -> Diagnostic {
-    Diagnostic::new(format!("{} is not a usable tokenizer: {fault}", path.display()), "copy or download it again")
 }
 
 /// Makes special tokens of `tokens`. One that the vocabulary has keeps its id, and an added one its settings too.
@@ -74,32 +68,4 @@ pub fn new_rows(model: &ModelFiles, stored_rows: usize) -> Result<NewRows> {
     });
     let last = tokens.iter().map(id).max().filter(|last| *last >= first);
     Ok(NewRows { ids: last.map_or(0..0, |last| first..last + 1), warning })
-}
-
-/// Gives the copy of the model's tokenizer in the folder `dest` its added tokens, and a `tokenizer.json` if it has none.
-pub fn write_changes(model: &ModelFiles, dest: &Path) -> Result<()> {
-    if model.added_tokens.is_empty() && model.file(TOKENIZER_FILE)?.is_some() {
-        return Ok(());
-    }
-    // Training on token ids reads no tokenizer, so one that cannot be built must not cost its result.
-    let found = if model.added_tokens.is_empty() { read(model).ok().flatten() } else { read(model)? };
-    let Some((mut tokenizer, roles)) = found else { return Ok(()) };
-    add(&mut tokenizer, &model.added_tokens)?;
-    files::write(&dest.join(TOKENIZER_FILE), tokenizer.to_string(false).map_err(Diagnostic::bug)?.as_bytes())?;
-
-    let mut settings = model.settings(SETTINGS_FILE)?;
-    if let Some(roles) = roles {
-        // This class takes tokenizer.json as it is, with no need of config.json, which an adapter's folder lacks.
-        settings.insert("tokenizer_class".to_owned(), "PreTrainedTokenizerFast".into());
-        settings.extend(roles.into_iter().map(|(role, text)| (role, text.into())));
-        settings.entry(LISTED).or_insert_with(|| files::Object::new().into());
-    }
-    // Where the settings list added tokens, transformers looks for them nowhere else.
-    let Some(Value::Object(listed)) = settings.get_mut(LISTED) else { return Ok(()) };
-    let mut added = Vec::from_iter(tokenizer.get_added_tokens_decoder());
-    added.sort_by_key(|(id, _)| *id);
-    for (id, token) in added {
-        listed.insert(id.to_string(), serde_json::to_value(token).map_err(Diagnostic::bug)?);
-    }
-    files::write_json(&dest.join(SETTINGS_FILE), &settings.into())
 }

@@ -1,6 +1,8 @@
 //! Finds the tensors in a file of `torch.save`. Both of its formats hold a pickle that describes the tensors, and each
 //! storage as plain bytes, so the tensors are then read by position like any others.
 
+mod fault;
+mod objects;
 mod pickle;
 
 use std::collections::BTreeMap;
@@ -9,12 +11,12 @@ use std::io::{BufRead, BufReader, Read, Seek, SeekFrom};
 use std::ops::Range;
 use std::path::Path;
 
+use fault::{Fault, Outcome, damaged};
 use ftc_ir::{Diagnostic, Result};
-use pickle::{Fault, Outcome, Pickle, View, damaged};
+use objects::{Objects, View};
 use rawzip::{CompressionMethod, ErrorKind, ZipArchive};
 
-use super::reader::{AGAIN, Entry};
-use super::{Dtype, TensorInfo};
+use super::{AGAIN, Dtype, Entry, TensorInfo};
 
 const ZIP_MAGIC: &[u8] = b"PK\x03\x04";
 /// The first two pickles of the legacy format.
@@ -91,7 +93,7 @@ impl From<rawzip::Error> for Fault {
 }
 
 /// A zip archive of one folder, which holds `data.pkl` and `data/KEY` for each storage, all uncompressed.
-fn read_zip(mut file: BufReader<&File>) -> Outcome<(Pickle, Places)> {
+fn read_zip(mut file: BufReader<&File>) -> Outcome<(Objects, Places)> {
     let mut buffer = vec![0; rawzip::RECOMMENDED_BUFFER_SIZE];
     let archive = ZipArchive::from_file(file.get_ref().try_clone()?, &mut buffer)?;
     let (mut members, mut entries) = (Places::new(), archive.entries(&mut buffer));
@@ -112,23 +114,23 @@ fn read_zip(mut file: BufReader<&File>) -> Outcome<(Pickle, Places)> {
     }
     let place = members.get("data.pkl").ok_or_else(|| damaged("it has no data.pkl"))?;
     file.seek(SeekFrom::Start(place.start))?;
-    let pickle = Pickle::read(&mut file.take(place.end - place.start))?;
+    let pickle = pickle::read(&mut file.take(place.end - place.start))?;
     let storages = members.into_iter().filter_map(|(name, place)| Some((name.strip_prefix("data/")?.into(), place)));
     Ok((pickle, storages.collect()))
 }
 
 /// Five pickles: two numbers, facts about the machine, the tensors, and the storages' keys. Then each storage in that
 /// order, after a count of its elements.
-fn read_legacy(mut file: BufReader<&File>) -> Outcome<(Pickle, Places)> {
+fn read_legacy(mut file: BufReader<&File>) -> Outcome<(Objects, Places)> {
     for number in LEGACY_MAGIC {
-        if !Pickle::read(&mut file)?.is_integer(number) {
+        if !pickle::read(&mut file)?.is_integer(number) {
             return Err(damaged("it is a pickle, but not one of `torch.save`"));
         }
     }
-    if !Pickle::read(&mut file)?.is_true("little_endian")? {
+    if !pickle::read(&mut file)?.is_true("little_endian")? {
         return Err(Fault::Unsupported(BIG_ENDIAN.to_owned()));
     }
-    let (pickle, keys) = (Pickle::read(&mut file)?, Pickle::read(&mut file)?);
+    let (pickle, keys) = (pickle::read(&mut file)?, pickle::read(&mut file)?);
     let (storages, mut places) = (pickle.storages().collect::<Outcome<BTreeMap<_, _>>>()?, Places::new());
     for key in keys.texts()? {
         let storage = storages.get(key).ok_or_else(|| damaged("it lists a storage that no tensor uses"))?;

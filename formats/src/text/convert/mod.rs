@@ -12,17 +12,13 @@ use ftc_ir::{Diagnostic, Result};
 use serde_json::{Value, json};
 use tokenizers::{AddedToken, PostProcessorWrapper, Tokenizer};
 
-use super::vocabulary::unusable;
-use super::{SETTINGS_FILE, SPECIAL_TOKENS_FILE};
+use super::unusable;
+use crate::file_names::{
+    ADDED_TOKENS_FILE, CONFIG, MERGES_FILE, SENTENCEPIECE_FILE, SETTINGS_FILE, SPECIAL_TOKENS_FILE, VOCABULARY_FILE,
+};
 use crate::files::Object;
-use crate::model::{CONFIG, ModelFiles};
+use crate::model::ModelFiles;
 use crate::panics::tokenizing;
-
-const VOCABULARY_FILE: &str = "vocab.json";
-const MERGES_FILE: &str = "merges.txt";
-const SENTENCEPIECE_FILE: &str = "tokenizer.model";
-const ADDED_TOKENS_FILE: &str = "added_tokens.json";
-pub const FILES: [&str; 4] = [ADDED_TOKENS_FILE, MERGES_FILE, SENTENCEPIECE_FILE, VOCABULARY_FILE];
 
 /// In the order in which those that the vocabulary lacks get their ids.
 const ROLES: [&str; 7] = ["bos_token", "eos_token", "unk_token", "sep_token", "pad_token", "cls_token", "mask_token"];

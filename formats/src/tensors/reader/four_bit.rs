@@ -5,8 +5,8 @@ use ftc_ir::op::{Codebook, Scheme};
 use ftc_ir::{Diagnostic, Result};
 use serde::Deserialize;
 
-use super::reader::Tensor;
-use super::{Dtype, TensorFiles, TensorInfo};
+use super::{Tensor, TensorFiles};
+use crate::tensors::{Dtype, TensorInfo};
 
 const STATE: &str = ".quant_state.bitsandbytes__";
 const LARGEST_STATE: usize = 1 << 12;
