@@ -20,6 +20,10 @@ pub struct Case {
 }
 
 impl Case {
+    pub const fn tokens(&self) -> usize {
+        self.scalars.extent.tokens
+    }
+
     pub fn outputs(&self) -> Vec<Type> {
         self.op.infer(&self.types).unwrap_or_else(|reason| panic!("{self}: {reason}"))
     }

@@ -2,11 +2,11 @@
 
 use ftc_cpu::BadIndex;
 use ftc_cpu::reference::{Array, Matrix};
-use ftc_ir::op::{EmbedGrad, MatMul, Op};
+use ftc_ir::op::{MatMul, Op};
 
 use crate::case::Case;
 use crate::runner::BackEnd;
-use crate::tolerance;
+use crate::tolerance::{self, Noise};
 
 /// Tries every trial on every back end before failing, since the pattern of failures points to their cause.
 fn on_every_back_end<T>(
@@ -40,7 +40,7 @@ fn small(cases: &[Case]) -> impl Iterator<Item = &Case> {
     cases.iter().filter(|case| case.inputs.iter().map(|input| input.rows() * input.cols()).sum::<usize>() < 10_000)
 }
 
-pub fn matches_the_reference(back_ends: Vec<BackEnd>, cases: &[Case]) {
+pub fn matches_the_reference(back_ends: Vec<BackEnd>, cases: &[Case], noise: Noise) {
     on_every_back_end(
         back_ends,
         cases.iter().map(|case| (case.clone(), case.unrounded())),
@@ -49,7 +49,7 @@ pub fn matches_the_reference(back_ends: Vec<BackEnd>, cases: &[Case]) {
             assert_eq!(found.len(), wanted.len());
             for output in 0..found.len() {
                 let partial_stores = back_end.runners[0].partial_stores(case, output);
-                tolerance::check(case, output, partial_stores, &found[output], &wanted[output])?;
+                tolerance::check(noise(case, output), output, partial_stores, &found[output], &wanted[output])?;
             }
             match (1..back_end.runners.len()).find(|&setup| back_end.run_on(setup, case).as_ref() != Ok(&found)) {
                 Some(setup) => Err(format!("set-ups 0 and {setup} give different bits")),
@@ -102,13 +102,14 @@ pub fn spreads_nan(back_ends: Vec<BackEnd>, cases: &[Case]) {
 }
 
 /// The op follows its first index operand; a second holds dropout keys, which may be anything.
-pub fn refuses_bad_indices(back_ends: Vec<BackEnd>, cases: &[Case]) {
+/// `first_bad` gives the least index that a row must not hold.
+pub fn refuses_bad_indices(back_ends: Vec<BackEnd>, cases: &[Case], first_bad: impl Fn(&Case, usize) -> usize + Copy) {
     let trials = small(cases).flat_map(|good| {
         let input = good.types.iter().position(|ty| ty.dtype == ftc_ir::DType::Index).expect("an index operand");
         let count = good.inputs[input].rows();
         let rows = [0, count / 2, count.saturating_sub(1)].into_iter().filter(move |&row| row < count);
         rows.flat_map(move |row| {
-            [first_bad_index(good, row), 1 << 31, u32::MAX].map(|index| {
+            [first_bad(good, row) as u32, 1 << 31, u32::MAX].map(|index| {
                 let (mut case, mut indices) = (good.clone(), good.inputs[input].indices().to_vec());
                 indices[row] = index;
                 case.inputs[input] = Array::from_indices(&indices);
@@ -124,17 +125,13 @@ pub fn refuses_bad_indices(back_ends: Vec<BackEnd>, cases: &[Case]) {
     });
 }
 
-/// The op follows its first routing table. A route's two entries are spoiled together, as an op follows only one.
-pub fn refuses_bad_routes(back_ends: Vec<BackEnd>, cases: &[Case]) {
+/// The op follows its first routing table. Given that operand's number, `first_bad` gives the least entry that it must
+/// not hold, and how many entries to spoil at a time.
+pub fn refuses_bad_routes(back_ends: Vec<BackEnd>, cases: &[Case], first_bad: fn(&Case, usize) -> (usize, usize)) {
     let trials = small(cases).filter(|good| good.scalars.extent.tokens > 0).flat_map(|good| {
         let input = good.types.iter().position(|ty| ty.dtype == ftc_ir::DType::Route).expect("a routing table");
         let table = &good.inputs[input];
-        let (first_bad, width) = match &good.op {
-            Op::ChooseGrad(_) => (good.inputs[2].cols(), 1),
-            Op::SortRoutes(op) => (op.experts, 1),
-            Op::MatMul(_) => (good.inputs[input + 1].rows() + 1, 1),
-            _ => (table.rows(), 2),
-        };
+        let (first_bad, width) = first_bad(good, input);
         let last = table.indices().len() / width - 1;
         [(0, u32::MAX), (last / 2, first_bad as u32), (last, first_bad as u32)].map(|(place, entry)| {
             let (mut case, mut entries) = (good.clone(), table.indices().to_vec());
@@ -151,17 +148,14 @@ pub fn refuses_bad_routes(back_ends: Vec<BackEnd>, cases: &[Case]) {
     });
 }
 
-fn first_bad_index(case: &Case, row: usize) -> u32 {
-    (match case.op {
-        Op::Attention(_) | Op::AttentionGrad(_) | Op::Convolve(_) | Op::ConvolveGrad(_) => row + 1,
-        Op::SelectRows(_) | Op::SelectRowsGrad(_) => case.scalars.extent.tokens,
-        Op::Embed(op) | Op::EmbedGrad(EmbedGrad(op)) => case.inputs[0].rows() - op.first,
-        Op::Rope(_) | Op::HeadScores(_) | Op::HeadLeads(_) | Op::HeadLoss(_) => case.inputs[1].rows(),
-        Op::Cached(_) => case.inputs[0].rows(),
-        Op::HeadGrad(_) => case.inputs[3].rows(),
-        Op::RankLoss(_) | Op::RankLossGrad(_) => ftc_ir::op::Ranking::MAX_RESPONSES,
-        _ => panic!("{} follows no index", case.op),
-    }) as u32
+/// A record cannot have started before its pass.
+pub fn past_its_row(_: &Case, row: usize) -> usize {
+    row + 1
+}
+
+/// For indices into the rows of this operand.
+pub fn past_operand(input: usize) -> impl Fn(&Case, usize) -> usize + Copy {
+    move |case, _| case.inputs[input].rows()
 }
 
 /// Recomputation may run a product without its siblings, and must get the same bits.

@@ -1,11 +1,11 @@
 //! The op suite: every op on a back end, against the reference kernels.
 //!
-//! A new op needs a row in the table below, with cases in `cases/` and a tolerance in `tolerance`. A new back end needs a
-//! [`Runner`], and a test binary that calls [`op_suite!`].
+//! A new op needs a row in the table below, with cases in `cases/`. A new back end needs a [`Runner`], and a test
+//! binary that calls [`op_suite!`].
 
 pub mod case;
 pub mod cases;
-pub mod checks;
+mod checks;
 mod random;
 mod runner;
 mod tolerance;
@@ -15,28 +15,46 @@ use ftc_ir::op::{Cached, Op, Pointwise};
 
 use case::Case;
 use cases::{attention, cached, columns, elementwise, experts, grouped, head, mamba, matmul, optimizer, ranking, rows};
+use checks::{past_its_row, past_operand};
 pub use runner::{BackEnd, Runner};
+use tolerance::{A_FORMULA, A_SUM_OF_COLUMNS, A_SUM_OF_SCORED, A_SUM_OF_TOKENS, A_TRANSCENDENTAL, EXACT};
 
 /// The types that activations may have.
 pub const FLOATS: [DType; 3] = [DType::F32, DType::Bf16, DType::F16];
 
-/// The patterns form one exhaustive match, so no op can be left out.
+/// A row has its ops, their cases, their noise and any further checks. The patterns form one exhaustive match, so no op
+/// can be left out.
 macro_rules! table {
-    ($($row:ident: $pattern:pat $(if $guard:expr)? => $cases:expr $(, also $check:ident)*;)*) => {
-        fn row_of(op: &Op) -> &'static str {
+    ($(
+        $row:ident: $pattern:pat $(if $guard:expr)? => $cases:expr, within $noise:expr
+        $(, also $check:ident $(($argument:expr))?)*;
+    )*) => {
+        pub const ROWS: &[&str] = &[$(stringify!($row)),*];
+
+        pub fn row_of(op: &Op) -> &'static str {
             match op {
                 $($pattern $(if $guard)? => stringify!($row)),*
             }
         }
 
-        /// The cases of each row, in every type.
+        /// For each row, its cases in every type, and its checks.
         pub mod table {
-            use super::*;
+            $(pub mod $row {
+                use crate::*;
 
-            $(pub fn $row() -> Vec<Case> {
-                let cases: Vec<Case> = FLOATS.into_iter().flat_map($cases).collect();
-                assert!(!cases.is_empty() && cases.iter().all(|case| row_of(&case.op) == stringify!($row)));
-                cases
+                pub fn cases() -> Vec<Case> {
+                    let cases: Vec<Case> = FLOATS.into_iter().flat_map($cases).collect();
+                    assert!(!cases.is_empty() && cases.iter().all(|case| row_of(&case.op) == stringify!($row)));
+                    cases
+                }
+
+                pub fn matches_the_reference(back_ends: Vec<BackEnd>, cases: &[Case]) {
+                    checks::matches_the_reference(back_ends, cases, $noise);
+                }
+
+                $(pub fn $check(back_ends: Vec<BackEnd>, cases: &[Case]) {
+                    checks::$check(back_ends, cases $(, $argument)?);
+                })*
             })*
         }
 
@@ -46,16 +64,18 @@ macro_rules! table {
         macro_rules! op_suite {
             ($with_back_ends:path) => {
                 $(mod $row {
+                    use ftc_op_suite::table::$row as row;
+
                     #[test]
                     fn matches_the_reference_on_every_set_up() {
-                        let cases = &ftc_op_suite::table::$row();
-                        $with_back_ends(cases, |all| ftc_op_suite::checks::matches_the_reference(all, cases));
+                        let cases = &row::cases();
+                        $with_back_ends(cases, |all| row::matches_the_reference(all, cases));
                     }
 
                     $(#[test]
                     fn $check() {
-                        let cases = &ftc_op_suite::table::$row();
-                        $with_back_ends(cases, |all| ftc_op_suite::checks::$check(all, cases));
+                        let cases = &row::cases();
+                        $with_back_ends(cases, |all| row::$check(all, cases));
                     })*
                 })*
             };
@@ -64,59 +84,83 @@ macro_rules! table {
 }
 
 table! {
-    cast: Op::Cast(_) => elementwise::cast, also spreads_nan;
-    dequantize: Op::Dequantize(_) => matmul::dequantize, also spreads_nan;
-    embed: Op::Embed(_) => rows::embed, also spreads_nan, also refuses_bad_indices;
-    embed_grad: Op::EmbedGrad(_) => rows::embed_grad, also spreads_nan, also refuses_bad_indices;
-    select_rows: Op::SelectRows(_) => rows::select, also spreads_nan, also refuses_bad_indices;
-    select_rows_grad: Op::SelectRowsGrad(_) => rows::select_grad, also spreads_nan, also refuses_bad_indices;
-    grouped_mat_mul: Op::MatMul(op) if op.products[0].grouped => grouped::products,
-        also spreads_nan, also keeps_products_apart, also refuses_bad_routes;
-    mat_mul: Op::MatMul(_) => matmul::products, also spreads_nan, also keeps_products_apart;
-    add_bias: Op::AddBias(_) => elementwise::add_bias, also spreads_nan;
-    bias_grad: Op::BiasGrad(_) => elementwise::bias_grad, also spreads_nan;
-    add: Op::Pointwise(Pointwise::Add) => elementwise::pointwise(Pointwise::Add, 2), also spreads_nan;
-    mul: Op::Pointwise(Pointwise::Mul) => elementwise::pointwise(Pointwise::Mul, 2), also spreads_nan;
-    scale: Op::Pointwise(Pointwise::Scale(_)) => elementwise::pointwise(Pointwise::Scale((-1.7).into()), 1), also spreads_nan;
-    activate: Op::Pointwise(Pointwise::Activate(_)) => elementwise::activations(Pointwise::Activate, 1), also spreads_nan;
-    activate_grad: Op::Pointwise(Pointwise::ActivateGrad(_)) => elementwise::activations(Pointwise::ActivateGrad, 2), also spreads_nan;
-    swiglu: Op::Pointwise(Pointwise::SwiGlu) => elementwise::pointwise(Pointwise::SwiGlu, 2), also spreads_nan;
-    swiglu_grad: Op::Pointwise(Pointwise::SwiGluGrad) => elementwise::pointwise(Pointwise::SwiGluGrad, 3), also spreads_nan;
-    dropout: Op::Dropout(_) => elementwise::dropout, also spreads_nan;
-    norm: Op::Norm(_) => elementwise::norm, also spreads_nan;
-    norm_grad: Op::NormGrad(_) => elementwise::norm_grad, also spreads_nan;
-    norm_weight_grad: Op::NormWeightGrad(_) => elementwise::norm_weight_grad, also spreads_nan;
-    split: Op::Split(_) => columns::split, also spreads_nan;
-    join: Op::Join(_) => columns::join, also spreads_nan;
-    rope: Op::Rope(_) => attention::rope, also spreads_nan, also refuses_bad_indices;
-    attend: Op::Attention(_) => attention::forward, also spreads_nan, also refuses_bad_indices;
-    attend_grad: Op::AttentionGrad(_) => attention::backward, also spreads_nan, also refuses_bad_indices;
-    choose: Op::Choose(_) => experts::choose, also spreads_nan;
-    choose_grad: Op::ChooseGrad(_) => experts::choose_grad, also spreads_nan, also refuses_bad_routes;
-    sort_routes: Op::SortRoutes(_) => experts::sort, also refuses_bad_routes;
-    dispatch: Op::Dispatch(_) => experts::dispatch, also spreads_nan, also refuses_bad_routes;
-    combine: Op::Combine(_) => experts::combine, also spreads_nan, also refuses_bad_routes;
+    cast: Op::Cast(_) => elementwise::cast, within EXACT, also spreads_nan;
+    dequantize: Op::Dequantize(_) => matmul::dequantize, within EXACT, also spreads_nan;
+    embed: Op::Embed(_) => rows::embed, within EXACT, also spreads_nan, also refuses_bad_indices(rows::no_such_id);
+    embed_grad: Op::EmbedGrad(_) => rows::embed_grad,
+        within A_SUM_OF_TOKENS, also spreads_nan, also refuses_bad_indices(rows::no_such_id);
+    select_rows: Op::SelectRows(_) => rows::select,
+        within EXACT, also spreads_nan, also refuses_bad_indices(rows::no_such_token);
+    select_rows_grad: Op::SelectRowsGrad(_) => rows::select_grad,
+        within EXACT, also spreads_nan, also refuses_bad_indices(rows::no_such_token);
+    grouped_mat_mul: Op::MatMul(op) if op.products[0].grouped => grouped::products, within matmul::noise,
+        also spreads_nan, also keeps_products_apart, also refuses_bad_routes(grouped::past_the_rows);
+    mat_mul: Op::MatMul(_) => matmul::products, within matmul::noise, also spreads_nan, also keeps_products_apart;
+    add_bias: Op::AddBias(_) => elementwise::add_bias, within EXACT, also spreads_nan;
+    bias_grad: Op::BiasGrad(_) => elementwise::bias_grad, within A_SUM_OF_TOKENS, also spreads_nan;
+    add: Op::Pointwise(Pointwise::Add) => elementwise::pointwise(Pointwise::Add, 2), within EXACT, also spreads_nan;
+    mul: Op::Pointwise(Pointwise::Mul) => elementwise::pointwise(Pointwise::Mul, 2), within EXACT, also spreads_nan;
+    scale: Op::Pointwise(Pointwise::Scale(_)) => elementwise::pointwise(Pointwise::Scale((-1.7).into()), 1),
+        within EXACT, also spreads_nan;
+    activate: Op::Pointwise(Pointwise::Activate(_)) => elementwise::activations(Pointwise::Activate, 1),
+        within A_TRANSCENDENTAL, also spreads_nan;
+    activate_grad: Op::Pointwise(Pointwise::ActivateGrad(_)) => elementwise::activations(Pointwise::ActivateGrad, 2),
+        within A_TRANSCENDENTAL, also spreads_nan;
+    swiglu: Op::Pointwise(Pointwise::SwiGlu) => elementwise::pointwise(Pointwise::SwiGlu, 2),
+        within A_TRANSCENDENTAL, also spreads_nan;
+    swiglu_grad: Op::Pointwise(Pointwise::SwiGluGrad) => elementwise::pointwise(Pointwise::SwiGluGrad, 3),
+        within A_TRANSCENDENTAL, also spreads_nan;
+    dropout: Op::Dropout(_) => elementwise::dropout, within EXACT, also spreads_nan;
+    norm: Op::Norm(_) => elementwise::norm, within A_SUM_OF_COLUMNS, also spreads_nan;
+    norm_grad: Op::NormGrad(_) => elementwise::norm_grad, within A_SUM_OF_COLUMNS, also spreads_nan;
+    norm_weight_grad: Op::NormWeightGrad(_) => elementwise::norm_weight_grad,
+        within elementwise::norm_weight_grad_noise, also spreads_nan;
+    split: Op::Split(_) => columns::split, within EXACT, also spreads_nan;
+    join: Op::Join(_) => columns::join, within EXACT, also spreads_nan;
+    rope: Op::Rope(_) => attention::rope, within A_FORMULA, also spreads_nan, also refuses_bad_indices(past_operand(1));
+    attend: Op::Attention(_) => attention::forward,
+        within attention::forward_noise, also spreads_nan, also refuses_bad_indices(past_its_row);
+    attend_grad: Op::AttentionGrad(_) => attention::backward,
+        within attention::backward_noise, also spreads_nan, also refuses_bad_indices(past_its_row);
+    choose: Op::Choose(_) => experts::choose, within experts::choose_noise, also spreads_nan;
+    choose_grad: Op::ChooseGrad(_) => experts::choose_grad,
+        within experts::choose_grad_noise, also spreads_nan, also refuses_bad_routes(experts::no_such_expert);
+    sort_routes: Op::SortRoutes(_) => experts::sort, within EXACT, also refuses_bad_routes(experts::no_such_expert);
+    dispatch: Op::Dispatch(_) => experts::dispatch,
+        within EXACT, also spreads_nan, also refuses_bad_routes(experts::no_such_route);
+    combine: Op::Combine(_) => experts::combine,
+        within experts::combine_noise, also spreads_nan, also refuses_bad_routes(experts::no_such_route);
     combine_weight_grad: Op::CombineWeightGrad(_) => experts::combine_weight_grad,
-        also spreads_nan, also refuses_bad_routes;
-    routed_keys: Op::RoutedKeys(_) => experts::keys, also refuses_bad_routes;
-    tally: Op::Tally(_) => experts::tally, also spreads_nan;
-    balance_loss: Op::BalanceLoss(_) => experts::balance_loss, also spreads_nan;
-    convolve: Op::Convolve(_) => mamba::convolve, also spreads_nan, also refuses_bad_indices;
-    convolve_grad: Op::ConvolveGrad(_) => mamba::convolve_grad, also spreads_nan, also refuses_bad_indices;
-    scan: Op::Scan(_) => mamba::scan, also spreads_nan;
-    scan_grad: Op::ScanGrad(_) => mamba::scan_grad, also spreads_nan;
-    cached_attention: Op::Cached(Cached::Attention(_)) => cached::attention, also spreads_nan, also refuses_bad_indices;
-    cached_convolve: Op::Cached(Cached::Convolve(_)) => cached::convolve, also spreads_nan;
-    cached_scan: Op::Cached(Cached::Scan) => cached::scan, also spreads_nan;
-    head_scores: Op::HeadScores(_) => head::scores, also spreads_nan, also refuses_bad_indices;
-    head_leads: Op::HeadLeads(_) => head::leads, also spreads_nan, also refuses_bad_indices;
-    head_grad: Op::HeadGrad(_) => head::gradient, also spreads_nan, also refuses_bad_indices;
-    head_loss: Op::HeadLoss(_) => head::fused, also spreads_nan, also refuses_bad_indices;
-    sft_loss: Op::SftLoss(_) => head::sft_loss, also spreads_nan;
-    sft_loss_grad: Op::SftLossGrad(_) => head::sft_loss_grad;
-    rank_loss: Op::RankLoss(_) => ranking::loss, also refuses_bad_indices;
-    rank_loss_grad: Op::RankLossGrad(_) => ranking::gradient, also refuses_bad_indices;
-    zero: Op::Zero(_) => optimizer::zero;
-    square_sum: Op::SquareSum(_) => optimizer::square_sum, also spreads_nan;
-    update: Op::Update(_) => optimizer::update, also spreads_nan;
+        within A_SUM_OF_COLUMNS, also spreads_nan, also refuses_bad_routes(experts::no_such_route);
+    routed_keys: Op::RoutedKeys(_) => experts::keys, within EXACT, also refuses_bad_routes(experts::no_such_route);
+    tally: Op::Tally(_) => experts::tally, within A_SUM_OF_TOKENS, also spreads_nan;
+    balance_loss: Op::BalanceLoss(_) => experts::balance_loss, within A_SUM_OF_COLUMNS, also spreads_nan;
+    convolve: Op::Convolve(_) => mamba::convolve,
+        within mamba::convolve_noise, also spreads_nan, also refuses_bad_indices(past_its_row);
+    convolve_grad: Op::ConvolveGrad(_) => mamba::convolve_grad,
+        within mamba::convolve_noise, also spreads_nan, also refuses_bad_indices(past_its_row);
+    scan: Op::Scan(_) => mamba::scan, within mamba::scan_noise, also spreads_nan;
+    scan_grad: Op::ScanGrad(_) => mamba::scan_grad, within mamba::scan_grad_noise, also spreads_nan;
+    cached_attention: Op::Cached(Cached::Attention(_)) => cached::attention,
+        within cached::attention_noise, also spreads_nan, also refuses_bad_indices(past_operand(0));
+    cached_convolve: Op::Cached(Cached::Convolve(_)) => cached::convolve,
+        within cached::convolve_noise, also spreads_nan;
+    cached_scan: Op::Cached(Cached::Scan) => cached::scan, within mamba::scan_noise, also spreads_nan;
+    head_scores: Op::HeadScores(_) => head::scores,
+        within head::scores_noise, also spreads_nan, also refuses_bad_indices(past_operand(1));
+    head_leads: Op::HeadLeads(_) => head::leads,
+        within head::scores_noise, also spreads_nan, also refuses_bad_indices(past_operand(1));
+    head_grad: Op::HeadGrad(_) => head::gradient,
+        within head::gradient_noise, also spreads_nan, also refuses_bad_indices(past_operand(3));
+    head_loss: Op::HeadLoss(_) => head::fused,
+        within head::fused_noise, also spreads_nan, also refuses_bad_indices(past_operand(1));
+    sft_loss: Op::SftLoss(_) => head::sft_loss, within A_SUM_OF_SCORED, also spreads_nan;
+    sft_loss_grad: Op::SftLossGrad(_) => head::sft_loss_grad, within EXACT;
+    rank_loss: Op::RankLoss(_) => ranking::loss,
+        within ranking::noise, also refuses_bad_indices(ranking::no_such_response);
+    rank_loss_grad: Op::RankLossGrad(_) => ranking::gradient,
+        within ranking::noise, also refuses_bad_indices(ranking::no_such_response);
+    zero: Op::Zero(_) => optimizer::zero, within EXACT;
+    square_sum: Op::SquareSum(_) => optimizer::square_sum, within A_SUM_OF_COLUMNS, also spreads_nan;
+    update: Op::Update(_) => optimizer::update, within A_FORMULA, also spreads_nan;
 }

@@ -114,6 +114,7 @@ fn rowwise(dtype: DType, s: &mut Source) -> Vec<Case> {
         case(NormGrad { norm: rms, addend: true }, [s.each(&[x, x, row, x])]),
         case(NormWeightGrad(layer), [s.each(&[sums, x, x])]),
         case(Split { widths: vec![16, 16] }, [s.each(&[x])]),
+        case(Join(Split { widths: vec![16, 16] }), [s.each(&[x, x])]),
     ];
     for interleaved in [false, true] {
         cases

@@ -156,6 +156,13 @@ mod tests {
     }
 
     #[test]
+    fn the_cases_reach_every_row_of_the_op_suite() {
+        let reached: BTreeSet<_> = cases(DType::Bf16).iter().map(|(op, _)| ftc_op_suite::row_of(op)).collect();
+        let missing = Vec::from_iter(ftc_op_suite::ROWS.iter().filter(|row| !reached.contains(*row)));
+        assert!(missing.is_empty(), "`ftc doctor` has no case for {missing:?}");
+    }
+
+    #[test]
     fn a_wrong_element_or_a_nan_is_a_fault() {
         let array = |values: [f32; 4]| Array::from_f32(DType::F32, 2, 2, &values);
         let fault = |values| compare(array(values).bytes(), &array([1.0, 2.0, 3.0, 4.0]), tolerance(DType::F32));

@@ -1,9 +1,10 @@
 //! Rotary positions and attention, over ragged records.
 
-use ftc_ir::op::{Attention, AttentionGrad, Dropout, Rope};
+use ftc_ir::op::{Attention, AttentionGrad, Dropout, Op, Rope};
 use ftc_ir::{DType, Rows, Type};
 
 use crate::case::{Case, Operands, per_token, share_of};
+use crate::tolerance::{narrowing, softmax};
 
 pub(super) fn positions(records: &[usize]) -> Vec<u32> {
     records.iter().flat_map(|&len| 0..len as u32).collect()
@@ -92,7 +93,7 @@ pub fn forward(dtype: DType) -> Vec<Case> {
 
 /// The gradient of a forward case, for a random `dy`.
 pub fn gradient_of(forward: &Case) -> Case {
-    let ftc_ir::op::Op::Attention(op) = forward.op else { panic!("{forward} is not attention") };
+    let Op::Attention(op) = forward.op else { panic!("{forward} is not attention") };
     let results = forward.outputs().into_iter().zip(forward.evaluate());
     let operands =
         results.fold(forward.sequel().unit(forward.types[0]), |operands, (ty, result)| operands.array(ty, result));
@@ -103,4 +104,18 @@ pub fn backward(dtype: DType) -> Vec<Case> {
     // Large keys magnify the scores' gradients, which cancel; rounded to bf16 they would not, and no bound would be tight.
     let extremes = extreme_scores(dtype).into_iter().filter(|_| dtype == DType::F32);
     ordinary(dtype).chain(extremes).map(|forward| gradient_of(&forward)).collect()
+}
+
+pub fn forward_noise(case: &Case, output: usize) -> Option<f64> {
+    let Op::Attention(op) = case.op else { panic!("{case} is not attention") };
+    Some(softmax(case, op.head_size, case.tokens()) + if output == 0 { narrowing(case.types[0].dtype) } else { 0.0 })
+}
+
+/// Twice the forward op's chain: the scores again, then the probabilities' gradients. A query's score gradients sum to
+/// 0, so what the keys share drops out of `dq` but still multiplies its error.
+pub fn backward_noise(case: &Case, output: usize) -> Option<f64> {
+    let Op::AttentionGrad(AttentionGrad(op)) = case.op else { panic!("{case} is not attention's gradient") };
+    let largest_key = case.inputs[4].to_f32().into_iter().map(f32::abs).fold(0.0, f32::max);
+    let gain = if output == 0 { f64::from(op.scale.0 * largest_key).max(1.0) } else { 1.0 };
+    Some(2.0 * gain * softmax(case, op.head_size, case.tokens()) + narrowing(case.types[0].dtype))
 }

@@ -2,11 +2,12 @@
 
 use ftc_cpu::reference::Array;
 use ftc_ir::DType;
-use ftc_ir::op::Cached;
+use ftc_ir::op::{Cached, Op};
 
 use super::attention::attend;
 use super::mamba::{convolution, selective_scan};
 use crate::case::{Case, Operands};
+use crate::tolerance::softmax;
 
 /// The cached form of a case of one record, whose tokens start at position `first`, with a random cache.
 fn resumed(plain: &Case, first: u32, spare_rows: usize) -> Case {
@@ -57,4 +58,14 @@ pub fn scan(dtype: DType) -> Vec<Case> {
         case((&[1], 67, 16), 1),
         case((&[35], 261, 5), 9),
     ]
+}
+
+/// The cache, which is the second result, only takes copies.
+pub fn attention_noise(case: &Case, output: usize) -> Option<f64> {
+    let Op::Cached(Cached::Attention(op)) = case.op else { panic!("{case} is not cached attention") };
+    (output == 0).then(|| softmax(case, op.head_size, case.inputs[0].rows()))
+}
+
+pub fn convolve_noise(case: &Case, output: usize) -> Option<f64> {
+    super::mamba::convolve_noise(case, output).filter(|_| output == 0)
 }

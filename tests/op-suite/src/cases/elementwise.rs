@@ -4,6 +4,7 @@ use ftc_ir::op::{Activation, AddBias, BiasGrad, Cast, Dropout, Norm, NormGrad, N
 use ftc_ir::{DType, Type};
 
 use crate::case::{Case, Operands, per_token, share_of};
+use crate::tolerance::sum;
 
 /// `(tokens, columns)`. The last ones are enough to be split among threads.
 const SHAPES: [(usize, usize); 11] =
@@ -107,4 +108,8 @@ pub fn norm_weight_grad(dtype: DType) -> Vec<Case> {
         let deviation = share_of(operands.scalars.extent.tokens * x.cols / weight.cols);
         off_center(operands.unit(weight.with_dtype(DType::F32)).spread(x, deviation), x).to(NormWeightGrad(op))
     })
+}
+
+pub fn norm_weight_grad_noise(case: &Case, _: usize) -> Option<f64> {
+    Some(sum(case.inputs[1].cols()) + sum(case.tokens()))
 }

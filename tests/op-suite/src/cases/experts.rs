@@ -1,12 +1,13 @@
 //! Routing, and the balancing loss.
 
 use ftc_ir::op::{
-    BalanceLoss, Choose, ChooseGrad, Combine, CombineWeightGrad, Dispatch, RoutedKeys, SortRoutes, Tally,
+    BalanceLoss, Choose, ChooseGrad, Combine, CombineWeightGrad, Dispatch, Op, RoutedKeys, SortRoutes, Tally,
 };
 use ftc_ir::plan::Port;
 use ftc_ir::{DType, DType::F32, Rows, Type};
 
 use crate::case::{Case, Operands, per_token, share_of};
+use crate::tolerance::{softmax, sum};
 
 /// `(tokens, experts, k, columns)`.
 const MIXTURES: [(usize, usize, usize, usize); 8] = [
@@ -136,4 +137,27 @@ pub fn balance_loss(_: DType) -> Vec<Case> {
         let tally = tally_of(&routing);
         tally.sequel().unit(Port::Loss.ty(0)).result_of(&tally, 0).to(BalanceLoss { k: routing.k, weight: 0.3.into() })
     })
+}
+
+pub fn choose_noise(case: &Case, _: usize) -> Option<f64> {
+    Some(softmax(case, 1, case.types[0].cols))
+}
+
+pub fn choose_grad_noise(case: &Case, _: usize) -> Option<f64> {
+    Some(2.0 * sum(case.types[2].cols))
+}
+
+pub fn combine_noise(case: &Case, _: usize) -> Option<f64> {
+    let Op::Combine(op) = case.op else { panic!("{case} does not combine") };
+    Some(sum(op.k))
+}
+
+/// For a table of choices: the number of experts.
+pub fn no_such_expert(case: &Case, _table: usize) -> (usize, usize) {
+    (if let Op::SortRoutes(op) = case.op { op.experts } else { case.inputs[2].cols() }, 1)
+}
+
+/// A route's two entries are spoiled together, as an op follows only one.
+pub fn no_such_route(case: &Case, table: usize) -> (usize, usize) {
+    (case.inputs[table].rows(), 2)
 }

@@ -75,3 +75,8 @@ pub fn products(dtype: DType) -> Vec<Case> {
     }
     cases
 }
+
+/// A span that ends beyond the rows of the operand after it.
+pub fn past_the_rows(case: &Case, spans: usize) -> (usize, usize) {
+    (case.inputs[spans + 1].rows() + 1, 1)
+}

@@ -4,6 +4,7 @@ use ftc_ir::op::{HeadGrad, HeadLeads, HeadLoss, HeadScores, Op, SftLoss, SftLoss
 use ftc_ir::{DType, Rows, Type};
 
 use crate::case::{Case, Operands, per_scored, share_of};
+use crate::tolerance::{narrowing, softmax, sum};
 
 /// `(scored rows, hidden size, vocabulary, chunk, the logits' deviation)`. At 40, `exp` of a bare logit overflows.
 const HEADS: [(usize, usize, usize, usize, f32); 12] = [
@@ -90,4 +91,25 @@ pub fn sft_loss(dtype: DType) -> Vec<Case> {
 
 pub fn sft_loss_grad(dtype: DType) -> Vec<Case> {
     scored_rows(dtype).map(|operands| operands.unit(per_scored(DType::F32, 1)).to(SftLossGrad)).into()
+}
+
+/// `weight` is the number of that operand.
+fn noise(case: &Case, weight: usize, gradient: bool) -> Option<f64> {
+    let (weight, scored) = (&case.inputs[weight], case.scalars.extent.scored);
+    Some(
+        softmax(case, weight.cols(), weight.rows())
+            + if gradient { sum(scored) + narrowing(weight.dtype()) } else { 0.0 },
+    )
+}
+
+pub fn scores_noise(case: &Case, _: usize) -> Option<f64> {
+    noise(case, 1, false)
+}
+
+pub fn gradient_noise(case: &Case, _: usize) -> Option<f64> {
+    noise(case, 3, true)
+}
+
+pub fn fused_noise(case: &Case, output: usize) -> Option<f64> {
+    noise(case, 1, output > 0)
 }

@@ -5,6 +5,7 @@ use ftc_ir::{DType, Rows, Type};
 
 use super::attention::positions;
 use crate::case::{Case, Operands, per_token, share_of};
+use crate::tolerance::{FORMULA, TRANSCENDENTAL, sum};
 
 /// `(records' lengths, channels, taps or states)`.
 type Shape = (&'static [usize], usize, usize);
@@ -81,4 +82,19 @@ pub fn convolve_grad(dtype: DType) -> Vec<Case> {
 
 pub fn scan_grad(dtype: DType) -> Vec<Case> {
     gradients(&scan(dtype))
+}
+
+/// Also of the gradient, whose later results are the parameters' sums.
+pub fn convolve_noise(case: &Case, output: usize) -> Option<f64> {
+    Some(FORMULA + TRANSCENDENTAL + if output > 0 { sum(case.tokens()) } else { 0.0 })
+}
+
+/// Each token's decay puts its own error on a state, and those add as a random walk too.
+pub fn scan_noise(case: &Case, _: usize) -> Option<f64> {
+    Some(TRANSCENDENTAL + 2.0 * sum(case.tokens()))
+}
+
+/// The states again, then their gradients, then a sum over the channels or the tokens.
+pub fn scan_grad_noise(case: &Case, output: usize) -> Option<f64> {
+    Some(2.0 * scan_noise(case, output)? + sum(case.tokens().max(case.types[0].cols)))
 }

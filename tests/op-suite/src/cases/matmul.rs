@@ -1,10 +1,11 @@
 //! Matrix products and 4-bit weights.
 
 use ftc_ir::op::Layout::{Nn, Nt, Tn};
-use ftc_ir::op::{Codebook, Dequantize, Dropout, Layout, MatMul, Product, Quantized, Scheme, Start, Term};
+use ftc_ir::op::{Codebook, Dequantize, Dropout, Layout, MatMul, Op, Product, Quantized, Scheme, Start, Term};
 use ftc_ir::{DType, Type};
 
 use crate::case::{Case, Operands, per_token, share_of};
+use crate::tolerance::{narrowing, sum};
 
 pub const SCHEMES: [Scheme; 6] = [
     Scheme { codebook: Codebook::Nf4, block: 64, double: true },
@@ -209,4 +210,16 @@ pub fn products(dtype: DType) -> Vec<Case> {
     let blocks =
         blocks.into_iter().flat_map(|block| [None, Some(SCHEMES[0])].map(|scheme| fused(dtype, block, scheme)));
     [single_terms(dtype), every_epilogue(dtype), crowds(dtype).into()].into_iter().chain(blocks).flatten().collect()
+}
+
+pub fn noise(case: &Case, output: usize) -> Option<f64> {
+    let Op::MatMul(op) = &case.op else { panic!("{case} is not a product") };
+    let (mut depth, mut narrowed) = (0, 0.0);
+    for term in op.deal(&case.inputs).nth(output)?.terms() {
+        depth += if term.term.layout == Tn { term.lhs.rows() } else { term.lhs.cols() };
+        if term.term.dropout.is_some() && term.term.layout != Nn {
+            narrowed = narrowing(term.lhs.dtype());
+        }
+    }
+    Some(sum(depth) + narrowed)
 }

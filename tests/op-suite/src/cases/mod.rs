@@ -1,4 +1,6 @@
 //! The cases of each row, for activations of one type. Sizes are empty, prime, or one past a vector, tile or cache block.
+//!
+//! Beside an op's cases stand its noise and its least bad index, where no common one fits.
 
 pub mod attention;
 pub mod cached;

@@ -4,6 +4,7 @@ use ftc_ir::op::{RankLoss, RankLossGrad, Ranking};
 use ftc_ir::{DType, Rows, Type};
 
 use crate::case::{Case, Operands};
+use crate::tolerance::{TRANSCENDENTAL, sum};
 
 /// The lengths of each record's responses. The ops are f32 at every precision, so the type only varies the records.
 fn records(dtype: DType, op: Ranking) -> Vec<Vec<usize>> {
@@ -42,4 +43,12 @@ pub fn loss(dtype: DType) -> Vec<Case> {
 
 pub fn gradient(dtype: DType) -> Vec<Case> {
     cases(dtype, false)
+}
+
+pub fn noise(case: &Case, _: usize) -> Option<f64> {
+    Some(sum(case.scalars.extent.scored) + TRANSCENDENTAL)
+}
+
+pub fn no_such_response(_: &Case, _row: usize) -> usize {
+    Ranking::MAX_RESPONSES
 }

@@ -1,6 +1,6 @@
 //! Ops that pick rows by index.
 
-use ftc_ir::op::{Embed, EmbedGrad, SelectRows, SelectRowsGrad};
+use ftc_ir::op::{Embed, EmbedGrad, Op, SelectRows, SelectRowsGrad};
 use ftc_ir::{DType, Rows, Type};
 
 use crate::case::{Case, Operands, per_scored, per_token};
@@ -47,4 +47,13 @@ pub fn select_grad(dtype: DType) -> Vec<Case> {
     SELECTIONS
         .map(|(tokens, scored, cols)| selection(tokens, scored, per_scored(dtype, cols)).to(SelectRowsGrad))
         .into()
+}
+
+pub fn no_such_id(case: &Case, _row: usize) -> usize {
+    let (Op::Embed(op) | Op::EmbedGrad(EmbedGrad(op))) = case.op else { panic!("{case} has no table") };
+    case.inputs[0].rows() - op.first
+}
+
+pub fn no_such_token(case: &Case, _row: usize) -> usize {
+    case.tokens()
 }
