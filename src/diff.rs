@@ -11,7 +11,7 @@ use ftc_ir::plan::{Body, Command, Explanation, Group, Parameter, Program, Storag
 use ftc_ir::units::{count, duration, plural};
 use ftc_ir::{Extent, Plan, Type, text};
 
-use crate::job_settings::{Setting, Topic, keeping, settings};
+use crate::job_settings::{Setting, Topic, settings};
 use changes::Changes;
 
 /// What differs between two plans. `Display` lays it out for a person.
@@ -170,7 +170,7 @@ fn parameters(plans @ [a, b]: [&Plan; 2]) -> Changes {
 
 fn groups(plans @ [a, b]: [&Plan; 2]) -> Changes {
     let describe = |plan: &Plan, group: &Group| {
-        [vec![Type::vector(group.dtype, group.len).to_string()], keeping(plan, group)].concat().join(", ")
+        [vec![Type::vector(group.dtype, group.len).to_string()], text::keeping(plan, group)].concat().join(", ")
     };
     let mut changes = Changes::default();
     changes.change("units", plans.map(|plan| count(plan.units.len())));

@@ -3,29 +3,11 @@
 use std::fmt::Write;
 use std::sync::Arc;
 
-#[cfg(feature = "compiler")]
-use ftc_compiler::{Gpu, Gpus};
 use ftc_cuda::{Compiler, Cuda, Found, Unavailable, check_kernels};
 use ftc_ir::Result;
 use ftc_ir::units::{bytes, plural};
 
 use crate::Error;
-
-/// This machine's GPUs, as the compiler takes them.
-#[cfg(feature = "compiler")]
-pub(crate) fn gpus() -> Gpus {
-    let cuda = match Cuda::find() {
-        Ok(cuda) => cuda,
-        Err(Unavailable::Absent(reason)) => return Gpus::Absent(Some(reason)),
-        Err(Unavailable::Broken(reason)) => return Gpus::Unusable(reason),
-    };
-    match cuda.admit(1, 1) {
-        Ok(()) => {
-            Gpus::Found(cuda.cards.into_iter().map(|card| Gpu { name: card.name, memory: card.memory }).collect())
-        }
-        Err(reason) => Gpus::Unusable(reason),
-    }
-}
 
 struct Report<'a> {
     show: &'a mut dyn FnMut(&str),

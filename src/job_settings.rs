@@ -3,8 +3,7 @@
 //! They are read off the plan's serialized form, so a field that is new to the plan shows up with no change here.
 
 use ftc_ir::Plan;
-use ftc_ir::plan::{Group, Space};
-use ftc_ir::units::{bytes, count, plural};
+use ftc_ir::units::{bytes, count};
 use serde_json::{Map, Value};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -140,16 +139,4 @@ impl Setting {
             _ => spelt(&self.value),
         }
     }
-}
-
-/// How a group is kept, beside its type.
-pub(crate) fn keeping(plan: &Plan, group: &Group) -> Vec<String> {
-    let moments = group.state.as_ref().map_or(0, |state| state.moments.len());
-    let traits = [
-        (group.sharded, "sharded".to_owned()),
-        (plan.buffers[group.weights.0].space == Space::Host, "on the host".to_owned()),
-        (group.state.is_some(), "f32 masters".to_owned()),
-        (moments > 0, plural(moments, "moment")),
-    ];
-    traits.into_iter().filter_map(|(holds, text)| holds.then_some(text)).collect()
 }

@@ -3,7 +3,8 @@
 use std::path::{Path, PathBuf};
 
 use ftc_compiler::spec::{Device, locate};
-use ftc_compiler::{Config, Gpus, Job, Machine};
+use ftc_compiler::{Config, Gpu, Gpus, Job, Machine};
+use ftc_cuda::{Cuda, Unavailable};
 use ftc_formats::data::{Dataset, default_cache_dir};
 use ftc_formats::model::ModelFiles;
 use ftc_formats::{read_at_most, text};
@@ -191,7 +192,22 @@ impl Spec {
 
 fn this_machine(device: &Device, threads: Option<usize>) -> Machine {
     let cores = std::thread::available_parallelism().map_or(1, usize::from);
-    let gpus = if matches!(device, Device::Auto | Device::Gpu) { crate::doctor::gpus() } else { Gpus::default() };
+    let gpus = if matches!(device, Device::Auto | Device::Gpu) { gpus() } else { Gpus::default() };
     // Where the system does not say, only `target.memory` limits a plan.
     Machine { memory: ftc_runtime::machine_memory().unwrap_or(1 << 50), cores: threads.unwrap_or(cores), gpus }
+}
+
+/// This machine's GPUs, as the compiler takes them.
+fn gpus() -> Gpus {
+    let cuda = match Cuda::find() {
+        Ok(cuda) => cuda,
+        Err(Unavailable::Absent(reason)) => return Gpus::Absent(Some(reason)),
+        Err(Unavailable::Broken(reason)) => return Gpus::Unusable(reason),
+    };
+    match cuda.admit(1, 1) {
+        Ok(()) => {
+            Gpus::Found(cuda.cards.into_iter().map(|card| Gpu { name: card.name, memory: card.memory }).collect())
+        }
+        Err(reason) => Gpus::Unusable(reason),
+    }
 }

@@ -4,18 +4,14 @@ use std::collections::BTreeMap;
 use std::fmt;
 
 use ftc_ir::Plan;
-use ftc_ir::job::{DataRecipe, Lengths, ModelSource, SplitFacts};
-use ftc_ir::plan::{BufferKind, Device, Group, Space, Storage};
+use ftc_ir::job::{DataRecipe, Lengths, SplitFacts};
+use ftc_ir::plan::{BufferKind, Group, Space, Storage};
 use ftc_ir::units::{bytes, count, duration, plural};
 use serde_json::json;
 
 /// A plan's headline facts. `Display` lays them out for a person, in words that may change between versions.
 #[derive(Clone, Copy, Debug)]
 pub struct Summary<'a>(pub(crate) &'a Plan);
-
-fn group_bytes(group: &Group) -> usize {
-    group.len * group.dtype.size()
-}
 
 fn percent(part: usize, whole: usize) -> String {
     let share = 100.0 * part as f64 / whole.max(1) as f64;
@@ -65,8 +61,8 @@ impl Summary<'_> {
                 "dtype": group.dtype.to_string(),
                 "trainable": group.state.is_some(),
                 "sharded": group.sharded,
-                "offloaded": plan.buffers[group.weights.0].space == Space::Host,
-                "bytes": group_bytes(group),
+                "offloaded": plan.offloads(group),
+                "bytes": group.bytes(),
             })
         };
         let facts = plan.data.facts.as_ref();
@@ -95,9 +91,9 @@ impl Summary<'_> {
 
     fn model(&self) -> Vec<String> {
         let model = &self.0.model;
-        let (ModelSource::Folder(name) | ModelSource::Hub { id: name, .. }) = &model.source;
         vec![format!(
-            "{name}: {}, {}, in {}",
+            "{}: {}, {}, in {}",
+            model.source.name(),
             model.family,
             plural(self.0.base_parameters(), "parameter"),
             model.precision
@@ -158,10 +154,7 @@ impl Summary<'_> {
 
     fn target(&self) -> Vec<String> {
         let target = &self.0.target;
-        let device = match &target.device {
-            Device::Cpu => "CPU",
-            Device::Cuda { card } => card,
-        };
+        let device = target.device.name();
         let decisions = self.0.explanation.decisions.iter();
         let decisions =
             decisions.map(|decision| format!("{}: {} ({})", decision.subject, decision.choice, decision.reason));
@@ -172,9 +165,9 @@ impl Summary<'_> {
     fn groups(&self) -> Vec<String> {
         let mut alike = BTreeMap::new();
         for group in &self.0.groups {
-            let offloaded = self.0.buffers[group.weights.0].space == Space::Host;
+            let offloaded = self.0.offloads(group);
             let (number, size) = alike.entry((group.role, group.dtype, group.sharded, offloaded)).or_insert((0, 0));
-            (*number, *size) = (*number + 1, *size + group_bytes(group));
+            (*number, *size) = (*number + 1, *size + group.bytes());
         }
         sizes(alike.into_iter().map(|((role, dtype, sharded, offloaded), (number, size))| {
             let [sharded, offloaded] =
@@ -193,10 +186,13 @@ impl Summary<'_> {
     /// The arena at its fullest, then the reserves.
     pub(crate) fn device_memory(&self) -> Vec<(String, usize)> {
         let memory = &self.0.memory;
-        let gaps = memory.device_arena.saturating_sub(memory.at_peak.iter().map(|(_, size)| size).sum());
         let kinds = memory.at_peak.iter().map(|(kind, size)| (kind.label().to_owned(), *size));
         let reserves = memory.reserves.iter().map(|(name, size)| (format!("reserve for {name}"), *size));
-        kinds.chain([("gaps in the arena".to_owned(), gaps)]).chain(reserves).filter(|(_, size)| *size > 0).collect()
+        kinds
+            .chain([("gaps in the arena".to_owned(), memory.gaps())])
+            .chain(reserves)
+            .filter(|(_, size)| *size > 0)
+            .collect()
     }
 
     fn host_memory(&self) -> Vec<(String, usize)> {

@@ -203,8 +203,7 @@ fn check_scale(config: &Object, adapter: &Adapter) -> Result<()> {
             .ok_or_else(|| Diagnostic::new(format!("the adapter's `{key}` is {}", config[key]), "make it a number"))
     };
     let (rank, alpha, rslora) = (number("r")?, number("lora_alpha")?, config.get("use_rslora").is_some_and(is_set));
-    let scale = |alpha: f64, rslora: bool| alpha / if rslora { rank.sqrt() } else { rank };
-    let (saved, wanted) = (scale(alpha, rslora), scale(adapter.alpha, adapter.rslora));
+    let (saved, wanted) = (Adapter::scale(alpha, rank, rslora), Adapter::scale(adapter.alpha, rank, adapter.rslora));
     let cause = if rank != adapter.rank as f64 {
         format!("the adapter to start from has rank {rank}, and the spec has rank {}", adapter.rank)
     } else if (saved - wanted).abs() > 1e-6 * saved.abs() {

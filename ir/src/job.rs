@@ -21,6 +21,14 @@ pub enum ModelSource {
     },
 }
 
+impl ModelSource {
+    /// The folder or the id.
+    pub fn name(&self) -> &str {
+        let (Self::Folder(name) | Self::Hub { id: name, .. }) = self;
+        name
+    }
+}
+
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Model {
     pub source: ModelSource,
@@ -75,6 +83,11 @@ pub struct Adapter {
 impl Adapter {
     /// Within an embedding or a head, PEFT's name for the rows that train. They are the rows, not differences.
     pub const NEW_ROWS: &str = "token_adapter.trainable_tokens_delta";
+
+    /// The factor on the product of a LoRA's two matrices.
+    pub fn scale(alpha: f64, rank: f64, rslora: bool) -> f64 {
+        alpha / if rslora { rank.sqrt() } else { rank }
+    }
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]

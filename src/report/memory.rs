@@ -151,14 +151,13 @@ pub(super) fn over_step(plan: &Plan, step: &Step) -> Html {
 /// The peak against the budget, part by part.
 pub(super) fn at_peak(plan: &Plan) -> Html {
     let (memory, peak) = (&plan.memory, plan.peak_bytes_per_rank());
-    let gaps = memory.at_peak.iter().fold(memory.device_arena, |rest, (_, size)| rest.saturating_sub(*size));
     let on_host =
         ("slate", "host arena".to_owned(), memory.host_arena, "offloaded weights; a CPU has only the one memory");
     let kinds =
         memory.at_peak.iter().map(|(kind, size)| (about(*kind).0, kind.label().to_owned(), *size, about(*kind).1));
     let reserve = |(name, size): &(String, usize)| ("grey", format!("reserve for {name}"), *size, "outside the arena");
     let parts: Vec<_> = kinds
-        .chain([("grey", "gaps".to_owned(), gaps, "in the arena, between live buffers")])
+        .chain([("grey", "gaps".to_owned(), memory.gaps(), "in the arena, between live buffers")])
         .chain((plan.target.device == Device::Cpu).then_some(on_host))
         .chain(memory.reserves.iter().map(reserve))
         .filter(|(_, _, size, _)| *size > 0)

@@ -10,8 +10,7 @@ mod streams;
 mod tables;
 
 use ftc_ir::Plan;
-use ftc_ir::job::ModelSource;
-use ftc_ir::plan::{Device, Storage};
+use ftc_ir::plan::Storage;
 use ftc_ir::units::{bytes, count, plural};
 
 use estimate::Step;
@@ -27,7 +26,7 @@ impl crate::Plan {
 }
 
 fn page(plan: &Plan, step: &Step) -> Html {
-    let (ModelSource::Folder(model) | ModelSource::Hub { id: model, .. }) = &plan.model.source;
+    let model = plan.model.source.name();
     let sections = [
         ("step", "One step", html!("{}{}", memory::over_step(plan, step), streams::over_step(plan, step))),
         ("memory", "Memory", memory::at_peak(plan)),
@@ -64,10 +63,7 @@ fn headline(plan: &Plan) -> String {
         Storage::Quantized { weight, .. } => Some(format!("base in {}", weight.scheme)),
         Storage::Dense(_) => None,
     });
-    let device = match &target.device {
-        Device::Cpu => "CPU",
-        Device::Cuda { card } => card,
-    };
+    let device = target.device.name();
     let facts = [
         Some(format!("{} in {}", plan.model.family, plan.model.precision)),
         Some(plan.adapter.as_ref().map_or("full training".to_owned(), |lora| format!("LoRA of rank {}", lora.rank))),

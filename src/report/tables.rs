@@ -1,11 +1,12 @@
 //! The decisions, the units, the rules and the job.
 
 use ftc_ir::plan::{Decision, Group};
+use ftc_ir::text::keeping;
 use ftc_ir::units::{bytes, plural};
 use ftc_ir::{DType, Diagnostic, Plan, Type};
 
 use super::markup::{Html, html};
-use crate::job_settings::{Topic, keeping, settings};
+use crate::job_settings::{Topic, settings};
 use crate::numbered::{Alike, gather};
 
 pub(super) const fn colour(dtype: DType) -> &'static str {
@@ -43,8 +44,7 @@ pub(super) fn decisions(plan: &Plan) -> Html {
 }
 
 pub(super) fn units(plan: &Plan) -> Html {
-    let size = |group: &Group| group.len * group.dtype.size();
-    let largest = plan.groups.iter().map(size).max().unwrap_or(0).max(1);
+    let largest = plan.groups.iter().map(Group::bytes).max().unwrap_or(0).max(1);
     let mut rows = vec![Vec::new(); plan.units.len()];
     for group in &plan.groups {
         rows[group.unit].push(html!(
@@ -52,9 +52,9 @@ pub(super) fn units(plan: &Plan) -> Html {
              <td>{}<td class='rules'>{}\n",
             group.role.name().replace('_', " "),
             typed(group.dtype, &Type::vector(group.dtype, group.len).to_string()),
-            bytes(size(group)),
+            bytes(group.bytes()),
             colour(group.dtype),
-            100.0 * size(group) as f64 / largest as f64,
+            100.0 * group.bytes() as f64 / largest as f64,
             keeping(plan, group).join(", "),
             rule_links(plan, &group.rules),
         ));

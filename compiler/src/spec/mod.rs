@@ -158,7 +158,7 @@ impl Lora {
     pub const ALL_LINEAR: &str = "all-linear";
 
     pub fn scale(&self) -> f64 {
-        self.alpha / if self.rslora { (self.rank as f64).sqrt() } else { self.rank as f64 }
+        ftc_ir::job::Adapter::scale(self.alpha, self.rank as f64, self.rslora)
     }
 }
 

@@ -1,3 +1,5 @@
+//! Writes a safetensors file, a piece at a time.
+
 use std::collections::HashMap;
 use std::fs::File;
 use std::io::{BufWriter, Write};

@@ -100,6 +100,11 @@ impl Memory {
         }
     }
 
+    /// The bytes of the device arena that are not live at its fullest.
+    pub fn gaps(&self) -> usize {
+        self.at_peak.iter().fold(self.device_arena, |rest, (_, size)| rest.saturating_sub(*size))
+    }
+
     pub fn peak(&self, device: &Device) -> usize {
         let host = if *device == Device::Cpu { self.host_arena } else { 0 };
         self.reserves.iter().map(|(_, bytes)| *bytes).chain([self.device_arena, host]).fold(0, usize::saturating_add)

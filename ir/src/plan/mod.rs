@@ -100,6 +100,11 @@ impl Plan {
         self.ports.iter().find(|(known, _)| *known == port).map(|(_, buffer)| *buffer)
     }
 
+    /// Whether a group's weights rest in the host arena.
+    pub fn offloads(&self, group: &Group) -> bool {
+        self.buffers.get(group.weights.0).is_some_and(|buffer| buffer.space == Space::Host)
+    }
+
     /// The tokens of one record that `decode` can read, over all its runs. The plan must be one that verifies.
     pub fn reply_room(&self) -> usize {
         let rooms = self.bodies.iter().flat_map(|body| {

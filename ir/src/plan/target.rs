@@ -8,6 +8,15 @@ pub enum Device {
     Cuda { card: String },
 }
 
+impl Device {
+    pub fn name(&self) -> &str {
+        match self {
+            Self::Cpu => "CPU",
+            Self::Cuda { card } => card,
+        }
+    }
+}
+
 /// What is sharded. Shards are cut among `Target::shards` neighbouring ranks.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Strategy {

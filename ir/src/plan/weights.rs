@@ -178,6 +178,13 @@ pub struct Group {
     pub rules: Vec<String>,
 }
 
+impl Group {
+    /// Of the whole group's weights, before sharding.
+    pub const fn bytes(&self) -> usize {
+        self.len.saturating_mul(self.dtype.size())
+    }
+}
+
 /// A trainable group's f32 buffers. Each holds this rank's shard, which is the whole under `Replicate`.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct State {

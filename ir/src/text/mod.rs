@@ -14,6 +14,7 @@ use std::fmt;
 
 pub use body::instruction;
 pub use program::command;
+pub use tables::keeping;
 
 use crate::units::{count, plural};
 use crate::{Extent, Plan};

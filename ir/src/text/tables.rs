@@ -2,7 +2,7 @@
 
 use super::layout::{columns, comment, commented, indent, named, section};
 use super::repeats::{Entry, collapse};
-use crate::plan::{Device, Group, Space, Storage};
+use crate::plan::{Device, Group, Storage};
 use crate::units::{bytes, count, plural};
 use crate::{Plan, Type};
 
@@ -31,18 +31,24 @@ pub(super) fn decisions(plan: &Plan) -> String {
     section("decisions", columns(rows))
 }
 
+/// How a group is kept, beside its type.
+pub fn keeping(plan: &Plan, group: &Group) -> Vec<String> {
+    let moments = group.state.as_ref().map_or(0, |state| state.moments.len());
+    let traits = [
+        (group.sharded, "sharded".to_owned()),
+        (plan.offloads(group), "on the host".to_owned()),
+        (group.state.is_some(), "f32 masters".to_owned()),
+        (moments > 0, plural(moments, "moment")),
+    ];
+    traits.into_iter().filter_map(|(holds, text)| holds.then_some(text)).collect()
+}
+
 fn group_row(plan: &Plan, group: &Group) -> [String; 5] {
-    let on_host = plan.buffers.get(group.weights.0).is_some_and(|buffer| buffer.space == Space::Host);
-    let state = group.state.as_ref().map(|state| match state.moments.len() {
-        0 => "f32 masters".to_owned(),
-        moments => format!("f32 masters, {}", plural(moments, "moment")),
-    });
-    let traits = [group.sharded.then(|| "sharded".to_owned()), on_host.then(|| "on the host".to_owned()), state];
     [
         group.role.name().to_owned(),
         Type::vector(group.dtype, group.len).to_string(),
-        format!("{:>10}", bytes(group.len.saturating_mul(group.dtype.size()))),
-        traits.into_iter().flatten().collect::<Vec<_>>().join(", "),
+        format!("{:>10}", bytes(group.bytes())),
+        keeping(plan, group).join(", "),
         comment(&group.rules),
     ]
 }
@@ -88,11 +94,10 @@ pub(super) fn units(plan: &Plan, full: bool) -> String {
 pub(super) fn memory(plan: &Plan) -> String {
     let memory = &plan.memory;
     let live = memory.at_peak.iter().map(|(kind, size)| (indent(kind.label()), *size));
-    let gaps = memory.at_peak.iter().fold(memory.device_arena, |rest, (_, size)| rest.saturating_sub(*size));
     let rows = [("device arena".to_owned(), memory.device_arena)]
         .into_iter()
         .chain(live)
-        .chain([(indent("gaps"), gaps), ("host arena".to_owned(), memory.host_arena)])
+        .chain([(indent("gaps"), memory.gaps()), ("host arena".to_owned(), memory.host_arena)])
         .chain(memory.reserves.iter().cloned())
         .chain([("peak".to_owned(), plan.peak_bytes_per_rank())])
         .chain((plan.target.budget < usize::MAX).then(|| ("budget".to_owned(), plan.target.budget)))

@@ -66,7 +66,7 @@ impl<'a> Trained<'a> {
             let (outputs, inputs) = if fan_in_fan_out { (cols, rows) } else { (rows, cols) };
             let (down, up) =
                 (companion("lora_A.weight", [rank, inputs])?, companion("lora_B.weight", [outputs, rank])?);
-            let scale = (alpha / if rslora { (rank as f64).sqrt() } else { rank as f64 }) as f32;
+            let scale = Adapter::scale(alpha, rank as f64, rslora) as f32;
             change = down.zip(up).map(|(down, mut up)| {
                 up.iter_mut().for_each(|value| *value *= scale);
                 match fan_in_fan_out {
