@@ -105,7 +105,8 @@ impl Summary<'_> {
             Storage::Quantized { weight, .. } => Some(weight),
             Storage::Dense(_) => None,
         });
-        let (layers, elements) = (weights.clone().count(), weights.clone().map(|weight| weight.elements()).sum());
+        let layers = weights.clone().map(|weight| weight.matrices).sum();
+        let elements = weights.clone().map(|weight| weight.matrices * weight.elements()).sum();
         let line =
             |scheme| format!("{} in {}, as {scheme}", plural(elements, "weight"), plural(layers, "linear layer"));
         weights.take(1).map(|weight| line(weight.scheme)).collect()
