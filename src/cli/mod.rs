@@ -36,7 +36,7 @@ pub fn main() -> ExitCode {
         Command::Run(arguments) => run::run(&arguments, &progress),
         Command::Explain(arguments) => arguments.run(observer),
         Command::Diff(arguments) => arguments.run(observer),
-        Command::Data { spec, json } => Spec::load(&spec).and_then(|spec| data::show(&spec, json, observer)),
+        Command::Data { spec, json } => load_spec(&spec, "data").and_then(|spec| data::show(&spec, json, observer)),
         Command::Merge(arguments) => merge::merge(&arguments, &progress),
         Command::Eval(arguments) => eval::eval(&arguments, observer),
         Command::Generate(arguments) => generate(arguments, observer),
@@ -60,6 +60,15 @@ fn is_plan(file: &Path) -> bool {
     file.extension().is_some_and(|extension| extension == "plan") || begins_as_one || has_checksum
 }
 
+/// Loads the spec of a `command` that has no use for a plan.
+fn load_spec(file: &Path, command: &str) -> Result<Spec> {
+    if is_plan(file) {
+        let remedy = format!("give `ftc {command}` the spec, a `.ron` file");
+        return Err(Error::new("this is a plan, not a spec", remedy).at(file.display()));
+    }
+    Spec::load(file)
+}
+
 /// Loads a plan, or compiles a spec.
 fn open(file: &Path, threads: Option<usize>, observer: Observer) -> Result<Plan> {
     if is_plan(file) {
@@ -73,18 +82,14 @@ fn open(file: &Path, threads: Option<usize>, observer: Observer) -> Result<Plan>
 fn compile(arguments: Compile, observer: Observer) -> Result {
     let Compile { spec, output, json, no_data, device, ranks, memory } = arguments;
     let output = output.unwrap_or_else(|| spec.with_extension("plan"));
-    if is_plan(&spec) {
-        return Err(
-            Error::new("this is a plan, not a spec", "give `ftc compile` the spec, a `.ron` file").at(spec.display())
-        );
-    }
+    let spec = load_spec(&spec, "compile")?;
     if output.exists() && !is_plan(&output) {
         let cause = format!("{} exists and is not a plan", output.display());
         return Err(Error::new(cause, "give `-o` the name of a new file, or of a plan to replace"));
     }
     let mut options = CompileOptions::default();
     (options.no_data, options.device, options.ranks, options.memory) = (no_data, device, ranks, memory);
-    let plan = Spec::load(&spec)?.compile(&options, observer)?;
+    let plan = spec.compile(&options, observer)?;
     plan.save(&output)?;
     terminal::result(&match json {
         true => plan.summary().to_json() + "\n",

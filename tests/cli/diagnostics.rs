@@ -112,6 +112,7 @@ fn faults_in_the_plan() {
     folder.cut_short("job.plan");
     cases.push(("a cut-off plan", run()));
     cases.push(("a plan written over the spec", folder.ftc(&["compile", "job.ron", "-o", "job.ron"]).refusal()));
+    cases.push(("a plan in a spec's place", folder.ftc(&["data", "job.plan"]).refusal()));
     snapshot("errors-plan", &report(cases));
 }
 
