@@ -1,5 +1,6 @@
 //! Two nodes under a real `mpiexec`, over TCP on loopback.
 
+use std::path::Path;
 use std::process::Command;
 use std::sync::LazyLock;
 
@@ -14,6 +15,9 @@ static MPIEXEC: LazyLock<String> = LazyLock::new(|| {
         .trim()
         .to_owned()
 });
+
+const TCP_ON_LOOPBACK: [(&str, &str); 4] =
+    [("MPIR_CVAR_NOLOCAL", "1"), ("MPIR_CVAR_CH4_NETMOD", "ofi"), ("FI_PROVIDER", "tcp"), ("FI_TCP_IFACE", "lo")];
 
 const JOB: [&str; 5] = [
     "quantize: Nf4()",
@@ -32,12 +36,7 @@ fn launch(folder: &Folder, nodes: &[&[&str]]) -> Output {
 fn launch_command(folder: &Folder, name: &str, nodes: &[&[&str]]) -> Output {
     let mut command = folder.command(&*MPIEXEC);
     command.args(["-launcher", "fork", "-hosts", "127.0.0.1", "-iface", "lo"]).env("MPIEXEC_TIMEOUT", "300");
-    command.envs([
-        ("MPIR_CVAR_NOLOCAL", "1"),
-        ("MPIR_CVAR_CH4_NETMOD", "ofi"),
-        ("FI_PROVIDER", "tcp"),
-        ("FI_TCP_IFACE", "lo"),
-    ]);
+    command.envs(TCP_ON_LOOPBACK);
     for (node, arguments) in nodes.iter().enumerate() {
         command.args((node > 0).then_some(":")).args(["-n", "1", env!("CARGO_BIN_EXE_ftc"), name]).args(*arguments);
     }
@@ -93,4 +92,13 @@ fn a_launch_that_does_not_match_the_plan_is_refused() {
     assert!(folder.ftc(&["run", &plan]).refusal().contains("mpiexec"));
     assert!(launch(&folder, &[&[plan.as_str()][..]; 3]).refusal().contains("2 nodes"));
     assert!(launch(&folder, &[&[folder.write_spec("single", &[]).as_str()][..]; 2]).refusal().contains("node"));
+}
+
+#[test]
+fn srun_with_no_mpi_plugin_is_told_to_name_one() {
+    let folder = Folder::with_job(4);
+    let mut command = folder.ftc_command(&["run", &compile(&folder, "job", &[])]);
+    command.envs(TCP_ON_LOOPBACK).env("PATH", Path::new(&*MPIEXEC).parent().unwrap()).env("SLURM_STEP_NUM_TASKS", "2");
+    let error = Output::of(command.output().unwrap()).refusal();
+    assert!(error.contains("srun --mpi=pmi2"), "{error}");
 }

@@ -8,6 +8,9 @@ use ftc_ir::{Diagnostic, Result};
 use libloading::os::unix::{Library, RTLD_GLOBAL, RTLD_LAZY};
 
 const OVERRIDE: &str = "FTC_MPI_LIBRARY";
+pub const OTHER_LIBRARY: &str = "set FTC_MPI_LIBRARY to the libmpi that was installed with your launcher";
+/// Unless the cluster has a default, a bare `srun` tells MPI nothing of the other processes.
+const SLURM_PLUGIN: &str = "start it with `srun --mpi=pmi2` for MPICH, or `srun --mpi=pmix` for Open MPI";
 const OPEN_MPI: &str = "libmpi.so.40";
 /// MPICH and its relatives, the standard ABI of MPI 5, and Open MPI.
 const LIBRARIES: [&str; 4] = ["libmpi.so.12", "libmpich.so.12", "libmpi_abi.so.1", OPEN_MPI];
@@ -18,18 +21,20 @@ pub struct Launcher {
     pub processes: usize,
     /// The libraries that can talk to it.
     libraries: &'static [&'static str],
+    /// What to do if the library starts, but does not see the other processes.
+    pub remedy: &'static str,
 }
 
 impl Launcher {
     /// Open MPI's, MPICH's or `srun`. The first two come first, as they may run inside a Slurm job.
     pub fn detect() -> Option<Self> {
-        let known: [(&str, &[&str]); 3] = [
-            ("OMPI_COMM_WORLD_SIZE", &[OPEN_MPI, "libmpi_abi.so.1"]),
-            ("PMI_SIZE", &LIBRARIES[..3]),
-            ("SLURM_STEP_NUM_TASKS", &LIBRARIES),
+        let known: [(&str, &[&str], &str); 3] = [
+            ("OMPI_COMM_WORLD_SIZE", &[OPEN_MPI, "libmpi_abi.so.1"], OTHER_LIBRARY),
+            ("PMI_SIZE", &LIBRARIES[..3], OTHER_LIBRARY),
+            ("SLURM_STEP_NUM_TASKS", &LIBRARIES, SLURM_PLUGIN),
         ];
-        known.into_iter().find_map(|(variable, libraries)| {
-            Some(Self { processes: env::var(variable).ok()?.parse().ok()?, libraries })
+        known.into_iter().find_map(|(variable, libraries, remedy)| {
+            Some(Self { processes: env::var(variable).ok()?.parse().ok()?, libraries, remedy })
         })
     }
 }

@@ -21,7 +21,7 @@ pub use discovery::refuse_launcher;
 use super::failure::{Failure, name_ranks, stall};
 use super::post::{Op, Post};
 use super::team::Topology;
-use discovery::Launcher;
+use discovery::{Launcher, OTHER_LIBRARY};
 use transfers::{MESSAGE_VALUES, Ring, Transfer};
 use wire::{Break, Header, Wire};
 
@@ -57,8 +57,7 @@ impl Link {
     pub fn join(topology: &mut Topology, stall_timeout: Duration) -> Result<Self> {
         let (library, path) = discovery::load()?;
         let path = path.display();
-        let other_library = "set FTC_MPI_LIBRARY to the libmpi that was installed with your launcher";
-        let unusable = |error| Diagnostic::new(format!("cannot start MPI from {path}: {error}"), other_library);
+        let unusable = |error| Diagnostic::new(format!("cannot start MPI from {path}: {error}"), OTHER_LIBRARY);
         let mpi = abi::start(library).map_err(unusable)?;
         let (node, processes) = mpi.place().map_err(unusable)?;
         let nodes = topology.nodes();
@@ -67,9 +66,9 @@ impl Link {
             let cause = format!("the plan is for {nodes} nodes, but the size of the MPI world is {processes}");
             return Err(match Launcher::detect() {
                 Some(launcher) if launcher.processes != processes => {
-                    Diagnostic::new(format!("{cause}: {path} does not match the launcher"), other_library)
+                    Diagnostic::new(format!("{cause}: {path} does not match the launcher"), launcher.remedy)
                 }
-                _ => Diagnostic::new(cause, format!("start one process a node: `mpiexec -n {nodes} ftc run PLAN`")),
+                _ => Diagnostic::new(cause, format!("start one process a node: put `mpiexec -n {nodes}` before `ftc`")),
             });
         }
         topology.node = node;
