@@ -102,3 +102,16 @@ fn srun_with_no_mpi_plugin_is_told_to_name_one() {
     let error = Output::of(command.output().unwrap()).refusal();
     assert!(error.contains("srun --mpi=pmi2"), "{error}");
 }
+
+#[test]
+fn the_library_is_found_beside_open_mpi_s_launcher() {
+    let folder = Folder::with_job(4);
+    // Open MPI 5's `mpiexec` turns into `prte`. A shell plays that part, with MPICH's library beside it.
+    let script = r#"mkdir -p mpi/bin && cp /bin/sh mpi/bin/prte && ln -s "${0%/*}/../lib" mpi/lib &&
+        mpi/bin/prte -c '"$0" run "$1"; exit $?' "$1" "$2""#;
+    let mut command = folder.command("sh");
+    command.args(["-c", script, &MPIEXEC, env!("CARGO_BIN_EXE_ftc"), &compile(&folder, "job", &[])]);
+    command.envs(TCP_ON_LOOPBACK).env("SLURM_STEP_NUM_TASKS", "2");
+    let error = Output::of(command.output().unwrap()).refusal();
+    assert!(error.contains("/mpi/lib/libmpi.so.12 does not match"), "{error}");
+}

@@ -14,8 +14,8 @@ const SLURM_PLUGIN: &str = "start it with `srun --mpi=pmi2` for MPICH, or `srun 
 const OPEN_MPI: &str = "libmpi.so.40";
 /// MPICH and its relatives, the standard ABI of MPI 5, and Open MPI.
 const LIBRARIES: [&str; 4] = ["libmpi.so.12", "libmpich.so.12", "libmpi_abi.so.1", OPEN_MPI];
-/// Programs that start MPI processes, and lie in the `bin` folder beside their library's.
-const STARTERS: [&str; 6] = ["hydra_pmi_proxy", "mpiexec", "mpirun", "prterun", "prted", "orte"];
+/// How the names begin of programs that start MPI processes, and lie in the `bin` folder beside their library's.
+const STARTERS: [&str; 5] = ["hydra_pmi_proxy", "mpiexec", "mpirun", "prte", "orte"];
 
 pub struct Launcher {
     pub processes: usize,
