@@ -2,6 +2,7 @@
 
 import copy
 import json
+import math
 import random
 import shutil
 import sys
@@ -20,6 +21,7 @@ from cases import CASES, AdamW, Case, Lora, Model, Quantize, Saved
 
 FIXTURES = Path(__file__).resolve().parent.parent / "fixtures"
 UNTRAINED = -100
+OVERRIDES: Any = torch.library.Library("bitsandbytes", "IMPL")
 Record = dict[str, list[int]]
 
 
@@ -269,8 +271,20 @@ def write_codec(path: Path) -> None:
     save_file(tensors, path)
 
 
+def decode_as_one_row() -> None:
+    """With AVX-512, bitsandbytes takes the wrong scales for a matrix whose rows end inside a block."""
+    name = "bitsandbytes::dequantize_4bit"
+    kernel = torch.library.get_kernel(name, "CPU")
+
+    def decode(keys: Any, codes: Any, scales: Any, block: int, codebook: str, shape: list[int], dtype: Any) -> Any:
+        return kernel.call_boxed(keys, codes, scales, block, codebook, [1, math.prod(shape)], dtype).view(shape)
+
+    OVERRIDES.impl(name, decode, "CPU", with_keyset=True, allow_override=True)
+
+
 def main(names: list[str]) -> None:
     torch.set_num_threads(1)
+    decode_as_one_row()
     transformers.logging.disable_progress_bar()
     with tempfile.TemporaryDirectory() as draft:
         wanted = [case for case in CASES if case.name in names or not names]
@@ -278,8 +292,8 @@ def main(names: list[str]) -> None:
             write_case(case, Path(draft) / case.name)
         write_codec(Path(draft) / "codec.safetensors")
         if not names:
-            shutil.rmtree(FIXTURES, ignore_errors=True)
-            FIXTURES.mkdir()
+            for spec in list(FIXTURES.glob("*/job.ron")):
+                shutil.rmtree(spec.parent)
         for name in names or [path.name for path in Path(draft).iterdir()]:
             shutil.rmtree(FIXTURES / name, ignore_errors=True)
             shutil.move(Path(draft) / name, FIXTURES / name)
