@@ -119,7 +119,11 @@ fn weights_are_fetched_only_when_asked_for_and_land_in_pythons_layout() {
     assert!(hub.server().requests.iter().all(|request| request.contains("config.json") && request.contains(TOKEN)));
 
     let last = Cell::new((0, 0));
-    model.weights(&USUAL, &|progress| last.set((progress.done, progress.total))).unwrap();
+    let watch = |progress: ftc_formats::Progress| {
+        assert_eq!(progress.what, "downloading model.safetensors");
+        last.set((progress.done, progress.total));
+    };
+    model.weights(&USUAL, &watch).unwrap();
     let size = hub.folder.path("base/model.safetensors").metadata().unwrap().len();
     assert_eq!(last.get(), (size, size));
     assert_eq!(model.tensor_table(&USUAL).unwrap().unwrap()["w"].shape, [1000]);

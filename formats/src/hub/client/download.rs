@@ -61,9 +61,9 @@ impl Client {
             done = 0;
         }
         let mut body = response.into_body().into_reader();
-        let mut buffer = vec![0; 1 << 16];
+        let (mut buffer, what) = (vec![0; 1 << 16], &format!("downloading {name}"));
         loop {
-            progress(Progress { what: name, done, total: size.unwrap_or(done) });
+            progress(Progress { what, done, total: size.unwrap_or(done) });
             match (body.read(&mut buffer), size) {
                 (Ok(0), Some(size)) if size != done => {
                     return Ok(Err(Failure::Unreachable(format!("{done} bytes came instead of {size}"))));
