@@ -14,8 +14,15 @@ use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
 use std::{hint, io, mem};
 
-/// Takes the task's number, then the number of the thread that runs it.
-type Task<'a> = dyn Fn(usize, usize) + Sync + 'a;
+/// A task, and the one of the same job that its thread ran just before.
+#[derive(Clone, Copy)]
+pub struct Turn {
+    pub task: usize,
+    pub previous: Option<usize>,
+}
+
+/// Takes its turn, then the number of the thread that runs it.
+type Task<'a> = dyn Fn(Turn, usize) + Sync + 'a;
 
 pub struct Pool {
     shared: Arc<Shared>,
@@ -92,13 +99,15 @@ impl Shared {
     }
 
     fn work(&self, thread: usize) {
-        let mut done = 0;
+        let (mut done, mut previous) = (0, None);
         for owner in (thread..self.unclaimed.len()).chain(0..thread) {
             while let Ok(left) = self.unclaimed[owner].0.fetch_update(AcqRel, Relaxed, |left| left.checked_sub(1)) {
                 // SAFETY: the claim saw the store that published the job, which lasts until `done` is reported.
                 let (task, count) = unsafe { *self.job.get() };
                 let index = self.share_end(owner, count) - left;
-                if let Err(payload) = panic::catch_unwind(AssertUnwindSafe(|| task(index, thread))) {
+                let turn = Turn { task: index, previous: previous.replace(index) };
+                if let Err(payload) = panic::catch_unwind(AssertUnwindSafe(|| task(turn, thread))) {
+                    previous = None;
                     lock(&self.panic).get_or_insert(payload);
                 }
                 done += 1;
@@ -145,7 +154,7 @@ impl Pool {
     /// Runs every task below `count` once. A task's panic resumes here, after the others have finished.
     pub fn run(&mut self, count: usize, task: &Task<'_>) {
         if count <= 1 || self.workers.is_empty() {
-            return (0..count).for_each(|index| task(index, 0));
+            return (0..count).for_each(|index| task(Turn { task: index, previous: index.checked_sub(1) }, 0));
         }
         let shared = &*self.shared;
         // SAFETY: no task is unfinished, so no one reads the job; and this call outlasts every use of the borrow.
@@ -189,8 +198,9 @@ mod tests {
             let mut pool = Pool::new(threads).unwrap();
             for count in (0..40).cycle().take(2000) {
                 let runs: Vec<_> = (0..count).map(|_| AtomicUsize::new(0)).collect();
-                pool.run(count, &|task, thread| {
-                    assert!(thread < threads);
+                let last: Vec<_> = (0..threads).map(|_| Mutex::new(None)).collect();
+                pool.run(count, &|Turn { task, previous }, thread| {
+                    assert_eq!(last[thread].lock().unwrap().replace(task), previous);
                     runs[task].fetch_add(1, Relaxed);
                 });
                 assert!(runs.iter().all(|runs| runs.load(Relaxed) == 1));
@@ -214,9 +224,9 @@ mod tests {
     #[test]
     fn a_panic_reaches_the_caller_and_spares_the_pool() {
         let mut pool = Pool::new(3).unwrap();
-        assert!(panic::catch_unwind(AssertUnwindSafe(|| pool.run(9, &|task, _| assert_ne!(task, 7)))).is_err());
+        assert!(panic::catch_unwind(AssertUnwindSafe(|| pool.run(9, &|turn, _| assert_ne!(turn.task, 7)))).is_err());
         let total = AtomicUsize::new(0);
-        pool.run(9, &|task, _| _ = total.fetch_add(task, Relaxed));
+        pool.run(9, &|turn, _| _ = total.fetch_add(turn.task, Relaxed));
         assert_eq!(total.into_inner(), 36);
     }
 }

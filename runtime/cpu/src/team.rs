@@ -7,7 +7,7 @@ use ftc_ir::DType;
 use ftc_ir::plan::host::SCRATCH_PER_THREAD;
 
 use crate::leaf::Kernels;
-use crate::pool::Pool;
+use crate::pool::{Pool, Turn};
 use crate::view::{CACHE_LINE, View, piece};
 
 pub struct Team {
@@ -56,10 +56,15 @@ impl Team {
     }
 
     pub fn run(&mut self, count: usize, task: &(dyn Fn(usize, Scratch) + Sync)) {
+        self.run_in_turn(count, &|turn, scratch| task(turn.task, scratch));
+    }
+
+    /// The scratch memory is as the previous task left it.
+    pub fn run_in_turn(&mut self, count: usize, task: &(dyn Fn(Turn, Scratch) + Sync)) {
         let memory = View::dense(self.memory.as_mut_ptr(), DType::U8, self.threads(), SCRATCH_PER_THREAD);
-        self.pool.run(count, &|index, thread| {
+        self.pool.run(count, &|turn, thread| {
             let padding = memory.address(thread, 0).addr().wrapping_neg() % CACHE_LINE;
-            task(index, Scratch { next: memory.address(thread, padding), left: memory.cols - CACHE_LINE });
+            task(turn, Scratch { next: memory.address(thread, padding), left: memory.cols - CACHE_LINE });
         });
     }
 
@@ -76,6 +81,6 @@ impl Team {
     fn split(&mut self, len: usize, breadth: usize, unit: usize, task: &(dyn Fn(Range<usize>) + Sync)) {
         let share = len.div_ceil(self.threads() * Self::TASKS_PER_THREAD);
         let size = share.max(Self::GRAIN.div_ceil(breadth.max(1))).next_multiple_of(unit);
-        self.pool.run(len.div_ceil(size), &|index, _| task(piece(len, size, index)));
+        self.pool.run(len.div_ceil(size), &|turn, _| task(piece(len, size, turn.task)));
     }
 }

@@ -1,9 +1,11 @@
-//! A block of a group's results, and how its depth is cut.
+//! A task's block of a group's results, and how its depth is cut.
 //!
 //! The terms' depth is cut into *segments*, and a *round* is as many segments as the second cache holds the panels of.
 
 use std::iter;
 use std::ops::Range;
+
+use ftc_ir::DType;
 
 use super::engine::UNIT;
 use super::tiling::Tiling;
@@ -15,9 +17,28 @@ use crate::view::{View, even_size, pieces};
 const SEGMENT_STEPS: usize = 384;
 /// The most bytes of panels in a round. Any one segment fits.
 const ROUND_BYTES: usize = SEGMENT_STEPS * Tiling::MAX_COLS * 4;
+/// A block that takes one round keeps no sums in the cache, which leaves room for an adapter's panels too.
+const RESIDENT_BYTES: usize = ROUND_BYTES + ROUND_BYTES / 8;
 
 pub(super) fn deepest_segment(leaves: &Leaves) -> usize {
     SEGMENT_STEPS * 4 / leaves.packed.size()
+}
+
+/// A term with no depth has one empty segment, which clears the sums.
+fn segments(leaves: &Leaves, terms: &[Term]) -> impl Iterator<Item = Segment> {
+    terms.iter().map(Term::depth).enumerate().flat_map(|(term, depth)| {
+        let pieces = pieces(0..depth.max(1), even_size(depth, deepest_segment(leaves), 2 * UNIT));
+        pieces.map(move |piece| Segment { term, depth: piece.start..piece.end.min(depth) })
+    })
+}
+
+/// The most columns that take one round, with this many right operands to each segment.
+pub(super) fn resident_cols(leaves: &Leaves, terms: &[Term], operands: usize) -> usize {
+    if segments(leaves, terms).nth(Round::MAX_SEGMENTS).is_some() {
+        return 0;
+    }
+    let bytes: usize = segments(leaves, terms).map(|segment| leaves.panel_bytes(UNIT, segment.depth.len())).sum();
+    RESIDENT_BYTES / (operands * bytes).max(1) * UNIT
 }
 
 /// Some of the depth of one term, in every product of the group.
@@ -56,7 +77,7 @@ impl<'a> Block<'a> {
     pub fn of_task(gemm: &'a Gemm, kernels: &'a Kernels, task: usize) -> Option<Self> {
         let group = gemm.groups.iter().find(|group| group.tasks.contains(&task))?;
         let products = &gemm.products[group.products.clone()];
-        let (rows, cols) = group.tiling.block(task - group.tasks.start);
+        let (rows, cols) = group.tiling.task(task - group.tasks.start);
         Some(Self { gemm, group, products, leaves: kernels.of(gemm.dtype(&products[0])), rows, cols })
     }
 
@@ -69,22 +90,32 @@ impl<'a> Block<'a> {
         if shared { &self.products[..1] } else { self.products }
     }
 
-    /// A term with no depth has one empty segment, which clears the sums.
-    fn segments(&self) -> impl Iterator<Item = Segment> {
-        self.gemm.terms(&self.products[0]).iter().map(Term::depth).enumerate().flat_map(|(term, depth)| {
-            let pieces = pieces(0..depth.max(1), even_size(depth, deepest_segment(self.leaves), 2 * UNIT));
-            pieces.map(move |piece| Segment { term, depth: piece.start..piece.end.min(depth) })
-        })
+    /// Whether this block's panels are those that `other` leaves in the scratch memory.
+    pub fn has_panels_of(&self, other: &Self) -> bool {
+        let is_alike = self.group.tasks == other.group.tasks && self.cols == other.cols;
+        is_alike && self.group.tiling.is_resident
+    }
+
+    /// Whether the microkernel can write a product's result itself, with no epilogue.
+    pub fn is_direct(&self, product: &Product) -> bool {
+        let (Product { result, start, bias: None, scale: 1.0, .. }, [term]) = (product, self.gemm.terms(product))
+        else {
+            return false;
+        };
+        let is_one_step = term.mask.is_none() && term.depth() <= deepest_segment(self.leaves);
+        let is_whole = result.dtype == DType::F32 && result.cols.is_multiple_of(self.leaves.lanes);
+        is_one_step && is_whole && start.is_none_or(|start| start == *result)
     }
 
     pub fn rounds(&self) -> impl Iterator<Item = Round> {
-        let (mut segments, mut is_first) = (self.segments().peekable(), true);
+        let (mut segments, mut is_first) = (segments(self.leaves, self.gemm.terms(&self.products[0])).peekable(), true);
+        let room = if self.group.tiling.is_resident { RESIDENT_BYTES } else { ROUND_BYTES };
         let operands = self.distinct(self.group.shares_rhs).len();
         iter::from_fn(move || {
             let (mut round, mut bytes) = (Round { is_first, ..Round::default() }, 0);
             while let Some(segment) = segments.next_if(|segment| {
                 bytes += operands * self.leaves.panel_bytes(self.cols.len(), segment.depth.len());
-                bytes <= ROUND_BYTES && round.len < Round::MAX_SEGMENTS
+                bytes <= room && round.len < Round::MAX_SEGMENTS
             }) {
                 round.segments[round.len] = segment;
                 round.len += 1;

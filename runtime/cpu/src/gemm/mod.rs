@@ -1,7 +1,7 @@
 //! Matrix products.
 //!
-//! A result is cut into blocks, and one task computes a block to its full depth: no two tasks meet, and an op is one
-//! hand-off to the pool. An element's sum is cut only where its own terms' depths decide, so its bits depend neither
+//! A result is cut into blocks, and a task computes rows of a block to their full depth: no two tasks meet, and an op is
+//! one hand-off to the pool. An element's sum is cut only where its own terms' depths decide, so its bits depend neither
 //! on the blocks, nor on the threads, nor on the other products of its op.
 
 mod block;
@@ -15,7 +15,7 @@ use std::ops::Range;
 use engine::Depth;
 use ftc_ir::DType;
 use ftc_ir::op::{Layout, MatMul, TermOperands};
-use tiling::Tiling;
+use tiling::{Tiling, Work};
 
 use crate::backlog::Backlog;
 use crate::leaf::{Coded, Mask};
@@ -220,22 +220,30 @@ impl Gemm {
                 }
             }
             let product = &self.products[first];
-            let depth = self.terms(product).iter().map(Term::depth).sum();
-            let leaves = team.kernels.of(self.dtype(product));
+            let (terms, leaves) = (self.terms(product), team.kernels.of(self.dtype(product)));
+            let ((shares_lhs, shares_rhs), products) = (shared, end - first);
             // A transposed left operand is packed a panel at a time.
-            let transposed = self.terms(product).iter().any(|term| term.layout == Layout::Tn);
+            let transposed = terms.iter().any(|term| term.layout == Layout::Tn);
             let band = if transposed { leaves.panel_width() } else { leaves.tile_rows };
-            let tiling = Tiling::choose(product.result, depth, end - first, band, product.threads);
-            let ((shares_lhs, shares_rhs), own) = (shared, tasks..tasks + tiling.blocks());
-            self.groups.push(Group { products: first..end, shares_lhs, shares_rhs, tiling, band, tasks: own });
-            (first, tasks) = (end, tasks + tiling.blocks());
+            let tiling = Tiling::choose(Work {
+                result: product.result,
+                products,
+                depth: terms.iter().map(Term::depth).sum(),
+                band,
+                transposed,
+                resident_cols: block::resident_cols(leaves, terms, if shares_rhs { 1 } else { products }),
+                threads: product.threads,
+            });
+            let own = tasks..tasks + tiling.tasks();
+            (first, tasks) = (end, own.end);
+            self.groups.push(Group { products: end - products..end, shares_lhs, shares_rhs, tiling, band, tasks: own });
         }
         tasks
     }
 
     unsafe fn execute(&mut self, team: &mut Team) {
         let (tasks, kernels) = (self.form_groups(team), team.kernels);
-        // SAFETY: the caller vouches for the products, and each block of each result belongs to one task.
-        team.run(tasks, &|task, scratch| unsafe { task::compute(self, kernels, task, scratch) });
+        // SAFETY: the caller vouches for the products, and each part of each result belongs to one task.
+        team.run_in_turn(tasks, &|turn, scratch| unsafe { task::compute(self, kernels, turn, scratch) });
     }
 }

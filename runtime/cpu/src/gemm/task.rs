@@ -13,6 +13,7 @@ use super::engine::{Depth, UNIT};
 use super::{Factor, Gemm, Product, Term};
 use crate::backlog::Backlog;
 use crate::leaf::{Ahead, Kernels, Panels, Sums, Words};
+use crate::pool::Turn;
 use crate::team::Scratch;
 use crate::view::{View, pieces};
 
@@ -38,13 +39,17 @@ struct Task<'a> {
 /// # Safety
 ///
 /// The op's operands are valid, and no one else uses this task's block of the results.
-pub(super) unsafe fn compute(gemm: &Gemm, kernels: &Kernels, task: usize, mut scratch: Scratch) {
+pub(super) unsafe fn compute(gemm: &Gemm, kernels: &Kernels, Turn { task, previous }: Turn, mut scratch: Scratch) {
     let block = Block::of_task(gemm, kernels, task).expect("the task is one of the op's");
     let (leaves, cols, deepest) = (block.leaves, block.cols.len(), deepest_segment(block.leaves));
+    let is_packed =
+        previous.and_then(|task| Block::of_task(gemm, kernels, task)).is_some_and(|last| block.has_panels_of(&last));
+    // Sums that need not outlast a round all use the same rows.
+    let rows = if block.group.tiling.is_resident { block.group.band } else { block.rows.len() };
     let own = Task {
         kernels,
         backlog: &gemm.backlog,
-        sums: scratch.matrix(DType::F32, block.rows.len(), block.products.len() * leaves.whole_panels(cols)),
+        sums: scratch.matrix(DType::F32, rows, block.products.len() * leaves.whole_panels(cols)),
         row_buffer: scratch.matrix(leaves.packed, block.group.band, deepest),
         column_buffer: leaves.panels(&mut scratch, 1, deepest),
         masked: scratch.matrix(leaves.packed, UNIT, cols),
@@ -55,7 +60,7 @@ pub(super) unsafe fn compute(gemm: &Gemm, kernels: &Kernels, task: usize, mut sc
         block,
     };
     // The same thread is likely to take the next task.
-    let successor = Block::of_task(gemm, kernels, task + 1);
+    let successor = Block::of_task(gemm, kernels, task + 1).filter(|next| !next.has_panels_of(&own.block));
     let mut rounds = own.block.rounds().peekable();
     while let Some(round) = rounds.next() {
         let upcoming = match rounds.peek() {
@@ -63,7 +68,12 @@ pub(super) unsafe fn compute(gemm: &Gemm, kernels: &Kernels, task: usize, mut sc
             None => successor.as_ref().and_then(|block| Some((block, block.rounds().next()?))),
         };
         // SAFETY: the terms are the same.
-        unsafe { own.run(&round, upcoming) }
+        unsafe {
+            if !is_packed {
+                own.pack(&round);
+            }
+            own.run(&round, upcoming);
+        }
     }
 }
 
@@ -73,13 +83,12 @@ impl Task<'_> {
         let bands = pieces(block.rows.clone(), block.group.band);
         let band_count = block.rows.len().div_ceil(block.group.band);
         let sources = upcoming.iter().flat_map(|(block, round)| block.rhs_sources(round));
-        let mut sources = sources.map(|source| (source, source.rows.div_ceil(band_count)));
+        let mut sources = sources.map(|source| (source, source.rows.div_ceil(band_count.max(1))));
         let sources: [_; Round::MAX_SEGMENTS] = std::array::from_fn(|_| sources.next());
         let mut share = self.backlog.share(band_count, block.fetches_per_band(round));
         // SAFETY: the caller vouches for the operands and results. All else is this task's scratch, in which packing
         // and multiplying lay out the panels alike.
         unsafe {
-            self.pack(round);
             for (number, band) in bands.enumerate() {
                 ahead.restart();
                 self.announce(round, &band, &mut ahead);
@@ -89,11 +98,12 @@ impl Task<'_> {
                 let slice = share.next().inspect(|slice| slice.announce(&mut ahead));
                 let mut panels = self.panels.clone();
                 for (number, segment) in round.segments().iter().enumerate() {
-                    self.multiply(round, segment, &band, number > 0 || !round.is_first, &mut panels, &mut ahead);
+                    self.multiply(segment, &band, number > 0 || !round.is_first, &mut panels, &mut ahead);
                 }
                 if round.is_last {
-                    for (number, product) in block.products.iter().enumerate() {
-                        self.finish(product, &band, self.sums(round, &band, number));
+                    for (number, product) in block.products.iter().enumerate().filter(|(_, own)| !block.is_direct(own))
+                    {
+                        self.finish(product, &band, self.sums(&band, number));
                     }
                 }
                 if let Some(slice) = slice {
@@ -104,17 +114,17 @@ impl Task<'_> {
     }
 
     #[inline]
-    fn sums(&self, round: &Round, band: &Range<usize>, product: usize) -> View {
-        // Sums that need not outlast a round all use the same rows.
-        let row = if round.is_first && round.is_last { 0 } else { band.start - self.block.rows.start };
+    fn sums(&self, band: &Range<usize>, product: usize) -> View {
+        let row = if self.block.group.tiling.is_resident { 0 } else { band.start - self.block.rows.start };
         let col = product * self.block.leaves.whole_panels(self.block.cols.len());
         self.sums.cut(row..row + band.len(), col..col + self.block.cols.len())
     }
 
-    /// Names what a band's epilogue and the next band will touch.
+    /// Names what the next band will touch, which may be the next task's.
     fn announce(&self, round: &Round, band: &Range<usize>, ahead: &mut Ahead) {
-        let block = &self.block;
-        let next = band.end..block.rows.end.min(band.end + band.len());
+        let (block, is_resident) = (&self.block, self.block.group.tiling.is_resident);
+        let end = if is_resident { block.products[0].result.rows } else { block.rows.end };
+        let next = band.end..end.min(band.end + block.group.band);
         for segment in round.segments() {
             for product in block.distinct(block.group.shares_lhs) {
                 ahead.push(block.term(product, segment).lhs(next.clone(), segment.depth.clone()));
@@ -123,10 +133,10 @@ impl Task<'_> {
         if round.is_last {
             for product in block.products {
                 let views = [Some(product.result), product.start.filter(|start| *start != product.result)];
-                views.into_iter().flatten().for_each(|view| ahead.push(view.cut(band.clone(), block.cols.clone())));
+                views.into_iter().flatten().for_each(|view| ahead.push(view.cut(next.clone(), block.cols.clone())));
             }
         }
-        if !(round.is_first && round.is_last) {
+        if !is_resident {
             ahead.push(self.sums.cut_rows(next.start - block.rows.start..next.end - block.rows.start));
         }
     }
@@ -173,7 +183,6 @@ impl Task<'_> {
     /// Takes a band through a segment, whose panels are the next in `panels`.
     unsafe fn multiply(
         &self,
-        round: &Round,
         segment: &Segment,
         band: &Range<usize>,
         adds: bool,
@@ -183,11 +192,15 @@ impl Task<'_> {
         let (block, leaves, depth) = (&self.block, self.block.leaves, segment.depth.len());
         let (mut shared_lhs, mut shared_rhs) = (None, None);
         for (number, product) in block.products.iter().enumerate() {
-            let (term, view) = (block.term(product, segment), self.sums(round, band, number));
+            let term = block.term(product, segment);
+            let (view, adds) = match block.is_direct(product) {
+                true => (product.result.cut(band.clone(), block.cols.clone()), product.start.is_some()),
+                false => (self.sums(band, number), adds),
+            };
             let rhs = shared_rhs.unwrap_or_else(|| leaves.panels(panels, block.cols.len(), depth));
             // Dropout's scale multiplies the sums, so that masking an operand rounds nothing.
             let factor = term.mask.as_ref().map_or(1.0, |mask| mask.dropout.scale());
-            // SAFETY: both operands cover the band to the segment's depth, and the sums are in scratch.
+            // SAFETY: both operands cover the band to the segment's depth, and the sums have room for whole vectors.
             unsafe {
                 let lhs = shared_lhs.unwrap_or_else(|| self.words(term, band, &segment.depth));
                 if let Some(mask) = term.mask_if(Layout::Nn) {
