@@ -156,8 +156,8 @@ fn warnings(job: &Job, plan: &Plan) -> Result<Vec<Diagnostic>> {
     if let Some((warmup, steps)) = plan.steps().map(|steps| (warmup_of(steps), steps))
         && warmup >= steps
     {
-        let cause =
-            format!("the warm-up of {warmup} steps outlasts the run of {steps}, so the full rate is never reached");
+        let warmup = ftc_ir::units::plural(warmup, "step");
+        let cause = format!("the warm-up of {warmup} outlasts the run of {steps}, so the full rate is never reached");
         warnings.push(Diagnostic::new(cause, "shorten it, or train for more steps").in_field("train.warmup"));
     }
     Ok(warnings)
