@@ -38,9 +38,20 @@ def main() -> None:
     table = table.append_column("picture", pa.array([b"\xff\x00"] * 3))
     table = table.append_column("seen", pa.array([1, 2, None], pa.timestamp("ns")))
     table = table.append_column("kind", pa.array(["a", "b", "a"]).dictionary_encode())
-    for codec in ["snappy", "gzip", "zstd"]:
+    for codec in ["snappy", "gzip", "zstd", "lz4", "none"]:
         parquet.write_table(table, FIXTURES / f"{codec}.parquet", 2, compression=codec, store_schema=False)
-    feather.write_feather(table, FIXTURES / "lz4.arrow", compression="lz4", chunksize=2)
+    texts = {"role": "DELTA_BYTE_ARRAY", "content": "DELTA_LENGTH_BYTE_ARRAY"}
+    parquet.write_table(
+        table.select(["messages"]),
+        FIXTURES / "delta.parquet",
+        compression="none",
+        store_schema=False,
+        use_dictionary=False,
+        data_page_version="2.0",
+        column_encoding={f"messages.list.element.{key}": encoding for key, encoding in texts.items()},
+    )
+    for codec in ["lz4", "zstd"]:
+        feather.write_feather(table, FIXTURES / f"{codec}.arrow", compression=codec, chunksize=2)
 
     features = datasets.Features({"messages": datasets.List(datasets.Json())})
     as_json = datasets.Dataset.from_list(RECORDS, features=features)

@@ -43,6 +43,7 @@ fn every_layout_gives_the_records_of_json_lines() {
         ("wrapped.json", format!(r#"{{"v": 1, "by": ["x"], "data": [{FIRST}, {SECOND}], "z": {{}}}}"#).into()),
         ("joined.jsonl.gz", [gzip(&format!("{FIRST}\n")), gzip(SECOND)].concat()),
         ("array.json.zst", zstd::encode_all(format!("[{FIRST},{SECOND}]").as_bytes(), 1).unwrap()),
+        ("pzstd.csv.zst", [b"P*M\x18\0\0\0\0".into(), zstd::encode_all(csv.as_bytes(), 1).unwrap()].concat()),
         ("table.CSV", csv.into()),
         ("table.csv.gz", gzip(csv)),
         ("spaced.csv", csv.replace(",c", ", c").replace("\",\"", "\", \"").replace("d,", "d, ").into()),
@@ -77,7 +78,8 @@ fn a_table_holds_lists_as_json() {
 fn parquet_and_arrow_give_the_records_that_were_written() {
     let folder = Folder::new();
     let expected = read(&folder, "chats.jsonl", fixture("tables/chats.jsonl")).unwrap();
-    for name in ["snappy.parquet", "gzip.parquet", "zstd.parquet", "json.parquet", "lz4.arrow"] {
+    let parquet = ["snappy", "gzip", "zstd", "lz4", "none", "delta", "json"].map(|kind| format!("{kind}.parquet"));
+    for name in parquet.iter().map(String::as_str).chain(["lz4.arrow", "zstd.arrow"]) {
         let bytes = fixture(&format!("tables/{name}"));
         assert_eq!(read(&folder, name, &bytes).as_ref(), Ok(&expected), "{name}");
         assert_refused(read(&folder, name, &bytes[..bytes.len() - 9]), &[name, "cut short"]);

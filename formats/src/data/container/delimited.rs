@@ -2,10 +2,10 @@
 //!
 //! The `csv` crate accepts any input, so that one open quote would swallow the records after it unnoticed.
 
-use ftc_ir::{Diagnostic, Result};
+use ftc_ir::{Diagnostic, Result, units};
 
 use super::scanner::Scanner;
-use super::{Place, too_large, utf8};
+use super::{Place, utf8};
 use crate::data::keys::MOST_COLUMNS;
 
 const QUOTE_CELLS: &str = "put the whole cell in quotes, and double each quote within it";
@@ -27,7 +27,9 @@ pub fn row<'a>(text: &mut Scanner<'a>, dialect: Dialect) -> Result<Option<(Place
             cell(text, dialect.delimiter, start, &mut bytes)?;
             cells.push(utf8(&bytes[from..]).map_err(|error| error.at(start))?.to_owned());
             if cells.len() > MOST_COLUMNS {
-                return Err(too_large().at(start));
+                let cause =
+                    format!("the row has more than {} cells, the most that ftc reads", units::count(MOST_COLUMNS));
+                return Err(Diagnostic::new(cause, "remove the columns that are not trained on").at(start));
             }
             if text.take()? != Some(dialect.delimiter) {
                 break;

@@ -8,7 +8,7 @@ use ftc_ir::{Diagnostic, Result};
 use serde_json::Value;
 
 use super::scanner::{Scanner, is_line_end};
-use super::{Columns, Content, Gauge, MOST_DEPTH, Place, Records, Source, too_deep, utf8};
+use super::{Columns, Content, Gauge, MOST_DEPTH, MOST_RECORD_BYTES, Place, Records, Source, too_deep, utf8};
 use crate::data::{keys, messages};
 
 const WRITE_JSON: &str = "write each record as one JSON object on a line of its own, or all of them in one array";
@@ -204,7 +204,7 @@ fn wrapped_array(text: &mut Scanner, columns: &Columns) -> Result<Option<usize>>
     text.skip_space()?;
     let start = text.place();
     text.take()?;
-    let (mut names, mut arrays) = (Vec::new(), Vec::new());
+    let (mut names, mut arrays, mut bytes) = (Vec::new(), Vec::new(), 0);
     while let Some(name) = key(text)? {
         if text.peek()? != Some(b'[') {
             skip(text, 0)?;
@@ -215,7 +215,8 @@ fn wrapped_array(text: &mut Scanner, columns: &Columns) -> Result<Option<usize>>
             skip(text, 1)?;
         }
         names.push(keys::standard(&name, columns));
-        if names.len() > keys::MOST_COLUMNS {
+        bytes += name.len();
+        if names.len() > keys::MOST_COLUMNS || bytes > MOST_RECORD_BYTES {
             return Ok(None);
         }
     }

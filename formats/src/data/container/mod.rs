@@ -3,7 +3,7 @@
 mod arrow;
 mod delimited;
 mod json;
-mod pages;
+mod memory;
 mod parquet;
 mod scanner;
 mod table;
@@ -21,12 +21,17 @@ use scanner::Scanner;
 use serde_json::Value;
 
 const MOST_RECORD_BYTES: usize = 16 << 20;
+/// What a number or a null counts for in a record that is not text.
+const SCALAR_BYTES: usize = 4;
 /// Also the most that serde_json takes.
 const MOST_DEPTH: usize = 127;
 const BUFFER_BYTES: usize = 1 << 16;
 /// Of the window that a Zstandard stream may need, as a power of two. It is that of `zstd --long`.
 const ZSTD_WINDOW_LOG: u32 = 27;
-const KNOWN_ENDINGS: &str = "ftc reads .json, .jsonl, .csv, .tsv, .txt, .parquet and .arrow, also as .gz or .zst";
+/// The library gives only the text.
+const ZSTD_WINDOW_ERROR: &str = "Frame requires too much memory for decoding";
+const KNOWN_ENDINGS: &str =
+    "ftc reads .json, .jsonl, .csv, .tsv, .txt, .parquet and .arrow, and texts also as .gz or .zst";
 
 /// The renames of `data.columns`, which also help to find a table's header.
 pub type Columns = BTreeMap<String, String>;
@@ -151,6 +156,11 @@ impl Source {
         let refuse = |kind: &str, remedy: &str| Err(Diagnostic::new(format!("`{}` is {kind}", self.name), remedy));
         let is_binary = start.contains(&0) || start.contains(&0x15);
         match (start.as_slice(), Format::of_name(&self.name).map(|(format, _)| format)) {
+            ([b'P', b'A', b'R', b'1', ..] | [b'A', b'R', b'R', b'O', b'W', b'1', ..], _)
+                if is_binary && !self.starts_with(&start) =>
+            {
+                refuse("a compressed Parquet or Arrow file, which cannot be read in order", "decompress it first")
+            }
             ([b'P', b'A', b'R', b'1', ..], _) if is_binary => self.guarded(|| parquet::open(self, gauge)),
             ([b'A', b'R', b'R', b'O', b'W', b'1', 0, 0, ..], _) => self.guarded(|| arrow::open_file(self, gauge)),
             ([0xff, 0xff, 0xff, 0xff, ..], _) => self.guarded(|| arrow::open_stream(self, gauge)),
@@ -177,12 +187,18 @@ impl Source {
         File::open(&self.path).map_err(|error| Diagnostic::io("read", &self.path, &error))
     }
 
+    fn starts_with(&self, content: &[u8]) -> bool {
+        let mut start = vec![0; content.len()];
+        File::open(&self.path).and_then(|mut file| file.read_exact(&mut start)).is_ok() && start == content
+    }
+
     /// The file's content, decompressed.
     fn open(&self, gauge: &Rc<Gauge>) -> Result<Box<dyn Read>> {
         let mut file = BufReader::with_capacity(BUFFER_BYTES, Metered(self.file()?, gauge.clone()));
         Ok(match file.fill_buf().map_err(|error| self.unreadable(&error))? {
             [0x1f, 0x8b, ..] => Box::new(flate2::bufread::MultiGzDecoder::new(file)),
-            [0x28, 0xb5, 0x2f, 0xfd, ..] => {
+            // `pzstd` starts with a frame that is to be skipped.
+            [0x28, 0xb5, 0x2f, 0xfd, ..] | [0x50..=0x5f, 0x2a, 0x4d, 0x18, ..] => {
                 let mut decoder = zstd::Decoder::with_buffer(file).map_err(|error| self.unreadable(&error))?;
                 decoder.window_log_max(ZSTD_WINDOW_LOG).map_err(|error| self.unreadable(&error))?;
                 gauge.buffered.set(1 << ZSTD_WINDOW_LOG);
@@ -198,7 +214,15 @@ impl Source {
     }
 
     fn unreadable(&self, error: &io::Error) -> Diagnostic {
-        if error.raw_os_error().is_some() { Diagnostic::io("read", &self.path, error) } else { self.damaged(error) }
+        if error.raw_os_error().is_some() {
+            Diagnostic::io("read", &self.path, error)
+        } else if error.to_string() == ZSTD_WINDOW_ERROR {
+            let most = units::bytes(1 << ZSTD_WINDOW_LOG);
+            let cause = format!("`{}` was compressed with a window over the limit of {most}", self.name);
+            Diagnostic::new(cause, "decompress it with `zstd -d --long=31`")
+        } else {
+            self.damaged(error)
+        }
     }
 
     fn damaged(&self, fault: impl fmt::Display) -> Diagnostic {
@@ -254,7 +278,7 @@ fn weight(value: &Value) -> usize {
         Value::String(text) => 2 + text.len(),
         Value::Array(items) => 2 + items.iter().map(weight).sum::<usize>(),
         Value::Object(entries) => 2 + entries.iter().map(|(key, value)| key.len() + weight(value)).sum::<usize>(),
-        Value::Null | Value::Bool(_) | Value::Number(_) => 4,
+        Value::Null | Value::Bool(_) | Value::Number(_) => SCALAR_BYTES,
     }
 }
 

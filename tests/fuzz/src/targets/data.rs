@@ -1,5 +1,7 @@
 //! Data sets and chat templates, as far as tokens.
 
+use std::fs;
+use std::io::Read;
 use std::ops::ControlFlow;
 
 use crate::folder::{names, repository};
@@ -11,6 +13,7 @@ pub const JINJA_WORDS: &str = "range namespace dict loop loop.cycle lipsum strft
     center indent format batch slice map select sort unique reverse list string pprint tojson zip chain round split \
     recursive macro caller include extends block filter break continue raw * ** // % ~ [::-1] |list |string";
 const MODEL: &str = "rope-default-old";
+const STREAM: &str = "saved/train/data-00000-of-00002.arrow";
 const CHATML: &str = r#"chat_template: "chatml""#;
 
 /// The file `name`, which the data set `source` is or holds. `settings` are more of the spec's `data`.
@@ -40,11 +43,27 @@ pub fn texts(folder: &Folder) -> Vec<Seed> {
 }
 
 pub fn tables(folder: &Folder) -> Vec<Seed> {
-    const STREAM: &str = "saved/train/data-00000-of-00002.arrow";
     folder.add_model(MODEL);
     folder.copy("formats/tests/fixtures/tables", "");
-    let files = ["snappy.parquet", "gzip.parquet", "zstd.parquet", "json.parquet", "lz4.arrow", STREAM];
-    files.map(|name| seed(folder, name, name, name, CHATML)).into()
+    let files = names(&folder.root()).into_iter().filter(|name| name.ends_with(".parquet") || name.ends_with(".arrow"));
+    files.chain([STREAM.to_owned()]).map(|name| seed(folder, &name, &name, &name, CHATML)).collect()
+}
+
+/// The compressed bytes are changed. Changes to what they hold are the other targets' work.
+pub fn compressed(folder: &Folder) -> Vec<Seed> {
+    folder.add_model(MODEL);
+    folder.copy("tests/fuzz/seeds/records", "");
+    folder.copy(&format!("formats/tests/fixtures/tables/{STREAM}"), "stream.arrow");
+    let seeds = ["chats.jsonl", "wrapped.json", "table.csv", "stream.arrow"].map(|name| {
+        let (plain, mut gzip) = (fs::read(folder.path(name)).unwrap(), Vec::new());
+        flate2::read::GzEncoder::new(&plain[..], flate2::Compression::best()).read_to_end(&mut gzip).unwrap();
+        [("gz", gzip), ("zst", zstd::encode_all(&plain[..], 1).unwrap())].map(|(ending, content)| {
+            let name = format!("{name}.{ending}");
+            folder.write(&name, content);
+            seed(folder, &name, &name, &name, CHATML)
+        })
+    });
+    seeds.into_iter().flatten().collect()
 }
 
 pub fn templates(folder: &Folder) -> Vec<Seed> {

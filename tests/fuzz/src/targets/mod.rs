@@ -21,6 +21,7 @@ pub const TARGETS: &[Target] = &[
     Target { name: "tokenizer", cases: 60, words: "", seeds: models::tokenizers },
     Target { name: "records", cases: 200, words: data::RECORD_WORDS, seeds: data::texts },
     Target { name: "tables", cases: 150, words: "", seeds: data::tables },
+    Target { name: "compressed", cases: 200, words: "", seeds: data::compressed },
     Target { name: "template", cases: 100, words: data::JINJA_WORDS, seeds: data::templates },
 ];
 

@@ -1,23 +1,39 @@
-//! Parquet files, a row at a time.
+//! Parquet files, a row at a time. Each row group is checked and weighed before the library reads it.
 
+mod encodings;
+mod filled;
+mod footer;
+mod pages;
+mod rows;
+mod thrift;
+
+use std::fs::File;
+use std::io::{self, BufReader, ErrorKind};
+use std::ops::Range;
 use std::rc::Rc;
 
 use ftc_ir::Result;
 use parquet::basic::ConvertedType;
-use parquet::file::reader::{FileReader, SerializedFileReader};
+use parquet::file::reader::{FileReader, RowGroupReader, SerializedFileReader};
 use parquet::record::Field;
-use parquet::record::reader::RowIter;
+use parquet::record::reader::{ReaderIter, TreeBuilder};
 use serde_json::Value;
 
-use super::{Content, Gauge, MOST_DEPTH, Place, Records, Source, pages, too_deep, without_nulls};
+use super::memory::Part;
+use super::{Content, Gauge, Place, Records, Source, without_nulls};
+use filled::Filled;
+use pages::Pages;
 
-/// Rows that are decoded together. Each may keep a page in memory.
-const BATCH_ROWS: usize = 64;
+/// The library holds a page while it reads the next, both stored and unpacked.
+const COPIES: u64 = 3;
 
 struct Parquet<'a> {
     source: &'a Source,
     gauge: Rc<Gauge>,
-    rows: RowIter<'static>,
+    file: SerializedFileReader<File>,
+    /// The row groups to come, and the rest of the one that has begun.
+    groups: Range<usize>,
+    rows: Option<ReaderIter>,
     done: usize,
     total: u64,
     /// The keys that lead to each column of JSON texts.
@@ -25,22 +41,19 @@ struct Parquet<'a> {
 }
 
 pub fn open<'a>(source: &'a Source, gauge: &Rc<Gauge>) -> Result<Box<dyn Records<'a> + 'a>> {
+    footer::check(source)?;
     let file = SerializedFileReader::new(source.file()?).map_err(|error| source.damaged(error))?;
-    let (metadata, groups) = (file.metadata().file_metadata(), file.metadata().row_groups());
+    let metadata = file.metadata().file_metadata();
     let columns = metadata.schema_descr().columns();
-    if columns.iter().any(|column| column.path().parts().len() > MOST_DEPTH) {
-        return Err(too_deep().at(&source.name));
-    }
-    pages::check(source, groups.iter().flat_map(|group| group.columns()))?;
     let json_columns = (columns.iter().filter(|column| column.converted_type() == ConvertedType::JSON))
         .map(|column| keys_of(column.path().parts()))
         .collect();
-    // Only a few pages are held, but their sizes are not known, and one may be as large as its group.
-    let largest = groups.iter().map(|group| group.total_byte_size().saturating_add(group.compressed_size())).max();
-    gauge.buffered.set(largest.and_then(|bytes| bytes.try_into().ok()).unwrap_or(0));
-    let total = metadata.num_rows().max(1).unsigned_abs();
-    let rows = RowIter::from_file_into(Box::new(file)).with_batch_size(BATCH_ROWS);
-    Ok(Box::new(Parquet { source, gauge: gauge.clone(), rows, done: 0, total, json_columns }))
+    let (groups, total) = (0..file.num_row_groups(), metadata.num_rows().max(1).unsigned_abs());
+    Ok(Box::new(Parquet { source, gauge: gauge.clone(), file, groups, rows: None, done: 0, total, json_columns }))
+}
+
+fn invalid(fault: &str) -> io::Error {
+    io::Error::new(ErrorKind::InvalidData, fault)
 }
 
 /// A column's path without the two levels that each list adds.
@@ -62,8 +75,37 @@ impl<'a> Records<'a> for Parquet<'a> {
 }
 
 impl<'a> Parquet<'a> {
+    fn begin(&self, group: usize) -> Result<ReaderIter> {
+        let (source, part) = (self.source, Part(self.source, "a row group"));
+        let (damaged, unreadable) = (|error| source.damaged(error), |error| source.unreadable(&error));
+        let group = Filled(self.file.get_row_group(group).map_err(damaged)?);
+        let mut file = BufReader::new(source.file()?);
+        let columns = group.metadata().columns().iter().map(|chunk| Pages::read(&mut file, source.bytes, chunk));
+        let columns = columns.collect::<io::Result<Vec<_>>>().map_err(unreadable)?;
+        let mut bytes = columns.iter().map(Pages::bytes_at_once).fold(0, u64::saturating_add);
+        part.admit(bytes, COPIES)?;
+        self.gauge.buffered.update(|most| most.max((COPIES * bytes) as usize));
+        for (column, pages) in columns.iter().enumerate() {
+            pages.check_inflation(&mut file).map_err(unreadable)?;
+            // Any other column gives a row one value, which lies in a page.
+            if pages.have_lengths() || group.metadata().column(column).column_descr().max_rep_level() > 0 {
+                bytes = bytes.saturating_add(rows::heaviest(source, &group, column, self.done)?);
+                part.admit(bytes, COPIES)?;
+            }
+        }
+        // Rows that were decoded together would be held together.
+        TreeBuilder::new().with_batch_size(1).as_iter(group.metadata().schema_descr_ptr(), &group).map_err(damaged)
+    }
+
     fn row(&mut self) -> Result<Option<(Place<'a>, Content)>> {
-        let Some(row) = self.rows.next() else { return Ok(None) };
+        let row = loop {
+            if let Some(row) = self.rows.as_mut().and_then(Iterator::next) {
+                break row;
+            }
+            self.rows = None;
+            let Some(group) = self.groups.next() else { return Ok(None) };
+            self.rows = Some(self.begin(group)?);
+        };
         let row = Field::Group(row.map_err(|error| self.source.damaged(error))?);
         self.done += 1;
         self.gauge.read.set((self.source.bytes as f64 * self.done as f64 / self.total as f64) as u64);
