@@ -1,7 +1,7 @@
 //! File operations whose failures are diagnostics.
 
 use std::fs::{self, File};
-use std::io::Write;
+use std::io::{self, Read};
 use std::path::{Component, Path, PathBuf};
 
 use ftc_ir::{Diagnostic, Result};
@@ -35,9 +35,18 @@ pub fn create_folder(path: &Path) -> Result<()> {
 
 /// Writes a file and waits for the disk to hold it.
 pub fn write(path: &Path, content: &[u8]) -> Result<()> {
+    fill(path, content)
+}
+
+/// As `write`, with another file's content.
+pub fn copy(from: &Path, to: &Path) -> Result<()> {
+    fill(to, File::open(from).map_err(|error| Diagnostic::io("read", from, &error))?)
+}
+
+fn fill(path: &Path, mut content: impl Read) -> Result<()> {
     path.parent().map_or(Ok(()), create_folder)?;
     File::create(path)
-        .and_then(|mut file| file.write_all(content).and_then(|()| file.sync_all()))
+        .and_then(|mut file| io::copy(&mut content, &mut file).and_then(|_| file.sync_all()))
         .map_err(|error| Diagnostic::io("write", path, &error))
 }
 

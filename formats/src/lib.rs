@@ -20,6 +20,7 @@ pub mod tensors;
 pub mod text;
 
 pub use bounded::read_at_most;
+pub use files::read_text;
 
 // Tensors and tokens are read from disk straight into typed slices.
 const _: () = assert!(cfg!(target_endian = "little"));

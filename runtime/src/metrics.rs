@@ -1,7 +1,7 @@
 //! `metrics.jsonl`: a line for each step and each evaluation. TensorBoard gets the same figures.
 
 use std::fs::{File, OpenOptions};
-use std::io::{self, BufRead, BufReader, Write};
+use std::io::{self, BufRead, BufReader, Read, Write};
 use std::path::{Path, PathBuf};
 use std::time::{SystemTime, UNIX_EPOCH};
 
@@ -11,6 +11,8 @@ use serde::{Deserialize, Serialize};
 
 pub const FILE: &str = "metrics.jsonl";
 const TENSORBOARD: &str = "tensorboard";
+/// Many times the longest line of ours.
+const MOST_LINE_BYTES: u64 = 1 << 16;
 
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
 #[serde(untagged)]
@@ -103,8 +105,17 @@ fn each_line(path: &Path, mut visit: impl FnMut(Line) -> Result<()>) -> Result<(
         Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(()),
         opened => opened.map_err(unreadable)?,
     };
-    let mut lines = BufReader::new(file).split(b'\n');
-    lines.try_for_each(|text| serde_json::from_slice(&text.map_err(unreadable)?).map_or(Ok(()), &mut visit))
+    let (mut reader, mut text) = (BufReader::new(file), Vec::new());
+    while next_piece(&mut reader, &mut text).map_err(unreadable)? {
+        serde_json::from_slice(&text).map_or(Ok(()), &mut visit)?;
+    }
+    Ok(())
+}
+
+/// Reads a line, or a piece of one that is too long to be ours. False at the end.
+fn next_piece(reader: &mut impl BufRead, text: &mut Vec<u8>) -> io::Result<bool> {
+    text.clear();
+    Ok(reader.take(MOST_LINE_BYTES).read_until(b'\n', text)? > 0)
 }
 
 fn now() -> f64 {
@@ -136,15 +147,17 @@ pub struct Metrics {
 
 /// The length of the whole lines up to the end of step `last`.
 fn length_through(file: &File, last: usize) -> io::Result<u64> {
-    let (mut reader, mut line, mut length) = (BufReader::new(file), Vec::new(), 0);
-    while reader.read_until(b'\n', &mut line)? > 0 && line.ends_with(b"\n") {
+    let (mut reader, mut line, mut read, mut length) = (BufReader::new(file), Vec::new(), 0, 0);
+    while next_piece(&mut reader, &mut line)? {
         if let Ok(Line::Step { step, .. } | Line::Evaluation { step, .. }) = serde_json::from_slice(&line)
             && step > last
         {
             break;
         }
-        length += line.len() as u64;
-        line.clear();
+        read += line.len() as u64;
+        if line.ends_with(b"\n") {
+            length = read;
+        }
     }
     Ok(length)
 }

@@ -11,6 +11,7 @@ use serde::{Deserialize, Serialize};
 
 use super::Example;
 use super::tally::Tally;
+use crate::bounded::MOST_TEXT_BYTES;
 use crate::files;
 
 const TRAILER_BYTES: u64 = 8 + blake3::OUT_LEN as u64;
@@ -53,8 +54,9 @@ impl Store {
         if blake3::Hasher::new().update_reader((&file).take(trailer + 8)).ok()?.finalize() != hash {
             return None;
         }
-        let summary_start = trailer.checked_sub(u64::from_le_bytes(summary_bytes))?;
-        let mut json = vec![0; (trailer - summary_start) as usize];
+        let summary_bytes = Some(u64::from_le_bytes(summary_bytes)).filter(|bytes| *bytes <= MOST_TEXT_BYTES as u64)?;
+        let summary_start = trailer.checked_sub(summary_bytes)?;
+        let mut json = vec![0; summary_bytes as usize];
         file.read_exact_at(&mut json, summary_start).ok()?;
         let summary: Summary = serde_json::from_slice(&json).ok()?;
         let records = summary.train.stored.checked_add(summary.eval.stored)?;

@@ -94,8 +94,15 @@ impl Client {
         let url = format!("{}/api/{}/{}/revision/{}", self.endpoint, self.kind.plural(), self.id, escape(revision));
         with_retries(|| {
             let body = self.send(self.agent.get(&url), revision)?.into_body().into_reader();
-            serde_json::from_reader(io::BufReader::new(body.take(MOST_LISTING_BYTES)))
-                .map_err(|_| Failure::Unreachable(self.no_hub()))
+            let mut text = Vec::new();
+            match body.take(MOST_LISTING_BYTES + 1).read_to_end(&mut text) {
+                Ok(bytes) if bytes as u64 > MOST_LISTING_BYTES => {
+                    let most = ftc_ir::units::bytes(MOST_LISTING_BYTES as usize);
+                    let cause = format!("the hub's list of the files in `{}` is over the limit of {most}", self.id);
+                    Err(Failure::Refused(Diagnostic::new(cause, "download the files that you need, and name those")))
+                }
+                _ => serde_json::from_slice(&text).map_err(|_| Failure::Unreachable(self.no_hub())),
+            }
         })
     }
 

@@ -54,7 +54,7 @@ impl Snapshot {
     }
 
     fn saved_listing(&self) -> Option<Listing> {
-        serde_json::from_slice(&fs::read(self.repository.join(LISTINGS).join(&self.commit)).ok()?).ok()
+        serde_json::from_str(&files::read_text(&self.repository.join(LISTINGS).join(&self.commit)).ok()?).ok()
     }
 
     /// The files that Python has put into the cache, unless their names say that shards are missing.

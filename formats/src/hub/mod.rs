@@ -40,7 +40,7 @@ impl HubSettings {
             })
         };
         let home = path("HF_HOME").unwrap_or_else(|| files::user_cache().join("huggingface"));
-        let saved_token = || fs::read_to_string(path("HF_TOKEN_PATH").unwrap_or_else(|| home.join("token"))).ok();
+        let saved_token = || files::read_text(&path("HF_TOKEN_PATH").unwrap_or_else(|| home.join("token"))).ok();
         let is_on = |value: String| ["1", "ON", "YES", "TRUE"].contains(&value.to_uppercase().as_str());
         Self {
             endpoint: text("HF_ENDPOINT").unwrap_or_else(|| "https://huggingface.co".into()),
@@ -132,7 +132,7 @@ impl Snapshot {
         let cached = if is_commit(revision) {
             self.folder().is_dir().then(|| revision.to_owned())
         } else {
-            fs::read_to_string(&reference).ok().map(|text| text.trim().to_owned()).filter(|text| is_commit(text))
+            files::read_text(&reference).ok().map(|text| text.trim().to_owned()).filter(|text| is_commit(text))
         };
         match answer {
             Ok(commit) => {

@@ -1,6 +1,5 @@
 //! The files that go beside exported weights.
 
-use std::fs;
 use std::path::Path;
 
 use ftc_ir::dialect::Dialect;
@@ -43,7 +42,7 @@ impl ModelFiles {
     /// Copies content only: a file in the hub's cache is a link, and may be read-only.
     pub(crate) fn copy(&self, name: &str, dest: &Path) -> Result<()> {
         let Some(path) = self.file(name)? else { return Ok(()) };
-        files::write(&dest.join(name), &fs::read(&path).map_err(|error| Diagnostic::io("read", &path, &error))?)
+        files::copy(&path, &dest.join(name))
     }
 }
 

@@ -20,6 +20,8 @@ use crate::survey::{Card, Version};
 
 /// Line numbers leave the machine code as it is, and let profilers and sanitizers name a place in the source.
 const OPTIONS: [&str; 2] = ["--generate-line-info", "--ptxas-options=-v"];
+/// A larger file in the cache is none of ours.
+const MOST_CACHED_BYTES: u64 = 128 << 20;
 
 impl Nvrtc {
     pub fn check(&self, function: &str, status: Status) -> Result<()> {
@@ -148,7 +150,8 @@ impl Compiler {
         let options: Vec<_> = Module::OPTIONS.into_iter().chain(OPTIONS).chain([target.as_str()]).collect();
         let digest = blake3::hash(format!("{options:?}\n{source}").as_bytes()).to_hex();
         let path = self.folder.join(format!("{module}-sm_{architecture}-{}-{:.32}", self.version, &*digest));
-        if let Some(cubin) = std::fs::read(&path).ok().and_then(|file| Cubin::decode(&file)) {
+        let cached = path.metadata().is_ok_and(|file| file.len() <= MOST_CACHED_BYTES).then(|| std::fs::read(&path));
+        if let Some(cubin) = cached.and_then(|file| Cubin::decode(&file.ok()?)) {
             return Ok(cubin);
         }
         let cubin = self.compile(&module.to_string(), &source, &options)?;

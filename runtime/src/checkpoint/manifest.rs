@@ -3,12 +3,12 @@
 //! It holds no file name, so nothing in it can lead outside its folder.
 
 use std::collections::BTreeMap;
-use std::fs::{self, File};
-use std::io::Write;
+use std::fs::File;
+use std::io::{BufRead, BufReader, Read, Seek, SeekFrom, Write};
 use std::ops::Range;
 use std::path::Path;
 
-use ftc_ir::{Diagnostic, Result};
+use ftc_ir::{Diagnostic, Result, units};
 use serde::{Deserialize, Serialize};
 
 use super::{Fault, Identity};
@@ -16,6 +16,9 @@ use super::{Fault, Identity};
 const FILE: &str = "manifest";
 const MAGIC: &str = "ftc-checkpoint ";
 const VERSION: u64 = 1;
+/// Room for a piece of each layer of the deepest model from each of the most ranks.
+const MOST_BYTES: usize = 2 << 30;
+const MOST_HEADER_BYTES: u64 = 256;
 
 #[derive(Debug, Serialize, Deserialize)]
 pub struct Manifest {
@@ -52,17 +55,25 @@ impl Manifest {
     pub fn read(folder: &Path, step: usize) -> Result<Self, Fault> {
         let path = folder.join(FILE);
         let damaged = |how: &str| Fault::Damaged(format!("{} {how}", path.display()));
-        let bytes = fs::read(&path).map_err(|error| Fault::unreadable(&path, &error))?;
-        let (version, checksum, body) = split(&bytes).ok_or_else(|| damaged("has no header"))?;
+        let unreadable = |error| Fault::unreadable(&path, &error);
+        let (mut file, mut header) = (BufReader::new(File::open(&path).map_err(unreadable)?), Vec::new());
+        (&mut file).take(MOST_HEADER_BYTES).read_until(b'\n', &mut header).map_err(unreadable)?;
+        let (version, checksum) = split(&header).ok_or_else(|| damaged("has no header"))?;
         if version > VERSION {
             let cause = format!("the checkpoint has format version {version}, and this ftc reads version {VERSION}");
             return Err(Fault::Refused(Diagnostic::new(cause, "upgrade ftc to the version that wrote it")));
         }
-        if version != VERSION || checksum != blake3::hash(body).to_hex().as_str() {
+        if file.get_ref().metadata().map_err(unreadable)?.len() > MOST_BYTES as u64 {
+            return Err(damaged(&format!("is larger than the limit of {}", units::bytes(MOST_BYTES))));
+        }
+        // Nothing is held in memory before it is known to be a manifest.
+        let found = blake3::Hasher::new().update_reader(&mut file).map_err(unreadable)?.finalize();
+        if version != VERSION || checksum != found.to_hex().as_str() {
             return Err(damaged("does not match its checksum"));
         }
+        file.seek(SeekFrom::Start(header.len() as u64)).map_err(unreadable)?;
         let manifest: Self =
-            serde_json::from_slice(body).map_err(|error| damaged(&format!("is malformed: {error}")))?;
+            serde_json::from_reader(file).map_err(|error| damaged(&format!("is malformed: {error}")))?;
         if manifest.step != step {
             return Err(damaged(&format!("is that of step {}", manifest.step)));
         }
@@ -101,8 +112,8 @@ impl Manifest {
     }
 }
 
-fn split(bytes: &[u8]) -> Option<(u64, &str, &[u8])> {
-    let (header, body) = bytes.split_at(bytes.iter().position(|byte| *byte == b'\n')? + 1);
-    let mut words = str::from_utf8(header).ok()?.strip_prefix(MAGIC)?.split_whitespace();
-    Some((words.next()?.parse().ok()?, words.next().unwrap_or_default(), body))
+/// The version and the checksum.
+fn split(header: &[u8]) -> Option<(u64, &str)> {
+    let mut words = str::from_utf8(header).ok()?.strip_prefix(MAGIC)?.strip_suffix('\n')?.split_whitespace();
+    Some((words.next()?.parse().ok()?, words.next().unwrap_or_default()))
 }

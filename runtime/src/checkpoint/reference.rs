@@ -6,6 +6,7 @@
 use std::fs;
 use std::io::ErrorKind;
 
+use ftc_formats::read_at_most;
 use ftc_ir::{Diagnostic, Result};
 
 use super::{Identity, Store};
@@ -26,8 +27,10 @@ impl Store {
     }
 
     pub fn reference(&self, identity: &Identity, len: usize) -> Option<Vec<f32>> {
-        let bytes = fs::read(self.folder.path().join(FILE)).ok()?;
-        let (found, scores) = bytes.split_at(bytes.len().checked_sub(len * size_of::<f32>())?);
+        let (path, start) = (self.folder.path().join(FILE), header(identity, &[]).len());
+        let size = start + len * size_of::<f32>();
+        let bytes = read_at_most("read", &path, size).ok().filter(|bytes| bytes.len() == size)?;
+        let (found, scores) = bytes.split_at(start);
         (found == header(identity, scores))
             .then(|| scores.chunks(size_of::<f32>()).map(bytemuck::pod_read_unaligned).collect())
     }

@@ -125,7 +125,7 @@ impl Mailbox {
     fn read(&self, nodes: usize) -> Vec<Option<Letter>> {
         // A network file system remembers that a name was missing until its folder is listed.
         _ = fs::read_dir(&self.folder).map(Iterator::count);
-        let read = |node| serde_json::from_slice::<Letter>(&fs::read(self.path(node)).ok()?).ok();
+        let read = |node| serde_json::from_str::<Letter>(&ftc_formats::read_text(&self.path(node)).ok()?).ok();
         (0..nodes).map(|node| read(node).filter(|letter| letter.numbers.len() == nodes)).collect()
     }
 

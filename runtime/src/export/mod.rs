@@ -57,7 +57,8 @@ pub fn sources(plan: &Plan, root: &Path, model: &ModelFiles, base: bool, observe
 
 /// Where the result of the plan's run came from. An adapter that is not ftc's own has only the plan's word for it.
 pub fn provenance(plan: &Plan, root: &Path, sources: &Sources) -> Result<Provenance> {
-    let recorded = fs::read(folder(plan, root).join(MARK)).ok().and_then(|mark| serde_json::from_slice(&mark).ok());
+    let mark = ftc_formats::read_text(&folder(plan, root).join(MARK));
+    let recorded = mark.ok().and_then(|mark| serde_json::from_str(&mark).ok());
     recorded.map_or_else(|| Ok(Provenance::of(plan, sources.fingerprint()?)), Ok)
 }
 

@@ -51,7 +51,7 @@ fn check_free(path: &Path, overwrite: bool) -> Result<()> {
     if path.exists() && !path.is_dir() {
         return Err(Diagnostic::new(format!("{place} is a file"), ANOTHER));
     }
-    let (names, written) = (names_in(path)?, fs::read_to_string(path.join(MARK)).unwrap_or_default());
+    let (names, written) = (names_in(path)?, ftc_formats::read_text(&path.join(MARK)).unwrap_or_default());
     if let Some(other) = names.iter().find(|name| *name != MARK && !written.lines().any(|own| own == *name)) {
         let cause = format!("{place} holds `{other}`, which no merge wrote");
         return Err(Diagnostic::new(cause, "name a new or an empty folder"));
