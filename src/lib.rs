@@ -67,6 +67,8 @@ mod records;
 mod report;
 mod results;
 #[cfg(feature = "compiler")]
+mod retarget;
+#[cfg(feature = "compiler")]
 mod roofline;
 #[cfg(feature = "compiler")]
 mod setting;

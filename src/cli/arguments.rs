@@ -96,8 +96,6 @@ pub struct Run {
 
 #[derive(Args)]
 pub struct Generate {
-    /// A plan, or a spec to compile first
-    pub plan: PathBuf,
     /// The user's message
     #[arg(long, value_name = "TEXT", allow_hyphen_values = true)]
     pub prompt: String,
@@ -114,7 +112,7 @@ pub struct Generate {
     #[arg(long, value_name = "X", default_value_t = 0.0, value_parser = temperature)]
     pub temperature: f32,
     #[command(flatten)]
-    pub machine: Machine,
+    pub trial: super::trial::Trial,
 }
 
 #[derive(Args)]

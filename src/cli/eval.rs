@@ -1,6 +1,5 @@
 //! `ftc eval`.
 
-use std::path::PathBuf;
 use std::sync::atomic::{AtomicBool, Ordering};
 
 use clap::Args;
@@ -8,29 +7,27 @@ use ftc::internal::Observer;
 use ftc::{Evaluation, Event, Plan};
 use serde_json::{Map, Value};
 
-use super::arguments::Machine;
-use super::{Result, open, terminal};
+use super::trial::Trial;
+use super::{Result, terminal};
 
 #[derive(Args)]
 pub struct Eval {
-    /// A plan, or a spec to compile first
-    plan: PathBuf,
     /// Score the model as it was before training
     #[arg(long)]
     base: bool,
     #[command(flatten)]
-    machine: Machine,
+    trial: Trial,
 }
 
-pub fn eval(Eval { plan, base, machine }: &Eval, observer: Observer) -> Result {
-    let plan = open(plan, machine.threads(), observer)?;
+pub fn eval(Eval { base, trial }: &Eval, observer: Observer) -> Result {
     // Of several nodes only the first gets events, and only it should speak.
     let is_first = AtomicBool::new(false);
     let evaluate = if *base { Plan::evaluate_base } else { Plan::evaluate };
-    let evaluation = evaluate(&plan, &machine.options(), |event| match event {
+    let listen = |event| match event {
         Event::Evaluated(_) => is_first.store(true, Ordering::Relaxed),
         other => observer(other),
-    })?;
+    };
+    let evaluation = trial.run(true, observer, |plan, options| evaluate(plan, options, listen))?;
     if is_first.into_inner() { terminal::result(&format!("{}\n", json(&evaluation))) } else { Ok(()) }
 }
 

@@ -13,6 +13,7 @@ mod merge;
 mod progress;
 mod run;
 mod terminal;
+mod trial;
 
 use std::io::Read;
 use std::path::Path;
@@ -103,10 +104,10 @@ fn doctor() -> Result {
 }
 
 fn generate(arguments: Generate, observer: Observer) -> Result {
-    let Generate { plan, prompt, base, system, max_tokens, temperature, machine } = arguments;
+    let Generate { trial, prompt, base, system, max_tokens, temperature } = arguments;
     let mut prompt = Prompt::new(prompt);
     (prompt.system, prompt.max_tokens, prompt.temperature) = (system, max_tokens, temperature);
     let generate = if base { Plan::generate_base } else { Plan::generate };
-    let reply = generate(&open(&plan, machine.threads(), observer)?, &prompt, &machine.options(), observer)?;
+    let reply = trial.run(false, observer, |plan, options| generate(plan, &prompt, options, observer))?;
     terminal::result(&(reply + "\n"))
 }

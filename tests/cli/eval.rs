@@ -3,6 +3,7 @@
 use serde_json::{Value, json};
 
 use crate::objectives::preference_job;
+use crate::support::model::write_numbered_words;
 use crate::support::{Folder, VOCABULARY, ranked_records, read_tensors, write_tensors};
 
 const EVAL: [&str; 2] = [r#"data.eval_source: "records.jsonl""#, "train.eval_at_start: true"];
@@ -76,6 +77,35 @@ fn a_token_is_right_only_if_it_is_likelier_than_every_other() {
     weights.get_mut("lm_head.weight").unwrap().1.fill(0.0);
     write_tensors(&folder.path("model/model.safetensors"), &weights);
     assert_eq!(accuracy(&[0, 1]), 0.0, "a tie is not a right answer");
+}
+
+#[test]
+fn a_result_is_tried_on_this_machine_whatever_target_its_plan_has() {
+    let folder = Folder::with_job(5);
+    write_numbered_words(&folder);
+    let job = [EVAL[0], "quantize: Nf4()", "train.optimizer: AdamW(lr: 0.01)"];
+    folder.train("job", &job);
+    let generate = |file, flags: &[&str]| {
+        folder.ftc(&[&["generate", file, "--prompt", "w3 w4", "--max-tokens", "5"], flags].concat())
+    };
+    let (scores, reply) = (folder.json(&["eval", "job.ron"]), generate("job.ron", &[]).succeeded().stdout);
+
+    let cluster = ["target.ranks: 128", "target.nodes: 2", "sharding.strategy: Hybrid(group: 64)"];
+    let gpus = [r#"target.device: Cuda("A100-80GB")"#, r#"target.memory: "70GiB""#];
+    folder.ftc(&["compile", &folder.write_spec("job", &[&job[..], &cluster, &gpus].concat())]).succeeded();
+    for file in ["job.plan", "job.ron"] {
+        for error in [folder.ftc(&["eval", file]).refusal(), generate(file, &[]).refusal()] {
+            assert!(error.contains("help: add `--device cpu`"), "{error}");
+        }
+        assert_eq!(folder.json(&["eval", file, "--device", "cpu"]), scores);
+        assert_eq!(generate(file, &["--device", "cpu"]).succeeded().stdout, reply);
+    }
+
+    std::fs::remove_file(folder.path("job.ron")).unwrap();
+    folder.write_records(&[json!({"input_ids": [1, 2]})]);
+    assert!(folder.ftc(&["eval", "job.plan", "--device", "cpu"]).refusal().contains("stale"));
+    std::fs::remove_file(folder.path("records.jsonl")).unwrap();
+    assert_eq!(generate("job.plan", &["--device", "cpu"]).succeeded().stdout, reply);
 }
 
 #[test]

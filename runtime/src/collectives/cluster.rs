@@ -46,7 +46,8 @@ impl Cluster {
         let mut topology = Topology::new(target, if local_only { 1 } else { target.nodes })?;
         let mut link = None;
         if topology.nodes() > 1 {
-            link = Some(RefCell::new(Link::join(&mut topology, stall_timeout)?));
+            let joined = Link::join(&mut topology, stall_timeout).map_err(|error| error.in_field("target.nodes"))?;
+            link = Some(RefCell::new(joined));
         } else if !local_only {
             refuse_launcher()?;
         }
