@@ -20,6 +20,8 @@ struct Server {
     /// The files of each commit, the last of which is `main`.
     commits: Vec<BTreeMap<&'static str, String>>,
     requests: Vec<String>,
+    /// Spaces after each listing.
+    padding: usize,
 }
 
 fn commit(number: usize) -> String {
@@ -38,7 +40,7 @@ impl Server {
         } else if let Some(revision) = path.strip_prefix("/api/datasets/owner/set/revision/") {
             let siblings = Vec::from_iter(self.commits[number(revision)].keys().map(|name| json!({"rfilename": name})));
             let listing = json!({"id": "owner/set", "sha": commit(number(revision)), "siblings": siblings});
-            (200, "content-type: application/json".to_owned(), listing.to_string())
+            (200, "content-type: application/json".to_owned(), listing.to_string() + &" ".repeat(self.padding))
         } else if !lines.contains(&format!("authorization: Bearer {TOKEN}")) {
             (401, "x-error-code: GatedRepo".to_owned(), String::new())
         } else {
@@ -72,7 +74,7 @@ impl Hub {
             ("data/b.jsonl", records(1)),
             ("other.csv", "input_ids\n\"[6, 7]\"\n".to_owned()),
         ]);
-        let server = Arc::new(Mutex::new(Server { commits: vec![files], requests: Vec::new() }));
+        let server = Arc::new(Mutex::new(Server { commits: vec![files], requests: Vec::new(), padding: 0 }));
         let (listener, shared) = (TcpListener::bind("127.0.0.1:0").unwrap(), server.clone());
         let endpoint = format!("http://{}", listener.local_addr().unwrap());
         std::thread::spawn(move || listener.incoming().flatten().for_each(|it| shared.lock().unwrap().answer(it)));
@@ -150,4 +152,8 @@ fn refusals_say_what_to_do() {
     assert!(refusal(&[r#"data.source: "owner/none""#], TOKEN).contains("no data set `owner/none`"));
     hub.server().commits[0].insert("../../../outside.jsonl", String::new());
     assert!(refusal(&JOB, TOKEN).contains("not a name within the data set"));
+    // With a cache, that would stand in.
+    std::fs::remove_dir_all(hub.folder.path(".hf")).unwrap();
+    hub.server().padding = 64 << 20;
+    assert!(refusal(&JOB, TOKEN).contains("over the limit of 64.00 MiB"));
 }

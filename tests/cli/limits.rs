@@ -4,11 +4,12 @@ use std::fs::File;
 
 use serde_json::{Value, json};
 
+use crate::objectives::preference_job;
 use crate::support::model::write_numbered_words;
-use crate::support::{Folder, Output, snapshot};
+use crate::support::{Folder, Output, Run, snapshot};
 
 /// Runs `ftc` in 1 GiB of address space. The time-out only guards against a hang.
-fn confined(folder: &Folder, arguments: &str) -> Output {
+pub fn confined(folder: &Folder, arguments: &str) -> Output {
     let line = format!("ulimit -v 1048576; exec timeout 300 '{}' {arguments}", env!("CARGO_BIN_EXE_ftc"));
     Output::of(folder.command("sh").args(["-c", &line]).output().unwrap())
 }
@@ -35,7 +36,7 @@ fn nested(depth: usize) -> String {
 }
 
 #[track_caller]
-fn assert_refused(output: Output, limit: &str) {
+pub fn assert_refused(output: Output, limit: &str) {
     let error = output.refusal();
     assert!(error.contains(limit) && error.len() < 1000, "{error}");
 }
@@ -135,16 +136,52 @@ fn a_file_past_its_limit_is_refused_unread() {
         ("model/tokenizer.json", "data job.ron", "limit of 128.0 MiB"),
         ("model/tokenizer_config.json", "data job.ron", "limit of 128.0 MiB"),
         ("model/chat_template.jinja", "data job.ron", "limit of 128.0 MiB"),
+        ("data/README.md", "data folder.ron", "limit of 128.0 MiB"),
+        ("data/state.json", "data folder.ron", "limit of 128.0 MiB"),
+        ("start/adapter_config.json", "compile start.ron", "limit of 128.0 MiB"),
     ];
     for (name, command, limit) in files {
         let folder = Folder::with_job(0);
         write_numbered_words(&folder);
         folder.write_records(&[json!({"text": "w1 w2"})]);
         folder.write_spec("job", &[]);
+        folder.write("data/a.arrow", "");
+        folder.write_spec("folder", &[r#"data.source: "data""#]);
+        folder.write("start/adapter_model.safetensors", "");
+        folder.write_spec("start", &[r#"adapter: Lora(init_from: "start")"#]);
         inflate(&folder, name);
         assert_refused(confined(&folder, command), limit);
     }
     assert_refused(confined(&Folder::empty(), "compile /dev/zero -o job.plan"), "limit of 4.00 MiB");
+}
+
+#[test]
+fn an_index_of_weights_past_its_limit_is_refused_unread() {
+    let folder = Folder::with_job(4);
+    std::fs::remove_file(folder.path("model/model.safetensors")).unwrap();
+    inflate(&folder, "model/model.safetensors.index.json");
+    assert_refused(compile(&folder, &[], ""), "limit of 128.0 MiB");
+}
+
+#[test]
+fn no_file_of_a_run_is_read_whole_whatever_its_size() {
+    let (folder, job) = (preference_job(), ["objective: Dpo()", "train.steps: 3", "output.save_every: 1"]);
+    let whole = folder.train("whole", &job);
+    folder.train_with("job", &job, &["--stop-after", "2"]);
+    inflate(&folder, "job/checkpoints/step-2/manifest");
+    inflate(&folder, "job/checkpoints/reference-scores");
+    let log = confined(&folder, "run job.ron --resume --threads 1 --stop-after 2").succeeded().stderr;
+    assert!(log.contains("manifest is larger than the limit of 2.00 GiB"), "{log}");
+    // The log is streamed to its end, so this is only as long as it must be.
+    File::options().append(true).open(folder.path("job/metrics.jsonl")).unwrap().set_len(1 << 30).unwrap();
+    confined(&folder, "run job.ron --resume --threads 1").succeeded();
+    whole.assert_identical(&Run::read(&folder.path("job")), "resumed");
+
+    confined(&folder, "merge job.ron -o merged --threads 1").succeeded();
+    inflate(&folder, "job/adapter/.ftc-export");
+    confined(&folder, "generate job.ron --prompt w1 --max-tokens 1 --threads 1").succeeded();
+    inflate(&folder, "merged/.ftc-merge");
+    assert_refused(confined(&folder, "merge job.ron -o merged --overwrite"), "which no merge wrote");
 }
 
 #[test]
@@ -169,6 +206,12 @@ fn a_record_past_a_limit_is_refused() {
     }
     folder.write("records.jsonl", format!(r#"{{"input_ids": [1, 2], "more": {}}}"#, nested(126)));
     compile(&folder, &[], "").succeeded();
+
+    let table = |columns: usize| format!("input_ids{0}\n\"[1, 2]\"{0}\n", ",a".repeat(columns - 1));
+    folder.write("wide.csv", table(16_385));
+    assert_refused(compile(&folder, &[r#"data.source: "wide.csv""#], ""), "more than 16,384 cells");
+    folder.write("wide.csv", table(16_384));
+    compile(&folder, &[r#"data.source: "wide.csv""#], "").succeeded();
 }
 
 #[test]

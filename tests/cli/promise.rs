@@ -4,7 +4,7 @@
 mod data;
 mod job;
 mod model;
-mod resident;
+pub mod resident;
 mod split;
 mod tally;
 mod update;

@@ -49,6 +49,8 @@ fn what_is_not_a_dictionary_of_plain_tensors_is_refused_by_name() {
     assert_refused(open(&folder, b"\x80\x02K\x01."), &["not one of `torch.save`"]);
     assert_refused(open(&folder, b"\x80\x02X\xff\xff\xff\xff"), &["a name is too long"]);
     assert_refused(open(&folder, &[&b"\x80\x02"[..], &vec![b'('; 1 << 21]].concat()), &["far longer"]);
+    let name = [&b"X\0\x04\0\0"[..], &[b'a'; 1 << 10]].concat();
+    assert_refused(open(&folder, &[&b"\x80\x02"[..], &name.repeat(1 << 14)].concat()), &["far longer"]);
 }
 
 #[test]
