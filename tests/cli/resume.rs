@@ -80,7 +80,7 @@ fn another_job_is_refused_with_the_difference_and_nothing_is_lost() {
     let folder = Folder::with_job(10);
     folder.train_with("run", &JOB, &["--stop-after", "3"]);
     let metrics = fs::read(folder.path("run/metrics.jsonl")).unwrap();
-    for (change, named) in [("train.seed: 7", "seed"), ("train.micro_batch: 2", "step"), ("quantize: Fp4()", "fp4")] {
+    for (change, named) in [("train.seed: 7", "seed"), ("train.micro_batch: 2", "step"), ("quantize: Fp4()", "Fp4(")] {
         let error = folder.ftc(&["run", &folder.write_spec("run", &job(&[change])), "--resume"]).refusal();
         assert!(error.contains(named), "{error}");
     }

@@ -113,19 +113,22 @@ impl Spec {
 
     pub fn training(&self) -> Training {
         let train = &self.train;
+        // Checkpoints store these texts and compare them, so their spelling never changes.
         let optimizer = match &train.optimizer {
             Optimizer::AdamW(adamw) => {
-                format!("AdamW(betas: {:?}, eps: {:e}, weight_decay: {})", adamw.betas, adamw.eps, adamw.weight_decay)
+                let ((first, second), eps, decay) = (adamw.betas, adamw.eps, adamw.weight_decay);
+                format!("AdamW(betas: ({first}, {second}), eps: {eps:e}, weight_decay: {decay})")
             }
             Optimizer::Sgd { .. } => "Sgd".to_owned(),
         };
-        let quantize = self.scheme().map_or("Off".to_owned(), |(scheme, skip)| format!("{scheme}, skipping {skip:?}"));
+        let list = |names: &[String]| serde_json::json!(names).to_string();
+        let quantize = self.scheme().map(|(scheme, skip)| format!("{}, skipping {}", scheme.setting(), list(skip)));
         let dropout = self.model.dropout.map_or("the config's".to_owned(), |rate| rate.to_string());
         let arithmetic = [
             ("train.optimizer", optimizer),
-            ("quantize", quantize),
+            ("quantize", quantize.unwrap_or("Off".to_owned())),
             ("model.dropout", dropout),
-            ("model.add_tokens", format!("{:?}", self.model.add_tokens)),
+            ("model.add_tokens", list(&self.model.add_tokens)),
         ];
         let router_loss = self.model.router_loss.map(|weight| ("model.router_loss", weight.to_string()));
         Training {

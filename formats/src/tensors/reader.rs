@@ -141,7 +141,9 @@ impl TensorFiles {
         let mut hasher = blake3::Hasher::new();
         let mut buffer = [0u8; SAMPLE];
         for (name, tensor) in &self.tensors {
-            hasher.update(format!("{name} {} {:?}\n", tensor.info.dtype, tensor.info.shape).as_bytes());
+            // As the safetensors header has them, since checkpoints and exports store the result.
+            let described = serde_json::json!([name, tensor.info.dtype, tensor.info.shape]);
+            hasher.update(described.to_string().as_bytes());
             let sample = &mut buffer[..tensor.bytes.min(SAMPLE)];
             let last = tensor.bytes - sample.len();
             for start in [0, last / 2, last] {

@@ -174,7 +174,7 @@ pub(crate) fn fingerprint(model: &ModelFiles, root: &Path, chat_template: Option
             hasher.update(name.as_bytes()).update(files::hash_file(&path)?.as_bytes());
         }
     }
-    hasher.update(format!("{:?}", model.added_tokens).as_bytes());
+    hasher.update(serde_json::json!(model.added_tokens).to_string().as_bytes());
     if let Some(setting) = chat_template {
         hasher.update(source::from_setting(root, setting)?.as_bytes());
     }

@@ -61,9 +61,13 @@ impl Scheme {
     /// Scales that share a nested scale.
     pub const NESTED_BLOCK: usize = 256;
 
-    /// As a spec writes it.
+    /// As a spec writes it. Checkpoints and exports store it.
     pub fn setting(self) -> String {
-        format!("{:?}(block: {}, double_quant: {})", self.codebook, self.block, self.double)
+        let name = match self.codebook {
+            Codebook::Nf4 => "Nf4",
+            Codebook::Fp4 => "Fp4",
+        };
+        format!("{name}(block: {}, double_quant: {})", self.block, self.double)
     }
 
     pub const fn scale_dtype(self) -> DType {
