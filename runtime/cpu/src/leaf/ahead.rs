@@ -106,7 +106,7 @@ impl<const ROOM: usize> Queue<ROOM> {
 }
 
 #[inline(always)]
-fn prefetch(address: usize) {
+pub(super) fn prefetch(address: usize) {
     #[cfg(target_arch = "x86_64")]
     // SAFETY: every x86-64 has the instruction, and it never faults.
     unsafe {

@@ -6,6 +6,7 @@ use std::ops::Range;
 
 use half::bf16;
 
+use super::ahead::prefetch;
 use crate::simd::math::{dropout_hashes, exp, exps, max_lanes, sum_lanes};
 use crate::simd::{Element, MAX_LANES, Simd, for_vectors};
 use crate::view::{View, pieces};
@@ -192,10 +193,10 @@ unsafe fn read_logits<S: Simd>(from: *const f32, count: usize) -> S {
     Sight { first: 0, count: count as u32, seed: 0 }.hide(0, unsafe { S::read(from, count) })
 }
 
-/// Of one row.
+/// Of one row. The row after it is fetched meanwhile, since a chunk of logits is too large for the cache.
 #[inline(always)]
 pub unsafe fn log_sum_exp<S: Simd>(logits: View) -> f64 {
-    let (len, logits) = (logits.cols, logits.row::<f32>(0));
+    let (len, next, logits) = (logits.cols, logits.row::<f32>(1), logits.row::<f32>(0));
     let [mut even, mut odd] = [S::splat(f32::MIN); 2];
     // SAFETY: each vector lies in the row.
     unsafe {
@@ -211,7 +212,10 @@ pub unsafe fn log_sum_exp<S: Simd>(logits: View) -> f64 {
                 #[inline(always)]
                 |at| S::load(logits.add(at)) - max,
                 #[inline(always)]
-                |_, power| part = part + power,
+                |at, power| {
+                    prefetch(next.wrapping_add(at).addr());
+                    part = part + power;
+                },
             );
             sum += f64::from(sum_lanes(part).first());
         }
@@ -222,7 +226,7 @@ pub unsafe fn log_sum_exp<S: Simd>(logits: View) -> f64 {
 /// `to = dlogp · (one-hot(target) - softmax(logits))`, for one row, in which the target lies.
 #[inline(always)]
 pub unsafe fn logits_grad<S: Simd, E: Element>(logits: View, lse: f32, target: usize, dlogp: f32, to: View) {
-    let (len, logits, to) = (logits.cols, logits.row::<f32>(0), to.row::<E>(0));
+    let (len, logits, next, to) = (logits.cols, logits.row::<f32>(0), to.row::<E>(1), to.row::<E>(0));
     // SAFETY: the target and each vector lie in both rows.
     unsafe {
         let (whole, lses, factor) = (len - len % S::LANES, S::splat(lse), S::splat(-dlogp));
@@ -231,7 +235,10 @@ pub unsafe fn logits_grad<S: Simd, E: Element>(logits: View, lse: f32, target: u
             #[inline(always)]
             |at| S::load(logits.add(at)) - lses,
             #[inline(always)]
-            |at, probability| E::store(probability * factor, to.add(at)),
+            |at, probability| {
+                prefetch(next.wrapping_add(at).addr());
+                E::store(probability * factor, to.add(at));
+            },
         );
         (exp(S::read(logits.add(whole), len - whole) - lses) * factor).write(to.add(whole), len - whole);
         S::splat(-dlogp * (*logits.add(target) - lse).exp_m1()).write(to.add(target), 1);
