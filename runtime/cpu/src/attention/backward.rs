@@ -41,11 +41,9 @@ pub unsafe fn backward(team: &mut Team, op: AttentionGrad, launch: &Launch) -> R
     let diagonals = (0..tokens).map(|query| query / BLOCK - pass.first_key(query) / BLOCK + 1).max().unwrap_or(0);
     let means = View::dense(workspace.address(workspace.rows, 0), DType::F32, tokens, heads);
     team.split_rows(dy, &|rows| {
-        for head in 0..heads {
-            let [dy, out] = [dy, out].map(|matrix| pass.head(matrix, head, rows.clone()));
-            // SAFETY: the launch is sound, and these rows of the means are this task's alone.
-            unsafe { (pass.leaves.typed.dots)(dy, out, means.cut(rows.clone(), head..head + 1)) }
-        }
+        let [dy, out] = [dy, out].map(|matrix| matrix.cut_rows(rows.clone()).in_rows_of(op.0.head_size));
+        // SAFETY: the launch is sound, and these rows of the means are this task's alone.
+        unsafe { (pass.leaves.typed.dots)(dy, out, means.cut_rows(rows).in_rows_of(1)) }
     });
     let gradient = Gradient { pass, dy, lse, means, sums };
 
