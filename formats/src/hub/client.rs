@@ -4,7 +4,7 @@ mod download;
 mod failure;
 
 use std::fmt;
-use std::io::{self, Read};
+use std::io::Read;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
