@@ -3,13 +3,14 @@
 use std::io::{self, ErrorKind};
 use std::ops::Range;
 
-use ftc_ir::op::{ChooseGrad, HeadGrad, HeadLeads, HeadLoss, HeadScores, Op, Update};
+use ftc_ir::op::{self, ChooseGrad, HeadGrad, HeadLeads, HeadLoss, HeadScores, Op};
 
 use crate::gemm::Gemm;
 use crate::leaf::Coded;
 use crate::ops::head::{self, Gradient, Head, Softmax};
-use crate::ops::{cached, columns, convolve, elementwise, experts, norm, optimizer, ranking, rows, scan};
+use crate::ops::{cached, columns, convolve, elementwise, experts, norm, ranking, rows, scan, squares};
 use crate::team::Team;
+use crate::update::Update;
 use crate::view::View;
 use crate::{BadIndex, Launch, Level, attention};
 
@@ -62,11 +63,11 @@ impl Cpu {
     ///
     /// The launch is a sound one of `op`. Until it is settled, its memory stays valid, is no workspace, and is
     /// touched only by launches on `self`.
-    pub unsafe fn put_off(&mut self, op: Update, launch: &Launch) {
+    pub unsafe fn put_off(&mut self, op: op::Update, launch: &Launch) {
         // SAFETY: the terms are the same.
         unsafe {
             self.settle_operands(launch);
-            let update = optimizer::Update::new(op, launch);
+            let update = Update::new(op, launch);
             self.gemm.backlog.push(&mut self.team, update);
         }
     }
@@ -159,8 +160,8 @@ impl Cpu {
                 Op::RankLoss(op) => ranking::loss(op.0, scalars.loss_weight, [x(1), x(2), x(3)], y(0))?,
                 Op::RankLossGrad(op) => ranking::gradient(op.0, scalars.loss_weight, [x(0), x(1), x(2)], y(0))?,
                 Op::Zero(_) => elementwise::zero(team, y(0)),
-                Op::SquareSum(_) => optimizer::square_sum(team, x(1), y(0)),
-                Op::Update(op) => optimizer::Update::new(op, launch).run(team, 0..y(0).cols),
+                Op::SquareSum(_) => squares::square_sum(team, x(1), y(0)),
+                Op::Update(op) => Update::new(op, launch).run(team, 0..y(0).cols),
             }
         }
         Ok(())

@@ -7,6 +7,7 @@ mod backlog;
 pub mod codec;
 mod cpu;
 mod gemm;
+mod indices;
 mod launch;
 mod leaf;
 mod level;
@@ -16,6 +17,7 @@ mod pool;
 pub mod reference;
 mod simd;
 mod team;
+mod update;
 mod view;
 
 pub use cpu::Cpu;

@@ -13,8 +13,8 @@ pub use forward::forward;
 use ftc_ir::op::{Attention, Dropout};
 
 use crate::gemm::engine::{MAX_TILE_ROWS, UNIT};
+use crate::indices::checked_positions;
 use crate::leaf::{Kernels, Leaves, Sight, Sights};
-use crate::ops::checked_positions;
 use crate::view::View;
 use crate::{BadIndex, Tensor};
 

@@ -14,8 +14,8 @@ use std::sync::{Mutex, MutexGuard, PoisonError};
 use waiting::Waiting;
 
 use crate::leaf::{Ahead, Kernels};
-use crate::ops::optimizer::Update;
 use crate::team::Team;
+use crate::update::Update;
 use crate::view::View;
 
 /// Updates are cut at multiples of this many elements, which are whole cache lines of any float.

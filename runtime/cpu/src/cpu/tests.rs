@@ -1,5 +1,7 @@
 //! What the op suite cannot see: allocation, and sizes that are too large for the reference kernels.
 
+mod backlog;
+
 use std::alloc::{self, GlobalAlloc, System};
 use std::cell::Cell;
 
@@ -48,8 +50,12 @@ fn noise(ty: Type, tokens: usize) -> Operand {
     (ty, array)
 }
 
-/// Runs an op on one thread of a new back end, and checks that it allocates nothing.
 fn run(level: Level, op: impl Into<Op>, operands: &[Operand], tokens: usize) -> Vec<Operand> {
+    run_on(&mut Cpu::new(1, level).unwrap(), op, operands, tokens)
+}
+
+/// Also checks that the calling thread allocates nothing.
+fn run_on(cpu: &mut Cpu, op: impl Into<Op>, operands: &[Operand], tokens: usize) -> Vec<Operand> {
     let (op, extent) = (op.into(), Extent { tokens, scored: tokens });
     let (types, mut arrays): (Vec<Type>, Vec<Array>) = operands.iter().cloned().unzip();
     let mut results: Vec<Operand> = op.infer(&types).unwrap().into_iter().map(|ty| noise(ty, tokens)).collect();
@@ -63,10 +69,10 @@ fn run(level: Level, op: impl Into<Op>, operands: &[Operand], tokens: usize) -> 
     let mut workspace = noise(Type::vector(U8, op.workspace(&types, extent)), 0).1;
     let scalars = Scalars { extent, ..Scalars::default() };
     let launch = Launch { op: &op, inputs: &inputs, outputs: &outputs, workspace: workspace.tensor().data, scalars };
-    let (mut cpu, before) = (Cpu::new(1, level).unwrap(), ALLOCATIONS.get());
+    let before = ALLOCATIONS.get();
     // SAFETY: the tensors are aligned arrays of the op's types, and only what a result replaces is also a result.
     unsafe { cpu.run(&launch) }.unwrap();
-    assert_eq!(ALLOCATIONS.get(), before, "{op} allocated at {level}");
+    assert_eq!(ALLOCATIONS.get(), before, "{op} allocated");
     results
 }
 
@@ -109,6 +115,29 @@ fn the_largest_blocks_fit_the_scratch_memory() {
         let results = run(level, op, &operands, 96);
         let gradients = run(level, op::AttentionGrad(op), &[&operands[..1], &results, &operands].concat(), 96);
         assert!(gradients.iter().flat_map(|(_, gradient)| gradient.to_f32()).all(f32::is_finite));
+    }
+}
+
+/// The op suite's results are too small for a block to be several tasks.
+#[test]
+fn tasks_that_share_panels_give_the_bits_of_one_thread() {
+    let (tokens, depth, cols) = (700, 40, 400);
+    let [x, y] = [depth, cols].map(|cols| noise(Type::new(Bf16, Rows::Tokens, cols), tokens));
+    let few = |cols| noise(Type::new(Bf16, Rows::Tokens, cols), depth);
+    let sum = Product { start: op::Start::Sum, wide: true, ..Product::plain(Layout::Tn) };
+    let cases = [
+        (Product::plain(Layout::Nt), vec![x, noise(Type::matrix(Bf16, cols, depth), 0)], tokens),
+        (Product::plain(Layout::Nn), vec![y, noise(Type::matrix(Bf16, cols, 200), 0)], tokens),
+        (sum, vec![noise(Type::matrix(F32, tokens, cols), 0), few(tokens), few(cols)], depth),
+    ];
+    for level in Level::available().into_iter().filter(|level| !level.to_string().starts_with("emulated")) {
+        for (product, operands, tokens) in &cases {
+            let alone = run(level, product.clone(), operands, *tokens);
+            for threads in [2, 3, 7] {
+                let together = run_on(&mut Cpu::new(threads, level).unwrap(), product.clone(), operands, *tokens);
+                assert!(together == alone, "{product} on {threads} threads at {level}");
+            }
+        }
     }
 }
 

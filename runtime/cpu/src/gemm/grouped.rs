@@ -5,7 +5,7 @@ use std::ops::Range;
 use ftc_ir::op::{Layout, MatMul};
 
 use super::{Factor, Gemm, Product, Term};
-use crate::ops::experts::checked_spans;
+use crate::indices::checked_spans;
 use crate::team::Team;
 use crate::view::View;
 use crate::{BadIndex, Launch};

@@ -5,7 +5,7 @@ use std::ops::Range;
 use ftc_ir::DType;
 use ftc_ir::op::{Attention, Cached, Convolve, Scan};
 
-use super::checked_indices;
+use crate::indices::checked_indices;
 use crate::leaf::Kernels;
 use crate::team::Team;
 use crate::view::{View, piece, pieces};

@@ -5,7 +5,7 @@ use std::ops::Range;
 use ftc_ir::DType;
 use ftc_ir::op::{Convolve, ConvolveGrad};
 
-use super::checked_positions;
+use crate::indices::checked_positions;
 use crate::leaf::{Filter, Leaves};
 use crate::team::Team;
 use crate::view::{View, pieces};

@@ -5,7 +5,7 @@ use std::array;
 use ftc_ir::DType;
 use ftc_ir::op::{Dropout, Pointwise, Rope};
 
-use super::checked_indices;
+use crate::indices::checked_indices;
 use crate::leaf::{Coded, Mask};
 use crate::team::Team;
 use crate::view::View;

@@ -5,8 +5,9 @@ use std::slice;
 use ftc_ir::Scalars;
 use ftc_ir::op::{BalanceLoss, Choose, RoutedKeys};
 
-use super::{checked_indices, norm};
+use super::norm;
 use crate::BadIndex;
+use crate::indices::checked_indices;
 use crate::team::Team;
 use crate::view::View;
 
@@ -121,18 +122,6 @@ pub unsafe fn sort(choices: View, routes: View, spans: View) -> Result<(), BadIn
         }
     }
     Ok(())
-}
-
-/// Where each expert's rows start, and where the last one's end, if together they are `0..rows`.
-///
-/// # Safety
-///
-/// As for [`checked_indices`].
-pub unsafe fn checked_spans<'a>(spans: View, rows: usize) -> Result<&'a [u32], BadIndex> {
-    // SAFETY: the terms are the same.
-    let spans = unsafe { spans.elements::<u32>() };
-    let whole = spans[0] == 0 && spans[spans.len() - 1] as usize == rows && spans.is_sorted();
-    if whole { Ok(spans) } else { Err(BadIndex) }
 }
 
 /// Each pair's row and each row's pair, if all of them exist.

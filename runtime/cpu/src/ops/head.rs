@@ -3,10 +3,10 @@
 use ftc_ir::op::{HeadScores, Layout};
 use ftc_ir::{ALIGNMENT, DType};
 
-use super::checked_indices;
 use super::norm::add_column_sums;
 use crate::BadIndex;
 use crate::gemm::Gemm;
+use crate::indices::checked_indices;
 use crate::team::Team;
 use crate::view::{View, even_size, pieces};
 

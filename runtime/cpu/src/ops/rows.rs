@@ -2,8 +2,9 @@
 
 use ftc_ir::op::Embed;
 
-use super::{checked_indices, elementwise};
+use super::elementwise;
 use crate::BadIndex;
+use crate::indices::checked_indices;
 use crate::team::Team;
 use crate::view::View;
 

@@ -1,0 +1,111 @@
+//! An update that is put off gives the bits of one that is not, whatever comes between.
+
+use super::*;
+use crate::Tensor;
+
+const WIDTH: usize = 64;
+const ROWS: usize = 300;
+/// Two matrices, and a few elements that end on no whole vector.
+const LEN: usize = 2 * ROWS * WIDTH + 7;
+const TOKENS: usize = 150;
+
+/// A group's masters, gradient, moments and working copy, which holds an embedding and then a weight.
+struct Model {
+    cpu: Cpu,
+    state: [Array; 5],
+}
+
+impl Model {
+    fn new(threads: usize, level: Level) -> Self {
+        let mut state = [F32, F32, F32, F32, Bf16].map(|dtype| noise(Type::vector(dtype, LEN), 0).1);
+        state[3] = Array::from_f32(F32, 1, LEN, &Vec::from_iter(state[3].to_f32().into_iter().map(f32::abs)));
+        Self { cpu: Cpu::new(threads, level).unwrap(), state }
+    }
+
+    fn matrix(&mut self, which: usize) -> Tensor {
+        let working = self.state[4].tensor();
+        Tensor {
+            data: working.data.wrapping_add(which * ROWS * WIDTH * Bf16.size()),
+            rows: ROWS,
+            cols: WIDTH,
+            ..working
+        }
+    }
+
+    fn launch(&mut self, op: impl Into<Op>, inputs: &[Tensor], outputs: &[Tensor], put_off: bool) {
+        let extent = Extent { tokens: TOKENS, scored: TOKENS };
+        let scalars = Scalars { extent, step: 3, learning_rate: 0.1, gradient_scale: 0.5, ..Scalars::default() };
+        let (op, before) = (op.into(), ALLOCATIONS.get());
+        let launch = Launch { op: &op, inputs, outputs, workspace: std::ptr::null_mut(), scalars };
+        // SAFETY: the tensors are aligned arrays of the op's types, and the state is read only between launches, which
+        // is when no update is being made.
+        unsafe {
+            match op {
+                Op::Update(update) if put_off => self.cpu.put_off(update, &launch),
+                _ => self.cpu.run(&launch).unwrap(),
+            }
+        }
+        assert_eq!(ALLOCATIONS.get(), before, "{op} allocated");
+    }
+
+    fn update(&mut self, put_off: bool) {
+        let [beta1, beta2, eps, weight_decay] = [0.9, 0.99, 1e-8, 0.1].map(Into::into);
+        let adamw = op::AdamW { beta1, beta2, eps, weight_decay, decay_end: LEN / 3 };
+        let state = self.state.each_mut().map(Array::tensor);
+        self.launch(op::Update { adamw: Some(adamw), working: Some(Bf16) }, &state[..4], &state, put_off);
+    }
+
+    fn embed(&mut self) -> Array {
+        let mut ids = Array::from_indices(&Vec::from_iter((0..TOKENS as u32).map(|token| token * token % 97 * 3)));
+        let (table, mut hidden) = (self.matrix(0), noise(Type::new(Bf16, Rows::Tokens, WIDTH), TOKENS).1);
+        self.launch(op::Embed { first: 0, padding: None }, &[table, ids.tensor()], &[hidden.tensor()], false);
+        hidden
+    }
+
+    fn multiply(&mut self, mut hidden: Array) -> Array {
+        let (weight, mut result) = (self.matrix(1), noise(Type::new(Bf16, Rows::Tokens, ROWS), TOKENS).1);
+        self.launch(Product::plain(Layout::Nt), &[hidden.tensor(), weight], &[result.tensor()], false);
+        result
+    }
+
+    /// The elements whose gradient has yet to be spent.
+    fn waiting(&self) -> usize {
+        self.state[1].to_f32().into_iter().filter(|gradient| *gradient != 0.0).count()
+    }
+}
+
+#[test]
+fn an_update_that_is_put_off_gives_the_same_bits() {
+    for (level, threads) in Level::available().into_iter().flat_map(|level| [(level, 1), (level, 3)]) {
+        let [prompt, late] = [false, true].map(|put_off| {
+            let mut model = Model::new(threads, level);
+            model.update(put_off);
+            let hidden = model.embed();
+            let result = model.multiply(hidden.clone());
+            model.update(put_off);
+            model.update(put_off);
+            model.cpu.settle(0..usize::MAX);
+            (hidden, result, model.state)
+        });
+        assert!(prompt == late, "{threads} threads at {level}");
+    }
+}
+
+#[test]
+fn a_lookup_settles_only_its_rows_and_a_product_makes_more_than_it_reads() {
+    for level in Level::available() {
+        let mut model = Model::new(2, level);
+        let all = model.waiting();
+        model.update(true);
+        assert_eq!(model.waiting(), all);
+
+        let hidden = model.embed();
+        let after_lookup = model.waiting();
+        assert!((all - 97 * WIDTH..all).contains(&after_lookup), "{level}");
+
+        model.multiply(hidden);
+        assert!(model.waiting() < after_lookup - ROWS * WIDTH - 1000, "{level}");
+        model.cpu.settle(0..usize::MAX);
+        assert_eq!(model.waiting(), 0);
+    }
+}
