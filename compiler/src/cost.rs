@@ -15,6 +15,9 @@ const INTERFERENCE: f64 = 0.25;
 const CPU_INTERFERENCE: f64 = 2.0;
 /// Attention's rate as a share of a plain product's, as the softmax comes between its products.
 const ATTENTION: f64 = 0.7;
+/// A CPU makes an update inside the next forward pass, unless a transfer needs the new weights first. That hides this
+/// share of the update, up to the second share of a training pass.
+const HIDDEN_UPDATE: (f64, f64) = (0.75, 0.15);
 
 /// For one rank.
 #[derive(Clone, Copy, Debug, Default)]
@@ -48,9 +51,13 @@ pub(crate) fn estimate(code: &Code, hardware: &Hardware, shards: usize, passes: 
     let body_seconds = code.bodies.iter().map(|routine| body_seconds(&routine.body, rates)).collect();
     let (model, programs) =
         (Model { buffers: &code.buffers, rates, ranks, nodes, shards, body_seconds }, &code.programs);
+    let [train, reduce, mut update] =
+        [&programs.train, &programs.reduce, &programs.update].map(|program| model.program(program, drop));
+    if !rates.overlaps && (update.traffic, update.copies) == (0, 0) {
+        update.seconds -= (update.seconds * HIDDEN_UPDATE.0).min(train.seconds * HIDDEN_UPDATE.1);
+    }
     let mut step = Estimate::default();
-    for (program, times) in [(&programs.train, passes), (&programs.reduce, 1), (&programs.update, 1)] {
-        let once = model.program(program, drop);
+    for (once, times) in [(train, passes), (reduce, 1), (update, 1)] {
         step.seconds += once.seconds * times as f64;
         step.traffic = step.traffic.saturating_add(once.traffic.saturating_mul(times));
         step.copies = step.copies.saturating_add(once.copies.saturating_mul(times));
