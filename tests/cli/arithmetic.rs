@@ -154,12 +154,13 @@ fn f16_rescales_instead_of_overflowing_or_losing_small_gradients() {
 }
 
 #[test]
-fn a_profile_counts_the_steps_after_the_first_and_changes_nothing() {
+fn a_profile_counts_the_steps_after_the_second_and_changes_nothing() {
     let (folder, job) = (Folder::with_job(8), ["target.ranks: 2", "sharding.strategy: Full"]);
     folder.train("plain", &job).assert_identical(&folder.train_with("timed", &job, &["--profile"]), "profiled");
     let profile = folder.profile("timed");
-    assert_eq!((&profile["steps"], &profile["ops"]["attention"]["launches"]), (&3.into(), &9.into()));
+    assert_eq!((&profile["steps"], &profile["ops"]["attention"]["launches"]), (&2.into(), &6.into()));
     assert!(profile["ops"]["attention"]["flops"].as_f64().unwrap() > 0.0);
+    assert!(profile["ops"]["adamw, put off"]["launches"].as_u64().unwrap() > 0);
     assert!(profile["ops"]["wait for a transfer"]["launches"].as_u64().unwrap() > 0);
 
     folder.train_with("timed", &job, &["--profile", "--resume"]);

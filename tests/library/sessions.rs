@@ -165,5 +165,5 @@ fn a_session_leaves_its_profile_when_it_saves() {
     let (folder, mut options) = (Folder::with_job(0), RunOptions::default());
     options.profile = true;
     folder.finish("job", folder.plan("job", &JOB).start(&options, |_| ()).unwrap(), &examples(12));
-    assert_eq!(folder.profile("job")["steps"], 2);
+    assert_eq!(folder.profile("job")["steps"], 1);
 }

@@ -211,7 +211,12 @@ impl Backend for CpuBackend<'_> {
     fn call(&mut self, call: &Call, scalars: Scalars) -> Result<()> {
         let body = self.body(call);
         for (index, instruction) in body.instructions.iter().enumerate() {
-            self.timed(|own| own.launch(call, index, scalars), || stopwatch::work(body, instruction, scalars.extent))?;
+            let waits = self.update_that_waits(call, instruction).is_some();
+            let describe = || match stopwatch::work(body, instruction, scalars.extent) {
+                Span { name, .. } if waits => Span { name: format!("{name}, put off"), ..Span::default() },
+                span => span,
+            };
+            self.timed(|own| own.launch(call, index, scalars), describe)?;
             self.poison_after(call, index, scalars.extent);
         }
         Ok(())

@@ -35,9 +35,10 @@ pub struct Profile {
 
 impl Profile {
     pub fn add_step(&mut self, spans: Vec<Span>, seconds: f64) {
-        // The first step meets cold pages and caches, so it counts only if no other follows.
-        if self.seen == 1 {
-            *self = Self { seen: 1, ..Self::default() };
+        // The first pass meets cold pages, and so does the first update, which a CPU makes in the second step. Each of
+        // those steps counts only if no other follows.
+        if self.seen <= 2 {
+            *self = Self { seen: self.seen, ..Self::default() };
         }
         for span in &spans {
             let total = self.ops.entry(span.name.clone()).or_default();
