@@ -36,8 +36,10 @@ fn released_checkpoints_resume_under_their_specs_compiled_again() {
 }
 
 #[test]
-fn a_released_plan_for_gpus_verifies_and_finds_its_kernels() {
-    let plan = repository().join("tests/released/v1/gpu.plan");
-    let table = Folder::empty().ftc(&["explain", plan.to_str().unwrap(), "--kernels"]).succeeded().stdout;
-    assert!(table.contains("A100-80GB") && table.contains("adamw"), "{table}");
+fn released_plans_for_gpus_verify_and_find_their_kernels() {
+    for name in ["gpu", "gpu-jamba-mini-qlora", "gpu-gpt2-xl-rrhf", "gpu-opt-1.3b-full"] {
+        let plan = repository().join(format!("tests/released/v1/{name}.plan"));
+        let table = Folder::empty().ftc(&["explain", plan.to_str().unwrap(), "--kernels"]).succeeded().stdout;
+        assert!(table.contains("adamw") && (name != "gpu" || table.contains("A100-80GB")), "{table}");
+    }
 }

@@ -62,7 +62,8 @@ pub trait Definition: fmt::Display {
         0.0
     }
 
-    /// Scratch bytes that the op needs while it runs.
+    /// Scratch bytes that the op needs while it runs. Plans store only their offset, so within one format version this
+    /// may never grow.
     fn workspace(&self, _inputs: &[Type], _capacity: Extent) -> usize {
         0
     }
