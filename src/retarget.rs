@@ -18,7 +18,12 @@ impl Spec {
         if options.no_data {
             (settings.objective, settings.data.candidates) = (Objective::Sft, None);
         }
-        self.compile(options, observer)
+        self.compile_without_start(options, observer).map_err(|mut error| {
+            if error.field.as_deref() == Some("target.memory") {
+                error.remedy = "use a machine with more memory, or `ftc merge` and another runtime".to_owned();
+            }
+            error
+        })
     }
 }
 

@@ -102,6 +102,13 @@ impl Spec {
 
     /// Reads the model's config and tensor metadata and the data, but no weights, and makes a verified plan.
     pub fn compile(&self, options: &CompileOptions, observer: impl Fn(Event) + Sync) -> Result<Plan> {
+        let plan = self.compile_without_start(options, &observer)?;
+        ftc_runtime::check_adapter(&plan.verified, &self.root).map_err(|error| self.place(error))?;
+        Ok(plan)
+    }
+
+    /// As [`Spec::compile`], with no look at the adapter that training starts from, which its result does not need.
+    pub(crate) fn compile_without_start(&self, options: &CompileOptions, observer: Observer) -> Result<Plan> {
         let placed = |event| match event {
             Event::Warning(warning) => observer(Event::Warning(self.place(warning))),
             other => observer(other),
@@ -157,7 +164,6 @@ impl Spec {
         if let Some(table) = model.tensor_table(&verified.model.dialect)? {
             ftc_runtime::check_weights(&verified, &table)?;
         }
-        ftc_runtime::check_adapter(&verified, &self.root)?;
         if !options.no_data {
             ftc_runtime::check_samples(&verified, &model, &self.root)?;
         }

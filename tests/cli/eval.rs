@@ -109,6 +109,16 @@ fn a_result_is_tried_on_this_machine_whatever_target_its_plan_has() {
 }
 
 #[test]
+fn a_result_is_tried_elsewhere_without_the_adapter_that_it_started_from() {
+    let folder = Folder::with_job(4);
+    folder.train("start", &["adapter: Lora()"]);
+    folder.train("job", &[EVAL[0], r#"adapter: Lora(init_from: "start/adapter")"#]);
+    let scores = folder.json(&["eval", "job.ron"]);
+    std::fs::remove_dir_all(folder.path("start")).unwrap();
+    assert_eq!(folder.json(&["eval", "job.ron", "--device", "cpu"]), scores);
+}
+
+#[test]
 fn what_cannot_be_scored_is_refused() {
     let folder = Folder::with_job(4);
     assert!(folder.ftc(&["eval", &folder.write_spec("job", &[]), "--base"]).refusal().contains("data.eval_source"));
