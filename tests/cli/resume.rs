@@ -91,6 +91,14 @@ fn another_job_is_refused_with_the_difference_and_nothing_is_lost() {
 }
 
 #[test]
+fn the_order_of_skipped_layers_makes_no_other_job() {
+    let folder = Folder::with_job(10);
+    folder.train_with("run", &job(&[r#"quantize: Nf4(skip: ["q_proj", "v_proj"])"#]), &["--stop-after", "1"]);
+    let resumed = folder.train_with("run", &job(&[r#"quantize: Nf4(skip: ["v_proj", "q_proj"])"#]), &["--resume"]);
+    assert!(resumed.steps.len() > 1);
+}
+
+#[test]
 fn another_starting_adapter_is_another_job() {
     let folder = Folder::with_job(10);
     folder.train("first", &JOB);

@@ -1,5 +1,7 @@
 //! What a checked spec means, in the plan's terms.
 
+use std::collections::BTreeSet;
+
 use ftc_ir::job::{Cadence, DataRecipe, Duration, EvalRecords, Output, Responses, Training};
 use ftc_ir::op::{Codebook, Ranking, Scheme};
 use ftc_ir::{DType, Diagnostic, Result};
@@ -122,7 +124,8 @@ impl Spec {
             Optimizer::Sgd { .. } => "Sgd".to_owned(),
         };
         let list = |names: &[String]| serde_json::json!(names).to_string();
-        let quantize = self.scheme().map(|(scheme, skip)| format!("{}, skipping {}", scheme.setting(), list(skip)));
+        let set = |names: &[String]| list(&Vec::from_iter(BTreeSet::from_iter(names.iter().cloned())));
+        let quantize = self.scheme().map(|(scheme, skip)| format!("{}, skipping {}", scheme.setting(), set(skip)));
         let dropout = self.model.dropout.map_or("the config's".to_owned(), |rate| rate.to_string());
         let arithmetic = [
             ("train.optimizer", optimizer),
