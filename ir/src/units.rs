@@ -33,7 +33,7 @@ pub fn plural(number: usize, noun: &str) -> String {
 pub fn duration(seconds: f64) -> String {
     let whole = seconds.round() as u64;
     match whole {
-        _ if seconds > 0.0 && seconds < 1e-3 => "1 ms".to_owned(),
+        _ if seconds > 0.0 && seconds < 1e-3 => format!("{:.0} µs", seconds * 1e6),
         _ if seconds < 1.0 => format!("{:.0} ms", seconds * 1e3),
         0..60 => format!("{seconds:.1} s"),
         60..3600 => format!("{} min {:02} s", whole / 60, whole % 60),

@@ -28,7 +28,7 @@ pub use session::{Example, Session, sequence_room, start};
 use trainer::Trainer;
 
 /// How a run ended.
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq)]
 #[non_exhaustive]
 pub enum Outcome {
     /// Every step is done, and the result is exported.
