@@ -124,7 +124,7 @@ impl<S: Simd, const ROWS: usize, const VECTORS: usize> Tile<S, ROWS, VECTORS> {
 /// Every element takes its steps in order from zero, so its bits do not depend on the tile that it falls in.
 #[inline(always)]
 unsafe fn tile<S: Simd, const ROWS: usize, const VECTORS: usize>(strip: &Strip, col: usize, ahead: &mut Ahead) {
-    let (period, lhs) = (Ahead::PERIOD / (2 * S::TILE_ROWS), strip.lhs);
+    let (period, lhs) = (Ahead::PERIOD / (VECTORS * S::TILE_ROWS), strip.lhs);
     let mut ahead = std::ptr::from_mut(ahead);
     let mut tile = Tile {
         sums: [[S::splat(0.0); VECTORS]; ROWS],
