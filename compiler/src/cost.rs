@@ -1,9 +1,10 @@
 //! The cost model: a roofline for each op, and a timeline of the compute, communication and copy streams.
 
+use std::collections::BTreeSet;
 use std::ops::Range;
 
 use ftc_ir::op::Op;
-use ftc_ir::plan::{Body, Buffer, Command, Program, Rates, Scope, Stream, Transfer};
+use ftc_ir::plan::{Body, Buffer, Command, Program, Programs, Rates, Scope, Stream, Transfer};
 
 use crate::hardware::Hardware;
 use crate::passes::bodies::input_types;
@@ -49,15 +50,11 @@ pub(crate) struct Model<'a> {
 pub(crate) fn estimate(code: &Code, hardware: &Hardware, shards: usize, passes: usize) -> Estimate {
     let Hardware { ranks, nodes, ref rates, .. } = *hardware;
     let body_seconds = code.bodies.iter().map(|routine| body_seconds(&routine.body, rates)).collect();
-    let (model, programs) =
-        (Model { buffers: &code.buffers, rates, ranks, nodes, shards, body_seconds }, &code.programs);
-    let [train, reduce, mut update] =
-        [&programs.train, &programs.reduce, &programs.update].map(|program| model.program(program, drop));
-    if !rates.overlaps && (update.traffic, update.copies) == (0, 0) {
-        update.seconds -= (update.seconds * HIDDEN_UPDATE.0).min(train.seconds * HIDDEN_UPDATE.1);
-    }
+    let programs = &code.programs;
+    let model = Model { buffers: &code.buffers, rates, ranks, nodes, shards, body_seconds }.hiding_update(programs);
     let mut step = Estimate::default();
-    for (once, times) in [(train, passes), (reduce, 1), (update, 1)] {
+    for (program, times) in [(&programs.train, passes), (&programs.reduce, 1), (&programs.update, 1)] {
+        let once = model.program(program, drop);
         step.seconds += once.seconds * times as f64;
         step.traffic = step.traffic.saturating_add(once.traffic.saturating_mul(times));
         step.copies = step.copies.saturating_add(once.copies.saturating_mul(times));
@@ -78,6 +75,22 @@ pub(crate) fn body_seconds(body: &Body, rates: &Rates) -> f64 {
 }
 
 impl Model<'_> {
+    /// Takes what a CPU hides off the time of the update's bodies.
+    pub fn hiding_update(mut self, programs: &Programs) -> Self {
+        let only_calls = |program: &Program| program.commands.iter().all(|command| matches!(command, Command::Call(_)));
+        if self.rates.overlaps || !only_calls(&programs.train) || !only_calls(&programs.update) {
+            return self;
+        }
+        let [train, update] = [&programs.train, &programs.update].map(|program| self.program(program, drop).seconds);
+        let hidden = HIDDEN_UPDATE.0.min(HIDDEN_UPDATE.1 * train / update);
+        let bodies = programs.update.commands.iter().filter_map(|command| match command {
+            Command::Call(call) => Some(call.body.0),
+            Command::Start { .. } | Command::Wait(_) => None,
+        });
+        BTreeSet::from_iter(bodies).into_iter().for_each(|body| self.body_seconds[body] *= 1.0 - hidden);
+        self
+    }
+
     pub fn program(&self, program: &Program, mut record: impl FnMut(Timing)) -> Estimate {
         let (mut total, mut events) = (Estimate::default(), Vec::<f64>::new());
         let (mut communication_free, mut copy_free) = (0.0, 0.0);

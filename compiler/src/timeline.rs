@@ -14,7 +14,8 @@ pub fn timeline(plan: &Verified) -> [Vec<Timing>; 3] {
         nodes: target.nodes,
         shards: target.shards(),
         body_seconds: plan.bodies.iter().map(|body| body_seconds(body, rates)).collect(),
-    };
+    }
+    .hiding_update(programs);
     [&programs.train, &programs.reduce, &programs.update].map(|program| {
         let mut timings = Vec::new();
         model.program(program, |timing| timings.push(timing));

@@ -60,6 +60,12 @@ fn the_timeline_adds_up_to_the_plans_estimate() {
         let page = page(&folder, &name);
         assert!([hardware, "host copies", "collectives", "each pass of 3"].iter().all(|text| page.contains(text)));
     }
+
+    // With no transfer in the way, a CPU hides some of the update.
+    let name = compile(&folder, "alone", &["adapter: Full", "train.accumulate: 1"]);
+    let plan = Verified::new(read(&folder, &name)).unwrap();
+    let phases = ftc_compiler::timeline(&plan).map(|timings| timings.last().unwrap().compute.end);
+    assert_eq!(phases.iter().sum::<f64>(), plan.explanation.estimated_step_seconds);
 }
 
 /// The names of a page's elements and attributes.
