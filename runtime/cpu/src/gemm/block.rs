@@ -126,11 +126,11 @@ impl<'a> Block<'a> {
         })
     }
 
-    /// How often the microkernel prefetches while a band goes through a round.
-    pub fn fetches_per_band(&self, round: &Round) -> usize {
+    /// The lines that the microkernel can fetch on the side while a band goes through a round.
+    pub fn lines_per_band(&self, round: &Round) -> usize {
         let steps: usize = round.segments().iter().map(|segment| self.leaves.steps(segment.depth.len())).sum();
         let vectors = self.products.len() * self.group.band.min(self.rows.len()) * self.cols.len() / self.leaves.lanes;
-        vectors * steps / Ahead::PERIOD
+        vectors * steps / Ahead::PERIOD * Ahead::LINES
     }
 
     /// The memory that a round packs its right operands from.

@@ -42,6 +42,7 @@ struct Task<'a> {
 pub(super) unsafe fn compute(gemm: &Gemm, kernels: &Kernels, Turn { task, previous }: Turn, mut scratch: Scratch) {
     let block = Block::of_task(gemm, kernels, task).expect("the task is one of the op's");
     let (leaves, cols, deepest) = (block.leaves, block.cols.len(), deepest_segment(block.leaves));
+    // Even a task with no rows packs, since the next one counts on that.
     let is_packed =
         previous.and_then(|task| Block::of_task(gemm, kernels, task)).is_some_and(|last| block.has_panels_of(&last));
     // Sums that need not outlast a round all use the same rows.
@@ -85,7 +86,7 @@ impl Task<'_> {
         let sources = upcoming.iter().flat_map(|(block, round)| block.rhs_sources(round));
         let mut sources = sources.map(|source| (source, source.rows.div_ceil(band_count.max(1))));
         let sources: [_; Round::MAX_SEGMENTS] = std::array::from_fn(|_| sources.next());
-        let mut share = self.backlog.share(band_count, block.fetches_per_band(round));
+        let mut share = self.backlog.share(band_count, block.lines_per_band(round));
         // SAFETY: the caller vouches for the operands and results. All else is this task's scratch, in which packing
         // and multiplying lay out the panels alike.
         unsafe {

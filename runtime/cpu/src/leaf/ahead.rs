@@ -1,7 +1,7 @@
 //! Prefetching, paced by the microkernel.
 //!
 //! Packing and epilogues do little but wait for memory, while the microkernel leaves memory idle. So a driver names
-//! what it will touch next, and the microkernel asks for one cache line of that every few steps.
+//! what it will touch next, and the microkernel asks for two cache lines of that every few steps.
 
 use crate::view::{CACHE_LINE, View};
 
@@ -33,9 +33,10 @@ struct Rectangle {
 }
 
 impl Ahead {
-    /// The multiplications of vectors from one fetch to the next. They take 24 cycles, in which memory gives a core
-    /// about a line.
-    pub const PERIOD: usize = 48;
+    /// The multiplications of vectors from one fetch to the next. They take 48 cycles, in which memory gives a core
+    /// about the lines of a fetch.
+    pub const PERIOD: usize = 96;
+    pub const LINES: usize = 2;
 
     pub fn new() -> Self {
         Self { operands: Queue::new(), spare: Queue::new() }
@@ -58,7 +59,7 @@ impl Ahead {
         self.spare.push(view);
     }
 
-    /// Asks for the next line of each queue. This is all integer work, for units that the microkernel leaves idle.
+    /// Asks for the next lines of each queue. This is all integer work, for units that the microkernel leaves idle.
     #[inline(always)]
     pub fn fetch(&mut self) {
         self.operands.fetch();
@@ -100,8 +101,10 @@ impl<const ROOM: usize> Queue<ROOM> {
             (self.line, self.row_end) = (start - start % CACHE_LINE, start.wrapping_add(width));
             (self.current.start, self.current.rows) = (start.wrapping_add(stride), rows - 1);
         }
+        let second = self.line.wrapping_add(CACHE_LINE);
         prefetch(self.line);
-        self.line = self.line.wrapping_add(CACHE_LINE);
+        prefetch(if second < self.row_end { second } else { self.line });
+        self.line = self.line.wrapping_add(Ahead::LINES * CACHE_LINE);
     }
 }
 
