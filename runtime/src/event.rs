@@ -69,7 +69,7 @@ pub struct Step {
     pub lr: f64,
     /// Trained or not.
     pub tokens: usize,
-    /// The time that it took.
+    /// The time that it took. On a CPU, most of a step's update is made inside whatever comes next.
     pub seconds: f64,
     /// For a ranking objective, the mean lead of the better response of a pair.
     pub reward_margin: Option<f64>,

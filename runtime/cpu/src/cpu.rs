@@ -38,6 +38,11 @@ impl Cpu {
         self.team.run(count, &|index, _| f(index));
     }
 
+    /// Whether some update that was put off may still wait.
+    pub fn is_behind(&self) -> bool {
+        !self.gemm.backlog.is_empty()
+    }
+
     /// Makes the updates that were put off and would read or write these addresses.
     pub fn settle(&mut self, addresses: Range<usize>) {
         self.gemm.backlog.settle(&mut self.team, addresses);
@@ -61,8 +66,8 @@ impl Cpu {
     ///
     /// # Safety
     ///
-    /// The launch is a sound one of `op`. Until it is settled, its memory stays valid, is no workspace, and is
-    /// touched only by launches on `self`.
+    /// The launch is a sound one of `op`. Until it is settled, or `self` is last used, its memory stays valid, is no
+    /// workspace, and is touched only by launches on `self`.
     pub unsafe fn put_off(&mut self, op: op::Update, launch: &Launch) {
         // SAFETY: the terms are the same.
         unsafe {

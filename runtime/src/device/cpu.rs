@@ -115,8 +115,16 @@ impl<'p> CpuBackend<'p> {
 
     /// A range of a buffer, for anything but a launch, with no update still to come there.
     fn settled(&self, range: *mut [u8]) -> *mut [u8] {
-        self.cpu.borrow_mut().settle(range.addr()..range.addr() + range.len());
+        self.cpu.borrow_mut().settle(addresses(range));
         range
+    }
+
+    fn settle_timed(&mut self, addresses: Range<usize>) {
+        let start = (self.stopwatch.is_some() && self.cpu.get_mut().is_behind()).then(Instant::now);
+        self.cpu.get_mut().settle(addresses);
+        if let Some((stopwatch, start)) = self.stopwatch.as_mut().zip(start) {
+            stopwatch.record(start, || Span { name: "updates that were put off".into(), ..Span::default() });
+        }
     }
 
     /// The instruction's op, if it is an update that can wait: one whose memory nothing else shares.
@@ -189,6 +197,10 @@ impl<'p> CpuBackend<'p> {
     }
 }
 
+fn addresses(bytes: *mut [u8]) -> Range<usize> {
+    bytes.addr()..bytes.addr() + bytes.len()
+}
+
 impl BufferAccess for CpuBackend<'_> {
     fn read(&self, buffer: BufferId, offset: usize, bytes: &mut [u8]) -> Result<()> {
         // SAFETY: between programs no kernel or transfer runs.
@@ -235,7 +247,7 @@ impl Backend for CpuBackend<'_> {
 
     fn start(&mut self, event: usize, transfer: Transfer, after: Option<usize>) -> Result<()> {
         for end in <[BufferId; 2]>::from(transfer.ends()) {
-            self.settled(self.arenas.rest(end, 0));
+            self.settle_timed(addresses(self.arenas.rest(end, 0)));
         }
         self.streams.start(event, transfer, after);
         Ok(())
@@ -245,8 +257,12 @@ impl Backend for CpuBackend<'_> {
         self.timed(|own| own.streams.wait(event), || Span { name: "wait for a transfer".into(), ..Span::default() })
     }
 
-    fn settle(&mut self) -> Result<()> {
-        self.streams.settle()
+    fn end(&mut self) -> Result<()> {
+        self.streams.drain()
+    }
+
+    fn catch_up(&mut self) {
+        self.settle_timed(0..usize::MAX);
     }
 
     fn poison(&mut self, buffer: BufferId, offset: usize) -> Result<()> {

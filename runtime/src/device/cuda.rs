@@ -118,7 +118,7 @@ impl Backend for CudaBackend<'_> {
     }
 
     /// A whole program leaves the computation waiting for its transfers, and after a failed one nothing more runs.
-    fn settle(&mut self) -> Result<()> {
+    fn end(&mut self) -> Result<()> {
         Ok(())
     }
 

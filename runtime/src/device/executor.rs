@@ -102,6 +102,11 @@ impl<'p> Executor<'p> {
         self.execute(pick, scalars, |backend, _, call, scalars| backend.call(call, scalars))
     }
 
+    /// Ends the work of the last `update`, which a CPU would otherwise do inside the programs that follow.
+    pub fn catch_up(&mut self) {
+        self.backend.catch_up();
+    }
+
     /// As `run`, looking at every result. It goes on to the end, as other ranks wait for its transfers.
     pub fn audit(&mut self, pick: Pick, scalars: Scalars) -> Result<Option<Fault>> {
         let (plan, mut first) = (self.plan, None);
@@ -130,7 +135,7 @@ impl<'p> Executor<'p> {
             // Or a transfer under way could wait for a rank that waits for this one.
             self.collectives.abort(failure);
         }
-        walked.and(self.backend.settle())
+        walked.and(self.backend.end())
     }
 
     fn walk(

@@ -77,7 +77,10 @@ trait Backend: BufferAccess {
     fn wait(&mut self, event: usize) -> Result<()>;
 
     /// Ends a program, even one that failed: no transfer runs afterwards, and events count from 0 again.
-    fn settle(&mut self) -> Result<()>;
+    fn end(&mut self) -> Result<()>;
+
+    /// Makes any update that was put off. No result depends on this, only where the time goes.
+    fn catch_up(&mut self) {}
 
     /// Fills a buffer with NaNs from `offset` on.
     fn poison(&mut self, buffer: BufferId, offset: usize) -> Result<()>;

@@ -135,7 +135,7 @@ impl Streams {
         self.0.when(|state| state.happened[event]).failure.clone().map_or(Ok(()), Err)
     }
 
-    pub fn settle(&self) -> Result<()> {
+    pub fn drain(&self) -> Result<()> {
         let mut state = self.0.when(|state| state.queues.iter().all(VecDeque::is_empty));
         state.happened.fill(false);
         state.failure.clone().map_or(Ok(()), Err)

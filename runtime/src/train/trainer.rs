@@ -68,8 +68,9 @@ impl<'p> Trainer<'p> {
         while done < steps && !stopping {
             done += 1;
             let deal = Deal::step(&job.plan.training, job.plan.target.ranks, train.sequences(), done);
-            self.step(done, Passes::new(train, deal, done, of_train))??;
             let due = |cadence| done == steps || schedule::is_due(cadence, done, job.steps_per_epoch());
+            let pauses = due(job.plan.training.evaluate) && data.eval().is_some() || due(job.plan.output.save);
+            self.step(done, Passes::new(train, deal, done, of_train), pauses)??;
             // Evaluation comes first, so that a checkpoint stands for all of its step's lines.
             if due(job.plan.training.evaluate) {
                 evaluate(&mut self, done)?;
@@ -115,8 +116,8 @@ impl<'p> Trainer<'p> {
         Ok(())
     }
 
-    /// A step that is not finite leaves no trace.
-    pub fn step(&mut self, step: usize, mut passes: Passes) -> Result<Result<Step>> {
+    /// A step that is not finite leaves no trace. If training `pauses` after it, its time includes all of its update.
+    pub fn step(&mut self, step: usize, mut passes: Passes, pauses: bool) -> Result<Result<Step>> {
         // Loading, evaluating and replying are no part of a step.
         self.executor.spans()?;
         let (began, plan, first_scale) = (Instant::now(), self.job.plan, self.loss_scale);
@@ -143,6 +144,9 @@ impl<'p> Trainer<'p> {
         let gradient_scale = schedule::gradient_scale(plan.training.clip, grad_norm) as f32 / passes.loss_scale;
         let scalars = Scalars { learning_rate: lr as f32, gradient_scale, ..passes.scalars() };
         self.executor.run(|programs| &programs.update, scalars)?;
+        if pauses {
+            self.executor.catch_up();
+        }
         let (tokens, seconds) = (passes.tokens, began.elapsed().as_secs_f64());
         let (reward_margin, ranking_accuracy) = figures_of(preference);
         let figures = Step { step, loss, grad_norm, lr, tokens, seconds, reward_margin, ranking_accuracy };

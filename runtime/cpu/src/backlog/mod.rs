@@ -62,7 +62,7 @@ impl Backlog {
     ///
     /// # Safety
     ///
-    /// The update's memory is settled before anything else touches or frees it.
+    /// The update's memory is settled before anything else touches it, and is valid while this backlog is used.
     pub unsafe fn push(&mut self, team: &mut Team, update: Update) {
         if self.updates.len() == Self::ROOM || self.waiting().is_full() || update.len() == 0 {
             // SAFETY: the caller vouches for the memory.

@@ -121,7 +121,8 @@ impl Session<'_> {
             return Err(Diagnostic::new(cause, remedy));
         }
         let deal = Deal::whole(&plan.training, ranks, split.sequences());
-        let figures = self.order(move |trainer| trainer.step(step, Passes::new(&split, deal.clone(), step, &[])))??;
+        let figures =
+            self.order(move |trainer| trainer.step(step, Passes::new(&split, deal.clone(), step, &[]), false))??;
         self.done = step;
         let due = step == self.steps || schedule::is_due(plan.output.save, step, self.steps_per_epoch());
         if (due || self.options.stops_after(step))
