@@ -180,7 +180,8 @@ fn join_only(test: &str, processes: usize, nodes: usize, library: Option<&str>) 
 #[test]
 fn the_wrong_number_of_nodes() {
     let job = join_only("the_wrong_number_of_nodes", 2, 3, None);
-    job.ended(1, 2, "the plan is for 3 nodes, but the size of the MPI world is 2\n  help: start one process a node");
+    let cause = "the plan is for 3 nodes, but the size of the MPI world is 2";
+    job.ended(1, 2, &format!("{cause}\n  --> target.nodes\n  help: start one process a node"));
 }
 
 #[test]
