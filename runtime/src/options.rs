@@ -8,7 +8,6 @@ use std::time::Duration;
 use ftc_ir::Diagnostic;
 
 use crate::Kernels;
-use crate::device::Settings;
 
 /// The choices that a plan leaves to its run. None of them changes a bit of a step's result.
 #[derive(Clone, Debug)]
@@ -40,6 +39,16 @@ pub struct RunOptions {
     pub profile: bool,
     /// Where tokenized data and compiled kernels are kept, if not in `FTC_CACHE` or the user's cache folder.
     pub cache_dir: Option<PathBuf>,
+}
+
+/// What one rank's executor takes of the options.
+#[derive(Clone, Copy, Debug)]
+pub struct Settings {
+    /// This rank's compute threads.
+    pub threads: usize,
+    pub kernels: Kernels,
+    pub poison: bool,
+    pub profile: bool,
 }
 
 impl Default for RunOptions {

@@ -1,11 +1,8 @@
 //! The commands and their flags. The doc comments here are the help text.
 
-use std::num::NonZero;
 use std::path::PathBuf;
 
 use clap::{Args, Parser, Subcommand};
-use ftc::RunOptions;
-use ftc_runtime::Kernels;
 
 /// A fine-tuning compiler and runtime: if it compiles, it trains.
 #[derive(Parser)]
@@ -20,7 +17,7 @@ pub enum Command {
     /// Compile a spec to a plan and summarize it; loads no weights
     Compile(Compile),
     /// Train, from a plan or a spec
-    Run(Run),
+    Run(super::run::Run),
     /// Show a plan's types, groups, memory and schedule, with the rule behind each
     Explain(super::explain::Explain),
     /// Say what differs between two plans
@@ -72,29 +69,6 @@ pub struct Compile {
 }
 
 #[derive(Args)]
-pub struct Run {
-    /// A plan, or a spec to compile first
-    pub plan: PathBuf,
-    /// Go on from the last whole checkpoint, or start afresh if there is none
-    #[arg(long)]
-    pub resume: bool,
-    /// Replace the run that is in the output folder
-    #[arg(long, conflicts_with = "resume")]
-    pub overwrite: bool,
-    /// Save and exit once step N is done
-    #[arg(long, value_name = "N")]
-    pub stop_after: Option<NonZero<usize>>,
-    /// How long ranks wait for a silent one before all give up
-    #[arg(long, value_name = "SECONDS", default_value = "1800")]
-    pub timeout: NonZero<u32>,
-    /// Show time, FLOP/s and bytes/s by op, and write a trace that Perfetto opens
-    #[arg(long)]
-    pub profile: bool,
-    #[command(flatten)]
-    pub machine: Machine,
-}
-
-#[derive(Args)]
 pub struct Generate {
     /// The user's message
     #[arg(long, value_name = "TEXT", allow_hyphen_values = true)]
@@ -115,44 +89,6 @@ pub struct Generate {
     pub trial: super::trial::Trial,
 }
 
-#[derive(Args)]
-pub struct Machine {
-    /// Compute threads, shared among this process's ranks [default: the cores]
-    #[arg(long, value_name = "N")]
-    threads: Option<NonZero<usize>>,
-    /// CPU kernels: best, reference, or an instruction set such as avx2
-    #[arg(long, default_value = "best", value_parser = kernels, help_heading = "Debugging")]
-    kernels: Kernels,
-    /// Fill dead memory with NaNs, to expose any read of it
-    #[arg(long, help_heading = "Debugging")]
-    poison: bool,
-}
-
-impl Machine {
-    pub fn threads(&self) -> Option<usize> {
-        self.threads.map(NonZero::get)
-    }
-
-    pub fn options(&self) -> RunOptions {
-        let mut options = RunOptions::default();
-        (options.threads, options.kernels, options.poison) = (self.threads(), self.kernels, self.poison);
-        options.on_stuck = |error| {
-            super::terminal::fail(error);
-            // The exit handlers of a stuck library may never return.
-            signal_hook::low_level::exit(1)
-        };
-        options
-    }
-}
-
 fn temperature(text: &str) -> Result<f32, &'static str> {
     text.parse().ok().filter(|value| (0.0..f32::INFINITY).contains(value)).ok_or("give a number of 0 or more")
-}
-
-fn kernels(name: &str) -> Result<Kernels, String> {
-    match name {
-        "best" => Ok(Kernels::Best),
-        "reference" => Ok(Kernels::Reference),
-        level => level.parse().map(Kernels::Level).map_err(|error| error.to_string()),
-    }
 }

@@ -9,6 +9,7 @@ mod eval;
 mod explain;
 mod import;
 mod init;
+mod machine;
 mod merge;
 mod progress;
 mod run;

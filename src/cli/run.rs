@@ -1,18 +1,43 @@
 //! `ftc run`.
 
 use std::num::NonZero;
+use std::path::PathBuf;
 use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 use std::time::{Duration, Instant};
 
+use clap::Args;
 use ftc::{Error, Event, Outcome};
 use ftc_ir::units::{duration, plural};
 use signal_hook::consts::{SIGINT, SIGTERM, SIGXFSZ};
 use signal_hook::flag;
 
-use super::arguments::Run;
+use super::machine::Machine;
 use super::progress::Progress;
 use super::{Result, curve, open, terminal};
+
+#[derive(Args)]
+pub struct Run {
+    /// A plan, or a spec to compile first
+    plan: PathBuf,
+    /// Go on from the last whole checkpoint, or start afresh if there is none
+    #[arg(long)]
+    resume: bool,
+    /// Replace the run that is in the output folder
+    #[arg(long, conflicts_with = "resume")]
+    overwrite: bool,
+    /// Save and exit once step N is done
+    #[arg(long, value_name = "N")]
+    stop_after: Option<NonZero<usize>>,
+    /// How long ranks wait for a silent one before all give up
+    #[arg(long, value_name = "SECONDS", default_value = "1800")]
+    timeout: NonZero<u32>,
+    /// Show time, FLOP/s and bytes/s by op, and write a trace that Perfetto opens
+    #[arg(long)]
+    profile: bool,
+    #[command(flatten)]
+    machine: Machine,
+}
 
 pub fn run(arguments: &Run, progress: &Progress) -> Result {
     let launched = Instant::now();

@@ -6,7 +6,7 @@ use clap::Args;
 use ftc::internal::Observer;
 use ftc::{CompileOptions, Error, Plan, RunOptions, Spec};
 
-use super::arguments::Machine;
+use super::machine::Machine;
 use super::{Result, is_plan, open};
 
 #[derive(Args)]

@@ -3,16 +3,11 @@
 use ftc_ir::{Diagnostic, Result};
 use serde_json::{Value, json};
 
-use super::messages;
+use super::values::{decoded, list};
 use crate::files::Object;
 
 /// The roles of turns whose content is a call.
 pub const ROLES: [&str; 2] = ["function_call", "tool_call"];
-
-/// The object that a text spells in JSON, or else the value as it is.
-pub fn decoded(value: Value) -> Value {
-    value.as_str().and_then(|text| serde_json::from_str(text).ok()).map_or(value, Value::Object)
-}
 
 /// A record's tools. ShareGPT and `functions` list bare functions.
 pub fn tools(fields: &mut Object, is_sharegpt: bool) -> Result<Option<Value>> {
@@ -20,7 +15,7 @@ pub fn tools(fields: &mut Object, is_sharegpt: bool) -> Result<Option<Value>> {
     else {
         return Ok(None);
     };
-    let tools = messages::list(tools, key)?.into_iter();
+    let tools = list(tools, key)?.into_iter();
     let tools: Vec<_> = if is_sharegpt || key == "functions" { tools.map(wrapped).collect() } else { tools.collect() };
     Ok((!tools.is_empty()).then(|| tools.into()))
 }
@@ -37,7 +32,7 @@ pub fn standardize(turn: &mut Object, content_is_call: bool) -> Result<()> {
         vec![named(decoded(call))?]
     } else if let Some(calls) = turn.get_mut("tool_calls").map(Value::take).filter(|calls| calls != "") {
         let calls = calls.as_str().and_then(|text| serde_json::from_str(text).ok()).unwrap_or(calls);
-        messages::list(calls, "tool_calls")?
+        list(calls, "tool_calls")?
     } else {
         Vec::new()
     };

@@ -5,10 +5,12 @@ use std::collections::BTreeMap;
 use ftc_ir::{Diagnostic, Result};
 use serde_json::Value;
 
-use super::container::Columns;
 use super::messages;
-use super::record::kind;
+use super::values::kind;
 use crate::files::Object;
+
+/// The renames of `data.columns`, which also help to find a table's header.
+pub type Columns = BTreeMap<String, String>;
 
 /// The most cells in a table's row.
 pub const MOST_COLUMNS: usize = 1 << 14;
@@ -118,11 +120,4 @@ pub fn fields(row: Value, columns: &Columns, mut renamed: impl FnMut(usize)) -> 
         }
     }
     Ok(fields)
-}
-
-pub fn not_json(key: &str) -> Diagnostic {
-    Diagnostic::new(
-        format!("`{key}` is text, but not that of a JSON list"),
-        "make it a list; in a table, write it with `json.dumps`, not as Python prints it",
-    )
 }

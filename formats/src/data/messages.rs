@@ -3,8 +3,8 @@
 use ftc_ir::{Diagnostic, Result};
 use serde_json::Value;
 
-use super::record::{mistyped, take_text};
-use super::{calls, keys};
+use super::calls;
+use super::values::{mistyped, take_text};
 use crate::files::Object;
 use crate::text::{Chat, message, python_json};
 
@@ -19,15 +19,6 @@ const ROLES: [(&str, &[&str]); 5] = [
 
 pub fn is_message(value: &Value) -> bool {
     value.as_object().is_some_and(|entries| entries.keys().any(|key| standard_key(key) == "role"))
-}
-
-/// A list of objects. Where objects differ in their keys, columnar files hold each as JSON text.
-pub fn list(value: Value, key: &str) -> Result<Vec<Value>> {
-    match value {
-        Value::Array(items) => Ok(items.into_iter().map(calls::decoded).collect()),
-        Value::String(_) => Err(keys::not_json(key)),
-        other => Err(mistyped(key, &other, "a list of objects")),
-    }
 }
 
 /// A chat whose replies are the assistant's messages among `turns`. `fields` may add `system` and `tools`.

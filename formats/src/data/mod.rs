@@ -17,6 +17,7 @@ mod sources;
 mod split;
 mod store;
 mod tally;
+mod values;
 
 use std::path::Path;
 

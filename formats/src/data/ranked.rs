@@ -4,7 +4,8 @@ use ftc_ir::job::Responses;
 use ftc_ir::{Diagnostic, Result};
 use serde_json::Value;
 
-use super::record::{Record, mistyped, numbers};
+use super::record::{Record, numbers};
+use super::values::mistyped;
 use super::{Encoded, IGNORE, messages};
 use crate::files::Object;
 use crate::text::message;

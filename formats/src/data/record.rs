@@ -4,6 +4,7 @@ use ftc_ir::{Diagnostic, Result};
 use serde::Deserialize;
 use serde_json::Value;
 
+use super::values::{self, kind, mistyped, take_text};
 use super::{Encoded, IGNORE, messages};
 use crate::files::Object;
 use crate::text::{Chat, message};
@@ -39,7 +40,7 @@ impl Record {
         if has("input_ids") {
             tokenized(&fields).map(Self::Tokenized)
         } else if let Some(key) = ["messages", "conversations", "conversation"].into_iter().find(|key| has(key)) {
-            let turns = messages::list(fields[key].take(), key)?;
+            let turns = values::list(fields[key].take(), key)?;
             messages::chat(Vec::new(), turns, &mut fields, drop_system).map(Self::Chat)
         } else if has("prompt") && has("completion") {
             match (fields["prompt"].take(), fields["completion"].take()) {
@@ -143,15 +144,6 @@ fn history(fields: &mut Object) -> Result<Vec<Value>> {
     Ok(pairs.iter().flat_map(|[request, reply]| [message("user", request), message("assistant", reply)]).collect())
 }
 
-/// The text under `key`; empty if there is none.
-pub fn take_text(fields: &mut Object, key: &str) -> Result<String> {
-    match fields.shift_remove(key) {
-        None => Ok(String::new()),
-        Some(Value::String(text)) => Ok(text),
-        Some(other) => Err(mistyped(key, &other, "text")),
-    }
-}
-
 fn unknown_shape(fields: &Object) -> Diagnostic {
     let has = |key: &str| fields.contains_key(key);
     if has("chosen") && has("rejected") {
@@ -176,19 +168,4 @@ fn unknown_shape(fields: &Object) -> Diagnostic {
         "a record has `messages`, `conversations`, `prompt` and `completion`, `instruction` and `output`, `text`, or \
          `input_ids`\n`data.columns` renames keys, as in {\"question\": \"prompt\", \"answer\": \"completion\"}",
     )
-}
-
-pub fn mistyped(key: &str, found: &Value, wanted: &str) -> Diagnostic {
-    Diagnostic::new(format!("`{key}` is {}", kind(found)), format!("make it {wanted}"))
-}
-
-pub fn kind(value: &Value) -> &'static str {
-    match value {
-        Value::Null => "null",
-        Value::Bool(_) => "a boolean",
-        Value::Number(_) => "a number",
-        Value::String(_) => "text",
-        Value::Array(_) => "a list",
-        Value::Object(_) => "an object",
-    }
 }

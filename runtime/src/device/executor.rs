@@ -7,17 +7,8 @@ use ftc_ir::plan::{BufferId, BufferKind, Call, Command, Place, Port, Program, Pr
 use ftc_ir::{Diagnostic, Plan, Result, Scalars, Verified};
 use serde::{Deserialize, Serialize};
 
-use super::{Backend, BufferAccess, Kernels, NotFinite, Quantizer, Span, poison};
+use super::{Backend, BufferAccess, NotFinite, Quantizer, Settings, Span, poison};
 use crate::collectives::Collectives;
-
-#[derive(Clone, Copy, Debug)]
-pub struct Settings {
-    /// This rank's compute threads.
-    pub threads: usize,
-    pub kernels: Kernels,
-    pub poison: bool,
-    pub profile: bool,
-}
 
 /// The first op of a program whose result was not finite. Earlier ones sort first.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]

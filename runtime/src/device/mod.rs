@@ -14,8 +14,10 @@ use ftc_ir::plan::{BufferId, Call, Operand, Place, Transfer};
 use ftc_ir::{DType, Extent, Result, Scalars};
 
 pub use cpu::Kernels;
-pub use executor::{Executor, Fault, Settings};
+pub use executor::{Executor, Fault};
 pub use site::Site;
+
+use crate::options::Settings;
 
 /// The host's way into a rank's buffers, between programs. A range outside its buffer is a bug, and panics.
 pub trait BufferAccess {

@@ -9,7 +9,6 @@ mod scanner;
 mod table;
 
 use std::cell::Cell;
-use std::collections::BTreeMap;
 use std::fmt;
 use std::fs::File;
 use std::io::{self, BufRead, BufReader, Read};
@@ -19,6 +18,8 @@ use std::rc::Rc;
 use ftc_ir::{Diagnostic, Result, units};
 use scanner::Scanner;
 use serde_json::Value;
+
+use super::keys::Columns;
 
 const MOST_RECORD_BYTES: usize = 16 << 20;
 /// What a number or a null counts for in a record that is not text.
@@ -32,9 +33,6 @@ const ZSTD_WINDOW_LOG: u32 = 27;
 const ZSTD_WINDOW_ERROR: &str = "Frame requires too much memory for decoding";
 const KNOWN_ENDINGS: &str =
     "ftc reads .json, .jsonl, .csv, .tsv, .txt, .parquet and .arrow, and texts also as .gz or .zst";
-
-/// The renames of `data.columns`, which also help to find a table's header.
-pub type Columns = BTreeMap<String, String>;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Format {

@@ -8,7 +8,7 @@ use serde_json::Value;
 use super::delimited::{self, Dialect};
 use super::scanner::Scanner;
 use super::{Columns, Content, Gauge, Place, Records, Source};
-use crate::data::{keys, messages};
+use crate::data::{keys, messages, values};
 use crate::files::Object;
 
 const DELIMITERS: [u8; 4] = *b",;\t|";
@@ -113,7 +113,7 @@ fn typed(key: &str, cell: String) -> Result<Value> {
     match serde_json::from_str::<Value>(&cell) {
         Ok(value) if messages::is_message(value.get(0).unwrap_or(&value)) => Ok(value),
         Err(_) if ["[{'role'", "[{'content'", "[{'from'"].iter().any(|start| cell.starts_with(start)) => {
-            Err(keys::not_json(key))
+            Err(values::not_json(key))
         }
         _ => Ok(cell.into()),
     }

@@ -14,7 +14,8 @@ use layout::{Layout, TRAIN};
 use selection::Slice;
 use tree::Tree;
 
-use super::container::{Columns, Format, Row, Source};
+use super::container::{Format, Row, Source};
+use super::keys::Columns;
 use crate::model::is_hub_id;
 use crate::{Progress, files};
 

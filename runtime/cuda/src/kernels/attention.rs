@@ -4,31 +4,7 @@ use ftc_ir::op::Attention;
 
 use super::module::Constants;
 use super::site::{Site, Tensor, arguments, narrowed};
-use super::{Argument, Base, Family, Float, Launch, Module, Step, Work};
-
-/// The channels that a head is padded to.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
-pub enum Width {
-    Narrow,
-    Usual,
-    Broad,
-}
-
-impl Width {
-    pub(super) const ALL: [Self; 3] = [Self::Narrow, Self::Usual, Self::Broad];
-
-    pub const fn channels(self) -> usize {
-        match self {
-            Self::Narrow => 64,
-            Self::Usual => 128,
-            Self::Broad => Attention::MAX_HEAD_SIZE,
-        }
-    }
-
-    fn of(op: Attention) -> Self {
-        Self::ALL.into_iter().find(|width| op.head_size <= width.channels()).expect("a well-typed head size")
-    }
-}
+use super::{Argument, Base, Family, Float, Launch, Module, Step, Width, Work};
 
 /// The size of `Query` in `attention_backward.cu`.
 const QUERY_BYTES: usize = 16;

@@ -6,7 +6,7 @@ use ftc_ir::{ALIGNMENT, DType};
 use super::module::Constants;
 use super::product::{Grouping, Product, Term};
 use super::site::{Mask, Rows, SWEEP_THREADS, Tensor, arguments, narrowed};
-use super::{Address, Argument, Base, Family, Float, Launch, Module, SCRATCH_BYTES, Work};
+use super::{Address, Argument, Base, Family, Float, Launch, Module, SCRATCH_BYTES, Tiling, Work};
 
 /// In one launch.
 const MAX_PRODUCTS: usize = 3;
@@ -16,13 +16,6 @@ const STAGES: usize = 4;
 const PROCESSORS: usize = 128;
 /// The shortest share of a depth that is worth a block and its partial sums.
 const LEAST_SHARE: usize = 256;
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
-pub enum Tiling {
-    Square,
-    /// For results as narrow as a LoRA's rank, which are made as fast as the long factor can be read.
-    Skinny,
-}
 
 struct Shape {
     m: usize,
@@ -36,22 +29,7 @@ struct Shape {
 }
 
 impl Tiling {
-    pub(super) const ALL: [Self; 2] = [Self::Square, Self::Skinny];
     const MAX_SKINNY_COLS: usize = 64;
-
-    pub(super) const fn entry(self) -> &'static str {
-        match self {
-            Self::Square => "gemm_square",
-            Self::Skinny => "gemm_skinny",
-        }
-    }
-
-    pub(super) const fn grouped_entry(self) -> &'static str {
-        match self {
-            Self::Square => "grouped_square",
-            Self::Skinny => "grouped_skinny",
-        }
-    }
 
     const fn shape(self) -> Shape {
         match self {

@@ -6,8 +6,9 @@ use ftc_ir::op::HeadScores;
 use ftc_ir::op::Layout::{Nn, Nt, Tn};
 use ftc_ir::{ALIGNMENT, DType};
 
+use super::matmul;
 use super::norm::add_column_sums;
-use super::product::{self, Product, Term};
+use super::product::{Product, Term};
 use super::site::{Rows, Site, Sweep, Tensor, arguments, scalar};
 use super::{Address, Base, DeviceScalars, Float, Step};
 
@@ -42,7 +43,7 @@ impl Head {
             let gradients = self.hidden_grad.map(|_| Tensor { address: after_logits, dtype: hidden.dtype, ..logits });
 
             let product = Product::of(logits, None, Term::plain(Nt, hidden, weight));
-            steps.extend(product::lower(vec![Product { bias: bias.then(|| operands[3]), ..product }]));
+            steps.extend(matmul::lower(vec![Product { bias: bias.then(|| operands[3]), ..product }]));
             let (weights, given_lse) = self.given.unzip();
             let [weights, given_lse, log_probs, lse] = [weights, given_lse, self.log_probs, self.lse].map(own);
             let op = arguments![
@@ -68,7 +69,7 @@ impl Head {
             if let Some((gradients, out)) = gradients.zip(own(self.hidden_grad)) {
                 let of_weight = |sum| Product::of(sum, Some(sum), Term::plain(Tn, gradients, hidden));
                 let of_hidden = Product::of(out, None, Term::plain(Nn, gradients, weight));
-                steps.extend(product::lower([of_hidden].into_iter().chain(self.weight_grad.map(of_weight)).collect()));
+                steps.extend(matmul::lower([of_hidden].into_iter().chain(self.weight_grad.map(of_weight)).collect()));
                 steps.extend(self.bias_grad.into_iter().flat_map(|sum| add_column_sums(sum, gradients, None)));
             }
         }

@@ -14,6 +14,7 @@ mod experts;
 mod gemm;
 mod head;
 mod mamba;
+mod matmul;
 mod module;
 mod norm;
 mod optimizer;
@@ -21,14 +22,13 @@ mod product;
 mod ranking;
 mod rows;
 mod site;
+mod source;
 mod step;
 
 use ftc_ir::op::{Op, Scheme};
 use ftc_ir::{DType, Extent, Type};
 
-pub use attention::Width;
-pub use gemm::Tiling;
-pub use module::{Family, Float, Module};
+pub use module::{Family, Float, Module, Tiling, Width};
 pub use step::{
     Address, Argument, Base, DeviceScalars, Factor, Launch, LibraryGemm, MAX_SHARED_BYTES, SCRATCH_BYTES, Step, Work,
 };
@@ -45,7 +45,7 @@ pub fn lower(op: &Op, inputs: &[Type], outputs: &[Type], bucket: Extent, block: 
         Op::SelectRows(_) => vec![rows::gather(site, 0)],
         Op::EmbedGrad(op) => vec![rows::embed_grad(site, op.0)],
         Op::SelectRowsGrad(_) => vec![rows::scatter(site)],
-        Op::MatMul(op) => product::matmul(site, op),
+        Op::MatMul(op) => matmul::matmul(site, op),
         Op::AddBias(_) => vec![rows::add_bias(site)],
         Op::BiasGrad(_) => norm::bias_grad(site),
         Op::Pointwise(op) => vec![elementwise::pointwise(site, *op)],

@@ -1,12 +1,9 @@
 //! The units that NVRTC compiles. A run compiles those that its plan uses, so there are few, and shapes are arguments.
 
-use std::fmt::{self, Write};
+use std::fmt;
 
 use ftc_ir::DType;
-
-use super::attention::Width;
-use super::gemm::Tiling;
-use super::{attention, cached, codec, gemm, head, mamba, site};
+use ftc_ir::op::Attention;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub enum Float {
@@ -47,12 +44,61 @@ impl Float {
         rows * (cols + self.vector()) * self.size()
     }
 
-    const fn name(self) -> &'static str {
+    pub(super) const fn name(self) -> &'static str {
         match self {
             Self::F32 => "f32",
             Self::Bf16 => "bf16",
             Self::F16 => "f16",
         }
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub enum Tiling {
+    Square,
+    /// For results as narrow as a LoRA's rank, which are made as fast as the long factor can be read.
+    Skinny,
+}
+
+impl Tiling {
+    pub(super) const ALL: [Self; 2] = [Self::Square, Self::Skinny];
+
+    pub(super) const fn entry(self) -> &'static str {
+        match self {
+            Self::Square => "gemm_square",
+            Self::Skinny => "gemm_skinny",
+        }
+    }
+
+    pub(super) const fn grouped_entry(self) -> &'static str {
+        match self {
+            Self::Square => "grouped_square",
+            Self::Skinny => "grouped_skinny",
+        }
+    }
+}
+
+/// The channels that a head is padded to.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub enum Width {
+    Narrow,
+    Usual,
+    Broad,
+}
+
+impl Width {
+    pub(super) const ALL: [Self; 3] = [Self::Narrow, Self::Usual, Self::Broad];
+
+    pub const fn channels(self) -> usize {
+        match self {
+            Self::Narrow => 64,
+            Self::Usual => 128,
+            Self::Broad => Attention::MAX_HEAD_SIZE,
+        }
+    }
+
+    pub(super) fn of(op: Attention) -> Self {
+        Self::ALL.into_iter().find(|width| op.head_size <= width.channels()).expect("a well-typed head size")
     }
 }
 
@@ -76,77 +122,13 @@ pub struct Module {
 /// Numbers that the kernels and their launches must agree on.
 pub(super) type Constants = Vec<(&'static str, usize)>;
 
-macro_rules! files {
-    ($($name:literal),*) => { &[$(($name, include_str!($name))),*] };
-}
-
 impl Module {
-    /// What NVRTC must be told. It would take a generic lambda for a host function.
-    pub const OPTIONS: [&str; 2] = ["--std=c++17", "--device-as-default-execution-space"];
-
     pub fn all() -> Vec<Self> {
         let attention =
             Width::ALL.into_iter().flat_map(|width| [Family::Attention(width), Family::AttentionGrad(width)]);
         let products = Tiling::ALL.into_iter().flat_map(|tiling| [Family::Gemm(tiling), Family::Grouped(tiling)]);
         let families = [Family::Sweeps, Family::Scan].into_iter().chain(products).chain(attention);
         families.flat_map(|family| Float::ALL.map(|float| Self { family, float })).collect()
-    }
-
-    /// It includes nothing. It must not be compiled with fast math, or with subnormals flushed.
-    pub fn source(self) -> String {
-        let (preamble, constants, files): (_, _, &[(&str, &str)]) = match self.family {
-            Family::Sweeps => (
-                codec::tables(),
-                [
-                    vec![("DECODE_BATCH", codec::DECODE_BATCH), ("SOFTMAX_THREADS", head::SOFTMAX_THREADS)],
-                    mamba::convolve_constants(),
-                    cached::constants(),
-                ]
-                .concat(),
-                files!(
-                    "codec.cuh",
-                    "elementwise.cu",
-                    "rows.cu",
-                    "norm.cu",
-                    "convolve.cu",
-                    "cached.cu",
-                    "head.cu",
-                    "ranking.cu",
-                    "optimizer.cu",
-                    "codec.cu",
-                    "experts.cu"
-                ),
-            ),
-            Family::Gemm(tiling) => (
-                format!("#define GEMM {}\n{}", tiling.entry(), codec::tables()),
-                gemm::constants(tiling, self.float),
-                files!("codec.cuh", "mma.cuh", "gemm.cu"),
-            ),
-            Family::Grouped(tiling) => (
-                format!("#define GROUPED {}\n{}", tiling.grouped_entry(), codec::tables()),
-                gemm::constants(tiling, self.float),
-                files!("codec.cuh", "mma.cuh", "gemm.cu", "grouped.cu"),
-            ),
-            Family::Attention(width) => (
-                String::new(),
-                attention::Shape::forward(width, self.float).constants(),
-                files!("mma.cuh", "attention.cuh", "attention_forward.cu"),
-            ),
-            Family::AttentionGrad(width) => (
-                String::new(),
-                attention::Shape::backward(width, self.float).constants(),
-                files!("mma.cuh", "attention.cuh", "attention_backward.cu"),
-            ),
-            Family::Scan => (String::new(), mamba::scan_constants(), files!("scan.cu")),
-        };
-        let mut source = format!("#define ELEMENT {}\n{preamble}", self.float.name());
-        for (name, value) in constants.into_iter().chain([("SWEEP_THREADS", site::SWEEP_THREADS)]) {
-            let _ = writeln!(source, "[[maybe_unused]] constexpr int {name} = {value};");
-        }
-        for (name, text) in [("common.cuh", include_str!("common.cuh"))].iter().chain(files) {
-            let _ = write!(source, "#line 1 \"{name}\"\n{text}");
-        }
-        source
     }
 }
 

@@ -1,21 +1,10 @@
-//! Divides a matrix product between the library and our own GEMM.
-//!
-//! The library gets each large plain term. Ours goes first, with the start, the bias and all the other terms, such as a
-//! LoRA's, and the library then adds to its result. So a wide result is written once more than it would be without the
-//! adapter, and is read back only under the cover of a product that waits for arithmetic, not for memory. A 16-bit
-//! result is rounded after each of these passes.
-//!
-//! Grouped products are ours alone: the library takes its sizes on the host, which never learns the experts' spans.
+//! A matrix product, as both the library and our own GEMM are given it.
 
-use ftc_ir::op::{Layout, MatMul, ProductOperands, Start, TermOperands};
+use ftc_ir::op::Layout;
 
+use super::Float;
 use super::codec::Coded;
-use super::gemm::{self, MAX_TERMS};
-use super::site::{Mask, Rows, Site, Tensor};
-use super::{Factor, Float, LibraryGemm, Step, Work};
-
-/// A term with a fixed size below this waits for memory, and is better off fused.
-const LEAST_LIBRARY_SIZE: usize = 64;
+use super::site::{Mask, Rows, Tensor};
 
 #[derive(Clone, Copy, Debug)]
 pub(super) struct Term {
@@ -32,31 +21,11 @@ impl Term {
         Self { layout, lhs, rhs, coded: None, mask: None }
     }
 
-    fn new(site: &Site, TermOperands { term, lhs, rhs, keys }: TermOperands<Tensor>) -> Self {
-        let decoded = term.quantized.map(|weight| Tensor {
-            rows: Rows::fixed(weight.rows),
-            cols: weight.cols,
-            pitch: weight.cols,
-            ..rhs[0]
-        });
-        Self {
-            coded: term.quantized.map(|weight| Coded::new(weight, rhs)),
-            mask: keys.map(|keys| site.mask(term.dropout, Some(keys))),
-            ..Self::plain(term.layout, *lhs, decoded.unwrap_or(rhs[0]))
-        }
-    }
-
     pub const fn depth(&self) -> Rows {
         match self.layout {
             Layout::Nt | Layout::Nn => Rows::fixed(self.lhs.cols),
             Layout::Tn => self.lhs.rows,
         }
-    }
-
-    fn suits_library(&self) -> bool {
-        let large = |rows: Rows| rows.room >= if rows.count.is_some() { 1 } else { LEAST_LIBRARY_SIZE };
-        let large = |factor: Tensor| large(factor.rows) && factor.cols >= LEAST_LIBRARY_SIZE;
-        self.coded.is_none() && self.mask.is_none() && large(self.lhs) && large(self.rhs)
     }
 }
 
@@ -110,61 +79,4 @@ impl Product {
     pub fn epilogue_bytes(&self) -> usize {
         [Some(self.out), self.start, self.bias].into_iter().flatten().map(Tensor::bytes).sum()
     }
-
-    /// Products that give this one when run in turn: those for our GEMM, then those for the library.
-    fn passes(&self) -> (Vec<Self>, Vec<Self>) {
-        let (large, small): (Vec<Term>, Vec<Term>) =
-            self.terms.iter().partition(|term| self.grouping.is_none() && term.suits_library());
-        let mut own: Vec<&[Term]> = small.chunks(MAX_TERMS).collect();
-        // The library would put the bias in the rows beyond the count as well.
-        if own.is_empty() && self.bias.is_some() {
-            own.push(&[]);
-        }
-        let (mut start, mut bias) = (self.start, self.bias);
-        let mut pass =
-            |terms: &[Term]| Self { start: start.replace(self.out), bias: bias.take(), terms: terms.to_vec(), ..*self };
-        (own.into_iter().map(&mut pass).collect(), large.chunks(1).map(pass).collect())
-    }
-
-    fn on_library(self) -> Step {
-        let Term { layout, lhs, rhs, .. } = self.terms[0];
-        let factor = |tensor: Tensor, transposed| Factor { address: tensor.address, pitch: tensor.pitch, transposed };
-        Step::Library(LibraryGemm {
-            m: self.out.rows.room,
-            n: self.out.cols,
-            k: self.terms[0].depth().room,
-            operands: self.float,
-            result: self.out.float(),
-            lhs: factor(lhs, layout == Layout::Tn),
-            rhs: factor(rhs, layout == Layout::Nt),
-            scale: self.scale,
-            addend: self.start.map(|start| start.address),
-            out: self.out.address,
-            out_pitch: self.out.pitch,
-            work: Work { flops: self.flops(), bytes: (self.factor_bytes() + self.epilogue_bytes()) as f64 },
-            fallback: gemm::lower(vec![self]),
-        })
-    }
-}
-
-/// No product may read another's result.
-pub(super) fn lower(products: Vec<Product>) -> Vec<Step> {
-    let products = products.iter().filter(|product| product.out.elements() > 0);
-    let (own, library): (Vec<_>, Vec<_>) = products.map(Product::passes).unzip();
-    let rounds = (0..own.iter().map(Vec::len).max().unwrap_or(0))
-        .map(|round| own.iter().filter_map(|passes| passes.get(round).cloned()).collect());
-    let own = rounds.flat_map(gemm::lower).map(Step::Kernel);
-    own.chain(library.into_iter().flatten().map(Product::on_library)).collect()
-}
-
-pub(super) fn matmul(site: &Site, op: &MatMul) -> Vec<Step> {
-    let product = |(operands, &out): (ProductOperands<Tensor>, &Tensor)| {
-        let terms: Vec<Term> = operands.terms().map(|term| Term::new(site, term)).collect();
-        let start = if operands.product.start == Start::Sum { Some(out) } else { operands.start.copied() };
-        let (bias, scale) = (operands.bias.copied(), operands.product.scale.0);
-        let (routed, stacked) = (terms[0].lhs.rows, terms[0].layout == Layout::Tn);
-        let grouping = operands.spans.map(|&spans| Grouping { spans, routed, stacked });
-        Product { out, start, bias, scale, float: terms[0].lhs.float(), terms, grouping }
-    };
-    lower(op.deal(&site.inputs).zip(&site.outputs).map(product).collect())
 }

@@ -5,10 +5,9 @@ use super::descriptors::Preference;
 use super::problem::{NAMES, Problem};
 use super::product::{Product, Scale};
 use crate::abi::{Handle, Out};
-use crate::driver::is_device_address;
 use crate::knobs::KNOBS;
 use crate::status::{Code, Result, require};
-use crate::world::{Ranges, World, span};
+use crate::world::{Ranges, World, is_device_address, span};
 
 const WORKSPACE_ALIGNMENT: u64 = 256;
 

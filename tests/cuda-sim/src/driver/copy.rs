@@ -7,13 +7,10 @@ use ftc_sim_ptx::{Fault, Memory};
 use memmap2::MmapRaw;
 
 use super::call;
-use super::memory::is_device_address;
 use crate::abi::Handle;
 use crate::status::{Result, require};
-use crate::world::{Clock, Footprint, Locked, Outcome, Work, World, span};
+use crate::world::{Clock, Footprint, Locked, Outcome, UNWRITTEN, Work, World, is_device_address, span};
 
-/// What an unwritten byte becomes when it leaves a device: NaN in every float, and an index out of any range.
-pub const UNWRITTEN: u8 = 0xff;
 const PAGEABLE_IN_CAPTURE: &str = "a copy of pageable memory cannot be captured";
 
 pub fn export(memory: &Memory, address: u64, bytes: usize) -> std::result::Result<Vec<u8>, Fault> {

@@ -11,7 +11,6 @@ mod stream;
 
 pub use copy::export;
 pub use graph::Instance;
-pub use memory::{Allocation, address_space, is_device_address};
 pub use module::{Function, Module};
 
 use crate::status::{Result, conclude};

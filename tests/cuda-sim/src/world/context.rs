@@ -5,9 +5,9 @@ use std::sync::{Arc, Mutex, MutexGuard};
 
 use ftc_sim_ptx::Memory;
 
+use super::memory::address_space;
 use super::{Stream, World, notify, schedule};
 use crate::abi::{Handle, fresh_handle};
-use crate::driver::address_space;
 use crate::knobs::KNOBS;
 use crate::status::{Code, Result, report, require};
 

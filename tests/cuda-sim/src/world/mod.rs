@@ -4,6 +4,7 @@ mod capture;
 mod clock;
 mod context;
 mod footprint;
+mod memory;
 mod schedule;
 mod stream;
 
@@ -15,12 +16,13 @@ pub use capture::{Graph, Mode, exchange_thread_mode};
 pub use clock::{Clock, LaneId};
 pub use context::{CONTEXTS, Device};
 pub use footprint::{Footprint, Ranges, span};
+pub use memory::{Allocation, UNWRITTEN, is_device_address};
 pub use schedule::{Failure, Outcome, Work};
 pub use stream::{Event, Recorded, Stream};
 
 use crate::abi::Table;
 use crate::cublaslt::Objects;
-use crate::driver::{Allocation, Function, Instance, Module};
+use crate::driver::{Function, Instance, Module};
 use crate::nccl::{Link, Member};
 
 pub struct World {
