@@ -10,6 +10,7 @@ pub mod card;
 pub mod data;
 mod file_names;
 mod files;
+mod headroom;
 #[cfg(feature = "hub")]
 pub mod hub;
 pub mod model;

@@ -121,6 +121,30 @@ fn counts_within_a_page_are_weighed_before_they_are_allocated() {
 }
 
 #[test]
+fn the_fields_of_a_parquet_list_must_keep_step() {
+    // Rows of these lengths, whose values are copies of a text of this size.
+    let field = |rows: &[usize], bytes: usize| {
+        let values = rows.iter().sum();
+        let rest = |length: usize| if length > 1 { run(length - 1, 1) } else { Vec::new() };
+        let levels = Vec::from_iter(rows.iter().flat_map(|&length| [run(1, 0), rest(length)].concat()));
+        let copies = Page::of_lists(values, &levels, Encoding::Dictionary, &[vec![1], run(values, 0)].concat());
+        vec![Page::dictionary(1, &vec![b'a'; bytes]), copies]
+    };
+    let files = [
+        // Each row of each field is small, but the first row of `a` would take in 5 GB of `b`.
+        (5000, field(&[5000], 1), ("b", field(&[1; 5000], MIB)), "disagree on where its rows start"),
+        (1, field(&[2], 1), ("b", field(&[3], 1)), "disagree on where its rows start"),
+        (1, field(&[2], 1), ("a", field(&[2], 1)), "two columns are named `items.a`"),
+        (1, field(&[20], 1), ("b", field(&[20], MIB)), LONG_RECORD),
+        (1, field(&[MIB], 1), ("b", field(&[MIB], 1)), "to parse, which this process cannot get"),
+        (1, field(&[2], 1), ("b", field(&[2], 1)), "a record with values for `items`"),
+    ];
+    for (rows, first, second, fault) in files {
+        check("a.parquet", parquet::list_of_pairs(rows, [("a", first), second]), fault);
+    }
+}
+
+#[test]
 fn a_deep_or_wide_parquet_schema_is_refused_before_it_is_built() {
     check("a.parquet", parquet::schema_only(100_000, "a", 1), "more than 127 levels");
     check("a.parquet", parquet::schema_only(1, &"a".repeat(MIB), 5000), OVER_THE_LIMIT);
@@ -171,9 +195,16 @@ fn an_arrow_row_is_refused_before_it_grows_past_the_limit() {
         let field = Field::new_list_field(items.data_type().clone(), true);
         Arc::new(FixedSizeListArray::new(field.into(), items.len() as i32, items, None))
     };
+    let list_of_each = |nulls: NullArray| {
+        (0..20).fold(Arc::new(nulls) as ArrayRef, |items, _| {
+            let field = Field::new_list_field(items.data_type().clone(), true);
+            Arc::new(FixedSizeListArray::new(field.into(), 1, items, None))
+        })
+    };
     let long = Arc::new(StringArray::from(vec!["a".repeat(MIB)]));
     let copies = DictionaryArray::<Int8Type>::new(vec![0; 5000].into(), long);
-    let columns: [(ArrayRef, _); 3] = [
+    let columns: [(ArrayRef, _); 4] = [
+        (list_of_each(NullArray::new(190_000)), NO_ROOM),
         (Arc::new(copies), LONG_RECORD),
         (Arc::new(NullArray::new(15 * MIB)), LONG_RECORD),
         (Arc::new(NullArray::new(1 << 30)), "claims more than it holds"),

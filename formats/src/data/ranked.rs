@@ -16,26 +16,35 @@ const PROMPT_KEYS: [&str; 6] = ["prompt", "messages", "conversations", "conversa
 /// Each response, with its prompt, as a record of its own; and its score.
 pub fn responses(mut fields: Object, wanted: Responses, drop_system: bool) -> Result<Vec<(Record, f32)>> {
     let has = |key: &str| fields.contains_key(key);
-    let records = match (has("chosen") && has("rejected"), wanted) {
-        (_, Responses::Ranked { .. }) if has("response_ids") => scored(tokenized(&fields)?, &fields)?,
-        (_, Responses::Ranked { .. }) if has("responses") => scored(texts(&mut fields)?, &fields)?,
-        (true, _) => preference(fields, drop_system)?.into_iter().zip([1.0, 0.0]).collect(),
+    match (has("chosen") && has("rejected"), wanted) {
+        (_, Responses::Ranked { most }) if has("response_ids") => scored(tokenized(&fields, most)?, &fields),
+        (_, Responses::Ranked { most }) if has("responses") => scored(texts(&mut fields, most)?, &fields),
+        (true, _) => {
+            check_count(2, wanted.most())?;
+            Ok(preference(fields, drop_system)?.into_iter().zip([1.0, 0.0]).collect())
+        }
         (false, Responses::Ranked { .. }) => {
             let remedy = "give `query`, `responses` and `scores`; `query_ids`, `response_ids` and `scores`; or `chosen` and `rejected`";
-            return Err(Diagnostic::new("`Rrhf` needs ranked responses, and the record has none", remedy));
+            Err(Diagnostic::new("`Rrhf` needs ranked responses, and the record has none", remedy))
         }
         (false, Responses::One | Responses::Pair) => {
             let remedy = "give `chosen` and `rejected`, or rename keys with `data.columns`; `Rrhf` takes scored lists";
-            return Err(Diagnostic::new("`Dpo` needs a preference pair, and the record has none", remedy));
+            Err(Diagnostic::new("`Dpo` needs a preference pair, and the record has none", remedy))
         }
-    };
-    let most = wanted.most();
-    if !(2..=most).contains(&records.len()) {
-        let cause =
-            format!("the record has {}, not from 2 to {most}", ftc_ir::units::plural(records.len(), "response"));
-        return Err(Diagnostic::new(cause, "give each record at least two, and no more than `data.candidates`"));
     }
-    Ok(records)
+}
+
+fn check_count(responses: usize, most: usize) -> Result<()> {
+    if (2..=most).contains(&responses) {
+        return Ok(());
+    }
+    let cause = format!("the record has {}, not from 2 to {most}", ftc_ir::units::plural(responses, "response"));
+    Err(Diagnostic::new(cause, "give each record at least two, and no more than `data.candidates`"))
+}
+
+/// They are counted before each gets its copy of the query.
+fn candidates<'a>(fields: &'a Object, key: &str, most: usize) -> Result<&'a [Value]> {
+    list(fields, key).and_then(|responses| check_count(responses.len(), most).map(|()| responses))
 }
 
 fn list<'a>(fields: &'a Object, key: &str) -> Result<&'a [Value]> {
@@ -56,24 +65,24 @@ fn scored(records: Vec<Record>, fields: &Object) -> Result<Vec<(Record, f32)>> {
     records.into_iter().zip(scores).map(|(record, score)| Ok((record, number(score)?))).collect()
 }
 
-fn tokenized(fields: &Object) -> Result<Vec<Record>> {
+fn tokenized(fields: &Object, most: usize) -> Result<Vec<Record>> {
     let query = numbers(fields.get("query_ids").unwrap_or(&Value::Null), "query_ids")?;
     let record = |response: &Value| {
         let response = numbers(response, "response_ids")?;
         let labels = std::iter::repeat_n(IGNORE, query.len()).chain(response.iter().copied()).collect();
         Ok(Record::Tokenized(Encoded { ids: [query.as_slice(), &response].concat(), labels }))
     };
-    list(fields, "response_ids")?.iter().map(record).collect()
+    candidates(fields, "response_ids", most)?.iter().map(record).collect()
 }
 
-fn texts(fields: &mut Object) -> Result<Vec<Record>> {
+fn texts(fields: &mut Object, most: usize) -> Result<Vec<Record>> {
     let query = fields.shift_remove("query").or_else(|| fields.shift_remove("prompt")).unwrap_or_default();
     let prompt = query.as_str().ok_or_else(|| mistyped("query", &query, "text"))?;
     let record = |response: &Value| {
         let completion = response.as_str().ok_or_else(|| mistyped("responses", response, "a list of texts"))?;
         Ok(Record::Completion { prompt: prompt.to_owned(), completion: completion.to_owned() })
     };
-    list(fields, "responses")?.iter().map(record).collect()
+    candidates(fields, "responses", most)?.iter().map(record).collect()
 }
 
 fn preference(mut fields: Object, drop_system: bool) -> Result<Vec<Record>> {

@@ -6,10 +6,13 @@ use std::ops::Range;
 use ftc_ir::{Diagnostic, Result};
 
 use super::{Chat, TextCodec};
+use crate::headroom;
 use crate::panics::tokenizing;
 
 /// The label of a token that is not trained.
 pub const IGNORE: u32 = u32::MAX;
+/// The address space that the tokenizer may take for a byte of text: about 550 where each is a word, and a margin.
+const SPACE_FACTOR: usize = 1024;
 
 /// One record's tokens. `labels[i]` is what the model should predict after `ids[..i]`, so the first is [`IGNORE`].
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -48,6 +51,7 @@ impl TextCodec {
     /// Also gives the added tokens that the template wrote, as opposed to the messages.
     pub(crate) fn encode_chat(&self, chat: &Chat) -> Result<(Encoded, BTreeMap<u32, String>)> {
         let (text, spans) = self.template(chat.tools.is_some())?.render_with_replies(chat)?;
+        headroom::check("tokenize", SPACE_FACTOR * text.len())?;
         let encoding = tokenizing(|| self.tokenizer.encode(text.as_str(), false)).map_err(untokenizable)?;
         let skipped = self.surplus_bos(encoding.get_ids());
         let ids = encoding.get_ids()[skipped..].to_vec();
@@ -72,6 +76,7 @@ impl TextCodec {
     }
 
     pub(super) fn ids(&self, text: &str) -> Result<Vec<u32>> {
+        headroom::check("tokenize", SPACE_FACTOR * text.len())?;
         Ok(tokenizing(|| self.tokenizer.encode_fast(text, false)).map_err(untokenizable)?.get_ids().to_vec())
     }
 

@@ -1,4 +1,4 @@
-//! Parquet files that no writer would make: one row of lists of texts, with whatever pages are given.
+//! Parquet files that no writer would make: rows of lists of texts, with whatever pages are given.
 
 #[derive(Clone, Copy)]
 pub enum Codec {
@@ -86,13 +86,19 @@ fn measured(bytes: &[u8]) -> Vec<u8> {
 
 const BYTE_ARRAY: usize = 6;
 
+const REQUIRED: usize = 0;
+const REPEATED: usize = 2;
+
 fn group(name: &str, children: usize) -> Thrift {
-    fields([(3, int(0)), (4, text(name)), (5, int(children))])
+    fields([(3, int(REQUIRED)), (4, text(name)), (5, int(children))])
+}
+
+fn column(name: &str, repetition: usize) -> Thrift {
+    fields([(1, int(BYTE_ARRAY)), (3, int(repetition)), (4, text(name))])
 }
 
 fn columns(count: usize) -> impl Iterator<Item = Thrift> {
-    const REPEATED: usize = 2;
-    (0..count).map(|at| fields([(1, int(BYTE_ARRAY)), (3, int(REPEATED)), (4, text(&format!("column{at}")))]))
+    (0..count).map(|at| column(&format!("column{at}"), REPEATED))
 }
 
 fn assemble(pages: &[u8], schema: Vec<Thrift>, groups: Vec<Thrift>) -> Vec<u8> {
@@ -100,22 +106,42 @@ fn assemble(pages: &[u8], schema: Vec<Thrift>, groups: Vec<Thrift>) -> Vec<u8> {
     [b"PAR1", pages, &footer, &(footer.len() as u32).to_le_bytes(), b"PAR1"].concat()
 }
 
-/// All of its `count` columns have the same pages.
-pub fn file(codec: Codec, count: usize, pages: &[Page]) -> Vec<u8> {
-    let pages = Vec::from_iter(pages.iter().map(|page| &page.0[..])).concat();
-    let (bytes, start) = (|| int(pages.len()), || int(4));
+fn joined(pages: &[Page]) -> Vec<u8> {
+    Vec::from_iter(pages.iter().map(|page| &page.0[..])).concat()
+}
+
+/// A column's pages, which lie `offset` bytes after the file's first.
+fn chunk(codec: Codec, offset: usize, bytes: usize) -> Thrift {
     let column = fields([
         (1, int(BYTE_ARRAY)),
         (2, list(vec![int(0)])),
         (3, list(vec![text("column")])),
         (4, int(codec as usize)),
         (5, int(1)),
-        (6, bytes()),
-        (7, bytes()),
-        (9, start()),
+        (6, int(bytes)),
+        (7, int(bytes)),
+        (9, int(4 + offset)),
     ]);
-    let rows = fields([(1, list(vec![fields([(2, start()), (3, column)]); count])), (2, bytes()), (3, int(1))]);
-    assemble(&pages, [group("root", count)].into_iter().chain(columns(count)).collect(), vec![rows])
+    fields([(2, int(4 + offset)), (3, column)])
+}
+
+fn with_rows(rows: usize, pages: &[u8], schema: Vec<Thrift>, chunks: Vec<Thrift>) -> Vec<u8> {
+    assemble(pages, schema, vec![fields([(1, list(chunks)), (2, int(pages.len())), (3, int(rows))])])
+}
+
+/// One row. All of its `count` columns have the same pages.
+pub fn file(codec: Codec, count: usize, pages: &[Page]) -> Vec<u8> {
+    let (pages, schema) = (joined(pages), [group("root", count)].into_iter().chain(columns(count)).collect());
+    with_rows(1, &pages, schema, vec![chunk(codec, 0, pages.len()); count])
+}
+
+/// Rows of one list, whose items have two fields with these names and pages.
+pub fn list_of_pairs(rows: usize, pair: [(&str, Vec<Page>); 2]) -> Vec<u8> {
+    let items = fields([(3, int(REPEATED)), (4, text("items")), (5, int(2))]);
+    let schema = vec![group("root", 1), items, column(pair[0].0, REQUIRED), column(pair[1].0, REQUIRED)];
+    let [first, second] = pair.map(|(_, pages)| joined(&pages));
+    let chunks = vec![chunk(Codec::Plain, 0, first.len()), chunk(Codec::Plain, first.len(), second.len())];
+    with_rows(rows, &[first, second].concat(), schema, chunks)
 }
 
 /// `count` columns within `depth` groups of one name, and no rows.

@@ -8,7 +8,9 @@ use ftc_ir::{Diagnostic, Result};
 use serde_json::Value;
 
 use super::scanner::{Scanner, is_line_end};
-use super::{Columns, Content, Gauge, MOST_DEPTH, MOST_RECORD_BYTES, Place, Records, Source, too_deep, utf8};
+use super::{
+    Columns, Content, Gauge, MOST_DEPTH, MOST_RECORD_BYTES, Place, Records, Source, admit_parsing, too_deep, utf8,
+};
 use crate::data::{keys, messages};
 
 const WRITE_JSON: &str = "write each record as one JSON object on a line of its own, or all of them in one array";
@@ -184,7 +186,10 @@ fn first_entry(text: &mut Scanner) -> Result<Option<Value>> {
     if matches!(text.skip_space()?, Some(b']') | None) {
         return Ok(None);
     }
-    Ok(serde_json::from_slice(&value(text, text.place(), 0, true)?).ok())
+    let start = text.place();
+    let json = value(text, start, 0, true)?;
+    admit_parsing(json.len(), start)?;
+    Ok(serde_json::from_slice(&json).ok())
 }
 
 fn first_fills_its_line(text: &mut Scanner) -> Result<bool> {

@@ -2,6 +2,7 @@
 
 mod arrow;
 mod delimited;
+mod growth;
 mod json;
 mod memory;
 mod parquet;
@@ -17,6 +18,7 @@ use std::rc::Rc;
 
 use ftc_ir::{Diagnostic, Result, units};
 use scanner::Scanner;
+use serde::de::IgnoredAny;
 use serde_json::Value;
 
 use super::keys::Columns;
@@ -24,6 +26,8 @@ use super::keys::Columns;
 const MOST_RECORD_BYTES: usize = 16 << 20;
 /// What a number or a null counts for in a record that is not text.
 const SCALAR_BYTES: usize = 4;
+/// The address space that a byte of a record may take: about 160 as lists within lists, and the rest for copies.
+const SPACE_FACTOR: usize = 256;
 /// Also the most that serde_json takes.
 const MOST_DEPTH: usize = 127;
 const BUFFER_BYTES: usize = 1 << 16;
@@ -240,6 +244,7 @@ impl Row<'_> {
     }
 
     pub fn parse(&self) -> Result<Value> {
+        admit_parsing(self.bytes, self.place)?;
         match &self.content {
             Content::Json(json) => json::parse(json, self.place),
             Content::Parsed(value) => Ok(value.clone()),
@@ -262,7 +267,8 @@ impl<'a> Records<'a> for TextLines<'a> {
     fn next(&mut self) -> Result<Option<(Place<'a>, Content)>> {
         let Some((place, line)) = self.0.filled_line()? else { return Ok(None) };
         let text = utf8(&line).map_err(|error| error.at(place))?;
-        if std::mem::take(&mut self.1) && serde_json::from_str::<crate::files::Object>(text).is_ok() {
+        let is_object = || text.trim_start().starts_with('{') && serde_json::from_str::<IgnoredAny>(text).is_ok();
+        if std::mem::take(&mut self.1) && is_object() {
             let remedy = "end its name in .jsonl; to train on the JSON as text, put each line under a key `text`";
             return Err(Diagnostic::new("the file is named as plain text, but holds JSON", remedy).at(place));
         }
@@ -285,6 +291,11 @@ fn without_nulls(entries: impl Iterator<Item = Result<(String, Value)>>) -> Resu
     entries.filter(|entry| !matches!(entry, Ok((_, Value::Null)))).collect::<Result<_>>().map(Value::Object)
 }
 
+/// A map's key, which may be of any type.
+fn as_key(key: Value) -> String {
+    key.as_str().map_or_else(|| key.to_string(), str::to_owned)
+}
+
 fn utf8(bytes: &[u8]) -> Result<&str> {
     let refuse = |cause| Diagnostic::new(cause, "save the file as UTF-8");
     if bytes.contains(&0) {
@@ -293,6 +304,10 @@ fn utf8(bytes: &[u8]) -> Result<&str> {
     let text = str::from_utf8(bytes).map_err(|_| refuse("the line is not UTF-8 text"))?;
     // Files joined end to end keep their byte-order marks.
     Ok(text.trim_start_matches('\u{feff}'))
+}
+
+fn admit_parsing(bytes: usize, place: Place) -> Result<()> {
+    crate::headroom::check("parse", SPACE_FACTOR * bytes).map_err(|error| error.at(place))
 }
 
 fn too_large() -> Diagnostic {

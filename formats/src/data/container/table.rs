@@ -7,7 +7,7 @@ use serde_json::Value;
 
 use super::delimited::{self, Dialect};
 use super::scanner::Scanner;
-use super::{Columns, Content, Gauge, Place, Records, Source};
+use super::{Columns, Content, Gauge, Place, Records, Source, admit_parsing};
 use crate::data::{keys, messages, values};
 use crate::files::Object;
 
@@ -78,6 +78,7 @@ impl<'a> Records<'a> for Table<'a> {
         while let Some((place, cells)) = delimited::row(&mut self.text, self.dialect)? {
             // Files joined end to end have a header each.
             if !cells.iter().map(|cell| cell.trim()).eq(&self.header) {
+                admit_parsing(cells.iter().map(String::len).sum(), place)?;
                 return Ok(Some((place, Content::Parsed(self.record(cells).map_err(|error| error.at(place))?))));
             }
         }

@@ -2,7 +2,6 @@
 
 mod messages;
 
-use std::cell::Cell;
 use std::rc::Rc;
 
 use arrow_array::cast::AsArray;
@@ -15,9 +14,8 @@ use arrow_schema::{DataType, Field};
 use ftc_ir::Result;
 use serde_json::Value;
 
-use super::{
-    Content, Gauge, MOST_RECORD_BYTES, Place, Records, SCALAR_BYTES, Source, opaque, too_large, without_nulls,
-};
+use super::growth::Growth;
+use super::{Content, Gauge, Place, Records, Source, as_key, opaque, without_nulls};
 use messages::Batches;
 
 struct Arrow<'a> {
@@ -27,8 +25,7 @@ struct Arrow<'a> {
     /// Rows read of the batch, and of the file.
     taken: usize,
     done: usize,
-    /// The bytes that the row may still grow by. Its values may be copies of one, or take no room in the batch.
-    room: Cell<usize>,
+    growth: Growth<'a>,
 }
 
 pub fn open_stream<'a>(source: &'a Source, gauge: &Rc<Gauge>) -> Result<Box<dyn Records<'a> + 'a>> {
@@ -44,7 +41,7 @@ fn no_rows() -> StructArray {
 }
 
 fn reader<'a>(source: &'a Source, batches: Batches<'a>) -> Box<dyn Records<'a> + 'a> {
-    Box::new(Arrow { source, batches, batch: no_rows(), taken: 0, done: 0, room: Cell::new(0) })
+    Box::new(Arrow { source, batches, batch: no_rows(), taken: 0, done: 0, growth: Growth::new(source, 1) })
 }
 
 impl<'a> Records<'a> for Arrow<'a> {
@@ -61,25 +58,18 @@ impl<'a> Arrow<'a> {
             let Some(batch) = self.batches.next()? else { return Ok(None) };
             self.batch = batch.into();
         }
-        self.room.set(MOST_RECORD_BYTES);
+        self.growth = Growth::new(self.source, self.done + 1);
         let row = self.value(&self.batch, self.taken)?;
         (self.taken, self.done) = (self.taken + 1, self.done + 1);
-        Ok(Some((self.source.place(self.done), Content::Parsed(row))))
-    }
-
-    fn grow(&self, bytes: usize) -> Result<()> {
-        let room =
-            self.room.get().checked_sub(bytes).ok_or_else(|| too_large().at(self.source.place(self.done + 1)))?;
-        self.room.set(room);
-        Ok(())
+        Ok(Some((self.growth.place, Content::Parsed(row))))
     }
 
     fn value(&self, array: &dyn Array, at: usize) -> Result<Value> {
         let list = |field: &Field, items: ArrayRef| {
-            self.grow(items.len().saturating_mul(SCALAR_BYTES))?;
+            self.growth.values(items.len())?;
             (0..items.len()).map(|item| self.of_field(field, &items, item)).collect::<Result<Value>>()
         };
-        let text = |text: &str| self.grow(text.len()).map(|()| Value::from(text));
+        let text = |text: &str| self.growth.text(text).map(|()| Value::from(text));
         let binary = |bytes| str::from_utf8(bytes).map_or_else(|_| Ok(opaque()), text);
         Ok(match array.data_type() {
             _ if array.is_null(at) => Value::Null,
@@ -105,18 +95,17 @@ impl<'a> Arrow<'a> {
             DataType::LargeList(field) => list(field, array.as_list::<i64>().value(at))?,
             DataType::FixedSizeList(field, _) => list(field, array.as_fixed_size_list().value(at))?,
             DataType::Struct(fields) => {
+                self.growth.values(fields.len())?;
                 without_nulls((fields.iter().zip(array.as_struct().columns())).map(|(field, column)| {
-                    self.grow(field.name().len())?;
+                    self.growth.text(field.name())?;
                     Ok((field.name().clone(), self.of_field(field, column, at)?))
                 }))?
             }
             DataType::Map(..) => {
                 let entries = array.as_map().value(at);
-                self.grow(entries.len().saturating_mul(SCALAR_BYTES))?;
+                self.growth.values(entries.len())?;
                 without_nulls((0..entries.len()).map(|entry| {
-                    let key = self.value(entries.column(0), entry)?;
-                    let key = key.as_str().map_or_else(|| key.to_string(), str::to_owned);
-                    Ok((key, self.value(entries.column(1), entry)?))
+                    Ok((as_key(self.value(entries.column(0), entry)?), self.value(entries.column(1), entry)?))
                 }))?
             }
             _ => downcast_dictionary_array!(
@@ -129,9 +118,7 @@ impl<'a> Arrow<'a> {
     /// A field may say that its texts are JSON.
     fn of_field(&self, field: &Field, array: &dyn Array, at: usize) -> Result<Value> {
         match self.value(array, at)? {
-            Value::String(json) if field.extension_type_name() == Some("arrow.json") => {
-                serde_json::from_str(&json).map_err(|error| self.source.damaged(error))
-            }
+            Value::String(json) if field.extension_type_name() == Some("arrow.json") => self.growth.json(&json),
             value => Ok(value),
         }
     }

@@ -1,5 +1,6 @@
 //! Parquet files, a row at a time. Each row group is checked and weighed before the library reads it.
 
+mod assembly;
 mod encodings;
 mod filled;
 mod footer;
@@ -7,20 +8,18 @@ mod pages;
 mod rows;
 mod thrift;
 
+use std::collections::HashSet;
 use std::fs::File;
 use std::io::{self, BufReader, ErrorKind};
 use std::ops::Range;
 use std::rc::Rc;
 
-use ftc_ir::Result;
-use parquet::basic::ConvertedType;
+use ftc_ir::{Diagnostic, Result};
 use parquet::file::reader::{FileReader, RowGroupReader, SerializedFileReader};
-use parquet::record::Field;
-use parquet::record::reader::{ReaderIter, TreeBuilder};
-use serde_json::Value;
+use parquet::record::reader::{Reader, TreeBuilder};
 
 use super::memory::Part;
-use super::{Content, Gauge, Place, Records, Source, without_nulls};
+use super::{Content, Gauge, Place, Records, Source};
 use filled::Filled;
 use pages::Pages;
 
@@ -31,41 +30,29 @@ struct Parquet<'a> {
     source: &'a Source,
     gauge: Rc<Gauge>,
     file: SerializedFileReader<File>,
-    /// The row groups to come, and the rest of the one that has begun.
+    /// The row groups to come, and the columns of the one that has begun, with the rows that it has left.
     groups: Range<usize>,
-    rows: Option<ReaderIter>,
+    group: Option<(Reader, u64)>,
     done: usize,
     total: u64,
-    /// The keys that lead to each column of JSON texts.
-    json_columns: Vec<Vec<String>>,
 }
 
 pub fn open<'a>(source: &'a Source, gauge: &Rc<Gauge>) -> Result<Box<dyn Records<'a> + 'a>> {
     footer::check(source)?;
     let file = SerializedFileReader::new(source.file()?).map_err(|error| source.damaged(error))?;
     let metadata = file.metadata().file_metadata();
-    let columns = metadata.schema_descr().columns();
-    let json_columns = (columns.iter().filter(|column| column.converted_type() == ConvertedType::JSON))
-        .map(|column| keys_of(column.path().parts()))
-        .collect();
+    let mut paths = HashSet::new();
+    // The library would read the last of them for each, and not the ones that were weighed.
+    if let Some(column) = metadata.schema_descr().columns().iter().find(|column| !paths.insert(column.path())) {
+        let cause = format!("two columns are named `{}`", column.path().string());
+        return Err(Diagnostic::new(cause, "rename or remove one of them").at(&source.name));
+    }
     let (groups, total) = (0..file.num_row_groups(), metadata.num_rows().max(1).unsigned_abs());
-    Ok(Box::new(Parquet { source, gauge: gauge.clone(), file, groups, rows: None, done: 0, total, json_columns }))
+    Ok(Box::new(Parquet { source, gauge: gauge.clone(), file, groups, group: None, done: 0, total }))
 }
 
 fn invalid(fault: &str) -> io::Error {
     io::Error::new(ErrorKind::InvalidData, fault)
-}
-
-/// A column's path without the two levels that each list adds.
-fn keys_of(path: &[String]) -> Vec<String> {
-    let mut keys = Vec::new();
-    let mut parts = path.iter();
-    while let Some(part) = parts.next() {
-        if part != "list" || keys.is_empty() || parts.next().is_none() {
-            keys.push(part.clone());
-        }
-    }
-    keys
 }
 
 impl<'a> Records<'a> for Parquet<'a> {
@@ -75,7 +62,7 @@ impl<'a> Records<'a> for Parquet<'a> {
 }
 
 impl<'a> Parquet<'a> {
-    fn begin(&self, group: usize) -> Result<ReaderIter> {
+    fn begin(&self, group: usize) -> Result<(Reader, u64)> {
         let (source, part) = (self.source, Part(self.source, "a row group"));
         let (damaged, unreadable) = (|error| source.damaged(error), |error| source.unreadable(&error));
         let group = Filled(self.file.get_row_group(group).map_err(damaged)?);
@@ -94,58 +81,27 @@ impl<'a> Parquet<'a> {
             }
         }
         // Rows that were decoded together would be held together.
-        TreeBuilder::new().with_batch_size(1).as_iter(group.metadata().schema_descr_ptr(), &group).map_err(damaged)
+        let mut columns = TreeBuilder::new()
+            .with_batch_size(1)
+            .build(group.metadata().schema_descr_ptr(), &group)
+            .map_err(damaged)?;
+        assembly::advance(&mut columns).map_err(damaged)?;
+        Ok((columns, group.metadata().num_rows().cast_unsigned()))
     }
 
     fn row(&mut self) -> Result<Option<(Place<'a>, Content)>> {
-        let row = loop {
-            if let Some(row) = self.rows.as_mut().and_then(Iterator::next) {
-                break row;
+        let columns = loop {
+            if let Some((columns, left @ 1..)) = &mut self.group {
+                *left -= 1;
+                break columns;
             }
-            self.rows = None;
+            self.group = None;
             let Some(group) = self.groups.next() else { return Ok(None) };
-            self.rows = Some(self.begin(group)?);
+            self.group = Some(self.begin(group)?);
         };
-        let row = Field::Group(row.map_err(|error| self.source.damaged(error))?);
         self.done += 1;
+        let row = assembly::row(self.source, columns, self.done)?;
         self.gauge.read.set((self.source.bytes as f64 * self.done as f64 / self.total as f64) as u64);
-        Ok(Some((self.source.place(self.done), Content::Parsed(self.value(&row, &mut Vec::new())?))))
-    }
-
-    fn value<'f>(&self, field: &'f Field, path: &mut Vec<&'f str>) -> Result<Value> {
-        Ok(match field {
-            Field::Null => Value::Null,
-            Field::Bool(value) => (*value).into(),
-            Field::Byte(number) => (*number).into(),
-            Field::Short(number) => (*number).into(),
-            Field::Int(number) => (*number).into(),
-            Field::Long(number) => (*number).into(),
-            Field::UByte(number) => (*number).into(),
-            Field::UShort(number) => (*number).into(),
-            Field::UInt(number) => (*number).into(),
-            Field::ULong(number) => (*number).into(),
-            Field::Float16(number) => number.to_f32().into(),
-            Field::Float(number) => (*number).into(),
-            Field::Double(number) => (*number).into(),
-            Field::Str(text) if self.json_columns.iter().any(|column| column == path) => {
-                serde_json::from_str(text).map_err(|error| self.source.damaged(error))?
-            }
-            Field::Str(text) => text.as_str().into(),
-            Field::Bytes(bytes) => str::from_utf8(bytes.data()).map_or_else(|_| super::opaque(), Value::from),
-            Field::ListInternal(list) => {
-                list.elements().iter().map(|item| self.value(item, path)).collect::<Result<_>>()?
-            }
-            Field::Group(row) => without_nulls(row.get_column_iter().map(|(key, field)| {
-                path.push(key);
-                let value = self.value(field, path);
-                path.pop();
-                Ok((key.clone(), value?))
-            }))?,
-            Field::MapInternal(map) => without_nulls(map.entries().iter().map(|(key, field)| {
-                let key = if let Field::Str(key) = key { key.clone() } else { key.to_string() };
-                Ok((key, self.value(field, path)?))
-            }))?,
-            _ => super::opaque(),
-        })
+        Ok(Some((self.source.place(self.done), Content::Parsed(row))))
     }
 }

@@ -1,4 +1,4 @@
-//! Weighs the rows of a Parquet column before the library builds them.
+//! Weighs the rows of a Parquet column before the library decodes them.
 //!
 //! A page of a few bytes can hold a list of a billion values, each a copy of a long one in the dictionary.
 
@@ -15,16 +15,15 @@ use super::invalid;
 use super::thrift::byte;
 use crate::data::container::{MOST_RECORD_BYTES, SCALAR_BYTES, Source, too_large};
 
-/// About what a row takes for a value, for each level of the column's path.
-const NODE_BYTES: u64 = 32;
+/// About what the library takes for a value and its levels.
+const VALUE_BYTES: u64 = 40;
 const MOST_VALUES: usize = MOST_RECORD_BYTES / SCALAR_BYTES;
 
 /// The memory for the column's part of its heaviest row. The group comes after `before` rows.
 pub fn heaviest(source: &Source, group: &dyn RowGroupReader, column: usize, before: usize) -> Result<u64> {
     let (damaged, rows) = (|error| source.damaged(error), group.metadata().num_rows());
     let described = group.metadata().column(column).column_descr();
-    let value_bytes = described.path().parts().iter().map(|name| NODE_BYTES + name.len() as u64).sum();
-    let mut scale = Scale { rows_left: rows, value_bytes, ..Scale::default() };
+    let mut scale = Scale { rows_left: rows, ..Scale::default() };
     for page in group.get_column_page_reader(column).map_err(damaged)? {
         scale.add(&page.map_err(damaged)?, described).map_err(|error| source.damaged(error))?;
         if scale.values > MOST_VALUES {
@@ -36,7 +35,6 @@ pub fn heaviest(source: &Source, group: &dyn RowGroupReader, column: usize, befo
 
 #[derive(Default)]
 struct Scale {
-    value_bytes: u64,
     /// The length of each text in the dictionary.
     dictionary: Vec<u32>,
     rows_left: i64,
@@ -78,7 +76,7 @@ impl Scale {
                 // A row holds on to every page that it has a part of.
                 self.bytes = self.bytes.saturating_add(page.buffer().len() as u64);
             }
-            let mut bytes = self.value_bytes + copied;
+            let mut bytes = VALUE_BYTES + copied;
             if let Some(indices) = &mut indices
                 && definition.next()? == column.max_def_level() as u32
             {
