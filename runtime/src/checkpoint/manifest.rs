@@ -117,3 +117,17 @@ fn split(header: &[u8]) -> Option<(u64, &str)> {
     let mut words = str::from_utf8(header).ok()?.strip_prefix(MAGIC)?.strip_suffix('\n')?.split_whitespace();
     Some((words.next()?.parse().ok()?, words.next().unwrap_or_default()))
 }
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+
+    #[test]
+    fn every_field_is_named_as_version_1_has_it() {
+        let piece = json!({"parameter": "w", "elements": {"start": 0, "end": 4}, "blake3": "00"});
+        let stored = json!({"step": 3, "loss_scale": 2.0, "identity": {"a": "b"}, "states": 3, "shards": [[piece]]});
+        assert_eq!(json!(Manifest::deserialize(&stored).unwrap()), stored);
+    }
+}
