@@ -141,6 +141,19 @@ fn offline_the_cache_serves_what_it_has() {
 }
 
 #[test]
+fn a_file_of_the_cache_that_is_past_its_limit_counts_as_missing() {
+    let hub = Hub::start();
+    let data = ["data", &hub.folder.write_spec("job", &[JOB[0], r#"data.config: "other""#]), "--json"];
+    hub.ftc(&data, &[("HF_TOKEN", TOKEN)]).succeeded();
+    let offline = |spaces: usize| {
+        hub.folder.write(".hf/hub/datasets--owner--set/refs/main", commit(0) + &" ".repeat(spaces));
+        hub.ftc(&data, &[("HF_HUB_OFFLINE", "true")])
+    };
+    offline(1000).succeeded();
+    assert!(offline(128 << 20).refusal().contains("HF_HUB_OFFLINE is set"));
+}
+
+#[test]
 fn refusals_say_what_to_do() {
     let hub = Hub::start();
     let refusal = |settings: &[&str], token: &str| {

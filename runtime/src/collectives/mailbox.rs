@@ -248,6 +248,17 @@ mod tests {
     }
 
     #[test]
+    fn a_file_past_its_limit_is_no_letter() {
+        let folder = tempfile::tempdir().unwrap();
+        let mailbox = Mailbox::join(folder.path(), 0, 1, "a".into(), PATIENT).unwrap();
+        let letter = fs::read_to_string(mailbox.path(0)).unwrap();
+        for (spaces, is_read) in [(1000, true), (128 << 20, false)] {
+            fs::write(mailbox.path(0), letter.clone() + &" ".repeat(spaces)).unwrap();
+            assert_eq!(mailbox.read(1)[0].is_some(), is_read);
+        }
+    }
+
+    #[test]
     fn nodes_with_different_plans_are_refused() {
         let folder = tempfile::tempdir().unwrap();
         let causes = on_two_nodes(folder.path(), ["a", "b"], |mailbox, _| mailbox.err().unwrap().cause);
