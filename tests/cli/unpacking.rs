@@ -61,6 +61,11 @@ fn a_parquet_row_is_read_past_a_page_with_no_values() {
 }
 
 #[test]
+fn brotli_is_refused_by_name() {
+    check("a.parquet", parquet::file(Codec::Brotli, 1, &[Page::claiming(8, vec![0; 8])]), "Snappy or Zstandard");
+}
+
+#[test]
 fn a_page_that_claims_a_great_size_is_refused_in_every_codec() {
     let claim = |stored: usize| [Page::claiming(i32::MAX as usize, vec![0; stored])];
     for codec in [Codec::Plain, Codec::Snappy, Codec::Gzip, Codec::Lz4, Codec::Zstd, Codec::RawLz4] {

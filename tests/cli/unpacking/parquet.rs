@@ -5,6 +5,7 @@ pub enum Codec {
     Plain = 0,
     Snappy = 1,
     Gzip = 2,
+    Brotli = 4,
     Lz4 = 5,
     Zstd = 6,
     RawLz4 = 7,

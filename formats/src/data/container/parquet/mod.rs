@@ -15,6 +15,7 @@ use std::ops::Range;
 use std::rc::Rc;
 
 use ftc_ir::{Diagnostic, Result};
+use parquet::basic::Compression;
 use parquet::file::reader::{FileReader, RowGroupReader, SerializedFileReader};
 use parquet::record::reader::{Reader, TreeBuilder};
 
@@ -66,6 +67,11 @@ impl<'a> Parquet<'a> {
         let (source, part) = (self.source, Part(self.source, "a row group"));
         let (damaged, unreadable) = (|error| source.damaged(error), |error| source.unreadable(&error));
         let group = Filled(self.file.get_row_group(group).map_err(damaged)?);
+        let is_unknown = |codec| matches!(codec, Compression::BROTLI(_) | Compression::LZO);
+        if group.metadata().columns().iter().any(|chunk| is_unknown(chunk.compression())) {
+            let cause = format!("`{}` is compressed with Brotli or LZO, which ftc does not read", source.name);
+            return Err(Diagnostic::new(cause, "write it again with Snappy or Zstandard"));
+        }
         let mut file = BufReader::new(source.file()?);
         let columns = group.metadata().columns().iter().map(|chunk| Pages::read(&mut file, source.bytes, chunk));
         let columns = columns.collect::<io::Result<Vec<_>>>().map_err(unreadable)?;

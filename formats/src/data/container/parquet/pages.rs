@@ -40,7 +40,7 @@ const fn expansion(codec: Compression) -> u64 {
         Compression::LZ4 | Compression::LZ4_RAW => 255,
         Compression::GZIP(_) => 1032,
         Compression::ZSTD(_) => 1 << 15,
-        // The library refuses these by name.
+        // These are refused by name.
         Compression::LZO | Compression::BROTLI(_) => u64::MAX,
     }
 }
