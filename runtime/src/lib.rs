@@ -24,7 +24,6 @@ mod random;
 mod train;
 mod window;
 
-pub use device::Kernels;
 pub use event::{Evaluation, Event, Observer, Step};
 pub use ftc_cpu::Level;
 #[cfg(feature = "probe")]
@@ -34,5 +33,5 @@ pub use load::{check_adapter, check_weights};
 pub use machine::machine_memory;
 pub use merge::{MergeOptions, merge};
 pub use metrics::Losses;
-pub use options::RunOptions;
+pub use options::{Kernels, RunOptions};
 pub use train::{Example, Outcome, Session, evaluate, sequence_room, start, train};

@@ -1,13 +1,43 @@
 //! The choices that a plan leaves to its run. None of them but `kernels` can change a bit of a step's result.
 
+use std::fmt;
 use std::path::PathBuf;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
+use ftc_cpu::Level;
 use ftc_ir::Diagnostic;
 
-use crate::Kernels;
+/// Which kernels run a plan on a CPU.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Kernels {
+    /// The fastest that this machine has.
+    #[default]
+    Best,
+    /// Those of one instruction set.
+    Level(Level),
+    /// The plain, slow ones that the others are tested against.
+    Reference,
+}
+
+impl Kernels {
+    pub(crate) fn level(self) -> Level {
+        match self {
+            Self::Level(level) => level,
+            Self::Best | Self::Reference => Level::best(),
+        }
+    }
+}
+
+impl fmt::Display for Kernels {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Best | Self::Level(_) => self.level().fmt(f),
+            Self::Reference => f.write_str("reference"),
+        }
+    }
+}
 
 /// The choices that a plan leaves to its run. None of them changes a bit of a step's result.
 #[derive(Clone, Debug)]

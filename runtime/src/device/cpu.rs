@@ -1,14 +1,13 @@
 //! The CPU back end: turns a call into launches.
 
 use std::cell::RefCell;
-use std::fmt;
 use std::ops::Range;
 use std::sync::Arc;
 use std::thread::Scope;
 use std::time::Instant;
 
 use bytemuck::cast_slice;
-use ftc_cpu::{BadIndex, Cpu, Launch, Level, Tensor, reference};
+use ftc_cpu::{BadIndex, Cpu, Launch, Tensor, reference};
 use ftc_ir::op::{Op, Update};
 use ftc_ir::plan::{Body, BufferId, Call, Instruction, Operand, Place, Transfer};
 use ftc_ir::{DType, Diagnostic, Extent, Plan, Result, Scalars};
@@ -19,36 +18,7 @@ use super::stopwatch::{self, Stopwatch};
 use super::streams::Streams;
 use super::{Backend, BufferAccess, NotFinite, Settings, Span, poison};
 use crate::collectives::Collectives;
-
-/// Which kernels run a plan on a CPU.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub enum Kernels {
-    /// The fastest that this machine has.
-    #[default]
-    Best,
-    /// Those of one instruction set.
-    Level(Level),
-    /// The plain, slow ones that the others are tested against.
-    Reference,
-}
-
-impl Kernels {
-    fn level(self) -> Level {
-        match self {
-            Self::Level(level) => level,
-            Self::Best | Self::Reference => Level::best(),
-        }
-    }
-}
-
-impl fmt::Display for Kernels {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match self {
-            Self::Best | Self::Level(_) => self.level().fmt(f),
-            Self::Reference => f.write_str("reference"),
-        }
-    }
-}
+use crate::options::Kernels;
 
 pub struct CpuBackend<'p> {
     plan: &'p Plan,

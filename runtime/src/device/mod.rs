@@ -13,7 +13,6 @@ use ftc_ir::op::Scheme;
 use ftc_ir::plan::{BufferId, Call, Operand, Place, Transfer};
 use ftc_ir::{DType, Extent, Result, Scalars};
 
-pub use cpu::Kernels;
 pub use executor::{Executor, Fault};
 pub use site::Site;
 

@@ -6,11 +6,12 @@ use ftc_cuda::{Cuda, Seat};
 use ftc_ir::plan::Device;
 use ftc_ir::{Diagnostic, Result, Verified};
 
+use super::Executor;
 use super::cpu::CpuBackend;
 use super::cuda::CudaBackend;
-use super::{Executor, Kernels};
 use crate::RunOptions;
 use crate::collectives::{AcrossNodes, Collectives, Introductions};
+use crate::options::Kernels;
 
 pub struct Site<'a> {
     plan: &'a Verified,
