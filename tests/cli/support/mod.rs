@@ -202,10 +202,13 @@ impl Folder {
     /// The totals that `--profile` left in `NAME/`, having checked that its trace is of one step, in order.
     pub fn profile(&self, name: &str) -> Value {
         let [totals, trace] = ["profile", "trace"].map(|file| self.read_json(&format!("{name}/{file}.json")));
-        let launches: u64 =
-            totals["ops"].as_object().unwrap().values().map(|op| op["launches"].as_u64().unwrap()).sum();
-        let events = trace["traceEvents"].as_array().unwrap();
-        assert_eq!(events.len() as u64 * totals["steps"].as_u64().unwrap(), launches);
+        let (ops, events) = (totals["ops"].as_object().unwrap(), trace["traceEvents"].as_array().unwrap());
+        assert!(events.iter().all(|event| ops.contains_key(event["name"].as_str().unwrap())));
+        // How much of an update is still to make at each point follows the step's tokens.
+        for (name, op) in ops.iter().filter(|(name, _)| *name != "updates that were put off") {
+            let traced = events.iter().filter(|event| event["name"] == **name).count() as u64;
+            assert_eq!(op["launches"], traced * totals["steps"].as_u64().unwrap(), "{name}");
+        }
         assert!(events.is_sorted_by_key(|event| event["ts"].as_f64().unwrap()));
         totals
     }
