@@ -5,6 +5,9 @@ use std::io::Write;
 use ftc_formats::data::Encoded;
 use ftc_ir::Result;
 use ftc_ir::job::DataRecipe;
+use parquet::data_type::{ByteArrayType, FixedLenByteArrayType};
+use parquet::file::writer::SerializedFileWriter;
+use parquet::schema::parser::parse_message_type;
 use serde_json::json;
 
 use crate::support::*;
@@ -88,6 +91,25 @@ fn parquet_and_arrow_give_the_records_that_were_written() {
     let saved = DataRecipe { sources, ..with_template("chatml") };
     assert_eq!(folder.encode_file(&saved).unwrap(), expected);
     assert_eq!(folder.encode_file(&DataRecipe { split: "test".into(), ..saved }).unwrap(), expected[1..2]);
+}
+
+#[test]
+fn a_parquet_column_of_intervals_is_passed_over() {
+    let schema = "message row { required fixed_len_byte_array(12) took (INTERVAL); required binary text (UTF8); }";
+    let schema = parse_message_type(schema).unwrap().into();
+    let mut file = SerializedFileWriter::new(Vec::new(), schema, Default::default()).unwrap();
+    let mut group = file.next_row_group().unwrap();
+    let mut took = group.next_column().unwrap().unwrap();
+    took.typed::<FixedLenByteArrayType>().write_batch(&[vec![1; 12].into(), vec![2; 12].into()], None, None).unwrap();
+    took.close().unwrap();
+    let mut text = group.next_column().unwrap().unwrap();
+    text.typed::<ByteArrayType>().write_batch(&["a b".into(), "c d".into()], None, None).unwrap();
+    text.close().unwrap();
+    group.close().unwrap();
+
+    let folder = Folder::new();
+    let expected = read(&folder, "a.txt", "a b\nc d").unwrap();
+    assert_eq!(read(&folder, "a.parquet", file.into_inner().unwrap()).unwrap(), expected);
 }
 
 #[test]

@@ -71,6 +71,10 @@ impl Assembly<'_> {
         match reader {
             Reader::OptionReader(null, inner) if definition > *null => self.value(inner, repetition),
             Reader::OptionReader(..) => self.pass(reader, repetition).map(|()| Value::Null),
+            // The library has no value for one.
+            Reader::PrimitiveReader(kind, _) if kind.get_basic_info().converted_type() == ConvertedType::INTERVAL => {
+                self.pass(reader, repetition).map(|()| opaque())
+            }
             Reader::PrimitiveReader(kind, column) => {
                 let is_json = kind.get_basic_info().converted_type() == ConvertedType::JSON;
                 let field = column.current_value().map_err(|error| self.source.damaged(error))?;
