@@ -43,6 +43,16 @@ fn the_tokens_of_a_data_set_stay_on_disk() {
 }
 
 #[test]
+fn the_plan_counts_the_parsing_of_the_costliest_record() {
+    let folder = Folder::with_job(0);
+    let lists = vec!["[".repeat(100) + &"]".repeat(100); 10_000].join(",");
+    folder.write("records.jsonl", format!(r#"{{"input_ids": [3, 4, 5], "more": [{lists}]}}"#));
+    let used = peak(&folder, "run", &[], &[]);
+    let planned = folder.summary(&[], &[])["memory"]["peak_bytes_per_rank"].as_u64().unwrap();
+    assert!(used <= planned, "{used}, of {planned}");
+}
+
+#[test]
 fn memory_stays_flat_over_2000_steps() {
     let folder = Folder::with_job(0);
     folder.write_records(&[json!({"input_ids": [3, 4, 5]})]);

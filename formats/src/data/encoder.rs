@@ -24,7 +24,7 @@ const MOST_THREADS: usize = 8;
 /// Resident bytes: for buffers and code; for each byte of a row while it is parsed, or tokenized; for each byte of a
 /// batch's results; and for what each thread's tokenizer remembers of the words that it has seen.
 const FIXED_BYTES: usize = 3 << 20;
-const PARSING_FACTOR: usize = 80;
+const PARSING_FACTOR: usize = 176;
 const TOKENIZING_FACTOR: usize = 600;
 const BATCH_FACTOR: usize = 24;
 const THREAD_BYTES: usize = 3 << 20;
