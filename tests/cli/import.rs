@@ -81,7 +81,7 @@ sample_packing: true
 output_dir: trained
 gradient_accumulation_steps: 2
 micro_batch_size: 1
-max_steps: 6
+max_steps: 20
 optimizer: paged_adamw_8bit
 learning_rate: 1e-2
 warmup_steps: 0
@@ -138,7 +138,8 @@ fn an_axolotl_config_trains_every_expert_sharded_with_or_without_an_import() {
 
     let run = train_sharded(&folder, "jamba.ron", &["--ranks", "4"]);
     let losses = run.column("loss");
-    assert!(losses[5] < 0.9 * losses[0], "{losses:?}");
+    // Rounding differs between CPUs and can send the first few steps either way, so only a longer run is judged.
+    assert!(losses[19] < 0.6 * losses[0], "{losses:?}");
     assert!(run.column("tokens")[0] > 8.0 * 24.0, "eight sequences are packed");
     let layers = ["self_attn.q_proj", "mamba.in_proj"].map(str::to_owned);
     for layer in layers.into_iter().chain((0..3).map(|expert| format!("experts.{expert}.down_proj"))) {
