@@ -56,7 +56,7 @@ fn schema() -> BTreeSet<String> {
     trace!(op::Layout, op::Start, op::Ranking, op::Activation, op::Pointwise, op::Codebook, op::Cached, op::Op);
     trace!(plan::Origin, plan::Storage, plan::Role, plan::Access, plan::Home, plan::Scope, plan::Transfer);
     trace!(job::ModelSource, job::Overlong, job::TrainOn, job::EvalRecords, job::Responses, job::Schedule);
-    trace!(job::Warmup, job::Duration, job::Cadence, plan::Command, Plan);
+    trace!(job::TextFiles, job::PromptFormat, job::Warmup, job::Duration, job::Cadence, plan::Command, Plan);
     let types = tracer.registry().expect("each enum of the plan is listed above");
     types.iter().flat_map(|(name, it)| forms(it).into_iter().map(move |form| format!("{name}{form}"))).collect()
 }

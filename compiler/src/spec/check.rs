@@ -9,10 +9,10 @@ use ftc_ir::op::{Ranking, Scheme};
 use ftc_ir::plan::Target;
 use ftc_ir::{Diagnostic, Result};
 
+use super::data::MAX_LEN;
 use super::{Adapter, Objective, Optimizer, Spec, Strategy, Wrap};
 
 const MAX_COUNT: usize = 1 << 31;
-const MAX_LEN: usize = 1 << 22;
 const MAX_PASSES: usize = 1 << 16;
 
 /// The outcome of the checks so far: the first fault found.

@@ -1,16 +1,16 @@
 //! The spec, as users write it. `docs/spec.md` describes each field.
 
 mod check;
+mod data;
 mod edit;
 mod parse;
 mod resolve;
 
-use std::collections::BTreeMap;
-
-use ftc_ir::job::{Overlong, Schedule, TrainOn, Warmup};
+use ftc_ir::job::{Schedule, Warmup};
 use ftc_ir::op::Scheme;
 use serde::Deserialize;
 
+pub use data::{Data, Sources};
 pub use edit::set;
 pub use parse::{locate, parse_size};
 
@@ -30,6 +30,7 @@ macro_rules! table {
         }
     )*};
 }
+use table;
 
 #[derive(Clone, Debug, PartialEq, Deserialize)]
 #[serde(deny_unknown_fields)]
@@ -89,24 +90,6 @@ table! {
         beta: f64 = 0.1,
     }
 
-    Data {
-        source: Sources = Sources(Vec::new()),
-        config: Option<String> = None,
-        drop_system: bool = false,
-        columns: BTreeMap<String, String> = BTreeMap::new(),
-        split: String = "train".to_owned(),
-        eval_split: Option<String> = None,
-        eval_source: Option<Sources> = None,
-        eval_fraction: Option<f64> = None,
-        max_len: Option<usize> = None,
-        overlong: Overlong = Overlong::Truncate,
-        packing: bool = false,
-        shuffle: bool = true,
-        train_on: TrainOn = TrainOn::Response,
-        chat_template: Option<String> = None,
-        candidates: Option<usize> = None,
-    }
-
     Train {
         epochs: usize = 1,
         steps: Option<usize> = None,
@@ -161,10 +144,6 @@ impl Lora {
         ftc_ir::job::Adapter::scale(self.alpha, self.rank as f64, self.rslora)
     }
 }
-
-/// One path, or a list of them.
-#[derive(Clone, Debug, PartialEq)]
-pub struct Sources(pub Vec<String>);
 
 #[derive(Clone, Debug, Default, PartialEq, Deserialize)]
 pub enum Quantize {

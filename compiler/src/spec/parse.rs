@@ -1,13 +1,10 @@
 //! From RON text to a [`Spec`], and from a field's name back to its place in the text.
 
-use std::fmt;
-
 use ftc_ir::{Diagnostic, Result, nearest, units};
 use ron::error::{Error, SpannedError};
 use ron::extensions::Extensions;
-use serde::de::{Deserialize, Deserializer, SeqAccess, Visitor};
 
-use super::{Sources, Spec};
+use super::Spec;
 
 const SHAPE: &str = r#"a spec looks like `Spec(model: (source: "org/model"), data: (source: "train.jsonl"))`"#;
 /// The variants whose settings all have defaults, so that users leave off the parentheses.
@@ -67,30 +64,6 @@ pub(super) fn explain(error: &SpannedError, before: &str) -> Diagnostic {
             "write names without quotes, as in `precision: Bf16`; comments start with `//`",
         ),
         (code, _) => Diagnostic::new(format!("cannot read the spec: {code}"), SHAPE),
-    }
-}
-
-impl<'de> Deserialize<'de> for Sources {
-    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
-        struct OneOrMany;
-
-        impl<'de> Visitor<'de> for OneOrMany {
-            type Value = Sources;
-
-            fn expecting(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-                f.write_str("a path in quotes, or a list of them")
-            }
-
-            fn visit_str<E>(self, path: &str) -> Result<Sources, E> {
-                Ok(Sources(vec![path.to_owned()]))
-            }
-
-            fn visit_seq<A: SeqAccess<'de>>(self, mut list: A) -> Result<Sources, A::Error> {
-                std::iter::from_fn(|| list.next_element().transpose()).collect::<Result<_, _>>().map(Sources)
-            }
-        }
-
-        deserializer.deserialize_any(OneOrMany)
     }
 }
 

@@ -2,14 +2,12 @@
 
 use std::collections::BTreeSet;
 
-use ftc_ir::job::{Cadence, DataRecipe, Duration, EvalRecords, Output, Responses, Training};
+use ftc_ir::job::{Cadence, Duration, Output, Training};
 use ftc_ir::op::{Codebook, Ranking, Scheme};
 use ftc_ir::{DType, Diagnostic, Result};
 
 use super::{Adapter, Lora, Objective, Optimizer, Precision, Quantize, Spec};
 use crate::model::Config;
-
-const DEFAULT_MAX_LEN: usize = 2048;
 
 fn cadence(every: Option<usize>, per_epoch: Option<usize>) -> Cadence {
     every.map(Cadence::EverySteps).or(per_epoch.map(Cadence::PerEpoch)).unwrap_or(Cadence::AtEnd)
@@ -81,36 +79,6 @@ impl Spec {
             Optimizer::AdamW(adamw) => adamw.lr,
             Optimizer::Sgd { lr } => *lr,
         }
-    }
-
-    /// Works for a model of any family.
-    pub fn data_recipe(&self, config: &Config) -> Result<DataRecipe> {
-        let data = &self.data;
-        let limit = config.position_limit()?.unwrap_or(usize::MAX).max(2);
-        Ok(DataRecipe {
-            sources: data.source.0.clone(),
-            config: data.config.clone(),
-            split: data.split.clone(),
-            eval_split: data.eval_split.clone(),
-            eval: match (&data.eval_source, data.eval_fraction) {
-                (Some(sources), _) => EvalRecords::Sources(sources.0.clone()),
-                (None, Some(share)) => EvalRecords::Fraction { share, seed: self.train.seed },
-                (None, None) if data.eval_split.is_some() => EvalRecords::Sources(data.source.0.clone()),
-                (None, None) => EvalRecords::None,
-            },
-            columns: data.columns.clone(),
-            drop_system: data.drop_system,
-            max_len: data.max_len.unwrap_or(DEFAULT_MAX_LEN.min(limit)),
-            overlong: data.overlong,
-            packing: data.packing,
-            train_on: data.train_on,
-            chat_template: data.chat_template.clone(),
-            responses: match self.objective {
-                Objective::Sft => Responses::One,
-                Objective::Dpo(_) => Responses::Pair,
-                Objective::Rrhf(_) => Responses::Ranked { most: data.candidates.unwrap_or(Ranking::MAX_RESPONSES) },
-            },
-        })
     }
 
     pub fn training(&self) -> Training {

@@ -111,6 +111,7 @@ impl Dataset {
             eval: eval.as_ref().map(|eval| eval.facts(summary.eval.dropped())),
             reader_bytes: summary.encoding_bytes.saturating_add(RECORD_BYTES * stored),
             pinned: sources.pinned(),
+            unread_keys: Vec::new(),
         };
         // The sources have trained tokens, so only a draw can leave a side without.
         if std::iter::once(&facts.train).chain(&facts.eval).any(|side| side.trained_tokens == 0) {

@@ -219,7 +219,9 @@ impl<'a> Encoder<'a> {
         let max_len = self.recipe.max_len;
         if ids.len() > max_len {
             match self.recipe.overlong {
-                Overlong::Truncate => [&mut ids, &mut labels].into_iter().for_each(|values| values.truncate(max_len)),
+                Overlong::Split | Overlong::Truncate => {
+                    [&mut ids, &mut labels].into_iter().for_each(|values| values.truncate(max_len));
+                }
                 Overlong::Drop => return Ok(None),
                 Overlong::Error => {
                     return Err(Diagnostic::new(

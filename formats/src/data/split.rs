@@ -138,6 +138,7 @@ impl Split {
             tokens: self.stored.iter().map(|record| record.len as usize).sum(),
             trained_tokens: self.stored.iter().map(|record| record.trained as usize).sum(),
             truncated: records().filter(|record| record.truncated).count(),
+            lost_tokens: 0,
             dropped,
             untrained: self.stored.iter().filter(|record| record.trained == 0).count(),
         }

@@ -10,7 +10,7 @@ use ftc_formats::model::ModelFiles;
 use ftc_formats::tensors::TensorWriter;
 use ftc_formats::text::TextCodec;
 use ftc_ir::dialect::Dialect;
-use ftc_ir::job::{DataRecipe, EvalRecords, Overlong, TrainOn};
+use ftc_ir::job::{DataRecipe, EvalRecords, Overlong, PromptFormat, TextFiles, TrainOn};
 use ftc_ir::{DType, Result};
 use serde_json::{Value, json};
 use tempfile::TempDir;
@@ -163,12 +163,17 @@ pub fn recipe() -> DataRecipe {
         eval: EvalRecords::None,
         eval_split: None,
         columns: BTreeMap::new(),
+        encoding: None,
+        text_files: TextFiles::Whole,
         drop_system: false,
         max_len: 512,
+        whole_up_to: None,
         overlong: Overlong::Truncate,
         packing: false,
         train_on: TrainOn::Response,
         chat_template: None,
+        template_arguments: BTreeMap::new(),
+        prompt_format: PromptFormat::Auto,
         responses: Default::default(),
     }
 }

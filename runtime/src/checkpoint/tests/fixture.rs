@@ -60,12 +60,17 @@ pub fn plan(sizes: &[usize], split: Split) -> Plan {
         eval: EvalRecords::None,
         eval_split: None,
         columns: BTreeMap::new(),
+        encoding: None,
+        text_files: Default::default(),
         drop_system: false,
         max_len: 64,
-        overlong: Default::default(),
+        whole_up_to: None,
+        overlong: ftc_ir::job::Overlong::Split,
         packing: false,
         train_on: Default::default(),
         chat_template: None,
+        template_arguments: BTreeMap::new(),
+        prompt_format: Default::default(),
         responses: Default::default(),
     };
     Plan {

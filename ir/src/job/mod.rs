@@ -2,6 +2,8 @@
 //!
 //! Paths are as the spec gave them, relative to the spec's folder.
 
+mod data;
+
 use std::collections::BTreeMap;
 use std::ops::Range;
 
@@ -10,6 +12,10 @@ use serde::{Deserialize, Serialize};
 use crate::DType;
 use crate::dialect::Dialect;
 use crate::op::Ranking;
+pub use data::{
+    Data, DataFacts, DataRecipe, EvalRecords, Lengths, Overlong, PromptFormat, Responses, SplitFacts, TextFiles,
+    TrainOn,
+};
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum ModelSource {
@@ -87,148 +93,6 @@ impl Adapter {
     /// The factor on the product of a LoRA's two matrices.
     pub fn scale(alpha: f64, rank: f64, rslora: bool) -> f64 {
         alpha / if rslora { rank.sqrt() } else { rank }
-    }
-}
-
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-pub enum Overlong {
-    #[default]
-    Truncate,
-    Drop,
-    Error,
-}
-
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-pub enum TrainOn {
-    #[default]
-    Response,
-    All,
-}
-
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub enum EvalRecords {
-    None,
-    Sources(Vec<String>),
-    /// This share of the training sources' records, drawn by `seed` and not trained on.
-    Fraction {
-        share: f64,
-        seed: u64,
-    },
-}
-
-/// What the objective wants of a record. A record's responses go through a pass together, as one sequence.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-pub enum Responses {
-    #[default]
-    One,
-    /// A chosen and a rejected one.
-    Pair,
-    /// From two to `most`, with scores.
-    Ranked { most: usize },
-}
-
-impl Responses {
-    pub const fn most(self) -> usize {
-        match self {
-            Self::One => 1,
-            Self::Pair => 2,
-            Self::Ranked { most } => most,
-        }
-    }
-}
-
-/// How files become sequences of tokens.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct DataRecipe {
-    pub sources: Vec<String>,
-    /// The configuration of those sources that have several.
-    pub config: Option<String>,
-    /// Such as `train`, `train[:10%]` or `a+b`.
-    pub split: String,
-    pub eval: EvalRecords,
-    /// The split of the evaluation sources, if the spec names one.
-    pub eval_split: Option<String>,
-    /// Renames, from a key in the file to the key that it stands for.
-    pub columns: BTreeMap<String, String>,
-    pub drop_system: bool,
-    pub max_len: usize,
-    pub overlong: Overlong,
-    pub packing: bool,
-    pub train_on: TrainOn,
-    /// Jinja text, the path of a `.jinja` file, or the name of a common format.
-    pub chat_template: Option<String>,
-    pub responses: Responses,
-}
-
-impl DataRecipe {
-    /// The most tokens that one sequence can have. `max_len` bounds each response with its prompt.
-    pub const fn most_tokens(&self) -> usize {
-        self.max_len.saturating_mul(self.responses.most())
-    }
-}
-
-/// The tokens in one record, after truncation. Each response of a ranked record counts on its own.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Lengths {
-    pub shortest: usize,
-    pub median: usize,
-    pub percentile_95: usize,
-    pub longest: usize,
-}
-
-/// Counts over the training or the evaluation records.
-#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-pub struct SplitFacts {
-    /// Records kept.
-    pub records: usize,
-    /// Packs, or records where there is no packing.
-    pub sequences: usize,
-    /// Tokens in the longest sequence.
-    pub longest: usize,
-    pub lengths: Lengths,
-    pub tokens: usize,
-    /// Tokens that are predicted and count in the loss.
-    pub trained_tokens: usize,
-    pub truncated: usize,
-    pub dropped: usize,
-    /// Records kept that have no trained token.
-    pub untrained: usize,
-}
-
-/// What reading the data found.
-#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-pub struct DataFacts {
-    /// Of the tokens, the labels and their order, so it is the same wherever the files lie.
-    pub fingerprint: String,
-    pub train: SplitFacts,
-    pub eval: Option<SplitFacts>,
-    /// A bound on the host memory that tokenizing and streaming this data take.
-    pub reader_bytes: usize,
-    /// For each source on the hub, `id@commit` of what was read.
-    pub pinned: BTreeMap<String, String>,
-}
-
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Data {
-    pub recipe: DataRecipe,
-    /// `None` in a plan compiled without its data, which is sized for `max_len`.
-    pub facts: Option<DataFacts>,
-}
-
-impl Data {
-    /// The recipe, with each source on the hub at the commit that the plan was compiled from.
-    pub fn pinned_recipe(&self) -> DataRecipe {
-        let mut recipe = self.recipe.clone();
-        let eval = match &mut recipe.eval {
-            EvalRecords::Sources(sources) => sources.as_mut_slice(),
-            EvalRecords::None | EvalRecords::Fraction { .. } => &mut [],
-        };
-        for source in recipe.sources.iter_mut().chain(eval) {
-            if let Some(pinned) = self.facts.as_ref().and_then(|facts| facts.pinned.get(source)) {
-                source.clone_from(pinned);
-            }
-        }
-        recipe
     }
 }
 
