@@ -74,7 +74,7 @@ impl<'a> Encoder<'a> {
         let mut pool = None;
         let mut behind = 0;
         for part in parts {
-            let mut rows = part.rows(&self.recipe.columns, behind)?;
+            let mut rows = part.rows(self.recipe, behind)?;
             behind += part.bytes();
             let mut is_empty = true;
             while let Some(row) = rows.next().transpose()? {

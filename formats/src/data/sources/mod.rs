@@ -2,6 +2,7 @@
 
 mod card;
 mod layout;
+mod part;
 mod selection;
 mod tree;
 
@@ -11,44 +12,16 @@ use std::path::Path;
 use ftc_ir::job::{DataRecipe, EvalRecords};
 use ftc_ir::{Diagnostic, Result};
 use layout::{Layout, TRAIN};
+pub use part::Part;
 use selection::Slice;
 use tree::Tree;
 
-use super::container::{Format, Row, Source};
-use super::keys::Columns;
+use super::container::{Format, Source};
 use crate::model::is_hub_id;
 use crate::{Progress, files};
 
 /// The most names that a remedy lists.
 const MOST_CHOICES: usize = 20;
-
-/// One split of one source, or a range of its records.
-pub struct Part {
-    pub name: String,
-    pub files: Vec<Source>,
-    pub slice: Slice,
-}
-
-impl Part {
-    pub fn bytes(&self) -> u64 {
-        self.files.iter().map(|file| file.bytes).sum()
-    }
-
-    /// The rows within the slice. What each has read counts on from `behind`.
-    pub fn rows<'a>(&'a self, columns: &'a Columns, behind: u64) -> Result<impl Iterator<Item = Result<Row<'a>>>> {
-        let all = move || {
-            let starts = self.files.iter().scan(behind, |sum, file| Some(std::mem::replace(sum, *sum + file.bytes)));
-            self.files.iter().zip(starts).flat_map(move |(file, start)| {
-                let (rows, fault) =
-                    file.rows(columns).map_or_else(|error| (None, Some(Err(error))), |it| (Some(it), None));
-                rows.into_iter().flatten().map(move |row| row.map(|row| row.after(start))).chain(fault)
-            })
-        };
-        let range = self.slice.range(|| all().try_fold(0, |count, row| row.map(|_| count + 1)))?;
-        let within = move |(number, row): (usize, Result<_>)| (number >= range.start || row.is_err()).then_some(row);
-        Ok(all().take(range.end).enumerate().filter_map(within))
-    }
-}
 
 /// A recipe's sources, opened but not yet fetched.
 pub struct Sources<'a> {
