@@ -4,7 +4,7 @@ use std::fs::{self, File};
 use std::io::{self, Read};
 use std::path::{Component, Path, PathBuf};
 
-use ftc_ir::{Diagnostic, Result};
+use ftc_ir::{Diagnostic, Result, python_json};
 use serde_json::Value;
 
 pub type Object = serde_json::Map<String, Value>;
@@ -19,8 +19,9 @@ pub fn read_text_within(path: &Path, most: usize) -> Result<String> {
     Ok(text.trim_start_matches('\u{feff}').to_owned())
 }
 
+/// Reads as Python does. [`write_json`] writes its `NaN` and `Infinity` back as they were.
 pub fn read_object(path: &Path) -> Result<Object> {
-    serde_json::from_str(&read_text(path)?).map_err(|error| {
+    serde_json::from_str(&python_json::to_standard(&read_text(path)?)).map_err(|error| {
         Diagnostic::new(
             format!("{} is not a JSON object: {error}", path.display()),
             "correct the file, or copy or download it again",
@@ -51,7 +52,7 @@ fn fill(path: &Path, mut content: impl Read) -> Result<()> {
 }
 
 pub fn write_json(path: &Path, value: &Value) -> Result<()> {
-    write(path, format!("{value:#}\n").as_bytes())
+    write(path, python_json::from_standard(format!("{value:#}\n")).as_bytes())
 }
 
 /// Whether `name`, joined to a folder, is sure to lie below it.

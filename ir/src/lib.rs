@@ -11,6 +11,7 @@ pub mod job;
 pub mod op;
 pub mod plan;
 mod port;
+pub mod python_json;
 pub mod text;
 mod types;
 pub mod units;

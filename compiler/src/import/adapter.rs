@@ -1,6 +1,6 @@
 //! LoRA's keys, and what they depend on in the model.
 
-use ftc_ir::Result;
+use ftc_ir::{Result, python_json};
 use serde_json::Value;
 
 use super::draft::Rule::{Count, Flag, Names, Needless, Number, Only, Refused};
@@ -48,7 +48,7 @@ impl Model {
         let name = source.trim_end_matches('/').rsplit('/').next();
         let hints = [name, text(["model_type", "type_of_model"]), draft.value("sharding.wrap")];
         Self {
-            config: found.and_then(|text| serde_json::from_str(&text).ok()),
+            config: found.and_then(|text| serde_json::from_str(&python_json::to_standard(&text)).ok()),
             hints: Vec::from_iter(hints.into_iter().flatten()).join(" ").to_lowercase(),
         }
     }

@@ -1,6 +1,6 @@
 //! Typed access to `config.json`. A key that is null counts as absent, as in `transformers`.
 
-use ftc_ir::{Diagnostic, Result};
+use ftc_ir::{Diagnostic, Result, python_json};
 use serde_json::{Map, Value};
 
 const RESTORE: &str = "correct it, or restore the model's original config.json";
@@ -20,7 +20,8 @@ impl Config {
 
     /// `file` names the text in errors.
     pub fn parse(text: &str, file: &str) -> Result<Self> {
-        let keys = serde_json::from_str(text.trim_start_matches('\u{feff}')).map_err(|error| {
+        let text = python_json::to_standard(text.trim_start_matches('\u{feff}'));
+        let keys = serde_json::from_str(&text).map_err(|error| {
             // `serde_json` has no other way to tell.
             let cause = match error.to_string().starts_with("recursion limit") {
                 true => "the model's config is nested more than 127 levels deep".to_owned(),
@@ -140,5 +141,18 @@ impl Config {
     pub(super) fn table(&self, key: &str) -> Result<Option<Self>> {
         let keys = self.read(key, "an object", Value::as_object)?.filter(|keys| !keys.is_empty());
         Ok(keys.map(|keys| Self { keys: keys.clone(), file: self.file.clone(), ..*self }))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn an_infinity_is_an_error_only_where_it_is_read() {
+        let config =
+            Config::parse(r#"{"limit": [0.0, Infinity], "eps": NaN, "vocab_size": 7}"#, "config.json").unwrap();
+        assert_eq!(config.vocabulary(), Ok(Some(7)));
+        assert!(config.positive("eps").unwrap_err().cause.contains("NaN"));
     }
 }
