@@ -32,11 +32,17 @@ PIECES = {"tokenizer.model": "bpe.model"}
 
 def write_pickles() -> None:
     whole = torch.arange(12.0).reshape(3, 4)
+    # Attributes change the function that a pickle names to rebuild a tensor.
+    marked_tensor, marked_parameter = whole[0], torch.nn.Parameter(whole[1])
+    vars(marked_tensor).update(is_split=True, scale=0.5)
+    vars(marked_parameter).update(_is_hf_initialized=True, group=("a", None))
     tensors = OrderedDict(
         whole=whole,
         tied=whole,
         rows=whole[1:],
         parameter=torch.nn.Parameter(whole[2:, 1:]),
+        marked_tensor=marked_tensor,
+        marked_parameter=marked_parameter,
         half=torch.arange(5, dtype=torch.float16),
         brain=torch.tensor(7, dtype=torch.bfloat16),
         mask=torch.ones(2, dtype=torch.bool),

@@ -52,6 +52,8 @@ fn damaged_files_and_other_classes_are_named() {
         folder.write("base/tokenizer.model", &whole[..end]);
         assert_refused(load(&folder), &["tokenizer.model", "cut short"]);
     }
+    folder.write("base/tokenizer.model", "IQ== 0\nIg== 1\n");
+    assert_refused(load(&folder), &["tiktoken", "tokenizer.json"]);
 
     let folder = named("gpt2");
     folder.write("base/merges.txt", "#version: 0.2\nt h\nt unknown");

@@ -27,6 +27,8 @@ fn tensors_that_share_a_storage_are_each_read_from_their_own_place() {
             ("tied", &[3, 4], 0..12),
             ("rows", &[2, 4], 4..12),
             ("parameter", &[1, 3], 9..12),
+            ("marked_tensor", &[4], 0..4),
+            ("marked_parameter", &[4], 4..8),
             ("half", &[5], 0..5),
             ("brain", &[], 7..8),
         ] {

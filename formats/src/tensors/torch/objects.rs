@@ -18,11 +18,12 @@ const STORAGES: [(&str, Dtype); 10] = [
     ("LongStorage", Dtype::I64),
 ];
 
-/// An object's place among [`Objects`]. Objects hold these and not each other, so nothing here recurses.
+/// An object's place among [`Objects`]. Objects hold these and not each other, so nothing here recurses deeply.
 pub type Id = usize;
 
 #[derive(Debug)]
 pub enum Object {
+    /// Also a float, which only a tensor's attributes hold.
     None,
     Integer(i128),
     Text(String),
@@ -32,6 +33,8 @@ pub enum Object {
     Dictionary(Vec<Id>),
     Function(Function),
     StorageClass(Dtype),
+    /// `Tensor` or `Parameter`. A subclass may give its values another meaning.
+    TensorClass,
     Storage(Storage),
     Tensor(Box<View>),
 }
@@ -41,6 +44,7 @@ pub enum Function {
     OrderedDict,
     RebuildTensor,
     RebuildParameter,
+    RebuildFromType,
 }
 
 /// A run of elements elsewhere in the file, which tensors may share.
@@ -90,7 +94,14 @@ impl Objects {
                 let Object::Storage(storage) = self.all[storage] else { return Err(unknown()) };
                 View { storage, first: self.size(first)?, shape: self.sizes(shape)?, strides: self.sizes(strides)? }
             }
-            (Function::RebuildParameter, &[tensor, _requires_grad, _hooks]) => {
+            // A last argument holds the attributes that Python code has set, which change no value.
+            (Function::RebuildFromType, &[inner, class, arguments, _]) => {
+                return match (&self.all[inner], &self.all[class]) {
+                    (Object::Function(Function::RebuildTensor), Object::TensorClass) => self.reduce(inner, arguments),
+                    _ => Err(unknown()),
+                };
+            }
+            (Function::RebuildParameter, &[tensor, _, _] | &[tensor, _, _, _]) => {
                 let Object::Tensor(view) = &self.all[tensor] else { return Err(unknown()) };
                 View { shape: view.shape.clone(), strides: view.strides.clone(), ..**view }
             }
@@ -161,7 +172,11 @@ pub fn global(module: &str, name: &str) -> Outcome<Object> {
     Ok(match (module, name, STORAGES.iter().find(|(class, _)| *class == name)) {
         ("collections", "OrderedDict", _) => Object::Function(Function::OrderedDict),
         ("torch._utils", "_rebuild_tensor_v2", _) => Object::Function(Function::RebuildTensor),
-        ("torch._utils", "_rebuild_parameter", _) => Object::Function(Function::RebuildParameter),
+        ("torch._utils", "_rebuild_parameter" | "_rebuild_parameter_with_state", _) => {
+            Object::Function(Function::RebuildParameter)
+        }
+        ("torch._tensor", "_rebuild_from_type_v2", _) => Object::Function(Function::RebuildFromType),
+        ("torch", "Tensor", _) | ("torch.nn.parameter", "Parameter", _) => Object::TensorClass,
         ("torch", _, Some((_, dtype))) => Object::StorageClass(*dtype),
         _ => {
             let name = format!("{module}.{name}");

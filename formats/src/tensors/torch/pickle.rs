@@ -43,6 +43,7 @@ impl Machine {
     fn step(&mut self, code: u8, source: &mut Operands<impl BufRead>) -> Outcome<bool> {
         let object = match code {
             b'N' => Object::None,
+            b'G' => source.number::<8>().map(|_| Object::None)?, // BINFLOAT
             0x88 | 0x89 => Object::Integer((code == 0x88).into()), // NEWTRUE, NEWFALSE
             b'K' => Object::Integer(source.number::<1>()? as i128),
             b'M' => Object::Integer(source.number::<2>()? as i128),

@@ -6,7 +6,7 @@
 use std::collections::HashSet;
 use std::path::Path;
 
-use ftc_ir::Result;
+use ftc_ir::{Diagnostic, Result};
 use serde_json::{Value, json};
 use tokenizers::AddedToken;
 use tokenizers::normalizers::Precompiled;
@@ -20,6 +20,13 @@ const SPACE: &str = "▁";
 
 pub(super) fn parts(path: &Path, settings: &mut Settings) -> Result<Parts> {
     let bytes = crate::read_at_most("read", path, crate::bounded::MOST_TEXT_BYTES)?;
+    if is_tiktoken(&bytes) {
+        let cause =
+            format!("{} is a tiktoken vocabulary, whose pattern and special tokens are in code", path.display());
+        let remedy = "put the model's tokenizer.json beside it; if it has none, load the tokenizer in transformers, \
+                      whose `save_pretrained` writes one";
+        return Err(Diagnostic::new(cause, remedy));
+    }
     let model = Model::parse(&bytes).ok_or_else(|| unusable(path, "it is cut short, or not a SentencePiece model"))?;
     match (settings.class.as_deref(), settings.model_type.as_str()) {
         (_, "mistral" | "mixtral" | "jamba")
@@ -29,6 +36,14 @@ pub(super) fn parts(path: &Path, settings: &mut Settings) -> Result<Parts> {
         (Some("LlamaTokenizer"), _) => Ok(llama(&model, settings)),
         (Some(_), _) => Err(settings.unknown_class(SENTENCEPIECE_FILE)),
     }
+}
+
+/// Each line of such a file has a token in Base64, and its rank.
+fn is_tiktoken(bytes: &[u8]) -> bool {
+    let line = bytes.split(|&byte| byte == b'\n').next().and_then(|line| str::from_utf8(line).ok());
+    line.and_then(|line| line.trim_end().split_once(' ')).is_some_and(|(token, rank)| {
+        token.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"+/=".contains(&byte)) && rank.parse::<u32>().is_ok()
+    })
 }
 
 fn llama(model: &Model, settings: &Settings) -> Parts {
