@@ -1,4 +1,4 @@
-//! Matches a plan's parameters with the tensors of a file, leaving none over on either side.
+//! Matches a plan's parameters with the tensors of a file, leaving none of the language model's over on either side.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -6,10 +6,16 @@ use ftc_formats::peft;
 use ftc_formats::tensors::TensorInfo;
 use ftc_ir::dialect::{Dialect, has_ending};
 use ftc_ir::plan::{Origin, Parameter, Storage};
-use ftc_ir::{Diagnostic, Plan, Result, nearest};
+use ftc_ir::{Diagnostic, Plan, Result, nearest, units};
 
 /// The ends of the names of tables that older checkpoints saved, and that `transformers` ignores in any model.
 const BUFFERS: [&str; 2] = ["rotary_emb.inv_freq", "position_ids"];
+
+/// How the names start of the modules that may lie beside the layers, but that the language model does not call.
+const EXTRAS: [&str; 10] =
+    ["mtp", "nextn", "v_head", "value_head", "score", "classifier", "vision", "visual", "audio", "mm_projector"];
+/// A layer past the last that has this tensor is for multi-token prediction (MTP).
+const MTP_TENSOR: &str = "eh_proj.weight";
 
 /// How PEFT names the copy of a frozen table that it saves with an adapter, once the table has been resized.
 pub const TABLE_COPY: &str = "token_adapter.base_layer.weight";
@@ -80,10 +86,24 @@ impl Kind {
         parameters: &[Parameter],
         table: &BTreeMap<String, TensorInfo>,
     ) -> Result<Names> {
+        self.divide(dialect, parameters, table).map(|(names, _)| names)
+    }
+
+    /// Also gives the tensors that lie outside the language model.
+    fn divide<'a>(
+        self,
+        dialect: &Dialect,
+        parameters: &[Parameter],
+        table: &'a BTreeMap<String, TensorInfo>,
+    ) -> Result<(Names, Vec<&'a str>)> {
         let parameters = parameters.iter().filter(|parameter| self.may_hold(parameter));
         let known: BTreeSet<_> = parameters.clone().flat_map(|parameter| self.spellings(dialect, parameter)).collect();
-        let mut unused =
+        let surplus =
             table.keys().map(String::as_str).filter(|name| !known.contains(*name) && !self.ignores(dialect, name));
+        let modules = Modules::new(parameters.clone(), &known, table);
+        let (outside, unused): (Vec<_>, Vec<_>) =
+            surplus.partition(|name| self != Self::Adapter && modules.exclude(name));
+        let mut unused = unused.into_iter();
         let mut names = Names::new();
         for parameter in parameters {
             let spellings = self.spellings(dialect, parameter);
@@ -92,11 +112,12 @@ impl Kind {
             if !found.is_empty() {
                 names.insert(parameter.name.clone(), found);
             } else if self.must_hold(parameter) {
-                let hint = nearest(&spellings[0], unused).map(|near| format!("; the nearest unused one is `{near}`"));
+                let hint = nearest(&spellings[0], unused.chain(outside))
+                    .map(|near| format!("; the nearest unused one is `{near}`"));
                 return Err(self.error(format!("no tensor `{}`{}", spellings[0], hint.unwrap_or_default())));
             }
         }
-        let Some(first) = unused.next() else { return Ok(names) };
+        let Some(first) = unused.next() else { return Ok((names, outside)) };
         let others = Some(unused.count()).filter(|more| *more > 0).map(|more| format!(", and {more} more like it"));
         Err(self.error(format!("a tensor `{first}` that the plan has no use for{}", others.unwrap_or_default())))
     }
@@ -127,9 +148,59 @@ impl Kind {
     }
 }
 
-/// Checks that a checkpoint with these tensors holds the plan's base model and nothing else.
-pub fn check_weights(plan: &Plan, table: &BTreeMap<String, TensorInfo>) -> Result<()> {
-    Kind::Model.resolve(&plan.model.dialect, &plan.tensors(), table).map(drop)
+/// The modules of a plan's model, to tell another head from a sign that `config.json` describes another model.
+struct Modules<'a> {
+    all: BTreeSet<&'a str>,
+    /// Those that hold the layers, such as `model`. It is the empty name if the checkpoint is of the bare model.
+    bodies: BTreeSet<&'a str>,
+    table: &'a BTreeMap<String, TensorInfo>,
+}
+
+/// The names of the modules that hold a tensor, the outermost first.
+fn holders(name: &str) -> impl Iterator<Item = &str> {
+    name.match_indices('.').map(|(at, _)| &name[..at])
+}
+
+impl<'a> Modules<'a> {
+    fn new(
+        parameters: impl Iterator<Item = &'a Parameter>,
+        known: &'a BTreeSet<String>,
+        table: &'a BTreeMap<String, TensorInfo>,
+    ) -> Self {
+        let nested = parameters.filter(|parameter| holders(&parameter.name).count() > 1);
+        let mut bodies: BTreeSet<_> = nested.filter_map(|parameter| holders(&parameter.name).next()).collect();
+        if !table.keys().filter_map(|name| holders(name).next()).any(|outermost| bodies.contains(outermost)) {
+            bodies = BTreeSet::from([""]);
+        }
+        Self { all: known.iter().flat_map(|name| holders(name)).collect(), bodies, table }
+    }
+
+    /// Whether the model is whole without this tensor, which is none of its own.
+    fn exclude(&self, name: &str) -> bool {
+        let unknown = holders(name).find(|module| !self.all.contains(module)).unwrap_or(name);
+        match unknown.rsplit_once('.').unwrap_or(("", unknown)) {
+            (parent, own) if self.bodies.contains(parent) => EXTRAS.iter().any(|start| own.starts_with(start)),
+            ("", _) => true,
+            _ => self.table.contains_key(&format!("{unknown}.{MTP_TENSOR}")),
+        }
+    }
+}
+
+/// Checks that a checkpoint with these tensors holds the plan's base model. Returns a warning that names the tensors
+/// outside that model, such as a value head, if there are any.
+pub fn check_weights(plan: &Plan, table: &BTreeMap<String, TensorInfo>) -> Result<Option<Diagnostic>> {
+    let (_, outside) = Kind::Model.divide(&plan.model.dialect, &plan.tensors(), table)?;
+    Ok(passed_over(&outside))
+}
+
+fn passed_over(tensors: &[&str]) -> Option<Diagnostic> {
+    const MOST_NAMED: usize = 5;
+    let named: Vec<_> = tensors.iter().take(MOST_NAMED).map(|name| format!("`{name}`")).collect();
+    let more = if tensors.len() > MOST_NAMED { ", …" } else { "" };
+    let count = units::plural(tensors.len(), "tensor");
+    let cause = format!("the weights have {count} outside the language model: {}{more}", named.join(", "));
+    let remedy = "ftc does not load, train or export such tensors; to keep them, copy them into the exported model";
+    (!tensors.is_empty()).then(|| Diagnostic::new(cause, remedy).in_field("model.source"))
 }
 
 #[cfg(test)]
@@ -178,6 +249,29 @@ mod tests {
         assert!(cause(&[("up.weight", 3)]).cause.ends_with("`up.weight` in shape [3], not [2]"));
         assert!(
             cause(&[("up.weight", 2), ("c_attn.bias", 2)]).cause.contains("`c_attn.bias` that the plan has no use")
+        );
+    }
+
+    #[test]
+    fn only_tensors_outside_the_language_model_are_passed_over() {
+        let with = |prefix: &str, extra: &[&str]| {
+            let own = ["embed.weight", "up.weight"].map(|name| format!("{prefix}{name}"));
+            let names = own.iter().map(String::as_str).chain(extra.iter().copied());
+            resolve(Kind::Model, &Vec::from_iter(names.map(|name| (name, 2)))).map(|found| assert_eq!(found, own))
+        };
+        for outside in ["v_head.summary.bias", "score.weight", "mtp.layers.0.up.weight", "model.mtp_layers.0.weight"] {
+            assert_eq!(with("model.", &[outside]), Ok(()));
+        }
+        assert_eq!(with("model.", &["reward.weight"]), Ok(()));
+        assert_eq!(with("", &["score.weight"]), Ok(()));
+        assert_eq!(with("model.", &["model.up.2.eh_proj.weight", "model.up.2.norm.weight"]), Ok(()));
+        for inside in ["lm_head.bias", "model.up.bias", "model.norm.weight", "model.up.2.norm.weight"] {
+            assert!(with("model.", &[inside]).unwrap_err().cause.contains(inside));
+        }
+        assert!(with("", &["norm.weight"]).is_err());
+        assert_eq!(passed_over(&[]), None);
+        assert!(
+            passed_over(&["a.b", "a.c"]).unwrap().cause.ends_with("2 tensors outside the language model: `a.b`, `a.c`")
         );
     }
 
