@@ -11,7 +11,7 @@ use crate::{Error, Result};
 
 const MAX_CONFIG_BYTES: u64 = 1 << 20;
 /// The endings that mark a name such as `data/train.jsonl` as a file's, though it has a hub id's form.
-const FILE_ENDINGS: [&str; 9] = ["json", "jsonl", "csv", "tsv", "txt", "parquet", "arrow", "gz", "jinja"];
+const FILE_ENDINGS: [&str; 10] = ["json", "jsonl", "csv", "tsv", "txt", "xlsx", "parquet", "arrow", "gz", "jinja"];
 
 /// One byte more than a config may have.
 pub fn start_of(file: &Path) -> std::io::Result<Vec<u8>> {
@@ -21,13 +21,9 @@ pub fn start_of(file: &Path) -> std::io::Result<Vec<u8>> {
 }
 
 /// UTF-8, or UTF-16 with a byte-order mark.
-pub fn decode(bytes: &[u8]) -> Option<String> {
-    let unit = match bytes {
-        [0xff, 0xfe, ..] => u16::from_le_bytes,
-        [0xfe, 0xff, ..] => u16::from_be_bytes,
-        _ => return String::from_utf8(bytes.to_vec()).ok().filter(|text| !text.contains('\0')),
-    };
-    char::decode_utf16(bytes.as_chunks().0.iter().copied().map(unit)).collect::<Result<_, _>>().ok()
+fn decode(bytes: &[u8]) -> Option<String> {
+    let (text, _, is_malformed) = encoding_rs::UTF_8.decode(bytes);
+    (!is_malformed && !text.contains('\0')).then(|| text.into_owned())
 }
 
 pub fn is_hub_id(name: &str) -> bool {

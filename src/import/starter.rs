@@ -4,7 +4,7 @@ use std::path::Path;
 
 use ftc_compiler::import::{Files, starter};
 
-use super::disk::{Disk, decode, is_hub_id, start_of};
+use super::disk::{Disk, is_hub_id, start_of};
 use crate::{Error, Result};
 
 /// A first spec, to be saved in `folder`, for a model and data: each a path or a hub id. Needs no network.
@@ -23,7 +23,7 @@ pub fn starter_spec(model: &str, data: &str, folder: &Path) -> Result<String> {
 /// The keys of the first record of a JSON file, or the names in the first line of a table.
 fn first_keys(file: &Path) -> Option<Vec<String>> {
     let bytes = start_of(file).ok()?;
-    let text = decode(&bytes).unwrap_or_else(|| String::from_utf8_lossy(&bytes).into_owned());
+    let (text, ..) = encoding_rs::UTF_8.decode(&bytes);
     let text = text.trim_start_matches(|c: char| c.is_whitespace() || "\u{feff}[".contains(c));
     match serde_json::Deserializer::from_str(text).into_iter::<serde_json::Map<_, _>>().next()? {
         Ok(record) => Some(record.keys().cloned().collect()),

@@ -56,13 +56,13 @@ fn a_parquet_row_is_read_past_a_page_with_no_values() {
     let (first, second) = (page(1, &run(1, 0), b"\x01\0\0\0a"), page(1, &run(1, 1), b"\x01\0\0\0b"));
     folder.write("a.parquet", parquet::file(Codec::Plain, 1, &[page(0, &[], &[]), first, page(0, &[], &[]), second]));
     let spec = folder.write_spec("job", &[r#"data.source: "a.parquet""#]);
-    // It is no record that ftc knows, but only a row that was read has keys to list.
-    assert_refused(confined(&folder, &format!("compile {spec}")), "`column0`");
+    // It is no record that ftc knows, but only a row that was read has a value to describe.
+    assert_refused(confined(&folder, &format!("compile {spec}")), "`text` is a list");
 }
 
 #[test]
-fn brotli_is_refused_by_name() {
-    check("a.parquet", parquet::file(Codec::Brotli, 1, &[Page::claiming(8, vec![0; 8])]), "Snappy or Zstandard");
+fn a_brotli_page_with_a_large_window_is_refused() {
+    check("a.parquet", parquet::file(Codec::Brotli, 1, &[Page::claiming(8, vec![0x11, 30, 0, 0])]), "larger window");
 }
 
 #[test]
@@ -71,9 +71,14 @@ fn a_page_that_claims_a_great_size_is_refused_in_every_codec() {
     for codec in [Codec::Plain, Codec::Snappy, Codec::Gzip, Codec::Lz4, Codec::Zstd, Codec::RawLz4] {
         check("a.parquet", parquet::file(codec, 1, &claim(100)), "claims more than it can hold");
     }
-    for (codec, stored) in
-        [(Codec::Snappy, 94), (Codec::Gzip, 2), (Codec::Lz4, 9), (Codec::Zstd, 1), (Codec::RawLz4, 9)]
-    {
+    for (codec, stored) in [
+        (Codec::Snappy, 94),
+        (Codec::Gzip, 2),
+        (Codec::Lz4, 9),
+        (Codec::Zstd, 1),
+        (Codec::RawLz4, 9),
+        (Codec::Brotli, 1),
+    ] {
         check("a.parquet", parquet::file(codec, 1, &claim(stored * MIB)), NO_ROOM);
     }
     check("a.parquet", parquet::file(Codec::Zstd, 3, &claim(MIB)), OVER_THE_LIMIT);
@@ -87,6 +92,8 @@ fn a_page_that_inflates_past_its_claim_is_refused_in_every_codec() {
     let raw_lz4 = [vec![0x1f, 0, 1, 0], vec![0xff; 9 * MIB], vec![0, 0]].concat();
     let pages = [
         (Codec::Gzip, gzip(&zeros).repeat(2048), "inflates to more than it claims"),
+        // A block of 2,000 bytes that are stored as they are, and the last block.
+        (Codec::Brotli, [&[0xf0, 0x7c, 0x10][..], &[0; 2000], &[3]].concat(), "inflates to more than it claims"),
         (Codec::Lz4, lz4_zeros(), "inflates to more than it claims"),
         (Codec::Zstd, zstd(&zeros).repeat(2048), "too small"),
         (Codec::Snappy, snappy, "smaller than required"),
@@ -139,10 +146,10 @@ fn the_fields_of_a_parquet_list_must_keep_step() {
         // Each row of each field is small, but the first row of `a` would take in 5 GB of `b`.
         (5000, field(&[5000], 1), ("b", field(&[1; 5000], MIB)), "disagree on where its rows start"),
         (1, field(&[2], 1), ("b", field(&[3], 1)), "disagree on where its rows start"),
-        (1, field(&[2], 1), ("a", field(&[2], 1)), "two columns are named `items.a`"),
+        (1, field(&[2], 1), ("a", field(&[2], 1)), "two columns are named `text.a`"),
         (1, field(&[20], 1), ("b", field(&[20], MIB)), LONG_RECORD),
         (1, field(&[MIB], 1), ("b", field(&[MIB], 1)), "to parse, which this process cannot get"),
-        (1, field(&[2], 1), ("b", field(&[2], 1)), "a record with values for `items`"),
+        (1, field(&[2], 1), ("b", field(&[2], 1)), "`text` is a list"),
     ];
     for (rows, first, second, fault) in files {
         check("a.parquet", parquet::list_of_pairs(rows, [("a", first), second]), fault);
@@ -224,9 +231,10 @@ fn gzip_and_zstandard_files_are_unpacked_only_as_far_as_a_limit() {
     let header = |bytes: u32| [[0xff; 4], bytes.to_le_bytes()].concat();
     for (ending, pack) in [("gz", gzip as fn(&[u8]) -> Vec<u8>), ("zst", zstd)] {
         let endless = |start: &[u8]| [pack(start), pack(&vec![b'a'; MIB]).repeat(4096)].concat();
-        for (kind, start) in [("jsonl", r#"{"text": ""#), ("json", r#"[{"text": ""#), ("csv", "text\n"), ("txt", "a")] {
+        for (kind, start) in [("jsonl", r#"{"text": ""#), ("json", r#"[{"text": ""#), ("csv", "text\n")] {
             check(&format!("a.{kind}.{ending}"), endless(start.as_bytes()), LONG_RECORD);
         }
+        check(&format!("a.txt.{ending}"), endless(b"a"), NO_ROOM);
         check(&format!("a.arrow.{ending}"), endless(&header(u32::MAX)), "a batch's header");
         check(&format!("a.parquet.{ending}"), endless(b"PAR1\x15\0"), "decompress it first");
     }

@@ -1,11 +1,13 @@
 """Remakes formats/tests/fixtures/tables: three model-written chats, as pyarrow and datasets write them."""
 
+import datetime
 import json
 import shutil
 from pathlib import Path
 from typing import Any
 
 import datasets
+import openpyxl
 import pyarrow as pa
 from pyarrow import feather, parquet
 
@@ -30,15 +32,39 @@ RECORDS: list[dict[str, Any]] = [
 ]
 
 
+def write_workbooks() -> None:
+    book = openpyxl.Workbook()
+    book.active.append(["These questions are about tides."])
+    sheet = book.create_sheet("train")
+    rows = [
+        ["Questions"],
+        [],
+        [None, "Prompt", "Completion", "checked"],
+        [None, 'a, "b" <&>', "é\nc", "#N/A", "a note"],
+        [],
+        [None, 7, 0.1 + 0.2],
+        [None, datetime.date(2024, 2, 29), True],
+        [None, datetime.datetime(2024, 2, 29, 8, 5), datetime.time(8, 5)],
+    ]
+    for row in rows:
+        sheet.append(row)
+    copy = book.copy_worksheet(sheet)
+    copy.title = "test"
+    book.save(FIXTURES / "two-sheets.xlsx")
+    copy.sheet_state = "hidden"
+    book.save(FIXTURES / "sheet.xlsx")
+
+
 def main() -> None:
     shutil.rmtree(FIXTURES, ignore_errors=True)
     FIXTURES.mkdir()
+    write_workbooks()
     (FIXTURES / "chats.jsonl").write_text("".join(json.dumps(record) + "\n" for record in RECORDS))
     table = pa.Table.from_pylist(RECORDS)
     table = table.append_column("picture", pa.array([b"\xff\x00"] * 3))
     table = table.append_column("seen", pa.array([1, 2, None], pa.timestamp("ns")))
     table = table.append_column("kind", pa.array(["a", "b", "a"]).dictionary_encode())
-    for codec in ["snappy", "gzip", "zstd", "lz4", "none"]:
+    for codec in ["snappy", "gzip", "zstd", "lz4", "brotli", "none"]:
         parquet.write_table(table, FIXTURES / f"{codec}.parquet", 2, compression=codec, store_schema=False)
     texts = {"role": "DELTA_BYTE_ARRAY", "content": "DELTA_LENGTH_BYTE_ARRAY"}
     parquet.write_table(

@@ -3,8 +3,8 @@
 use std::io::Write;
 
 use ftc_formats::data::Encoded;
-use ftc_ir::Result;
-use ftc_ir::job::DataRecipe;
+use ftc_ir::job::{DataRecipe, TextFiles};
+use ftc_ir::{DType, Result};
 use parquet::data_type::{ByteArrayType, FixedLenByteArrayType};
 use parquet::file::writer::SerializedFileWriter;
 use parquet::schema::parser::parse_message_type;
@@ -13,8 +13,16 @@ use serde_json::json;
 use crate::support::*;
 
 fn read(folder: &Folder, name: &str, content: impl AsRef<[u8]>) -> Result<Vec<Encoded>> {
+    read_by(folder, name, content, with_template("chatml"))
+}
+
+fn read_by(folder: &Folder, name: &str, content: impl AsRef<[u8]>, recipe: DataRecipe) -> Result<Vec<Encoded>> {
     folder.write(name, content);
-    folder.encode_file(&DataRecipe { sources: vec![name.into()], ..with_template("chatml") })
+    folder.encode_file(&DataRecipe { sources: vec![name.into()], ..recipe })
+}
+
+fn texts(folder: &Folder, texts: &[&str]) -> Result<Vec<Encoded>> {
+    read(folder, "texts.jsonl", texts.iter().map(|text| format!("{}\n", json!({"text": text}))).collect::<String>())
 }
 
 fn gzip(text: &str) -> Vec<u8> {
@@ -54,6 +62,12 @@ fn every_layout_gives_the_records_of_json_lines() {
         ("utf16.csv", excel.encode_utf16().flat_map(u16::to_le_bytes).collect()),
         ("table.tsv", tsv.into()),
         ("tabs.csv", tsv.into()),
+        ("tabs.txt", tsv.into()),
+        ("commas.txt", csv.into()),
+        ("excel.txt", format!("\u{feff}Questions\r\n{tsv}").encode_utf16().flat_map(u16::to_le_bytes).collect()),
+        ("nan.jsonl", format!("{FIRST}\n{SECOND}").replace("\"}", r#"", "system": NaN, "x": [-Infinity]}"#).into()),
+        ("nan.json", format!(r#"{{"data": [{FIRST}, {SECOND}]}}"#).replace("\"}", r#"", "x": NaN}"#).into()),
+        ("schema.json", format!(r#"{{"schema": {{"fields": [{{}}]}}, "data": [{FIRST}, {SECOND}]}}"#).into()),
     ];
     for (name, content) in files {
         assert_eq!(read(&folder, name, content).as_ref(), Ok(&expected), "{name}");
@@ -61,11 +75,98 @@ fn every_layout_gives_the_records_of_json_lines() {
 }
 
 #[test]
-fn a_text_file_has_a_record_for_each_line() {
+fn a_text_file_is_one_document_or_a_record_for_each_line() {
+    let (folder, content) = (Folder::new(), "\u{feff}One, \r\n\r\n \n\"two\" 2\n");
+    assert_eq!(read(&folder, "a.txt", content), texts(&folder, &["One, \n\n \n\"two\" 2\n"]));
+    let (lines, by_line) =
+        (texts(&folder, &["One, ", "\"two\" 2"]), DataRecipe { text_files: TextFiles::Lines, ..recipe() });
+    assert_eq!(read_by(&folder, "a.txt", content, by_line.clone()).unwrap(), lines.clone().unwrap());
+    assert_eq!(read(&folder, "a.tsv", "text\nOne, \n\"two\" 2\n"), lines);
+    assert_eq!(read_by(&folder, "a.txt", "a\tb\nc\td", by_line), texts(&folder, &["a\tb", "c\td"]));
+    assert_refused(read(&folder, "a.txt", " \n\n"), &["no records"]);
+}
+
+#[test]
+fn prose_is_not_taken_for_a_table_or_for_json() {
     let folder = Folder::new();
-    let expected = read(&folder, "a.jsonl", "{\"text\": \"One, \"}\n{\"text\": \"\\\"two\\\" 2\"}").unwrap();
-    assert_eq!(read(&folder, "a.txt", "\u{feff}One, \r\n\r\n \n\"two\" 2\n").unwrap(), expected);
-    assert_eq!(read(&folder, "a.tsv", "text\nOne, \n\"two\" 2\n").unwrap(), expected);
+    for prose in
+        ["Text\n\nOne.", "Sound, text, and film.\nTwo", "\tOne.\n\tTwo.\n", "1\tOne\nTwo", "[1] One", "\"One\n"]
+    {
+        assert_eq!(read(&folder, "a.txt", prose).unwrap(), texts(&folder, &[prose]).unwrap(), "{prose}");
+    }
+}
+
+#[test]
+fn a_text_file_past_the_limit_of_a_record_is_cut_between_lines_words_or_characters() {
+    let folder = Folder::new();
+    // Only the last record is tokenized, which is enough to show where the cut is.
+    let last = || DataRecipe { split: "train[1:]".into(), ..recipe() };
+    let first = "a".repeat((16 << 20) - 21);
+    for (tail, rest) in [("\nb c d e f\n", "b c d e f\n"), ("b cdefgh", " cdefgh"), ("béééé", "ééé")] {
+        assert_eq!(read_by(&folder, "a.txt", format!("{first}{tail}"), last()), texts(&folder, &[rest]));
+    }
+}
+
+#[test]
+fn an_encoding_is_honoured_or_refused() {
+    let folder = Folder::new();
+    let named = |label: &str| DataRecipe { encoding: Some(label.into()), ..recipe() };
+    let expected = texts(&folder, &["café €"]).unwrap();
+    let files: [(_, &[u8]); 4] = [
+        ("a.txt", b"caf\xe9 \x80"),
+        ("a.csv", b"text\r\ncaf\xe9 \x80\r\n"),
+        ("a.jsonl", b"{\"text\": \"caf\xe9 \x80\"}"),
+        ("marked.txt", "\u{feff}café €".as_bytes()),
+    ];
+    for (name, content) in files {
+        assert_eq!(read_by(&folder, name, content, named("windows-1252")).unwrap(), expected, "{name}");
+    }
+    assert_refused(read(&folder, "a.txt", b"one\ncaf\xe9\n"), &["a.txt:2", "data.encoding"]);
+    assert_refused(read_by(&folder, "a.txt", b"caf\xe9", named("UTF-8")), &["not UTF-8"]);
+    assert_refused(read_by(&folder, "a.txt", b"a\x82 b", named("shift_jis")), &["not Shift_JIS", "data.encoding"]);
+    assert_refused(read_by(&folder, "a.txt", "a", named("ansi")), &["no encoding `ansi`", "data.encoding"]);
+}
+
+#[test]
+fn an_empty_cell_is_null_and_an_answer_in_json_is_text() {
+    let folder = Folder::new();
+    let cause = |name, content| read(&folder, name, content).unwrap_err().cause;
+    assert_eq!(cause("a.csv", "prompt,completion\na,\n"), cause("a.jsonl", r#"{"prompt": "a", "completion": null}"#));
+    for answer in [r#"{"name": "Ann", "role": "nurse"}"#, r#"[{"from": "EUR", "value": 3}]"#] {
+        let table = format!("prompt,completion\na,\"{}\"", answer.replace('"', "\"\""));
+        let record = json!({"prompt": "a", "completion": answer}).to_string();
+        assert_eq!(read(&folder, "a.csv", table).unwrap(), read(&folder, "a.jsonl", record).unwrap());
+    }
+}
+
+#[test]
+fn a_frame_of_pandas_that_has_no_records_is_refused_with_the_remedy() {
+    let folder = Folder::new();
+    let many: Vec<_> = (0..20_000).map(|index| format!(r#""{index}": {{"text": "a"}}"#)).collect();
+    let frames = [
+        (r#"{"prompt": {"0": "a"}, "completion": {"0": "b"}}"#, "`to_json()`"),
+        (r#"{"0": {"prompt": "a", "completion": "b"}}"#, "\"index\""),
+        (&format!("{{{}}}", many.join(",")), "\"index\""),
+        (r#"{"columns": ["text"], "index": [0], "data": [["a"]]}"#, "\"split\""),
+        (r#"[["a", "b"]]"#, "\"values\""),
+        (r#"{"id": [1], "prompt": ["a"], "completion": ["b"]}"#, "to_dict"),
+        (r#"{"messages": [[{"role": "user", "content": "a"}]]}"#, "to_dict"),
+    ];
+    for (content, call) in frames {
+        for name in ["a.json", "a.jsonl"] {
+            assert_refused(read(&folder, name, content), &[call, "orient=\"records\""]);
+        }
+    }
+    assert_eq!(read(&folder, "a.json", r#"{"input_ids": [8, 9], "labels": [8, 9]}"#).unwrap()[0].ids, [8, 9]);
+}
+
+#[test]
+fn a_config_keeps_the_numbers_that_only_python_writes() {
+    let folder = Folder::new();
+    folder.write("base/config.json", r#"{"limit": [0.0, Infinity], "name": "Infinity"}"#);
+    folder.model().write_config(&folder.path("out"), &USUAL, DType::Bf16, None).unwrap();
+    let written = std::fs::read_to_string(folder.path("out/config.json")).unwrap().replace([' ', '\n'], "");
+    assert!(written.starts_with(r#"{"limit":[0.0,Infinity],"name":"Infinity","#), "{written}");
 }
 
 #[test]
@@ -81,7 +182,8 @@ fn a_table_holds_lists_as_json() {
 fn parquet_and_arrow_give_the_records_that_were_written() {
     let folder = Folder::new();
     let expected = read(&folder, "chats.jsonl", fixture("tables/chats.jsonl")).unwrap();
-    let parquet = ["snappy", "gzip", "zstd", "lz4", "none", "delta", "json"].map(|kind| format!("{kind}.parquet"));
+    let parquet =
+        ["snappy", "gzip", "zstd", "lz4", "brotli", "none", "delta", "json"].map(|kind| format!("{kind}.parquet"));
     for name in parquet.iter().map(String::as_str).chain(["lz4.arrow", "zstd.arrow"]) {
         let bytes = fixture(&format!("tables/{name}"));
         assert_eq!(read(&folder, name, &bytes).as_ref(), Ok(&expected), "{name}");
@@ -94,29 +196,48 @@ fn parquet_and_arrow_give_the_records_that_were_written() {
 }
 
 #[test]
-fn a_parquet_column_of_intervals_is_passed_over() {
-    let schema = "message row { required fixed_len_byte_array(12) took (INTERVAL); required binary text (UTF8); }";
+fn a_workbook_gives_the_rows_of_its_one_visible_sheet_of_records() {
+    let folder = Folder::new();
+    let table =
+        "prompt,completion\n\"a, \"\"b\"\" <&>\",\"é\nc\"\n7,0.3\n2024-02-29,TRUE\n2024-02-29 08:05:00,08:05:00";
+    let expected = read(&folder, "a.csv", table).unwrap();
+    assert_eq!(read(&folder, "d/a.xlsx", fixture("tables/sheet.xlsx")).unwrap(), expected);
+    folder.write("d/~$a.xlsx", "Excel's lock");
+    assert_eq!(folder.encode_file(&DataRecipe { sources: vec!["d".into()], ..with_template("chatml") }), Ok(expected));
+}
+
+#[test]
+fn a_parquet_column_that_is_not_used_is_not_read() {
+    let schema = "message row { required fixed_len_byte_array(12) took (INTERVAL); required binary page (UTF8); \
+                  required binary Body (UTF8); }";
     let schema = parse_message_type(schema).unwrap().into();
     let mut file = SerializedFileWriter::new(Vec::new(), schema, Default::default()).unwrap();
     let mut group = file.next_row_group().unwrap();
     let mut took = group.next_column().unwrap().unwrap();
     took.typed::<FixedLenByteArrayType>().write_batch(&[vec![1; 12].into(), vec![2; 12].into()], None, None).unwrap();
     took.close().unwrap();
-    let mut text = group.next_column().unwrap().unwrap();
-    text.typed::<ByteArrayType>().write_batch(&["a b".into(), "c d".into()], None, None).unwrap();
-    text.close().unwrap();
+    for values in [["a".repeat(17 << 20).as_str(), ""], ["a b", "c d"]] {
+        let mut text = group.next_column().unwrap().unwrap();
+        text.typed::<ByteArrayType>().write_batch(&values.map(Into::into), None, None).unwrap();
+        text.close().unwrap();
+    }
     group.close().unwrap();
 
-    let folder = Folder::new();
-    let expected = read(&folder, "a.txt", "a b\nc d").unwrap();
-    assert_eq!(read(&folder, "a.parquet", file.into_inner().unwrap()).unwrap(), expected);
+    let (folder, file) = (Folder::new(), file.into_inner().unwrap());
+    let renamed = |column: &str| DataRecipe { columns: [(column.into(), "text".into())].into(), ..recipe() };
+    assert_eq!(
+        read_by(&folder, "a.parquet", &file, renamed("body")).unwrap(),
+        texts(&folder, &["a b", "c d"]).unwrap()
+    );
+    assert_refused(read_by(&folder, "a.parquet", &file, renamed("page")), &["16.00 MiB"]);
+    assert_refused(read(&folder, "a.parquet", &file), &["`took`", "`page`", "`body`"]);
 }
 
 #[test]
 fn a_file_that_is_broken_or_ambiguous_is_refused_with_its_place() {
     let folder = Folder::new();
     let deep = format!("{{\"text\": \"a\", \"x\": {}{}}}", "[".repeat(200), "]".repeat(200));
-    let cases: [(&str, Vec<u8>, &[&str]); 21] = [
+    let cases: [(&str, Vec<u8>, &[&str]); _] = [
         ("a.json", format!("[\n{FIRST},\n{SECOND}").into(), &["a.json:3", "before its array"]),
         ("a.json", format!("[{FIRST}, {{\"text\": 1}}]").into(), &["a.json:1 (record 2)", "a number"]),
         ("a.json", "[\n{\n\"text\":\n'a'}]".into(), &["a.json:4", "not valid JSON"]),
@@ -133,9 +254,14 @@ fn a_file_that_is_broken_or_ambiguous_is_refused_with_its_place() {
         ("a.csv", "kind,body\ntext,a\ncode,b\n".into(), &["a.csv:2", "may be the header"]),
         ("a.csv", b"text\ncaf\xe9\n".into(), &["a.csv:2", "UTF-8"]),
         ("a.csv", "messages\n\"[{'role': 'user'}]\"".into(), &["json.dumps"]),
-        ("a.txt", FIRST.into(), &["holds JSON"]),
+        ("a.txt", format!("{FIRST}\n{SECOND}").into(), &["holds JSON"]),
+        ("a.txt", format!("[\n{FIRST}\n]").into(), &["holds JSON"]),
+        ("a.txt", "q\ta\n1\t2\n".into(), &["a.txt:1", "a table", "data.columns", "text_files: Lines"]),
         ("a.jsonl.gz", gzip(FIRST)[..20].into(), &["cut short"]),
-        ("a.xlsx", b"PK\x03\x04".into(), &["spreadsheet"]),
+        ("a.ods", b"PK\x03\x04".into(), &["spreadsheet"]),
+        ("a.xls", b"\xd0\xcf\x11\xe0".into(), &["older format", ".xlsx"]),
+        ("a.xlsx", b"PK\x03\x04".into(), &["cut short"]),
+        ("a.xlsx", fixture("tables/two-sheets.xlsx"), &["several sheets", "`train`, `test`"]),
         ("a.parquet", "version https://git-lfs.github.com/spec/v1".into(), &["git lfs pull"]),
         ("a.md", "# Notes".into(), &[".jsonl"]),
     ];

@@ -99,7 +99,8 @@ fn column(name: &str, repetition: usize) -> Thrift {
 }
 
 fn columns(count: usize) -> impl Iterator<Item = Thrift> {
-    (0..count).map(|at| column(&format!("column{at}"), REPEATED))
+    // Only a column that some record has is read.
+    (0..count).map(|at| column(["text", "prompt", "completion"][at % 3], REPEATED))
 }
 
 fn assemble(pages: &[u8], schema: Vec<Thrift>, groups: Vec<Thrift>) -> Vec<u8> {
@@ -138,7 +139,7 @@ pub fn file(codec: Codec, count: usize, pages: &[Page]) -> Vec<u8> {
 
 /// Rows of one list, whose items have two fields with these names and pages.
 pub fn list_of_pairs(rows: usize, pair: [(&str, Vec<Page>); 2]) -> Vec<u8> {
-    let items = fields([(3, int(REPEATED)), (4, text("items")), (5, int(2))]);
+    let items = fields([(3, int(REPEATED)), (4, text("text")), (5, int(2))]);
     let schema = vec![group("root", 1), items, column(pair[0].0, REQUIRED), column(pair[1].0, REQUIRED)];
     let [first, second] = pair.map(|(_, pages)| joined(&pages));
     let chunks = vec![chunk(Codec::Plain, 0, first.len()), chunk(Codec::Plain, first.len(), second.len())];

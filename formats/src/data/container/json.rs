@@ -4,13 +4,12 @@
 
 use std::rc::Rc;
 
-use ftc_ir::{Diagnostic, Result};
+use ftc_ir::{Diagnostic, Result, python_json};
 use serde_json::Value;
 
+use super::outline::{Outline, Start, other_orient};
 use super::scanner::{Scanner, is_line_end};
-use super::{
-    Columns, Content, Gauge, MOST_DEPTH, MOST_RECORD_BYTES, Place, Records, Source, admit_parsing, too_deep, utf8,
-};
+use super::{Content, Gauge, MOST_DEPTH, MOST_RECORD_BYTES, Place, Reading, Records, admit_parsing, too_deep, utf8};
 use crate::data::{keys, messages};
 
 const WRITE_JSON: &str = "write each record as one JSON object on a line of its own, or all of them in one array";
@@ -28,22 +27,18 @@ struct Json<'a> {
     layout: Layout,
 }
 
-/// Only a file that `may_wrap` is searched for an array under a key, as that takes a pass of its own.
-pub fn open<'a>(
-    source: &'a Source,
-    may_wrap: bool,
-    columns: &Columns,
-    gauge: &Rc<Gauge>,
-) -> Result<Box<dyn Records<'a> + 'a>> {
-    let trial = || Scanner::open(source, &Rc::default());
-    let mut text = Scanner::open(source, gauge)?;
+/// Only a file that `may_wrap`, or that has one line, is searched for an array under a key, as that takes a pass of
+/// its own.
+pub fn open<'a>(reading: Reading<'a>, may_wrap: bool, gauge: &Rc<Gauge>) -> Result<Box<dyn Records<'a> + 'a>> {
+    let trial = || reading.trial();
+    let mut text = Scanner::open(reading, gauge)?;
     let first = text.skip_space()?;
     let layout = if first == Some(b'[') && holds_records(&mut trial()?)? {
         text.take()?;
         Layout::Array(0, false)
-    } else if may_wrap
-        && first == Some(b'{')
-        && let Some(position) = wrapped_array(&mut trial()?, columns)?
+    } else if first == Some(b'{')
+        && (may_wrap || has_one_line(&mut trial()?)?)
+        && let Some(position) = wrapped_array(reading, may_wrap)?
     {
         text.take()?;
         for _ in 0..position {
@@ -97,7 +92,9 @@ impl<'a> Records<'a> for Json<'a> {
 
 pub fn parse(json: &[u8], place: Place) -> Result<Value> {
     let text = utf8(json)?.trim_end();
-    serde_json::from_str(text).map_err(|error| {
+    // pandas has NaN for a missing value. An infinity becomes a value that is an error only where it is read.
+    let standard = || python_json::replace_words(text, |word| if word == "NaN" { "null" } else { "{}" }.to_owned());
+    serde_json::from_str(text).or_else(|_| serde_json::from_str(&standard())).map_err(|error| {
         let message = error.to_string();
         let fault = message.split(" at line ").next().unwrap_or_default();
         if error.is_eof() {
@@ -177,7 +174,12 @@ fn key(text: &mut Scanner) -> Result<Option<String>> {
 
 /// Reads an array's first entry. False if that is a message, so that the array is one chat.
 fn holds_records(text: &mut Scanner) -> Result<bool> {
-    Ok(first_entry(text)?.is_none_or(|entry| !messages::is_message(&entry)))
+    match first_entry(text)? {
+        Some(Value::Array(cells)) if cells.first().is_some_and(|cell| !cell.is_object()) => {
+            Err(other_orient("rows with no names for their columns", "`orient=\"values\"`").at(text.place()))
+        }
+        entry => Ok(entry.is_none_or(|entry| !messages::is_message(&entry))),
+    }
 }
 
 fn first_entry(text: &mut Scanner) -> Result<Option<Value>> {
@@ -189,7 +191,11 @@ fn first_entry(text: &mut Scanner) -> Result<Option<Value>> {
     let start = text.place();
     let json = value(text, start, 0, true)?;
     admit_parsing(json.len(), start)?;
-    Ok(serde_json::from_slice(&json).ok())
+    Ok(parse(&json, start).ok())
+}
+
+fn has_one_line(text: &mut Scanner) -> Result<bool> {
+    Ok(text.filled_line().is_ok() && text.skip_space()?.is_none())
 }
 
 fn first_fills_its_line(text: &mut Scanner) -> Result<bool> {
@@ -205,33 +211,38 @@ fn first_fills_its_line(text: &mut Scanner) -> Result<bool> {
 }
 
 /// Which of its values holds the records, if the file is one object that is no record itself.
-fn wrapped_array(text: &mut Scanner, columns: &Columns) -> Result<Option<usize>> {
+fn wrapped_array(reading: Reading, may_wrap: bool) -> Result<Option<usize>> {
+    let mut text = reading.trial()?;
     text.skip_space()?;
     let start = text.place();
+    let (outline, is_whole) = match outline(&mut text, reading) {
+        Ok(Some(found)) => found,
+        Err(error) if may_wrap => return Err(error),
+        // A record that is broken is best described as a line.
+        Ok(None) | Err(_) => return Ok(None),
+    };
+    let found = outline.check_orient().and_then(|()| if is_whole && may_wrap { outline.records() } else { Ok(None) });
+    found.map_err(|error| error.at(start))
+}
+
+/// Reads an object, unless more follows it. Also says whether its keys were few enough to read them all.
+fn outline(text: &mut Scanner, reading: Reading) -> Result<Option<(Outline, bool)>> {
     text.take()?;
-    let (mut names, mut arrays, mut bytes) = (Vec::new(), Vec::new(), 0);
+    let (mut outline, mut bytes) = (Outline::default(), 0);
     while let Some(name) = key(text)? {
-        if text.peek()? != Some(b'[') {
-            skip(text, 0)?;
-        } else {
-            if first_entry(text)?.is_some_and(|entry| entry.is_object() && !messages::is_message(&entry)) {
-                arrays.push((names.len(), format!("`{name}`")));
-            }
-            skip(text, 1)?;
-        }
-        names.push(keys::standard(&name, columns));
+        let (start, depth) = match text.peek()? {
+            Some(b'[') => (Start::of_list(first_entry(text)?), 1),
+            Some(b'{') => (Start::Object, 0),
+            _ => (Start::Other, 0),
+        };
+        skip(text, depth)?;
         bytes += name.len();
-        if names.len() > keys::MOST_COLUMNS || bytes > MOST_RECORD_BYTES {
-            return Ok(None);
+        outline.starts.push(start);
+        outline.keys.push(keys::standard(&name, reading.columns));
+        outline.names.push(name);
+        if outline.names.len() > keys::MOST_COLUMNS || bytes > MOST_RECORD_BYTES {
+            return Ok(Some((outline, false)));
         }
     }
-    if keys::make_a_record(&names) || !text.eat(b'}')? || text.skip_space()?.is_some() {
-        return Ok(None);
-    }
-    if arrays.len() > 1 {
-        let names: Vec<_> = arrays.into_iter().map(|(_, name)| name).collect();
-        let cause = format!("the file has several lists of records: {}", names.join(", "));
-        return Err(Diagnostic::new(cause, "save each list as a file of its own").at(start));
-    }
-    Ok(arrays.first().map(|(position, _)| *position))
+    Ok((text.eat(b'}')? && text.skip_space()?.is_none()).then_some((outline, true)))
 }

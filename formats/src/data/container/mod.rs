@@ -3,11 +3,15 @@
 mod arrow;
 mod delimited;
 mod growth;
+mod header;
 mod json;
 mod memory;
+mod outline;
 mod parquet;
 mod scanner;
 mod table;
+mod text;
+mod workbook;
 
 use std::cell::Cell;
 use std::fmt;
@@ -16,12 +20,13 @@ use std::io::{self, BufRead, BufReader, Read};
 use std::path::PathBuf;
 use std::rc::Rc;
 
+use encoding_rs::{Encoding, UTF_8};
+use ftc_ir::job::DataRecipe;
 use ftc_ir::{Diagnostic, Result, units};
 use scanner::Scanner;
-use serde::de::IgnoredAny;
 use serde_json::Value;
 
-use super::keys::Columns;
+use super::keys::{self, Columns};
 
 const MOST_RECORD_BYTES: usize = 16 << 20;
 /// What a number or a null counts for in a record that is not text.
@@ -36,11 +41,12 @@ const ZSTD_WINDOW_LOG: u32 = 27;
 /// The library gives only the text.
 const ZSTD_WINDOW_ERROR: &str = "Frame requires too much memory for decoding";
 const KNOWN_ENDINGS: &str =
-    "ftc reads .json, .jsonl, .csv, .tsv, .txt, .parquet and .arrow, and texts also as .gz or .zst";
+    "ftc reads .json, .jsonl, .csv, .tsv, .txt, .xlsx, .parquet and .arrow, and texts also as .gz or .zst";
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Format {
     Text,
+    Excel,
     Tsv,
     Csv,
     Json,
@@ -56,6 +62,9 @@ impl Format {
         let format = match ending.to_ascii_lowercase().as_str() {
             "gz" | "zst" => return Self::of_name(stem),
             "txt" | "text" => Self::Text,
+            // Excel keeps such a file beside a workbook that is open.
+            "xlsx" | "xlsm" if stem.rsplit('/').next()?.starts_with("~$") => return None,
+            "xlsx" | "xlsm" => Self::Excel,
             "tsv" | "tab" => Self::Tsv,
             "csv" => Self::Csv,
             "json" => Self::Json,
@@ -114,6 +123,40 @@ struct Gauge {
     buffered: Cell<usize>,
 }
 
+/// A file, and the settings by which it is read.
+#[derive(Clone, Copy)]
+struct Reading<'a> {
+    source: &'a Source,
+    columns: &'a Columns,
+    /// `None` for UTF-8.
+    encoding: Option<&'static Encoding>,
+}
+
+impl<'a> Reading<'a> {
+    fn new(source: &'a Source, recipe: &'a DataRecipe) -> Result<Self> {
+        let known = |label: &str| {
+            Encoding::for_label_no_replacement(label.as_bytes()).ok_or_else(|| {
+                let remedy =
+                    "use a name that browsers know, such as \"windows-1252\", \"shift_jis\", \"gbk\" or \"euc-kr\"";
+                Diagnostic::new(format!("ftc knows no encoding `{label}`"), remedy).in_field("data.encoding")
+            })
+        };
+        let encoding = recipe.encoding.as_deref().map(known).transpose()?.filter(|encoding| *encoding != UTF_8);
+        Ok(Self { source, columns: &recipe.columns, encoding })
+    }
+
+    /// The text, for a look ahead that does not count as progress.
+    fn trial(self) -> Result<Scanner<'a>> {
+        Scanner::open(self, &Rc::default())
+    }
+
+    /// Whether a column's values are needed. KTO's `label` is, as it says whether an answer is a good one.
+    fn needs(self, column: &str) -> bool {
+        let key = keys::standard(column, self.columns);
+        keys::is_read(&key) || key == "label"
+    }
+}
+
 /// A reader of one format.
 trait Records<'a> {
     fn next(&mut self) -> Result<Option<(Place<'a>, Content)>>;
@@ -131,9 +174,9 @@ impl Source {
     }
 
     /// The rows in order. Nothing follows an error.
-    pub fn rows<'a>(&'a self, columns: &Columns) -> Result<impl Iterator<Item = Result<Row<'a>>> + use<'a>> {
+    pub fn rows<'a>(&'a self, recipe: &'a DataRecipe) -> Result<impl Iterator<Item = Result<Row<'a>>> + use<'a>> {
         let gauge = Rc::new(Gauge::default());
-        let mut reader = Some(self.reader(columns, &gauge)?);
+        let mut reader = Some(self.reader(recipe, &gauge)?);
         Ok(std::iter::from_fn(move || {
             let mut records = reader.take()?;
             let row = records.next().transpose()?.and_then(|(place, content)| {
@@ -152,7 +195,8 @@ impl Source {
     }
 
     /// Binary formats are told by their first bytes, and texts by their name.
-    fn reader<'a>(&'a self, columns: &Columns, gauge: &Rc<Gauge>) -> Result<Box<dyn Records<'a> + 'a>> {
+    fn reader<'a>(&'a self, recipe: &'a DataRecipe, gauge: &Rc<Gauge>) -> Result<Box<dyn Records<'a> + 'a>> {
+        let reading = Reading::new(self, recipe)?;
         let mut start = Vec::new();
         self.open(&Rc::default())?.take(64).read_to_end(&mut start).map_err(|error| self.unreadable(&error))?;
         let refuse = |kind: &str, remedy: &str| Err(Diagnostic::new(format!("`{}` is {kind}", self.name), remedy));
@@ -163,25 +207,29 @@ impl Source {
             {
                 refuse("a compressed Parquet or Arrow file, which cannot be read in order", "decompress it first")
             }
-            ([b'P', b'A', b'R', b'1', ..], _) if is_binary => self.guarded(|| parquet::open(self, gauge)),
-            ([b'A', b'R', b'R', b'O', b'W', b'1', 0, 0, ..], _) => self.guarded(|| arrow::open_file(self, gauge)),
-            ([0xff, 0xff, 0xff, 0xff, ..], _) => self.guarded(|| arrow::open_stream(self, gauge)),
-            ([b'P', b'K', 3, 4, ..] | [0xd0, 0xcf, 0x11, 0xe0, ..], _) => {
-                refuse("a zip archive or a spreadsheet", "unpack the archive, or save the sheet as CSV UTF-8")
+            ([b'P', b'A', b'R', b'1', ..], _) if is_binary => self.guarded(|| parquet::open(reading, gauge)),
+            ([b'A', b'R', b'R', b'O', b'W', b'1', 0, 0, ..], _) => self.guarded(|| arrow::open_file(reading, gauge)),
+            ([0xff, 0xff, 0xff, 0xff, ..], _) => self.guarded(|| arrow::open_stream(reading, gauge)),
+            ([b'P', b'K', 3, 4, ..], Some(Format::Excel)) => self.guarded(|| workbook::open(reading, gauge)),
+            ([b'P', b'K', 3, 4, ..], _) => {
+                refuse("a zip archive or a spreadsheet", "unpack the archive, or save the sheet as .xlsx or CSV UTF-8")
+            }
+            ([0xd0, 0xcf, 0x11, 0xe0, ..], _) => {
+                refuse("a workbook in Excel's older format, or with a password", "save it as .xlsx, with no password")
             }
             (start, _) if start.starts_with(b"version https://git-lfs") => {
                 refuse("a Git LFS pointer, not the data", "run `git lfs pull` in its repository")
             }
-            (_, Some(format @ (Format::Parquet | Format::Arrow))) => {
+            (_, Some(format @ (Format::Parquet | Format::Arrow | Format::Excel))) => {
                 refuse(&format!("not the {format:?} file that its name says"), "copy it again, or correct its ending")
             }
-            (_, Some(Format::Csv)) => table::open(self, b',', columns, gauge),
-            (_, Some(Format::Tsv)) => table::open(self, b'\t', columns, gauge),
-            (_, Some(Format::Text)) => Ok(Box::new(TextLines(Scanner::open(self, gauge)?, true))),
-            (_, None) if !matches!(Scanner::open(self, &Rc::default())?.skip_space()?, Some(b'{' | b'[') | None) => {
+            (_, Some(Format::Csv)) => table::open(reading, b',', gauge),
+            (_, Some(Format::Tsv)) => table::open(reading, b'\t', gauge),
+            (_, Some(Format::Text)) => text::open(reading, recipe.text_files, gauge),
+            (_, None) if !matches!(reading.trial()?.skip_space()?, Some(b'{' | b'[') | None) => {
                 refuse("of a kind that its name does not tell", KNOWN_ENDINGS)
             }
-            (_, format) => json::open(self, format == Some(Format::Json), columns, gauge),
+            (_, format) => json::open(reading, format == Some(Format::Json), gauge),
         }
     }
 
@@ -210,7 +258,7 @@ impl Source {
         })
     }
 
-    /// For all that calls the Parquet and Arrow libraries.
+    /// For all that calls the Parquet, Arrow and Excel libraries.
     fn guarded<T>(&self, read: impl FnOnce() -> Result<T>) -> Result<T> {
         crate::panics::contained(read).unwrap_or_else(|| Err(self.damaged("its parts do not fit together")))
     }
@@ -260,22 +308,6 @@ impl Read for Metered {
     }
 }
 
-/// A text for each line that is not blank; and whether the next is the first.
-struct TextLines<'a>(Scanner<'a>, bool);
-
-impl<'a> Records<'a> for TextLines<'a> {
-    fn next(&mut self) -> Result<Option<(Place<'a>, Content)>> {
-        let Some((place, line)) = self.0.filled_line()? else { return Ok(None) };
-        let text = utf8(&line).map_err(|error| error.at(place))?;
-        let is_object = || text.trim_start().starts_with('{') && serde_json::from_str::<IgnoredAny>(text).is_ok();
-        if std::mem::take(&mut self.1) && is_object() {
-            let remedy = "end its name in .jsonl; to train on the JSON as text, put each line under a key `text`";
-            return Err(Diagnostic::new("the file is named as plain text, but holds JSON", remedy).at(place));
-        }
-        Ok(Some((place, Content::Parsed(serde_json::json!({"text": text})))))
-    }
-}
-
 /// About the bytes that a value has as JSON.
 fn weight(value: &Value) -> usize {
     match value {
@@ -297,7 +329,9 @@ fn as_key(key: Value) -> String {
 }
 
 fn utf8(bytes: &[u8]) -> Result<&str> {
-    let refuse = |cause| Diagnostic::new(cause, "save the file as UTF-8");
+    let remedy = "save the file as UTF-8, or name its encoding in `data.encoding`; \
+                  Excel in Western languages writes \"windows-1252\"";
+    let refuse = |cause| Diagnostic::new(cause, remedy);
     if bytes.contains(&0) {
         return Err(refuse("the line has zero bytes, as binary data or UTF-16 without a byte-order mark does"));
     }
@@ -321,7 +355,8 @@ fn too_deep() -> Diagnostic {
     Diagnostic::new(format!("the record is nested more than {MOST_DEPTH} levels deep"), "flatten it, or remove it")
 }
 
-/// Stands for a value that JSON has no type for, such as a picture or a date. It is an error only where it is read.
+/// Stands for a value that JSON has no type for, such as a picture or a date, and for one that was skipped.
+/// It is an error only where it is read.
 fn opaque() -> Value {
     Value::Object(crate::files::Object::new())
 }

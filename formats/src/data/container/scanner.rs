@@ -4,12 +4,12 @@ use std::io::{BufRead, BufReader, Read};
 use std::rc::Rc;
 
 use encoding_rs_io::DecodeReaderBytesBuilder;
-use ftc_ir::Result;
+use ftc_ir::{Diagnostic, Result};
 
-use super::{BUFFER_BYTES, Gauge, MOST_RECORD_BYTES, Place, Source, too_large};
+use super::{BUFFER_BYTES, Gauge, MOST_RECORD_BYTES, Place, Reading, too_large};
 
 pub struct Scanner<'a> {
-    source: &'a Source,
+    reading: Reading<'a>,
     text: BufReader<Box<dyn Read>>,
     line: usize,
 }
@@ -19,18 +19,32 @@ pub fn is_line_end(byte: u8) -> bool {
 }
 
 impl<'a> Scanner<'a> {
-    pub(super) fn open(source: &'a Source, gauge: &Rc<Gauge>) -> Result<Self> {
-        // A byte-order mark selects UTF-16. UTF-8 passes through, so that a bad byte is reported and not replaced.
-        let text = DecodeReaderBytesBuilder::new().utf8_passthru(true).strip_bom(true).build(source.open(gauge)?);
-        Ok(Self { source, text: BufReader::with_capacity(BUFFER_BYTES, Box::new(text)), line: 1 })
+    pub(super) fn open(reading: Reading<'a>, gauge: &Rc<Gauge>) -> Result<Self> {
+        // A byte-order mark overrules the setting. UTF-8 passes through, so that a bad byte is reported and not replaced.
+        let text = DecodeReaderBytesBuilder::new()
+            .encoding(reading.encoding)
+            .bom_override(true)
+            .utf8_passthru(reading.encoding.is_none())
+            .strip_bom(true)
+            .build(reading.source.open(gauge)?);
+        Ok(Self { reading, text: BufReader::with_capacity(BUFFER_BYTES, Box::new(text)), line: 1 })
     }
 
     pub fn place(&self) -> Place<'a> {
-        self.source.place(self.line)
+        self.reading.source.place(self.line)
     }
 
     fn buffer(&mut self) -> Result<&[u8]> {
-        self.text.fill_buf().map_err(|error| self.source.unreadable(&error))
+        let (Reading { source, encoding, .. }, is_new) = (self.reading, self.text.buffer().is_empty());
+        let buffer = self.text.fill_buf().map_err(|error| source.unreadable(&error))?;
+        // The decoder puts this character in the place of a bad byte.
+        if let Some(encoding) = encoding.filter(|_| is_new && String::from_utf8_lossy(buffer).contains('\u{fffd}')) {
+            let cause = format!("`{}` has bytes that are not {} text", source.name, encoding.name());
+            return Err(
+                Diagnostic::new(cause, "name the file's own encoding, or save it as UTF-8").in_field("data.encoding")
+            );
+        }
+        Ok(buffer)
     }
 
     pub fn peek(&mut self) -> Result<Option<u8>> {
@@ -80,6 +94,20 @@ impl<'a> Scanner<'a> {
                 return Ok(next);
             }
         }
+    }
+
+    /// Moves bytes to `gathered`, line ends too, until it has `most`. Returns whether the file goes on.
+    pub fn fill(&mut self, gathered: &mut Vec<u8>, most: usize) -> Result<bool> {
+        while gathered.len() < most && self.peek()?.is_some() {
+            let buffer = self.buffer()?;
+            let count = buffer.iter().take(most - gathered.len()).take_while(|&&byte| !is_line_end(byte)).count();
+            gathered.extend_from_slice(&buffer[..count]);
+            self.text.consume(count);
+            if count == 0 {
+                gathered.extend(self.take()?);
+            }
+        }
+        Ok(self.peek()?.is_some())
     }
 
     /// The next line that is not blank, without its end.

@@ -1,121 +1,116 @@
-//! CSV and TSV: finds the delimiter and the header, and makes a record of each row.
+//! CSV and TSV: finds the delimiter and the header, and checks each row's width.
 
 use std::rc::Rc;
 
 use ftc_ir::{Diagnostic, Result, units};
-use serde_json::Value;
 
 use super::delimited::{self, Dialect};
+use super::header::{Header, MOST_TITLE_LINES};
 use super::scanner::Scanner;
-use super::{Columns, Content, Gauge, Place, Records, Source, admit_parsing};
-use crate::data::{keys, messages, values};
-use crate::files::Object;
+use super::{Content, Gauge, Place, Reading, Records};
+use crate::data::keys;
 
 const DELIMITERS: [u8; 4] = *b",;\t|";
-/// Lines that may stand above the header.
-const MOST_TITLE_LINES: usize = 20;
+/// The rows that show whether a text file is a table.
+const SAMPLE_ROWS: usize = 20;
+const SAMPLE_BYTES: usize = 1 << 20;
 
 struct Table<'a> {
     text: Scanner<'a>,
     dialect: Dialect,
-    header: Vec<String>,
-    /// The key that each column stands for.
-    keys: Vec<String>,
+    header: Header,
 }
 
-/// The header is the first line whose cells, by any delimiter, name a record's keys.
-pub fn open<'a>(
-    source: &'a Source,
-    usual: u8,
-    columns: &Columns,
-    gauge: &Rc<Gauge>,
-) -> Result<Box<dyn Records<'a> + 'a>> {
-    let mut best: Option<((bool, usize), usize, Dialect)> = None;
-    let mut trial = Scanner::open(source, &Rc::default())?;
-    for titles in 0..=MOST_TITLE_LINES {
-        let Some((_, line)) = trial.filled_line()? else { break };
-        let line = String::from_utf8_lossy(&line);
+/// A line that may be the header, as one delimiter splits it.
+struct Candidate {
+    header: Header,
+    cells: usize,
+    /// The lines above it that are not blank.
+    titles: usize,
+    dialect: Dialect,
+}
+
+/// The first line whose cells, by any delimiter, name a record's keys. Without such a line, the first will do to say
+/// which keys the file has.
+fn find_header(reading: Reading, usual: u8) -> Result<Option<Candidate>> {
+    let mut start = Vec::new();
+    reading.trial()?.fill(&mut start, SAMPLE_BYTES)?;
+    let start = String::from_utf8_lossy(&start);
+    let lines = start.lines().filter(|line| !line.trim_start_matches('\u{feff}').trim_ascii().is_empty());
+    let rank = |it: &Candidate| (it.header.makes_records(), it.cells);
+    let mut best: Option<Candidate> = None;
+    for (line, titles) in lines.zip(0..=MOST_TITLE_LINES) {
         for delimiter in std::iter::once(usual).chain(DELIMITERS) {
             let cells: Vec<_> = line.split(char::from(delimiter)).take(keys::MOST_COLUMNS).collect();
-            let names: Vec<_> =
-                cells.iter().map(|cell| keys::standard(cell.trim().trim_matches('"'), columns)).collect();
-            let fits = keys::make_a_record(&names);
-            // Without such a line, the first will do to say which keys the file has.
-            if (fits || titles == 0) && best.as_ref().is_none_or(|(rank, ..)| (fits, cells.len()) > *rank) {
-                let is_spaced = cells.len() > 1 && cells[1..].iter().all(|cell| cell.starts_with(' '));
-                best = Some(((fits, cells.len()), titles, Dialect { delimiter, is_spaced }));
+            let header = Header::new(cells.iter().map(|cell| cell.trim().trim_matches('"')), reading.columns);
+            let is_spaced = cells.len() > 1 && cells[1..].iter().all(|cell| cell.starts_with(' '));
+            let found = Candidate { header, cells: cells.len(), titles, dialect: Dialect { delimiter, is_spaced } };
+            if (found.header.makes_records() || titles == 0) && best.as_ref().is_none_or(|it| rank(&found) > rank(it)) {
+                best = Some(found);
             }
         }
-        if matches!(best, Some(((true, _), ..))) {
+        if best.as_ref().is_some_and(|best| best.header.makes_records()) {
             break;
         }
     }
-    let (_, titles, dialect) = best.unwrap_or(((false, 0), 0, Dialect { delimiter: usual, is_spaced: false }));
-    let mut text = Scanner::open(source, gauge)?;
+    Ok(best)
+}
+
+pub fn open<'a>(reading: Reading<'a>, usual: u8, gauge: &Rc<Gauge>) -> Result<Box<dyn Records<'a> + 'a>> {
+    let found = find_header(reading, usual)?.map(|found| (found.titles, found.dialect));
+    let (titles, dialect) = found.unwrap_or((0, Dialect { delimiter: usual, is_spaced: false }));
+    let mut text = Scanner::open(reading, gauge)?;
     let mut widest_title = 0;
     for _ in 0..titles {
-        let (_, title) = text.filled_line()?.ok_or_else(|| source.damaged("it changed while it was read"))?;
+        let (_, title) = text.filled_line()?.ok_or_else(|| reading.source.damaged("it changed while it was read"))?;
         let cells = title.split(|&byte| byte == dialect.delimiter).filter(|cell| !cell.trim_ascii().is_empty());
         widest_title = widest_title.max(cells.count());
     }
-    let (place, header) = delimited::row(&mut text, dialect)?.unwrap_or((text.place(), Vec::new()));
-    let header: Vec<_> = header.iter().map(|name| name.trim().to_owned()).collect();
-    let keys: Vec<_> = header.iter().map(|name| keys::standard(name, columns)).collect();
-    // One cell that says `text` may as well be a value, below a header of other names.
-    if widest_title >= header.len().max(2) && keys.iter().filter(|key| keys::is_read(key)).count() < 2 {
-        let remedy = "remove the lines above the header; if this is no header, name the columns with `data.columns`";
-        return Err(Diagnostic::new("this may be the header, but the lines above look like records", remedy).at(place));
+    let (place, cells) = delimited::row(&mut text, dialect)?.unwrap_or((text.place(), Vec::new()));
+    let header = Header::new(cells.iter().map(String::as_str), reading.columns);
+    header.check(widest_title).map_err(|error| error.at(place))?;
+    Ok(Box::new(Table { text, dialect, header }))
+}
+
+/// The table in a file that is named as plain text, as Excel names its tab-separated ones. `None` for prose.
+pub fn open_in_text<'a>(reading: Reading<'a>, gauge: &Rc<Gauge>) -> Result<Option<Box<dyn Records<'a> + 'a>>> {
+    if let Some(found) = find_header(reading, b'\t')?.filter(|it| it.header.makes_records() && it.cells > 1) {
+        // A sentence can have the word "text" between commas, so one sign of a header is too little.
+        let signs = [found.titles == 0, !found.dialect.is_spaced, found.header.read_columns() > 1];
+        if signs.into_iter().filter(|sign| *sign).count() > 1 {
+            return open(reading, b'\t', gauge).map(Some);
+        }
     }
-    if let Some(at) = (0..header.len()).find(|&at| keys::is_read(&keys[at]) && header[..at].contains(&header[at])) {
-        let cause = format!("two columns are named `{}`", header[at]);
-        return Err(Diagnostic::new(cause, "rename or remove one of them").at(place));
+    let (mut text, tabs) = (reading.trial()?, Dialect { delimiter: b'\t', is_spaced: false });
+    let Ok(Some((place, first))) = delimited::row(&mut text, tabs) else { return Ok(None) };
+    let rows = std::iter::from_fn(|| delimited::row(&mut text, tabs).transpose()).take(SAMPLE_ROWS);
+    let mut alike = rows.map(|row| row.is_ok_and(|(_, cells)| cells.len() == first.len()));
+    let filled = first.iter().filter(|cell| !cell.trim().is_empty()).count();
+    if filled > 1 && alike.next() == Some(true) && alike.all(|is_alike| is_alike) {
+        let cause = "the file is named as plain text, but is a table with tabs, and no header names a record's keys";
+        let remedy = "give it a header, and name its columns with `data.columns`, as in {\"question\": \"prompt\"}; \
+                      or, to train on each line as it is, set `data.text_files: Lines`";
+        return Err(Diagnostic::new(cause, remedy).at(place));
     }
-    Ok(Box::new(Table { text, dialect, header, keys }))
+    Ok(None)
 }
 
 impl<'a> Records<'a> for Table<'a> {
     fn next(&mut self) -> Result<Option<(Place<'a>, Content)>> {
         while let Some((place, cells)) = delimited::row(&mut self.text, self.dialect)? {
-            // Files joined end to end have a header each.
-            if !cells.iter().map(|cell| cell.trim()).eq(&self.header) {
-                admit_parsing(cells.iter().map(String::len).sum(), place)?;
-                return Ok(Some((place, Content::Parsed(self.record(cells).map_err(|error| error.at(place))?))));
+            let named = self.header.width();
+            if cells.len() < named || cells[named..].iter().any(|cell| !cell.trim().is_empty()) {
+                let cause = format!("the row has {}, and the header has {named}", units::plural(cells.len(), "cell"));
+                let remedy = format!(
+                    "give each row a cell for each column, and quote a cell that has {:?} or a line break in it",
+                    char::from(self.dialect.delimiter)
+                );
+                return Err(Diagnostic::new(cause, remedy).at(place));
+            }
+            if let Some(record) = self.header.record(cells, place)? {
+                return Ok(Some((place, Content::Parsed(record))));
             }
         }
         Ok(None)
-    }
-}
-
-impl Table<'_> {
-    fn record(&self, cells: Vec<String>) -> Result<Value> {
-        let named = self.header.iter().rposition(|name| !name.is_empty()).map_or(0, |last| last + 1);
-        if cells.len() < named || cells[named..].iter().any(|cell| !cell.trim().is_empty()) {
-            return Err(Diagnostic::new(
-                format!("the row has {}, and the header has {named}", units::plural(cells.len(), "cell")),
-                format!(
-                    "give each row a cell for each column, and quote a cell that has {:?} or a line break in it",
-                    char::from(self.dialect.delimiter)
-                ),
-            ));
-        }
-        let entries = self.header.iter().zip(&self.keys).zip(cells).filter(|((name, _), _)| !name.is_empty());
-        entries
-            .map(|((name, key), cell)| Ok((name.clone(), typed(key, cell)?)))
-            .collect::<Result<Object>>()
-            .map(Value::from)
-    }
-}
-
-/// A cell's value. Where a key takes text or messages, only the cell can tell which it is.
-fn typed(key: &str, cell: String) -> Result<Value> {
-    if !keys::TEXT_OR_MESSAGES.contains(&key) || !cell.starts_with(['[', '{']) {
-        return Ok(cell.into());
-    }
-    match serde_json::from_str::<Value>(&cell) {
-        Ok(value) if messages::is_message(value.get(0).unwrap_or(&value)) => Ok(value),
-        Err(_) if ["[{'role'", "[{'content'", "[{'from'"].iter().any(|start| cell.starts_with(start)) => {
-            Err(values::not_json(key))
-        }
-        _ => Ok(cell.into()),
     }
 }

@@ -20,12 +20,11 @@ impl Part {
 
     /// The rows within the slice. What each has read counts on from `behind`.
     pub fn rows<'a>(&'a self, recipe: &'a DataRecipe, behind: u64) -> Result<impl Iterator<Item = Result<Row<'a>>>> {
-        let columns = &recipe.columns;
         let all = move || {
             let starts = self.files.iter().scan(behind, |sum, file| Some(std::mem::replace(sum, *sum + file.bytes)));
             self.files.iter().zip(starts).flat_map(move |(file, start)| {
                 let (rows, fault) =
-                    file.rows(columns).map_or_else(|error| (None, Some(Err(error))), |it| (Some(it), None));
+                    file.rows(recipe).map_or_else(|error| (None, Some(Err(error))), |it| (Some(it), None));
                 rows.into_iter().flatten().map(move |row| row.map(|row| row.after(start))).chain(fault)
             })
         };

@@ -15,11 +15,11 @@ use ftc_ir::Result;
 use serde_json::Value;
 
 use super::growth::Growth;
-use super::{Content, Gauge, Place, Records, Source, as_key, opaque, without_nulls};
+use super::{Content, Gauge, Place, Reading, Records, as_key, opaque, without_nulls};
 use messages::Batches;
 
 struct Arrow<'a> {
-    source: &'a Source,
+    reading: Reading<'a>,
     batches: Batches<'a>,
     batch: StructArray,
     /// Rows read of the batch, and of the file.
@@ -28,25 +28,25 @@ struct Arrow<'a> {
     growth: Growth<'a>,
 }
 
-pub fn open_stream<'a>(source: &'a Source, gauge: &Rc<Gauge>) -> Result<Box<dyn Records<'a> + 'a>> {
-    Batches::of_stream(source, gauge).map(|batches| reader(source, batches))
+pub fn open_stream<'a>(reading: Reading<'a>, gauge: &Rc<Gauge>) -> Result<Box<dyn Records<'a> + 'a>> {
+    Batches::of_stream(reading.source, gauge).map(|batches| reader(reading, batches))
 }
 
-pub fn open_file<'a>(source: &'a Source, gauge: &Rc<Gauge>) -> Result<Box<dyn Records<'a> + 'a>> {
-    Batches::of_file(source, gauge).map(|batches| reader(source, batches))
+pub fn open_file<'a>(reading: Reading<'a>, gauge: &Rc<Gauge>) -> Result<Box<dyn Records<'a> + 'a>> {
+    Batches::of_file(reading.source, gauge).map(|batches| reader(reading, batches))
 }
 
 fn no_rows() -> StructArray {
     StructArray::new_empty_fields(0, None)
 }
 
-fn reader<'a>(source: &'a Source, batches: Batches<'a>) -> Box<dyn Records<'a> + 'a> {
-    Box::new(Arrow { source, batches, batch: no_rows(), taken: 0, done: 0, growth: Growth::new(source, 1) })
+fn reader<'a>(reading: Reading<'a>, batches: Batches<'a>) -> Box<dyn Records<'a> + 'a> {
+    Box::new(Arrow { reading, batches, batch: no_rows(), taken: 0, done: 0, growth: Growth::new(reading.source, 1) })
 }
 
 impl<'a> Records<'a> for Arrow<'a> {
     fn next(&mut self) -> Result<Option<(Place<'a>, Content)>> {
-        self.source.guarded(|| self.row())
+        self.reading.source.guarded(|| self.row())
     }
 }
 
@@ -58,8 +58,8 @@ impl<'a> Arrow<'a> {
             let Some(batch) = self.batches.next()? else { return Ok(None) };
             self.batch = batch.into();
         }
-        self.growth = Growth::new(self.source, self.done + 1);
-        let row = self.value(&self.batch, self.taken)?;
+        self.growth = Growth::new(self.reading.source, self.done + 1);
+        let row = self.object(&self.batch, self.taken, |name| self.reading.needs(name))?;
         (self.taken, self.done) = (self.taken + 1, self.done + 1);
         Ok(Some((self.growth.place, Content::Parsed(row))))
     }
@@ -94,13 +94,7 @@ impl<'a> Arrow<'a> {
             DataType::List(field) => list(field, array.as_list::<i32>().value(at))?,
             DataType::LargeList(field) => list(field, array.as_list::<i64>().value(at))?,
             DataType::FixedSizeList(field, _) => list(field, array.as_fixed_size_list().value(at))?,
-            DataType::Struct(fields) => {
-                self.growth.values(fields.len())?;
-                without_nulls((fields.iter().zip(array.as_struct().columns())).map(|(field, column)| {
-                    self.growth.text(field.name())?;
-                    Ok((field.name().clone(), self.of_field(field, column, at)?))
-                }))?
-            }
+            DataType::Struct(_) => self.object(array.as_struct(), at, |_| true)?,
             DataType::Map(..) => {
                 let entries = array.as_map().value(at);
                 self.growth.values(entries.len())?;
@@ -113,6 +107,15 @@ impl<'a> Arrow<'a> {
                 _ => opaque(),
             ),
         })
+    }
+
+    fn object(&self, array: &StructArray, at: usize, is_needed: impl Fn(&str) -> bool) -> Result<Value> {
+        self.growth.values(array.num_columns())?;
+        without_nulls(array.fields().iter().zip(array.columns()).map(|(field, column)| {
+            self.growth.text(field.name())?;
+            let value = if is_needed(field.name()) { self.of_field(field, column, at)? } else { opaque() };
+            Ok((field.name().clone(), value))
+        }))
     }
 
     /// A field may say that its texts are JSON.

@@ -1,7 +1,7 @@
 //! Checks the sizes that a Parquet column's pages claim. The library keeps their headers to itself.
 
 use std::fs::File;
-use std::io::{self, BufReader, Read, Seek, SeekFrom};
+use std::io::{self, BufRead, BufReader, Read, Seek, SeekFrom};
 use std::ops::Range;
 
 use parquet::basic::{Compression, Encoding};
@@ -9,10 +9,13 @@ use parquet::file::metadata::ColumnChunkMetaData;
 
 use super::invalid;
 use super::thrift::{self, Item};
+use crate::data::container::BUFFER_BYTES;
 
 /// What the library holds for each value of a dictionary, and of a page that codes lengths as differences.
 const ENTRY_BYTES: u64 = 32;
 const LENGTHS_BYTES: u64 = 8;
+/// The first bits of an extension to Brotli, for which the library would allocate up to 1 GiB.
+const BROTLI_LARGE_WINDOW: u8 = 0x11;
 
 /// The pages of one column in one row group.
 pub struct Pages {
@@ -40,7 +43,7 @@ const fn expansion(codec: Compression) -> u64 {
         Compression::LZ4 | Compression::LZ4_RAW => 255,
         Compression::GZIP(_) => 1032,
         Compression::ZSTD(_) => 1 << 15,
-        // These are refused by name.
+        // LZO is refused by name, and Brotli has no useful bound.
         Compression::LZO | Compression::BROTLI(_) => u64::MAX,
     }
 }
@@ -122,15 +125,21 @@ impl Pages {
         self.pages.iter().any(|page| page.has_lengths)
     }
 
-    /// The library inflates gzip, and the LZ4 frames of old writers, to their end whatever the header says.
+    /// The library inflates gzip, Brotli and the LZ4 frames of old writers, to their end whatever the header says.
     pub fn check_inflation(&self, file: &mut BufReader<File>) -> io::Result<()> {
         for page in &self.pages {
             let levels = page.stored().min(page.levels.iter().sum());
             file.seek(SeekFrom::Start(page.place.start + levels))?;
-            let stored = file.by_ref().take(page.stored() - levels);
+            let mut stored = file.by_ref().take(page.stored() - levels);
             let plain: Box<dyn Read> = match self.codec {
                 Compression::GZIP(_) => Box::new(flate2::bufread::MultiGzDecoder::new(stored)),
                 Compression::LZ4 => Box::new(lz4_flex::frame::FrameDecoder::new(stored)),
+                Compression::BROTLI(_) => {
+                    if stored.fill_buf()?.first().is_some_and(|byte| byte & 0x7f == BROTLI_LARGE_WINDOW) {
+                        return Err(invalid("a page asks for a larger window than Brotli has"));
+                    }
+                    Box::new(brotli::Decompressor::new(stored, BUFFER_BYTES))
+                }
                 _ => return Ok(()),
             };
             // Any other fault is the library's to find.
