@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use ftc_ir::Result;
 
-use super::node::Node;
+use super::node::{Node, Value};
 use super::{Entry, Fate, Files, first_few, printable, yaml};
 
 /// Keys, parted by spaces, and what becomes of them. A key may end in `*`.
@@ -57,6 +57,23 @@ pub(super) fn quoted(text: &str) -> String {
 
 pub(super) fn list(texts: &[impl AsRef<str>]) -> String {
     format!("[{}]", Vec::from_iter(texts.iter().map(|text| quoted(text.as_ref()))).join(", "))
+}
+
+/// A value of any type as RON, with the type that YAML gives it.
+pub(super) fn literal(node: &Node) -> String {
+    let joined = |each: fn(&Node) -> String| Vec::from_iter(node.children().iter().map(each)).join(", ");
+    match &node.value {
+        Value::Null => "None".to_owned(),
+        Value::List(_) => format!("[{}]", joined(literal)),
+        Value::Map(_) => format!("{{{}}}", joined(|entry| format!("{}: {}", quoted(&entry.key), literal(entry)))),
+        Value::Scalar(text) if node.is_quoted => quoted(text),
+        Value::Scalar(text) => match (text.parse::<i64>(), node.number(), node.flag()) {
+            (Ok(whole), ..) => whole.to_string(),
+            (_, Ok(number), _) => format!("{number:?}"),
+            (.., Ok(flag)) => flag.to_string(),
+            _ => quoted(text),
+        },
+    }
 }
 
 impl Draft<'_> {

@@ -23,7 +23,6 @@ const KEYS: Table = &[
     ("use_flash_attention_2 use_liger_* bf16_full_eval fp16_full_eval use_logits_to_keep", Needless(OWN_KERNELS)),
     ("per_device_eval_batch_size eval_accumulation_steps", Needless(PLANNED_MEMORY)),
     ("preprocessing_num_workers dataset_kwargs eval_packing", Needless(OWN_READER)),
-    ("packing_strategy", Only("ffd bfd", "ftc packs whole records")),
     ("padding_free pad_token padding_value", Needless(NO_PADDING)),
     ("bnb_4bit_quant_storage", Needless("4-bit codes are a group of their own, so there is no storage type")),
     ("model_code_revision base_model_revision", Needless("ftc runs no code from a model, and takes no adapter as one")),
@@ -69,7 +68,10 @@ pub(super) fn translate(draft: &mut Draft, config: &Node, accelerate: Option<&st
     let output = quoted(&draft.files.output("trainer_output"));
     draft.defaults(&[
         ("precision", if older || switched_off { "F32" } else { "Bf16" }),
+        ("data.text_files", "Lines"),
         ("data.max_len", "1024"),
+        ("data.overlong", "Truncate"),
+        ("data.prompt_format", "Plain"),
         ("train.micro_batch", "8"),
         ("train.optimizer", "AdamW"),
         ("train.schedule", "Linear"),
@@ -176,10 +178,6 @@ fn mixture(draft: &mut Draft, config: &Node, mixture: &Node) -> Result<()> {
         data::hold_out(draft, size)?;
     }
     for set in data::train_on(draft, config, &sets)? {
-        let columns = set.entry.peek("columns");
-        if let Some(node) = columns.filter(|node| node.items().iter().any(|name| name.is("chat_template_kwargs"))) {
-            node.refuse("ftc gives a template no `chat_template_kwargs`; set those variables in the template");
-        }
         draft.apply(set.entry, &[("columns", Needless("ftc reads only the columns of a record's shape"))])?;
     }
     draft.apply(mixture, &[("seed", Needless("`train.seed` orders the records"))])
@@ -246,7 +244,17 @@ fn objective(draft: &mut Draft, config: &Node, older: bool) -> Result<()> {
         draft.apply(config, &[("packing", Flag("data.packing")), ("loss_type", Only("nll", "ftc's SFT is plain"))])?;
         if older {
             draft.assume("data.packing", true, "the handbook's older script always packs");
+            draft.assume("data.overlong", "Split", "its packing carries a long text on into the next sequence");
         }
+        match config.get("packing_strategy").filter(|node| node.is("bfd_split bfd-requeue wrapped")) {
+            Some(node) if draft.value("data.packing") != Some("true") => node.needless("nothing is packed"),
+            Some(node) => {
+                node.replaced("packs of whole records, in which a long text is split and another long record is cut");
+                draft.set("data.overlong", "Split", node);
+            }
+            None => {}
+        }
+        draft.apply(config, &[("packing_strategy", Only("ffd bfd", "ftc knows no such way to pack"))])?;
         draft.assume("data.train_on", "All", "the handbook trains all of a chat; `Response` trains only the replies");
         draft.defaults(&[("train.optimizer.lr", "2e-5")]);
         return Ok(());

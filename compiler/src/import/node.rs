@@ -30,6 +30,8 @@ pub(super) struct Node {
     pub file: Rc<str>,
     pub line: usize,
     pub value: Value,
+    /// Whether YAML makes it text, whatever it spells.
+    pub is_quoted: bool,
     /// The first that is given stands. It holds for every key within that has none of its own.
     verdict: OnceCell<(Fate, String)>,
     /// The names that were looked for in this map, to suggest for a misspelt one.
@@ -41,7 +43,7 @@ pub(super) struct Node {
 impl Node {
     pub fn new(value: Value, file: Rc<str>, line: usize) -> Self {
         let (key, path, verdict, sought, prefix) = Default::default();
-        Self { key, path, file, line, value, verdict, sought, prefix }
+        Self { key, path, file, line, value, is_quoted: false, verdict, sought, prefix }
     }
 
     /// Gives every node within its path, and sets aside keys that a later one repeats.

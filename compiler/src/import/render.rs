@@ -8,8 +8,9 @@ const WIDTH: usize = 120;
 const SETTING_WIDTH: usize = 56;
 /// The last names of the spec's fields, in the order in which they are written.
 const ORDER: &str = "model quantize adapter precision objective data train sharding target output \
-    source revision add_tokens config split eval_source eval_split eval_fraction columns max_len overlong packing \
-    shuffle train_on drop_system chat_template rank alpha dropout router_loss rslora targets experts train_also \
+    source revision add_tokens config split eval_source eval_split eval_fraction columns text_files max_len overlong \
+    packing shuffle train_on drop_system chat_template template_arguments prompt_format \
+    rank alpha dropout router_loss rslora targets experts train_also \
     init_from epochs steps micro_batch accumulate optimizer lr betas eps weight_decay schedule warmup clip recompute \
     eval_every evals_per_epoch eval_at_start seed strategy wrap offload device ranks nodes dir save_every saves_per_epoch keep";
 /// The choices that keep their parentheses when they have no settings.

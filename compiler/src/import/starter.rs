@@ -23,7 +23,7 @@ Spec(
 {objective}    data: (
         source: {data},
         // eval_fraction: 0.05,  // Holds records out, and evaluates on them at the end.
-        // max_len: 1024,  // Longer records are cut.
+        // max_len: 1024,  // Longer texts are split, and other records are cut.
         // chat_template: "chatml",  // For a model that has none.
 {packing}    ),
     train: (

@@ -83,7 +83,8 @@ impl Reader {
                 let bare = matches!(style, ScalarStyle::Plain { .. })
                     && tag.is_none_or(|tag| tag.core_suffix() != Some("str"));
                 let null = bare && matches!(&*value, "" | "~" | "null" | "Null" | "NULL");
-                let node = self.node(if null { Value::Null } else { Value::Scalar(value.into_owned()) })?;
+                let mut node = self.node(if null { Value::Null } else { Value::Scalar(value.into_owned()) })?;
+                node.is_quoted = !bare;
                 self.add(node, anchor_id)
             }
             Event::SequenceStart { anchor_id, .. } => self.begin(Value::List(Vec::new()), anchor_id),

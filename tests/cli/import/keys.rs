@@ -54,6 +54,19 @@ fn axolotls_keys_mean_what_they_do_there() {
         ("test_datasets: [{path: test.jsonl, split: train}]", r#"eval_split: None & ["test.jsonl"]"#),
         ("datasets: [{path: json, data_files: [a.json, b.json], field: body}]", r#""b.json"] & {"body": "text"}"#),
         ("datasets: [{path: a/b, split: 'x[:20%]', revision: v1}]", r#"["a/b@v1"] & split: "x[:20%]""#),
+        ("datasets: [{path: a.txt, type: completion}]\nexcess_length_strategy: drop", "Lines & overlong: Split"),
+        ("datasets: [{path: a/b, type: completion}, {path: c/d, type: chat_template}]", "overlong: Split"),
+        (
+            "datasets: [{path: a/b, type: alpaca, train_on_split: train}]\nchat_template: chatml",
+            r#"Some("none") & Drop"#,
+        ),
+        ("datasets: [{path: a/b, type: alpaca}, {path: c/d, type: chat_template}]", "chat_template: None"),
+        ("rl: dpo\ndatasets: [{path: a/b, type: {field_prompt: q}}]", "prompt_format: Plain & lr: 0.0001"),
+        ("rl: dpo\ndatasets: [{path: a/b, type: chat_template.default}]", "prompt_format: Auto"),
+        (
+            "chat_template_kwargs: {a: false, b: 'no', c: [1, 0.5, ~, low]}",
+            r#""a": Bool(false), "b": String("no"), "c": Array [Number(1), Number(0.5), Null, String("low")]"#,
+        ),
         ("base_model: org/Qwen3-30B-A3B\nadapter: lora\nlora_target_linear: true", "experts: true"),
         ("base_model: org/Mixtral\nadapter: lora\nlora_target_modules: [q_proj]", "experts: false"),
         ("model_config: {output_router_logits: true, router_aux_loss_coef: 0.02}", "router_loss: Some(0.02)"),
@@ -72,12 +85,13 @@ fn the_handbooks_keys_mean_what_they_do_there() {
         ("save_strategy: epoch\nsave_steps: 7", "save_every: None, saves_per_epoch: Some(1)"),
         ("assistant_only_loss: true\npacking: true", "packing: true & train_on: Response"),
         ("beta: 0.01\nuse_peft: true", "beta: 0.01 & lr: 1e-6 & dropout: 0.0, targets & train_on: Response"),
+        ("seed: 1", "text_files: Lines & overlong: Truncate & prompt_format: Plain"),
+        ("packing: true\npacking_strategy: bfd_split", "overlong: Split"),
+        ("dataset_mixture: {datasets: [{id: a/b, columns: [messages, chat_template_kwargs]}]}", r#"["a/b"]"#),
         (weighted, r#"Sources(["a/b"]) & split: "x[:7%]+y""#),
         (pooled, r#"split: "train_sft", eval_split: Some("test_sft")"#),
     ];
     assert_settings(&Folder::empty(), HANDBOOK, &cases);
-    let arguments = "dataset_mixture: {datasets: [{id: a/b, columns: [messages, chat_template_kwargs]}]}";
-    assert!(import(&Folder::empty(), format!("{HANDBOOK}{arguments}")).contains("REFUSED"));
     let splits = ("dataset_splits: [train_sft, test_sft]\nevaluation_strategy: epoch", cases[6].1);
     assert_settings(
         &Folder::empty(),
@@ -120,6 +134,16 @@ fn fsdp_and_deepspeed_become_a_strategy() {
     let spec = folder.ftc(&["import", "job.yml", "--accelerate", "launch.yaml", "-o", "-"]).succeeded().stdout;
     assert!(spec.contains("strategy: Full") && !spec.contains("REFUSED"), "the config overrules MULTI_GPU: {spec}");
     assert!(folder.ftc(&["import", "launch.yaml"]).refusal().contains("--accelerate"));
+}
+
+#[test]
+fn a_flag_that_replaces_a_key_exists() {
+    let folder = Folder::empty();
+    let keys = "profiler_steps: 3\nsave_first_step: true\noverwrite_output_dir: true\nresume_from_checkpoint: a";
+    let (spec, help) = (import(&folder, format!("{AXOLOTL}{keys}")), folder.ftc(&["run", "--help"]).succeeded().stdout);
+    let flags = Vec::from_iter(spec.split("`ftc run ").skip(1).filter_map(|rest| rest.split(['`', ' ']).next()));
+    assert_eq!(flags.len(), 4, "{spec}");
+    assert!(flags.iter().all(|flag| help.split_whitespace().any(|word| word == *flag)), "{flags:?}");
 }
 
 #[test]

@@ -6,13 +6,13 @@ use crate::import::Fate;
 use crate::import::data::{self, DataSet};
 use crate::import::draft::Pick::{Near, Same};
 use crate::import::draft::Rule::{Flag, Needless, Only, Refused};
-use crate::import::draft::{Draft, Pick, Rule, Table, quoted};
+use crate::import::draft::{Draft, Pick, Rule, Table, literal, quoted};
 use crate::import::node::Node;
 use crate::import::trainer::{OWN_READER, OWN_TOKENIZER};
 
 const TEMPLATE: &str = "data.chat_template";
 const DETECTED: &str = "ftc detects a record's shape";
-const OWN_PROMPT: &str = "ftc's prompt for Alpaca records: a chat if there is a template, else the usual Alpaca text";
+const OWN_PROMPT: &str = "a chat if there is a template, as for the other data sets, and else the usual Alpaca text";
 const ROLE_KEY: Rule = Only("role from", "ftc reads a message's role from `role` or `from`");
 const CONTENT_KEY: Rule = Only("content value", "ftc reads a message's text from `content` or `value`");
 const OTHER_ROLE: &str = "ftc does not know this name for the role; rename it in the data";
@@ -76,14 +76,26 @@ pub(super) fn translate(draft: &mut Draft, config: &Node) -> Result<()> {
         None => {}
     }
 
+    let kinds = Vec::from_iter(sets.iter().map(|set| set.entry.peek("type")));
+    alpaca_prompts(draft, config, &sets, &kinds);
+    long_texts(draft, config, &kinds);
+    // Only its chat strategies put a prompt into a template.
+    if !kinds.iter().flatten().any(|kind| kind.scalar().is_some_and(|name| name.starts_with("chat_template"))) {
+        draft.defaults(&[("data.prompt_format", "Plain")]);
+    }
     let mut columns = Vec::new();
     for DataSet { entry, .. } in &sets {
         let kind = entry.get("type");
         for section in [Some(*entry), kind.filter(|kind| kind.is_map())].into_iter().flatten() {
             columns.extend(COLUMNS.iter().filter_map(|(key, usual)| Some((section.get(key)?, *usual))));
         }
-        kind.map_or(Ok(()), |kind| prompt_strategy(draft, config, kind))?;
+        kind.map_or(Ok(()), |kind| prompt_strategy(draft, kind))?;
         template(draft, entry)?;
+        match entry.get("train_on_split") {
+            Some(node) if node.is("train") => node.needless("Axolotl ignores it too"),
+            Some(node) => node.replaced("nothing, as Axolotl ignores it too; `split` chooses the split"),
+            None => {}
+        }
         if let Some(mappings) = entry.section("message_property_mappings")? {
             draft.apply(mappings, &[("role", ROLE_KEY), ("content", CONTENT_KEY)])?;
         }
@@ -95,10 +107,14 @@ pub(super) fn translate(draft: &mut Draft, config: &Node) -> Result<()> {
         let by = "`data.drop_system`, which holds for every source";
         draft.absent(config, "drop_system_message", Fate::Replaced, by);
     }
-    let text_kinds: Option<Vec<_>> =
-        sets.iter().map(|set| set.entry.peek("type").filter(|kind| kind.is("completion"))).collect();
+    let text_kinds: Option<Vec<_>> = kinds.iter().map(|kind| kind.filter(|kind| kind.is("completion"))).collect();
     data::rename_columns(draft, &columns, text_kinds.and_then(|kinds| kinds.first().copied()))?;
     template(draft, config)?;
+    match config.get("chat_template_kwargs") {
+        Some(node) if config.peek("rl").is_some_and(|rl| !rl.is_off()) => node.needless("Axolotl's DPO ignores it too"),
+        Some(node) => draft.set("data.template_arguments", literal(node.map()?), node),
+        None => {}
+    }
     if let Some(node) = config.enabled("curriculum_sampling") {
         draft.set("data.shuffle", !node.flag()?, node);
     }
@@ -171,8 +187,34 @@ fn evaluate_on<'a, 'b>(
     Ok(kept)
 }
 
+/// Axolotl writes Alpaca's own prompt whatever the template, which ftc can do where no data set needs one.
+fn alpaca_prompts(draft: &mut Draft, config: &Node, sets: &[&DataSet], kinds: &[Option<&Node>]) {
+    let alpaca = Vec::from_iter(kinds.iter().flatten().copied().filter(|kind| kind.is("alpaca")));
+    if alpaca.is_empty() || !kinds.iter().all(|kind| kind.is_some_and(|kind| kind.is("alpaca completion"))) {
+        return;
+    }
+    draft.gather(TEMPLATE, quoted("none"), &alpaca);
+    let sections = sets.iter().map(|set| set.entry).chain([config]);
+    for node in sections.flat_map(|section| section.all("chat_template chat_template_jinja chat_template_kwargs")) {
+        node.replaced("no template, in the export too, since Axolotl trains these records without one");
+    }
+}
+
+/// Axolotl splits the texts of `type: completion` before it looks for records that are too long.
+fn long_texts(draft: &mut Draft, config: &Node, kinds: &[Option<&Node>]) {
+    let texts = Vec::from_iter(kinds.iter().flatten().copied().filter(|kind| kind.is("completion")));
+    let strategy = || config.get("excess_length_strategy").into_iter();
+    if texts.len() == kinds.len() {
+        draft.gather("data.overlong", "Split".to_owned(), &texts);
+        strategy().for_each(|node| node.needless("texts are split, so none is too long"));
+    } else if !texts.is_empty() {
+        draft.assume("data.overlong", "Split", "Axolotl splits long texts");
+        strategy().for_each(|node| node.replaced("`overlong: Split`, which splits texts and cuts other records"));
+    }
+}
+
 /// A data set's `type`.
-fn prompt_strategy(draft: &mut Draft, config: &Node, kind: &Node) -> Result<()> {
+fn prompt_strategy(draft: &mut Draft, kind: &Node) -> Result<()> {
     if kind.is_map() {
         const WHY: &str = "ftc has no prompt formats; write the prompts into `prompt` and `completion` records";
         let keys = &[
@@ -189,15 +231,10 @@ fn prompt_strategy(draft: &mut Draft, config: &Node, kind: &Node) -> Result<()> 
         }
         "sharegpt" => kind.replaced("ftc's chats, in the spec's template or the tokenizer's"),
         "alpaca" => kind.replaced(OWN_PROMPT),
-        "completion" => {
-            kind.replaced(
-                "ftc's text records, which are cut at `max_len` where Axolotl splits them; beside data sets of other \
-                 types, a record that also has the keys of a chat, a completion or Alpaca trains as that",
-            );
-            if config.peek("excess_length_strategy").is_none() {
-                draft.assume("data.overlong", "Truncate", "Axolotl keeps long texts");
-            }
-        }
+        "completion" => kind.replaced(
+            "ftc's text records; a record that also has the keys of a chat, a completion or Alpaca trains as that, and \
+             other data sets' long records are cut, not dropped",
+        ),
         _ => kind.refuse("ftc has no such prompt format; it reads chats, Alpaca records, completions and texts"),
     }
     Ok(())

@@ -38,6 +38,7 @@ pub(super) fn translate(draft: &mut Draft, config: &Node, accelerate: Option<&st
     let output = quoted(&draft.files.output("model-out"));
     draft.defaults(&[
         ("precision", "Bf16"),
+        ("data.text_files", "Lines"),
         ("data.max_len", "512"),
         ("data.overlong", "Drop"),
         ("train.optimizer", "AdamW"),
