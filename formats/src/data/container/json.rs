@@ -9,7 +9,9 @@ use serde_json::Value;
 
 use super::outline::{Outline, Start, other_orient};
 use super::scanner::{Scanner, is_line_end};
-use super::{Content, Gauge, MOST_DEPTH, MOST_RECORD_BYTES, Place, Reading, Records, admit_parsing, too_deep, utf8};
+use super::{
+    Content, Gauge, MOST_DEPTH, MOST_RECORD_BYTES, Place, Reading, Records, admit_parsing, refuse_fence, too_deep, utf8,
+};
 use crate::data::{keys, messages};
 
 const WRITE_JSON: &str = "write each record as one JSON object on a line of its own, or all of them in one array";
@@ -92,6 +94,10 @@ impl<'a> Records<'a> for Json<'a> {
 
 pub fn parse(json: &[u8], place: Place) -> Result<Value> {
     let text = utf8(json)?.trim_end();
+    refuse_fence(json)?;
+    if ["//", "/*", "#"].iter().any(|start| text.trim_start().starts_with(start)) {
+        return Err(Diagnostic::new("the line is a comment, which JSON does not have", "remove it"));
+    }
     // pandas has NaN for a missing value. An infinity becomes a value that is an error only where it is read.
     let standard = || python_json::replace_words(text, |word| if word == "NaN" { "null" } else { "{}" }.to_owned());
     serde_json::from_str(text).or_else(|_| serde_json::from_str(&standard())).map_err(|error| {

@@ -344,6 +344,12 @@ fn admit_parsing(bytes: usize, place: Place) -> Result<()> {
     crate::headroom::check("parse", SPACE_FACTOR * bytes).map_err(|error| error.at(place))
 }
 
+/// Refuses the line that opens a block of code in Markdown, which is easily copied with the data.
+fn refuse_fence(line: &[u8]) -> Result<()> {
+    let error = || Diagnostic::new("the line is a Markdown fence", "remove the lines that start with ```");
+    if line.trim_ascii_start().starts_with(b"```") { Err(error()) } else { Ok(()) }
+}
+
 fn too_large() -> Diagnostic {
     Diagnostic::new(
         format!("the record is larger than {}, the most that ftc reads", units::bytes(MOST_RECORD_BYTES)),

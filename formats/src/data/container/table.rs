@@ -7,7 +7,7 @@ use ftc_ir::{Diagnostic, Result, units};
 use super::delimited::{self, Dialect};
 use super::header::{Header, MOST_TITLE_LINES};
 use super::scanner::Scanner;
-use super::{Content, Gauge, Place, Reading, Records};
+use super::{Content, Gauge, Place, Reading, Records, refuse_fence};
 use crate::data::keys;
 
 const DELIMITERS: [u8; 4] = *b",;\t|";
@@ -62,7 +62,9 @@ pub fn open<'a>(reading: Reading<'a>, usual: u8, gauge: &Rc<Gauge>) -> Result<Bo
     let mut text = Scanner::open(reading, gauge)?;
     let mut widest_title = 0;
     for _ in 0..titles {
-        let (_, title) = text.filled_line()?.ok_or_else(|| reading.source.damaged("it changed while it was read"))?;
+        let (place, title) =
+            text.filled_line()?.ok_or_else(|| reading.source.damaged("it changed while it was read"))?;
+        refuse_fence(&title).map_err(|error| error.at(place))?;
         let cells = title.split(|&byte| byte == dialect.delimiter).filter(|cell| !cell.trim_ascii().is_empty());
         widest_title = widest_title.max(cells.count());
     }
