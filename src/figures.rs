@@ -47,7 +47,7 @@ impl Plan {
             vocabulary: plan.model.vocabulary,
             steps: plan.steps(),
             sequences_per_step: plan.training.sequences_per_step(plan.target.ranks),
-            tokens_per_record: plan.data.recipe.max_len.min(tokens_per_sequence),
+            tokens_per_record: plan.data.recipe.positions(plan.data.facts.as_ref()).min(tokens_per_sequence),
             tokens_per_sequence,
             ranks: plan.target.ranks,
             nodes: plan.target.nodes,

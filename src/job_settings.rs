@@ -29,6 +29,8 @@ const NAMES: &[(&str, Topic, &str)] = &[
     ("model.source", Topic::Model, "model.source"),
     ("model.added.stored_rows", Topic::Model, "rows in the checkpoint"),
     ("model.added.new_rows.", Topic::Model, "new rows' "),
+    ("model.added.unlearned", Topic::Model, "unlearned tokens"),
+    ("model.added.unexamined", Topic::Model, "rows not examined"),
     ("model.added.", Topic::Model, "added "),
     ("model.", Topic::Model, ""),
     ("adapter.target_modules", Topic::Settings, "adapter.targets"),
@@ -59,9 +61,10 @@ const NAMES: &[(&str, Topic, &str)] = &[
 const OPTIONAL: [(&str, &str, &str); 2] = [("adapter", "Full", "Lora"), ("data.facts", "not read", "read")];
 
 /// The parts of a plan that are not its job.
-const COMPILED: [&str; 11] = [
+const COMPILED: [&str; 12] = [
     "root",
     "spec",
+    "spec_file",
     "parameters",
     "units",
     "groups",

@@ -53,6 +53,10 @@
 #![warn(missing_docs)]
 #![deny(clippy::exit, clippy::print_stderr, clippy::print_stdout)]
 
+#[cfg(feature = "compiler")]
+mod carried;
+#[cfg(feature = "compiler")]
+mod compile;
 mod diff;
 mod doctor;
 mod figures;
@@ -71,11 +75,15 @@ mod retarget;
 #[cfg(feature = "compiler")]
 mod roofline;
 #[cfg(feature = "compiler")]
+mod runs;
+#[cfg(feature = "compiler")]
 mod setting;
 #[cfg(feature = "compiler")]
 mod spec;
 mod summary;
 
+#[cfg(feature = "compiler")]
+pub use compile::CompileOptions;
 pub use figures::Figures;
 #[doc(inline)]
 pub use ftc_ir::Diagnostic as Error;
@@ -85,7 +93,7 @@ pub use plan::Plan;
 #[cfg(feature = "compiler")]
 pub use setting::Setting;
 #[cfg(feature = "compiler")]
-pub use spec::{CompileOptions, Spec};
+pub use spec::Spec;
 pub use summary::Summary;
 
 /// A result whose error is an [`Error`].
@@ -101,6 +109,7 @@ pub mod internal {
     pub use crate::{
         import::{Import, is_yaml, starter_spec},
         records::Record,
+        runs::compare_runs,
     };
 }
 

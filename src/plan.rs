@@ -95,6 +95,8 @@ impl Plan {
     ///
     /// `observer` may be called from any thread.
     pub fn train(&self, options: &RunOptions, observer: impl Fn(Event) + Sync) -> Result<Outcome> {
+        #[cfg(feature = "compiler")]
+        self.check_spec_file()?;
         ftc_runtime::train(&self.verified, &self.root, options, &observer)
     }
 

@@ -67,7 +67,7 @@ impl Spec {
         let result = self.model().and_then(|(model, config, _)| {
             let recipe = self.settings.data_recipe(&config)?;
             let loaded = std::cell::OnceCell::new();
-            let load = || TextCodec::load(&model, &self.root, recipe.chat_template.as_deref()).ok();
+            let load = || TextCodec::of(&model, &self.root, &recipe).ok();
             let codec = || loaded.get_or_init(load).as_ref();
             let grown = |stored| text::new_rows(&model, stored).map(|new| new.ids.end.max(stored));
             let vocabulary = config.vocabulary()?.map(grown).transpose()?;

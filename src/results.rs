@@ -14,7 +14,7 @@ impl Plan {
         ftc_runtime::evaluate(&self.verified, &self.root, false, options, &observer)
     }
 
-    /// As [`Self::evaluate`], with the model as it was before any training, quantized as the plan says.
+    /// As [`Self::evaluate`], with the model as the run started: quantized as the plan says, and with `init_from`.
     pub fn evaluate_base(&self, options: &RunOptions, observer: impl Fn(Event) + Sync) -> Result<Evaluation> {
         ftc_runtime::evaluate(&self.verified, &self.root, true, options, &observer)
     }
@@ -24,7 +24,7 @@ impl Plan {
         ftc_runtime::generate(&self.verified, &self.root, false, prompt, options, &observer)
     }
 
-    /// As [`Self::generate`], with the model as it was before any training, quantized as the plan says.
+    /// As [`Self::generate`], with the model as the run started: quantized as the plan says, and with `init_from`.
     pub fn generate_base(
         &self,
         prompt: &Prompt,
@@ -36,7 +36,8 @@ impl Plan {
 
     /// Writes the trained model to `folder` as `transformers` loads it, whole or not at all.
     ///
-    /// After 4-bit training the adapter goes into the dequantized base, which is what it was trained against.
+    /// After 4-bit training the adapter goes into the dequantized base, which is what it was trained against, unless
+    /// the options say otherwise.
     pub fn merge(
         &self,
         folder: impl AsRef<Path>,
@@ -44,6 +45,12 @@ impl Plan {
         observer: impl Fn(Event) + Sync,
     ) -> Result<()> {
         ftc_runtime::merge(&self.verified, &self.root, folder.as_ref(), options, &observer)
+    }
+
+    /// How to serve the adapter, where the servers' defaults do not.
+    #[doc(hidden)]
+    pub fn serving(&self) -> Option<String> {
+        ftc_formats::card::serving(&self.verified)
     }
 
     /// The losses that the plan's run has logged so far, before and after any resume.

@@ -1,20 +1,36 @@
-//! A job compiled again for one device of this machine, to try a result that was trained on another target.
+//! A job compiled again to try its result: on one device of this machine, or on the unquantized base.
 
-use ftc_compiler::spec::{Objective, Optimizer, Recompute};
+use ftc_compiler::spec::{Objective, Optimizer, Quantize, Recompute};
+use ftc_formats::peft;
 use ftc_ir::job::{EvalRecords, ModelSource};
+use ftc_ir::plan::Device;
 
 use crate::internal::Observer;
 use crate::{CompileOptions, Error, Plan, Result, Spec};
 
 impl Spec {
+    /// With the rows that its exported adapter has trained, so that a plan compiled without the data fits that.
+    #[doc(hidden)]
+    #[must_use]
+    pub fn for_its_result(mut self) -> Self {
+        self.unlearned = peft::trained_ids(&self.root.join(&self.settings.output.dir).join("adapter"));
+        self
+    }
+
+    /// A plan has room to train in, so that is made as small as it can be.
+    fn least_training(&mut self) {
+        let settings = &mut self.settings;
+        (settings.train.micro_batch, settings.train.recompute) = (1, Recompute::Auto);
+        settings.train.optimizer = Optimizer::Sgd { lr: settings.learning_rate() };
+    }
+
     /// A plan for one rank on `options.device`, which is only to evaluate or, with `options.no_data`, to generate.
     #[doc(hidden)]
     pub fn retarget(mut self, options: &CompileOptions, observer: Observer) -> Result<Plan> {
-        // A plan has room to train in, so that is made as small as it can be.
+        self.least_training();
         let settings = &mut self.settings;
         (settings.target, settings.sharding) = Default::default();
-        (settings.target.ranks, settings.train.micro_batch, settings.train.recompute) = (Some(1), 1, Recompute::Auto);
-        settings.train.optimizer = Optimizer::Sgd { lr: settings.learning_rate() };
+        settings.target.ranks = Some(1);
         if options.no_data {
             (settings.objective, settings.data.candidates) = (Objective::Sft, None);
         }
@@ -31,6 +47,29 @@ impl Plan {
     /// As [`Spec::retarget`], of the spec that the plan carries, and on the same model and data.
     #[doc(hidden)]
     pub fn retarget(&self, options: &CompileOptions, observer: Observer) -> Result<Self> {
+        self.check_same_job(self.spec()?.retarget(options, observer)?)
+    }
+
+    /// A plan for the same devices that keeps the model's original weights, which is only to evaluate.
+    #[doc(hidden)]
+    pub fn unquantized(&self) -> Result<Self> {
+        let (old, mut spec) = (&*self.verified, self.spec()?);
+        ftc_runtime::check_has_original(old, &spec.model()?.0)?;
+        let (settings, mut options) = (&mut spec.settings, CompileOptions::default());
+        (settings.quantize, settings.target.nodes) = (Quantize::Off, old.target.nodes);
+        (options.ranks, options.no_data) = (Some(old.target.ranks), old.data.facts.is_none());
+        if old.target.device == Device::Cpu {
+            (options.device, settings.target.memory) = (Some("cpu".to_owned()), None);
+        }
+        if old.target.ranks == 1 {
+            settings.sharding = Default::default();
+        }
+        spec.least_training();
+        self.check_same_job(spec.compile_without_start(&options, &|_| ())?)
+    }
+
+    /// The spec that the plan carries, held to the files that it read and to the defaults that it was compiled with.
+    fn spec(&self) -> Result<Spec> {
         let (old, mut spec) = (&*self.verified, Spec::parse(&self.verified.spec, &self.root)?);
         if let ModelSource::Hub { revision, .. } = &old.model.source {
             spec.set("model.revision", revision)?;
@@ -40,13 +79,22 @@ impl Plan {
         if let (Some(_), EvalRecords::Sources(sources)) = (&spec.settings.data.eval_source, recipe.eval) {
             spec.set("data.eval_source", sources)?;
         }
-        let plan = spec.retarget(options, observer)?;
+        let data = &mut spec.settings.data;
+        (data.overlong, data.text_files, data.prompt_format) =
+            (recipe.overlong, recipe.text_files, recipe.prompt_format);
+        data.max_len = recipe.whole_up_to.is_none().then_some(recipe.max_len);
+        spec.unlearned = Some(old.model.added.unlearned.clone());
+        Ok(spec)
+    }
+
+    fn check_same_job(&self, plan: Self) -> Result<Self> {
+        let (old, new) = (&self.verified, &plan.verified);
         let stale = |what: &str| {
             let cause = format!("the plan is stale: {what} has changed since it was compiled");
             Err(Error::new(cause, "pass the spec instead of the plan"))
         };
-        match (&old.data.facts, &plan.verified.data.facts) {
-            _ if old.model.fingerprint != plan.verified.model.fingerprint => stale("the model's config.json"),
+        match (&old.data.facts, &new.data.facts) {
+            _ if old.model.fingerprint != new.model.fingerprint => stale("the model's config.json"),
             (Some(then), Some(now)) if then.fingerprint != now.fingerprint => {
                 stale("the data, tokenizer or chat template")
             }

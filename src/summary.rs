@@ -3,13 +3,14 @@
 use std::collections::BTreeMap;
 use std::fmt;
 
-use ftc_ir::Plan;
-use ftc_ir::job::{DataRecipe, Lengths, SplitFacts};
+use ftc_ir::job::{DataRecipe, Lengths, SplitFacts, Warmup};
 use ftc_ir::plan::{BufferKind, Group, Space, Storage};
 use ftc_ir::units::{bytes, count, duration, plural};
+use ftc_ir::{Plan, printable};
 use serde_json::json;
 
-/// A plan's headline facts. `Display` lays them out for a person, in words that may change between versions.
+/// A plan's headline facts. `Display` lays them out for a person, in words that may change between versions;
+/// `{:#}` adds the lengths, the decisions, the groups and the memory by kind.
 #[derive(Clone, Copy, Debug)]
 pub struct Summary<'a>(pub(crate) &'a Plan);
 
@@ -18,28 +19,33 @@ fn percent(part: usize, whole: usize) -> String {
     format!("{share:.*}%", if share < 10.0 { 1 } else { 0 })
 }
 
-/// Its size, then its records' lengths and what became of them, then its packs.
-fn describe_split(split: &SplitFacts, recipe: &DataRecipe) -> Vec<String> {
-    let size = format!(
-        "{}, {} ({} trained), longest sequence {}",
-        plural(split.records, "record"),
-        plural(split.tokens, "token"),
-        percent(split.trained_tokens, split.tokens),
-        count(split.longest)
-    );
-    let Lengths { shortest, median, percentile_95, longest } = split.lengths;
-    let [shortest, median, most, longest] = [shortest, median, percentile_95, longest].map(count);
-    let mut lengths = format!("lengths from {shortest} to {longest}, median {median}, 95% within {most}");
+/// Its size, and what did not come through whole.
+fn describe_split(split: &SplitFacts, recipe: &DataRecipe) -> String {
+    let mut line = plural(split.records, "record");
+    if recipe.packing {
+        let fullness = percent(split.tokens, split.sequences.saturating_mul(recipe.max_len));
+        line += &format!(" in {} ({fullness} full)", plural(split.sequences, "pack"));
+    } else if split.sequences != split.records {
+        line += &format!(" in {}", plural(split.sequences, "sequence"));
+    }
+    let (tokens, trained) = (plural(split.tokens, "token"), percent(split.trained_tokens, split.tokens));
+    line += &format!(", {tokens} ({trained} trained), longest sequence {}", count(split.longest));
     let cases =
         [(split.truncated, "truncated"), (split.dropped, "dropped"), (split.untrained, "with nothing to train")];
     for (number, what) in cases.into_iter().filter(|(number, _)| *number > 0) {
-        lengths += &format!("; {} {what} ({})", count(number), percent(number, split.records + split.dropped));
+        line += &format!("; {} {what}", count(number));
     }
-    let packs = recipe.packing.then(|| {
-        let fullness = percent(split.tokens, split.sequences.saturating_mul(recipe.max_len));
-        format!("{} of {}, {fullness} full", plural(split.sequences, "pack"), plural(recipe.max_len, "token"))
-    });
-    [size, lengths].into_iter().chain(packs).collect()
+    if split.lost_tokens > 0 {
+        let share = percent(split.lost_tokens, split.tokens.saturating_add(split.lost_tokens));
+        line += &format!("; {} lost ({share})", plural(split.lost_tokens, "token"));
+    }
+    line
+}
+
+fn describe_lengths(lengths: Lengths) -> String {
+    let Lengths { shortest, median, percentile_95, longest } = lengths;
+    let [shortest, median, most, longest] = [shortest, median, percentile_95, longest].map(count);
+    format!("from {shortest} to {longest}, median {median}, 95% within {most}")
 }
 
 /// Lines of a name and a size, with the sizes aligned.
@@ -70,6 +76,7 @@ impl Summary<'_> {
             "parameters": {"total": plan.base_parameters(), "trainable": plan.trainable_parameters()},
             "memory": {
                 "peak_bytes_per_rank": plan.peak_bytes_per_rank(),
+                "least_bytes_per_rank": plan.explanation.least_peak,
                 "budget_bytes_per_rank": plan.target.budget,
                 "host_bytes_per_rank": plan.memory.host_arena,
                 "device_by_kind": by_kind(self.device_memory()),
@@ -82,7 +89,7 @@ impl Summary<'_> {
             },
             "sharding": {"ranks": plan.target.ranks, "strategy": plan.target.strategy.to_string(), "offload": plan.target.offload},
             "decisions": plan.explanation.decisions,
-            "data": facts.map(|facts| json!({"train": facts.train, "eval": facts.eval})),
+            "data": facts.map(|facts| json!({"train": facts.train, "eval": facts.eval, "unread_keys": facts.unread_keys})),
             "steps": plan.steps(),
             "estimated_step_seconds": plan.explanation.estimated_step_seconds,
         })
@@ -119,9 +126,12 @@ impl Summary<'_> {
         let Some(lora) = &self.0.adapter else { return vec![format!("{size}: the whole model")] };
         let whole =
             (!lora.modules_to_save.is_empty()).then(|| format!("and all of {}", lora.modules_to_save.join(", ")));
+        let rows = Some(self.0.model.added.unlearned.len()).filter(|rows| *rows > 0);
+        let rows = rows.map(|rows| format!("and the rows of {} that the model never learned", plural(rows, "token")));
         [format!("{size}: LoRA of rank {} on {}", lora.rank, lora.target_modules.join(", "))]
             .into_iter()
             .chain(whole)
+            .chain(rows)
             .collect()
     }
 
@@ -129,11 +139,35 @@ impl Summary<'_> {
         let Some(facts) = &self.0.data.facts else {
             return vec![format!("not read; sized for {} a sequence", plural(self.0.data.recipe.max_len, "token"))];
         };
-        let recipe = &self.0.data.recipe;
-        let eval = facts.eval.iter().flat_map(|split| describe_split(split, recipe)).enumerate();
-        let eval = eval.map(|(number, line)| format!("{:<12}{line}", if number == 0 { "evaluation:" } else { "" }));
         let pinned = facts.pinned.values().map(|source| format!("from {source}"));
-        describe_split(&facts.train, recipe).into_iter().chain(eval).chain(pinned).collect()
+        std::iter::once(describe_split(&facts.train, &self.0.data.recipe)).chain(pinned).collect()
+    }
+
+    fn evaluation(&self) -> Vec<String> {
+        let eval = self.0.data.facts.iter().flat_map(|facts| &facts.eval);
+        eval.map(|split| describe_split(split, &self.0.data.recipe)).collect()
+    }
+
+    fn unread_keys(&self) -> Vec<String> {
+        let keys = self.0.data.facts.iter().map(|facts| &facts.unread_keys).filter(|keys| !keys.is_empty());
+        keys.map(|keys| Vec::from_iter(keys.iter().map(|key| format!("`{key}`"))).join(", ")).collect()
+    }
+
+    fn lengths(&self) -> Vec<String> {
+        let Some(facts) = &self.0.data.facts else { return Vec::new() };
+        let eval = facts.eval.iter().map(|eval| format!("{} (evaluation)", describe_lengths(eval.lengths)));
+        std::iter::once(describe_lengths(facts.train.lengths)).chain(eval).collect()
+    }
+
+    fn rate(&self) -> Vec<String> {
+        let training = &self.0.training;
+        let warmup = match training.warmup {
+            Warmup::Steps(0) => String::new(),
+            Warmup::Steps(steps) => format!(", after a warm-up of {}", plural(steps, "step")),
+            Warmup::Ratio(ratio) => format!(", after a warm-up of {}% of the steps", (ratio * 1e4).round() / 1e2),
+        };
+        let schedule = format!("{:?}", training.schedule).to_lowercase();
+        vec![format!("{:e}, {schedule}{warmup}", training.learning_rate)]
     }
 
     fn steps(&self) -> Vec<String> {
@@ -155,12 +189,15 @@ impl Summary<'_> {
 
     fn target(&self) -> Vec<String> {
         let target = &self.0.target;
-        let device = target.device.name();
+        let machines =
+            format!("{}, {} on {}", target.device.name(), plural(target.ranks, "rank"), plural(target.nodes, "node"));
+        let sharding = if target.ranks > 1 { format!(", {}", target.strategy) } else { String::new() };
+        vec![format!("{machines}{sharding}{}", if target.offload { ", offloading weights" } else { "" })]
+    }
+
+    fn decisions(&self) -> Vec<String> {
         let decisions = self.0.explanation.decisions.iter();
-        let decisions =
-            decisions.map(|decision| format!("{}: {} ({})", decision.subject, decision.choice, decision.reason));
-        let machines = format!("{device}, {} on {}", plural(target.ranks, "rank"), plural(target.nodes, "node"));
-        [machines].into_iter().chain(decisions).collect()
+        decisions.map(|decision| format!("{}: {} ({})", decision.subject, decision.choice, decision.reason)).collect()
     }
 
     fn groups(&self) -> Vec<String> {
@@ -206,8 +243,26 @@ impl Summary<'_> {
 
     fn memory(&self) -> Vec<String> {
         let (peak, budget) = (self.0.peak_bytes_per_rank(), self.0.target.budget);
-        let headline = format!("peak {} for each rank, of a budget of {}", bytes(peak), bytes(budget));
-        [vec![headline], sizes(self.device_memory())].concat()
+        let least = Some(self.0.explanation.least_peak).filter(|least| *least > 0 && bytes(*least) != bytes(peak));
+        let least = least.map(|least| format!("; a slower plan takes {}", bytes(least))).unwrap_or_default();
+        vec![format!("peak {} for each rank, of a budget of {}{least}", bytes(peak), bytes(budget))]
+    }
+
+    /// The cost model prices full passes, and the time goes with the tokens.
+    fn time(&self) -> Vec<String> {
+        let (plan, hardware) = (self.0, &self.0.explanation.rates.hardware);
+        let fullness = plan.data.facts.as_ref().map_or(1.0, |facts| {
+            let room = plan.programs.train.capacity.tokens as f64 / plan.training.micro_batch as f64;
+            facts.train.tokens as f64 / (facts.train.sequences as f64 * room).max(1.0)
+        });
+        let (step, estimate) =
+            (plan.explanation.estimated_step_seconds * fullness, format!("(an estimate, for {hardware})"));
+        vec![match plan.steps() {
+            Some(steps) => {
+                format!("about {} in all, {} a step {estimate}", duration(step * steps as f64), duration(step))
+            }
+            None => format!("about {} a step {estimate}", duration(step)),
+        }]
     }
 
     fn step(&self) -> Vec<String> {
@@ -218,32 +273,39 @@ impl Summary<'_> {
         ];
         let moved =
             moved.into_iter().filter(|(size, _)| *size > 0).map(|(size, what)| format!("{} {what}", bytes(size)));
-        let time = format!(
-            "about {} with full passes (an estimate, for {})",
-            duration(explanation.estimated_step_seconds),
-            explanation.rates.hardware
-        );
+        let time = format!("about {} with full passes", duration(explanation.estimated_step_seconds));
         [time].into_iter().chain(moved).collect()
     }
 }
 
 impl fmt::Display for Summary<'_> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let sections = [
+        let mut sections = vec![
             ("model", self.model()),
             ("quantized", self.quantized()),
             ("trains", self.trains()),
             ("data", self.data()),
+            ("evaluation", self.evaluation()),
+            ("keys unread", self.unread_keys()),
             ("steps", self.steps()),
+            ("rate", self.rate()),
             ("target", self.target()),
-            ("groups", self.groups()),
             ("memory", self.memory()),
-            ("on the host", sizes(self.host_memory())),
-            ("each step", self.step()),
+            ("time", self.time()),
         ];
+        if f.alternate() {
+            sections.extend([
+                ("lengths", self.lengths()),
+                ("decisions", self.decisions()),
+                ("groups", self.groups()),
+                ("at the peak", sizes(self.device_memory())),
+                ("on the host", sizes(self.host_memory())),
+                ("each step", self.step()),
+            ]);
+        }
         for (title, lines) in sections {
             for (number, line) in lines.iter().enumerate() {
-                writeln!(f, "{:<12}{line}", if number == 0 { title } else { "" })?;
+                writeln!(f, "{:<12}{}", if number == 0 { title } else { "" }, printable(line))?;
             }
         }
         Ok(())

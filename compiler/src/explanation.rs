@@ -38,6 +38,7 @@ pub(crate) fn explain(
     spec: &Spec,
     (library, hardware): (&Library, &Hardware),
     (chosen, verdicts): (&Candidate, &[(Placement, Verdict)]),
+    least_peak: usize,
     warnings: Vec<Diagnostic>,
 ) -> Explanation {
     let decision = |subject: &str, (choice, reason)| Decision { subject: subject.to_owned(), choice, reason };
@@ -54,6 +55,7 @@ pub(crate) fn explain(
         copies_per_step: chosen.estimate.copies,
         estimated_step_seconds: chosen.estimate.seconds,
         rates: hardware.rates.clone(),
+        least_peak,
     }
 }
 

@@ -63,6 +63,15 @@ pub(crate) enum Fit {
     TooBig(Trial),
 }
 
+impl Fit {
+    pub fn peak(&self) -> usize {
+        match self {
+            Self::Found(candidate, _) => candidate.peak,
+            Self::TooBig(nearest) => nearest.peak,
+        }
+    }
+}
+
 pub(crate) struct Search<'a> {
     pub spec: &'a Spec,
     pub hardware: &'a Hardware,
@@ -99,6 +108,11 @@ impl Search<'_> {
             }
         }
         Ok(Fit::TooBig(nearest.expect("with none to beat, every placement gives a trial")))
+    }
+
+    /// The same search under another budget.
+    pub fn within(&self, budget: usize) -> Result<Fit> {
+        Search { hardware: &Hardware { budget, ..self.hardware.clone() }, ..*self }.run()
     }
 
     /// Sizes that are each within their limit can still have an absurd product.

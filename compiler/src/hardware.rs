@@ -10,6 +10,8 @@ use crate::spec::{self, Spec, parse_size};
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Machine {
     pub memory: usize,
+    /// The part of it that no other program holds.
+    pub free_memory: usize,
     pub cores: usize,
     pub gpus: Gpus,
 }

@@ -22,6 +22,7 @@ mod timeline;
 use std::ops::Range;
 
 use ftc_ir::Result;
+use ftc_ir::dialect::Dialect;
 use ftc_ir::job::{DataFacts, ModelSource};
 
 pub use cost::Timing;
@@ -44,6 +45,8 @@ pub struct Job<'a> {
     pub tokenizer_bytes: usize,
     /// The ids that need new rows for the spec's added tokens.
     pub new_rows: Range<usize>,
+    /// The ascending ids that the data uses and the model never learned. `None` if they could not be examined.
+    pub unlearned: Option<Vec<u32>>,
     /// Without them the plan is sized for `max_len`.
     pub data: Option<&'a DataFacts>,
     pub machine: Machine,
@@ -52,4 +55,9 @@ pub struct Job<'a> {
 /// The size of the checkpoint's vocabulary, if ftc can compile the model. It lets callers refuse before they read data.
 pub fn vocabulary(config: &Config) -> Result<usize> {
     model::Architecture::read(config).map(|architecture| architecture.vocabulary)
+}
+
+/// What the files of the model's family do in their own way.
+pub fn dialect(config: &Config) -> Result<Dialect> {
+    model::Architecture::read(config).map(|architecture| architecture.dialect)
 }

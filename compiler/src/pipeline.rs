@@ -10,8 +10,8 @@
 use ftc_ir::dialect::Dialect;
 use ftc_ir::job::{AddedTokens, Data, DataRecipe, Model, Warmup};
 use ftc_ir::op::AdamW;
-use ftc_ir::plan::{Explanation, Parameter, Plan, Target, Unit};
-use ftc_ir::units::count;
+use ftc_ir::plan::{Device, Explanation, Parameter, Plan, Target, Unit};
+use ftc_ir::units::{bytes, count};
 use ftc_ir::{Diagnostic, Extent, Result, Verified};
 
 use crate::fit::{Candidate, Fit, Search};
@@ -38,12 +38,27 @@ struct Settled {
     family: &'static str,
     dialect: Dialect,
     added: AddedTokens,
+    reserves: Vec<(String, usize)>,
+}
+
+impl Settled {
+    fn search<'a>(&'a self, spec: &'a Spec) -> Search<'a> {
+        Search { spec, hardware: &self.hardware, library: &self.library, reserves: &self.reserves }
+    }
 }
 
 pub fn compile(job: &Job) -> Result<Verified> {
     let spec = &job.spec.for_checkpoint(job.config)?;
     let job = &Job { spec, ..job.clone() };
-    let (settled, fit) = search(job)?;
+    let mut settled = settle(job)?;
+    let (mut fit, least) = (settled.search(spec).run()?, settled.search(spec).within(0)?.peak());
+    // Other programs' memory comes and goes, so it steers the choices but refuses no job.
+    let free = free_memory(job, &settled.hardware).filter(|free| matches!(fit, Fit::Found(..)) && *free < fit.peak());
+    if let Some(budget) = free.map(|free| free.max(least))
+        && let leaner @ Fit::Found(..) = settled.search(spec).within(budget)?
+    {
+        (fit, settled.hardware.budget) = (leaner, budget);
+    }
     let (chosen, verdicts) = match fit {
         Fit::Found(chosen, verdicts) => (chosen, verdicts),
         Fit::TooBig(nearest) => {
@@ -52,10 +67,22 @@ pub fn compile(job: &Job) -> Result<Verified> {
         }
     };
     let mut plan = assemble(job, &settled, &chosen);
-    let warnings = [settled.library.lowered.warnings.clone(), warnings(job, &plan)?].concat();
+    let mut warnings = [settled.library.lowered.warnings.clone(), warnings(job, &plan)?].concat();
+    warnings.extend(free.filter(|free| *free < chosen.peak).map(|free| {
+        let cause = format!("a rank needs {}, and only {} are free for each now", bytes(chosen.peak), bytes(free));
+        Diagnostic::new(cause, "close other programs before the run, or lower `train.micro_batch`")
+    }));
+    let compiled = (&settled.library, &settled.hardware);
     plan.explanation =
-        explanation::explain(&plan, job.spec, (&settled.library, &settled.hardware), (&chosen, &verdicts), warnings);
+        explanation::explain(&plan, spec, compiled, (&chosen, &verdicts), least.min(chosen.peak), warnings);
     Verified::new(plan).map_err(|fault| Diagnostic::bug(format!("the compiler made an unsound plan: {}", fault.cause)))
+}
+
+/// A rank's share of this machine's free memory, where the spec leaves a CPU's budget open. Several nodes would each
+/// find another figure, and must have one plan.
+fn free_memory(job: &Job, hardware: &Hardware) -> Option<usize> {
+    let is_open = hardware.device == Device::Cpu && hardware.nodes == 1 && job.spec.target.memory.is_none();
+    is_open.then(|| job.machine.free_memory / hardware.ranks)
 }
 
 /// Finds the faults that do not depend on the data or the budget.
@@ -78,7 +105,12 @@ fn lower_job(job: &Job) -> Result<(Architecture, Hardware, DataRecipe, Lowered)>
             format!("`data.max_len` is {}, but the model has embeddings for {learned} positions", recipe.max_len);
         return Err(Diagnostic::new(cause, format!("set it to {learned} or less")).in_field("data.max_len"));
     }
-    let sizes = Sizes { max_len: recipe.max_len, head_chunk: hardware.head_chunk, new_rows: job.new_rows.clone() };
+    let sizes = Sizes {
+        max_len: recipe.positions(job.data),
+        head_chunk: hardware.head_chunk,
+        new_rows: job.new_rows.clone(),
+        unlearned: job.unlearned.as_ref().map_or(0, Vec::len),
+    };
     let lowered = lower(&architecture, spec, &sizes)?;
     if lowered.inventory.tensors.iter().map(|tensor| tensor.elements() as u128).sum::<u128>() > MAX_PARAMETERS as u128 {
         let cause = format!("the model has over {} parameters", count(MAX_PARAMETERS));
@@ -87,12 +119,17 @@ fn lower_job(job: &Job) -> Result<(Architecture, Hardware, DataRecipe, Lowered)>
     Ok((architecture, hardware, recipe, lowered))
 }
 
-fn search(job: &Job) -> Result<(Settled, Fit)> {
+fn settle(job: &Job) -> Result<Settled> {
     let (spec, (architecture, hardware, recipe, lowered)) = (job.spec, lower_job(job)?);
     let reserves = reserves(job, &hardware, &lowered);
     let pass = pass_capacity(job, &recipe)?;
-    let tokens = spec.model.add_tokens.clone();
-    let added = AddedTokens { tokens, stored_rows: architecture.vocabulary, new_rows: job.new_rows.clone() };
+    let added = AddedTokens {
+        tokens: spec.model.add_tokens.clone(),
+        stored_rows: architecture.vocabulary,
+        new_rows: job.new_rows.clone(),
+        unlearned: job.unlearned.clone().unwrap_or_default(),
+        unexamined: job.unlearned.is_none(),
+    };
     let library = Library {
         lowered,
         kinds: Vec::new(),
@@ -101,19 +138,23 @@ fn search(job: &Job) -> Result<(Settled, Fit)> {
         adamw: adamw(&spec.train.optimizer),
         pass,
         decode: Extent { tokens: DECODE_TOKENS.min(pass.tokens).min(recipe.max_len), scored: 1 },
-        max_len: recipe.max_len,
+        max_len: recipe.positions(job.data),
     }
     .compile(&hardware.device)?;
-    let fit = Search { spec, hardware: &hardware, library: &library, reserves: &reserves }.run()?;
     let Architecture { family, dialect, .. } = architecture;
-    Ok((Settled { hardware, library, recipe, family, dialect, added }, fit))
+    Ok(Settled { hardware, library, recipe, family, dialect, added, reserves })
 }
 
 /// The job's peak under a `changed` spec, if it then fits.
 fn peak_with(job: &Job, changed: &Spec) -> Option<usize> {
-    match search(&Job { spec: &changed.for_checkpoint(job.config).ok()?, ..job.clone() }).ok()? {
-        (_, Fit::Found(candidate, _)) => Some(candidate.peak),
-        (_, Fit::TooBig(_)) => None,
+    let spec = &changed.for_checkpoint(job.config).ok()?;
+    let job = Job { spec, ..job.clone() };
+    // The data was read under the spec as it is.
+    let recipe = spec.data_recipe(job.config).ok()?;
+    let facts = job.data.filter(|_| recipe.whole_up_to.is_none()).map(|facts| facts.cut_to(&recipe));
+    match settle(&Job { data: facts.as_ref().or(job.data), ..job }).ok()?.search(spec).run().ok()? {
+        Fit::Found(candidate, _) => Some(candidate.peak),
+        Fit::TooBig(_) => None,
     }
 }
 
@@ -126,7 +167,7 @@ fn pass_capacity(job: &Job, recipe: &DataRecipe) -> Result<Extent> {
         );
     }
     let longest = job.data.map(|facts| facts.train.longest.max(facts.eval.as_ref().map_or(0, |eval| eval.longest)));
-    let tokens = job.spec.train.micro_batch * longest.unwrap_or(usize::MAX).clamp(1, recipe.most_tokens());
+    let tokens = job.spec.train.micro_batch * longest.unwrap_or(recipe.most_tokens()).max(1);
     if tokens > MAX_PASS_TOKENS {
         let cause = format!("a pass would hold {} tokens, and the limit is {}", count(tokens), count(MAX_PASS_TOKENS));
         return Err(Diagnostic::new(cause, "lower it, and raise `train.accumulate`").in_field("train.micro_batch"));
@@ -164,7 +205,7 @@ fn warnings(job: &Job, plan: &Plan) -> Result<Vec<Diagnostic>> {
 }
 
 fn assemble(job: &Job, settled: &Settled, chosen: &Candidate) -> Plan {
-    let Settled { hardware, library, recipe, family, dialect, added } = settled;
+    let Settled { hardware, library, recipe, family, dialect, added, .. } = settled;
     let (code, placement) = (&chosen.code, chosen.layout.placement);
     let parameters =
         library.lowered.inventory.tensors.iter().zip(&chosen.layout.storage).map(|(tensor, storage)| Parameter {
@@ -179,6 +220,7 @@ fn assemble(job: &Job, settled: &Settled, chosen: &Candidate) -> Plan {
     Plan {
         root: ".".to_owned(),
         spec: job.spec_text.to_owned(),
+        spec_file: None,
         model: Model {
             source: job.source.clone(),
             fingerprint: job.config_fingerprint.to_owned(),

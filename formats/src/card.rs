@@ -1,13 +1,14 @@
 //! Where a trained result came from, and the model card that says so.
 //!
-//! People publish both, so they hold only what the spec's author wrote, less any access token.
+//! People publish both, so they hold only what the spec's author wrote, less its comments and any
+//! access token.
 
 use std::collections::BTreeMap;
 use std::path::Path;
 
 use ftc_ir::job::ModelSource;
-use ftc_ir::plan::Storage;
-use ftc_ir::{Plan, Result, units};
+use ftc_ir::plan::{Origin, Storage};
+use ftc_ir::{Diagnostic, Plan, Result, units};
 use serde::{Deserialize, Serialize};
 use serde_json::json;
 
@@ -22,6 +23,8 @@ const TOKEN_LETTERS: usize = 30;
 pub enum Contents {
     Adapter,
     Model,
+    /// A model whose adapter went into the original weights, though it trained against their 4-bit form.
+    OntoOriginal,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -37,6 +40,9 @@ pub struct Provenance {
     pub steps: Option<usize>,
     pub eval_loss: Option<f64>,
     pub spec: String,
+    /// What an adapter needs of a server, beyond plain LoRA.
+    #[serde(default)]
+    pub serving: Option<String>,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -69,6 +75,33 @@ pub fn without_tokens(text: &str) -> String {
     })
 }
 
+/// How to serve the plan's adapter, where the servers' defaults do not.
+pub fn serving(plan: &Plan) -> Option<String> {
+    /// vLLM's default for `--max-lora-rank`, and the larger values that it takes.
+    const RANK_LIMITS: [usize; 7] = [16, 32, 64, 128, 256, 320, 512];
+    let adapter = plan.adapter.as_ref()?;
+    let has_rows = plan.parameters.iter().any(|parameter| matches!(parameter.origin, Origin::NewRows { .. }));
+    let beyond_lora = [
+        (has_rows, "rows of the embedding"),
+        (!adapter.modules_to_save.is_empty(), "whole modules"),
+        (adapter.rank > RANK_LIMITS[RANK_LIMITS.len() - 1], "a rank above 512"),
+    ];
+    if let Some((_, what)) = beyond_lora.iter().find(|(has, _)| *has) {
+        return Some(format!(
+            "The adapter trains {what}, which vLLM refuses. Serve the folder that `ftc merge` writes."
+        ));
+    }
+    let limit = RANK_LIMITS.into_iter().find(|limit| *limit >= adapter.rank)?;
+    let flag = format!("`--max-lora-rank {limit}`");
+    if !adapter.expert_layers.is_empty() {
+        return Some(
+            "The adapter reaches the experts, which not every server takes. Serve the folder that `ftc merge` writes."
+                .to_owned(),
+        );
+    }
+    (limit > RANK_LIMITS[0]).then(|| format!("vLLM serves the adapter with {flag}."))
+}
+
 /// Backticks enough that none within `text` can end the code that they surround.
 fn fence(text: &str, least: usize) -> String {
     let longest = text.split(|letter| letter != '`').map(str::len).max().unwrap_or(0);
@@ -92,6 +125,7 @@ impl Provenance {
             steps: None,
             eval_loss: None,
             spec: without_tokens(plan.spec.trim_start_matches('\u{feff}')),
+            serving: serving(plan),
         }
     }
 
@@ -99,21 +133,28 @@ impl Provenance {
         self.quantization.as_ref().map_or("Off", |quantization| &quantization.setting)
     }
 
-    /// How the base that this adapter was trained against differs from `now`'s, if it does.
-    pub fn other_base(&self, now: &Self) -> Option<String> {
+    /// How the base that this adapter was trained against differs from `now`'s, if it does. A difference in the
+    /// quantization alone is in the field `quantize`.
+    pub fn other_base(&self, now: &Self) -> Option<Diagnostic> {
+        let remedy = "use the spec and the model that it was trained with; its README.md records them";
         let differ = |setting: fn(&Self) -> String| {
             let (then, now) = (setting(self), setting(now));
             (then != now).then(|| format!("the adapter was trained with {then}, and the plan has {now}"))
         };
         if self.weights != now.weights {
-            Some("the base model's weights have changed since the adapter was trained".to_owned())
-        } else if self.quantization != now.quantization {
+            return Some(Diagnostic::new(
+                "the base model's weights have changed since the adapter was trained",
+                remedy,
+            ));
+        }
+        let cause = if self.quantization != now.quantization {
             let layers = || "the adapter was trained with other layers in 4 bits than the plan has".to_owned();
             Some(differ(|job| format!("`quantize: {}`", job.quantize())).unwrap_or_else(layers))
         } else {
             // Weights are rounded to the precision before they are coded.
             self.quantization.as_ref().and(differ(|job| format!("a base quantized from {}", job.precision)))
-        }
+        };
+        cause.map(|cause| Diagnostic::new(cause, remedy).in_field("quantize"))
     }
 
     pub fn write_card(&self, folder: &Path, contents: Contents) -> Result<()> {
@@ -146,12 +187,15 @@ impl Provenance {
         };
         let (title, loader) = match contents {
             Contents::Adapter => ("An adapter for", "peft.AutoPeftModelForCausalLM"),
-            Contents::Model => ("A fine-tune of", "transformers.AutoModelForCausalLM"),
+            Contents::Model | Contents::OntoOriginal => ("A fine-tune of", "transformers.AutoModelForCausalLM"),
         };
         let advice = match (contents, &self.lora, &self.quantization) {
             (Contents::Adapter, _, Some(_)) => {
-                " It was trained against the 4-bit base, so load that with the same bitsandbytes settings. Merging it \
-                 into the unquantized base loses part of the tuning; `ftc merge` does not."
+                " It was trained against the 4-bit base. To get that very model, load the base with the same \
+                 bitsandbytes settings."
+            }
+            (Contents::OntoOriginal, ..) => {
+                " The adapter was trained against the 4-bit base, and merged into the original."
             }
             (Contents::Model, Some(_), Some(_)) => {
                 " The adapter is merged into the dequantized base, which is what it was trained against. Quantizing \
@@ -160,6 +204,8 @@ impl Provenance {
             (Contents::Model, Some(_), None) => " The adapter is merged into the base.",
             _ => "",
         };
+        let serving = self.serving.as_ref().filter(|_| contents == Contents::Adapter);
+        let advice = serving.map_or(advice.to_owned(), |serving| format!("{advice} {serving}"));
         let facts = [
             ("Base model", Some(base)),
             ("Quantization in training", Some(format!("`{}`", self.quantize()))),
@@ -196,6 +242,7 @@ mod tests {
             steps: None,
             eval_loss: None,
             spec: "/*\n```\n*/ Spec()\n".to_owned(),
+            serving: None,
         };
         let front = provenance.front_matter(Contents::Adapter);
         assert!(front.starts_with("base_model: \"org/base\"\nbase_model_relation: adapter\nlibrary_name: peft\n"));

@@ -1,6 +1,5 @@
 //! LoRA adapters as PEFT saves and loads them.
 
-use std::ops::Range;
 use std::path::Path;
 
 use ftc_ir::dialect::Dialect;
@@ -49,19 +48,20 @@ fn expert_settings(dialect: &Dialect, adapter: &Adapter) -> Object {
     if fused.clone().count() == 0 {
         return Object::new();
     }
-    // Joining doubles rank and alpha, which keeps only the plain scale.
-    let alpha = adapter.alpha * if adapter.rslora { (adapter.rank as f64).sqrt() } else { 1.0 };
     let joined = fused.clone().filter(|(_, layers)| *layers > 1);
     let pattern = |one: f64| joined.clone().map(|(name, layers)| (name, number(one * layers as f64))).collect();
     let settings = [
-        ("lora_alpha", number(alpha)),
         ("lora_dropout", json!(0.0)),
-        ("use_rslora", json!(false)),
         ("target_parameters", fused.map(|(name, _)| format!("experts.{name}")).collect()),
         ("rank_pattern", pattern(adapter.rank as f64)),
-        ("alpha_pattern", pattern(alpha)),
+        ("alpha_pattern", pattern(plain_alpha(adapter))),
     ];
     settings.into_iter().map(|(key, value)| (key.to_owned(), value)).collect()
+}
+
+/// The alpha that gives the adapter's scale as `alpha / rank`, which is the only rule that llama.cpp knows.
+fn plain_alpha(adapter: &Adapter) -> f64 {
+    adapter.alpha * if adapter.rslora { (adapter.rank as f64).sqrt() } else { 1.0 }
 }
 
 /// An integer if it is whole, since some readers take nothing else.
@@ -69,12 +69,12 @@ fn number(value: f64) -> Value {
     if (value as i64) as f64 == value { json!(value as i64) } else { json!(value) }
 }
 
-/// The rows of added tokens that train beside an adapter.
+/// The rows of added and of unlearned tokens that train beside an adapter.
 #[derive(Clone, Debug, Default)]
 pub struct TrainedRows<'a> {
     /// The embedding, an untied head, both or neither.
     pub modules: Vec<&'a str>,
-    pub ids: Range<usize>,
+    pub ids: Vec<usize>,
 }
 
 impl TrainedRows<'_> {
@@ -89,10 +89,18 @@ impl TrainedRows<'_> {
         let mut lists = setting.as_object().map_or(vec![setting], |lists| lists.values().collect()).into_iter();
         let Some(other) = lists.find(|ids| is_set(ids) && **ids != wanted) else { return Ok(()) };
         Err(Diagnostic::new(
-            format!("the adapter to start from trains the tokens {other}, and the spec adds {wanted}"),
+            format!("the adapter to start from trains the tokens {other}, and the spec's would be {wanted}"),
             "give `model.add_tokens` the tokens that were added for it, in the same order",
         ))
     }
+}
+
+/// The ids whose rows the adapter in `dir` trains. `None` if there is no adapter to read.
+pub fn trained_ids(dir: &Path) -> Option<Vec<u32>> {
+    let config = files::read_object(&dir.join(CONFIG_FILE)).ok()?;
+    let setting = config.get(TRAINABLE_TOKENS).unwrap_or(&Value::Null);
+    let ids = setting.as_object().and_then(|lists| lists.values().next()).unwrap_or(setting);
+    Some(serde_json::from_value(ids.clone()).unwrap_or_default())
 }
 
 /// Writes `adapter_config.json` into `dir`. `ties_saved_modules` says that `modules_to_save` holds a tied embedding
@@ -116,9 +124,9 @@ pub fn write_config(
         "base_model_name_or_path": name,
         "revision": revision,
         "r": adapter.rank,
-        "lora_alpha": number(adapter.alpha),
+        "lora_alpha": number(plain_alpha(adapter)),
         "lora_dropout": adapter.dropout,
-        "use_rslora": adapter.rslora,
+        "use_rslora": false,
         "fan_in_fan_out": adapter.fan_in_fan_out,
         "bias": "none",
         "target_modules": adapter.target_modules,

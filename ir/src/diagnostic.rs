@@ -21,12 +21,16 @@ pub struct Diagnostic {
     pub place: Option<String>,
     /// The spec field at fault, such as `adapter.targets`.
     pub field: Option<String>,
+    /// The line of the spec that `place` names.
+    #[doc(hidden)]
+    #[serde(skip)]
+    pub line: Option<Box<str>>,
 }
 
 impl Diagnostic {
     #[doc(hidden)]
     pub fn new(cause: impl Into<String>, remedy: impl Into<String>) -> Self {
-        Self { cause: cause.into(), remedy: remedy.into(), place: None, field: None }
+        Self { cause: cause.into(), remedy: remedy.into(), place: None, field: None, line: None }
     }
 
     /// A failed file operation; `action` completes "cannot …".
@@ -56,6 +60,19 @@ impl Diagnostic {
         self
     }
 
+    /// Shows line `number`, from 1, of `text` below the place.
+    #[doc(hidden)]
+    #[must_use]
+    pub fn showing(mut self, text: &str, number: usize) -> Self {
+        const WIDTH: usize = 160;
+        let line = text.lines().nth(number.saturating_sub(1)).map(str::trim).filter(|line| !line.is_empty());
+        self.line = line.map(|line| match line.char_indices().nth(WIDTH) {
+            Some((end, _)) => format!("{}…", &line[..end]).into(),
+            None => line.into(),
+        });
+        self
+    }
+
     /// Puts `context` and a colon before the cause.
     #[doc(hidden)]
     #[must_use]
@@ -81,15 +98,30 @@ impl Diagnostic {
 
 impl fmt::Display for Diagnostic {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{}", self.cause)?;
+        write!(f, "{}", printable(&self.cause))?;
         if let Some(place) = self.place.as_ref().or(self.field.as_ref()) {
-            write!(f, "\n  --> {place}")?;
+            write!(f, "\n  --> {}", printable(place))?;
         }
-        write!(f, "\n  help: {}", self.remedy.replace('\n', "\n        "))
+        if let Some(line) = &self.line {
+            write!(f, "\n   |  {}", printable(line))?;
+        }
+        write!(f, "\n  help: {}", printable(&self.remedy).replace('\n', "\n        "))
     }
 }
 
 impl std::error::Error for Diagnostic {}
+
+/// `text` with the characters that could drive a terminal spelled out, as JSON spells them.
+pub fn printable(text: &str) -> String {
+    let mut shown = String::with_capacity(text.len());
+    for letter in text.replace("\r\n", "\n").chars() {
+        match letter.is_control() && !matches!(letter, '\n' | '\t') {
+            true => shown += &format!("\\u{:04x}", u32::from(letter)),
+            false => shown.push(letter),
+        }
+    }
+    shown
+}
 
 /// The candidate that `word` is most likely a misspelling of.
 pub fn nearest<'a>(word: &str, candidates: impl IntoIterator<Item = &'a str>) -> Option<&'a str> {

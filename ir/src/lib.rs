@@ -18,7 +18,7 @@ pub mod units;
 mod value;
 mod verify;
 
-pub use diagnostic::{Diagnostic, Result, nearest};
+pub use diagnostic::{Diagnostic, Result, nearest, printable};
 pub use plan::Plan;
 pub use types::{ALIGNMENT, DType, Extent, Real, Rows, Scalars, Type};
 pub use verify::{Verified, verify};

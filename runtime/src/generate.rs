@@ -98,7 +98,7 @@ pub fn check_samples(plan: &Plan, model: &ModelFiles, root: &Path) -> Result<()>
     if plan.output.samples.is_empty() {
         return Ok(());
     }
-    let codec = TextCodec::load(model, root, plan.data.recipe.chat_template.as_deref())?;
+    let codec = TextCodec::of(model, root, &plan.data.recipe)?;
     let check = |text: &String| Question::new(plan, &codec, &Prompt::new(text.as_str())).map(drop);
     plan.output.samples.iter().try_for_each(check).map_err(|error| error.in_field("output.samples"))
 }
@@ -183,7 +183,7 @@ pub fn generate(
     let threads = machine::admit(plan, plan.target.ranks, options.threads)?;
     let site = Site::open(plan, threads.len(), options)?;
     let model = load::open_model(plan, root)?;
-    let codec = TextCodec::load(&model, root, plan.data.recipe.chat_template.as_deref())?;
+    let codec = TextCodec::of(&model, root, &plan.data.recipe)?;
     let question = Question::new(plan, &codec, prompt)?;
     let sources = export::sources(plan, root, &model, base, observer)?;
     if !base && let Some(warning) = export::other_base(plan, root, &sources)? {

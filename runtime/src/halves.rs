@@ -27,3 +27,12 @@ pub fn widen(dtype: DType, bits: &[u16], values: &mut [f32]) {
         _ => cast_slice::<_, bf16>(bits).convert_to_f32_slice(values),
     }
 }
+
+/// The values of `dtype` on either side of `value`: the one towards zero, which may be `value` itself, then the other.
+pub fn neighbours(dtype: DType, value: f32) -> [f32; 2] {
+    let is_f16 = dtype == DType::F16;
+    let widened = |bits| if is_f16 { f16::from_bits(bits).to_f32() } else { bf16::from_bits(bits).to_f32() };
+    let nearest = if is_f16 { f16::from_f32(value).to_bits() } else { bf16::from_f32(value).to_bits() };
+    let inner = nearest - u16::from(widened(nearest).abs() > value.abs());
+    [inner, inner.wrapping_add(1)].map(widened)
+}

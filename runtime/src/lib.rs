@@ -13,6 +13,7 @@ mod collectives;
 mod device;
 mod event;
 mod export;
+mod free_memory;
 mod generate;
 mod halves;
 mod load;
@@ -25,13 +26,15 @@ mod train;
 mod window;
 
 pub use event::{Evaluation, Event, Observer, Step};
+pub use export::recorded;
+pub use free_memory::free_memory;
 pub use ftc_cpu::Level;
 #[cfg(feature = "probe")]
 pub use generate::probe;
 pub use generate::{Prompt, check_samples, generate};
-pub use load::{check_adapter, check_weights};
+pub use load::{check_adapter, check_weights, unlearned_tokens};
 pub use machine::machine_memory;
-pub use merge::{MergeOptions, merge};
+pub use merge::{MergeOptions, check_has_original, merge};
 pub use metrics::Losses;
 pub use options::{Kernels, RunOptions};
 pub use train::{Example, Outcome, Session, evaluate, sequence_room, start, train};

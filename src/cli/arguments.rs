@@ -1,8 +1,8 @@
 //! The commands and their flags. The doc comments here are the help text.
 
-use std::path::PathBuf;
-
 use clap::{Args, Parser, Subcommand};
+
+use super::input::Input;
 
 /// A fine-tuning compiler and runtime: if it compiles, it trains.
 #[derive(Parser)]
@@ -15,16 +15,17 @@ pub struct Arguments {
 #[derive(Subcommand)]
 pub enum Command {
     /// Compile a spec to a plan and summarize it; loads no weights
-    Compile(Compile),
+    Compile(super::compile::Compile),
     /// Train, from a plan or a spec
     Run(super::run::Run),
     /// Show a plan's types, groups, memory and schedule, with the rule behind each
     Explain(super::explain::Explain),
-    /// Say what differs between two plans
+    /// Say what differs between two plans, or between the results in two output folders
     Diff(super::diff::Diff),
     /// Show the first records as the model will see them, with the trained spans marked
     Data {
-        spec: PathBuf,
+        #[command(flatten)]
+        input: Input,
         /// Print every record's ids and labels, one JSON object a line
         #[arg(long)]
         json: bool,
@@ -35,6 +36,8 @@ pub enum Command {
     Eval(super::eval::Eval),
     /// Print the trained model's reply to a prompt
     Generate(Generate),
+    /// Download the model and the data, so that the job can run where there is no network
+    Fetch(Input),
     /// Write the spec for an Axolotl or alignment-handbook config, and account for every key
     Import(super::import::Arguments),
     /// Write a first spec for a model and a data file
@@ -43,29 +46,6 @@ pub enum Command {
     Doctor,
     /// Print a shell's script for completing ftc's commands and flags
     Completions(super::completions::Completions),
-}
-
-#[derive(Args)]
-pub struct Compile {
-    pub spec: PathBuf,
-    /// Where to write the plan [default: the spec's name with .plan]
-    #[arg(short, long, value_name = "PLAN")]
-    pub output: Option<PathBuf>,
-    /// Print the summary as one JSON object
-    #[arg(long)]
-    pub json: bool,
-    /// Leave the data unread, and size the plan for data.max_len
-    #[arg(long)]
-    pub no_data: bool,
-    /// Override the target: cpu, gpu, a card such as A100-80GB, or a card's size
-    #[arg(long)]
-    pub device: Option<String>,
-    /// Override the number of ranks
-    #[arg(long, value_name = "N")]
-    pub ranks: Option<usize>,
-    /// Override one rank's budget, such as 20GiB
-    #[arg(long, value_name = "SIZE")]
-    pub memory: Option<String>,
 }
 
 #[derive(Args)]

@@ -6,6 +6,7 @@ use std::ops::ControlFlow;
 use console::style;
 use ftc::internal::{Observer, Record};
 use ftc::{Event, Spec};
+use ftc_ir::printable;
 use ftc_ir::units::plural;
 
 use super::{Result, terminal};
@@ -57,9 +58,7 @@ fn line(records: &[Record]) -> String {
 fn marked(title: &str, record: &Record) -> Result<String> {
     let (tokens, trained) = (plural(record.ids().len(), "token"), record.labels().flatten().count());
     let span = |(text, trained): (String, bool)| {
-        // A record's text must not drive the terminal.
-        let text: String =
-            text.chars().map(|c| if c.is_control() && !"\n\t".contains(c) { '\u{fffd}' } else { c }).collect();
+        let text = printable(&text);
         if trained { style(format!("⟦{text}⟧")).green().to_string() } else { text }
     };
     let text: String = record.spans()?.into_iter().map(span).collect();

@@ -3,21 +3,32 @@
 use std::path::PathBuf;
 
 use clap::Args;
-use ftc::internal::Observer;
+use ftc::Error;
+use ftc::internal::{Observer, compare_runs};
 
-use super::{Result, open, terminal};
+use super::input::Input;
+use super::{Result, terminal};
 
 #[derive(Args)]
+#[command(mut_arg("file", |file| file.help("The plan, spec or output folder to compare it with")))]
+#[command(mut_arg("settings", |set| set.help("Change a field of the second spec")))]
 pub struct Diff {
-    /// A plan, or a spec to compile first
-    a: PathBuf,
-    /// The plan or spec to compare it with
-    b: PathBuf,
+    /// A plan, a spec to compile first, or a run's output folder
+    first: PathBuf,
+    #[command(flatten)]
+    second: Input,
 }
 
 impl Diff {
     pub fn run(&self, observer: Observer) -> Result {
-        let (a, b) = (open(&self.a, None, observer)?, open(&self.b, None, observer)?);
-        terminal::result(&a.diff(&b).to_string())
+        let (first, second) = (Input { file: self.first.clone(), settings: Vec::new() }, &self.second);
+        terminal::result(&match (first.file.is_dir(), second.file.is_dir()) {
+            (false, false) => first.open(None, observer)?.diff(&second.open(None, observer)?).to_string(),
+            (true, true) if second.settings.is_empty() => compare_runs([&first.file, &second.file])?,
+            _ => {
+                let remedy = "give two output folders, with no `--set`; or two plans or specs";
+                return Err(Error::new("an output folder can only be compared with another", remedy));
+            }
+        })
     }
 }

@@ -7,6 +7,7 @@ use ftc::internal::Observer;
 use ftc::{Evaluation, Event, Plan};
 use serde_json::{Map, Value};
 
+use super::merge::Onto;
 use super::trial::Trial;
 use super::{Result, terminal};
 
@@ -15,19 +16,28 @@ pub struct Eval {
     /// Score the model as it was before training
     #[arg(long)]
     base: bool,
+    /// After 4-bit training, the weights that the adapter goes onto [default: dequantized]
+    #[arg(long, value_name = "WEIGHTS")]
+    onto: Option<Onto>,
     #[command(flatten)]
     trial: Trial,
 }
 
-pub fn eval(Eval { base, trial }: &Eval, observer: Observer) -> Result {
+pub fn eval(Eval { base, onto, trial }: &Eval, observer: Observer) -> Result {
     // Of several nodes only the first gets events, and only it should speak.
     let is_first = AtomicBool::new(false);
     let evaluate = if *base { Plan::evaluate_base } else { Plan::evaluate };
+    let original = *onto == Some(Onto::Original);
     let listen = |event| match event {
         Event::Evaluated(_) => is_first.store(true, Ordering::Relaxed),
+        // The base is not the one that trained, as was asked.
+        Event::Warning(warning) if original && warning.field.as_deref() == Some("quantize") => {}
         other => observer(other),
     };
-    let evaluation = trial.run(true, observer, |plan, options| evaluate(plan, options, listen))?;
+    let evaluation = trial.run(true, observer, |plan, options| match original {
+        true => evaluate(&plan.unquantized()?, options, listen),
+        false => evaluate(plan, options, listen),
+    })?;
     if is_first.into_inner() { terminal::result(&format!("{}\n", json(&evaluation))) } else { Ok(()) }
 }
 

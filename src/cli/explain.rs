@@ -6,12 +6,13 @@ use clap::Args;
 use ftc::Error;
 use ftc::internal::Observer;
 
-use super::{Result, open, terminal};
+use super::input::Input;
+use super::{Result, terminal};
 
 #[derive(Args)]
 pub struct Explain {
-    /// A plan, or a spec to compile first
-    plan: PathBuf,
+    #[command(flatten)]
+    input: Input,
     /// Spell out every layer, binding and address
     #[arg(long)]
     full: bool,
@@ -26,7 +27,7 @@ pub struct Explain {
 impl Explain {
     pub fn run(&self, observer: Observer) -> Result {
         self.html.as_deref().map_or(Ok(()), check_replaceable)?;
-        let plan = open(&self.plan, None, observer)?;
+        let plan = self.input.open(None, observer)?;
         match &self.html {
             Some(file) => write_page(file, &plan.explain_html()),
             None if self.kernels => terminal::result(&plan.explain_kernels()?),

@@ -5,6 +5,7 @@ use std::sync::{Mutex, MutexGuard, PoisonError};
 
 use console::style;
 use ftc::Event;
+use ftc_ir::printable;
 use ftc_ir::units::{bytes, duration};
 use indicatif::{ProgressBar, ProgressStyle};
 
@@ -64,10 +65,9 @@ impl Progress {
             }
             Event::Saved { step, .. } => note(format!("saved a checkpoint of step {step}")),
             Event::Sample { prompt, reply, trained, .. } => self.suspend(|| {
-                let title = style(format!("{} training: {prompt}", if trained { "after" } else { "before" })).bold();
-                if let Err(error) =
-                    terminal::result(&format!("{title}\n    {}\n", reply.trim().replace('\n', "\n    ")))
-                {
+                let title = format!("{} training: {}", if trained { "after" } else { "before" }, printable(&prompt));
+                let reply = printable(reply.trim()).replace('\n', "\n    ");
+                if let Err(error) = terminal::stream(&format!("{}\n    {reply}\n", style(title).bold())) {
                     terminal::warn(&error);
                 }
             }),
@@ -92,7 +92,7 @@ impl State {
     fn begin(&mut self, task: String, length: u64, template: &str) {
         self.clear();
         let style = ProgressStyle::with_template(template).ok().filter(|_| std::io::stderr().is_terminal());
-        let bar = style.map(|style| ProgressBar::new(length).with_style(style).with_prefix(task.clone()));
+        let bar = style.map(|style| ProgressBar::new(length).with_style(style).with_prefix(printable(&task)));
         self.task = Some((task, bar.filter(|bar| !bar.is_hidden())));
     }
 

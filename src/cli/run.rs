@@ -1,7 +1,6 @@
 //! `ftc run`.
 
 use std::num::NonZero;
-use std::path::PathBuf;
 use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 use std::time::{Duration, Instant};
@@ -12,14 +11,15 @@ use ftc_ir::units::{duration, plural};
 use signal_hook::consts::{SIGINT, SIGTERM, SIGXFSZ};
 use signal_hook::flag;
 
+use super::input::Input;
 use super::machine::Machine;
 use super::progress::Progress;
-use super::{Result, curve, open, terminal};
+use super::{Result, curve, terminal};
 
 #[derive(Args)]
 pub struct Run {
-    /// A plan, or a spec to compile first
-    plan: PathBuf,
+    #[command(flatten)]
+    input: Input,
     /// Go on from the last whole checkpoint, or start afresh if there is none
     #[arg(long)]
     resume: bool,
@@ -41,7 +41,7 @@ pub struct Run {
 
 pub fn run(arguments: &Run, progress: &Progress) -> Result {
     let launched = Instant::now();
-    let plan = open(&arguments.plan, arguments.machine.threads(), &|event| progress.show(event))?;
+    let plan = arguments.input.open(arguments.machine.threads(), &|event| progress.show(event))?;
     let mut options = arguments.machine.options();
     (options.resume, options.overwrite) = (arguments.resume, arguments.overwrite);
     options.profile = arguments.profile;
@@ -85,11 +85,12 @@ pub fn run(arguments: &Run, progress: &Progress) -> Result {
                 plural(steps, "step"),
                 export.display()
             ));
+            plan.serving().iter().for_each(|advice| terminal::note(advice));
         }
         Outcome::Stopped { step, .. } => {
             terminal::note(&format!(
                 "stopped after step {step}; go on with `ftc run {} --resume`",
-                arguments.plan.display()
+                arguments.input.words()
             ));
         }
         _ => {}

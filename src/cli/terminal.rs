@@ -6,6 +6,7 @@ use std::process::ExitCode;
 
 use console::style;
 use ftc::Error;
+use ftc_ir::printable;
 
 use super::Result;
 
@@ -17,7 +18,7 @@ pub fn honour_no_color() {
     }
 }
 
-/// Breaks once nobody reads any more.
+/// For text that has styles, and whose parts from users' files are [`printable`]. Breaks once nobody reads any more.
 pub fn stream(text: &str) -> Result<ControlFlow<()>> {
     match std::io::stdout().write_all(text.as_bytes()) {
         Ok(()) => Ok(ControlFlow::Continue(())),
@@ -27,19 +28,23 @@ pub fn stream(text: &str) -> Result<ControlFlow<()>> {
 }
 
 pub fn result(text: &str) -> Result {
-    stream(text).map(drop)
+    stream(&printable(text)).map(drop)
 }
 
 pub fn note(text: &str) {
+    write_line(&printable(text));
+}
+
+fn write_line(text: &str) {
     // With standard error gone there is nowhere to complain, and the run is worth more than its log.
     let _ = std::io::stderr().write_all(format!("{text}\n").as_bytes());
 }
 
 pub fn warn(warning: &Error) {
-    note(&format!("{}: {warning}", style("warning").for_stderr().yellow().bold()));
+    write_line(&format!("{}: {warning}", style("warning").for_stderr().yellow().bold()));
 }
 
 pub fn fail(error: &Error) -> ExitCode {
-    note(&format!("{}: {error}", style("error").for_stderr().red().bold()));
+    write_line(&format!("{}: {error}", style("error").for_stderr().red().bold()));
     ExitCode::FAILURE
 }

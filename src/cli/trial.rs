@@ -1,18 +1,17 @@
 //! What `ftc eval` and `ftc generate` share: the plan whose result they try, and where.
 
-use std::path::PathBuf;
-
 use clap::Args;
 use ftc::internal::Observer;
-use ftc::{CompileOptions, Error, Plan, RunOptions, Spec};
+use ftc::{CompileOptions, Error, Plan, RunOptions};
 
+use super::Result;
+use super::input::{Input, Job};
 use super::machine::Machine;
-use super::{Result, is_plan, open};
 
 #[derive(Args)]
 pub struct Trial {
-    /// A plan, or a spec to compile first
-    plan: PathBuf,
+    #[command(flatten)]
+    input: Input,
     /// Run on one device of this machine, whatever the job's target
     #[arg(long, value_parser = ["cpu", "gpu"], ignore_case = true)]
     device: Option<String>,
@@ -27,15 +26,15 @@ impl Trial {
         observer: Observer,
         work: impl FnOnce(&Plan, &RunOptions) -> Result<T>,
     ) -> Result<T> {
-        let (file, threads, options) = (&self.plan, self.machine.threads(), self.machine.options());
+        let (job, threads, options) = (self.input.read()?, self.machine.threads(), self.machine.options());
         if self.device.is_none() {
-            return open(file, threads, observer).and_then(|plan| work(&plan, &options)).map_err(offer_device);
+            return job.into_plan(threads, observer).and_then(|plan| work(&plan, &options)).map_err(offer_device);
         }
         let mut here = CompileOptions::default();
         (here.device, here.no_data, here.threads) = (self.device.clone(), !needs_data, threads);
-        let plan = match is_plan(file) {
-            true => Plan::load(file)?.retarget(&here, observer)?,
-            false => Spec::load(file)?.retarget(&here, observer)?,
+        let plan = match job {
+            Job::Plan(plan) => plan.retarget(&here, observer)?,
+            Job::Spec(spec) => spec.for_its_result().retarget(&here, observer)?,
         };
         work(&plan, &options)
     }

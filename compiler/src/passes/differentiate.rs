@@ -147,7 +147,7 @@ mod tests {
     fn kinds(method: &str) -> Vec<Kind> {
         let spec = Spec::parse(&format!(r#"(model: (source: "m"), data: (source: "d"), {method})"#), "spec").unwrap();
         let architecture = Architecture::read(&Config::parse(LLAMA, "config").unwrap()).unwrap();
-        lower(&architecture, &spec, &Sizes { max_len: 8, head_chunk: 3, new_rows: 0..0 }).unwrap().kinds
+        lower(&architecture, &spec, &Sizes { max_len: 8, head_chunk: 3, new_rows: 0..0, unlearned: 0 }).unwrap().kinds
     }
 
     fn dot(a: impl IntoIterator<Item = f32>, b: impl IntoIterator<Item = f32>) -> f64 {

@@ -101,6 +101,13 @@ impl Spec {
             ("data.eval_fraction", data.eval_fraction.is_some()),
         );
         c.within("data.eval_fraction", data.eval_fraction.unwrap_or(0.5), f64::MIN_POSITIVE..1.0, "between 0 and 1");
+        for name in data.template_arguments.keys() {
+            let is_name =
+                name.starts_with(char::is_alphabetic) && name.chars().all(|c| c.is_alphanumeric() || c == '_');
+            let is_free = !["messages", "tools", "add_generation_prompt"].contains(&name.as_str());
+            let (cause, remedy) = (format!("`{name}` cannot be set here"), "name a variable that the template reads");
+            c.refuse("data.template_arguments", !is_name || !is_free, &cause, remedy);
+        }
         c.within("data.max_len", data.max_len.unwrap_or(2), 2..=MAX_LEN, &format!("from 2 to {MAX_LEN}"));
     }
 

@@ -1,5 +1,6 @@
-//! Sets one field in a spec's text, and leaves the rest as it was written.
+//! The fields of a spec's text: lists them, or sets one and leaves the rest as it was written.
 
+use std::collections::BTreeMap;
 use std::fmt;
 use std::ops::Range;
 
@@ -10,6 +11,7 @@ use serde::de::{Deserialize, Deserializer, MapAccess, SeqAccess, Visitor};
 
 use super::Spec;
 use super::parse::{TAKE_SETTINGS, check_size, explain, read};
+use super::text::compact;
 
 /// The text of each field of a table, or of a choice with settings.
 struct Fields<'a>(Vec<(String, &'a RawValue)>);
@@ -39,6 +41,24 @@ impl<'de> Visitor<'de> for Fields<'de> {
     fn visit_seq<A: SeqAccess<'de>>(self, _: A) -> Result<Self, A::Error> {
         Ok(self)
     }
+}
+
+/// Each field that `text` sets, by its path, with its value in a form that layout and comments do not change. A choice
+/// with settings stands for its name, and its settings are fields of their own.
+pub fn fields(text: &str) -> BTreeMap<String, String> {
+    let (mut found, mut pending) =
+        (BTreeMap::new(), vec![(String::new(), compact(text.trim_start_matches('\u{feff}')))]);
+    while let Some((path, value)) = pending.pop() {
+        let is_table = path.is_empty() || value.ends_with(')');
+        let inner = ron::from_str(&value).ok().filter(|_| is_table).map_or(Vec::new(), |Fields(inner)| inner);
+        let own = if inner.is_empty() { value.trim_end_matches("()") } else { value.split('(').next().unwrap_or("") };
+        if !path.is_empty() && !own.is_empty() {
+            found.insert(path.clone(), own.to_owned());
+        }
+        let dot = if path.is_empty() { "" } else { "." };
+        pending.extend(inner.iter().map(|(name, value)| (format!("{path}{dot}{name}"), value.get_ron().to_owned())));
+    }
+    found
 }
 
 /// What a field that the text leaves out stands for, where a path leads through it.

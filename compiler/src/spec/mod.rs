@@ -5,22 +5,24 @@ mod data;
 mod edit;
 mod parse;
 mod resolve;
+mod text;
 
 use ftc_ir::job::{Schedule, Warmup};
 use ftc_ir::op::Scheme;
 use serde::Deserialize;
 
 pub use data::{Data, Sources};
-pub use edit::set;
-pub use parse::{locate, parse_size};
+pub use edit::{fields, set};
+pub use parse::parse_size;
+pub use text::{locate, without_comments};
 
 /// Declares a table of settings, each with its default.
 macro_rules! table {
-    ($($name:ident { $($field:ident: $ty:ty = $default:expr,)* })*) => {$(
+    ($($name:ident { $($(#[$attribute:meta])* $field:ident: $ty:ty = $default:expr,)* })*) => {$(
         #[derive(Clone, Debug, PartialEq, Deserialize)]
         #[serde(default, deny_unknown_fields)]
         pub struct $name {
-            $(pub $field: $ty,)*
+            $($(#[$attribute])* pub $field: $ty,)*
         }
 
         impl Default for $name {
@@ -68,6 +70,8 @@ table! {
         block: usize = 64,
         double_quant: bool = true,
         skip: Vec<String> = Vec::new(),
+        #[serde(skip)]
+        stored_as_floats: Vec<String> = Vec::new(),
     }
 
     Lora {
@@ -107,7 +111,7 @@ table! {
     }
 
     AdamW {
-        lr: f64 = 2e-4,
+        lr: Option<f64> = None,
         betas: (f64, f64) = (0.9, 0.999),
         eps: f64 = 1e-8,
         weight_decay: f64 = 0.0,

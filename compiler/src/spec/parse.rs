@@ -21,7 +21,7 @@ impl Spec {
         read(text).map_err(|error| {
             let ron::error::Position { line, col } = error.span.end;
             let before: String = text.lines().nth(line - 1).unwrap_or_default().chars().take(col - 1).collect();
-            explain(&error, before.trim_end()).at(format!("{file}:{line}"))
+            explain(&error, before.trim_end()).at(format!("{file}:{line}")).showing(text, line)
         })
     }
 }
@@ -67,50 +67,6 @@ pub(super) fn explain(error: &SpannedError, before: &str) -> Diagnostic {
     }
 }
 
-/// The line, from 1, that sets a field such as `train.optimizer.lr`, or else the nearest table around it.
-///
-/// `ron` keeps no spans of the values that it parses, so this scans the text again.
-pub fn locate(text: &str, field: &str) -> Option<usize> {
-    let wanted: Vec<&str> = field.split('.').collect();
-    let mut path: Vec<&str> = Vec::new();
-    let mut best = (0, None);
-    let mut rest = text;
-    while let Some(first) = rest.chars().next() {
-        let through = |end: &str| rest[2..].find(end).map_or(rest.len(), |at| at + 2 + end.len());
-        let length = match first {
-            '/' if rest.starts_with("//") => through("\n"),
-            '/' if rest.starts_with("/*") => through("*/"),
-            '"' => string_length(rest),
-            '(' => (path.push(""), 1).1,
-            ')' => (path.pop(), 1).1,
-            _ if first.is_ascii_alphabetic() => {
-                let length = rest.find(|c: char| !c.is_ascii_alphanumeric() && c != '_').unwrap_or(rest.len());
-                if let Some(key) = path.last_mut().filter(|_| rest[length..].trim_start().starts_with(':')) {
-                    *key = &rest[..length];
-                    if wanted.starts_with(&path) && path.len() > best.0 {
-                        best = (path.len(), Some(1 + text[..text.len() - rest.len()].matches('\n').count()));
-                    }
-                }
-                length
-            }
-            _ => first.len_utf8(),
-        };
-        rest = &rest[length..];
-    }
-    best.1
-}
-
-/// The length of the quoted string that `text` starts with.
-fn string_length(text: &str) -> usize {
-    let mut escaped = true;
-    let closes = |c: char| {
-        let closing = c == '"' && !escaped;
-        escaped = c == '\\' && !escaped;
-        closing
-    };
-    text.find(closes).map_or(text.len(), |at| at + 1)
-}
-
 /// Bytes in a size such as `20GiB` or `512 MB`.
 pub fn parse_size(text: &str) -> Option<usize> {
     let (number, unit) = text.split_at(text.find(|c: char| c.is_ascii_alphabetic())?);
@@ -134,12 +90,5 @@ mod tests {
     fn sizes_need_an_unambiguous_unit() {
         let sizes = ["20GiB", "1.5 kb", "16KiB", "7B", "20", "20G", "-1GiB", "GiB"].map(parse_size);
         assert_eq!(sizes, [Some(20 << 30), Some(1500), Some(16384), Some(7), None, None, None, None]);
-    }
-
-    #[test]
-    fn fields_are_found_past_strings_and_comments() {
-        let text = "Spec(\n// train: (\nmodel: (source: \"a\\\") train: (\"),\ntrain: (\noptimizer: AdamW(\nlr: 0)))";
-        let lines = ["train.optimizer.lr", "train.clip", "model.source", "data.source"].map(|f| locate(text, f));
-        assert_eq!(lines, [Some(6), Some(4), Some(3), None]);
     }
 }

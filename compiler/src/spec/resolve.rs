@@ -36,18 +36,35 @@ impl Spec {
     pub(crate) fn for_checkpoint(&self, config: &Config) -> Result<Self> {
         let Some((stored, skip)) = config.quantization()? else { return Ok(self.clone()) };
         let refusal = |cause: String, remedy: String| Err(Diagnostic::new(cause, remedy).in_field("quantize"));
-        let is_name = |entry: &&String| entry.chars().all(|letter| letter.is_alphanumeric() || "._".contains(letter));
-        match (self.scheme(), skip.iter().find(|entry| !is_name(entry))) {
-            (Some((asked, _)), _) if Scheme { block: asked.block, ..stored } != asked => refusal(
-                format!("the checkpoint is already quantized as {stored}, and the spec asks for {asked}"),
-                "remove `quantize` to use its codes as they are, or name the unquantized model".to_owned(),
-            ),
-            _ if self.quantize != Quantize::Unset => Ok(self.clone()),
-            (_, Some(pattern)) => refusal(
-                format!("the checkpoint's `llm_int8_skip_modules` has the pattern `{pattern}`"),
-                format!("write `quantize: {}`, and list the modules that it matches in `skip`", stored.setting()),
-            ),
-            (_, None) => Ok(Self { quantize: Quantize::AsStored(stored, skip), ..self.clone() }),
+        let is_name = |entry: &String| entry.chars().all(|letter| letter.is_alphanumeric() || "._".contains(letter));
+        let (names, patterns): (Vec<_>, Vec<_>) = skip.into_iter().partition(is_name);
+        let (scheme, asked_skip) = self.scheme().unwrap_or((stored, &[]));
+        if (Scheme { block: scheme.block, ..stored }) != scheme {
+            let cause = format!("the checkpoint is already quantized as {stored}, and the spec asks for {scheme}");
+            let remedy = "remove `quantize` to use its codes as they are, or name the unquantized model";
+            return refusal(cause, remedy.to_owned());
+        }
+        let mut spec = self.clone();
+        match (&mut spec.quantize, patterns.first()) {
+            (Quantize::Off | Quantize::AsStored(..), _) => {}
+            (_, Some(pattern)) if asked_skip.is_empty() => {
+                return refusal(
+                    format!("the checkpoint's `llm_int8_skip_modules` has the pattern `{pattern}`"),
+                    format!("write `quantize: {}`, and list the modules that it matches in `skip`", stored.setting()),
+                );
+            }
+            (Quantize::Nf4(settings) | Quantize::Fp4(settings), _) => settings.stored_as_floats = names,
+            (unset @ Quantize::Unset, _) => *unset = Quantize::AsStored(stored, names),
+        }
+        Ok(spec)
+    }
+
+    /// The modules that stay floats: those that the spec skips, and those that a 4-bit checkpoint holds so.
+    pub fn unquantized(&self) -> [&[String]; 2] {
+        match &self.quantize {
+            Quantize::Nf4(settings) | Quantize::Fp4(settings) => [&settings.skip, &settings.stored_as_floats],
+            Quantize::AsStored(_, stored) => [stored, &[]],
+            Quantize::Off | Quantize::Unset => [&[], &[]],
         }
     }
 
@@ -74,9 +91,16 @@ impl Spec {
         }
     }
 
+    /// Whole weights need smaller steps than an adapter, and DPO drifts from its reference at the rates that suit SFT.
     pub fn learning_rate(&self) -> f64 {
+        let usual = match (&self.objective, &self.adapter) {
+            (Objective::Sft | Objective::Rrhf(_), Adapter::Lora(_)) => 2e-4,
+            (Objective::Sft | Objective::Rrhf(_), Adapter::Full) => 2e-5,
+            (Objective::Dpo(_), Adapter::Lora(_)) => 5e-6,
+            (Objective::Dpo(_), Adapter::Full) => 1e-6,
+        };
         match &self.train.optimizer {
-            Optimizer::AdamW(adamw) => adamw.lr,
+            Optimizer::AdamW(adamw) => adamw.lr.unwrap_or(usual),
             Optimizer::Sgd { lr } => *lr,
         }
     }

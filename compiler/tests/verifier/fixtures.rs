@@ -54,10 +54,11 @@ fn compile(config: &str, spec: &str) -> Plan {
         source: ModelSource::Folder("models/tiny".into()),
         config: &Config::parse(config, "config.json").unwrap(),
         config_fingerprint: "f1ae4b21",
+        unlearned: Some(Vec::new()),
         new_rows: VOCABULARY..VOCABULARY + usize::from(spec.contains(ADDED)),
         tokenizer_bytes: 0,
         data: None,
-        machine: Machine { memory: 16 << 30, cores: 4, gpus: Default::default() },
+        machine: Machine { memory: 16 << 30, free_memory: 16 << 30, cores: 4, gpus: Default::default() },
     };
     ftc_compiler::compile(&job).unwrap_or_else(|error| panic!("{error}")).into_plan()
 }

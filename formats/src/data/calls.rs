@@ -45,7 +45,13 @@ pub fn standardize(turn: &mut Object, content_is_call: bool) -> Result<()> {
 }
 
 fn named(call: Value) -> Result<Value> {
-    let call = wrapped(call);
+    let mut call = wrapped(call);
+    // A flag on the call must not pass for a part of the function.
+    for (key, _) in super::messages::FLAGS {
+        if let Some(flag) = call["function"].as_object_mut().and_then(|function| function.shift_remove(key)) {
+            call[key] = flag;
+        }
+    }
     if call["function"]["name"].is_string() {
         return Ok(call);
     }

@@ -1,16 +1,18 @@
 //! A recipe's records, tokenized once and ready to stream.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, HashSet};
 use std::fs::File;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use ftc_ir::job::{DataFacts, DataRecipe, EvalRecords};
-use ftc_ir::{Diagnostic, Result, units};
+use ftc_ir::{Diagnostic, Result};
 
 use super::cache::{self, Entry};
 use super::container::Source;
 use super::encoder::Encoder;
+use super::footprint::Footprint;
+use super::holdout;
 use super::sources::{Part, Sources};
 use super::split::{Split, Stored};
 use super::store::{BYTES_PER_TOKEN, Store, StoreWriter, Summary};
@@ -18,9 +20,9 @@ use crate::model::ModelFiles;
 use crate::{Progress, files, text};
 
 /// Raise it when the store's layout, or the tokens that a record becomes, change within one version of the crate.
-const REVISION: u32 = 5;
+const REVISION: u32 = 6;
 /// Resident bytes for each record, at the height of splitting and packing.
-const RECORD_BYTES: usize = 128;
+const RECORD_BYTES: usize = 224;
 /// Bytes read between two reports of progress.
 const REPORT_EVERY: usize = 1 << 16;
 
@@ -28,7 +30,7 @@ const REPORT_EVERY: usize = 1 << 16;
 pub struct Dataset {
     facts: DataFacts,
     warnings: Vec<Diagnostic>,
-    template_tokens: Vec<(u32, String)>,
+    special_tokens: Vec<(u32, String)>,
     train: Split,
     eval: Option<Split>,
 }
@@ -68,7 +70,7 @@ impl Dataset {
 
     fn from_store(store: Store, path: PathBuf, recipe: &DataRecipe, sources: &Sources) -> Result<Self> {
         let Store { file, headers, summary } = store;
-        let max_len = recipe.max_len;
+        let max_len = recipe.record_limit();
         let tallies = [(&summary.train, "record", "train on"), (&summary.eval, "evaluation record", "evaluate")];
         if let Some(error) =
             tallies.iter().find_map(|(tally, noun, purpose)| tally.nothing_trained(noun, purpose, max_len))
@@ -84,22 +86,20 @@ impl Dataset {
             warnings.push(warning.in_field("data.chat_template"));
         }
 
-        let (records, stored) = (summary.train.kept + summary.eval.kept, headers.len());
-        let held_out = match recipe.eval {
-            EvalRecords::Fraction { share, seed } => draw(records, share, seed)?,
-            EvalRecords::None | EvalRecords::Sources(_) => {
-                (0..records).map(|record| record >= summary.train.kept).collect()
-            }
+        let (of_sources, of_eval) = headers.split_at(summary.train.stored);
+        warnings.extend(holdout::leak(of_sources, of_eval));
+        let drawn = match recipe.eval {
+            EvalRecords::Fraction { share, seed } => holdout::draw(&headers, share, seed)?,
+            EvalRecords::None | EvalRecords::Sources(_) => HashSet::new(),
         };
-        let (mut sides, mut offset, mut begun) = ([Vec::new(), Vec::new()], 0, 0);
-        for [len, trained, truncated, response, score] in headers {
-            begun += usize::from(response == 0);
-            let (truncated, score) = (truncated != 0, f32::from_bits(score));
-            sides[usize::from(held_out[begun - 1])].push(Stored { offset, len, trained, truncated, response, score });
-            offset += u64::from(len) * BYTES_PER_TOKEN;
+        let (mut sides, mut offset, stored) = ([Vec::new(), Vec::new()], 0, headers.len());
+        for (index, header) in headers.into_iter().enumerate() {
+            let is_held_out = index >= summary.train.stored || drawn.contains(&header.content);
+            sides[usize::from(is_held_out)].push(Stored { offset, header });
+            offset += u64::from(header.len) * BYTES_PER_TOKEN;
         }
         let store = Arc::new((path, file));
-        let [train, eval] = sides.map(|side| Split::new(store.clone(), side, recipe.packing.then_some(max_len)));
+        let [train, eval] = sides.map(|side| Split::new(store.clone(), side, recipe.packing.then_some(recipe.max_len)));
         let eval = (recipe.eval != EvalRecords::None).then_some(eval);
 
         let mut hasher = blake3::Hasher::new();
@@ -107,11 +107,12 @@ impl Dataset {
         std::iter::once(&train).chain(&eval).for_each(|split| split.hash_layout(&mut hasher));
         let facts = DataFacts {
             fingerprint: files::fingerprint(hasher.finalize()),
-            train: train.facts(summary.train.dropped()),
-            eval: eval.as_ref().map(|eval| eval.facts(summary.eval.dropped())),
+            train: train.facts(&summary.train),
+            eval: eval.as_ref().map(|eval| eval.facts(&summary.eval)),
             reader_bytes: summary.encoding_bytes.saturating_add(RECORD_BYTES * stored),
             pinned: sources.pinned(),
-            unread_keys: Vec::new(),
+            chats: summary.chats,
+            unread_keys: summary.train.unread_keys.union(&summary.eval.unread_keys).cloned().collect(),
         };
         // The sources have trained tokens, so only a draw can leave a side without.
         if std::iter::once(&facts.train).chain(&facts.eval).any(|side| side.trained_tokens == 0) {
@@ -121,7 +122,7 @@ impl Dataset {
             )
             .in_field("data.eval_fraction"));
         }
-        Ok(Self { facts, warnings, template_tokens: summary.template_tokens, train, eval })
+        Ok(Self { facts, warnings, special_tokens: summary.special_tokens, train, eval })
     }
 
     /// The same on every machine, and whether or not the cache had the tokens.
@@ -134,9 +135,9 @@ impl Dataset {
         &self.warnings
     }
 
-    /// The added tokens that the chat template wrote into the data, by id. A base model may never have learned them.
-    pub fn template_tokens(&self) -> &[(u32, String)] {
-        &self.template_tokens
+    /// The added tokens in the training records, by id. A base model may never have learned them.
+    pub fn special_tokens(&self) -> &[(u32, String)] {
+        &self.special_tokens
     }
 
     pub fn train(&self) -> &Split {
@@ -191,54 +192,34 @@ impl Inputs<'_> {
         let encoder = Encoder::new(self.root, self.recipe, self.model, Some(self.vocabulary))?;
         let mut writer = StoreWriter::new(file);
         let mut summary = Summary::default();
-        let mut template_tokens: Option<BTreeMap<_, _>> = None;
-        let (mut longest, mut bytes, mut buffered) = (0, 0, 0);
+        let (mut special_tokens, mut footprint, mut bytes) = (BTreeMap::new(), Footprint::default(), 0);
         let eval_start = self.train.iter().map(Part::bytes).sum();
-        for (parts, tally, start) in [(&self.train, &mut summary.train, 0), (&self.eval, &mut summary.eval, eval_start)]
-        {
-            encoder.run(parts, &mut |row, outcome| {
+        let sides = [(&self.train, &mut summary.train, 0, true), (&self.eval, &mut summary.eval, eval_start, false)];
+        for (parts, tally, start, trains) in sides {
+            encoder.run(parts, &mut |row, mut outcome| {
                 if bytes % REPORT_EVERY + row.bytes >= REPORT_EVERY {
                     // All of it would say that the work is done.
                     report((start + row.read).min(total - 1));
                 }
-                (longest, bytes, buffered) = (longest.max(row.bytes), bytes + row.bytes, buffered.max(row.buffered));
+                bytes += row.bytes;
+                let tokens = outcome.kept.iter().flatten().map(|(sequence, _)| sequence.ids.len()).sum();
+                footprint.add(row.bytes, row.buffered, outcome.footprint, tokens);
                 tally.add(row.place, &outcome);
-                let Some(record) = outcome.kept else { return Ok(()) };
-                if let Some(tokens) = outcome.template_tokens {
-                    template_tokens.get_or_insert_default().extend(tokens);
+                if trains && tokens > 0 {
+                    special_tokens.append(&mut outcome.special_tokens);
+                    summary.chats |= outcome.is_chat;
                 }
-                writer.push(&record, outcome.overlong).map_err(unwritable)
+                writer.push(&outcome).map_err(unwritable)
             })?;
         }
         encoder.check_columns()?;
         report(total);
         if let Some(codec) = encoder.loaded_codec() {
             summary.codec = Some(self.codec_fingerprint()?);
-            summary.endless_replies = template_tokens.is_some() && codec.end_of_turn().is_none();
+            summary.endless_replies = summary.chats && codec.end_of_turn().is_none();
         }
-        summary.template_tokens = template_tokens.into_iter().flatten().collect();
-        summary.encoding_bytes = encoder.memory_bound(longest, bytes).saturating_add(buffered);
+        summary.special_tokens = special_tokens.into_iter().collect();
+        summary.encoding_bytes = footprint.bound(encoder.loaded_codec().map(|_| text::memory_bound(self.model)));
         writer.finish(summary).map_err(unwritable)
     }
-}
-
-/// Marks `share` of the records, to the nearest whole one: those whose numbers hash lowest with `seed`.
-fn draw(records: usize, share: f64, seed: u64) -> Result<Vec<bool>> {
-    let count = (records as f64 * share).round() as usize;
-    if count == 0 || count >= records {
-        let side = if count == 0 { "evaluate" } else { "train on" };
-        return Err(Diagnostic::new(
-            format!("a share of {share} of {} leaves none to {side}", units::plural(records, "record")),
-            "change `data.eval_fraction`, or name a file of evaluation records as `data.eval_source`",
-        )
-        .in_field("data.eval_fraction"));
-    }
-    let mut order: Vec<usize> = (0..records).collect();
-    order.sort_by_cached_key(|&record| {
-        let hash = blake3::hash(bytemuck::cast_slice(&[seed, record as u64]));
-        bytemuck::pod_read_unaligned::<u64>(&hash.as_bytes()[..8])
-    });
-    let mut drawn = vec![false; records];
-    order[..count].iter().for_each(|&record| drawn[record] = true);
-    Ok(drawn)
 }

@@ -5,42 +5,38 @@ use std::path::Path;
 use std::sync::OnceLock;
 use std::sync::atomic::{AtomicBool, Ordering};
 
-use ftc_ir::job::{DataRecipe, Overlong, Responses, TrainOn};
+use ftc_ir::job::{DataRecipe, Overlong, PromptFormat, Responses, TrainOn};
 use ftc_ir::{Diagnostic, Result, units};
 use rayon::prelude::*;
 
 use super::container::Row;
-use super::record::Record;
+use super::footprint::{self, BATCH_BYTES, MOST_THREADS};
+use super::record::{Exchange, Record};
 use super::sources::Part;
-use super::{Encoded, Example, IGNORE, keys, ranked};
+use super::{Encoded, Example, IGNORE, keys, lengths, ranked};
 use crate::model::ModelFiles;
-use crate::text::{self, TextCodec};
-
-/// A batch ends with the row that takes it past this size.
-const BATCH_BYTES: usize = 256 << 10;
-/// A cap, so that the memory bound holds on every machine.
-const MOST_THREADS: usize = 8;
-
-/// Resident bytes: for buffers and code; for each byte of a row while it is parsed, or tokenized; for each byte of a
-/// batch's results; and for what each thread's tokenizer remembers of the words that it has seen.
-const FIXED_BYTES: usize = 3 << 20;
-const PARSING_FACTOR: usize = 176;
-const TOKENIZING_FACTOR: usize = 600;
-const BATCH_FACTOR: usize = 24;
-const THREAD_BYTES: usize = 3 << 20;
+use crate::text::TextCodec;
 
 /// What became of one row.
 #[derive(Default)]
 pub struct Outcome {
-    /// `None` if the record was dropped.
-    pub kept: Option<Example>,
-    pub overlong: bool,
+    /// Its sequences. Empty if the record was dropped.
+    pub kept: Vec<Example>,
+    /// Whether those are the parts of a text, which stand each on its own.
+    pub is_split: bool,
+    /// Those that the length limit took, if the record was over it.
+    pub lost_tokens: usize,
     /// Whether it was dropped because one of its responses has no token to score.
     pub unranked: bool,
-    /// For a chat, the added tokens that the template wrote.
-    pub template_tokens: Option<BTreeMap<u32, String>>,
+    /// Whether it went through the chat template, or holds its markers.
+    pub is_chat: bool,
+    /// The added tokens that it holds, which a base model may never have learned.
+    pub special_tokens: BTreeMap<u32, String>,
     /// Whether tools or calls were written into the messages, as the template has no form for them.
     pub spelled_tools: bool,
+    pub unread_keys: Vec<String>,
+    /// See [`footprint::of_long_row`].
+    pub footprint: usize,
 }
 
 pub struct Encoder<'a> {
@@ -127,75 +123,101 @@ impl<'a> Encoder<'a> {
         self.codec.get()?.as_ref().ok()
     }
 
-    /// A bound on the resident memory that encoding took, given the bytes of the longest row and of them all.
-    pub fn memory_bound(&self, longest: usize, total: usize) -> usize {
-        if self.loaded_codec().is_none() {
-            return FIXED_BYTES + PARSING_FACTOR * longest;
-        }
-        let batch = total.min(BATCH_BYTES + longest);
-        let in_flight = batch.min(MOST_THREADS * longest);
-        let words = (BATCH_FACTOR * total).min(MOST_THREADS * THREAD_BYTES);
-        FIXED_BYTES + text::memory_bound(self.model) + TOKENIZING_FACTOR * in_flight + BATCH_FACTOR * batch + words
-    }
-
     fn outcome(&self, row: &Row) -> Result<Outcome> {
         // A fault of the tokenizer or of a setting has its own place.
         let place = |error: Diagnostic| {
             if error.place.is_some() || error.field.is_some() { error } else { error.at(row.place) }
         };
-        self.records(row).and_then(|records| self.encode_all(records)).map_err(place)
+        let mut outcome = Outcome::default();
+        let records = self.records(row, &mut outcome).map_err(place)?;
+        self.encode_all(records, outcome).map_err(place)
     }
 
-    fn records(&self, row: &Row) -> Result<Vec<(Record, f32)>> {
-        let DataRecipe { columns, drop_system, responses, .. } = self.recipe;
-        let fields = keys::fields(row.parse()?, columns, |index| self.renamed[index].store(true, Ordering::Relaxed))?;
-        match responses {
-            Responses::One => Ok(vec![(Record::from_fields(fields, *drop_system)?, 0.0)]),
-            Responses::Pair | Responses::Ranked { .. } => ranked::responses(fields, *responses, *drop_system),
+    fn records(&self, row: &Row, outcome: &mut Outcome) -> Result<Vec<(Record, f32)>> {
+        let (DataRecipe { columns, drop_system, responses, .. }, value) = (self.recipe, row.parse()?);
+        outcome.footprint = footprint::of_long_row(&value, row.bytes);
+        let renamed = |index: usize| self.renamed[index].store(true, Ordering::Relaxed);
+        let mut fields = keys::fields(value, columns, renamed, &mut outcome.unread_keys)?;
+        let records = match responses {
+            Responses::One => vec![(Record::from_fields(&mut fields, *drop_system)?, 0.0)],
+            Responses::Pair | Responses::Ranked { .. } => ranked::responses(&mut fields, *responses, *drop_system)?,
+        };
+        outcome.unread_keys.extend(fields.into_iter().map(|(key, _)| key));
+        Ok(records)
+    }
+
+    fn encode_all(&self, records: Vec<(Record, f32)>, mut outcome: Outcome) -> Result<Outcome> {
+        let (is_ranked, scores) =
+            (self.recipe.responses != Responses::One, Vec::from_iter(records.iter().map(|it| it.1)));
+        let (mut sequences, is_text) = (Vec::new(), !matches!(records[..], [(Record::Tokenized(_), _), ..]));
+        for (record, _) in records {
+            sequences.extend(self.encode(record, &mut outcome)?);
         }
-    }
-
-    fn encode_all(&self, records: Vec<(Record, f32)>) -> Result<Outcome> {
-        let mut outcome = Outcome { kept: Some(Vec::new()), ..Outcome::default() };
-        for (record, score) in records {
-            let encoded = self.encode(record, &mut outcome)?;
-            self.check(&encoded)?;
-            outcome.overlong |= encoded.ids.len() > self.recipe.max_len;
-            let fitted = self.fit(encoded)?;
-            outcome.unranked |=
-                self.recipe.responses != Responses::One && fitted.as_ref().is_some_and(|it| it.trained() == 0);
-            match (&mut outcome.kept, fitted) {
-                (Some(kept), Some(fitted)) if !outcome.unranked => kept.push((fitted, score)),
-                _ => outcome.kept = None,
+        if is_ranked && sequences.len() != scores.len() {
+            return Err(Diagnostic::new(
+                "a response has several replies, and the chat template drops text of the earlier ones",
+                "end each response with its first reply, or set `data.chat_template` to one that keeps earlier turns",
+            ));
+        }
+        sequences.iter().try_for_each(|sequence| self.check(sequence))?;
+        let cut = lengths::fit(&mut sequences, self.recipe)?;
+        let codec = self.loaded_codec().filter(|_| is_text);
+        for Encoded { ids, labels } in &mut sequences {
+            labels[0] = IGNORE;
+            for (id, text) in codec.into_iter().flat_map(|codec| codec.added_among(ids, outcome.is_chat)) {
+                outcome.special_tokens.entry(id).or_insert_with(|| text.to_owned());
             }
         }
+        outcome.lost_tokens = cut.lost_tokens;
+        outcome.unranked = is_ranked && !cut.is_dropped && sequences.iter().any(|sequence| sequence.trained() == 0);
+        outcome.kept = match is_ranked {
+            _ if cut.is_dropped || outcome.unranked => Vec::new(),
+            true => vec![sequences.into_iter().zip(scores).collect()],
+            false => sequences.into_iter().map(|sequence| vec![(sequence, 0.0)]).collect(),
+        };
         Ok(outcome)
     }
 
     /// Notes in `outcome` what the template did.
-    fn encode(&self, record: Record, outcome: &mut Outcome) -> Result<Encoded> {
-        let DataRecipe { chat_template, train_on, .. } = self.recipe;
+    fn encode(&self, record: Record, outcome: &mut Outcome) -> Result<Vec<Encoded>> {
+        let (recipe, all) = (self.recipe, self.recipe.train_on == TrainOn::All);
         let codec = || {
-            let loaded = self.codec.get_or_init(|| TextCodec::load(self.model, self.root, chat_template.as_deref()));
+            let loaded = self.codec.get_or_init(|| TextCodec::of(self.model, self.root, recipe));
             loaded.as_ref().map_err(Clone::clone)
         };
-        Ok(match record {
+        let Encoded { ids, mut labels } = match record {
             Record::Tokenized(encoded) => encoded,
-            Record::Text(text) => codec()?.encode_text(&text)?,
-            Record::Completion { prompt, completion } => codec()?.encode_completion(&prompt, &completion)?,
-            Record::Alpaca { prompt, completion, .. } if !codec()?.has_template() => {
-                codec()?.encode_completion(&prompt, &completion)?
-            }
-            Record::Chat(mut chat) | Record::Alpaca { mut chat, .. } => {
-                if *train_on == TrainOn::All {
-                    chat.replies.clear();
+            Record::Text(text) => {
+                let encoded = codec()?.encode_text(&text)?;
+                outcome.is_chat |= codec()?.is_formatted(&text);
+                outcome.is_split = recipe.overlong == Overlong::Split && encoded.ids.len() > recipe.max_len;
+                if outcome.is_split {
+                    return Ok(codec()?.split_text(encoded, recipe.max_len));
                 }
-                outcome.spelled_tools |= codec()?.fit_tools(&mut chat)?;
-                let (encoded, template_tokens) = codec()?.encode_chat(&chat)?;
-                outcome.template_tokens.get_or_insert(template_tokens);
                 encoded
             }
-        })
+            Record::Exchange(exchange) => {
+                let (Exchange { chat, prompt, completion, prefers_chat }, codec) = (*exchange, codec()?);
+                let is_formatted = !prefers_chat && codec.is_formatted(&prompt);
+                let as_chat = prefers_chat || (recipe.prompt_format == PromptFormat::Auto && !is_formatted);
+                if let Some(mut chat) = chat.filter(|_| as_chat && codec.has_template()) {
+                    if let Some(reply) = chat.messages.last_mut() {
+                        reply["content"] = codec.without_ending(&completion).into();
+                    }
+                    return self.encode(Record::Chat(chat), outcome);
+                }
+                outcome.is_chat |= is_formatted;
+                codec.encode_completion(&prompt, &completion)?
+            }
+            Record::Chat(chat) => {
+                let encoded = codec()?.encode_chat(&chat, all)?;
+                outcome.spelled_tools |= encoded.spelled_tools;
+                outcome.is_chat = true;
+                return Ok(encoded.sequences);
+            }
+        };
+        labels.iter_mut().zip(&ids).filter(|(label, _)| all && **label == IGNORE).for_each(|(label, id)| *label = *id);
+        Ok(vec![Encoded { ids, labels }])
     }
 
     fn check(&self, Encoded { ids, labels }: &Encoded) -> Result<()> {
@@ -212,30 +234,6 @@ impl<'a> Encoder<'a> {
             }
         }
         Ok(())
-    }
-
-    /// Applies `max_len` and `train_on`.
-    fn fit(&self, Encoded { mut ids, mut labels }: Encoded) -> Result<Option<Encoded>> {
-        let max_len = self.recipe.max_len;
-        if ids.len() > max_len {
-            match self.recipe.overlong {
-                Overlong::Split | Overlong::Truncate => {
-                    [&mut ids, &mut labels].into_iter().for_each(|values| values.truncate(max_len));
-                }
-                Overlong::Drop => return Ok(None),
-                Overlong::Error => {
-                    return Err(Diagnostic::new(
-                        format!("the record has {} tokens, and `data.max_len` is {max_len}", ids.len()),
-                        "raise `data.max_len`, or set `data.overlong` to `Truncate` or `Drop`",
-                    ));
-                }
-            }
-        }
-        if self.recipe.train_on == TrainOn::All {
-            labels.iter_mut().zip(&ids).filter(|(label, _)| **label == IGNORE).for_each(|(label, id)| *label = *id);
-        }
-        labels[0] = IGNORE;
-        Ok(Some(Encoded { ids, labels }))
     }
 }
 

@@ -30,10 +30,11 @@ const SHAPES: [&[&str]; 12] = [
     &["responses", "scores"],
     &["response_ids", "scores"],
 ];
-const OPTIONAL_TEXTS: [&str; 5] = ["system", "input", "context", "query", "question"];
+const OPTIONAL_TEXTS: [&str; 8] =
+    ["system", "input", "context", "query", "question", "chat_template_kwargs", "label", "kto_tag"];
 pub const TEXT_OR_MESSAGES: [&str; 4] = ["prompt", "completion", "chosen", "rejected"];
 /// Tables hold these as JSON text.
-const LISTS: [&str; 13] = [
+const LISTS: [&str; 16] = [
     "messages",
     "conversations",
     "conversation",
@@ -43,6 +44,9 @@ const LISTS: [&str; 13] = [
     "input_ids",
     "labels",
     "attention_mask",
+    "assistant_masks",
+    "completion_mask",
+    "loss_mask",
     "responses",
     "scores",
     "query_ids",
@@ -68,8 +72,14 @@ pub fn standard(name: &str, columns: &Columns) -> String {
     rename(name, columns).map_or(name, |(_, to)| to).trim().to_lowercase()
 }
 
-/// A record's fields under their final names: renamed, in lower case, and without nulls.
-pub fn fields(row: Value, columns: &Columns, mut renamed: impl FnMut(usize)) -> Result<Object> {
+/// A record's fields under their final names: renamed, in lower case, and without nulls. `unread` gets the keys that a
+/// rename to `text` sets aside.
+pub fn fields(
+    row: Value,
+    columns: &Columns,
+    mut renamed: impl FnMut(usize),
+    unread: &mut Vec<String>,
+) -> Result<Object> {
     let entries = match row {
         Value::Object(entries) => entries,
         Value::Array(items) if items.first().is_none_or(messages::is_message) => {
@@ -104,13 +114,19 @@ pub fn fields(row: Value, columns: &Columns, mut renamed: impl FnMut(usize)) -> 
             fields.insert(key, value);
         }
     }
-    // Every other shape comes before text, so naming that column is the way to choose it.
-    if moved.contains_key("text") {
-        moved.retain(|key, _| key == "text");
-        return Ok(moved);
+    if let Some((key, _)) = moved.iter().find(|(key, value)| fields.get(*key).is_some_and(|own| own != *value)) {
+        return Err(Diagnostic::new(
+            format!("`data.columns` renames `{}` to `{key}`, and the record has a `{key}` of its own", origins[key]),
+            format!("rename that one too, as in \"{key}\": \"unused\""),
+        ));
     }
-    // A renamed field replaces one that had its new name already.
+    let chooses_text = moved.contains_key("text");
     fields.extend(moved);
+    // Every other shape comes before text, so naming that column is the way to choose it.
+    if chooses_text {
+        unread.extend(fields.keys().filter(|key| *key != "text").cloned());
+        fields.retain(|key, _| key == "text");
+    }
     for key in LISTS {
         let Some(Value::String(text)) = fields.get(key) else { continue };
         if text.trim().is_empty() {

@@ -4,9 +4,9 @@ use ftc_ir::{Diagnostic, Result};
 use serde_json::Value;
 
 use super::calls;
-use super::values::{mistyped, take_text};
+use super::values::{as_text, mistyped, truth};
 use crate::files::Object;
-use crate::text::{Chat, message, python_json};
+use crate::text::{Chat, REASONING_KEYS, ReplyPart, content, python_json};
 
 /// Each role, and the names that stand for it.
 const ROLES: [(&str, &[&str]); 5] = [
@@ -17,52 +17,94 @@ const ROLES: [(&str, &[&str]); 5] = [
     ("tool", &["function", "ipython", "observation", "function_response", "tool_response"]),
 ];
 
+/// The keys by which tools mark a turn, each with the value that means "train on it".
+pub const FLAGS: [(&str, bool); 7] = [
+    ("weight", true),
+    ("loss", true),
+    ("loss_scale", true),
+    ("train", true),
+    ("training", true),
+    ("trainable", true),
+    ("masked", false),
+];
+
 pub fn is_message(value: &Value) -> bool {
     value.as_object().is_some_and(|entries| entries.keys().any(|key| standard_key(key) == "role"))
 }
 
-/// A chat whose replies are the assistant's messages among `turns`. `fields` may add `system` and `tools`.
-pub fn chat(context: Vec<Value>, turns: Vec<Value>, fields: &mut Object, drop_system: bool) -> Result<Chat> {
-    let is_sharegpt = context.iter().chain(&turns).any(|turn| turn.get("from").is_some());
-    let mut chat = Chat { messages: Vec::new(), tools: calls::tools(fields, is_sharegpt)?, replies: Vec::new() };
-    let system = take_text(fields, "system")?;
-    let first_turn = context.len();
-    for (index, raw) in context.into_iter().chain(turns).enumerate() {
-        let (mut turn, is_call) = normalize(raw).map_err(|error| error.within(format!("message {}", index + 1)))?;
+/// A chat whose replies are the assistant's messages among `turns`.
+pub fn chat(given: Vec<Value>, turns: Vec<Value>, drop_system: bool) -> Result<Chat> {
+    let (first_turn, mut chat) = (given.len(), Chat::default());
+    // For each message, whether its content and each of its calls is trained.
+    let mut flags = Vec::<(bool, Vec<bool>)>::new();
+    for (index, raw) in given.into_iter().chain(turns).enumerate() {
+        let place = |error: Diagnostic| error.within(format!("message {}", index + 1));
+        let (mut turn, is_call) = normalize(raw).map_err(place)?;
+        let is_reply = turn["role"] == "assistant";
+        let trains = take_flag(&mut turn, is_reply).map_err(place)?;
+        let calls = turn.get_mut("tool_calls").and_then(Value::as_array_mut).into_iter().flatten();
+        let of_call = |call| Ok(take_flag(call, true)?.or(trains).unwrap_or(true) && index >= first_turn);
+        let calls = calls.map(of_call).collect::<Result<Vec<_>>>().map_err(place)?;
         // A call that has a turn of its own belongs to the reply before it.
         if is_call
             && index != first_turn
-            && let Some(reply) = chat.messages.last_mut().filter(|last| last["role"] == "assistant")
+            && let Some((reply, (_, earlier))) = chat.messages.last_mut().zip(flags.last_mut())
+            && reply["role"] == "assistant"
         {
             let lists = [reply["tool_calls"].take(), turn["tool_calls"].take()];
             reply["tool_calls"] = lists.iter().filter_map(Value::as_array).flatten().cloned().collect();
-            continue;
-        }
-        let is_system = turn["role"] == "system" || turn["role"] == "developer";
-        if index == 0 && !is_system && !system.is_empty() && !drop_system {
-            chat.messages.push(message("system", &system));
-        }
-        if turn["role"] == "assistant" && index >= first_turn && is_weighted(&turn)? {
-            chat.replies.push(chat.messages.len());
-        }
-        if !(is_system && drop_system) {
+            earlier.extend(calls);
+        } else if !(drop_system && (turn["role"] == "system" || turn["role"] == "developer")) {
+            flags.push((is_reply && index >= first_turn && trains.unwrap_or(true), calls));
             chat.messages.push(turn);
         }
     }
     if chat.messages.is_empty() {
         return Err(Diagnostic::new("the chat has no messages", "give it some, or remove the record"));
     }
+    for (index, (turn, (trains, calls))) in chat.messages.iter().zip(flags).enumerate() {
+        let says = calls.is_empty() || !content(turn).trim().is_empty();
+        let calls = calls.into_iter().enumerate().map(|(call, trains)| (ReplyPart::Call(call), trains));
+        let parts = Vec::from_iter(says.then_some((ReplyPart::Content, trains)).into_iter().chain(calls));
+        if turn["role"] == "assistant" && parts.iter().any(|(_, trains)| *trains) {
+            chat.replies.push(index);
+            chat.masked.extend(parts.into_iter().filter(|(_, trains)| !trains).map(|(part, _)| (index, part)));
+        }
+    }
     Ok(chat)
 }
 
-fn is_weighted(turn: &Value) -> Result<bool> {
-    match turn.get("weight").map(|weight| (weight, weight.as_f64())) {
-        None | Some((_, Some(1.0))) => Ok(true),
-        Some((_, Some(0.0))) => Ok(false),
-        Some((weight, _)) => {
-            Err(Diagnostic::new(format!("a reply has weight {weight}"), "make it 1 to train on it, or 0 not to"))
+/// What a message says, for a job with no template.
+pub fn text_of(turn: Value) -> Result<String> {
+    normalize(turn).map(|(turn, _)| content(&turn).to_owned())
+}
+
+/// Whether a turn or a call says that it is to be trained. The flag is ours, so no template sees it.
+fn take_flag(turn: &mut Value, is_reply: bool) -> Result<Option<bool>> {
+    let Value::Object(entries) = turn else { return Ok(None) };
+    if let Some(key) = ["train_detail", "training_detail"].into_iter().find(|key| entries.contains_key(*key)) {
+        let remedy = "flag whole turns with `weight`, or give `input_ids` and `labels`";
+        return Err(Diagnostic::new(format!("`{key}` marks parts of a turn, which ftc cannot do"), remedy));
+    }
+    let mut trains = None;
+    for (key, trains_if) in FLAGS {
+        let Some(flag) = entries.shift_remove(key).filter(|flag| !flag.is_null()) else { continue };
+        match truth(&flag).map(|flag| flag == trains_if) {
+            // Data sets give every turn a weight, but mean only the replies'.
+            _ if !is_reply && !key.starts_with("train") => {}
+            Some(true) if !is_reply => {
+                let cause = format!("it has `{key}: {flag}`, and is not the assistant's");
+                return Err(Diagnostic::new(cause, "remove the flag; `data.train_on: All` trains on every turn"));
+            }
+            Some(flag) => trains = Some(flag && trains.unwrap_or(true)),
+            None => {
+                let remedy =
+                    format!("make it {} to train on it, or {} not to", u8::from(trains_if), u8::from(!trains_if));
+                return Err(Diagnostic::new(format!("a reply has {key} {flag}"), remedy));
+            }
         }
     }
+    Ok(trains)
 }
 
 fn standard_key(key: &str) -> String {
@@ -97,12 +139,20 @@ fn normalize(raw: Value) -> Result<(Value, bool)> {
     turn["role"] = (*role).into();
     calls::standardize(&mut turn, is_call)?;
 
-    let content = match turn.get_mut("content").map(Value::take) {
+    let has_reasoning = REASONING_KEYS.iter().any(|key| turn.contains_key(*key));
+    let content = match turn.get_mut("content").map(|content| as_text(content.take())) {
         Some(Value::String(text)) => text,
-        Some(Value::Array(parts)) => parts.iter().map(part_text).collect::<Result<_>>()?,
-        Some(result @ (Value::Object(_) | Value::Number(_))) if *role == "tool" => python_json(&result),
+        Some(Value::Array(parts)) => {
+            let (thoughts, parts): (Vec<_>, Vec<_>) = parts.iter().partition(|part| part["type"] == "thinking");
+            if !thoughts.is_empty() {
+                let thoughts = thoughts.into_iter().map(|part| part_text(part.get("thinking").unwrap_or(part)));
+                turn.insert(REASONING_KEYS[0].into(), thoughts.collect::<Result<String>>()?.into());
+            }
+            parts.into_iter().map(part_text).collect::<Result<_>>()?
+        }
+        Some(result @ Value::Object(_)) if *role == "tool" => python_json(&result),
         Some(other) => return Err(mistyped("content", &other, "text")),
-        None if turn.contains_key("tool_calls") => String::new(),
+        None if turn.contains_key("tool_calls") || has_reasoning => String::new(),
         None => return Err(Diagnostic::new("it has no `content`", shape)),
     };
     turn.insert("content".into(), content.into());

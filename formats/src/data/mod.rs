@@ -6,9 +6,13 @@
 mod cache;
 mod calls;
 mod container;
+mod context;
 mod dataset;
 mod encoder;
+mod footprint;
+mod holdout;
 mod keys;
+mod lengths;
 mod messages;
 mod packing;
 mod ranked;
@@ -32,7 +36,7 @@ use crate::Progress;
 use crate::model::ModelFiles;
 pub use crate::text::{Encoded, IGNORE};
 
-/// A record's one sequence, or for a ranking objective each response behind the prompt. Each has its score.
+/// One sequence, or for a ranking objective each response behind the prompt. Each has its score.
 pub type Example = Vec<(Encoded, f32)>;
 
 /// Only a job whose batches come from a program can do without data.
@@ -44,7 +48,7 @@ fn check_named(recipe: &DataRecipe) -> Result<()> {
     Err(Diagnostic::new("the spec names no data", remedy).in_field("data.source"))
 }
 
-/// Calls `each` with every record of `recipe.sources` in file order: after truncating or dropping long ones, before
+/// Calls `each` with every sequence of `recipe.sources` in file order: after splitting or cutting long ones, before
 /// packing, and before any are set aside for evaluation. Gives the warnings about those that did not come through whole.
 pub fn encode(
     root: &Path,
@@ -62,8 +66,8 @@ pub fn encode(
     encoder.run(&parts, &mut |row, outcome| {
         report(row.read.min(total - 1));
         tally.add(row.place, &outcome);
-        outcome.kept.map_or(Ok(()), &mut *each)
+        outcome.kept.into_iter().try_for_each(&mut *each)
     })?;
     report(total);
-    encoder.check_columns().map(|()| tally.warnings("record", recipe.max_len).collect())
+    encoder.check_columns().map(|()| tally.warnings("record", recipe.record_limit()).collect())
 }

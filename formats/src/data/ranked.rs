@@ -4,21 +4,22 @@ use ftc_ir::job::Responses;
 use ftc_ir::{Diagnostic, Result};
 use serde_json::Value;
 
-use super::record::{Record, numbers};
-use super::values::mistyped;
-use super::{Encoded, IGNORE, messages};
+use super::context::Context;
+use super::record::{Exchange, Record, numbers};
+use super::values::{self, as_text, mistyped};
+use super::{Encoded, IGNORE};
 use crate::files::Object;
-use crate::text::message;
 
 /// Where a preference record may keep what its answers reply to.
-const PROMPT_KEYS: [&str; 6] = ["prompt", "messages", "conversations", "conversation", "instruction", "question"];
+const PROMPT_KEYS: [&str; 8] =
+    ["prompt", "messages", "conversations", "conversation", "instruction", "question", "query", "input"];
 
-/// Each response, with its prompt, as a record of its own; and its score.
-pub fn responses(mut fields: Object, wanted: Responses, drop_system: bool) -> Result<Vec<(Record, f32)>> {
+/// Each response, with its prompt, as a record of its own; and its score. Leaves in `fields` what it does not read.
+pub fn responses(fields: &mut Object, wanted: Responses, drop_system: bool) -> Result<Vec<(Record, f32)>> {
     let has = |key: &str| fields.contains_key(key);
     match (has("chosen") && has("rejected"), wanted) {
-        (_, Responses::Ranked { most }) if has("response_ids") => scored(tokenized(&fields, most)?, &fields),
-        (_, Responses::Ranked { most }) if has("responses") => scored(texts(&mut fields, most)?, &fields),
+        (_, Responses::Ranked { most }) if has("response_ids") => scored(tokenized(fields, most)?, fields),
+        (_, Responses::Ranked { most }) if has("responses") => scored(texts(fields, most, drop_system)?, fields),
         (true, _) => {
             check_count(2, wanted.most())?;
             Ok(preference(fields, drop_system)?.into_iter().zip([1.0, 0.0]).collect())
@@ -43,16 +44,18 @@ fn check_count(responses: usize, most: usize) -> Result<()> {
 }
 
 /// They are counted before each gets its copy of the query.
-fn candidates<'a>(fields: &'a Object, key: &str, most: usize) -> Result<&'a [Value]> {
+fn candidates(fields: &mut Object, key: &str, most: usize) -> Result<Vec<Value>> {
     list(fields, key).and_then(|responses| check_count(responses.len(), most).map(|()| responses))
 }
 
-fn list<'a>(fields: &'a Object, key: &str) -> Result<&'a [Value]> {
-    let value = fields.get(key).unwrap_or(&Value::Null);
-    value.as_array().map(Vec::as_slice).ok_or_else(|| mistyped(key, value, "a list with an entry for each response"))
+fn list(fields: &mut Object, key: &str) -> Result<Vec<Value>> {
+    match fields.shift_remove(key).unwrap_or_default() {
+        Value::Array(entries) => Ok(entries),
+        other => Err(mistyped(key, &other, "a list with an entry for each response")),
+    }
 }
 
-fn scored(records: Vec<Record>, fields: &Object) -> Result<Vec<(Record, f32)>> {
+fn scored(records: Vec<Record>, fields: &mut Object) -> Result<Vec<(Record, f32)>> {
     let scores = list(fields, "scores")?;
     if scores.len() != records.len() {
         let cause = format!("the record has {} responses and {} scores", records.len(), scores.len());
@@ -62,11 +65,11 @@ fn scored(records: Vec<Record>, fields: &Object) -> Result<Vec<(Record, f32)>> {
         let finite = score.as_f64().map(|score| score as f32).filter(|score| score.is_finite());
         finite.ok_or_else(|| Diagnostic::new(format!("`scores` holds {score}"), "make each score a number"))
     };
-    records.into_iter().zip(scores).map(|(record, score)| Ok((record, number(score)?))).collect()
+    records.into_iter().zip(&scores).map(|(record, score)| Ok((record, number(score)?))).collect()
 }
 
-fn tokenized(fields: &Object, most: usize) -> Result<Vec<Record>> {
-    let query = numbers(fields.get("query_ids").unwrap_or(&Value::Null), "query_ids")?;
+fn tokenized(fields: &mut Object, most: usize) -> Result<Vec<Record>> {
+    let query = numbers(&fields.shift_remove("query_ids").unwrap_or_default(), "query_ids")?;
     let record = |response: &Value| {
         let response = numbers(response, "response_ids")?;
         let labels = std::iter::repeat_n(IGNORE, query.len()).chain(response.iter().copied()).collect();
@@ -75,51 +78,71 @@ fn tokenized(fields: &Object, most: usize) -> Result<Vec<Record>> {
     candidates(fields, "response_ids", most)?.iter().map(record).collect()
 }
 
-fn texts(fields: &mut Object, most: usize) -> Result<Vec<Record>> {
-    let query = fields.shift_remove("query").or_else(|| fields.shift_remove("prompt")).unwrap_or_default();
+fn texts(fields: &mut Object, most: usize, drop_system: bool) -> Result<Vec<Record>> {
+    let query = as_text(fields.shift_remove("prompt").or_else(|| fields.shift_remove("query")).unwrap_or_default());
     let prompt = query.as_str().ok_or_else(|| mistyped("query", &query, "text"))?;
-    let record = |response: &Value| {
-        let completion = response.as_str().ok_or_else(|| mistyped("responses", response, "a list of texts"))?;
-        Ok(Record::Completion { prompt: prompt.to_owned(), completion: completion.to_owned() })
+    let context = Context::take(fields, &[], drop_system)?;
+    let record = |response: Value| match as_text(response) {
+        Value::String(completion) => Record::exchange(&context, prompt, &completion, false),
+        other => Err(mistyped("responses", &other, "a list of texts")),
     };
-    candidates(fields, "responses", most)?.iter().map(record).collect()
+    candidates(fields, "responses", most)?.into_iter().map(record).collect()
 }
 
-fn preference(mut fields: Object, drop_system: bool) -> Result<Vec<Record>> {
-    let answers = ["chosen", "rejected"].map(|key| (key, fields[key].take()));
-    let (prompt_key, mut prompt) =
-        PROMPT_KEYS.iter().find_map(|key| Some((*key, fields.shift_remove(*key)?))).unwrap_or(("prompt", "".into()));
-    if let (Value::String(prompt), Some(input)) = (&mut prompt, fields.get("input").and_then(Value::as_str))
-        && prompt_key == "instruction"
-        && !input.is_empty()
-    {
-        *prompt += &format!("\n\n{input}");
-    }
-    if let (Value::String(prompt), [(_, Value::String(chosen)), (_, Value::String(rejected))]) = (&prompt, &answers)
-        && prompt_key == "prompt"
-    {
-        let record = |answer: &String| Record::Completion { prompt: prompt.clone(), completion: answer.clone() };
-        return Ok(vec![record(chosen), record(rejected)]);
+fn preference(fields: &mut Object, drop_system: bool) -> Result<Vec<Record>> {
+    let answers = ["chosen", "rejected"].map(|key| (key, as_text(fields.shift_remove(key).unwrap_or_default())));
+    let mut take = |key: &'static str| Some((key, as_text(fields.shift_remove(key).filter(|value| value != "")?)));
+    let (prompt_key, prompt) = PROMPT_KEYS.into_iter().find_map(&mut take).unwrap_or(("prompt", "".into()));
+    let all_turns = [&prompt, &answers[0].1].into_iter().filter_map(Value::as_array).flatten().cloned();
+    let mut context = Context::take(fields, &Vec::from_iter(all_turns), drop_system)?;
+    if let (Value::String(prompt), [(_, Value::String(chosen)), (_, Value::String(rejected))]) = (&prompt, &answers) {
+        if prompt.is_empty() && context.passages.is_empty() {
+            return without_prompt([chosen, rejected], &context, fields);
+        }
+        // Only under the key `prompt` can a text be meant to run on into its answer.
+        let record = |answer: &String| Record::exchange(&context, prompt, answer, prompt_key != "prompt");
+        return [chosen, rejected].into_iter().map(record).collect();
     }
 
-    let turns = |(key, value): (&str, Value), role: &str| match value {
-        Value::String(text) => Ok(vec![message(role, &text)]),
-        Value::Array(turns) => Ok(turns),
-        turn @ Value::Object(_) => Ok(vec![turn]),
-        other => Err(mistyped(key, &other, "text or messages")),
-    };
-    let [chosen, rejected] = answers.map(|answer| turns(answer, "assistant"));
+    let [chosen, rejected] = answers.map(|(key, answer)| values::turns(answer, key, "assistant"));
     let (chosen, rejected) = (chosen?, rejected?);
     // Answers that begin alike are whole conversations, and hold the prompt themselves.
     let shared = chosen.iter().zip(&rejected).take_while(|(a, b)| a == b).count();
     let shared = shared.min(chosen.len().min(rejected.len()).saturating_sub(1));
-    let context = match prompt {
+    let given = match prompt {
         Value::Array(given) if shared == 0 || given.first() != chosen.first() => [&given, &chosen[..shared]].concat(),
-        _ if shared > 0 || prompt == "" => chosen[..shared].to_vec(),
-        given => turns((prompt_key, given), "user")?,
+        // It is added unless the conversation holds it.
+        Value::String(prompt) if shared > 0 || prompt.is_empty() => {
+            context.passages.insert(0, prompt);
+            chosen[..shared].to_vec()
+        }
+        Value::Array(_) => chosen[..shared].to_vec(),
+        given => [values::turns(given, prompt_key, "user")?, chosen[..shared].to_vec()].concat(),
     };
-    let record = |answer: Vec<Value>| {
-        messages::chat(context.clone(), answer[shared..].to_vec(), &mut fields.clone(), drop_system)
+    let record = |answer: Vec<Value>| context.chat(given.clone(), answer[shared..].to_vec()).map(Record::Chat);
+    [chosen, rejected].into_iter().map(record).collect()
+}
+
+/// Two texts that hold their prompt themselves: the words that they start with alike.
+fn without_prompt(answers: [&String; 2], context: &Context, others: &Object) -> Result<Vec<Record>> {
+    let alike = answers[0].char_indices().zip(answers[1].chars()).take_while(|((_, a), b)| a == b);
+    let end = alike.filter(|((_, letter), _)| letter.is_whitespace()).last().map_or(0, |((at, _), _)| at);
+    let prompt = &answers[0][..end];
+    // Short answers may begin alike by chance, while their question lies under a key that is not read.
+    let suspect = others.iter().find(|(_, value)| value.is_string()).filter(|_| !prompt.contains('\n'));
+    if prompt.trim().is_empty() || suspect.is_some() {
+        let key = suspect.map_or("problem", |(key, _)| key);
+        return Err(Diagnostic::new(
+            "the pair has no prompt, so nothing says what its answers reply to",
+            format!("give it a `prompt`, or rename a key to that with `data.columns`, as in {{\"{key}\": \"prompt\"}}"),
+        ));
+    }
+    let prompt = context.before(prompt)? + prompt;
+    let exchange = |answer: &String| Exchange {
+        chat: None,
+        prompt: prompt.clone(),
+        completion: answer[end..].to_owned(),
+        prefers_chat: false,
     };
-    [chosen, rejected].into_iter().map(|answer| record(answer).map(Record::Chat)).collect()
+    Ok(answers.map(|answer| Record::Exchange(Box::new(exchange(answer)))).into())
 }

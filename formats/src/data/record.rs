@@ -1,75 +1,110 @@
 //! Tells a record's shape from its keys.
 
 use ftc_ir::{Diagnostic, Result};
-use serde::Deserialize;
 use serde_json::Value;
 
-use super::values::{self, kind, mistyped, take_text};
-use super::{Encoded, IGNORE, messages};
+use super::context::Context;
+use super::values::{self, as_text, kind, mistyped, take_text, truth};
+use super::{Encoded, IGNORE};
 use crate::files::Object;
 use crate::text::{Chat, message};
 
 /// The label that other tools give a token that is not trained.
 const UNTRAINED_LABEL: i64 = -100;
+/// Lists beside `input_ids` that are 0 for a token that is not trained.
+const MASKS: [&str; 3] = ["assistant_masks", "completion_mask", "loss_mask"];
 
 pub enum Record {
     Tokenized(Encoded),
     Text(String),
-    Completion {
-        prompt: String,
-        completion: String,
-    },
-    /// One exchange for a model with a chat template, else a completion.
-    Alpaca {
-        chat: Chat,
-        prompt: String,
-        completion: String,
-    },
+    Exchange(Box<Exchange>),
     Chat(Chat),
 }
 
+/// A request and its answer, both as a chat and as plain text.
+pub struct Exchange {
+    /// `None` if they are one text, cut in two.
+    pub chat: Option<Chat>,
+    pub prompt: String,
+    pub completion: String,
+    /// Whether the plain prompt is only ftc's wording for a job with no template.
+    pub prefers_chat: bool,
+}
+
 impl Record {
-    pub fn from_fields(mut fields: Object, drop_system: bool) -> Result<Self> {
-        let answer = if fields.contains_key("instruction") { "output" } else { "completion" };
-        if (fields.contains_key("instruction") || fields.contains_key("prompt"))
-            && let Some(response) = fields.shift_remove("response")
-        {
-            fields.entry(answer).or_insert(response);
-        }
+    /// Leaves in `fields` what it does not read.
+    pub fn from_fields(fields: &mut Object, drop_system: bool) -> Result<Self> {
         let has = |key: &str| fields.contains_key(key);
+        let pair = |request, answer| {
+            [answer, "response"].into_iter().find(|answer| has(request) && has(answer)).map(|it| [request, it])
+        };
         if has("input_ids") {
-            tokenized(&fields).map(Self::Tokenized)
+            tokenized(fields).map(Self::Tokenized)
         } else if let Some(key) = ["messages", "conversations", "conversation"].into_iter().find(|key| has(key)) {
-            let turns = values::list(fields[key].take(), key)?;
-            messages::chat(Vec::new(), turns, &mut fields, drop_system).map(Self::Chat)
-        } else if has("prompt") && has("completion") {
-            match (fields["prompt"].take(), fields["completion"].take()) {
-                (Value::String(prompt), Value::String(completion)) => Ok(Self::Completion { prompt, completion }),
-                (prompt, completion) => {
-                    let turns = |value, key, role| match value {
-                        Value::String(text) => Ok(vec![message(role, &text)]),
-                        Value::Array(turns) => Ok(turns),
-                        other => Err(mistyped(key, &other, "text or a list of messages")),
-                    };
-                    let (context, turns) =
-                        (turns(prompt, "prompt", "user")?, turns(completion, "completion", "assistant")?);
-                    messages::chat(context, turns, &mut fields, drop_system).map(Self::Chat)
-                }
+            refuse_bad_answer(fields)?;
+            let turns = values::list(fields.shift_remove(key).unwrap_or_default(), key)?;
+            Context::take(fields, &turns, drop_system)?.chat(Vec::new(), turns).map(Self::Chat)
+        } else if let Some(keys) = pair("prompt", "completion") {
+            refuse_bad_answer(fields)?;
+            let [prompt, completion] = keys.map(|key| as_text(fields.shift_remove(key).unwrap_or_default()));
+            let context = Context::take(fields, prompt.as_array().map_or(&[], Vec::as_slice), drop_system)?;
+            if let (Value::String(prompt), Value::String(completion)) = (&prompt, &completion) {
+                return Self::exchange(&context, prompt, completion, false);
             }
-        } else if has("instruction") && has("output") {
-            alpaca(fields, drop_system)
+            let given = values::turns(prompt, keys[0], "user")?;
+            context.chat(given, values::turns(completion, keys[1], "assistant")?).map(Self::Chat)
+        } else if let Some([_, answer]) = pair("instruction", "output") {
+            refuse_bad_answer(fields)?;
+            alpaca(fields, answer, drop_system)
         } else if has("text") {
-            take_text(&mut fields, "text").map(Self::Text)
+            let text = take_text(fields, "text")?;
+            // Tools are of no use to a text, and stay unread.
+            let unused = ["tools", "functions", "chat_template_kwargs"].map(|key| fields.shift_remove_entry(key));
+            let before = Context::take(fields, &[], drop_system)?.before(&text)?;
+            fields.extend(unused.into_iter().flatten());
+            Ok(Self::Text(if before.is_empty() { text } else { before + &text }))
         } else {
-            Err(unknown_shape(&fields))
+            Err(unknown_shape(fields))
         }
+    }
+
+    pub fn exchange(context: &Context, prompt: &str, completion: &str, prefers_chat: bool) -> Result<Self> {
+        let has_request = !prompt.is_empty() || !context.passages.is_empty();
+        let given = Vec::from_iter((!prompt.is_empty()).then(|| message("user", prompt)));
+        let chat = context.chat(given, vec![message("assistant", completion)])?;
+        if context.needs_template() {
+            return Ok(Self::Chat(chat));
+        }
+        let (prompt, completion) = (context.before(prompt)? + prompt, completion.to_owned());
+        Ok(Self::Exchange(Box::new(Exchange { chat: has_request.then_some(chat), prompt, completion, prefers_chat })))
     }
 }
 
-fn tokenized(fields: &Object) -> Result<Encoded> {
-    let mut ids = numbers(&fields["input_ids"], "input_ids")?;
-    let beside_ids = |key: &str| {
-        let values = fields.get(key).map(|list| numbers(list, key)).transpose()?;
+/// Records for KTO say whether their answer is a good one, and supervised training would take the bad for good.
+fn refuse_bad_answer(fields: &mut Object) -> Result<()> {
+    for key in ["label", "kto_tag"] {
+        // A number is as likely to name a class.
+        let is_word = |flag: &&Value| flag.is_boolean() || flag.as_str().is_some_and(|it| it.parse::<f64>().is_err());
+        match fields.get(key).filter(is_word).and_then(truth) {
+            Some(true) => drop(fields.shift_remove(key)),
+            Some(false) => {
+                return Err(Diagnostic::new(
+                    format!("`{key}` is false, which marks a bad answer, and `Sft` would train on it as a good one"),
+                    format!(
+                        "remove such records; if the key means something else, rename it in `data.columns`, as in \"{key}\": \"unused\""
+                    ),
+                ));
+            }
+            None => {}
+        }
+    }
+    Ok(())
+}
+
+fn tokenized(fields: &mut Object) -> Result<Encoded> {
+    let mut ids = numbers(&fields.shift_remove("input_ids").unwrap_or_default(), "input_ids")?;
+    let mut beside_ids = |key: &str| {
+        let values = fields.shift_remove(key).map(|list| numbers(&list, key)).transpose()?;
         match values {
             Some(values) if values.len() != ids.len() => Err(Diagnostic::new(
                 format!("`{key}` has {} entries and `input_ids` has {}", values.len(), ids.len()),
@@ -78,10 +113,13 @@ fn tokenized(fields: &Object) -> Result<Encoded> {
             values => Ok(values),
         }
     };
-    let (labels, mask) = (beside_ids("labels")?, beside_ids("attention_mask")?);
-    let mut labels = labels.unwrap_or_else(|| ids.clone());
+    let mut labels = beside_ids("labels")?.unwrap_or_else(|| ids.clone());
+    for key in MASKS {
+        let masked = labels.iter_mut().zip(beside_ids(key)?.unwrap_or_default()).filter(|(_, mask)| *mask == 0);
+        masked.for_each(|(label, _)| *label = IGNORE);
+    }
     // There is no padding in a pass, so padded positions are left out.
-    if let Some(mask) = mask {
+    if let Some(mask) = beside_ids("attention_mask")? {
         for values in [&mut ids, &mut labels] {
             let mut mask = mask.iter();
             values.retain(|_| mask.next() != Some(&0));
@@ -92,7 +130,10 @@ fn tokenized(fields: &Object) -> Result<Encoded> {
 
 pub fn numbers(list: &Value, key: &str) -> Result<Vec<u32>> {
     let values = list.as_array().ok_or_else(|| mistyped(key, list, "a list of whole numbers"))?;
-    let number = |value: &Value| match value.as_i64() {
+    let number = |value: &Value| match value
+        .as_i64()
+        .or(value.as_bool().filter(|_| key.contains("mask")).map(i64::from))
+    {
         Some(UNTRAINED_LABEL) if key == "labels" => Ok(IGNORE),
         number => number.and_then(|number| u32::try_from(number).ok()).filter(|&id| id != IGNORE).ok_or_else(|| {
             let found = if value.is_number() { value.to_string() } else { kind(value).to_owned() };
@@ -105,15 +146,12 @@ pub fn numbers(list: &Value, key: &str) -> Result<Vec<u32>> {
     values.iter().map(number).collect()
 }
 
-fn alpaca(mut fields: Object, drop_system: bool) -> Result<Record> {
-    let (instruction, completion) = (take_text(&mut fields, "instruction")?, take_text(&mut fields, "output")?);
-    let input = match take_text(&mut fields, "input")? {
-        none if none.is_empty() => take_text(&mut fields, "context")?,
-        input => input,
-    };
-    let mut turns = history(&mut fields)?;
-    let has_history = !turns.is_empty();
-    let (request, context, input_section) = match input.as_str() {
+fn alpaca(fields: &mut Object, answer: &str, drop_system: bool) -> Result<Record> {
+    let (instruction, completion) = (take_text(fields, "instruction")?, take_text(fields, answer)?);
+    let mut context = Context::take(fields, &[], drop_system)?;
+    let mut passages = std::mem::take(&mut context.passages);
+    passages.dedup();
+    let (request, paired, input_section) = match passages.join("\n\n").as_str() {
         "" => (instruction.clone(), "", String::new()),
         input => (
             format!("{instruction}\n\n{input}"),
@@ -121,27 +159,16 @@ fn alpaca(mut fields: Object, drop_system: bool) -> Result<Record> {
             format!("### Input:\n{input}\n\n"),
         ),
     };
-    turns.extend([message("user", &request), message("assistant", &completion)]);
-    let chat = messages::chat(Vec::new(), turns, &mut fields, drop_system)?;
-    if has_history {
-        return Ok(Record::Chat(chat));
-    }
-    let system =
-        chat.messages.first().filter(|first| first["role"] == "system").and_then(|first| first["content"].as_str());
+    let chat = context.chat(Vec::new(), vec![message("user", &request), message("assistant", &completion)])?;
     let prompt = format!(
-        "{}Below is an instruction that describes a task{context}. Write a response that appropriately completes the \
+        "{}Below is an instruction that describes a task{paired}. Write a response that appropriately completes the \
          request.\n\n### Instruction:\n{instruction}\n\n{input_section}### Response:\n",
-        system.map(|system| format!("{system}\n\n")).unwrap_or_default()
+        context.before("")?
     );
-    Ok(Record::Alpaca { chat, prompt, completion })
-}
-
-/// The exchanges before an Alpaca record's own, as messages.
-fn history(fields: &mut Object) -> Result<Vec<Value>> {
-    let Some(history) = fields.shift_remove("history") else { return Ok(Vec::new()) };
-    let pairs = Vec::<[String; 2]>::deserialize(&history)
-        .map_err(|_| mistyped("history", &history, "a list of [request, reply] pairs"))?;
-    Ok(pairs.iter().flat_map(|[request, reply]| [message("user", request), message("assistant", reply)]).collect())
+    Ok(match context.needs_template() {
+        true => Record::Chat(chat),
+        false => Record::Exchange(Box::new(Exchange { chat: Some(chat), prompt, completion, prefers_chat: true })),
+    })
 }
 
 fn unknown_shape(fields: &Object) -> Diagnostic {

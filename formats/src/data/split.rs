@@ -8,17 +8,14 @@ use std::sync::Arc;
 use ftc_ir::job::{Lengths, SplitFacts};
 use ftc_ir::{Diagnostic, Result};
 
+use super::store::Header;
+use super::tally::Tally;
 use super::{Example, packing};
 
 #[derive(Clone, Copy, Debug)]
 pub(super) struct Stored {
     pub offset: u64,
-    pub len: u32,
-    pub trained: u32,
-    pub truncated: bool,
-    /// 0, unless it is a later response of a ranked record.
-    pub response: u32,
-    pub score: f32,
+    pub header: Header,
 }
 
 #[derive(Debug)]
@@ -28,8 +25,8 @@ enum Tokens {
     Held(Vec<u32>),
 }
 
-/// Records are numbered from 0 in file order; each response of a ranked record counts as one here, and together they
-/// are one sequence. A data set's tokens stay on disk, and threads may read them at once.
+/// Records are numbered from 0 in file order; each part of a split record counts as one here, and so does each response
+/// of a ranked record, which together are one sequence. A data set's tokens stay on disk, and threads may read them at once.
 #[derive(Debug)]
 pub struct Split {
     tokens: Tokens,
@@ -53,7 +50,8 @@ impl Split {
         for (response, (record, score)) in examples.iter().flat_map(|example| (0..).zip(example)) {
             let (offset, len, trained) =
                 (size_of_val(&tokens[..]) as u64, record.ids.len() as u32, record.trained() as u32);
-            stored.push(Stored { offset, len, trained, truncated: false, response, score: *score });
+            stored
+                .push(Stored { offset, header: Header { len, trained, response, score: *score, ..Header::default() } });
             tokens.extend(record.ids.iter().chain(&record.labels));
         }
         Self::arrange(Tokens::Held(tokens), first, stored, pack_into)
@@ -62,10 +60,12 @@ impl Split {
     fn arrange(tokens: Tokens, first: u32, stored: Vec<Stored>, pack_into: Option<usize>) -> Self {
         let count = stored.len() as u32;
         let (mut order, starts) = match pack_into {
-            Some(capacity) => packing::pack(&stored.iter().map(|record| record.len).collect::<Vec<_>>(), capacity),
+            Some(capacity) => {
+                packing::pack(&stored.iter().map(|record| record.header.len).collect::<Vec<_>>(), capacity)
+            }
             None => (
                 (0..count).collect(),
-                (0..count).filter(|at| stored[*at as usize].response == 0).chain([count]).collect(),
+                (0..count).filter(|at| stored[*at as usize].header.response == 0).chain([count]).collect(),
             ),
         };
         order.iter_mut().for_each(|record| *record += first);
@@ -92,18 +92,18 @@ impl Split {
 
     /// Which of a ranked record's responses this is, and its score.
     pub fn response(&self, record: u32) -> (u32, f32) {
-        let Stored { response, score, .. } = self.entry(record);
+        let Header { response, score, .. } = self.entry(record).header;
         (response, score)
     }
 
     /// A record's tokens.
     pub fn len(&self, record: u32) -> usize {
-        self.entry(record).len as usize
+        self.entry(record).header.len as usize
     }
 
     /// How many of a record's labels are not [`IGNORE`](super::IGNORE).
     pub fn trained(&self, record: u32) -> usize {
-        self.entry(record).trained as usize
+        self.entry(record).header.trained as usize
     }
 
     /// Fills the first [`Self::len`] entries of `ids` and `labels`, as in [`Encoded`](super::Encoded).
@@ -127,25 +127,26 @@ impl Split {
         Ok(())
     }
 
-    pub(super) fn facts(&self, dropped: usize) -> SplitFacts {
+    pub(super) fn facts(&self, tally: &Tally) -> SplitFacts {
         let tokens_in = |sequence| self.records(sequence).iter().map(|&record| self.len(record)).sum();
-        let records = || self.stored.iter().filter(|record| record.response == 0);
+        let headers = || self.stored.iter().map(|stored| stored.header);
+        let records = || self.stored.chunk_by(|left, right| left.header.record == right.header.record);
         SplitFacts {
             records: records().count(),
             sequences: self.sequences(),
             longest: (0..self.sequences()).map(tokens_in).max().unwrap_or(0),
             lengths: self.lengths(),
-            tokens: self.stored.iter().map(|record| record.len as usize).sum(),
-            trained_tokens: self.stored.iter().map(|record| record.trained as usize).sum(),
-            truncated: records().filter(|record| record.truncated).count(),
-            lost_tokens: 0,
-            dropped,
-            untrained: self.stored.iter().filter(|record| record.trained == 0).count(),
+            tokens: headers().map(|record| record.len as usize).sum(),
+            trained_tokens: headers().map(|record| record.trained as usize).sum(),
+            truncated: records().filter(|record| record[0].header.truncated != 0).count(),
+            lost_tokens: tally.lost_tokens(),
+            dropped: tally.dropped(),
+            untrained: records().filter(|record| record.iter().all(|part| part.header.trained == 0)).count(),
         }
     }
 
     fn lengths(&self) -> Lengths {
-        let mut sorted: Vec<_> = self.stored.iter().map(|record| record.len).collect();
+        let mut sorted: Vec<_> = self.stored.iter().map(|record| record.header.len).collect();
         sorted.sort_unstable();
         // The least length that this share of the records is within.
         let within = |percent: usize| {
@@ -158,7 +159,7 @@ impl Split {
     pub(super) fn hash_layout(&self, hasher: &mut blake3::Hasher) {
         hasher.update(&(self.starts.len() as u64).to_le_bytes()).update(bytemuck::cast_slice(&self.starts));
         for &record in &self.order {
-            let Stored { offset, len, score, .. } = self.entry(record);
+            let Stored { offset, header: Header { len, score, .. } } = self.entry(record);
             hasher.update(bytemuck::cast_slice(&[offset, len.into(), score.to_bits().into()]));
         }
     }

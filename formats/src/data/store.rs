@@ -7,9 +7,11 @@ use std::fs::File;
 use std::io::{self, BufWriter, Read, Seek, Write};
 use std::os::unix::fs::FileExt;
 
+use bytemuck::{Pod, Zeroable};
 use serde::{Deserialize, Serialize};
 
 use super::Example;
+use super::encoder::Outcome;
 use super::tally::Tally;
 use crate::bounded::MOST_TEXT_BYTES;
 use crate::files;
@@ -17,9 +19,22 @@ use crate::files;
 const TRAILER_BYTES: u64 = 8 + blake3::OUT_LEN as u64;
 pub const BYTES_PER_TOKEN: u64 = 2 * size_of::<u32>() as u64;
 
-/// A sequence's tokens, its trained tokens, whether its record was truncated, which of the record's responses it is,
-/// and the bits of its score.
-pub type Header = [u32; 5];
+/// Of one sequence, or one response.
+#[derive(Clone, Copy, Debug, Default, Pod, Zeroable)]
+#[repr(C)]
+pub struct Header {
+    /// Of the tokens of all that must stay on one side of the evaluation's draw with it. Copies have the same.
+    pub content: u64,
+    pub len: u32,
+    pub trained: u32,
+    /// The number of its record, among those kept.
+    pub record: u32,
+    /// 1 if that was truncated.
+    pub truncated: u32,
+    /// 0, unless it is a later response of a ranked record.
+    pub response: u32,
+    pub score: f32,
+}
 
 /// What tokenizing found, so that a cache hit reports the same.
 #[derive(Debug, Default, Serialize, Deserialize)]
@@ -31,7 +46,9 @@ pub struct Summary {
     pub train: Tally,
     /// Of the evaluation sources, whose records follow the others.
     pub eval: Tally,
-    pub template_tokens: Vec<(u32, String)>,
+    /// The added tokens in the training records.
+    pub special_tokens: Vec<(u32, String)>,
+    pub chats: bool,
     /// Whether there are chats whose template ends a reply with no token of its own.
     pub endless_replies: bool,
     pub encoding_bytes: usize,
@@ -78,17 +95,17 @@ impl StoreWriter {
         Self { file: BufWriter::with_capacity(1 << 16, file), hasher: blake3::Hasher::new(), headers: Vec::new() }
     }
 
-    pub fn push(&mut self, example: &Example, truncated: bool) -> io::Result<()> {
-        for (response, (record, score)) in (0..).zip(example) {
-            self.headers.push([
-                record.ids.len() as u32,
-                record.trained() as u32,
-                truncated.into(),
-                response,
-                score.to_bits(),
-            ]);
-            self.write(bytemuck::cast_slice(&record.ids))?;
-            self.write(bytemuck::cast_slice(&record.labels))?;
+    pub fn push(&mut self, outcome: &Outcome) -> io::Result<()> {
+        let (record, truncated) = (self.headers.last().map_or(0, |last| last.record + 1), outcome.lost_tokens > 0);
+        for examples in outcome.kept.chunks(if outcome.is_split { 1 } else { usize::MAX }) {
+            let content = content(examples);
+            for (response, (sequence, score)) in examples.iter().flat_map(|example| (0..).zip(example)) {
+                let (len, trained, truncated) =
+                    (sequence.ids.len() as u32, sequence.trained() as u32, truncated.into());
+                self.headers.push(Header { content, len, trained, record, truncated, response, score: *score });
+                self.write(bytemuck::cast_slice(&sequence.ids))?;
+                self.write(bytemuck::cast_slice(&sequence.labels))?;
+            }
         }
         Ok(())
     }
@@ -109,4 +126,11 @@ impl StoreWriter {
         self.hasher.update(bytes);
         self.file.write_all(bytes)
     }
+}
+
+/// The same for the same tokens, whatever their labels and the order of the responses.
+fn content(examples: &[Example]) -> u64 {
+    let hash =
+        |ids: &[u32]| bytemuck::pod_read_unaligned::<u64>(&blake3::hash(bytemuck::cast_slice(ids)).as_bytes()[..8]);
+    examples.iter().flatten().fold(0, |sum, (sequence, _)| sum.wrapping_add(hash(&sequence.ids)))
 }

@@ -1,5 +1,7 @@
 //! Counts and names the records that did not come through whole.
 
+use std::collections::BTreeSet;
+
 use ftc_ir::{Diagnostic, units};
 use serde::{Deserialize, Serialize};
 
@@ -8,12 +10,15 @@ use super::encoder::Outcome;
 
 /// How many records a warning names.
 const NAMED: usize = 3;
+/// Of the unread keys that are kept, and of the characters in each.
+const MOST_KEYS: usize = 24;
+const KEY_WIDTH: usize = 40;
 
 /// Over the training or the evaluation sources.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct Tally {
     pub kept: usize,
-    /// Sequences in the store: one for each record kept, or for each of its responses.
+    /// Sequences in the store: one or more for each record kept, or one for each of its responses.
     pub stored: usize,
     dropped: Cases,
     /// Dropped too, as one of their responses has no token to score.
@@ -23,6 +28,11 @@ pub struct Tally {
     untrained_truncated: Cases,
     untrained_whole: Cases,
     spelled_tools: Cases,
+    /// By truncation, and with the records that were dropped for their length.
+    cut_tokens: usize,
+    dropped_tokens: usize,
+    /// The first few keys that were not read.
+    pub unread_keys: BTreeSet<String>,
 }
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
@@ -51,19 +61,27 @@ impl Cases {
 
 impl Tally {
     pub fn add(&mut self, place: Place, outcome: &Outcome) {
-        let Some(example) = &outcome.kept else {
+        for key in &outcome.unread_keys {
+            if self.unread_keys.len() < MOST_KEYS && !self.unread_keys.contains(key) {
+                self.unread_keys.insert(key.chars().take(KEY_WIDTH).collect());
+            }
+        }
+        let (sequences, overlong) = (|| outcome.kept.iter().flatten(), outcome.lost_tokens > 0);
+        if outcome.kept.is_empty() {
+            self.dropped_tokens += if outcome.unranked { 0 } else { outcome.lost_tokens };
             return if outcome.unranked { &mut self.unranked } else { &mut self.dropped }.add(place);
-        };
+        }
         self.kept += 1;
-        self.stored += example.len();
-        if outcome.overlong {
+        self.stored += sequences().count();
+        self.cut_tokens += outcome.lost_tokens;
+        if overlong {
             self.truncated.add(place);
         }
         if outcome.spelled_tools {
             self.spelled_tools.add(place);
         }
-        if example.iter().all(|(encoded, _)| encoded.trained() == 0) {
-            if outcome.overlong { &mut self.untrained_truncated } else { &mut self.untrained_whole }.add(place);
+        if sequences().all(|(encoded, _)| encoded.trained() == 0) {
+            if overlong { &mut self.untrained_truncated } else { &mut self.untrained_whole }.add(place);
         }
     }
 
@@ -71,9 +89,14 @@ impl Tally {
         self.dropped.count + self.unranked.count
     }
 
+    pub const fn lost_tokens(&self) -> usize {
+        self.cut_tokens + self.dropped_tokens
+    }
+
     /// `noun` is what to call a record. The gravest warning comes first.
     pub fn warnings(&self, noun: &str, max_len: usize) -> impl Iterator<Item = Diagnostic> + use<> {
         let raise = "raise `data.max_len`";
+        let [cut, dropped] = [self.cut_tokens, self.dropped_tokens].map(|lost| units::plural(lost, "token"));
         [
             self.unranked.report(
                 noun,
@@ -91,8 +114,12 @@ impl Tally {
                 "a chat needs an assistant's reply, and `labels` an entry after the first that is not -100; \
                  `data.train_on: All` trains on every token",
             ),
-            self.dropped.report(noun, &format!("dropped for having more than {max_len} tokens"), raise),
-            self.truncated.report(noun, &format!("truncated to {max_len} tokens"), raise),
+            self.dropped.report(
+                noun,
+                &format!("dropped for having more than {max_len} tokens, which loses {dropped}"),
+                raise,
+            ),
+            self.truncated.report(noun, &format!("truncated to {max_len} tokens, which loses {cut}"), raise),
             self.spelled_tools.report(
                 noun,
                 "with tools that the chat template has no form for, which are written into the messages instead",

@@ -4,10 +4,39 @@ use ftc_ir::{Diagnostic, Result};
 use serde_json::Value;
 
 use crate::files::Object;
+use crate::text::message;
+
+/// A number or a boolean as a table's cell would hold it, so that a column reads alike from any kind of file.
+pub fn as_text(value: Value) -> Value {
+    match value {
+        Value::Number(number) => number.to_string().into(),
+        Value::Bool(truth) => if truth { "True" } else { "False" }.into(),
+        other => other,
+    }
+}
+
+/// What a flag says, however a file spells it.
+pub fn truth(flag: &Value) -> Option<bool> {
+    match as_text(flag.clone()).as_str()?.trim().to_lowercase().as_str() {
+        "true" | "1" | "1.0" => Some(true),
+        "false" | "0" | "0.0" => Some(false),
+        _ => None,
+    }
+}
+
+/// The turns under `key`, where a text is one turn of `role`.
+pub fn turns(value: Value, key: &str, role: &str) -> Result<Vec<Value>> {
+    match as_text(value) {
+        Value::String(text) => Ok(vec![message(role, &text)]),
+        Value::Array(turns) => Ok(turns.into_iter().map(decoded).collect()),
+        turn @ Value::Object(_) => Ok(vec![turn]),
+        other => Err(mistyped(key, &other, "text or a list of messages")),
+    }
+}
 
 /// The text under `key`; empty if there is none.
 pub fn take_text(fields: &mut Object, key: &str) -> Result<String> {
-    match fields.shift_remove(key) {
+    match fields.shift_remove(key).map(as_text) {
         None => Ok(String::new()),
         Some(Value::String(text)) => Ok(text),
         Some(other) => Err(mistyped(key, &other, "text")),

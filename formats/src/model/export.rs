@@ -36,6 +36,14 @@ impl ModelFiles {
         config.insert("dtype".into(), name.into());
         config.insert("torch_dtype".into(), name.into());
         spell_rope_both_ways(&mut config, dialect);
+        // transformers 5 saves this family's count under a name that version 4 does not read.
+        if config.get("model_type").is_some_and(|family| family == "qwen3_moe")
+            && let Some(count) = config.get("num_local_experts").cloned()
+        {
+            config.entry("num_experts").or_insert(count);
+        }
+        // Older versions of transformers record the folder that the model was loaded from.
+        config.shift_remove("_name_or_path");
         files::write_json(&dest.join(CONFIG), &config.into())
     }
 

@@ -2,6 +2,7 @@
 
 pub(crate) mod experts;
 mod export;
+mod rows;
 mod shards;
 mod weights;
 

@@ -11,21 +11,66 @@ use minijinja::{Value, context};
 use serde_json::{Value as Json, json};
 
 use super::jinja::Jinja;
+use crate::files::Object;
 
 /// Private-use characters, which no filter changes.
 const PLACEHOLDERS: Range<char> = '\u{f0000}'..'\u{ffffe}';
 
 /// Messages, each an object with a `role`, a `content` and whatever else a template may read.
-#[derive(Clone)]
+#[derive(Clone, Default)]
 pub struct Chat {
     pub messages: Vec<Json>,
     pub tools: Option<Json>,
     /// The messages to train on, by position.
     pub replies: Vec<usize>,
+    /// Parts of those that are not to be trained.
+    pub masked: Vec<(usize, ReplyPart)>,
+    /// Variables of the template.
+    pub arguments: Object,
+}
+
+#[derive(Clone, Copy)]
+pub enum ReplyPart {
+    Content,
+    /// One of its `tool_calls`, by position.
+    Call(usize),
+}
+
+impl Chat {
+    /// Its first `count` messages.
+    pub fn first(&self, count: usize) -> Self {
+        let (tools, arguments) = (self.tools.clone(), self.arguments.clone());
+        Self { messages: self.messages[..count].to_vec(), tools, arguments, ..Self::default() }
+    }
+
+    /// All that a template is given beside the messages.
+    fn variables(&self) -> Value {
+        let mut variables =
+            Object::from_iter([("tools".to_owned(), json!(self.tools)), ("documents".into(), Json::Null)]);
+        variables.extend(self.arguments.clone());
+        Value::from(Serde(variables))
+    }
+}
+
+pub fn content(turn: &Json) -> &str {
+    turn["content"].as_str().unwrap_or_default()
+}
+
+/// A character that `text` lacks, and that no filter of a template changes.
+pub fn placeholder(text: &str) -> Result<char> {
+    PLACEHOLDERS.into_iter().find(|letter| !text.contains(*letter)).ok_or_else(inseparable)
 }
 
 pub fn message(role: &str, content: &str) -> Json {
     json!({"role": role, "content": content})
+}
+
+/// An added token in a text.
+pub struct Marker {
+    pub id: u32,
+    pub text: String,
+    /// The offset at which it ends.
+    pub end: usize,
 }
 
 pub struct ChatTemplate {
@@ -33,14 +78,16 @@ pub struct ChatTemplate {
     /// What follows a reply's content, through the token that ends the turn: at the end of a chat, then within one.
     closings: Vec<String>,
     pub end_of_turn: Option<u32>,
+    /// What a prompt holds only if it has been through this template already.
+    signs: Vec<String>,
 }
 
 impl ChatTemplate {
-    /// `markers` gives the added tokens in a text, each with the offset at which it ends.
-    pub fn new(jinja: Jinja, markers: impl Fn(&str) -> Result<Vec<(u32, usize)>>) -> Result<Self> {
-        let mut template = Self { jinja, closings: Vec::new(), end_of_turn: None };
+    /// `markers` gives the added tokens in a text.
+    pub fn new(jinja: Jinja, markers: impl Fn(&str) -> Result<Vec<Marker>>) -> Result<Self> {
+        let mut template = Self { jinja, closings: Vec::new(), end_of_turn: None, signs: Vec::new() };
         let tail = template.after_reply(false)?;
-        let marker = markers(&tail)?.first().copied();
+        let marker = markers(&tail)?.first().map(|marker| (marker.id, marker.end));
         template.end_of_turn = marker.map(|(id, _)| id);
         template.closings.push(match marker.and_then(|(_, end)| tail.get(..end)).unwrap_or(&tail).trim_end() {
             "" => tail.clone(),
@@ -49,10 +96,18 @@ impl ChatTemplate {
         // A lone marker between two turns is the header of the second.
         if marker.is_some()
             && let Ok(gap) = template.after_reply(true)
-            && let [(_, end), _, ..] = markers(&gap)?[..]
+            && let [Marker { end, .. }, _, ..] = markers(&gap)?[..]
         {
             template.closings.extend(gap.get(..end).map(|closing| closing.trim_end().to_owned()));
         }
+        let placeholder = PLACEHOLDERS.start.to_string();
+        let ask = |turns: &[Json]| template.prompt(&Chat { messages: turns.to_vec(), ..Chat::default() });
+        let turns = [message("system", "Be brief."), message("user", &placeholder)];
+        let prompt = ask(&turns[1..]).or_else(|_| ask(&turns)).unwrap_or_default();
+        // A format may be plain text, whose header for the reply is then its only sign.
+        let header = prompt.rsplit(&placeholder).next().map(str::trim).filter(|header| header.len() > 2);
+        template.signs =
+            markers(&prompt)?.into_iter().map(|marker| marker.text).chain(header.map(Into::into)).collect();
         Ok(template)
     }
 
@@ -61,7 +116,7 @@ impl ChatTemplate {
         let placeholder = PLACEHOLDERS.start.to_string();
         let turns = [("system", "Be brief."), ("user", "Hello"), ("assistant", &placeholder), ("user", &placeholder)];
         let sample = values(&turns.map(|(role, content)| message(role, content))[..3 + usize::from(goes_on)]);
-        let none = Value::from(());
+        let none = Chat::default().variables();
         // Some templates refuse a system message, and some need one.
         let text = self.render(&sample[1..], &none, false).or_else(|_| self.render(&sample, &none, false))?;
         text.split(&placeholder).nth(1).map(str::to_owned).ok_or_else(|| {
@@ -72,23 +127,28 @@ impl ChatTemplate {
         })
     }
 
-    /// The text that asks for a reply to `messages`.
-    pub fn prompt(&self, messages: &[Json]) -> Result<String> {
-        self.render(&values(messages), &Value::from(()), true)
+    /// The text that asks for a reply to `chat`.
+    pub fn prompt(&self, chat: &Chat) -> Result<String> {
+        self.render(&values(&chat.messages), &chat.variables(), true)
+    }
+
+    /// Whether `prompt` is in this format already.
+    pub fn has_formatted(&self, prompt: &str) -> bool {
+        self.signs.iter().any(|sign| prompt.contains(sign))
     }
 
     /// The chat's text, and the bytes of it that each reply takes, from the end of its header through its end of turn.
     pub fn render_with_replies(&self, chat: &Chat) -> Result<(String, Vec<Range<usize>>)> {
-        let (messages, tools) = (values(&chat.messages), Value::from(Serde(&chat.tools)));
-        let text = self.render(&messages, &tools, false)?;
-        let placeholder = PLACEHOLDERS.into_iter().find(|letter| !text.contains(*letter)).ok_or_else(inseparable)?;
+        let (messages, variables) = (values(&chat.messages), chat.variables());
+        let text = self.render(&messages, &variables, false)?;
+        let placeholder = placeholder(&text)?;
         let stand_in = Value::from(Serde(message("assistant", &placeholder.to_string())));
         let mut spans = Vec::new();
         for &reply in &chat.replies {
             let mut altered = messages.clone();
             altered[reply] = stand_in.clone();
             let by_placeholder = || {
-                let altered = self.render(&altered, &tools, false).ok()?;
+                let altered = self.render(&altered, &variables, false).ok()?;
                 // A template may leave a turn out.
                 let Some((before, after)) = altered.split_once(placeholder) else { return Some(0..0) };
                 let content = self.difference(&text, before, after)?;
@@ -100,12 +160,12 @@ impl ChatTemplate {
                 {
                     return None;
                 }
-                let start = self.header_end(&text, &messages[..reply], &tools).filter(|end| *end < content.start);
+                let start = self.header_end(&text, &messages[..reply], &variables).filter(|end| *end < content.start);
                 let closing = self.closings.iter().find(|closing| text[content.end..].starts_with(*closing));
                 Some(start.unwrap_or(content.start)..content.end + closing.map_or(0, String::len))
             };
             let has_calls = chat.messages[reply].get("tool_calls").is_some();
-            let by_prefix = || has_calls.then(|| self.added_by_last(&text, &messages[..=reply], &tools)).flatten();
+            let by_prefix = || has_calls.then(|| self.added_by_last(&text, &messages[..=reply], &variables)).flatten();
             spans.push(by_placeholder().or_else(by_prefix).ok_or_else(inseparable)?);
         }
         Ok((text, spans))
@@ -113,15 +173,15 @@ impl ChatTemplate {
 
     /// The bytes of a reply with calls. A placeholder cannot stand for one where the results are written by their
     /// call, so this is what the reply adds to the chat before it.
-    fn added_by_last(&self, text: &str, messages: &[Value], tools: &Value) -> Option<Range<usize>> {
-        let start = self.header_end(text, &messages[..messages.len() - 1], tools)?;
-        let through = self.render(messages, tools, false).ok()?;
+    fn added_by_last(&self, text: &str, messages: &[Value], variables: &Value) -> Option<Range<usize>> {
+        let start = self.header_end(text, &messages[..messages.len() - 1], variables)?;
+        let through = self.render(messages, variables, false).ok()?;
         Some(start..through.trim_end().len()).filter(|span| text.starts_with(through.trim_end()) && !span.is_empty())
     }
 
     /// The chat's text alone.
     pub fn text(&self, chat: &Chat) -> Result<String> {
-        self.render(&values(&chat.messages), &Value::from(Serde(&chat.tools)), false)
+        self.render(&values(&chat.messages), &chat.variables(), false)
     }
 
     pub fn mentions(&self, name: &str) -> bool {
@@ -140,20 +200,15 @@ impl ChatTemplate {
 
     /// Where generation would start after `earlier`. What a template writes from there to the content, such as an
     /// empty block of reasoning, is the model's to produce.
-    fn header_end(&self, text: &str, earlier: &[Value], tools: &Value) -> Option<usize> {
-        let prompt = self.render(earlier, tools, true).ok().filter(|prompt| text.starts_with(prompt))?;
+    fn header_end(&self, text: &str, earlier: &[Value], variables: &Value) -> Option<usize> {
+        let prompt = self.render(earlier, variables, true).ok().filter(|prompt| text.starts_with(prompt))?;
         // A template that ignores `add_generation_prompt` stops short of the header.
-        (self.render(earlier, tools, false).ok()? != prompt).then_some(prompt.len())
+        (self.render(earlier, variables, false).ok()? != prompt).then_some(prompt.len())
     }
 
-    fn render(&self, messages: &[Value], tools: &Value, add_generation_prompt: bool) -> Result<String> {
-        let given = messages.iter().chain([tools]).map(text_bytes).sum();
-        let context = context! {
-            messages => Value::from(messages),
-            tools => tools.clone(),
-            documents => (),
-            add_generation_prompt,
-        };
+    fn render(&self, messages: &[Value], variables: &Value, add_generation_prompt: bool) -> Result<String> {
+        let given = messages.iter().chain([variables]).map(text_bytes).sum();
+        let context = context! { messages => Value::from(messages), add_generation_prompt, ..variables.clone() };
         self.jinja.render(context, given)
     }
 }

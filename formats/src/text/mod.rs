@@ -4,6 +4,7 @@ mod bounds;
 mod charsmap;
 mod chat;
 mod convert;
+mod dropped;
 mod encode;
 mod export;
 mod jinja;
@@ -11,26 +12,30 @@ mod json;
 mod memory;
 mod source;
 mod tools;
+mod turns;
 mod vocabulary;
+mod windows;
 
+use std::collections::BTreeMap;
 use std::path::Path;
 
-use chat::ChatTemplate;
-pub(crate) use chat::{Chat, message};
+pub(crate) use chat::{Chat, ReplyPart, content, message};
+use chat::{ChatTemplate, Marker};
+pub(crate) use dropped::REASONING_KEYS;
 use encode::untokenizable;
 pub use encode::{Encoded, IGNORE};
-pub use export::write_template;
+pub use export::export;
+use ftc_ir::job::DataRecipe;
 use ftc_ir::{Diagnostic, Result};
 use jinja::Jinja;
 pub(crate) use json::python_json;
 pub use memory::memory_bound;
-use serde_json::Value;
 use tokenizers::{PostProcessorWrapper, Tokenizer};
-pub use vocabulary::{NewRows, new_rows};
+pub use vocabulary::{NewRows, new_rows, special_rows};
+use vocabulary::{Roles, Vocabulary};
+pub(crate) use windows::WINDOW;
 
-use crate::file_names::{
-    CONFIG, GENERATION_CONFIG, OLDER_TEXT_FILES, SETTINGS_FILE, SPECIAL_TOKENS_FILE, TEXT_FILES, TOKENIZER_FILE,
-};
+use crate::file_names::{CONFIG, GENERATION_CONFIG, OLDER_TEXT_FILES, TEXT_FILES, TOKENIZER_FILE};
 use crate::files::{self, Object};
 use crate::model::ModelFiles;
 use crate::panics::tokenizing;
@@ -48,13 +53,24 @@ pub struct TextCodec {
 }
 
 impl TextCodec {
-    /// `chat_template` overrides the model's: Jinja text, the path of a `.jinja` file, or a common format's name.
+    /// As a job reads and writes text.
+    pub fn of(model: &ModelFiles, root: &Path, recipe: &DataRecipe) -> Result<Self> {
+        Self::with_arguments(model, root, recipe.chat_template.as_deref(), &recipe.template_arguments)
+    }
+
+    /// `chat_template` overrides the model's: Jinja text, the path of a `.jinja` file, a format's name, or `none`.
     pub fn load(model: &ModelFiles, root: &Path, chat_template: Option<&str>) -> Result<Self> {
-        let (tokenizer, opening, roles) = load_tokenizer(model)?;
-        let settings = model.settings(SETTINGS_FILE)?;
+        Self::with_arguments(model, root, chat_template, &BTreeMap::new())
+    }
+
+    fn with_arguments(
+        model: &ModelFiles,
+        root: &Path,
+        chat_template: Option<&str>,
+        arguments: &BTreeMap<String, String>,
+    ) -> Result<Self> {
+        let (tokenizer, opening, mut special) = load_tokenizer(model)?;
         let config = model.settings(CONFIG)?;
-        let mut special = special_tokens(model.settings(SPECIAL_TOKENS_FILE)?.iter().chain(&settings));
-        special.extend(roles.into_iter().flatten());
         let mut special_id = |name: &str| {
             let named = special.iter().rfind(|(key, _)| key == name).and_then(|(_, text)| tokenizer.token_to_id(text));
             named.or_else(|| {
@@ -67,18 +83,19 @@ impl TextCodec {
 
         let mut codec =
             Self { tokenizer, opening, bos, eos, stop_tokens: Vec::new(), template: None, tool_template: None };
-        let compile =
-            |source: String| ChatTemplate::new(Jinja::compile(&source, &special)?, |text| codec.markers(text));
-        (codec.template, codec.tool_template) = match chat_template {
-            Some(setting) => {
-                let template = compile(source::from_setting(root, setting)?);
-                (Some(Ok(template.map_err(|error| error.in_field("data.chat_template"))?)), None)
-            }
-            None => {
-                let (for_chats, for_tools) = source::from_model(model, &settings)?;
-                (for_chats.map(compile), for_tools.map(compile))
-            }
+        let sources = source::templates(model, root, chat_template)?;
+        if let Some(unused) = arguments.keys().find(|name| !sources.iter().flatten().any(|it| it.contains(*name))) {
+            let cause = format!("the job has no chat template that reads `{unused}`");
+            return Err(Diagnostic::new(cause, "correct its name, or remove it").in_field("data.template_arguments"));
+        }
+        let compile = |source: String| {
+            let jinja = Jinja::compile(&source::with_defaults(&source, arguments), &special)?;
+            ChatTemplate::new(jinja, |text| codec.markers(text))
         };
+        [codec.template, codec.tool_template] = sources.map(|source| source.map(compile));
+        if let (Some(_), Some(Err(error))) = (chat_template, &codec.template) {
+            return Err(error.clone().in_field("data.chat_template"));
+        }
 
         let mut stops =
             [&config, &model.settings(GENERATION_CONFIG)?].map(|file| token_ids(file, "eos_token_id")).concat();
@@ -90,13 +107,12 @@ impl TextCodec {
 
     /// The tokens that ask for a reply to `user`: through the chat template if there is one, else the bare text.
     pub fn prompt(&self, user: &str, system: Option<&str>) -> Result<Vec<u32>> {
-        let ids = if self.has_template() || system.is_some() {
+        let ids = if self.has_template() && (system.is_some() || !self.is_formatted(user)) {
             let messages: Vec<_> =
                 system.map(|text| message("system", text)).into_iter().chain([message("user", user)]).collect();
-            let ids = self.ids(&self.template(false)?.prompt(&messages)?)?;
-            ids[self.surplus_bos(&ids)..].to_vec()
+            self.templated(&self.template(false)?.ask(Chat { messages, ..Chat::default() })?)?
         } else {
-            self.opened(user)?
+            self.opened(&system.map_or(user.to_owned(), |system| format!("{system}\n\n{user}")))?
         };
         if ids.is_empty() {
             return Err(Diagnostic::new("the prompt has no tokens", "give some text for the model to continue"));
@@ -130,6 +146,17 @@ impl TextCodec {
         self.template.is_some()
     }
 
+    /// Whether `prompt` has been through the chat template already.
+    pub(crate) fn is_formatted(&self, prompt: &str) -> bool {
+        self.template(false).is_ok_and(|template| template.has_formatted(prompt))
+    }
+
+    /// `reply` without the end of turn, or the EOS, that its author has put after it.
+    pub(crate) fn without_ending<'a>(&self, reply: &'a str) -> &'a str {
+        let endings = [self.end_of_turn(), self.eos].into_iter().flatten().filter_map(|id| self.marker(id));
+        endings.filter_map(|ending| reply.trim_end().strip_suffix(ending)).next().unwrap_or(reply)
+    }
+
     /// The token that the chat template ends a reply with, if it writes one.
     pub(crate) fn end_of_turn(&self) -> Option<u32> {
         self.template.as_ref()?.as_ref().ok()?.end_of_turn
@@ -139,7 +166,7 @@ impl TextCodec {
         match self.tool_template.as_ref().filter(|_| for_tools).or(self.template.as_ref()) {
             Some(template) => template.as_ref().map_err(Clone::clone),
             None => Err(Diagnostic::new(
-                "messages need a chat template, and the model has none",
+                "messages need a chat template, and the job has none",
                 "set `data.chat_template` (to \"chatml\", say), or use the model's instruction-tuned version",
             )),
         }
@@ -151,16 +178,20 @@ impl TextCodec {
         Some(token.content.as_str()).filter(|text| !text.trim().is_empty())
     }
 
-    fn markers(&self, text: &str) -> Result<Vec<(u32, usize)>> {
+    fn markers(&self, text: &str) -> Result<Vec<Marker>> {
         let encoding = tokenizing(|| self.tokenizer.encode(text, false)).map_err(untokenizable)?;
-        let tokens = encoding.get_ids().iter().zip(encoding.get_offsets()).map(|(&id, &(_, end))| (id, end));
+        let tokens = encoding.get_ids().iter().zip(encoding.get_offsets());
         // The unknown token is an added one too, but stands for other text than its own.
-        Ok(tokens.filter(|&(id, _)| self.marker(id).is_some_and(|marker| text.contains(marker))).collect())
+        let written = |id| self.marker(id).filter(|marker| text.contains(marker)).map(str::to_owned);
+        Ok(tokens.filter_map(|(&id, &(_, end))| Some(Marker { id, text: written(id)?, end })).collect())
     }
 }
 
 /// Checks that `chat_template` gives or names valid Jinja. Records may never use it, but the export does.
 pub(crate) fn check_template(root: &Path, chat_template: &str) -> Result<()> {
+    if source::is_none(chat_template) {
+        return Ok(());
+    }
     let source = source::from_setting(root, chat_template)?;
     Jinja::compile(&source, &[]).map(drop).map_err(|error| error.in_field("data.chat_template"))
 }
@@ -175,15 +206,15 @@ pub(crate) fn fingerprint(model: &ModelFiles, root: &Path, chat_template: Option
         }
     }
     hasher.update(serde_json::json!(model.added_tokens).to_string().as_bytes());
-    if let Some(setting) = chat_template {
+    if let Some(setting) = chat_template.filter(|setting| !source::is_none(setting)) {
         hasher.update(source::from_setting(root, setting)?.as_bytes());
     }
     Ok(files::fingerprint(hasher.finalize()))
 }
 
-/// The tokenizer, set to change no text's length, and the tokens that it would have put before each.
-fn load_tokenizer(model: &ModelFiles) -> Result<(Tokenizer, Vec<u32>, vocabulary::Roles)> {
-    let (mut tokenizer, roles) = vocabulary::read(model)?.ok_or_else(|| {
+/// The tokenizer, set to change no text's length, the tokens that it would have put before each, and its roles.
+fn load_tokenizer(model: &ModelFiles) -> Result<(Tokenizer, Vec<u32>, Roles)> {
+    let Vocabulary { mut tokenizer, roles, .. } = vocabulary::read(model)?.ok_or_else(|| {
         let remedy = "text needs a tokenizer: that file, a tokenizer.model, or vocab.json with merges.txt. \
                       Records of `input_ids` need none";
         model.lacks(TOKENIZER_FILE, remedy)
@@ -200,14 +231,6 @@ fn load_tokenizer(model: &ModelFiles) -> Result<(Tokenizer, Vec<u32>, vocabulary
 
 fn unusable(path: &Path, fault: impl std::fmt::Display) -> Diagnostic {
     Diagnostic::new(format!("{} is not a usable tokenizer: {fault}", path.display()), "copy or download it again")
-}
-
-/// Names such as `eos_token` with their text. Of two entries with one name, the later counts.
-fn special_tokens<'a>(settings: impl Iterator<Item = (&'a String, &'a Value)>) -> Vec<(String, String)> {
-    settings
-        .filter(|(key, _)| key.ends_with("_token"))
-        .filter_map(|(key, value)| Some((key.clone(), value.as_str().or(value["content"].as_str())?.to_owned())))
-        .collect()
 }
 
 /// The id, or the list of them, under `key`.

@@ -1,11 +1,12 @@
 //! Where a chat template's text comes from.
 
+use std::collections::BTreeMap;
 use std::path::Path;
 
 use ftc_ir::{Diagnostic, Result};
 use serde_json::Value;
 
-use crate::file_names::{TEMPLATE_FILE, TOOL_TEMPLATE_FILE};
+use crate::file_names::{SETTINGS_FILE, TEMPLATE_FILE, TOOL_TEMPLATE_FILE};
 use crate::files::{self, Object};
 use crate::model::ModelFiles;
 
@@ -16,6 +17,48 @@ const BUILT_IN: [(&str, &str); 4] = [
     ("jamba", include_str!("templates/jamba.jinja")),
 ];
 
+/// The setting for plain text, whether or not the model has a template.
+pub const NONE: &str = "none";
+
+/// A job's template for chats, and the one for chats with tools if it has a separate one.
+pub type Templates = [Option<String>; 2];
+
+pub fn is_none(setting: &str) -> bool {
+    setting.eq_ignore_ascii_case(NONE)
+}
+
+/// Those of `data.chat_template`, or else the model's.
+pub fn templates(model: &ModelFiles, root: &Path, setting: Option<&str>) -> Result<Templates> {
+    match setting {
+        Some(setting) if is_none(setting) => Ok([None, None]),
+        Some(setting) => Ok([Some(from_setting(root, setting)?), None]),
+        None => from_model(model, &model.settings(SETTINGS_FILE)?).map(Into::into),
+    }
+}
+
+/// `source`, with `arguments` as the values of the variables that its caller leaves undefined. They become a part of the
+/// template so that an export renders as training did.
+pub fn with_defaults(source: &str, arguments: &BTreeMap<String, String>) -> String {
+    let default = |(name, json): (&String, &String)| {
+        let value = literal(&serde_json::from_str(json).unwrap_or_default());
+        format!("{{% if {name} is not defined %}}{{% set {name} = {value} %}}{{% endif %}}\n")
+    };
+    arguments.iter().map(default).chain([source.to_owned()]).collect()
+}
+
+/// Jinja spells values as JSON does, but for `none`.
+pub fn literal(value: &Value) -> String {
+    match value {
+        Value::Null => "none".to_owned(),
+        Value::Array(items) => format!("[{}]", Vec::from_iter(items.iter().map(literal)).join(", ")),
+        Value::Object(entries) => {
+            let entry = |(key, value): (&String, &Value)| format!("{}: {}", Value::from(key.as_str()), literal(value));
+            format!("{{ {} }}", Vec::from_iter(entries.iter().map(entry)).join(", "))
+        }
+        scalar => scalar.to_string(),
+    }
+}
+
 /// The template that `data.chat_template` gives or names.
 pub fn from_setting(root: &Path, setting: &str) -> Result<String> {
     let source = if setting.contains("{{") || setting.contains("{%") {
@@ -25,8 +68,9 @@ pub fn from_setting(root: &Path, setting: &str) -> Result<String> {
     } else if setting.ends_with(".jinja") {
         files::read_text(&root.join(setting))
     } else {
-        let names = BUILT_IN.map(|(name, _)| name);
-        let hint = ftc_ir::nearest(setting, names).map(|near| format!("did you mean `{near}`? Otherwise "));
+        let names = [&BUILT_IN.map(|(name, _)| name)[..], &[NONE]].concat();
+        let hint =
+            ftc_ir::nearest(setting, names.iter().copied()).map(|near| format!("did you mean `{near}`? Otherwise "));
         Err(Diagnostic::new(
             format!("`{setting}` is not a chat template"),
             format!(
@@ -40,7 +84,7 @@ pub fn from_setting(root: &Path, setting: &str) -> Result<String> {
 }
 
 /// The model's own template for chats, and the one for chats with tools if it has a separate one.
-pub fn from_model(model: &ModelFiles, settings: &Object) -> Result<(Option<String>, Option<String>)> {
+fn from_model(model: &ModelFiles, settings: &Object) -> Result<(Option<String>, Option<String>)> {
     if let Some(path) = model.file(TEMPLATE_FILE)? {
         let for_tools = model.file(TOOL_TEMPLATE_FILE)?.map(|path| files::read_text(&path)).transpose()?;
         return Ok((Some(files::read_text(&path)?), for_tools));

@@ -3,7 +3,7 @@
 use ftc_ir::Result;
 use serde_json::Value;
 
-use super::chat::ChatTemplate;
+use super::chat::{ChatTemplate, content};
 use super::{Chat, TextCodec, message, python_json};
 
 impl TextCodec {
@@ -20,10 +20,6 @@ impl TextCodec {
         let unwritten = chat.tools.take_if(|_| !template.mentions("tools"));
         Ok(unwritten.map(|tools| spell_tools(template, chat, &tools)).is_some() || spells_calls)
     }
-}
-
-fn content(turn: &Value) -> &str {
-    turn["content"].as_str().unwrap_or_default()
 }
 
 fn loses_results(template: &ChatTemplate, chat: &Chat) -> bool {

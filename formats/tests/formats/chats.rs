@@ -1,7 +1,7 @@
 //! Templates, and which tokens of a chat are trained.
 
 use ftc_formats::text::{self, TextCodec};
-use ftc_ir::job::{DataRecipe, TrainOn};
+use ftc_ir::job::{Data, DataRecipe, TrainOn};
 use serde_json::json;
 
 use crate::support::*;
@@ -248,10 +248,12 @@ fn prompts_follow_the_template_in_force() {
     let folder = Folder::new();
     let prompt = |codec: TextCodec, system| codec.prompt("Q", system).map(|ids| codec.decode_verbatim(&ids).unwrap());
     assert_eq!(prompt(folder.codec(None), None).unwrap(), "<s>Q");
-    assert_refused(prompt(folder.codec(None), Some("S")), &["chat template"]);
+    assert_eq!(prompt(folder.codec(None), Some("S")).unwrap(), "<s>S\n\nQ");
     folder.set_template(plain().into());
     assert_eq!(prompt(folder.codec(None), Some("S")).unwrap(), "[system]S</s>\n[user]Q</s>\n[assistant]");
-    text::write_template(folder.root(), "mistral", &folder.path("base")).unwrap();
+    let data = Data { recipe: with_template("mistral"), facts: None };
+    text::export(&folder.model(), folder.root(), &data, &folder.path("out")).unwrap();
+    std::fs::copy(folder.path("out/chat_template.jinja"), folder.path("base/chat_template.jinja")).unwrap();
     assert_eq!(prompt(folder.codec(None), Some("S")).unwrap(), "<s>[INST] S\n\nQ[/INST]");
     folder.write("own.jinja", plain());
     assert_eq!(prompt(folder.codec(Some("own.jinja")), None).unwrap(), "[user]Q</s>\n[assistant]");

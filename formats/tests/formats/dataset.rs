@@ -57,6 +57,7 @@ fn truncated_and_untrained_records_keep_their_place_and_are_named() {
             trained_tokens: 11,
             truncated: 4,
             dropped: 0,
+            lost_tokens: 16,
             untrained: 2
         }
     );
@@ -132,7 +133,7 @@ fn the_tokens_that_a_template_writes_are_reported() {
     let folder = Folder::new();
     folder.write_records("data.jsonl", &[chat(&["What is <|eom|>?", "A"])]);
     let dataset = folder.prepare(&with_template("chatml")).unwrap();
-    assert_eq!(dataset.template_tokens(), [(2, "<|im_start|>".to_owned()), (3, "<|im_end|>".to_owned())]);
+    assert_eq!(dataset.special_tokens(), [(2, "<|im_start|>".to_owned()), (3, "<|im_end|>".to_owned())]);
     assert_eq!(dataset.warnings(), []);
     assert!(dataset.facts().reader_bytes > text::memory_bound(&folder.model()));
     let endless = folder.prepare(&with_template("{% for m in messages %}{{ m.content }}<end>{% endfor %}")).unwrap();
@@ -152,8 +153,8 @@ fn a_cache_hit_or_another_folder_reports_the_same() {
         let (again, tokenized) = prepare_watched(folder, &recipe);
         assert_eq!(tokenized, is_miss);
         assert_eq!(
-            (again.facts(), again.warnings(), again.template_tokens()),
-            (first.facts(), first.warnings(), first.template_tokens())
+            (again.facts(), again.warnings(), again.special_tokens()),
+            (first.facts(), first.warnings(), first.special_tokens())
         );
         assert_eq!(read_all(again.train()), read_all(first.train()));
     }

@@ -90,7 +90,7 @@ fn every_variant_of_lora_is_refused_by_its_key() {
 #[test]
 fn the_rows_of_added_tokens_must_be_those_of_the_spec() {
     let (folder, base) = (saved(), ModelSource::Folder("base".into()));
-    let rows = |ids| peft::TrainedRows { modules: vec!["embed", "head"], ids };
+    let rows = |ids: std::ops::Range<usize>| peft::TrainedRows { modules: vec!["embed", "head"], ids: ids.collect() };
     peft::write_config(folder.root(), &USUAL, &adapter(), &rows(7..9), &base, false).unwrap();
     assert_eq!(
         folder.read_json(peft::CONFIG_FILE)["trainable_token_indices"],

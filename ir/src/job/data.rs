@@ -117,6 +117,12 @@ impl DataRecipe {
         self.whole_up_to.unwrap_or(self.max_len)
     }
 
+    /// The positions that a plan provides for: `max_len`, or those of a longer record that stays whole.
+    pub fn positions(&self, facts: Option<&DataFacts>) -> usize {
+        let splits = facts.into_iter().flat_map(|facts| std::iter::once(&facts.train).chain(&facts.eval));
+        splits.map(|split| split.lengths.longest).fold(self.max_len, usize::max)
+    }
+
     /// The most tokens in one sequence of a plan compiled without its data. `max_len` bounds each response with its prompt.
     pub const fn most_tokens(&self) -> usize {
         self.max_len.saturating_mul(self.responses.most())
@@ -137,7 +143,7 @@ pub struct Lengths {
 pub struct SplitFacts {
     /// Records kept.
     pub records: usize,
-    /// Packs, or records where there is no packing.
+    /// Packs; or with no packing, records and the parts of those that were split.
     pub sequences: usize,
     /// Tokens in the longest sequence.
     pub longest: usize,
@@ -165,9 +171,24 @@ pub struct DataFacts {
     pub reader_bytes: usize,
     /// For each source on the hub, `id@commit` of what was read.
     pub pinned: BTreeMap<String, String>,
+    /// Whether any record went through the chat template, or holds its markers.
+    #[serde(default)]
+    pub chats: bool,
     /// Keys that records have and that were not read.
     #[serde(default)]
     pub unread_keys: Vec<String>,
+}
+
+impl DataFacts {
+    /// With the longest sequences as the recipe's `max_len` would leave them.
+    pub fn cut_to(&self, recipe: &DataRecipe) -> Self {
+        let mut cut = self.clone();
+        for split in std::iter::once(&mut cut.train).chain(&mut cut.eval) {
+            split.longest = split.longest.min(recipe.most_tokens());
+            split.lengths.longest = split.lengths.longest.min(recipe.max_len);
+        }
+        cut
+    }
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -178,9 +199,13 @@ pub struct Data {
 }
 
 impl Data {
-    /// The recipe, with each source on the hub at the commit that the plan was compiled from.
+    /// The recipe, with each source on the hub at the commit that the plan was compiled from, and with no record
+    /// longer than the plan has room for.
     pub fn pinned_recipe(&self) -> DataRecipe {
         let mut recipe = self.recipe.clone();
+        if self.facts.is_none() {
+            recipe.whole_up_to = recipe.whole_up_to.and(Some(recipe.max_len));
+        }
         let eval = match &mut recipe.eval {
             EvalRecords::Sources(sources) => sources.as_mut_slice(),
             EvalRecords::None | EvalRecords::Fraction { .. } => &mut [],

@@ -39,6 +39,6 @@ impl Plan {
 
     /// Equal for plans that differ at most in where their files lie.
     pub fn fingerprint(&self) -> String {
-        blake3::hash(&Self { root: String::new(), ..self.clone() }.to_bytes()).to_string()
+        blake3::hash(&Self { root: String::new(), spec_file: None, ..self.clone() }.to_bytes()).to_string()
     }
 }

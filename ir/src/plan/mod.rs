@@ -8,6 +8,8 @@ mod memory;
 mod target;
 mod weights;
 
+use std::collections::BTreeMap;
+
 use serde::{Deserialize, Serialize};
 
 pub use code::{
@@ -27,8 +29,11 @@ pub use crate::port::Port;
 pub struct Plan {
     /// The spec's folder, relative to the plan file's. Every other path starts there.
     pub root: String,
-    /// The spec's text, for the model card. Nothing in a run depends on it.
+    /// The spec's text without its comments, for the model card and for compiling it for another target.
     pub spec: String,
+    /// The file in `root` that it was read from, if any.
+    #[serde(default)]
+    pub spec_file: Option<SpecFile>,
     pub model: Model,
     /// `None` when the whole model trains.
     pub adapter: Option<Adapter>,
@@ -52,6 +57,14 @@ pub struct Plan {
     pub explanation: Explanation,
 }
 
+/// What a spec's file said when the plan was compiled, before any setting was overridden.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct SpecFile {
+    pub name: String,
+    /// A fingerprint of the value of each field that it sets.
+    pub fields: BTreeMap<String, String>,
+}
+
 /// What the compiler has to say of a plan. Nothing here affects a run.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Explanation {
@@ -66,6 +79,9 @@ pub struct Explanation {
     /// From the cost model, for full passes.
     pub estimated_step_seconds: f64,
     pub rates: Rates,
+    /// The lowest peak of any choice that the spec leaves to the compiler; 0 if it is not known.
+    #[serde(default)]
+    pub least_peak: usize,
 }
 
 /// What the cost model takes one rank to sustain, per second.
@@ -112,7 +128,7 @@ impl Plan {
                 .filter(|(op, _)| op.grows())
                 .map(|(_, cache)| body.capacity.rows(body.variables[cache].ty.rows))
         });
-        rooms.fold(self.data.recipe.max_len, usize::min)
+        rooms.fold(self.data.recipe.positions(self.data.facts.as_ref()), usize::min)
     }
 
     /// Optimizer steps, if they are known without the data.

@@ -69,10 +69,10 @@ pub struct StoredAs {
     pub renamed: BTreeMap<String, String>,
     /// Only a 4-bit weight can be.
     pub transposed: bool,
-    /// Its shape in the base model, if it has a row for each token and the job adds tokens.
+    /// Its shape in the base model, if it has a row for each token and the job adds or teaches tokens.
     ///
-    /// A frozen matrix then also has more columns. Its new rows hold zeros, but for a 1 in the `i`th extra column of
-    /// the `i`th new row, so that products with those columns pick out the rows that train in their place.
+    /// A frozen matrix then also has more columns. Those tokens' rows hold zeros, but for a 1 in the `i`th extra column
+    /// of the `i`th of them, so that products with those columns pick out the rows that train in their place.
     pub grown_from: Option<Vec<usize>>,
 }
 
@@ -92,7 +92,7 @@ pub enum Origin {
         bound: f32,
     },
     Zeros,
-    /// The starting values of the added tokens' rows in the parameter `table`.
+    /// The starting values of the added and the unlearned tokens' rows in the parameter `table`.
     NewRows {
         table: String,
     },

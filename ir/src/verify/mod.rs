@@ -33,6 +33,12 @@ impl Verified {
         verify(&plan).map(|()| Self(plan))
     }
 
+    /// With a record of the spec's file, which nothing that was verified depends on.
+    #[must_use]
+    pub fn read_from(self, spec_file: Option<crate::plan::SpecFile>) -> Self {
+        Self(Plan { spec_file, ..self.0 })
+    }
+
     /// The plan, to be changed and verified again.
     pub fn into_plan(self) -> Plan {
         self.0

@@ -88,7 +88,7 @@ fn parts(plan: &Plan, parameter: &Parameter) -> Checked<Vec<Part>> {
 /// The loader places the added tokens' rows by these shapes.
 fn added_rows(plan: &Plan, parameter: &Parameter) -> Checked {
     let (added, shape) = (&plan.model.added, &parameter.shape[..]);
-    let (count, first) = (added.new_rows.len(), added.new_rows.start);
+    let (count, first) = (added.trained_count(), added.new_rows.start);
     if let Some(stored) = &parameter.stored_as.grown_from {
         let wide_enough = match (&stored[..], shape) {
             ([_], [_]) => true,
@@ -99,7 +99,12 @@ fn added_rows(plan: &Plan, parameter: &Parameter) -> Checked {
         let grown = wide_enough && stored[0] == added.stored_rows && shape[0] == added.vocabulary();
         let dense = matches!(parameter.storage, Storage::Dense(_));
         ensure!(grown && dense, Parameters, "the added tokens do not grow {stored:?} to {shape:?}");
-        ensure!(count > 0 && (1..=stored[0]).contains(&first), Parameters, "the new rows do not follow the old");
+        let follows = added.new_rows.is_empty() || (1..=stored[0]).contains(&first);
+        ensure!(count > 0 && follows, Parameters, "the new rows do not follow the old");
+        let old = if added.new_rows.is_empty() { stored[0] } else { first };
+        let ids = &added.unlearned;
+        let are_old = ids.is_sorted_by(|a, b| a < b) && ids.last().is_none_or(|last| (*last as usize) < old);
+        ensure!(are_old, Parameters, "the unlearned tokens are not distinct old ones, in order");
     }
     if let Origin::NewRows { table } = &parameter.origin {
         let table = plan.parameters.iter().find(|other| other.name == *table);

@@ -39,6 +39,9 @@ impl Identity {
             // It decides which records share a sequence.
             facts.push(("data.max_len", recipe.max_len.to_string()));
         }
+        if !plan.model.added.unlearned.is_empty() {
+            facts.push(("model.unlearned", serde_json::json!(plan.model.added.unlearned).to_string()));
+        }
         if let Some(adapter) = &plan.adapter {
             let set = |names: &[String]| serde_json::json!(BTreeSet::from_iter(names)).to_string();
             facts.extend([
@@ -115,6 +118,7 @@ fn in_words(name: &str) -> &str {
     match name {
         "model.config" => "the model's config.json",
         "model.weights" => "the model's weights",
+        "model.unlearned" => "the unlearned tokens whose rows train",
         "data.tokens" => "the tokenized data",
         "train.sequences_per_step" => "sequences per step (ranks × micro_batch × accumulate)",
         "train.steps" => "the number of steps",

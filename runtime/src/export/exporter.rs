@@ -9,14 +9,14 @@ use ftc_formats::card::{Contents, Provenance};
 use ftc_formats::model::{ModelFiles, SHARD_BYTES, ShardWriter};
 use ftc_formats::peft;
 use ftc_formats::tensors::{TensorFiles, TensorWriter};
-use ftc_ir::job::ModelSource;
 use ftc_ir::plan::{Parameter, Scope, Storage, host};
 use ftc_ir::{DType, Diagnostic, Result};
 
-use super::{MARK, describe_model, write_tokenizer};
+use super::MARK;
+use super::describe::{describe_adapter, describe_model};
 use crate::device::{BufferAccess, Executor};
 use crate::halves::encode;
-use crate::load::{self, Sources};
+use crate::load::Sources;
 use crate::metrics::Losses;
 use crate::window::{Window, runs};
 
@@ -113,22 +113,10 @@ impl<'a, 'p> Exporter<'a, 'p> {
         let marked = fs::create_dir(folder).and_then(|()| fs::write(folder.join(MARK), mark));
         marked.map_err(|error| Diagnostic::io("create", folder, &error))?;
         provenance.write_card(folder, if plan.adapter.is_some() { Contents::Adapter } else { Contents::Model })?;
-        let Some(adapter) = &plan.adapter else {
-            describe_model(plan, model, root, folder, self.dtype)?;
-            return self.write_and_check(folder);
-        };
-        write_tokenizer(plan, model, root, folder)?;
-        let tied = self.tensors.iter().any(|(_, parameter)| !parameter.aliases.is_empty());
-        let (rows, base) = (load::trained_rows(plan), absolute(&plan.model.source, root)?);
-        peft::write_config(folder, &plan.model.dialect, adapter, &rows, &base, tied)?;
+        match &plan.adapter {
+            Some(adapter) => describe_adapter(plan, adapter, model, root, folder)?,
+            None => describe_model(plan, model, root, folder, self.dtype)?,
+        }
         self.write_and_check(folder)
     }
-}
-
-/// PEFT looks for a base folder from wherever it runs.
-fn absolute(source: &ModelSource, root: &Path) -> Result<ModelSource> {
-    let ModelSource::Folder(folder) = source else { return Ok(source.clone()) };
-    let path = root.join(folder);
-    let path = path.canonicalize().map_err(|error| Diagnostic::io("find", &path, &error))?;
-    Ok(ModelSource::Folder(path.display().to_string()))
 }

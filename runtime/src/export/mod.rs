@@ -1,5 +1,6 @@
 //! The folder of the trained adapter or model, which PEFT or `transformers` loads: making, finding and removing it.
 
+mod describe;
 mod exporter;
 
 use std::fs;
@@ -8,13 +9,13 @@ use std::path::{Path, PathBuf};
 
 use ftc_formats::card::Provenance;
 use ftc_formats::model::ModelFiles;
-use ftc_formats::text;
 use ftc_ir::job::ModelSource;
-use ftc_ir::{DType, Diagnostic, Plan, Result};
+use ftc_ir::{Diagnostic, Plan, Result};
 
 use crate::device::Executor;
 use crate::event::Observer;
-use crate::load::Sources;
+use crate::load::{self, Sources};
+pub use describe::describe_model;
 use exporter::Exporter;
 
 pub const FOLDERS: [&str; 2] = ["adapter", "model"];
@@ -30,11 +31,11 @@ pub fn is_export(folder: &Path) -> bool {
     folder.join(MARK).exists()
 }
 
-/// The weights that the plan's run exported, or those of its `base` model.
+/// The weights that the plan's run exported, or with `base` those that it started from.
 pub fn sources(plan: &Plan, root: &Path, model: &ModelFiles, base: bool, observer: Observer) -> Result<Sources> {
     let folder = folder(plan, root);
     if base {
-        return Sources::open(plan, model, None, observer);
+        return Sources::open(plan, model, load::starting_adapter(plan, root).as_deref(), observer);
     }
     if !folder.exists() {
         let cause = format!("there is no trained result in {}", folder.display());
@@ -55,6 +56,12 @@ pub fn sources(plan: &Plan, root: &Path, model: &ModelFiles, base: bool, observe
     })
 }
 
+/// What the export in the output folder `output` records of its run, if there is one.
+pub fn recorded(output: &Path) -> Option<Provenance> {
+    let mark = FOLDERS.iter().find_map(|name| ftc_formats::read_text(&output.join(name).join(MARK)).ok())?;
+    serde_json::from_str(&mark).ok()
+}
+
 /// Where the result of the plan's run came from. An adapter that is not ftc's own has only the plan's word for it.
 pub fn provenance(plan: &Plan, root: &Path, sources: &Sources) -> Result<Provenance> {
     let mark = ftc_formats::read_text(&folder(plan, root).join(MARK));
@@ -65,24 +72,7 @@ pub fn provenance(plan: &Plan, root: &Path, sources: &Sources) -> Result<Provena
 /// Says so, if the plan's base is not the one that its exported adapter was trained against.
 pub fn other_base(plan: &Plan, root: &Path, sources: &Sources) -> Result<Option<Diagnostic>> {
     let (then, now) = (provenance(plan, root, sources)?, Provenance::of(plan, sources.fingerprint()?));
-    Ok(then.other_base(&now).filter(|_| plan.adapter.is_some()).map(|difference| {
-        Diagnostic::new(difference, "use the spec and the model that it was trained with; its README.md records them")
-            .at(folder(plan, root).display())
-    }))
-}
-
-/// Writes the tokenizer, with the plan's added tokens and chat template.
-fn write_tokenizer(plan: &Plan, model: &ModelFiles, root: &Path, folder: &Path) -> Result<()> {
-    model.copy_tokenizer(folder)?;
-    plan.data.recipe.chat_template.as_ref().map_or(Ok(()), |template| text::write_template(root, template, folder))
-}
-
-/// Writes all that goes beside a whole model's weights of type `dtype`, but its card.
-pub fn describe_model(plan: &Plan, model: &ModelFiles, root: &Path, folder: &Path, dtype: DType) -> Result<()> {
-    write_tokenizer(plan, model, root, folder)?;
-    let grown = Some(plan.model.vocabulary).filter(|size| *size != plan.model.added.stored_rows);
-    model.write_config(folder, &plan.model.dialect, dtype, grown)?;
-    model.copy_generation_config(folder)
+    Ok(then.other_base(&now).filter(|_| plan.adapter.is_some()).map(|error| error.at(folder(plan, root).display())))
 }
 
 /// Removes an export, if there is one. It loses its name first, so that half of one is never taken for the whole.

@@ -1,4 +1,4 @@
-//! The starting values of the tables that added tokens have grown.
+//! The starting values of the tables that added or unlearned tokens have grown.
 
 use std::ops::Range;
 use std::sync::OnceLock;
@@ -18,7 +18,7 @@ const SPREAD: f64 = 0.1;
 pub fn trained_rows(plan: &Plan) -> TrainedRows<'_> {
     let modules = plan.parameters.iter().filter_map(|parameter| parameter.name.strip_suffix(Adapter::NEW_ROWS));
     let modules = modules.map(|module| module.trim_end_matches('.')).collect();
-    TrainedRows { modules, ids: plan.model.added.new_rows.clone() }
+    TrainedRows { modules, ids: plan.model.added.trained_ids() }
 }
 
 /// A table's size in the checkpoint. A vector has one column.
@@ -26,6 +26,8 @@ pub struct Growth {
     rows: usize,
     cols: usize,
     new_rows: Range<usize>,
+    /// The rows that train in a frozen table: the unlearned, and then the new.
+    trained: Vec<usize>,
     /// Each column's mean and deviation over the old rows, found when a new row is first needed.
     moments: OnceLock<Result<Vec<[f64; 2]>>>,
 }
@@ -34,7 +36,14 @@ impl Growth {
     pub fn of(plan: &Plan, parameter: &Parameter) -> Option<Self> {
         let stored = parameter.stored_as.grown_from.as_ref()?;
         let (rows, cols) = (stored[0], stored.get(1).copied().unwrap_or(1));
-        Some(Self { rows, cols, new_rows: plan.model.added.new_rows.clone(), moments: OnceLock::new() })
+        let added = &plan.model.added;
+        Some(Self {
+            rows,
+            cols,
+            new_rows: added.new_rows.clone(),
+            trained: added.trained_ids(),
+            moments: OnceLock::new(),
+        })
     }
 }
 
@@ -47,25 +56,25 @@ pub struct Table<'a> {
 }
 
 impl Table<'_> {
-    /// Fills `values` from element `first` on, for the grown table or for the parameter that holds its new rows.
+    /// Fills `values` from element `first` on, for the grown table or for the parameter that holds its trained rows.
     pub fn read(self, parameter: &Parameter, seed: u64, first: usize, mut values: &mut [f32]) -> Result<()> {
-        let Growth { rows, cols, new_rows, .. } = self.growth;
-        let (first_row, table) = match &parameter.origin {
-            Origin::NewRows { table } => (new_rows.start, table),
-            _ => (0, &parameter.name),
+        let Growth { rows, cols, new_rows, trained, .. } = self.growth;
+        let (is_excerpt, table) = match &parameter.origin {
+            Origin::NewRows { table } => (true, table),
+            _ => (false, &parameter.name),
         };
         let (width, random) = (parameter.shape.get(1).copied().unwrap_or(1), Random::new(seed, table));
-        let (mut row, mut col) = (first_row + first / width, first % width);
+        let (mut index, mut col) = (first / width, first % width);
         while !values.is_empty() {
             let (part, rest) = values.split_at_mut(values.len().min(width - col));
+            let row = if is_excerpt { trained[index] } else { index };
             part.fill(0.0);
+            if let Some(marker) = trained.binary_search(&row).ok().filter(|_| width > *cols) {
+                (cols + marker).checked_sub(col).and_then(|at| part.get_mut(at)).into_iter().for_each(|it| *it = 1.0);
             // An adapter cannot carry a bias, so that keeps whatever the checkpoint has.
-            if !new_rows.contains(&row) || (parameter.shape.len() == 1 && row < *rows) {
+            } else if !new_rows.contains(&row) || (parameter.shape.len() == 1 && row < *rows) {
                 let stored = part.len().min(cols.saturating_sub(col));
                 self.files.read_f32(self.name, row * cols + col.min(*cols), &mut part[..stored])?;
-            } else if width > *cols {
-                let marker = (cols + row - new_rows.start).checked_sub(col);
-                marker.and_then(|at| part.get_mut(at)).into_iter().for_each(|marker| *marker = 1.0);
             } else {
                 let spread = if parameter.shape.len() == 1 { 0.0 } else { SPREAD };
                 for ((value, [mean, deviation]), at) in part.iter_mut().zip(&self.moments()?[col..]).zip(col..) {
@@ -73,7 +82,7 @@ impl Table<'_> {
                     *value = (mean + spread * deviation * draw) as f32;
                 }
             }
-            (values, row, col) = (rest, row + 1, 0);
+            (values, index, col) = (rest, index + 1, 0);
         }
         Ok(())
     }

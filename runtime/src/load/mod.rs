@@ -23,7 +23,7 @@ pub use added::trained_rows;
 pub use names::check_weights;
 pub use seen::Seen;
 pub use sources::{Sources, check_adapter, open_model, starting_adapter};
-pub use unlearned::unlearned_tokens;
+pub use unlearned::{check_unlearned, unlearned_tokens};
 
 use self::reader::{Piece, Reader};
 use crate::device::{BufferAccess, Executor};

@@ -44,7 +44,7 @@ impl Kind {
         self != Self::Adapter || !matches!(parameter.origin, Origin::Checkpoint | Origin::NewRows { .. })
     }
 
-    fn spellings(self, dialect: &Dialect, parameter: &Parameter) -> Vec<String> {
+    pub fn spellings(self, dialect: &Dialect, parameter: &Parameter) -> Vec<String> {
         let names = std::iter::once(&parameter.name).chain(&parameter.aliases);
         match self {
             Self::Model | Self::Export => {

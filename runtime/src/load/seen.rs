@@ -39,6 +39,11 @@ impl<'a> Seen<'a> {
         Ok(Self { reader, coded: Some(coded?) })
     }
 
+    /// `parameter` as its file holds it, even if the run quantized it.
+    pub fn original(plan: &Plan, sources: &'a Sources, parameter: &'a Parameter) -> Self {
+        Self { reader: Reader { sources, parameter, seed: plan.training.seed, band: None }, coded: None }
+    }
+
     /// The shape of `parameter` in a plain checkpoint.
     pub fn shape(parameter: &Parameter) -> Vec<usize> {
         match (&parameter.shape[..], parameter.stored_as.grown_from.as_deref()) {

@@ -9,8 +9,8 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 
 use ftc_formats::card::Contents;
-use ftc_formats::model::{SHARD_BYTES, ShardWriter};
-use ftc_ir::plan::{Origin, Parameter};
+use ftc_formats::model::{ModelFiles, SHARD_BYTES, ShardWriter};
+use ftc_ir::plan::{Origin, Parameter, Storage};
 use ftc_ir::{DType, Diagnostic, Plan, Result, Verified};
 
 use crate::event::{Event, Observer};
@@ -25,8 +25,10 @@ use tensor::Trained;
 pub struct MergeOptions {
     /// Replace the earlier merge that the folder holds.
     pub overwrite: bool,
-    /// Write f32 instead of the spec's precision, which would round the smallest changes away.
+    /// Write f32 instead of the spec's precision.
     pub f32: bool,
+    /// After 4-bit training, add the adapter to the original weights instead of the dequantized ones.
+    pub onto_original: bool,
     /// The most bytes of weights in one file, unless a single tensor has more.
     pub shard_bytes: usize,
     /// Compute threads. The default is the cores. The result does not depend on it.
@@ -37,7 +39,14 @@ pub struct MergeOptions {
 
 impl Default for MergeOptions {
     fn default() -> Self {
-        Self { overwrite: false, f32: false, shard_bytes: SHARD_BYTES, threads: None, stop: Arc::default() }
+        Self {
+            overwrite: false,
+            f32: false,
+            onto_original: false,
+            shard_bytes: SHARD_BYTES,
+            threads: None,
+            stop: Arc::default(),
+        }
     }
 }
 
@@ -51,18 +60,34 @@ pub fn merge(plan: &Verified, root: &Path, folder: &Path, options: &MergeOptions
         let cause = format!("there is no trained result in {}", export.display());
         return Err(Diagnostic::new(cause, "finish the training with `ftc run`"));
     }
+    if options.onto_original {
+        check_has_original(plan, &load::open_model(plan, root)?)?;
+    }
     let destination = Destination::claim(plan, root, folder, options.overwrite)?;
     let model = load::open_model(plan, root)?;
     let sources = export::sources(plan, root, &model, false, observer)?;
     export::other_base(plan, root, &sources)?.map_or(Ok(()), Err)?;
 
+    let contents = if options.onto_original { Contents::OntoOriginal } else { Contents::Model };
     let (draft, dtype) = (destination.draft(), if options.f32 { DType::F32 } else { plan.model.precision });
     export::describe_model(plan, &model, root, &draft, dtype)?;
-    export::provenance(plan, root, &sources)?.write_card(&draft, Contents::Model)?;
+    export::provenance(plan, root, &sources)?.write_card(&draft, contents)?;
     let pool = rayon::ThreadPoolBuilder::new().num_threads(options.threads.unwrap_or(0)).build();
     let pool = pool.map_err(|error| Diagnostic::new(format!("cannot start a thread: {error}"), "use fewer threads"))?;
     pool.install(|| write_weights(plan, &sources, (&draft, dtype), options, observer))?;
     destination.commit()
+}
+
+/// Checks that the plan quantizes weights which the model's files hold whole.
+pub fn check_has_original(plan: &Plan, model: &ModelFiles) -> Result<()> {
+    let remedy = "leave out `--onto original`";
+    if !plan.parameters.iter().any(|parameter| matches!(parameter.storage, Storage::Quantized { .. })) {
+        return Err(Diagnostic::new("the job has no 4-bit weights, so it trained on the original ones", remedy));
+    }
+    if model.tensor_table(&plan.model.dialect)?.iter().flatten().any(|(_, info)| info.four_bit.is_some()) {
+        return Err(Diagnostic::new("the model is a 4-bit checkpoint, which lacks the original weights", remedy));
+    }
+    Ok(())
 }
 
 fn write_weights(
@@ -79,7 +104,7 @@ fn write_weights(
     let mut writer = ShardWriter::create(folder, &Vec::from_iter(kept().map(entry)), options.shard_bytes)?;
     let (mut done, total) = (0, kept().map(|tensor| (tensor.plain_elements() * dtype.size()) as u64).sum());
     for tensor in kept() {
-        Trained::open(plan, sources, tensor, &by_name)?.stream(dtype, |bytes| {
+        Trained::open(plan, sources, tensor, &by_name, options.onto_original)?.stream(dtype, |bytes| {
             if options.stop.load(Ordering::Relaxed) {
                 return Err(Diagnostic::new("the merge was stopped, and has written nothing", "run it again"));
             }

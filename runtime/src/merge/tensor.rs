@@ -10,6 +10,7 @@ use rayon::prelude::*;
 
 use crate::halves;
 use crate::load::{Seen, Sources};
+use crate::random::Random;
 use crate::window::runs;
 
 /// About as many elements as one thread works on at a time.
@@ -23,9 +24,11 @@ pub struct Trained<'a> {
     cols: usize,
     /// The type that the run computed with it in.
     seen_as: DType,
-    /// The first added token, and the rows that trained in place of the table's from there on.
-    new_rows: Option<(usize, Vec<f32>)>,
+    /// Ascending ids, and the rows that trained in place of the table's there.
+    new_rows: Option<(Vec<usize>, Vec<f32>)>,
     change: Option<Change>,
+    /// For rounding.
+    random: Random,
 }
 
 /// A LoRA as `left · right`, scaled and turned to fit the weight as its file holds it.
@@ -46,6 +49,7 @@ impl<'a> Trained<'a> {
         sources: &'a Sources,
         tensor: &'a Parameter,
         tensors: &HashMap<&str, &Parameter>,
+        onto_original: bool,
     ) -> Result<Self> {
         let rows = Seen::shape(tensor).first().map_or(1, |rows| 1.max(*rows));
         let cols = (tensor.plain_elements() / rows).max(1);
@@ -58,8 +62,8 @@ impl<'a> Trained<'a> {
             let mut values = vec![0.0; companion.elements()];
             Seen::open(plan, sources, companion)?.read_rows(0, shape[1], &mut values).map(|()| Some(values))
         };
-        let added = &plan.model.added.new_rows;
-        let new_rows = companion(Adapter::NEW_ROWS, [added.len(), cols])?.map(|values| (added.start, values));
+        let added = plan.model.added.trained_ids();
+        let new_rows = companion(Adapter::NEW_ROWS, [added.len(), cols])?.map(|values| (added, values));
 
         let mut change = None;
         if let Some(&Adapter { rank, alpha, rslora, fan_in_fan_out, .. }) = plan.adapter.as_ref() {
@@ -79,7 +83,9 @@ impl<'a> Trained<'a> {
             Storage::Dense(member) => plan.groups[member.group.0].dtype,
             Storage::Quantized { .. } => plan.model.precision,
         };
-        Ok(Self { base: Seen::open(plan, sources, tensor)?, rows, cols, seen_as, new_rows, change })
+        let base =
+            if onto_original { Seen::original(plan, sources, tensor) } else { Seen::open(plan, sources, tensor)? };
+        Ok(Self { base, rows, cols, seen_as, new_rows, change, random: Random::new(0, &tensor.name) })
     }
 
     /// Shows `visit` all its bytes as `dtype`, in order. The current thread pool computes them.
@@ -96,22 +102,53 @@ impl<'a> Trained<'a> {
     fn bytes(&self, first: usize, rows: usize, dtype: DType) -> Result<Vec<u8>> {
         let (mut values, mut bits) = (vec![0.0; rows * self.cols], vec![0; rows * self.cols]);
         self.base.read_rows(first, self.cols, &mut values)?;
-        if let Some((start, new)) = &self.new_rows {
-            let wanted = new.chunks(self.cols).skip(first.saturating_sub(*start));
-            let replaced = values.chunks_mut(self.cols).skip(start.saturating_sub(first));
-            replaced.zip(wanted).for_each(|(row, new)| row.copy_from_slice(new));
+        if let Some((ids, new)) = &self.new_rows {
+            for (id, new) in ids.iter().zip(new.chunks(self.cols)).filter(|(id, _)| (first..first + rows).contains(id))
+            {
+                values[(id - first) * self.cols..][..self.cols].copy_from_slice(new);
+            }
         }
-        // A wider file can hold the very weight that the run saw. In one of the run's own type a weight is rounded only
-        // once, after the change is added: one that was rounded before would shed every change below half a place.
-        if self.seen_as != dtype && self.seen_as != DType::F32 {
+        if self.seen_as != DType::F32 {
             halves::narrow(self.seen_as, &values, &mut bits);
             halves::widen(self.seen_as, &bits, &mut values);
         }
         if let Some(Change { rank, left, right }) = &self.change {
             for (row, values) in (first..).zip(values.chunks_mut(self.cols)) {
                 low_rank::add_product(values, &left[row * rank..][..*rank], right);
+                if dtype != DType::F32 {
+                    round_without_bias(dtype, values, self.random.fork(row as u64));
+                }
             }
         }
         Ok(halves::encode(dtype, &values, &mut bits).to_vec())
+    }
+}
+
+/// Stochastic rounding: each value goes to one of its two neighbours in `dtype`, the nearer being the likelier.
+///
+/// The base weights lie on that grid already, and most of a LoRA's changes are below half a step of it. Rounding to the
+/// nearest would drop them all. This way a row's many small changes add up to what was trained.
+fn round_without_bias(dtype: DType, values: &mut [f32], random: Random) {
+    for (index, value) in (0..).zip(values) {
+        let [inner, outer] = halves::neighbours(dtype, *value);
+        *value = if random.unit(index) < (*value - inner) / (outer - inner) { outer } else { inner };
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn changes_far_below_a_step_of_the_grid_survive_on_average() {
+        for (dtype, step) in [(DType::Bf16, 2f32.powi(-7)), (DType::F16, 2f32.powi(-10))] {
+            for (base, change) in [(1.5, 0.1 * step), (1.5, -0.1 * step), (-1.5, 0.3 * step), (1.5, 0.0)] {
+                let mut values = vec![base + change; 20_000];
+                round_without_bias(dtype, &mut values, Random::new(0, "weight"));
+                assert!(values.iter().all(|value| *value == base || *value == base + step.copysign(change)));
+                let kept = values.iter().map(|value| value - base).sum::<f32>() / 20_000.0;
+                assert!((kept - change).abs() <= 0.05 * change.abs(), "{dtype}: {kept} of {change}");
+            }
+        }
     }
 }

@@ -71,16 +71,12 @@ impl<'a> Job<'a> {
         let facts = data.as_ref().map_or_else(unread, |data| data.facts().clone());
 
         let sources = Sources::open(plan, &model, load::starting_adapter(plan, root).as_deref(), observer)?;
-        if let Some(warning) =
-            load::unlearned_tokens(plan, &sources, data.as_ref().map_or(&[], Dataset::template_tokens))?
-        {
-            observer(Event::Warning(warning));
-        }
+        load::check_unlearned(plan, &model, data.as_ref().map_or(&[], Dataset::special_tokens))?;
         let weights_fingerprint = sources.fingerprint()?;
         let identity = Identity::of(plan, &facts, &weights_fingerprint).starting_from(sources.adapter_fingerprint()?);
 
         let answers = node == 0 && !plan.output.samples.is_empty();
-        let codec = answers.then(|| TextCodec::load(&model, root, recipe.chat_template.as_deref())).transpose()?;
+        let codec = answers.then(|| TextCodec::of(&model, root, recipe)).transpose()?;
         let job = Self {
             plan,
             root,

@@ -112,6 +112,8 @@ pub(crate) struct Sizes {
     pub head_chunk: usize,
     /// The ids that the job's added tokens need new rows for.
     pub new_rows: Range<usize>,
+    /// How many of the old rows train, even where their table is frozen.
+    pub unlearned: usize,
 }
 
 pub(crate) fn lower(architecture: &Architecture, spec: &Spec, sizes: &Sizes) -> Result<Lowered> {

@@ -20,7 +20,7 @@ pub(super) struct Policy<'a> {
     pub renamed: &'a [(&'static str, &'static str)],
     targets: Entries<'a>,
     train_also: Entries<'a>,
-    skip: Entries<'a>,
+    skip: [Entries<'a>; 2],
 }
 
 /// The distinct last parts of the modules' names.
@@ -44,7 +44,7 @@ impl<'p> Policy<'p> {
     pub fn new(spec: &'p Spec, Architecture { ties, renamed, .. }: &'p Architecture) -> Self {
         let targets = Entries::new(spec.lora().map_or(&[], |lora| &lora.targets));
         let train_also = Entries::new(spec.lora().map_or(&[], |lora| &lora.train_also));
-        let skip = Entries::new(spec.scheme().map_or(&[], |(_, skip)| skip));
+        let skip = spec.unquantized().map(Entries::new);
         Self { spec, ties, renamed, targets, train_also, skip }
     }
 
@@ -74,7 +74,8 @@ impl<'p> Policy<'p> {
     }
 
     pub fn scheme(&self, linear: &str) -> Option<Scheme> {
-        self.spec.scheme().filter(|_| !self.skip.covers(linear) && !self.trains(linear)).map(|(scheme, _)| scheme)
+        let is_skipped = self.skip.iter().any(|list| list.covers(linear));
+        self.spec.scheme().filter(|_| !is_skipped && !self.trains(linear)).map(|(scheme, _)| scheme)
     }
 
     /// Checks that every entry of the spec's lists has an effect, and describes the adapter as PEFT would.

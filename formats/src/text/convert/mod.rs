@@ -68,6 +68,12 @@ impl Settings {
     }
 }
 
+/// The added tokens that the model's small files name, in the order in which transformers gives them ids.
+pub fn listed_tokens(model: &ModelFiles) -> Result<Vec<AddedToken>> {
+    let settings = Settings::read(model)?;
+    Ok(settings.listed.into_iter().map(|(_, token)| token).chain(extras(&settings.keys)).collect())
+}
+
 /// From its text, or from an object with its flags. Early LLaMA conversions have empty ones, which count as none.
 fn token(value: &Value, special: bool) -> Option<AddedToken> {
     let content = value.as_str().or(value["content"].as_str()).filter(|content| !content.is_empty())?;

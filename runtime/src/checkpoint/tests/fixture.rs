@@ -76,6 +76,7 @@ pub fn plan(sizes: &[usize], split: Split) -> Plan {
     Plan {
         root: String::new(),
         spec: String::new(),
+        spec_file: None,
         model: Model {
             source: ModelSource::Folder("model".into()),
             fingerprint: "config".into(),

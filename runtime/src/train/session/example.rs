@@ -71,7 +71,8 @@ impl Tokens {
     }
 
     fn encode(&self, plan: &Plan) -> Result<Encoded> {
-        let (Self { ids, labels }, max_len, vocabulary) = (self, plan.data.recipe.max_len, plan.model.vocabulary);
+        let (Self { ids, labels }, vocabulary) = (self, plan.model.vocabulary);
+        let max_len = plan.data.recipe.positions(plan.data.facts.as_ref());
         if ids.is_empty() {
             return Err(Diagnostic::new("the example has no tokens", "leave it out"));
         }

@@ -1,4 +1,4 @@
-//! Embeddings and heads, grown for added tokens.
+//! Embeddings and heads, with rows that train for added tokens and for those that the base never learned.
 //!
 //! A table that trains just gets more rows. A frozen one gets rows of zeros, and a *marker* column for each: one that
 //! is 1 in that row alone. The new rows themselves are a small parameter `P` that trains. Then a lookup is
@@ -35,7 +35,8 @@ impl BlockBuilder<'_> {
     /// A tensor of the checkpoint with a row, or an element, for each token.
     pub(super) fn table(&mut self, module: &str, part: &str, shape: &[usize]) -> Table {
         let (mut tensor, new) = (self.stored(module, part, shape, None), &self.sizes.new_rows);
-        if new.is_empty() {
+        let count = self.sizes.unlearned + new.len();
+        if new.is_empty() && (count == 0 || shape.len() == 1 || tensor.treatment != Treatment::Frozen) {
             return Table { stored: self.parameter(tensor), new_rows: None };
         }
         tensor.stored_as.grown_from = Some(shape.to_vec());
@@ -43,10 +44,10 @@ impl BlockBuilder<'_> {
         let (&[_, width], Treatment::Frozen) = (shape, tensor.treatment) else {
             return Table { stored: self.parameter(tensor), new_rows: None };
         };
-        tensor.shape[1] += new.len().next_multiple_of(MARKER_MULTIPLE);
+        tensor.shape[1] += count.next_multiple_of(MARKER_MULTIPLE);
         let origin = Origin::NewRows { table: tensor.name.clone() };
         let name = format!("{module}.{}", ftc_ir::job::Adapter::NEW_ROWS);
-        Table { stored: self.parameter(tensor), new_rows: Some(self.factor(name, [new.len(), width], origin)) }
+        Table { stored: self.parameter(tensor), new_rows: Some(self.factor(name, [count, width], origin)) }
     }
 
     /// The embeddings that `rows` of the table stand for.

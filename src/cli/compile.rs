@@ -1,0 +1,59 @@
+//! `ftc compile`.
+
+use std::path::PathBuf;
+
+use clap::Args;
+use ftc::internal::Observer;
+use ftc::{CompileOptions, Error};
+
+use super::input::{Input, is_plan};
+use super::{Result, terminal};
+
+#[derive(Args)]
+pub struct Compile {
+    #[command(flatten)]
+    input: Input,
+    /// Where to write the plan [default: the spec's name with .plan]
+    #[arg(short, long, value_name = "PLAN")]
+    output: Option<PathBuf>,
+    /// Print the summary as one JSON object
+    #[arg(long)]
+    json: bool,
+    /// Also show the lengths, the decisions, the groups and the memory by kind
+    #[arg(short, long, conflicts_with = "json")]
+    verbose: bool,
+    /// Leave the data unread, and size the plan for data.max_len
+    #[arg(long)]
+    no_data: bool,
+    /// Override the target: cpu, gpu, a card such as A100-80GB, or a card's size
+    #[arg(long)]
+    device: Option<String>,
+    /// Override the number of ranks
+    #[arg(long, value_name = "N")]
+    ranks: Option<usize>,
+    /// Override one rank's budget, such as 20GiB
+    #[arg(long, value_name = "SIZE")]
+    memory: Option<String>,
+}
+
+pub fn compile(arguments: Compile, observer: Observer) -> Result {
+    let Compile { input, output, json, verbose, no_data, device, ranks, memory } = arguments;
+    let spec = input.spec("`ftc compile`")?;
+    let output = output
+        .or_else(|| spec.file().map(|file| file.with_extension("plan")))
+        .ok_or_else(|| Error::new("a spec from a pipe has no name to give its plan", "name the plan with `-o`"))?;
+    if output.exists() && !is_plan(&output) {
+        let cause = format!("{} exists and is not a plan", output.display());
+        return Err(Error::new(cause, "give `-o` the name of a new file, or of a plan to replace"));
+    }
+    let mut options = CompileOptions::default();
+    (options.no_data, options.device, options.ranks, options.memory) = (no_data, device, ranks, memory);
+    let plan = spec.compile(&options, observer)?;
+    plan.save(&output)?;
+    let (summary, place) = (plan.summary(), format!("{:<12}{}", "plan", output.display()));
+    terminal::result(&match (json, verbose) {
+        (true, _) => summary.to_json() + "\n",
+        (false, true) => format!("{summary:#}{place}\n"),
+        (false, false) => format!("{summary}{place}\n"),
+    })
+}

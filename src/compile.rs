@@ -1,0 +1,186 @@
+//! Does the reading that the compiler needs done for a spec.
+
+use std::collections::BTreeSet;
+use std::path::PathBuf;
+
+use ftc_compiler::spec::Device;
+use ftc_compiler::{Gpu, Gpus, Job, Machine};
+use ftc_cuda::{Cuda, Unavailable};
+use ftc_formats::data::{Dataset, default_cache_dir};
+use ftc_formats::model::ModelFiles;
+use ftc_formats::{peft, text};
+use ftc_ir::Verified;
+use ftc_runtime::Observer;
+
+use crate::import::Import;
+use crate::{Event, Plan, Result, Spec};
+
+/// Choices made beside the spec.
+#[derive(Clone, Debug, Default)]
+#[non_exhaustive]
+pub struct CompileOptions {
+    /// Leave the data unread, and size the plan for `data.max_len`. The spec then need name no data.
+    pub no_data: bool,
+    /// Overrides the spec's target, as do the next two: `cpu`, `gpu`, `auto`, or a card such as `A100-80GB`.
+    #[doc(hidden)]
+    pub device: Option<String>,
+    /// Ranks on all nodes together.
+    #[doc(hidden)]
+    pub ranks: Option<usize>,
+    /// One rank's budget, such as `20GiB`.
+    #[doc(hidden)]
+    pub memory: Option<String>,
+    /// Compute threads for the whole process, if not this machine's cores.
+    pub threads: Option<usize>,
+    /// Where tokenized data is kept, if not in `FTC_CACHE` or the user's cache folder.
+    pub cache_dir: Option<PathBuf>,
+}
+
+impl Spec {
+    /// Reads the model's config and tensor metadata and the data, but no weights, and makes a verified plan.
+    pub fn compile(&self, options: &CompileOptions, observer: impl Fn(Event) + Sync) -> Result<Plan> {
+        let plan = self.compile_without_start(options, &observer)?;
+        ftc_runtime::check_adapter(&plan.verified, &self.root).map_err(|error| self.place(error))?;
+        Ok(plan)
+    }
+
+    /// As [`Spec::compile`], with no look at the adapter that training starts from, which its result does not need.
+    pub(crate) fn compile_without_start(&self, options: &CompileOptions, observer: Observer) -> Result<Plan> {
+        let placed = |event| match event {
+            Event::Warning(warning) => observer(Event::Warning(self.place(warning))),
+            other => observer(other),
+        };
+        self.import.iter().filter_map(Import::replacements).for_each(|warning| observer(Event::Warning(warning)));
+        let mut spec = self.with_relative_paths()?.overridden(options);
+        let machine = this_machine(&spec.settings.target.device, options.threads);
+        machine.default_ranks(&mut spec.settings);
+        spec.compile_as_is(machine, options, &placed).map_err(|error| self.place(error))
+    }
+
+    /// Downloads all that a run of this spec reads, and tokenizes its data.
+    #[doc(hidden)]
+    pub fn fetch(&self, observer: Observer) -> Result<()> {
+        let progress = |progress: ftc_formats::Progress| observer(progress.into());
+        let fetched = self.model().and_then(|(model, config, _)| {
+            model.weights(&ftc_compiler::dialect(&config)?, &progress)?;
+            let (stored_rows, recipe) = (ftc_compiler::vocabulary(&config)?, self.settings.data_recipe(&config)?);
+            let vocabulary = stored_rows.max(text::new_rows(&model, stored_rows)?.ids.end);
+            let read = || Dataset::prepare(&self.root, &recipe, &model, vocabulary, &default_cache_dir(), &progress);
+            (!recipe.sources.is_empty()).then(read).transpose()
+        });
+        fetched.map(drop).map_err(|error| self.place(error))
+    }
+
+    fn overridden(mut self, options: &CompileOptions) -> Self {
+        let target = &mut self.settings.target;
+        if let Some(name) = &options.device {
+            target.device = match name.to_lowercase().as_str() {
+                "auto" => Device::Auto,
+                "cpu" => Device::Cpu,
+                "gpu" => Device::Gpu,
+                _ => Device::Cuda(name.clone()),
+            };
+        }
+        target.ranks = options.ranks.or(target.ranks);
+        target.memory = options.memory.clone().or(target.memory.take());
+        self
+    }
+
+    fn compile_as_is(&self, machine: Machine, options: &CompileOptions, observer: Observer) -> Result<Plan> {
+        let (model, config, fingerprint) = self.model()?;
+        let (stored_rows, recipe) = (ftc_compiler::vocabulary(&config)?, self.settings.data_recipe(&config)?);
+        let new_rows = text::new_rows(&model, stored_rows)?;
+        let vocabulary = stored_rows.max(new_rows.ids.end);
+        let mut job = Job {
+            spec: &self.settings,
+            spec_text: &self.carried_text(),
+            source: model.source(),
+            config: &config,
+            config_fingerprint: &fingerprint,
+            tokenizer_bytes: text::memory_bound(&model),
+            new_rows: new_rows.ids,
+            unlearned: Some(Vec::new()),
+            data: None,
+            machine,
+        };
+        // Tokenizing can take minutes, and a misspelt target should not wait for it.
+        ftc_compiler::check(&job)?;
+        let progress = |progress: ftc_formats::Progress| observer(progress.into());
+        let cache_dir = options.cache_dir.clone().unwrap_or_else(default_cache_dir);
+        let read = || Dataset::prepare(&self.root, &recipe, &model, vocabulary, &cache_dir, &progress);
+        let dataset = (!options.no_data).then(read).transpose()?;
+        job.data = dataset.as_ref().map(Dataset::facts);
+
+        let mut verified = ftc_compiler::compile(&job)?;
+        let table = model.tensor_table(&verified.model.dialect)?;
+        let surplus = table.map(|table| ftc_runtime::check_weights(&verified, &table)).transpose()?.flatten();
+        // Only a plan names the embedding and the head, and says whether they are frozen.
+        let unlearned = self.unlearned_tokens(&verified, &model, dataset.as_ref())?;
+        if unlearned != job.unlearned {
+            verified = ftc_compiler::compile(&Job { unlearned, ..job })?;
+        }
+        if !options.no_data {
+            ftc_runtime::check_samples(&verified, &model, &self.root)?;
+        }
+        let warnings = dataset
+            .iter()
+            .flat_map(Dataset::warnings)
+            .chain(&new_rows.warning)
+            .chain(&surplus)
+            .chain(&verified.explanation.warnings);
+        warnings.for_each(|warning| observer(Event::Warning(warning.clone())));
+        Ok(Plan { verified: verified.read_from(self.origin.clone()), root: self.root.clone() })
+    }
+
+    /// The old rows that train: those of the data's special tokens that the base never learned, and those that the
+    /// adapter to start from has trained. `None` if that cannot be told yet.
+    fn unlearned_tokens(
+        &self,
+        plan: &Verified,
+        model: &ModelFiles,
+        data: Option<&Dataset>,
+    ) -> Result<Option<Vec<u32>>> {
+        let Some(adapter) = &plan.adapter else { return Ok(Some(Vec::new())) };
+        if let Some(settled) = self.unlearned.clone() {
+            return Ok(Some(old_ids(settled, plan)));
+        }
+        let start = adapter.init_from.as_ref().and_then(|folder| peft::trained_ids(&self.root.join(folder)));
+        let start = start.unwrap_or_default();
+        // An adapter that has rows holds all of them, so no more can join.
+        if !start.is_empty() {
+            return Ok(Some(old_ids(start, plan)));
+        }
+        let used = data.map(|data| Vec::from_iter(data.special_tokens().iter().map(|(id, _)| *id)));
+        used.map_or(Ok(None), |used| ftc_runtime::unlearned_tokens(plan, model, &used))
+    }
+}
+
+/// Those of `ids` that the checkpoint has a row for and that no added token takes, ascending.
+fn old_ids(ids: Vec<u32>, plan: &Verified) -> Vec<u32> {
+    let added = &plan.model.added;
+    let is_old = |id: &u32| (*id as usize) < added.stored_rows && !added.new_rows.contains(&(*id as usize));
+    BTreeSet::from_iter(ids.into_iter().filter(is_old)).into_iter().collect()
+}
+
+fn this_machine(device: &Device, threads: Option<usize>) -> Machine {
+    let cores = std::thread::available_parallelism().map_or(1, usize::from);
+    let gpus = if matches!(device, Device::Auto | Device::Gpu) { gpus() } else { Gpus::default() };
+    // Where the system does not say, only `target.memory` limits a plan.
+    let memory = ftc_runtime::machine_memory().unwrap_or(1 << 50);
+    Machine { memory, free_memory: ftc_runtime::free_memory().unwrap_or(memory), cores: threads.unwrap_or(cores), gpus }
+}
+
+/// This machine's GPUs, as the compiler takes them.
+fn gpus() -> Gpus {
+    let cuda = match Cuda::find() {
+        Ok(cuda) => cuda,
+        Err(Unavailable::Absent(reason)) => return Gpus::Absent(Some(reason)),
+        Err(Unavailable::Broken(reason)) => return Gpus::Unusable(reason),
+    };
+    match cuda.admit(1, 1) {
+        Ok(()) => {
+            Gpus::Found(cuda.cards.into_iter().map(|card| Gpu { name: card.name, memory: card.memory }).collect())
+        }
+        Err(reason) => Gpus::Unusable(reason),
+    }
+}
