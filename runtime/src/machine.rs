@@ -33,6 +33,37 @@ fn memory_under(root: &Path) -> Option<usize> {
     Some(memory)
 }
 
+/// Says so if a launcher has bound this process, which does all of a node's work, to only some of the node's cores.
+pub fn binding_warning() -> Option<Diagnostic> {
+    crate::collectives::launch()?;
+    let allotted = std::env::var("SLURM_CPUS_ON_NODE").ok().and_then(|count| count.parse().ok());
+    let (own, all) = cores_under(Path::new("/"), allotted).filter(|(own, all)| own < all)?;
+    Some(Diagnostic::new(
+        format!("the launcher has bound this process to {own} of the node's {all} cores"),
+        "one process does all of a node's work: start it with `mpiexec --bind-to none` or `srun --cpu-bind=none`",
+    ))
+}
+
+/// The cores that this process may run on, and those of its node or container, up to what a scheduler has `allotted`.
+fn cores_under(root: &Path, allotted: Option<usize>) -> Option<(usize, usize)> {
+    let count = |list: &str| {
+        let length = |range: &str| {
+            let (first, last) = range.split_once('-').unwrap_or((range, range));
+            Some(last.parse::<usize>().ok()?.checked_sub(first.parse().ok()?)? + 1)
+        };
+        list.trim().split(',').map(length).sum::<Option<usize>>()
+    };
+    let status = fs::read_to_string(root.join("proc/self/status")).ok()?;
+    let own = count(status.lines().find_map(|line| line.strip_prefix("Cpus_allowed_list:"))?)?;
+    let lists = [
+        "sys/fs/cgroup/cpuset.cpus.effective",
+        "sys/fs/cgroup/cpuset/cpuset.effective_cpus",
+        "sys/devices/system/cpu/online",
+    ];
+    let all = lists.iter().filter_map(|list| count(&fs::read_to_string(root.join(list)).ok()?));
+    Some((own, all.chain(allotted).min()?))
+}
+
 /// Checks that this process can hold `ranks` of the plan's ranks, and gives the compute threads of each.
 pub fn admit(plan: &Plan, ranks: usize, threads: Option<usize>) -> Result<Vec<usize>> {
     check_memory(plan, ranks)?;
@@ -75,14 +106,27 @@ fn share_threads(asked: Option<usize>, ranks: usize, cap: usize) -> Result<Vec<u
 mod tests {
     use super::*;
 
-    fn memory_with(files: &[(&str, &str)]) -> Option<usize> {
+    fn root_with(files: &[(&str, &str)]) -> tempfile::TempDir {
         let root = tempfile::tempdir().unwrap();
         for (name, text) in [("proc/meminfo", "MemTotal:    1000 kB\nMemFree: 1 kB\n")].iter().chain(files) {
             let path = root.path().join(name);
             fs::create_dir_all(path.parent().unwrap()).unwrap();
             fs::write(path, text).unwrap();
         }
-        memory_under(root.path())
+        root
+    }
+
+    fn memory_with(files: &[(&str, &str)]) -> Option<usize> {
+        memory_under(root_with(files).path())
+    }
+
+    #[test]
+    fn a_node_s_cores_are_those_of_its_container_or_allocation() {
+        let node = [("proc/self/status", "Cpus_allowed_list:\t0-1,32\n"), ("sys/devices/system/cpu/online", "0-63\n")];
+        assert_eq!(cores_under(root_with(&node).path(), None), Some((3, 64)));
+        assert_eq!(cores_under(root_with(&node).path(), Some(8)), Some((3, 8)));
+        let container = [node[0], node[1], ("sys/fs/cgroup/cpuset.cpus.effective", "0,1,32\n")];
+        assert_eq!(cores_under(root_with(&container).path(), None), Some((3, 3)));
     }
 
     #[test]

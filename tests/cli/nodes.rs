@@ -35,7 +35,9 @@ fn launch(folder: &Folder, nodes: &[&[&str]]) -> Output {
 
 fn launch_command(folder: &Folder, name: &str, nodes: &[&[&str]]) -> Output {
     let mut command = folder.command(&*MPIEXEC);
-    command.args(["-launcher", "fork", "-hosts", "127.0.0.1", "-iface", "lo"]).env("MPIEXEC_TIMEOUT", "300");
+    command
+        .args(["-launcher", "fork", "-hosts", "127.0.0.1", "-iface", "lo", "--bind-to", "none"])
+        .env("MPIEXEC_TIMEOUT", "300");
     command.envs(TCP_ON_LOOPBACK);
     for (node, arguments) in nodes.iter().enumerate() {
         command.args((node > 0).then_some(":")).args(["-n", "1", env!("CARGO_BIN_EXE_ftc"), name]).args(*arguments);
@@ -92,6 +94,22 @@ fn a_launch_that_does_not_match_the_plan_is_refused() {
     assert!(folder.ftc(&["run", &plan]).refusal().contains("mpiexec"));
     assert!(launch(&folder, &[&[plan.as_str()][..]; 3]).refusal().contains("2 nodes"));
     assert!(launch(&folder, &[&[folder.write_spec("single", &[]).as_str()][..]; 2]).refusal().contains("node"));
+}
+
+#[test]
+fn a_one_node_plan_runs_in_a_shell_from_srun() {
+    let folder = Folder::with_job(4);
+    let spec = folder.write_spec("job", &[]);
+    let run = |variables: &[(&str, &str)]| {
+        let mut command = folder.ftc_command(&["run", &spec]);
+        command.envs([("SLURM_STEP_NUM_TASKS", "8"), ("PMI_SIZE", "8"), ("SLURM_PROCID", "0")]);
+        Output::of(command.envs(variables.iter().copied()).output().unwrap())
+    };
+    let terminal = ("SLURM_PTY_PORT", "40000");
+    for variables in [&[][..], &[terminal, ("SLURM_PROCID", "1")]] {
+        assert!(run(variables).refusal().contains("a launcher started 8 processes"));
+    }
+    run(&[terminal]).succeeded();
 }
 
 #[test]

@@ -68,6 +68,15 @@ fn one_nodes_failure_is_every_nodes_error_and_does_not_outlive_the_job() {
 }
 
 #[test]
+fn a_one_node_plan_runs_in_a_shell_from_srun() {
+    let folder = &Folder::with_job(4);
+    let variables = &[("SLURM_STEP_NUM_TASKS", "8"), ("SLURM_PROCID", "0"), ("SLURM_PTY_PORT", "40000")];
+    let run = ["run", &Machine { folder, variables }.write_spec("job", &[])];
+    assert!(Machine { folder, variables: &variables[..2] }.ftc(&run).refusal().contains("process 0 of 8"));
+    Machine { folder, variables }.ftc(&run).succeeded();
+}
+
+#[test]
 fn the_launcher_must_start_one_process_for_each_node() {
     let folder = &Folder::with_job(4);
     compile(folder, &[]);

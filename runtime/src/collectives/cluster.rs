@@ -59,7 +59,8 @@ impl Cluster {
     pub fn join_by_mail(plan: &Plan, output: &Path, stall_timeout: Duration) -> Result<Self> {
         let nodes = plan.target.nodes;
         let topology = Topology { node: launched_as(nodes)?, ..Topology::new(&plan.target, nodes)? };
-        let join = || Mailbox::join(output, topology.node, nodes, plan.fingerprint(), stall_timeout).map(Arc::new);
+        let join =
+            || Mailbox::join(output, topology.node, nodes, plan.fingerprint(), stall_timeout).map(Mailbox::beating);
         let mailbox = (nodes > 1).then(join).transpose()?;
         Ok(Self { topology, stall_timeout, link: None, mailbox, on_stuck: Box::new(|_| {}) })
     }
@@ -78,8 +79,10 @@ impl Cluster {
     }
 
     /// Runs `work` on each of this node's ranks, and returns their results in rank order once all nodes are done.
-    /// If any rank of any node fails, panics or stalls, the error names it.
+    /// If any rank of any node fails, panics or stalls, the error names it. The time-out starts when all nodes have
+    /// called this, so that one may take its time to download a model.
     pub fn run<T: Send>(&self, work: impl Fn(&dyn Collectives) -> Result<T> + Sync) -> Result<Vec<T>> {
+        self.await_ready()?;
         let rendezvous = &Rendezvous::new(self.topology, self.stall_timeout, self.mailbox.clone());
         let live = &|rank: usize| {
             let collectives = Rank::new(rendezvous, rank);
@@ -114,6 +117,12 @@ impl Cluster {
             let failures = if self.link.is_some() { failures } else { rendezvous.failures() };
             verdict(&failures, ranks).map_or(Ok(values), Err)
         })
+    }
+
+    fn await_ready(&self) -> Result<()> {
+        self.mailbox.iter().try_for_each(|mailbox| mailbox.await_ready())?;
+        let failures = self.link.as_ref().and_then(|link| link.borrow_mut().await_ready().err()).unwrap_or_default();
+        verdict(&failures, self.topology.ranks).map_or(Ok(()), Err)
     }
 
     /// Carries the ranks' traffic between nodes until they end or fail. Returns the failures of all nodes.

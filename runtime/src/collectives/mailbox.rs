@@ -5,7 +5,7 @@
 
 use std::hash::{BuildHasher, RandomState};
 use std::path::{Path, PathBuf};
-use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant};
 use std::{env, fs, thread};
 
@@ -13,6 +13,7 @@ use ftc_ir::{Diagnostic, Result};
 use serde::{Deserialize, Serialize};
 
 use super::failure::{Failure, stall};
+use super::mpi::is_in_slurm_shell;
 
 const FOLDER: &str = ".nodes";
 /// How often files are read while a node waits for them, and while it trains.
@@ -27,11 +28,18 @@ const LAUNCHERS: [(&str, &str); 4] = [
     ("SLURM_PROCID", "SLURM_STEP_NUM_TASKS"),
 ];
 
+/// This process's number and the count, if a launcher started it.
+pub fn launch() -> Option<(usize, usize)> {
+    let number = |variable: &str| env::var(variable).ok()?.parse::<usize>().ok();
+    LAUNCHERS.iter().find_map(|(node, all)| number(node).zip(number(all)))
+}
+
 /// Which of `nodes` this process is.
 pub fn launched_as(nodes: usize) -> Result<usize> {
-    let number = |variable: &str| env::var(variable).ok()?.parse::<usize>().ok();
-    let (node, processes) = LAUNCHERS.iter().find_map(|(node, all)| number(node).zip(number(all))).unwrap_or((0, 1));
-    if processes == nodes && node < nodes {
+    let (node, processes) = launch().unwrap_or((0, 1));
+    // Slurm never sets WORLD_SIZE, so that comes from a launcher within its shell.
+    let is_alone = nodes == 1 && node == 0 && env::var_os("WORLD_SIZE").is_none() && is_in_slurm_shell();
+    if (processes == nodes && node < nodes) || is_alone {
         return Ok(node);
     }
     let cause =
@@ -48,6 +56,8 @@ struct Letter {
     plan: String,
     /// By node: the writer's own number, and those that it has read.
     numbers: Vec<Option<u64>>,
+    /// Counts up while the node downloads and reads its files, and is `None` once it is ready to run.
+    heartbeat: Option<u64>,
     /// Of the node's ranks, in the one exchange.
     messages: Option<Vec<Vec<u8>>>,
     failure: Option<Failure>,
@@ -80,7 +90,7 @@ impl Mailbox {
     pub fn join(output: &Path, node: usize, nodes: usize, plan: String, timeout: Duration) -> Result<Self> {
         let mut numbers = vec![None; nodes];
         numbers[node] = Some(RandomState::new().hash_one(std::process::id()));
-        let mine = Letter { plan, numbers, messages: None, failure: None };
+        let mine = Letter { plan, numbers, heartbeat: Some(0), messages: None, failure: None };
         let state = Mutex::new(State { mine, last_read: Instant::now(), bereaved: false });
         let mailbox = Self { folder: output.join(FOLDER), node, timeout, state };
         mailbox.post(&mailbox.lock().mine)?;
@@ -104,6 +114,44 @@ impl Mailbox {
         let error = Diagnostic::new(cause, "give every node the same plan, files and command line");
         mailbox.report(error.clone().into());
         Err(error)
+    }
+
+    /// Shows the others that this node is alive, until it is ready.
+    pub fn beating(self) -> Arc<Self> {
+        let (pause, mailbox) = (TRAINING.min(self.timeout / 4), Arc::new(self));
+        let weak = Arc::downgrade(&mailbox);
+        let beat = move || {
+            thread::sleep(pause);
+            let mailbox = weak.upgrade()?;
+            let mine = &mut mailbox.lock().mine;
+            *mine.heartbeat.as_mut()? += 1;
+            // The next beat may get through.
+            _ = mailbox.post(mine);
+            Some(())
+        };
+        // Without the thread, the node merely has to be ready within the time-out.
+        _ = thread::Builder::new().name("heartbeat".to_owned()).spawn(move || while beat().is_some() {});
+        mailbox
+    }
+
+    /// Waits until every node is ready to run, for as long as the others' heartbeats go on.
+    pub fn await_ready(&self) -> Result<()> {
+        let mine = {
+            let mine = &mut self.lock().mine;
+            mine.heartbeat = None;
+            self.post(mine).map(|()| mine.clone())?
+        };
+        let mut last = vec![Some(u64::MAX); mine.numbers.len()];
+        while last.iter().any(Option::is_some) {
+            last = self.await_all("the start of the job", |letters| {
+                let news = |(letter, last): (Option<Letter>, &Option<u64>)| match last {
+                    None => Some(None),
+                    Some(_) => Some(letter?.heartbeat).filter(|heartbeat| heartbeat != last),
+                };
+                Ok(mine.of_same_job(letters).into_iter().zip(&last).map(news).collect())
+            })?;
+        }
+        Ok(())
     }
 
     fn lock(&self) -> MutexGuard<'_, State> {
@@ -245,6 +293,21 @@ mod tests {
         assert!(outcomes.iter().all(|(messages, _)| *messages == [[0], [1]]));
         drop(outcomes);
         assert!(!folder.path().join(FOLDER).exists());
+    }
+
+    #[test]
+    fn a_node_that_is_not_ready_is_waited_for_while_it_lives() {
+        let (folder, timeout) = (tempfile::tempdir().unwrap(), Duration::from_secs(2));
+        for lives in [true, false] {
+            let [first, _] = on_two_nodes(folder.path(), ["a", "a"], |mailbox, node| {
+                let mut mailbox = mailbox.unwrap();
+                mailbox.timeout = timeout;
+                let mailbox = if lives { mailbox.beating() } else { Arc::new(mailbox) };
+                thread::sleep(timeout * 2 * node as u32);
+                (if lives || node == 0 { mailbox.await_ready() } else { Ok(()) }, mailbox)
+            });
+            assert_eq!(first.0.err().map(|error| error.cause.starts_with("node 1 stalled")), (!lives).then_some(true));
+        }
     }
 
     #[test]

@@ -19,6 +19,7 @@ use ftc_ir::plan::Scope;
 use ftc_ir::{Diagnostic, Result};
 
 pub use cluster::{Cluster, STACK_BYTES};
+pub use mailbox::launch;
 pub use nccl::{AcrossNodes, Introductions};
 
 /// One rank's side of the collectives. A rank runs one at a time, from any of its threads.

@@ -42,13 +42,21 @@ impl Launcher {
 /// Refuses to be one of several processes that would each run the whole job.
 pub fn refuse_launcher() -> Result<()> {
     match Launcher::detect() {
-        Some(Launcher { processes, .. }) if processes > 1 => Err(Diagnostic::new(
+        Some(Launcher { processes, .. }) if processes > 1 && !is_in_slurm_shell() => Err(Diagnostic::new(
             format!("the plan is for one node, but a launcher started {processes} processes"),
             format!("run it with no launcher (a node starts its own ranks), or compile with `nodes: {processes}`"),
         )
         .in_field("target.nodes")),
         _ => Ok(()),
     }
+}
+
+/// Whether the launcher's variables are only those of a shell from `srun --pty`. Its first task alone has the terminal,
+/// so what is typed there runs once. A second `srun` in that shell still has its other tasks refuse.
+pub fn is_in_slurm_shell() -> bool {
+    env::var_os("SLURM_PTY_PORT").is_some()
+        && env::var("SLURM_PROCID").is_ok_and(|task| task == "0")
+        && starter().is_none()
 }
 
 /// The nearest ancestor of this process that is an MPI launcher.

@@ -16,7 +16,7 @@ use std::time::Duration;
 use ftc_ir::plan::Scope;
 use ftc_ir::{Diagnostic, Result};
 
-pub use discovery::refuse_launcher;
+pub use discovery::{is_in_slurm_shell, refuse_launcher};
 
 use super::failure::{Failure, name_ranks, stall};
 use super::post::{Op, Post};
@@ -74,6 +74,16 @@ impl Link {
         topology.node = node;
         let wire = Wire::new(mpi, node, nodes, stall_timeout.saturating_add(DEFERENCE));
         Ok(Self { topology: *topology, wire: Some(wire), totals: vec![0.0; MESSAGE_VALUES] })
+    }
+
+    /// Waits with no time-out until every node has its files. The launcher ends the job if one dies meanwhile.
+    pub fn await_ready(&mut self) -> Round<()> {
+        self.round(Op::Exchange, |wire, topology, _| {
+            let timeout = std::mem::replace(&mut wire.timeout, Duration::MAX);
+            agree(wire, topology, Some(Op::Exchange), &[])?;
+            wire.timeout = timeout;
+            Ok(())
+        })
     }
 
     /// Performs the collective that this node's ranks have posted. Returns an exchange's messages.

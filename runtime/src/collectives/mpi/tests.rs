@@ -167,6 +167,19 @@ fn a_stalled_node() {
 }
 
 #[test]
+fn a_node_that_is_long_in_getting_ready() {
+    let job = Job::launch("a_node_that_is_long_in_getting_ready", 2, None, || {
+        let timeout = Duration::from_secs(2);
+        let cluster = Cluster::join(&target(2, 2, 2), false, timeout)?;
+        if cluster.node() == 1 {
+            thread::sleep(2 * timeout + super::DEFERENCE);
+        }
+        cluster.run(|ranks| ranks.exchange(&[])).map(|_| "done".to_owned())
+    });
+    job.ended(0, 2, "done");
+}
+
+#[test]
 fn a_killed_node() {
     let job = troubled("a_killed_node", PATIENT, |ranks| if ranks.rank() == 2 { process::abort() } else { Ok(()) });
     assert_ne!(job.status, Some(0));
