@@ -1,93 +1,75 @@
 //! Data sets from a stand-in for the hub on the loopback interface, and the variables that Python has for it.
 
-use std::collections::BTreeMap;
-use std::fs;
-use std::io::{BufRead, BufReader, Write};
-use std::net::{TcpListener, TcpStream};
-use std::sync::{Arc, Mutex, MutexGuard};
+#[path = "../../formats/tests/formats/hub/server.rs"]
+mod server;
 
-use serde_json::{Value, json};
+use std::fs;
+use std::sync::MutexGuard;
+
+use serde_json::Value;
+use server::{Files, Server, State, TOKEN};
 
 use crate::support::{Folder, Output};
 
-const TOKEN: &str = "hf_notARealToken";
 const CARD: &str = "---\nconfigs:\n- config_name: default\n  data_files:\n  - split: train_sft\n    path: data/a*\n  \
                     - split: test_sft\n    path: data/b*\n- config_name: other\n  data_files: other.csv\n---\n";
 const JOB: [&str; 3] = [r#"data.source: "owner/set""#, r#"data.split: "train_sft""#, r#"data.eval_split: "test_sft""#];
-
-/// The gated data set `owner/set`.
-struct Server {
-    /// The files of each commit, the last of which is `main`.
-    commits: Vec<BTreeMap<&'static str, String>>,
-    requests: Vec<String>,
-    /// Spaces after each listing.
-    padding: usize,
-}
 
 fn commit(number: usize) -> String {
     format!("{number:040}")
 }
 
-impl Server {
-    fn answer(&mut self, mut stream: TcpStream) {
-        let lines: Vec<_> =
-            BufReader::new(&stream).lines().map_while(|it| it.ok().filter(|it| !it.is_empty())).collect();
-        let path = lines[0].split(' ').nth(1).unwrap();
-        self.requests.push(path.to_owned());
-        let number = |revision: &str| revision.parse().unwrap_or(self.commits.len() - 1);
-        let (status, headers, body) = if !path.contains("/datasets/owner/set/") {
-            (404, "x-error-code: RepoNotFound".to_owned(), String::new())
-        } else if let Some(revision) = path.strip_prefix("/api/datasets/owner/set/revision/") {
-            let siblings = Vec::from_iter(self.commits[number(revision)].keys().map(|name| json!({"rfilename": name})));
-            let listing = json!({"id": "owner/set", "sha": commit(number(revision)), "siblings": siblings});
-            (200, "content-type: application/json".to_owned(), listing.to_string() + &" ".repeat(self.padding))
-        } else if !lines.contains(&format!("authorization: Bearer {TOKEN}")) {
-            (401, "x-error-code: GatedRepo".to_owned(), String::new())
-        } else {
-            let (revision, name) = path.strip_prefix("/datasets/owner/set/resolve/").unwrap().split_once('/').unwrap();
-            let tag = format!("{revision}-{}", name.replace(['/', '.'], "-"));
-            (200, format!("etag: \"{tag}\"\r\nx-repo-commit: {revision}"), self.commits[number(revision)][name].clone())
-        };
-        let sent = if lines[0].starts_with("HEAD") { "" } else { &body };
-        write!(
-            stream,
-            "HTTP/1.1 {status} -\r\n{headers}\r\ncontent-length: {}\r\nconnection: close\r\n\r\n{sent}",
-            body.len()
-        )
-        .unwrap();
-    }
-}
-
 struct Hub {
     folder: Folder,
-    server: Arc<Mutex<Server>>,
+    server: Server,
     endpoint: String,
 }
 
 impl Hub {
+    /// Serves the gated data set `owner/set`.
     fn start() -> Self {
         let records = |count| "{\"input_ids\": [3, 4, 5]}\n".repeat(count);
-        let files = BTreeMap::from([
+        let files = [
             ("README.md", CARD.to_owned()),
             ("data/a1.jsonl", records(2)),
             ("data/a2.jsonl", records(1)),
             ("data/b.jsonl", records(1)),
             ("other.csv", "input_ids\n\"[6, 7]\"\n".to_owned()),
-        ]);
-        let server = Arc::new(Mutex::new(Server { commits: vec![files], requests: Vec::new(), padding: 0 }));
-        let (listener, shared) = (TcpListener::bind("127.0.0.1:0").unwrap(), server.clone());
-        let endpoint = format!("http://{}", listener.local_addr().unwrap());
-        std::thread::spawn(move || listener.incoming().flatten().for_each(|it| shared.lock().unwrap().answer(it)));
-        Self { folder: Folder::with_job(1), server, endpoint }
+        ];
+        let hub = Self::with(files.map(|(name, text)| (name.to_owned(), text.into())).into());
+        hub.server().is_gated = true;
+        hub
     }
 
-    fn server(&self) -> MutexGuard<'_, Server> {
-        self.server.lock().unwrap()
+    fn with(files: Files) -> Self {
+        let server = Server::start(files);
+        Self { folder: Folder::with_job(1), endpoint: server.endpoint(), server }
+    }
+
+    /// Each file has one record, whose first id is the file's position here.
+    fn of_names(names: &[&str]) -> Self {
+        let file =
+            |(number, name): (usize, &&str)| (name.to_string(), format!("{{\"input_ids\": [{number}, 1]}}").into());
+        Self::with(names.iter().enumerate().map(file).collect())
+    }
+
+    fn data(&self, settings: &[&str]) -> Output {
+        self.ftc(&["data", &self.folder.write_spec("job", &[&JOB[..1], settings].concat()), "--json"], &[])
+    }
+
+    fn numbers(&self, split: &str) -> Vec<u64> {
+        let records = self.data(&[&format!("data.split: {split:?}")]).succeeded().stdout;
+        records.lines().map(|line| line.parse::<Value>().unwrap()["input_ids"][0].as_u64().unwrap()).collect()
+    }
+
+    fn server(&self) -> MutexGuard<'_, State> {
+        self.server.state()
     }
 
     fn ftc(&self, arguments: &[&str], variables: &[(&str, &str)]) -> Output {
         let mut command = self.folder.ftc_command(arguments);
         command.env_remove("HF_HUB_CACHE").env("HF_HUB_OFFLINE", "0").env("HF_ENDPOINT", &self.endpoint);
+        command.env("no_proxy", "127.0.0.1");
         let output = Output::of(command.envs(variables.iter().copied()).output().unwrap());
         assert!(!output.stdout.contains(TOKEN) && !output.stderr.contains(TOKEN));
         output
@@ -163,10 +145,88 @@ fn refusals_say_what_to_do() {
     assert!(refusal(&JOB, "").contains(&access));
     assert!(refusal(&JOB[..1], TOKEN).contains("one of test_sft, train_sft"));
     assert!(refusal(&[r#"data.source: "owner/none""#], TOKEN).contains("no data set `owner/none`"));
-    hub.server().commits[0].insert("../../../outside.jsonl", String::new());
+    hub.server().commits[0].insert("../../../outside.jsonl".into(), Vec::new());
+    // The cache has the list of this commit's files.
+    fs::remove_dir_all(hub.folder.path(".hf")).unwrap();
     assert!(refusal(&JOB, TOKEN).contains("not a name within the data set"));
     // With a cache, that would stand in.
     std::fs::remove_dir_all(hub.folder.path(".hf")).unwrap();
     hub.server().padding = 64 << 20;
     assert!(refusal(&JOB, TOKEN).contains("over the limit of 64.00 MiB"));
+}
+
+#[test]
+fn names_tell_the_splits_in_python_s_order() {
+    let cases: [(&[&str], &[u64], &[u64]); 6] = [
+        (
+            &["data/train-00000-of-00001.jsonl", "old/train-00000-of-00001.jsonl", "data/test-00000-of-00001.jsonl"],
+            &[0],
+            &[2],
+        ),
+        (&["train/test_a.jsonl", "x/my_test/a.jsonl", "train.jsonl"], &[0], &[1]),
+        (&["corpus-train-00000-of-00001.jsonl", "corpus-test-00000-of-00001.jsonl", "latest.jsonl"], &[0], &[1]),
+        (&["data/corpus-train-00000-of-00001.jsonl", "data/corpus-test-00000-of-00001.jsonl"], &[0], &[1]),
+        (&["web_dev_train.jsonl", "web_dev_test.jsonl"], &[0], &[1]),
+        (&["a.jsonl", "state.jsonl", "eval/a.jsonl", "dev.jsonl"], &[0, 1], &[2]),
+    ];
+    for (names, train, test) in cases {
+        let hub = Hub::of_names(names);
+        assert_eq!([hub.numbers("train"), hub.numbers("test")], [train, test], "{names:?}");
+    }
+}
+
+#[test]
+fn every_shard_is_read_or_the_data_set_is_refused() {
+    let names = [0, 1, 2, 3, 4].map(|number| format!("data/train-0000{number}-of-00005.jsonl"));
+    let names = names.each_ref().map(String::as_str);
+    assert_eq!(Hub::of_names(&names).numbers("train"), [0, 1, 2, 3, 4]);
+    assert!(Hub::of_names(&names[1..]).data(&[]).refusal().contains("only 4 of the 5 shards `data/train-*`"));
+
+    let hub = Hub::of_names(&["a.jsonl"]);
+    let card = "---\nconfigs:\n- config_name: default\n  data_files: [a.jsonl, b.jsonl]\n---\n";
+    hub.server().files().insert("README.md".into(), card.into());
+    assert!(hub.data(&[]).refusal().contains("lists `b.jsonl` among its data files"));
+}
+
+#[test]
+fn the_hub_s_conversion_keeps_configurations_and_splits_apart() {
+    let names = [
+        "en/train/0000.parquet",
+        "en/train_sft/0000.parquet",
+        "fr/train-part0/0000.parquet",
+        "fr/train-part1/0000.parquet",
+        "large/partial-train/0000.parquet",
+    ];
+    // A plan names the commit alone.
+    for revision in ["refs/convert/parquet", &commit(0)] {
+        let source = format!("data.source: \"owner/set@{revision}\"");
+        // The files that are fetched show the choice, and are then refused as they are not Parquet.
+        let attempt = |settings: &[&str]| {
+            let hub = Hub::of_names(&names);
+            let error =
+                hub.ftc(&["data", &hub.folder.write_spec("job", &[&[&*source], settings].concat())], &[]).refusal();
+            (error, Vec::from_iter((0..names.len()).filter(|file| hub.server().count(&["GET", names[*file]]) > 0)))
+        };
+        assert!(attempt(&[]).0.contains("one of en, fr, large"));
+        assert_eq!(attempt(&[r#"data.config: "en""#]).1, [0]);
+        assert_eq!(attempt(&[r#"data.config: "fr""#]).1, [2, 3]);
+        let (error, fetched) = attempt(&[r#"data.config: "large""#]);
+        assert!(error.contains("set the split to `partial-train`") && fetched.is_empty(), "{error}");
+        assert_eq!(attempt(&[r#"data.config: "large""#, r#"data.split: "partial-train""#]).1, [4]);
+    }
+}
+
+#[test]
+fn what_one_run_has_fetched_serves_an_offline_run_and_its_merge() {
+    let hub = Hub::start();
+    for entry in fs::read_dir(hub.folder.path("model")).unwrap().flatten() {
+        hub.server().files().insert(entry.file_name().into_string().unwrap(), fs::read(entry.path()).unwrap());
+    }
+    let spec = hub.folder.write_spec("job", &[&JOB[..], &[r#"model.source: "owner/name""#]].concat());
+    hub.ftc(&["eval", &spec, "--base"], &[("HF_TOKEN", TOKEN)]).succeeded();
+    hub.server().requests.clear();
+    for command in [&["compile", &spec][..], &["run", "job.plan"], &["merge", "job.plan", "-o", "merged"]] {
+        hub.ftc(command, &[("HF_HUB_OFFLINE", "1")]).succeeded();
+    }
+    assert_eq!(hub.server().requests, [""; 0]);
 }

@@ -20,7 +20,7 @@ fn answer(mut stream: TcpStream, model: &Path) {
     let (status, header, body) = match fs::read(model.join(name)) {
         _ if !allowed => {
             let status = if path.starts_with("/owner/broken/") { 500 } else { 401 };
-            (status, format!("x-error-message: {}", lines.join(" ")), lines.join("\n").into())
+            (status, format!("retry-after: 0\r\nx-error-message: {}", lines.join(" ")), lines.join("\n").into())
         }
         Ok(file) => (200, format!("etag: {}\r\nx-repo-commit: {:040}", name.replace('.', "-"), 1), file),
         Err(_) => (404, "x-error-code: EntryNotFound".to_owned(), Vec::new()),

@@ -1,39 +1,42 @@
 //! The requests that the hub is sent: which files a data set has, what a file is, and its bytes.
 
-mod download;
 mod failure;
+mod range;
+mod retry;
+mod tree;
+mod url;
 
 use std::fmt;
-use std::io::Read;
+use std::ops::Range;
 use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 pub use failure::Failure;
 use ftc_ir::{Diagnostic, Result};
-use serde::{Deserialize, Serialize};
-use ureq::config::RedirectAuthHeaders;
-use ureq::http::Response;
+pub use range::Received;
+pub use retry::Patience;
+use ureq::http::{Method, Request, Response, Uri};
 use ureq::tls::{RootCerts, TlsConfig};
-use ureq::typestate::WithoutBody;
-use ureq::{Agent, Body, RequestBuilder};
+use ureq::{Agent, Body};
+pub use url::origin;
+use url::{escape, host};
 
-use super::{HubSettings, Kind, is_commit};
+use super::{DEFAULT_ENDPOINT, HubSettings, Kind, Proxies, is_commit};
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
 /// Long, because a mirror may fetch a whole file before it sends the first byte.
 const SILENCE_TIMEOUT: Duration = Duration::from_secs(300);
-const MOST_REDIRECTS: usize = 5;
-const MOST_LISTING_BYTES: u64 = 64 << 20;
-/// Tries in a row that may fail without bringing a byte.
-const TRIES: u32 = 3;
-const FIRST_PAUSE: Duration = Duration::from_millis(200);
+const MOST_REDIRECTS: usize = 10;
+pub const CONNECTIONS: usize = 8;
 
 pub struct Client {
     agent: Agent,
+    proxies: Proxies,
     endpoint: String,
     /// The endpoint without any password, for messages.
     hub: String,
     token: Option<String>,
+    first_pause: Duration,
     kind: Kind,
     id: String,
 }
@@ -43,18 +46,6 @@ pub struct Remote {
     pub commit: String,
     pub etag: String,
     pub size: Option<u64>,
-}
-
-/// The part of the hub's description of a repository that is needed here.
-#[derive(Serialize, Deserialize)]
-pub struct Listing {
-    pub sha: String,
-    pub siblings: Vec<Sibling>,
-}
-
-#[derive(Serialize, Deserialize)]
-pub struct Sibling {
-    pub rfilename: String,
 }
 
 impl fmt::Debug for Client {
@@ -74,8 +65,10 @@ impl Client {
         let agent = Agent::config_builder()
             .tls_config(tls)
             .http_status_as_error(false)
-            // Large files come from another host, which must not see the token.
-            .redirect_auth_headers(RedirectAuthHeaders::SameHost)
+            // `send` follows them, as the proxy and the token depend on where each leads.
+            .max_redirects(0)
+            .max_idle_connections(2 * CONNECTIONS)
+            .max_idle_connections_per_host(CONNECTIONS)
             .user_agent(concat!("ftc/", env!("CARGO_PKG_VERSION")))
             .timeout_resolve(Some(CONNECT_TIMEOUT))
             .timeout_connect(Some(CONNECT_TIMEOUT))
@@ -87,55 +80,22 @@ impl Client {
             Some(((scheme, _), (_, host))) => format!("{scheme}://{host}"),
             None => endpoint.clone(),
         };
-        Self { agent, endpoint, hub, token: settings.token.clone(), kind, id: id.to_owned() }
+        let HubSettings { proxies, token, first_pause, .. } = settings.clone();
+        Self { agent, proxies, endpoint, hub, token, first_pause, kind, id: id.to_owned() }
     }
 
-    pub fn list(&self, revision: &str) -> Result<Listing, Failure> {
-        let url = format!("{}/api/{}/{}/revision/{}", self.endpoint, self.kind.plural(), self.id, escape(revision));
-        with_retries(|| {
-            let body = self.send(self.agent.get(&url), revision)?.into_body().into_reader();
-            let mut text = Vec::new();
-            match body.take(MOST_LISTING_BYTES + 1).read_to_end(&mut text) {
-                Ok(bytes) if bytes as u64 > MOST_LISTING_BYTES => {
-                    let most = ftc_ir::units::bytes(MOST_LISTING_BYTES as usize);
-                    let cause = format!("the hub's list of the files in `{}` is over the limit of {most}", self.id);
-                    Err(Failure::Refused(Diagnostic::new(cause, "download the files that you need, and name those")))
-                }
-                _ => serde_json::from_slice(&text).map_err(|_| Failure::Unreachable(self.no_hub())),
-            }
-        })
-    }
-
-    pub fn look_up(&self, revision: &str, name: &str) -> Result<Remote, Failure> {
-        with_retries(|| self.look_up_once(revision, name))
-    }
-
-    fn look_up_once(&self, revision: &str, name: &str) -> Result<Remote, Failure> {
-        let mut url = self.url(revision, name);
-        for _ in 0..MOST_REDIRECTS {
-            let response = self.send(self.agent.head(&url).config().max_redirects(0).build(), revision)?;
-            let field = |name| header(&response, name);
-            let redirected = response.status().is_redirection();
-            // A redirect within the hub leads to a renamed model; one to another host already describes the file.
-            if let Some(path) = field("location").filter(|to| redirected && to.starts_with('/')) {
-                let origin: Vec<_> = self.endpoint.split('/').take(3).collect();
-                url = format!("{}{path}", origin.join("/"));
-                continue;
-            }
-            let commit = field("x-repo-commit").filter(|commit| is_commit(commit));
-            // The tag becomes a file's name.
-            let etag = (field("x-linked-etag").or(field("etag")))
-                .map(|etag| etag.trim_start_matches("W/").trim_matches('"'))
-                .filter(|etag| !etag.is_empty() && etag.chars().all(|c| c.is_ascii_alphanumeric() || "-_".contains(c)));
-            let size = field("x-linked-size").or(field("content-length").filter(|_| !redirected));
-            let Some((commit, etag)) = commit.zip(etag) else { break };
-            return Ok(Remote {
-                commit: commit.into(),
-                etag: etag.into(),
-                size: size.and_then(|size| size.parse().ok()),
-            });
-        }
-        Err(Failure::Unreachable(self.no_hub()))
+    pub fn look_up(&self, revision: &str, name: &str, patience: Patience) -> Result<Remote, Failure> {
+        let url = self.url(revision, name);
+        let (response, _) = self.with_retries(patience, || self.send(Method::HEAD, &url, None, revision))?;
+        let field = |name| header(&response, name);
+        let commit = field("x-repo-commit").filter(|commit| is_commit(commit));
+        // The tag becomes a file's name.
+        let etag = (field("x-linked-etag").or(field("etag")))
+            .map(|etag| etag.trim_start_matches("W/").trim_matches('"'))
+            .filter(|etag| !etag.is_empty() && etag.chars().all(|c| c.is_ascii_alphanumeric() || "-_".contains(c)));
+        let size = field("x-linked-size").or(field("content-length").filter(|_| !response.status().is_redirection()));
+        let (commit, etag) = commit.zip(etag).ok_or_else(|| self.no_hub())?;
+        Ok(Remote { commit: commit.into(), etag: etag.into(), size: size.and_then(|size| size.parse().ok()) })
     }
 
     fn url(&self, revision: &str, name: &str) -> String {
@@ -151,44 +111,62 @@ impl Client {
         }
     }
 
-    fn send(&self, mut request: RequestBuilder<WithoutBody>, revision: &str) -> Result<Response<Body>, Failure> {
-        if let Some(token) = &self.token {
+    /// Whether `url` is on the hub, or on the one that it mirrors. No other host may see the token.
+    fn is_hub(&self, url: &Uri) -> bool {
+        [self.hub.as_str(), DEFAULT_ENDPOINT].iter().flat_map(|hub| hub.parse()).any(|hub| origin(&hub) == origin(url))
+    }
+
+    /// The response after any redirects, and the address that gave it.
+    fn send(
+        &self,
+        method: Method,
+        url: &str,
+        range: Option<&Range<u64>>,
+        revision: &str,
+    ) -> Result<(Response<Body>, Uri), Failure> {
+        let mut url: Uri = url.parse().ok().filter(|url: &Uri| url.scheme().is_some()).ok_or_else(|| {
+            let cause = format!("{} is not the address of a hub", self.hub);
+            Failure::Refused(Diagnostic::new(cause, format!("set HF_ENDPOINT to one such as {DEFAULT_ENDPOINT}")))
+        })?;
+        for _ in 0..MOST_REDIRECTS {
+            let response = self.send_once(method.clone(), &url, range)?;
+            if response.status().as_u16() >= 400 {
+                return Err(self.failure(&response, &url, revision));
+            }
+            let Some(location) = header(&response, "location").filter(|_| response.status().is_redirection()) else {
+                return Ok((response, url));
+            };
+            let next = url::join(&url, location).ok_or_else(|| self.no_hub())?;
+            // The redirect to a large file's bytes describes the file, whereas that of a renamed model does not.
+            if method == Method::HEAD && (header(&response, "x-linked-etag").is_some() || !self.is_hub(&next)) {
+                return Ok((response, url));
+            }
+            url = next;
+        }
+        Err(self.no_hub())
+    }
+
+    fn send_once(&self, method: Method, url: &Uri, range: Option<&Range<u64>>) -> Result<Response<Body>, Failure> {
+        let mut request = Request::builder().method(method).uri(url).header("accept-encoding", "identity");
+        if let Some(range) = range {
+            request = request.header("range", format!("bytes={}-{}", range.start, range.end - 1));
+        }
+        if let Some(token) = self.token.as_ref().filter(|_| self.is_hub(url)) {
             if !token.bytes().all(|byte| byte.is_ascii_graphic()) {
                 let cause = "the hub token has characters that no token has";
                 return Err(Failure::Refused(Diagnostic::new(cause, "set HF_TOKEN again")));
             }
             request = request.header("authorization", format!("Bearer {token}"));
         }
-        let response = (request.header("accept-encoding", "identity").call())
-            .map_err(|error| Failure::Unreachable(format!("{} is out of reach ({error})", self.hub)))?;
-        if response.status().as_u16() < 400 { Ok(response) } else { Err(self.failure(&response, revision)) }
+        let request = request.body(()).map_err(|error| Failure::Refused(Diagnostic::bug(error)))?;
+        let (variable, proxy) = self.proxies.choose(url).map_err(Failure::Refused)?.unzip();
+        self.agent.run(self.agent.configure_request(request).proxy(proxy).build()).map_err(|error| {
+            let way = variable.map(|variable| format!(" through the proxy in {variable}")).unwrap_or_default();
+            Failure::Unreachable(format!("{} is out of reach{way} ({error})", host(url)))
+        })
     }
-}
-
-fn with_retries<T>(request: impl Fn() -> Result<T, Failure>) -> Result<T, Failure> {
-    let (mut failures, start) = (0, Instant::now());
-    loop {
-        match request() {
-            Err(Failure::Unreachable(_)) if start.elapsed() < CONNECT_TIMEOUT && may_retry(&mut failures) => {}
-            answer => return answer,
-        }
-    }
-}
-
-/// Counts a failure and, if another try is due, pauses before it.
-fn may_retry(failures: &mut u32) -> bool {
-    *failures += 1;
-    if *failures < TRIES {
-        std::thread::sleep(FIRST_PAUSE * *failures * *failures);
-    }
-    *failures < TRIES
 }
 
 fn header<'a>(response: &'a Response<Body>, name: &str) -> Option<&'a str> {
     response.headers().get(name)?.to_str().ok()
-}
-
-fn escape(segment: &str) -> String {
-    let plain = |byte: u8| byte.is_ascii_alphanumeric() || b"-._~".contains(&byte);
-    segment.bytes().map(|byte| if plain(byte) { char::from(byte).into() } else { format!("%{byte:02X}") }).collect()
 }

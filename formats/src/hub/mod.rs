@@ -4,19 +4,27 @@
 //! `refs/`, and an empty file in `.no_exist/COMMIT/` for each name that the commit is known not to have.
 
 mod client;
+mod download;
 mod listing;
+mod partial;
+mod proxy;
 
-use std::fs::{self, File, OpenOptions};
+use std::collections::BTreeSet;
+use std::fs;
 use std::io::{self, ErrorKind};
 use std::path::{Path, PathBuf};
-use std::sync::OnceLock;
 use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Mutex, MutexGuard, OnceLock, PoisonError};
+use std::time::Duration;
 
-use client::{Client, Failure, Remote};
+use client::{CONNECTIONS, Client, Failure, Patience, Remote};
 use ftc_ir::{Diagnostic, Result};
+pub use proxy::Proxies;
 
 use crate::file_names::CONFIG;
 use crate::{Progress, files};
+
+const DEFAULT_ENDPOINT: &str = "https://huggingface.co";
 
 /// Where the hub and its cache are. It has no `Debug`, so that the token cannot be printed.
 #[derive(Clone)]
@@ -26,11 +34,14 @@ pub struct HubSettings {
     pub token: Option<String>,
     /// Use the cache alone.
     pub offline: bool,
+    pub proxies: Proxies,
+    /// Before a request is sent a second time. Later pauses are longer.
+    pub first_pause: Duration,
 }
 
 impl HubSettings {
     /// From `HF_ENDPOINT`, `HF_HUB_CACHE`, `HF_HOME`, `HF_TOKEN`, `HF_TOKEN_PATH` and `HF_HUB_OFFLINE`, or their older
-    /// names.
+    /// names, and the proxies' variables.
     pub fn from_env() -> Self {
         let text = |name| std::env::var(name).ok().filter(|value| !value.is_empty());
         let path = |name| {
@@ -43,7 +54,7 @@ impl HubSettings {
         let saved_token = || files::read_text(&path("HF_TOKEN_PATH").unwrap_or_else(|| home.join("token"))).ok();
         let is_on = |value: String| ["1", "ON", "YES", "TRUE"].contains(&value.to_uppercase().as_str());
         Self {
-            endpoint: text("HF_ENDPOINT").unwrap_or_else(|| "https://huggingface.co".into()),
+            endpoint: text("HF_ENDPOINT").unwrap_or_else(|| DEFAULT_ENDPOINT.into()),
             cache: path("HF_HUB_CACHE").or(path("HUGGINGFACE_HUB_CACHE")).unwrap_or_else(|| home.join("hub")),
             token: text("HF_TOKEN")
                 .or(text("HUGGING_FACE_HUB_TOKEN"))
@@ -51,6 +62,8 @@ impl HubSettings {
                 .map(|token| token.trim().to_owned())
                 .filter(|token| !token.is_empty() && !text("HF_HUB_DISABLE_IMPLICIT_TOKEN").is_some_and(is_on)),
             offline: text("HF_HUB_OFFLINE").or(text("TRANSFORMERS_OFFLINE")).is_some_and(is_on),
+            proxies: Proxies::from_env(),
+            first_pause: Duration::from_millis(500),
         }
     }
 }
@@ -93,9 +106,11 @@ pub(crate) struct Snapshot {
     repository: PathBuf,
     locks: PathBuf,
     commit: String,
-    /// Why the hub is out of reach. Once that is known, it is not tried again.
-    outage: OnceLock<String>,
+    /// Why the cache is all there is. Once that is known, the hub is not tried again.
+    outage: OnceLock<Failure>,
     has_answered: AtomicBool,
+    /// The names that the hub did not find, whether or not the cache may keep a note of that.
+    absent: Mutex<BTreeSet<String>>,
 }
 
 impl Snapshot {
@@ -103,8 +118,8 @@ impl Snapshot {
     pub fn resolve(settings: HubSettings, id: &str, revision: &str) -> Result<Self> {
         let mut snapshot = Self::unresolved(settings, Kind::Model, id, revision)?;
         if !is_commit(revision) {
-            let answer = snapshot.ask(|client| client.look_up(revision, CONFIG));
-            snapshot.commit = snapshot.settle(revision, answer.map(|remote| remote.commit), CONFIG)?;
+            let look_up = |client: &Client, patience| Ok(client.look_up(revision, CONFIG, patience)?.commit);
+            snapshot.commit = snapshot.pin(revision, CONFIG, look_up)?;
         }
         Ok(snapshot)
     }
@@ -115,37 +130,39 @@ impl Snapshot {
                 .in_field(kind.revision_field()));
         }
         let name = format!("{}--{}", kind.plural(), id.replace('/', "--"));
+        let offline = || Failure::Unreachable("HF_HUB_OFFLINE is set".to_owned());
         Ok(Self {
             client: Client::new(&settings, kind, id),
             repository: settings.cache.join(&name),
             locks: settings.cache.join(".locks").join(&name),
             commit: revision.to_owned(),
-            outage: if settings.offline { "HF_HUB_OFFLINE is set".to_owned().into() } else { OnceLock::new() },
+            outage: if settings.offline { offline().into() } else { OnceLock::new() },
             has_answered: AtomicBool::new(false),
+            absent: Mutex::default(),
         })
     }
 
-    /// The commit of `revision`, given the hub's answer to a request for `what`. As in Python, what is in the cache
-    /// serves also when the hub refuses access.
-    fn settle(&self, revision: &str, answer: Result<String, Failure>, what: &str) -> Result<String> {
+    /// The commit of the branch or tag `revision`: as a `request` for `what` gives it, or else as the cache has it.
+    fn pin(
+        &self,
+        revision: &str,
+        what: &str,
+        request: impl FnOnce(&Client, Patience) -> Result<String, Failure>,
+    ) -> Result<String> {
         let reference = self.repository.join("refs").join(revision);
-        let cached = if is_commit(revision) {
-            self.folder().is_dir().then(|| revision.to_owned())
-        } else {
-            files::read_text(&reference).ok().map(|text| text.trim().to_owned()).filter(|text| is_commit(text))
-        };
-        match answer {
+        let cached =
+            files::read_text(&reference).ok().map(|text| text.trim().to_owned()).filter(|text| is_commit(text));
+        match self.ask(request) {
             Ok(commit) => {
-                if commit != revision && cached.as_ref() != Some(&commit) {
+                if cached.as_ref() != Some(&commit) {
                     // The reference only serves later runs without a network, so a read-only cache is no fault.
                     let _ = replace(&reference, |staged| fs::write(staged, &commit));
                 }
                 Ok(commit)
             }
-            Err(Failure::Unreachable(reason)) => cached.ok_or_else(|| self.client.unreachable(what, &reason)),
-            Err(Failure::Absent) => Err(self.client.not_found(revision)),
-            // Only the fault of a revision names a field.
-            Err(Failure::Refused(diagnostic)) => cached.filter(|_| diagnostic.field.is_none()).ok_or(diagnostic),
+            Err(failure) => {
+                cached.filter(|_| failure.allows_cache()).ok_or_else(|| self.client.explain(failure, what, revision))
+            }
         }
     }
 
@@ -157,71 +174,62 @@ impl Snapshot {
         self.repository.join("snapshots").join(&self.commit)
     }
 
-    /// Why `what` could not be fetched, if the hub is out of reach.
+    /// Why `what` could not be fetched, if the cache is all there is.
     pub fn outage(&self, what: &str) -> Option<Diagnostic> {
-        self.outage.get().map(|reason| self.client.unreachable(what, reason))
+        self.outage.get().map(|failure| self.client.explain(failure.clone(), what, &self.commit))
     }
 
     /// Puts the file into [`Self::folder`], unless the commit has none or the cache is all there is.
     pub fn fetch(&self, name: &str, progress: &dyn Fn(Progress)) -> Result<()> {
-        let absence = self.repository.join(".no_exist").join(&self.commit).join(name);
-        if self.folder().join(name).is_file() || absence.exists() {
-            return Ok(());
+        self.fetch_all(&[name], progress)
+    }
+
+    /// As [`Self::fetch`], for several files at once.
+    pub fn fetch_all(&self, names: &[&str], progress: &dyn Fn(Progress)) -> Result<()> {
+        let remotes = download::in_parallel(names, CONNECTIONS, |name| self.look_up(name))?;
+        let files = names.iter().zip(remotes).filter_map(|(name, remote)| Some((*name, remote?)));
+        self.store(&Vec::from_iter(files), progress)
+    }
+
+    /// `None` if there is nothing to download.
+    fn look_up(&self, name: &str) -> Result<Option<Remote>> {
+        let absence = |commit: &str| self.repository.join(".no_exist").join(commit).join(name);
+        if self.folder().join(name).is_file() || absence(&self.commit).exists() || self.absent().contains(name) {
+            return Ok(None);
         }
-        match self.ask(|client| client.look_up(&self.commit, name)) {
-            Ok(remote) => self.store(name, &remote, progress),
-            Err(Failure::Absent) if name == CONFIG => Err(self.client.not_found(&self.commit)),
-            Err(Failure::Absent) => {
+        match self.ask(|client, patience| client.look_up(&self.commit, name, patience)) {
+            Ok(remote) => Ok(Some(Remote { commit: self.commit.clone(), ..remote })),
+            Err(Failure::Absent { commit }) if name != CONFIG => {
                 // Without the note, the next run merely asks again.
-                let _ = replace(&absence, |staged| fs::write(staged, ""));
-                Ok(())
+                let _ = commit.map(|commit| replace(&absence(&commit), |staged| fs::write(staged, "")));
+                self.absent().insert(name.to_owned());
+                Ok(None)
             }
             // A download that breaks off between two files must not pass for a model that lacks the second.
-            Err(Failure::Unreachable(reason)) if self.has_answered.load(Ordering::Relaxed) => {
-                Err(self.client.unreachable(name, &reason))
-            }
-            Err(Failure::Unreachable(_)) => Ok(()),
-            Err(Failure::Refused(diagnostic)) => Err(diagnostic),
+            Err(failure) if failure.allows_cache() && !self.has_answered() => Ok(None),
+            Err(failure) => Err(self.client.explain(failure, name, &self.commit)),
         }
     }
 
-    fn ask<T>(&self, request: impl FnOnce(&Client) -> Result<T, Failure>) -> Result<T, Failure> {
-        if let Some(reason) = self.outage.get() {
-            return Err(Failure::Unreachable(reason.clone()));
+    fn has_answered(&self) -> bool {
+        self.has_answered.load(Ordering::Relaxed)
+    }
+
+    fn absent(&self) -> MutexGuard<'_, BTreeSet<String>> {
+        self.absent.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    fn ask<T>(&self, request: impl FnOnce(&Client, Patience) -> Result<T, Failure>) -> Result<T, Failure> {
+        if let Some(failure) = self.outage.get() {
+            return Err(failure.clone());
         }
-        let answer = request(&self.client);
-        if let Err(Failure::Unreachable(reason)) = &answer {
-            self.outage.get_or_init(|| reason.clone());
-        } else {
-            self.has_answered.store(true, Ordering::Relaxed);
+        let patience = if self.has_answered() { Patience::Full } else { Patience::WhileBusy };
+        let answer = request(&self.client, patience);
+        match &answer {
+            Err(failure) if failure.allows_cache() => _ = self.outage.set(failure.clone()),
+            _ => self.has_answered.store(true, Ordering::Relaxed),
         }
         answer
-    }
-
-    fn store(&self, name: &str, remote: &Remote, progress: &dyn Fn(Progress)) -> Result<()> {
-        let blobs = self.repository.join("blobs");
-        let blob = blobs.join(&remote.etag);
-        let unwritable = |error| {
-            Diagnostic::io("write to", &self.repository, &error)
-                .with_remedy("make room in the hub's cache and allow writing to it, or set HF_HOME to another folder")
-        };
-        fs::create_dir_all(&blobs).and_then(|()| fs::create_dir_all(&self.locks)).map_err(unwritable)?;
-        let lock = File::create(self.locks.join(format!("{}.lock", remote.etag))).map_err(unwritable)?;
-        // Some network file systems have no locks, and must still be usable by one process.
-        lock.lock()
-            .or_else(|error| if error.kind() == ErrorKind::Unsupported { Ok(()) } else { Err(error) })
-            .map_err(unwritable)?;
-        if !blob.is_file() {
-            let partial = blobs.join(format!("{}.incomplete", remote.etag));
-            let mut file = OpenOptions::new().create(true).append(true).open(&partial).map_err(unwritable)?;
-            self.client.download(&self.commit, name, remote.size, &mut file, progress).map_err(unwritable)??;
-            file.sync_all().and_then(|()| fs::rename(&partial, &blob)).map_err(unwritable)?;
-        }
-        let target = format!("{}blobs/{}", "../".repeat(1 + Path::new(name).components().count()), remote.etag);
-        replace(&self.folder().join(name), |staged| {
-            std::os::unix::fs::symlink(&target, staged).or_else(|_| fs::copy(&blob, staged).map(drop))
-        })
-        .map_err(unwritable)
     }
 }
 
@@ -233,5 +241,5 @@ fn replace(path: &Path, make: impl FnMut(&Path) -> io::Result<()>) -> io::Result
 }
 
 fn is_commit(revision: &str) -> bool {
-    revision.len() == 40 && revision.bytes().all(|digit| digit.is_ascii_hexdigit())
+    [40, 64].contains(&revision.len()) && revision.bytes().all(|digit| digit.is_ascii_hexdigit())
 }

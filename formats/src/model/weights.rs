@@ -9,7 +9,7 @@ use ftc_ir::{Diagnostic, Result};
 use serde_json::Value;
 
 use super::{ModelFiles, WEIGHTS_FILE, experts};
-use crate::file_names::{GENERATION_CONFIG, text_files};
+use crate::file_names::{CONFIG, GENERATION_CONFIG, text_files};
 use crate::tensors::{TensorFiles, TensorInfo};
 use crate::{Progress, files};
 
@@ -38,7 +38,7 @@ impl ModelFiles {
     /// needs no network.
     pub fn weights(&self, dialect: &Dialect, progress: &dyn Fn(Progress)) -> Result<TensorFiles> {
         let weights = self.open_weights(dialect, progress)?;
-        text_files().chain([GENERATION_CONFIG]).try_for_each(|name| self.file(name).map(drop))?;
+        self.fetch_all(&Vec::from_iter(text_files().chain([CONFIG, GENERATION_CONFIG])), &|_| ())?;
         Ok(weights)
     }
 
@@ -56,13 +56,25 @@ impl ModelFiles {
                 return TensorFiles::open([path]);
             }
             let remedy = format!("{name} lists it; copy or download all of the model's shards");
-            let fetch = |shard: &String| self.fetch(shard, progress)?.ok_or_else(|| self.lacks(shard, &remedy));
-            return TensorFiles::open(shards(&path)?.iter().map(fetch).collect::<Result<Vec<_>>>()?);
+            let shards = shards(&path)?;
+            self.fetch_all(&Vec::from_iter(shards.iter().map(String::as_str)), progress)?;
+            let find = |shard: &String| self.at_hand(shard).ok_or_else(|| self.lacks(shard, &remedy));
+            return TensorFiles::open(shards.iter().map(find).collect::<Result<Vec<_>>>()?);
         }
         Err(self.lacks(
             &format!("weights ({WEIGHTS_FILE}, pytorch_model.bin, or an index of their shards)"),
             "config.json alone is enough to compile; to run, put the weights beside it",
         ))
+    }
+
+    /// Downloads several files at once, if the model is on the hub.
+    #[cfg_attr(not(feature = "hub"), expect(unused_variables))]
+    fn fetch_all(&self, names: &[&str], progress: &dyn Fn(Progress)) -> Result<()> {
+        #[cfg(feature = "hub")]
+        if let Some(snapshot) = &self.snapshot {
+            snapshot.fetch_all(names, progress)?;
+        }
+        Ok(())
     }
 
     fn weights_at_hand(&self) -> Option<&'static str> {

@@ -133,3 +133,70 @@ fn a_saved_data_set_cannot_name_files_outside_it() {
     folder.write("d/dataset_dict.json", r#"{"splits": [".."]}"#);
     assert_refused(numbers(&folder, &from(&["d"], "train")), &["dataset_dict.json", "not a name within"]);
 }
+
+#[test]
+fn a_word_in_a_name_makes_a_split_only_where_it_can_mean_nothing_else() {
+    let cases: [(&[&str], &[u32]); 9] = [
+        (&["biology", "config", "software_testing", "state", "web_dev", "weight_training"], &[0, 1, 2, 3, 4, 5]),
+        (&["dev_ops/a", "test_automation"], &[0, 1]),
+        (&["a", "test", "val_data_2", "eval/b"], &[0]),
+        (&["chat", "chat_test", "unit_test"], &[0, 2]),
+        (&["alpaca_train", "mmlu_test"], &[0]),
+        (&["web_dev_train", "web_dev_test"], &[0]),
+        (&["train/web_dev", "train/b", "test/b"], &[1, 0]),
+        (&["training_data/a", "training_data/test"], &[0]),
+        (&["data/train-00000-of-00001", "old/train-00000-of-00001"], &[0]),
+    ];
+    for (stems, expected) in cases {
+        let names = Vec::from_iter(stems.iter().map(|stem| format!("d/{stem}.jsonl")));
+        let folder = folder_of(&Vec::from_iter(names.iter().map(String::as_str)));
+        assert_eq!(numbers(&folder, &from(&["d"], "train")).unwrap(), expected, "{stems:?}");
+    }
+}
+
+#[test]
+fn evaluation_files_are_not_trained_on() {
+    let folder = folder_of(&["d/a.jsonl", "d/held.jsonl", "d/my_test.jsonl", "e/train.jsonl", "e/held.jsonl"]);
+    let trained = |source, split, eval_source: &str, eval_split: Option<&str>| {
+        let (eval, eval_split) = (EvalRecords::Sources(vec![eval_source.into()]), eval_split.map(Into::into));
+        numbers(&folder, &DataRecipe { eval, eval_split, ..from(&[source], split) })
+    };
+    let cases: [(_, _, _, _, &[u32]); 8] = [
+        ("d/*.jsonl", "train", "d/held.jsonl", None, &[0, 2]),
+        ("d", "train", "./e/../d/h*", None, &[0, 2]),
+        ("d", "train", "d/held.jsonl", Some("train[:1]"), &[0, 2]),
+        ("d", "train", "d", Some("test"), &[0, 1]),
+        ("e", "train", "e/held.jsonl", None, &[3]),
+        // The spec itself names these for both.
+        ("d/a.jsonl", "train", "./d/a.jsonl", None, &[0]),
+        ("d", "train[:2]", "d", Some("train[2:]"), &[0, 1]),
+        ("d", "train[:2]", "d/*", Some("train[2:]"), &[0, 1]),
+    ];
+    for (source, split, eval_source, eval_split, expected) in cases {
+        assert_eq!(trained(source, split, eval_source, eval_split).unwrap(), expected, "{source}, {eval_source}");
+    }
+    assert_refused(trained("d/a*", "train", "d", None), &["none to train on", "data.eval_source"]);
+}
+
+#[test]
+fn what_runs_and_merges_wrote_is_not_data() {
+    let own = ["d/a.jsonl", "d/checkpoints/mine.jsonl", "d/out/b.jsonl", "d/sub/metrics.jsonl"];
+    let written = [
+        "d/metrics.jsonl",
+        "d/out/metrics.jsonl",
+        "d/out/profile.json",
+        "d/out/trace.json",
+        "d/checkpoints/step-3/manifest.json",
+        "d/adapter/adapter_config.json",
+        "d/adapter.ftc-draft/adapter_config.json",
+        "d/merged/sub/tokenizer.json",
+    ];
+    let folder = folder_of(&[&own[..], &written].concat());
+    for mark in ["d/.lock", "d/out/.lock", "d/adapter/.ftc-export", "d/merged/.ftc-merge"] {
+        folder.write(mark, "");
+    }
+    for source in ["d", "d/**/*.json*", "./d/**/*.json*", "d*/**/*.json*"] {
+        assert_eq!(numbers(&folder, &from(&[source], "train")).unwrap(), [0, 1, 2, 3], "{source}");
+    }
+    assert_eq!(numbers(&folder, &from(&["d/metrics.jsonl"], "train")).unwrap(), [4]);
+}

@@ -83,6 +83,16 @@ pub fn choose<'a>(configs: &'a [Config], wanted: Option<&str>) -> Result<&'a Con
 }
 
 impl Config {
+    /// The folder `name`, whose splits have the files of these folders within it.
+    pub fn of_folders<'a>(name: &str, folders: impl IntoIterator<Item = (&'a str, &'a str)>) -> Self {
+        let files = |(split, folder): (&str, &str)| Files::Split {
+            split: split.to_owned(),
+            path: OneOrMany::One(format!("{}/*", Pattern::escape(folder))),
+        };
+        let data_files = Some(OneOrMany::Many(folders.into_iter().map(files).collect()));
+        Self { name: name.to_owned(), default: false, data_dir: Some(name.to_owned()), data_files }
+    }
+
     /// Each split's patterns, in order. There are none if the files' names are to tell the splits.
     pub fn patterns(&self) -> Vec<(&str, &str)> {
         let mut patterns = Vec::new();
@@ -99,7 +109,6 @@ impl Config {
 /// The names that fit a pattern of a card.
 pub fn matching<'a>(pattern: &str, names: &[&'a str]) -> Vec<&'a str> {
     let options = MatchOptions { require_literal_separator: true, ..MatchOptions::new() };
-    let pattern = pattern.trim_start_matches("./");
     // Cards also write `**` beside other characters, which `glob` refuses.
     let (parsed, options) = match Pattern::new(pattern) {
         Ok(parsed) => (Some(parsed), options),

@@ -2,37 +2,45 @@
 
 mod card;
 mod layout;
+mod origin;
+mod outputs;
 mod part;
+mod pattern;
 mod selection;
+mod shards;
 mod tree;
+mod warnings;
+mod words;
 
-use std::collections::BTreeMap;
-use std::path::Path;
+use std::collections::{BTreeMap, BTreeSet};
+use std::path::{Path, PathBuf};
 
 use ftc_ir::job::{DataRecipe, EvalRecords};
 use ftc_ir::{Diagnostic, Result};
-use layout::{Layout, TRAIN};
+use layout::TRAIN;
+use origin::Origin;
 pub use part::Part;
 use selection::Slice;
-use tree::Tree;
 
-use super::container::{Format, Source};
-use crate::model::is_hub_id;
-use crate::{Progress, files};
+use crate::Progress;
 
 /// The most names that a remedy lists.
 const MOST_CHOICES: usize = 20;
 
 /// A recipe's sources, opened but not yet fetched.
 pub struct Sources<'a> {
+    root: PathBuf,
     recipe: &'a DataRecipe,
     origins: BTreeMap<&'a str, Origin>,
 }
 
-enum Origin {
-    /// A file, or those of a pattern. They have no splits to choose from.
-    Files(Vec<Source>),
-    Tree(Box<Tree>, Layout),
+/// A [`Part`] before its files are fetched.
+struct Choice<'a> {
+    name: &'a str,
+    origin: &'a Origin,
+    split: &'a str,
+    slice: Slice,
+    files: Vec<String>,
 }
 
 impl<'a> Sources<'a> {
@@ -56,7 +64,7 @@ impl<'a> Sources<'a> {
                 Diagnostic::new(format!("the data has no configuration `{config}`"), remedy).in_field("data.config")
             );
         }
-        Ok(Self { recipe, origins })
+        Ok(Self { root: root.to_owned(), recipe, origins })
     }
 
     /// For each source on the hub, `id@commit`.
@@ -69,123 +77,103 @@ impl<'a> Sources<'a> {
     }
 
     pub fn train(&self, progress: &dyn Fn(Progress)) -> Result<Vec<Part>> {
-        let parts = self.select(&self.recipe.sources, &self.recipe.split, true, progress);
-        parts.map_err(|error| or_in_field(error, "data.split"))
+        fetch(self.train_choices()?, progress).map_err(|error| or_in_field(error, "data.source"))
     }
 
     pub fn eval(&self, progress: &dyn Fn(Progress)) -> Result<Vec<Part>> {
+        fetch(self.eval_choices()?, progress).map_err(|error| or_in_field(error, "data.eval_source"))
+    }
+
+    fn train_choices(&self) -> Result<Vec<Choice<'_>>> {
+        let choices = self.select(&self.recipe.sources, &self.recipe.split, true);
+        let mut choices = choices.map_err(|error| or_in_field(error, "data.split"))?;
+        // A fault of the evaluation's split is for `eval` to report.
+        let evaluated = self.eval_choices().unwrap_or_default();
+        let had_files = choices.iter().any(|choice| !choice.files.is_empty());
+        for choice in &mut choices {
+            self.hold_out(choice, &evaluated);
+            choice.check_clear().map_err(|error| error.in_field("data.source"))?;
+        }
+        if had_files && choices.iter().all(|choice| choice.files.is_empty()) {
+            let remedy = "narrow `data.eval_source`, or draw the evaluation records with `data.eval_fraction`";
+            let cause = "every training file is an evaluation file too, which leaves none to train on";
+            return Err(Diagnostic::new(cause, remedy).in_field("data.eval_source"));
+        }
+        Ok(choices)
+    }
+
+    /// Takes the evaluation's files out of a pattern or a folder. What the spec itself names for both stays.
+    fn hold_out(&self, trained: &mut Choice, evaluated: &[Choice]) {
+        if evaluated.is_empty() || trained.files == [trained.name] {
+            return;
+        }
+        let identity = |choice: &Choice, file: &String| choice.origin.identity(&self.root, file);
+        let identities = |choice: &Choice| BTreeSet::from_iter(choice.files.iter().map(|file| identity(choice, file)));
+        let (own, mut held_out) = (identities(trained), BTreeSet::new());
+        for other in evaluated {
+            let theirs = identities(other);
+            let is_divided_by_range = trained.slice != Slice::default() && theirs == own;
+            if (other.name, other.split) != (trained.name, trained.split) && !is_divided_by_range {
+                held_out.extend(theirs);
+            }
+        }
+        trained.files.retain(|file| !held_out.contains(&trained.origin.identity(&self.root, file)));
+    }
+
+    fn eval_choices(&self) -> Result<Vec<Choice<'_>>> {
         let names = eval_names(self.recipe);
-        let parts = match &self.recipe.eval_split {
+        let choices = match &self.recipe.eval_split {
             // Files that are trained on must not be evaluated too, because a source beside them has the split.
-            Some(selection) => self.select(names, selection, names != self.recipe.sources, progress),
+            Some(selection) => self.select(names, selection, names != self.recipe.sources),
             None => (names.iter())
-                .map(|name| self.part(name, self.origins[name.as_str()].eval_split(), Slice::default(), progress))
+                .map(|name| self.choose(name, self.origins[name.as_str()].eval_split(), Slice::default()))
                 .collect(),
         };
-        parts.map_err(|error| or_in_field(error, "data.eval_split"))
+        choices.map_err(|error| or_in_field(error, "data.eval_split"))
     }
 
     /// Plain files are the split `train`. With `files_join`, they are also read beside sources that have another.
-    fn select(
-        &self,
-        names: &[String],
-        selection: &str,
-        files_join: bool,
-        progress: &dyn Fn(Progress),
-    ) -> Result<Vec<Part>> {
+    fn select<'s>(&'s self, names: &'s [String], selection: &'s str, files_join: bool) -> Result<Vec<Choice<'s>>> {
         let terms = selection::parse(selection)?;
         let is_plain = |name: &String| matches!(self.origins[name.as_str()], Origin::Files(_));
         let has_splits = !names.iter().all(is_plain);
-        let mut parts = Vec::new();
+        let mut choices = Vec::new();
         for name in names {
             let is_bystander = has_splits && is_plain(name);
             let own: Vec<_> = terms.iter().filter(|(split, _)| !is_bystander || *split == TRAIN).collect();
             if own.is_empty() && files_join {
-                parts.push(self.part(name, TRAIN, Slice::default(), progress)?);
+                choices.push(self.choose(name, TRAIN, Slice::default())?);
             }
             for (split, slice) in own {
-                parts.push(self.part(name, split, *slice, progress)?);
+                choices.push(self.choose(name, split, *slice)?);
             }
         }
-        Ok(parts)
+        Ok(choices)
     }
 
-    fn part(&self, name: &str, split: &str, slice: Slice, progress: &dyn Fn(Progress)) -> Result<Part> {
-        let no_split = |remedy: String| Diagnostic::new(format!("`{name}` has no split `{split}`"), remedy);
-        let files = match &self.origins[name] {
-            Origin::Files(files) if split == TRAIN => files.clone(),
-            Origin::Files(_) => {
-                return Err(no_split("files are read as the split `train`; name a folder or a hub data set".into()));
-            }
-            Origin::Tree(tree, Layout { splits, .. }) => {
-                let known = || splits.keys().map(String::as_str);
-                let names = splits.get(split).ok_or_else(|| no_split(choices("the split", Some(split), known())))?;
-                names.iter().map(|name| tree.source(name, progress)).collect::<Result<_>>()?
-            }
-        };
-        Ok(Part { name: name.to_owned(), files, slice })
+    fn choose<'s>(&'s self, name: &'s str, split: &'s str, slice: Slice) -> Result<Choice<'s>> {
+        let origin = &self.origins[name];
+        Ok(Choice { name, origin, split, slice, files: origin.files(name, split)? })
     }
 }
 
-impl Origin {
-    fn open(root: &Path, name: &str, config: Option<&str>) -> Result<Self> {
-        let path = root.join(name);
-        let (id, revision) = name.split_once('@').unwrap_or((name, "main"));
-        let with_hint = |mut error: Diagnostic| {
-            if let Some(near) = files::nearest_sibling(&path) {
-                let meant = Path::new(name).with_file_name(near);
-                error.remedy = format!("did you mean `{}`? If not, {}", meant.display(), error.remedy);
-            }
-            error
-        };
-        let tree = match path.metadata() {
-            Ok(found) if found.is_dir() => Tree::local(name, &path)?,
-            Ok(_) => return Ok(Self::Files(vec![Source::new(name.to_owned(), path)?])),
-            Err(_) if name.contains(['*', '?', '[']) => return matches(root, name).map(Self::Files),
-            Err(_) if is_hub_id(id) && Format::of_name(id).is_none() => {
-                Tree::on_hub(id, revision).map_err(with_hint)?
-            }
-            Err(error) => return Err(with_hint(Diagnostic::io("read", &path, &error))),
-        };
-        let layout = layout::of(&tree, config).map_err(|error| error.within(format!("`{name}`")))?;
-        if layout.splits.is_empty() {
-            let remedy = if !tree.is_local() && tree.names.iter().any(|name| name.ends_with(".py")) {
-                format!("ftc runs no loading script; try the hub's conversion, `{id}@refs/convert/parquet`")
-            } else {
-                "name one with .json, .jsonl, .csv, .tsv, .txt, .parquet or .arrow files".to_owned()
-            };
-            return Err(Diagnostic::new(format!("`{name}` has no data files"), remedy));
-        }
-        Ok(Self::Tree(Box::new(tree), layout))
-    }
-
-    /// The split to evaluate on where the spec names none.
-    fn eval_split(&self) -> &str {
-        let Self::Tree(_, Layout { splits, .. }) = self else { return TRAIN };
-        let only = splits.keys().next().filter(|_| splits.len() == 1).map(String::as_str);
-        only.unwrap_or(if splits.contains_key("validation") { "validation" } else { "test" })
+impl Choice<'_> {
+    /// A file such as `all.jsonl` beside `train.jsonl` may be more to train on, or hold the test records.
+    fn check_clear(&self) -> Result<()> {
+        let Origin::Tree(_, layout) = self.origin else { return Ok(()) };
+        let (unclear, named): (Vec<_>, Vec<_>) = self.files.iter().partition(|file| layout.unclear.contains(file));
+        let Some((unclear, named)) = unclear.first().zip(named.first()) else { return Ok(()) };
+        let cause = format!("`{named}` is for training, but `{unclear}` names no split");
+        Err(layout::in_doubt(cause).within(format!("`{}`", self.name)))
     }
 }
 
-/// The files that fit a pattern, in the order of their names.
-fn matches(root: &Path, pattern: &str) -> Result<Vec<Source>> {
-    let remedy = "`*` stands for any characters within a name, `?` for one, and `**/` for any folders";
-    let whole = Path::new(&glob::Pattern::escape(&root.to_string_lossy())).join(pattern);
-    let options = glob::MatchOptions { require_literal_leading_dot: true, ..glob::MatchOptions::new() };
-    let paths = glob::glob_with(&whole.to_string_lossy(), options)
-        .map_err(|error| Diagnostic::new(format!("`{pattern}` is not a pattern: {}", error.msg), remedy))?;
-    let mut found = Vec::new();
-    for path in paths {
-        let path = path.map_err(|error| Diagnostic::io("read", error.path(), error.error()))?;
-        if !path.is_dir() {
-            found.push(Source::new(path.strip_prefix(root).unwrap_or(&path).display().to_string(), path)?);
-        }
-    }
-    if found.is_empty() {
-        return Err(Diagnostic::new(format!("no file fits the pattern `{pattern}`"), remedy));
-    }
-    found.sort_by(|left, right| left.name.cmp(&right.name));
-    Ok(found)
+fn fetch(choices: Vec<Choice>, progress: &dyn Fn(Progress)) -> Result<Vec<Part>> {
+    let has_files = choices.iter().any(|choice| !choice.files.is_empty());
+    let fetch = |Choice { name, origin, slice, files, .. }: Choice| {
+        Ok(Part { name: name.to_owned(), files: origin.sources(&files, progress)?, slice })
+    };
+    choices.into_iter().filter(|choice| !has_files || !choice.files.is_empty()).map(fetch).collect()
 }
 
 fn eval_names(recipe: &DataRecipe) -> &[String] {
