@@ -60,6 +60,9 @@ impl Diff {
         if diff.is_empty() && plans[0].spec != plans[1].spec {
             diff.sections[0].1 = Changes::default().failing_all(true, "spec", "the same job, worded otherwise");
         }
+        if diff.is_empty() && plans[0].spec_file != plans[1].spec_file {
+            diff.sections[0].1 = Changes::default().failing_all(true, "spec", "the same job, from another file");
+        }
         diff
     }
 
@@ -150,6 +153,7 @@ fn step(plans: [&Plan; 2]) -> Changes {
     changes.change("sequences", plans.map(|plan| count(plan.training.sequences_per_step(plan.target.ranks))));
     changes.size("sent by each rank", plans.map(|plan| plan.explanation.traffic_per_step));
     changes.size("copied to or from the host", plans.map(|plan| plan.explanation.copies_per_step));
+    changes.size("least memory", plans.map(|plan| plan.explanation.least_peak));
     changes
 }
 

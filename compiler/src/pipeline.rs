@@ -258,3 +258,42 @@ fn assemble(job: &Job, settled: &Settled, chosen: &Candidate) -> Plan {
         explanation: Explanation::default(),
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use ftc_ir::job::ModelSource;
+
+    use super::*;
+    use crate::{Config, Machine};
+
+    fn plan(target: &str, free_memory: usize) -> Verified {
+        let config = r#"{"model_type": "llama", "vocab_size": 96, "hidden_size": 256, "intermediate_size": 1024,
+            "num_hidden_layers": 8, "num_attention_heads": 4}"#;
+        let spec = format!(r#"(model: (source: "m"), data: (), train: (micro_batch: 8), target: ({target}))"#);
+        let job = Job {
+            spec: &Spec::parse(&spec, "spec").unwrap(),
+            spec_text: "",
+            source: ModelSource::Folder("m".into()),
+            config: &Config::parse(config, "config.json").unwrap(),
+            config_fingerprint: "",
+            tokenizer_bytes: 0,
+            new_rows: 0..0,
+            unlearned: Some(Vec::new()),
+            data: None,
+            machine: Machine { memory: 16 << 30, free_memory, cores: 4, gpus: Default::default() },
+        };
+        compile(&job).unwrap()
+    }
+
+    #[test]
+    fn a_cpu_plans_for_the_memory_that_is_free_unless_the_spec_gives_a_budget() {
+        let roomy = plan("", 16 << 30);
+        let (most, least) = (roomy.peak_bytes_per_rank(), roomy.explanation.least_peak);
+        let free = least.midpoint(most);
+        assert!(least < free && (least..=free).contains(&plan("", free).peak_bytes_per_rank()));
+        assert_eq!(plan(r#"memory: "16GiB""#, free).peak_bytes_per_rank(), most);
+        let crowded = plan("", 1);
+        assert_eq!(crowded.peak_bytes_per_rank(), least);
+        assert!(crowded.explanation.warnings[0].cause.contains("are free"));
+    }
+}

@@ -7,11 +7,11 @@ use serde_json::{Value, json};
 use crate::support::{Folder, Run, VOCABULARY, read_tensors, repository};
 
 pub const ADD: &str = r#"model.add_tokens: ["<new>", "<newer>"]"#;
-const WIDTH: usize = 32;
-const EMBEDDING_ROWS: &str = "base_model.model.model.embed_tokens.token_adapter.trainable_tokens_delta";
+pub const WIDTH: usize = 32;
+pub const EMBEDDING_ROWS: &str = "base_model.model.model.embed_tokens.token_adapter.trainable_tokens_delta";
 
 /// Gives the model a tokenizer of `size` whole words, with no pad token.
-fn write_tokenizer(folder: &Folder, size: usize) {
+pub fn write_tokenizer(folder: &Folder, size: usize) {
     let words = ["</s>", "<s>", "?", "###", "Human:", "Assistant:", "hello", "ahoy"].map(String::from);
     let words = words.into_iter().chain((0..).map(|number| format!("w{number}"))).take(size);
     let tokenizer = json!({

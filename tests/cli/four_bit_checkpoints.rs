@@ -37,6 +37,13 @@ fn shards_and_decoded_weights_give_the_same_training() {
 }
 
 #[test]
+fn layers_that_the_checkpoint_keeps_as_floats_stay_so_under_its_own_format() {
+    let folder = job("saved-fp4-skip");
+    let as_stored = folder.train("stored", &[]);
+    as_stored.assert_identical(&folder.train("asked", &["quantize: Fp4(double_quant: false)"]), "with `quantize`");
+}
+
+#[test]
 fn a_spec_that_would_quantize_again_is_refused() {
     let folder = job("saved-nf4-double");
     folder.summary(&["quantize: Nf4()"], &[]);

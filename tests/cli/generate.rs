@@ -43,7 +43,7 @@ fn a_generous_max_len_gives_replies_the_room_that_training_leaves() {
     };
     let peak_holds_caches = |settings: &[&str]| {
         let spec = folder.write_spec("job", settings);
-        folder.ftc(&["compile", &spec]).succeeded().stdout.contains("caches for replies")
+        folder.ftc(&["compile", &spec, "-v"]).succeeded().stdout.contains("caches for replies")
     };
     let (small, large) =
         (["data.max_len: 4096", "train.recompute: Layers"], ["data.max_len: 4096", "train.micro_batch: 4"]);

@@ -115,7 +115,12 @@ fn train_sharded(folder: &Folder, file: &str, flags: &[&str]) -> Run {
 #[test]
 fn a_handbook_recipe_trains_sharded() {
     let folder = chat_job();
-    folder.write("records.jsonl", text(&folder, "records.jsonl").repeat(16));
+    // Copies would all be held out together, so each request has a length of its own.
+    let longer = |words| {
+        text(&folder, "records.jsonl")
+            .replace(r#""user","content":""#, &format!(r#""user","content":"{}"#, "hello ".repeat(words)))
+    };
+    folder.write("records.jsonl", String::from_iter((0..16).map(longer)));
     folder.write("recipe.yaml", RECIPE);
     folder.write("fsdp.yaml", ACCELERATE);
     let summary = folder.ftc(&["import", "recipe.yaml", "--accelerate", "fsdp.yaml"]).succeeded().stdout;

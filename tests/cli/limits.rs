@@ -233,14 +233,13 @@ fn a_record_within_its_limit_is_read_or_refused_for_want_of_memory() {
         ("a.json", format!("[{}]", record(large)), parsing),
         ("a.csv", format!("prompt,completion\n\"{}\",a", lists(large)), parsing),
         ("a.txt", record(large), "holds JSON"),
-        ("b.txt", text(3 << 20), "to tokenize, which this process cannot get"),
     ];
     for (name, content, fault) in files {
         assert_refused(compile_file(name, content, "objective: Sft"), fault);
     }
     assert_refused(compile_file("a.jsonl", ranked, "objective: Rrhf()"), "not from 2 to 32");
     compile_file("a.jsonl", record(3 << 20), "objective: Sft").succeeded();
-    compile_file("b.txt", text(100_000), "objective: Sft").succeeded();
+    compile_file("b.txt", text(300_000), "objective: Sft").succeeded();
 }
 
 #[test]

@@ -2,6 +2,7 @@
 
 mod added_tokens;
 mod arithmetic;
+mod daily;
 mod damage;
 mod diagnostics;
 mod eval;
@@ -30,4 +31,5 @@ mod secrets;
 mod splits;
 mod support;
 mod text;
+mod unlearned;
 mod unpacking;

@@ -74,6 +74,36 @@ fn a_merge_is_in_the_spec_s_precision_unless_f32_is_asked_for() {
     }
 }
 
+/// The base lies on the grid of bf16, as published models do, and the changes are a small part of one step of it.
+#[test]
+fn a_merge_in_bf16_keeps_changes_that_are_below_its_precision() {
+    let folder = Folder::with_job(8);
+    let still = ["precision: Bf16", "adapter: Full", "train.optimizer: Sgd(lr: 0.0)"];
+    let base = folder.train("base", &still).tensors;
+    folder.train("job", &["precision: Bf16", r#"model.source: "base/model""#, "train.optimizer: Sgd(lr: 0.001)"]);
+    let [wanted, kept] = [merge(&folder, "wide", &["--f32"]), merge(&folder, "narrow", &[])].map(|merged| {
+        Vec::from_iter(
+            base.iter().flat_map(|(name, (_, old))| merged[name].1.iter().zip(old).map(|(new, old)| new - old)),
+        )
+    });
+    let along = |change: &[f32]| change.iter().zip(&wanted).map(|(change, wanted)| change * wanted).sum::<f32>();
+    assert!(kept.iter().filter(|change| **change != 0.0).count() < kept.len() / 2);
+    assert!((along(&kept) / along(&wanted) - 1.0).abs() < 0.1, "{} of {}", along(&kept), along(&wanted));
+}
+
+#[test]
+fn an_adapter_goes_onto_the_original_weights_when_asked() {
+    let folder = Folder::with_job(4);
+    let on_four_bits = folder.train("job", &["quantize: Nf4()", EVAL]).evaluations[0].1;
+    let scored = folder.ftc(&["eval", "job.ron", "--onto", "original"]).succeeded();
+    let loss = scored.stdout.parse::<Value>().unwrap()["loss"].as_f64().unwrap();
+    assert!(!scored.stderr.contains("trained with") && (loss - on_four_bits).abs() > 1e-3, "{}", scored.stderr);
+    merge(&folder, "merged", &["--onto", "original"]);
+    assert!((plain_loss(&folder, "merged", "records.jsonl") - loss).abs() < 1e-5);
+    folder.train("floats", &[]);
+    assert!(folder.ftc(&["merge", "floats.ron", "-o", "other", "--onto", "original"]).refusal().contains("no 4-bit"));
+}
+
 #[test]
 fn a_spec_merges_without_the_gpu_the_memory_or_the_data_that_it_trained_with() {
     let folder = Folder::with_job(4);

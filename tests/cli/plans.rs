@@ -6,7 +6,7 @@ use crate::support::{Folder, repository, snapshot};
 
 /// The summary and the text form.
 fn compiled(folder: &Folder, spec: &str, flags: &[&str]) -> String {
-    let summary = folder.ftc(&[&["compile", spec, "-o", "job.plan"], flags].concat()).succeeded().stdout;
+    let summary = folder.ftc(&[&["compile", spec, "-o", "job.plan", "--verbose"], flags].concat()).succeeded().stdout;
     format!("{summary}\n{}", folder.ftc(&["explain", "job.plan"]).succeeded().stdout)
 }
 

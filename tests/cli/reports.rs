@@ -210,7 +210,7 @@ fn no_change_to_any_field_goes_unreported() {
         let Ok(other) = ftc::Plan::load(folder.path("changed.plan")) else { continue };
         let part = pointer.split('/').nth(1).unwrap().to_owned();
         let sections: &[&str] = match &*part {
-            "root" | "spec" | "adapter" | "output" => &["settings"],
+            "root" | "spec" | "spec_file" | "adapter" | "output" => &["settings"],
             "model" => &["model", "settings"],
             "training" => &["settings", "data"],
             "explanation" => &["decisions", "each step"],

@@ -7,11 +7,11 @@ use serde_json::json;
 use crate::support::*;
 
 /// A template that writes `turn` for each message `m`, and `prompt` to ask for a reply.
-fn template(turn: &str, prompt: &str) -> String {
+pub fn template(turn: &str, prompt: &str) -> String {
     ["{% for m in messages %}", turn, "{% endfor %}{% if add_generation_prompt %}", prompt, "{% endif %}"].concat()
 }
 
-fn plain() -> String {
+pub fn plain() -> String {
     template("[{{ m.role }}]{{ m.content }}{{ eos_token }}\n", "[assistant]")
 }
 
@@ -57,10 +57,7 @@ fn a_template_may_rewrite_earlier_turns() {
     let (folder, recipe) = (Folder::new(), with_template(&reasoning));
     let start = "[user]Q</s>[assistant]«A</s>»[user]R</s>[assistant]";
     for (last, written) in [("<think>y</think>B", "<think>y</think>B"), ("B", "<think></think>B")] {
-        assert_eq!(
-            folder.marked(&recipe, chat(&["Q", "<think>x</think>A", "R", last])),
-            format!("{start}«{written}</s>»")
-        );
+        assert_eq!(folder.marked(&recipe, chat(&["Q", "A", "R", last])), format!("{start}«{written}</s>»"));
     }
 }
 

@@ -239,7 +239,7 @@ fn a_file_that_is_broken_or_ambiguous_is_refused_with_its_place() {
     let deep = format!("{{\"text\": \"a\", \"x\": {}{}}}", "[".repeat(200), "]".repeat(200));
     let cases: [(&str, Vec<u8>, &[&str]); _] = [
         ("a.json", format!("[\n{FIRST},\n{SECOND}").into(), &["a.json:3", "before its array"]),
-        ("a.json", format!("[{FIRST}, {{\"text\": 1}}]").into(), &["a.json:1 (record 2)", "a number"]),
+        ("a.json", format!("[{FIRST}, {{\"text\": [1]}}]").into(), &["a.json:1 (record 2)", "a list"]),
         ("a.json", "[\n{\n\"text\":\n'a'}]".into(), &["a.json:4", "not valid JSON"]),
         ("a.json", format!("[{FIRST}]\n{SECOND}").into(), &["a.json:2", "goes on"]),
         ("a.json", format!(r#"{{"train": [{FIRST}], "test": [{SECOND}]}}"#).into(), &["`train`, `test`"]),

@@ -67,7 +67,10 @@ fn truncated_and_untrained_records_keep_their_place_and_are_named() {
         [
             ("1 record left with no trained token by the cut at 4 tokens", "data.jsonl:6"),
             ("1 record with no trained token", "data.jsonl:2"),
-            ("4 records truncated to 4 tokens", "data.jsonl:3, data.jsonl:4, data.jsonl:5 and 1 more"),
+            (
+                "4 records truncated to 4 tokens, which loses 16 tokens",
+                "data.jsonl:3, data.jsonl:4, data.jsonl:5 and 1 more"
+            ),
         ]
     );
     assert!(dataset.eval().is_none() && dataset.facts().reader_bytes < 4 << 20);
@@ -129,11 +132,43 @@ fn a_fraction_is_drawn_by_its_seed_and_not_trained_on() {
 }
 
 #[test]
-fn the_tokens_that_a_template_writes_are_reported() {
+fn copies_of_a_record_stay_on_one_side() {
+    let folder = Folder::new();
+    folder.write_records("data.jsonl", &vec![records(&[2; 10]); 5].concat());
+    for seed in 0..8 {
+        let dataset =
+            folder.prepare(&DataRecipe { eval: EvalRecords::Fraction { share: 0.2, seed }, ..recipe() }).unwrap();
+        let [train, eval] = [dataset.train(), dataset.eval().unwrap()].map(read_all);
+        assert_eq!((train.len(), eval.len()), (40, 10));
+        assert!(eval.iter().all(|record| !train.contains(record)));
+    }
+    folder.write_records("eval.jsonl", &records(&[2, 2, 7]));
+    let named =
+        folder.prepare(&DataRecipe { eval: EvalRecords::Sources(vec!["eval.jsonl".into()]), ..recipe() }).unwrap();
+    assert_eq!(named.warnings()[0].cause, "2 evaluation records also among the training records");
+    folder.write_records("data.jsonl", &vec![records(&[2]); 9].concat());
+    let eval = EvalRecords::Fraction { share: 0.5, seed: 0 };
+    assert_refused(folder.prepare(&DataRecipe { eval, ..recipe() }), &["all alike"]);
+}
+
+#[test]
+fn the_keys_that_are_not_read_are_listed() {
+    let folder = Folder::new();
+    let records = [
+        json!({"prompt": "Q", "completion": "A", "system": "S", "Source": "web", "label": true}),
+        json!({"input_ids": [5, 6], "context": "C", "id": null}),
+    ];
+    folder.write_records("data.jsonl", &records);
+    assert_eq!(folder.prepare(&recipe()).unwrap().facts().unread_keys, ["context", "source"]);
+}
+
+#[test]
+fn the_special_tokens_of_the_records_are_reported() {
     let folder = Folder::new();
     folder.write_records("data.jsonl", &[chat(&["What is <|eom|>?", "A"])]);
     let dataset = folder.prepare(&with_template("chatml")).unwrap();
-    assert_eq!(dataset.special_tokens(), [(2, "<|im_start|>".to_owned()), (3, "<|im_end|>".to_owned())]);
+    let expected = [(2, "<|im_start|>"), (3, "<|im_end|>"), (5, "<|eom|>")];
+    assert_eq!(dataset.special_tokens(), expected.map(|(id, text)| (id, text.to_owned())));
     assert_eq!(dataset.warnings(), []);
     assert!(dataset.facts().reader_bytes > text::memory_bound(&folder.model()));
     let endless = folder.prepare(&with_template("{% for m in messages %}{{ m.content }}<end>{% endfor %}")).unwrap();

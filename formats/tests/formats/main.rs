@@ -2,9 +2,13 @@
 
 mod chats;
 mod containers;
+mod context;
 mod dataset;
+mod exports;
 #[cfg(feature = "hub")]
 mod hub;
+mod lengths;
+mod lossless;
 mod model;
 mod older_tokenizers;
 mod peft;

@@ -97,6 +97,6 @@ fn the_rows_of_added_tokens_must_be_those_of_the_spec() {
         json!({"embed": [7, 8], "head": [7, 8]})
     );
     assert!(peft::open(folder.root(), &USUAL, &adapter(), &rows(7..9)).is_ok());
-    assert_refused(peft::open(folder.root(), &USUAL, &adapter(), &rows(8..10)), &["tokens [7,8]", "adds [8,9]"]);
+    assert_refused(peft::open(folder.root(), &USUAL, &adapter(), &rows(8..10)), &["tokens [7,8]", "would be [8,9]"]);
     assert_refused(open_with("trainable_token_indices", json!([1])), &["tokens [1]", "model.add_tokens"]);
 }

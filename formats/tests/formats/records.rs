@@ -105,7 +105,7 @@ fn a_bad_line_is_named_with_its_fault() {
         (br#"{"text": "cut o"#, &["cut short"]),
         (br#"{'text': 'a'}"#, &["not valid JSON", "column 2"]),
         (b"{\"text\": \"\xff\"}", &["UTF-8"]),
-        (br#"{"text": 5}"#, &["`text` is a number"]),
+        (br#"{"text": [5]}"#, &["`text` is a list"]),
         (br#"[{"text": "a"}]"#, &["a list, not a record"]),
         (br#"{"question": "a", "answer": "b"}"#, &["`question`, `answer`", "data.columns"]),
         (br#"{"prompt": "a", "chosen": "b", "rejected": "c"}"#, &["preference", "data.columns"]),
@@ -121,7 +121,7 @@ fn a_bad_line_is_named_with_its_fault() {
 fn other_names_for_an_answer_a_context_and_earlier_turns_are_read() {
     let (folder, recipe) = (Folder::new(), with_template("mistral"));
     let cases = [
-        (json!({"prompt": "Q", "response": "A"}), "<s>Q«A</s>»"),
+        (json!({"prompt": "Q", "response": "A"}), "<s>[INST] Q[/INST] «A</s>»"),
         (json!({"instruction": "Q", "context": "C", "response": "A"}), "<s>[INST] Q\n\nC[/INST] «A</s>»"),
         (
             json!({"instruction": "R", "output": "B", "history": [["Q", "A"]]}),
@@ -141,7 +141,8 @@ fn columns_rename_keys_and_must_match() {
         ..recipe()
     };
     let record = json!({"Question": "Q", "prompt": "old", "completion": "A"});
-    assert_eq!(folder.marked(&renames(&[("question", "prompt")]), record.clone()), "<s>Q«A</s>»");
+    assert_refused(folder.encode(&renames(&[("question", "prompt")]), record.clone()), &["a `prompt` of its own"]);
+    assert_eq!(folder.marked(&renames(&[("question", "prompt"), ("prompt", "unused")]), record.clone()), "<s>Q«A</s>»");
     let both = json!({"prompt": "Q", "completion": "A", "text": "T"});
     assert_eq!(folder.marked(&renames(&[]), both.clone()), "<s>Q«A</s>»");
     assert_eq!(folder.marked(&renames(&[("text", "text")]), both), folder.marked(&recipe(), json!({"text": "T"})));

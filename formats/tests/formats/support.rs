@@ -97,9 +97,13 @@ impl Folder {
         Ok(self.encode_file(recipe)?.remove(0))
     }
 
-    /// A record's text, with each run of trained tokens between « and ».
+    /// A record's sequences as text, with each run of trained tokens between « and », and " | " between two.
     pub fn marked(&self, recipe: &DataRecipe, record: Value) -> String {
-        let Encoded { ids, labels } = self.encode(recipe, record).unwrap();
+        self.write_records("data.jsonl", &[record]);
+        Vec::from_iter(self.encode_file(recipe).unwrap().into_iter().map(|it| self.mark(it))).join(" | ")
+    }
+
+    fn mark(&self, Encoded { ids, labels }: Encoded) -> String {
         let codec = self.codec(None);
         let tokens: Vec<_> = ids.into_iter().zip(labels).collect();
         let mark = |run: &[(u32, u32)]| {

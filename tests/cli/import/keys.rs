@@ -61,7 +61,7 @@ fn axolotls_keys_mean_what_they_do_there() {
             r#"Some("none") & Drop"#,
         ),
         ("datasets: [{path: a/b, type: alpaca}, {path: c/d, type: chat_template}]", "chat_template: None"),
-        ("rl: dpo\ndatasets: [{path: a/b, type: {field_prompt: q}}]", "prompt_format: Plain & lr: 0.0001"),
+        ("rl: dpo\ndatasets: [{path: a/b, type: {field_prompt: q}}]", "prompt_format: Plain & lr: Some(0.0001)"),
         ("rl: dpo\ndatasets: [{path: a/b, type: chat_template.default}]", "prompt_format: Auto"),
         (
             "chat_template_kwargs: {a: false, b: 'no', c: [1, 0.5, ~, low]}",
@@ -84,7 +84,7 @@ fn the_handbooks_keys_mean_what_they_do_there() {
         ("eval_strategy: steps\nlogging_steps: 5", r#"eval_every: Some(5) & eval_split: Some("test")"#),
         ("save_strategy: epoch\nsave_steps: 7", "save_every: None, saves_per_epoch: Some(1)"),
         ("assistant_only_loss: true\npacking: true", "packing: true & train_on: Response"),
-        ("beta: 0.01\nuse_peft: true", "beta: 0.01 & lr: 1e-6 & dropout: 0.0, targets & train_on: Response"),
+        ("beta: 0.01\nuse_peft: true", "beta: 0.01 & lr: Some(1e-6) & dropout: 0.0, targets & train_on: Response"),
         ("seed: 1", "text_files: Lines & overlong: Truncate & prompt_format: Plain"),
         ("packing: true\npacking_strategy: bfd_split", "overlong: Split"),
         ("dataset_mixture: {datasets: [{id: a/b, columns: [messages, chat_template_kwargs]}]}", r#"["a/b"]"#),
