@@ -48,10 +48,13 @@ fn code_text_and_the_command_line_give_one_plan() {
     folder.write("job.ron", TEXT);
     folder.ftc(&["compile", "job.ron", "--no-data"]).succeeded();
     let (root, expected) = (folder.path(""), std::fs::read(folder.path("job.plan")).unwrap());
-    assert!(compile(&Spec::parse(TEXT, &root).unwrap()).to_bytes() == expected);
+    assert!(compile(&Spec::load(folder.path("job.ron")).unwrap()).to_bytes() == expected);
 
-    let but_for_its_text =
-        |bytes: &[u8]| ftc_ir::Plan { spec: String::new(), ..ftc_ir::Plan::from_bytes(bytes).unwrap() };
+    let but_for_its_text = |bytes: &[u8]| ftc_ir::Plan {
+        spec: String::new(),
+        spec_file: None,
+        ..ftc_ir::Plan::from_bytes(bytes).unwrap()
+    };
     let untidy = "\u{feff}#![enable(implicit_some)] // train: (\r\nSpec(model: (source: r#\"model\"#), \
                   data: Data(/* /* ) */ */), train: (steps: Some(1) // steps: 2)\r\n, ),) // The end.";
     for mut spec in
