@@ -180,10 +180,11 @@ fn evaluation_files_are_not_trained_on() {
 
 #[test]
 fn what_runs_and_merges_wrote_is_not_data() {
-    let own = ["d/a.jsonl", "d/checkpoints/mine.jsonl", "d/out/b.jsonl", "d/sub/metrics.jsonl"];
+    let own = ["d/a.jsonl", "d/checkpoints/mine.jsonl", "d/out/profile.jsonl", "d/sub/metrics.jsonl"];
     let written = [
         "d/metrics.jsonl",
         "d/out/metrics.jsonl",
+        "d/out/metrics.jsonl.kept",
         "d/out/profile.json",
         "d/out/trace.json",
         "d/checkpoints/step-3/manifest.json",

@@ -18,7 +18,10 @@ pub fn is_output(folder: &Path, name: &Path) -> bool {
     let mut folder = folder.to_owned();
     parts.iter().enumerate().any(|(depth, part)| {
         let is_of_run = match parts.get(depth + 1) {
-            None => LOGS.contains(&&**part),
+            // A further ending is that of a log which was set aside.
+            None => {
+                LOGS.iter().filter_map(|log| part.strip_prefix(log)).any(|end| end.is_empty() || end.starts_with('.'))
+            }
             Some(inner) => FOLDERS.iter().any(|(name, start)| name == part && inner.starts_with(start)),
         };
         let is_of_run = is_of_run && folder.join(LOCK).exists();
