@@ -77,7 +77,8 @@ impl Dataset {
         {
             return Err(error);
         }
-        let mut warnings: Vec<_> = tallies.iter().flat_map(|(tally, noun, _)| tally.warnings(noun, max_len)).collect();
+        let mut warnings = sources.warnings();
+        warnings.extend(tallies.iter().flat_map(|(tally, noun, _)| tally.warnings(noun, max_len)));
         if summary.endless_replies {
             let warning = Diagnostic::new(
                 "the chat template ends a reply with no special token of this tokenizer, so generation will not stop",

@@ -59,7 +59,8 @@ pub fn encode(
     each: &mut dyn FnMut(Example) -> Result<()>,
 ) -> Result<Vec<Diagnostic>> {
     check_named(recipe)?;
-    let parts = sources::Sources::open(root, recipe)?.train(progress)?;
+    let sources = sources::Sources::open(root, recipe)?;
+    let parts = sources.train(progress)?;
     let encoder = Encoder::new(root, recipe, model, vocabulary)?;
     let (mut tally, total) = (tally::Tally::default(), parts.iter().map(sources::Part::bytes).sum());
     let report = |done| progress(Progress { what: "tokenizing", done, total });
@@ -69,5 +70,7 @@ pub fn encode(
         outcome.kept.into_iter().try_for_each(&mut *each)
     })?;
     report(total);
-    encoder.check_columns().map(|()| tally.warnings("record", recipe.record_limit()).collect())
+    encoder
+        .check_columns()
+        .map(|()| sources.warnings().into_iter().chain(tally.warnings("record", recipe.record_limit())).collect())
 }

@@ -5,6 +5,7 @@
 
 mod client;
 mod download;
+pub(crate) mod excerpt;
 mod listing;
 mod partial;
 mod proxy;

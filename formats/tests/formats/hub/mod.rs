@@ -12,9 +12,9 @@ use std::time::Duration;
 
 use ftc_formats::hub::{HubSettings, Proxies};
 use ftc_formats::model::ModelFiles;
-use ftc_formats::tensors::TensorFiles;
-use ftc_ir::Result;
+use ftc_formats::tensors::{TensorFiles, TensorWriter};
 use ftc_ir::job::ModelSource;
+use ftc_ir::{DType, Result};
 use server::{Server, State, TOKEN};
 
 use crate::support::*;
@@ -73,6 +73,23 @@ impl Hub {
         assert_eq!(values, [1.5; 1000]);
         model.copy_tokenizer(&self.folder.path("out"))
     }
+}
+
+#[test]
+fn a_few_rows_come_without_their_file() {
+    let (hub, names) = (Hub::start(), ["other".to_owned(), "table".to_owned()]);
+    let path = hub.folder.path("table.safetensors");
+    let mut writer = TensorWriter::create(&path, &[("table", [500, 2], DType::F32)]).unwrap();
+    writer.write(bytemuck::cast_slice(&Vec::from_iter((0..1000).map(|value| value as f32)))).unwrap();
+    writer.finish().unwrap();
+    hub.server().files().insert("model.safetensors".into(), fs::read(path).unwrap());
+    let model = hub.locate("owner/name", None).unwrap();
+    let rows = |model: &ModelFiles| model.rows(&USUAL, &names, 2, &[1, 3, 499]).unwrap();
+    assert_eq!(rows(&model).unwrap(), [[2.0, 3.0], [6.0, 7.0], [998.0, 999.0]]);
+    assert_eq!(model.tensor_table(&USUAL).unwrap(), None);
+    let offline = HubSettings { offline: true, ..hub.settings.clone() };
+    model.config().unwrap();
+    assert_eq!(rows(&ModelFiles::locate_with(hub.folder.root(), "owner/name", None, &offline).unwrap()), None);
 }
 
 #[test]
