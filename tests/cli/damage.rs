@@ -82,7 +82,7 @@ fn no_index_leads_outside_its_folder() {
         folder.write("saved/state.json", json!({"_data_files": [{"filename": name}]}).to_string());
         assert!(refusal("saved").contains("not a name within the folder"), "{name}");
         folder.write("carded/README.md", format!("---\nconfigs:\n- config_name: a\n  data_files: {name}\n---\n"));
-        assert!(refusal("carded").contains("no records"), "{name}");
+        assert!(refusal("carded").contains("has no such file"), "{name}");
     }
     folder.write("splits/dataset_dict.json", r#"{"splits": ["../saved"]}"#);
     assert!(refusal("splits").contains("`splits` has \"../saved\""));

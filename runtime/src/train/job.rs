@@ -57,6 +57,9 @@ impl<'a> Job<'a> {
         observer: Observer,
     ) -> Result<Self> {
         let threads = machine::admit(plan, plan.target.ranks_per_node(), options.threads)?;
+        if let Some(warning) = machine::binding_warning() {
+            observer(Event::Warning(warning));
+        }
         let site = Site::open(plan, threads.len(), options)?;
         let mut folder = OutputFolder::new(plan, root);
         if node == 0 {
