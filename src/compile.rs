@@ -144,10 +144,11 @@ impl Spec {
         if let Some(settled) = self.unlearned.clone() {
             return Ok(Some(old_ids(settled, plan)));
         }
-        let start = adapter.init_from.as_ref().and_then(|folder| peft::trained_ids(&self.root.join(folder)));
-        let start = start.unwrap_or_default();
-        // An adapter that has rows holds all of them, so no more can join.
-        if !start.is_empty() {
+        let start = adapter.init_from.as_ref().map(|folder| self.root.join(folder)).and_then(|folder| {
+            peft::trained_ids(&folder).filter(|ids| !ids.is_empty()).or_else(|| ftc_runtime::unlearned_in(&folder))
+        });
+        // An adapter or a checkpoint that has rows holds all of them, so no more can join.
+        if let Some(start) = start {
             return Ok(Some(old_ids(start, plan)));
         }
         let used = data.map(|data| Vec::from_iter(data.special_tokens().iter().map(|(id, _)| *id)));

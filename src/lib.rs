@@ -88,7 +88,9 @@ pub use figures::Figures;
 #[doc(inline)]
 pub use ftc_ir::Diagnostic as Error;
 #[doc(inline)]
-pub use ftc_runtime::{Evaluation, Event, Example, MergeOptions, Outcome, Prompt, RunOptions, Session, Step};
+pub use ftc_runtime::{
+    Checkpoint, Evaluation, Event, Example, ExportOptions, MergeOptions, Outcome, Prompt, RunOptions, Session, Step,
+};
 pub use plan::Plan;
 #[cfg(feature = "compiler")]
 pub use setting::Setting;

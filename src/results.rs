@@ -4,10 +4,20 @@ use std::path::Path;
 
 use ftc_runtime::Losses;
 
-use crate::{Evaluation, Event, MergeOptions, Plan, Prompt, Result, RunOptions};
+use crate::{Evaluation, Event, ExportOptions, MergeOptions, Plan, Prompt, Result, RunOptions};
+
+#[cfg(feature = "compiler")]
+impl crate::Spec {
+    /// As [`Self::compile`], for a job that has trained already, and so no longer needs the adapter that it started from.
+    #[doc(hidden)]
+    pub fn compile_trained(&self, options: &crate::CompileOptions, observer: ftc_runtime::Observer) -> Result<Plan> {
+        self.compile_without_start(options, observer)
+    }
+}
 
 impl Plan {
-    /// Scores the evaluation records with the model that the plan's run left in its output folder.
+    /// Scores the evaluation records with the model that the plan's run left in its output folder: its export, its last
+    /// checkpoint if that is newer, or [`RunOptions::checkpoint`].
     ///
     /// A plan for several nodes runs on all of them, as it trains, and each gets the result.
     pub fn evaluate(&self, options: &RunOptions, observer: impl Fn(Event) + Sync) -> Result<Evaluation> {
@@ -45,6 +55,17 @@ impl Plan {
         observer: impl Fn(Event) + Sync,
     ) -> Result<()> {
         ftc_runtime::merge(&self.verified, &self.root, folder.as_ref(), options, &observer)
+    }
+
+    /// Writes a checkpoint of the plan's run to `folder` as an adapter or a model, as the run would have exported it
+    /// after that step. It needs no device, no data and no base weights. Gives the step.
+    pub fn export(
+        &self,
+        folder: impl AsRef<Path>,
+        options: &ExportOptions,
+        observer: impl Fn(Event) + Sync,
+    ) -> Result<usize> {
+        ftc_runtime::export_checkpoint(&self.verified, &self.root, folder.as_ref(), options, &observer)
     }
 
     /// How to serve the adapter, where the servers' defaults do not.

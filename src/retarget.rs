@@ -1,19 +1,18 @@
 //! A job compiled again to try its result: on one device of this machine, or on the unquantized base.
 
 use ftc_compiler::spec::{Objective, Optimizer, Quantize, Recompute};
-use ftc_formats::peft;
 use ftc_ir::job::{EvalRecords, ModelSource};
 use ftc_ir::plan::Device;
 
 use crate::internal::Observer;
-use crate::{CompileOptions, Error, Plan, Result, Spec};
+use crate::{Checkpoint, CompileOptions, Error, Plan, Result, Spec};
 
 impl Spec {
-    /// With the rows that its exported adapter has trained, so that a plan compiled without the data fits that.
+    /// With the rows that its export or `checkpoint` has trained, so that the plan fits that whatever the data.
     #[doc(hidden)]
     #[must_use]
-    pub fn for_its_result(mut self) -> Self {
-        self.unlearned = peft::trained_ids(&self.root.join(&self.settings.output.dir).join("adapter"));
+    pub fn for_its_result(mut self, checkpoint: Option<Checkpoint>) -> Self {
+        self.unlearned = ftc_runtime::unlearned_in_result(&self.root.join(&self.settings.output.dir), checkpoint);
         self
     }
 

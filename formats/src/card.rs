@@ -14,7 +14,7 @@ use serde_json::json;
 
 use crate::files;
 
-const FILE: &str = "README.md";
+pub(crate) const FILE: &str = "README.md";
 /// A hub token is `hf_` and 34 letters. No word that a spec has reason to hold comes near.
 const TOKEN_LETTERS: usize = 30;
 
@@ -30,8 +30,11 @@ pub enum Contents {
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Provenance {
     pub base: ModelSource,
-    /// The fingerprint of the base's weights.
+    /// The fingerprint of a sample of the base's weights.
     pub weights: String,
+    /// That of all of them, which the first release did not take.
+    #[serde(default)]
+    pub all_weights: Option<String>,
     pub quantization: Option<Quantization>,
     pub precision: String,
     /// `None` if the whole model trained.
@@ -118,6 +121,7 @@ impl Provenance {
         Self {
             base: plan.model.source.clone(),
             weights,
+            all_weights: None,
             quantization: Quantization::of(plan),
             precision: plan.model.precision.to_string(),
             lora,
@@ -141,7 +145,8 @@ impl Provenance {
             let (then, now) = (setting(self), setting(now));
             (then != now).then(|| format!("the adapter was trained with {then}, and the plan has {now}"))
         };
-        if self.weights != now.weights {
+        let all_weights = self.all_weights.as_ref().zip(now.all_weights.as_ref());
+        if self.weights != now.weights || all_weights.is_some_and(|(then, now)| then != now) {
             return Some(Diagnostic::new(
                 "the base model's weights have changed since the adapter was trained",
                 remedy,
@@ -235,6 +240,7 @@ mod tests {
         let provenance = Provenance {
             base: ModelSource::Hub { id: "org/base".to_owned(), revision: "0a1b".to_owned() },
             weights: String::new(),
+            all_weights: None,
             quantization: None,
             precision: "bf16".to_owned(),
             lora: Some("LoRA".to_owned()),

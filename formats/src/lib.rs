@@ -8,12 +8,14 @@
 mod bounded;
 pub mod card;
 pub mod data;
+pub mod description;
 mod file_names;
 mod files;
 mod headroom;
 #[cfg(feature = "hub")]
 pub mod hub;
 pub mod model;
+pub mod owned;
 mod panics;
 pub mod peft;
 pub mod tensorboard;

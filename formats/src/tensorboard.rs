@@ -1,7 +1,8 @@
 //! TensorBoard's event files: `Event` protocol buffers, each framed as a TFRecord.
 
 use std::fs::{self, File};
-use std::io::{self, Write};
+use std::io::{self, BufReader, Read, Write};
+use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
 use crc::{CRC_32_ISCSI, Crc};
@@ -67,16 +68,46 @@ impl Message {
     }
 
     fn record(&self) -> Vec<u8> {
-        let masked = |bytes| CASTAGNOLI.checksum(bytes).rotate_right(15).wrapping_add(0xa282_ead8).to_le_bytes();
         let length = (self.0.len() as u64).to_le_bytes();
         [&length[..], &masked(&length), &self.0, &masked(&self.0)].concat()
     }
 }
 
+fn masked(bytes: &[u8]) -> [u8; 4] {
+    CASTAGNOLI.checksum(bytes).rotate_right(15).wrapping_add(0xa282_ead8).to_le_bytes()
+}
+
+/// Whether `path` has the name of one of ftc's event files, and holds only records, of which a kill may have cut the
+/// last short.
+fn is_own(path: &Path) -> io::Result<bool> {
+    /// Many times the longest event of ours.
+    const MOST_BYTES: u64 = 1 << 12;
+    let time = path.file_name().and_then(|name| name.to_str()?.strip_prefix(PREFIX)?.strip_suffix(SUFFIX));
+    if !time.is_some_and(|time| time.parse::<f64>().is_ok()) || !path.symlink_metadata()?.is_file() {
+        return Ok(false);
+    }
+    let mut reader = BufReader::new(File::open(path)?);
+    loop {
+        let mut record = Vec::new();
+        reader.by_ref().take(8).read_to_end(&mut record)?;
+        let Some(length) = record.first_chunk().copied().map(u64::from_le_bytes) else {
+            return Ok(record.iter().skip(2).all(|byte| *byte == 0));
+        };
+        if length > MOST_BYTES {
+            return Ok(false);
+        }
+        let is_whole = reader.by_ref().take(length + 8).read_to_end(&mut record)? as u64 == length + 8;
+        if is_whole && Message(record[12..][..length as usize].to_vec()).record() != record {
+            return Ok(false);
+        }
+    }
+}
+
 /// A watching reader whose file vanishes never moves on to the next. So a file is first emptied, and removed only at
-/// the start after that.
+/// the start after that. One with a second name, as in a backup of hard links, is never emptied.
 fn retire(path: &Path) -> io::Result<()> {
-    if path.metadata()?.len() == 0 { fs::remove_file(path) } else { File::create(path).map(drop) }
+    let stat = path.metadata()?;
+    if stat.len() == 0 || stat.nlink() > 1 { fs::remove_file(path) } else { File::create(path).map(drop) }
 }
 
 /// Times are in seconds since 1970.
@@ -87,14 +118,14 @@ pub struct EventFile {
 }
 
 impl EventFile {
-    /// Starts a file in `folder`, in place of those that ftc wrote there before. Other programs' files stay.
+    /// Starts a file in `folder`, in place of those that ftc wrote there before. All others stay, as do edited ones.
     pub fn replace(folder: &Path, time: f64) -> Result<Self> {
         files::create_folder(folder)?;
         let path = folder.join(format!("{PREFIX}{time:.6}{SUFFIX}"));
         let create = || -> io::Result<File> {
             for entry in fs::read_dir(folder)? {
                 let entry = entry?;
-                if entry.file_name().to_str().is_some_and(|name| name.starts_with(PREFIX) && name.ends_with(SUFFIX)) {
+                if is_own(&entry.path())? {
                     retire(&entry.path())?;
                 }
             }
@@ -140,5 +171,12 @@ mod tests {
         events.append(1001.25, 300, scalars.into_iter()).unwrap();
         assert_eq!(fs::read(&events.path).unwrap(), REFERENCE);
         assert!(fs::read(other).unwrap() == b"kept" && fs::read(old).unwrap().is_empty() && !older.exists());
+
+        let edited = [REFERENCE, b"my notes"].concat();
+        fs::write(&events.path, &edited).unwrap();
+        let cut_short = EventFile::replace(folder.path(), 2000.0).unwrap().path;
+        fs::write(&cut_short, &REFERENCE[..REFERENCE.len() - 9]).unwrap();
+        EventFile::replace(folder.path(), 3000.0).unwrap();
+        assert!(fs::read(&events.path).unwrap() == edited && fs::read(cut_short).unwrap().is_empty());
     }
 }

@@ -29,7 +29,7 @@ pub enum Event {
         /// Which kernels run, for a person to read.
         kernels: String,
     },
-    /// A step is done.
+    /// A step is done. One whose records have no trained token changes nothing, and gives a [`Self::Note`] instead.
     Step(Step),
     /// An evaluation is done.
     Evaluated(Evaluation),

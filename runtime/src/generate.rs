@@ -6,6 +6,7 @@ pub mod probe;
 use std::path::Path;
 use std::sync::atomic::{AtomicBool, Ordering};
 
+use ftc_formats::description;
 use ftc_formats::model::ModelFiles;
 use ftc_formats::text::TextCodec;
 use ftc_ir::plan::Port;
@@ -15,9 +16,10 @@ use crate::batch::Batch;
 use crate::collectives::Cluster;
 use crate::device::{Executor, Site};
 use crate::event::{Event, Observer, first_only};
+use crate::export::Trained;
 use crate::load::{self, Load};
 use crate::random::Random;
-use crate::{RunOptions, export, machine};
+use crate::{RunOptions, machine};
 
 const MORE_ROOM: &str = "shorten the prompt, or compile with `--no-data` and a larger `data.max_len`";
 
@@ -91,6 +93,12 @@ impl<'a> Question<'a> {
         reader.finish()?;
         self.codec.decode_keeping(&ids[self.ids.len()..], &executor.plan().model.added.tokens)
     }
+}
+
+/// The tokenizer and template of the description in `described`, or else those of the model's and the spec's files.
+pub fn codec(plan: &Plan, model: &ModelFiles, root: &Path, described: Option<&Path>) -> Result<TextCodec> {
+    let trained = described.map_or(Ok(None), description::codec)?;
+    trained.map_or_else(|| TextCodec::of(model, root, &plan.data.recipe), Ok)
 }
 
 /// Checks that each of the plan's samples can be asked.
@@ -171,7 +179,7 @@ fn choose(logits: &[f32], temperature: f32, draw: f32) -> Option<u32> {
     Some(drawn.map_or(best, |(token, _)| token))
 }
 
-/// Loads what the plan's run exported, or its `base` model, and replies to `prompt`. All ranks run in this process.
+/// Loads what the plan's run has trained, or its `base` model, and replies to `prompt`. All ranks run in this process.
 pub fn generate(
     plan: &Verified,
     root: &Path,
@@ -183,12 +191,10 @@ pub fn generate(
     let threads = machine::admit(plan, plan.target.ranks, options.threads)?;
     let site = Site::open(plan, threads.len(), options)?;
     let model = load::open_model(plan, root)?;
-    let codec = TextCodec::of(&model, root, &plan.data.recipe)?;
+    let trained = Trained::to_try(plan, root, base, options, observer)?;
+    let codec = codec(plan, &model, root, trained.description().as_deref())?;
     let question = Question::new(plan, &codec, prompt)?;
-    let sources = export::sources(plan, root, &model, base, observer)?;
-    if !base && let Some(warning) = export::other_base(plan, root, &sources)? {
-        observer(Event::Warning(warning));
-    }
+    let sources = trained.sources_to_try(plan, root, &model, options, observer)?;
     let cluster = Cluster::join(&plan.target, true, options.stall_timeout)?.on_stuck(options.on_stuck);
     let replies = cluster.run(|collectives| {
         site.with_executor(collectives, &threads, |mut executor| {

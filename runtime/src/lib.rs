@@ -22,11 +22,13 @@ mod merge;
 mod metrics;
 mod options;
 mod random;
+mod system;
 mod train;
 mod window;
 
+pub use checkpoint::unlearned_in;
 pub use event::{Evaluation, Event, Observer, Step};
-pub use export::recorded;
+pub use export::{ExportOptions, export_checkpoint, recorded, unlearned_in_result};
 pub use free_memory::free_memory;
 pub use ftc_cpu::Level;
 #[cfg(feature = "probe")]
@@ -36,5 +38,6 @@ pub use load::{check_adapter, check_weights, unlearned_tokens};
 pub use machine::machine_memory;
 pub use merge::{MergeOptions, check_has_original, merge};
 pub use metrics::Losses;
-pub use options::{Kernels, RunOptions};
+pub use options::{Checkpoint, Kernels, RunOptions};
+pub use system::ignores_hangups;
 pub use train::{Example, Outcome, Session, evaluate, sequence_room, start, train};

@@ -1,10 +1,12 @@
 //! `metrics.jsonl`: a line for each step and each evaluation. TensorBoard gets the same figures.
 
-use std::fs::{File, OpenOptions};
+use std::fs::{self, File};
 use std::io::{self, BufRead, BufReader, Read, Write};
+use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::time::{SystemTime, UNIX_EPOCH};
 
+use ftc_formats::owned;
 use ftc_formats::tensorboard::EventFile;
 use ftc_ir::{Diagnostic, Result};
 use serde::{Deserialize, Serialize};
@@ -77,20 +79,11 @@ impl Losses {
     /// From the output folder `folder`. They are empty if no run has begun there.
     #[doc(hidden)]
     pub fn read(folder: &Path) -> Result<Self> {
-        Self::gather(folder, Vec::push)
-    }
-
-    /// Only the last of each kind, which takes no memory however long the run was.
-    pub(crate) fn last(folder: &Path) -> Result<Self> {
-        Self::gather(folder, |kept, point| *kept = vec![point])
-    }
-
-    fn gather(folder: &Path, keep: impl Fn(&mut Vec<(usize, f64)>, (usize, f64))) -> Result<Self> {
         let mut losses = Self::default();
         each_line(&folder.join(FILE), |line| {
             match line {
-                Line::Step { step, loss, .. } => keep(&mut losses.training, (step, loss)),
-                Line::Evaluation { step, eval_loss, .. } => keep(&mut losses.evaluation, (step, eval_loss)),
+                Line::Step { step, loss, .. } => losses.training.push((step, loss)),
+                Line::Evaluation { step, eval_loss, .. } => losses.evaluation.push((step, eval_loss)),
             }
             Ok(())
         })?;
@@ -101,10 +94,11 @@ impl Losses {
 /// Passes over whatever is not a line of ours, such as the half of one that is being written.
 fn each_line(path: &Path, mut visit: impl FnMut(Line) -> Result<()>) -> Result<()> {
     let unreadable = |error| Diagnostic::io("read", path, &error);
-    let file = match File::open(path) {
-        Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(()),
-        opened => opened.map_err(unreadable)?,
-    };
+    // A link to a device may have no end.
+    if !path.is_file() {
+        return Ok(());
+    }
+    let file = File::open(path).map_err(unreadable)?;
     let (mut reader, mut text) = (BufReader::new(file), Vec::new());
     while next_piece(&mut reader, &mut text).map_err(unreadable)? {
         serde_json::from_slice(&text).map_or(Ok(()), &mut visit)?;
@@ -138,94 +132,193 @@ fn replay(path: &Path, folder: &Path) -> Result<EventFile> {
     Ok(events)
 }
 
-pub struct Metrics {
-    path: PathBuf,
-    file: File,
-    text: Vec<u8>,
-    events: EventFile,
+/// The last step whose lines a resumed run keeps.
+#[derive(Clone, Copy)]
+pub struct Resumed {
+    pub step: usize,
+    /// Whether that step's evaluation is to be made again.
+    pub evaluates: bool,
 }
 
-/// The length of the whole lines up to the end of step `last`.
-fn length_through(file: &File, last: usize) -> io::Result<u64> {
-    let (mut reader, mut line, mut read, mut length) = (BufReader::new(file), Vec::new(), 0, 0);
-    while next_piece(&mut reader, &mut line)? {
-        if let Ok(Line::Step { step, .. } | Line::Evaluation { step, .. }) = serde_json::from_slice(&line)
-            && step > last
-        {
-            break;
-        }
-        read += line.len() as u64;
-        if line.ends_with(b"\n") {
-            length = read;
+impl Resumed {
+    const fn keeps(self, line: Line) -> bool {
+        match line {
+            Line::Step { step, .. } => step <= self.step,
+            Line::Evaluation { step, .. } => step < self.step || step == self.step && !self.evaluates,
         }
     }
-    Ok(length)
+}
+
+/// Whether `text` is just what ftc writes for `line`, or the start of a line that a kill has cut short.
+fn is_own(text: &[u8], line: Option<Line>) -> bool {
+    const START: &[u8] = br#"{"step":"#;
+    let is_cut_short = !text.ends_with(b"\n") && (text.starts_with(START) || START.starts_with(text));
+    line.map_or(is_cut_short, |line| serde_json::from_slice(text).ok() == Some(serde_json::json!(line)))
+}
+
+/// The length of the whole lines that stay, and whether all that follows them is ftc's own.
+fn scan(file: &File, resumed: Option<Resumed>) -> io::Result<(u64, bool)> {
+    let (mut reader, mut text, mut read, mut length) = (BufReader::new(file), Vec::new(), 0, 0);
+    let (mut keeping, mut last_foreign) = (resumed, 0);
+    while next_piece(&mut reader, &mut text)? {
+        let line = serde_json::from_slice(&text).ok();
+        keeping = keeping.filter(|resumed| line.is_none_or(|line| resumed.keeps(line)));
+        read += text.len() as u64;
+        if keeping.is_some() && text.ends_with(b"\n") {
+            length = read;
+        } else if !is_own(&text, line) {
+            last_foreign = read;
+        }
+    }
+    Ok((length, last_foreign <= length))
+}
+
+/// Drops the lines of the steps that will run again, and moves the file to `whole` if that is given. A file with anything
+/// else among them, or with a second name, is set aside instead, which gives a warning.
+fn cut(path: &Path, resumed: Option<Resumed>, whole: Option<&Path>) -> Result<Option<Diagnostic>> {
+    let failed = |error| Diagnostic::io("open", path, &error);
+    if !path.is_file() {
+        return Ok(None);
+    }
+    let file = File::open(path).map_err(failed)?;
+    let ((length, is_own), stat) = (scan(&file, resumed).map_err(failed)?, file.metadata().map_err(failed)?);
+    if length == stat.len() {
+        return Ok(None);
+    }
+    if !is_own || path.is_symlink() || stat.nlink() > 1 {
+        let mut kept = File::open(path).map_err(failed)?.take(length);
+        let warning = owned::set_aside(path)?;
+        return File::create(path)
+            .and_then(|mut new| io::copy(&mut kept, &mut new))
+            .map(|_| Some(warning))
+            .map_err(failed);
+    }
+    match whole {
+        Some(whole) => owned::rename(path, whole)?,
+        None => File::options().write(true).open(path).and_then(|file| file.set_len(length)).map_err(failed)?,
+    }
+    Ok(None)
+}
+
+/// Moves the log in `folder` to `place`, for as long as the run that wrote it can still be resumed. If there is a log
+/// already, this one is of a run that never saved.
+pub fn put_away(folder: &Path, place: &Path) -> Result<Option<Diagnostic>> {
+    if place.exists() {
+        return Ok(None);
+    }
+    let warning = cut(&folder.join(FILE), None, Some(place))?;
+    // Even an empty one says that the next lines are another run's.
+    File::options().append(true).create(true).open(place).map_err(|error| Diagnostic::io("create", place, &error))?;
+    Ok(warning)
+}
+
+/// Undoes [`put_away`], if that was done.
+pub fn bring_back(folder: &Path, place: &Path) -> Result<Option<Diagnostic>> {
+    if !place.exists() {
+        return Ok(None);
+    }
+    let (path, warning) = (folder.join(FILE), cut(&folder.join(FILE), None, None)?);
+    fs::rename(place, &path).map(|()| warning).map_err(|error| Diagnostic::io("create", &path, &error))
+}
+
+/// A log that cannot be written never ends a run. Its methods give a warning, and only for the first failure.
+pub struct Metrics {
+    path: PathBuf,
+    file: Option<File>,
+    events: Option<EventFile>,
+    has_warned: bool,
 }
 
 impl Metrics {
     /// Opens the file for the steps after `resumed`, dropping the lines of those that will run again.
-    pub fn open(folder: &Path, resumed: Option<usize>) -> Result<Self> {
-        let path = folder.join(FILE);
-        let open = || {
-            let file = OpenOptions::new().read(true).append(true).create(true).open(&path)?;
-            file.set_len(resumed.map_or(Ok(0), |last| length_through(&file, last))?)?;
-            Ok(file)
-        };
-        let file = open().map_err(|error| Diagnostic::io("open", &path, &error))?;
-        let events = replay(&path, &folder.join(TENSORBOARD))?;
-        Ok(Self { path, file, text: Vec::new(), events })
+    pub fn open(folder: &Path, resumed: Option<Resumed>) -> (Self, Vec<Diagnostic>) {
+        let mut metrics = Self { path: folder.join(FILE), file: None, events: None, has_warned: false };
+        let mut warnings = Vec::new();
+        let opened = cut(&metrics.path, resumed, None).and_then(|set_aside| {
+            warnings.extend(set_aside);
+            let file = File::options().append(true).create(true).open(&metrics.path);
+            metrics.file = Some(file.map_err(|error| Diagnostic::io("open", &metrics.path, &error))?);
+            metrics.events = Some(replay(&metrics.path, &folder.join(TENSORBOARD))?);
+            Ok(())
+        });
+        warnings.extend(metrics.warning(opened));
+        (metrics, warnings)
+    }
+
+    fn warning(&mut self, outcome: Result<()>) -> Option<Diagnostic> {
+        let mut error = outcome.err().filter(|_| !std::mem::replace(&mut self.has_warned, true))?;
+        error.cause += "; training goes on, and its logs will lack steps";
+        Some(error)
+    }
+
+    fn with_file(&self, work: impl FnOnce(&File) -> io::Result<()>) -> Result<()> {
+        self.file.as_ref().map_or(Ok(()), work).map_err(|error| Diagnostic::io("write", &self.path, &error))
     }
 
     /// One write for the whole line, so that a reader does not meet half of it.
-    pub fn append(&mut self, line: Line) -> Result<()> {
-        self.text.clear();
-        serde_json::to_writer(&mut self.text, &line).map_err(Diagnostic::bug)?;
-        self.text.push(b'\n');
-        self.file.write_all(&self.text).map_err(|error| Diagnostic::io("write", &self.path, &error))?;
-        line.plot(&mut self.events, now())
+    pub fn append(&mut self, line: Line) -> Option<Diagnostic> {
+        let written = self.with_file(|mut file| {
+            let (length, text) = (file.metadata()?.len(), serde_json::to_string(&line)? + "\n");
+            // Half a line would spoil the next, once there is room again.
+            file.write_all(text.as_bytes()).inspect_err(|_| _ = file.set_len(length))
+        });
+        let plotted = self.events.as_mut().map_or(Ok(()), |events| line.plot(events, now()));
+        // No reader gets past half a record. The next resume writes a whole file.
+        self.events.take_if(|_| plotted.is_err());
+        self.warning(written.and(plotted))
     }
 
     /// Puts the lines on disk, ahead of a checkpoint that counts on them.
-    pub fn sync(&self) -> Result<()> {
-        self.file.sync_data().map_err(|error| Diagnostic::io("write", &self.path, &error))
+    pub fn sync(&mut self) -> Option<Diagnostic> {
+        self.warning(self.with_file(File::sync_data))
     }
 }
 
 #[cfg(test)]
 mod tests {
-    use std::fs;
-
     use super::*;
 
     const fn step(step: usize) -> Line {
         Line::Step { step, loss: 1.5, grad_norm: 2.0, lr: 0.0, tokens: 9, seconds: 0.25, preference: None }
     }
 
+    /// Logs `lines` after `resumed`, and gives the file's text and the number of warnings.
+    fn log(folder: &Path, resumed: Option<(usize, bool)>, lines: &[Line]) -> (String, usize) {
+        let (mut metrics, mut warnings) =
+            Metrics::open(folder, resumed.map(|(step, evaluates)| Resumed { step, evaluates }));
+        warnings.extend(lines.iter().filter_map(|line| metrics.append(*line)));
+        (fs::read_to_string(folder.join(FILE)).unwrap(), warnings.len())
+    }
+
     #[test]
     fn resuming_keeps_the_saved_steps_and_nothing_after_them() {
         let folder = tempfile::tempdir().unwrap();
-        let read = || fs::read_to_string(folder.path().join(FILE)).unwrap();
-        let mut metrics = Metrics::open(folder.path(), None).unwrap();
-        metrics.append(step(1)).unwrap();
-        metrics.append(Line::Evaluation { step: 1, eval_loss: 3.0, preference: None }).unwrap();
-        let saved = read();
+        let (folder, evaluation) = (folder.path(), Line::Evaluation { step: 1, eval_loss: 3.0, preference: None });
         let lines = [
             r#"{"step":1,"loss":1.5,"grad_norm":2.0,"lr":0.0,"tokens":9,"seconds":0.25}"#,
             r#"{"step":1,"eval_loss":3.0}"#,
         ];
-        assert_eq!(saved, lines.join("\n") + "\n");
-        metrics.append(step(2)).unwrap();
-        let unbroken = read();
-        metrics.append(step(3)).unwrap();
-
-        let longer = read();
+        let saved = lines.join("\n") + "\n";
+        assert_eq!(log(folder, None, &[step(1), evaluation]), (saved.clone(), 0));
+        assert_eq!(log(folder, Some((1, true)), &[evaluation]), (saved.clone(), 0));
+        let unbroken = log(folder, Some((1, false)), &[step(2)]);
+        let (longer, _) = log(folder, Some((2, false)), &[step(3)]);
         for killed_at in saved.len()..=longer.len() {
-            fs::write(folder.path().join(FILE), &longer[..killed_at]).unwrap();
-            Metrics::open(folder.path(), Some(1)).unwrap().append(step(2)).unwrap();
-            assert_eq!(read(), unbroken);
+            fs::write(folder.join(FILE), &longer[..killed_at]).unwrap();
+            assert_eq!(log(folder, Some((1, false)), &[step(2)]), unbroken);
         }
+        assert_eq!(log(folder, None, &[]), (String::new(), 0));
+    }
 
-        Metrics::open(folder.path(), None).unwrap();
-        assert_eq!(read(), "");
+    #[test]
+    fn what_a_user_wrote_into_the_log_is_never_dropped() {
+        for note in ["a note\n", "a note", "{\"step\":2,\"eval_loss\":3.0,\"bleu\":0.5}\n"] {
+            let folder = tempfile::tempdir().unwrap();
+            let (first, _) = log(folder.path(), None, &[step(1)]);
+            let edited = log(folder.path(), Some((1, false)), &[step(2)]).0 + note;
+            fs::write(folder.path().join(FILE), &edited).unwrap();
+            assert_eq!(log(folder.path(), Some((1, false)), &[]), (first, 1));
+            assert_eq!(fs::read_to_string(folder.path().join("metrics.jsonl.kept")).unwrap(), edited);
+        }
     }
 }

@@ -2,6 +2,7 @@
 
 use std::fmt;
 use std::path::PathBuf;
+use std::str::FromStr;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
@@ -39,19 +40,51 @@ impl fmt::Display for Kernels {
     }
 }
 
+/// One of a run's checkpoints. It parses from `best`, `last` or a step's number.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Checkpoint {
+    /// That of this step.
+    Step(usize),
+    /// The one with the least evaluation loss.
+    Best,
+    /// The newest that is whole.
+    Last,
+}
+
+impl FromStr for Checkpoint {
+    type Err = Diagnostic;
+
+    fn from_str(text: &str) -> Result<Self, Diagnostic> {
+        let unknown =
+            |_| Diagnostic::new(format!("`{text}` is no checkpoint"), "give a step's number, `best` or `last`");
+        match text {
+            "best" => Ok(Self::Best),
+            "last" => Ok(Self::Last),
+            step => step.parse().map(Self::Step).map_err(unknown),
+        }
+    }
+}
+
 /// The choices that a plan leaves to its run. None of them changes a bit of a step's result.
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct RunOptions {
     /// Go on from the last whole checkpoint in the output folder.
     pub resume: bool,
-    /// Replace the run in the output folder.
+    /// Replace the run in the output folder. Its checkpoints and its export stay until there are new ones.
     pub overwrite: bool,
+    /// What to evaluate or ask. The default is the run's export, or its last checkpoint if that is newer. Training
+    /// refuses it.
+    pub checkpoint: Option<Checkpoint>,
+    /// The least time between two saves, where the spec sets no cadence.
+    #[doc(hidden)]
+    pub save_period: Duration,
     /// Save and stop once this step is done.
     pub stop_after: Option<usize>,
     /// Compute threads for this process, divided among its ranks with at least one each. The default is its cores.
     pub threads: Option<usize>,
-    /// Set it, on any node, to save and stop at the end of the step. It also ends a reply.
+    /// Set it, on any node, to save and stop at the end of the step. It also ends a reply and a run's evaluation.
     pub stop: Arc<AtomicBool>,
     /// How long a rank waits for the others before it gives up.
     pub stall_timeout: Duration,
@@ -67,7 +100,8 @@ pub struct RunOptions {
     /// and whenever a session saves. A GPU then replays no graphs, and is slower.
     #[doc(hidden)]
     pub profile: bool,
-    /// Where tokenized data and compiled kernels are kept, if not in `FTC_CACHE` or the user's cache folder.
+    /// Where tokenized data, compiled kernels and the hashes of large weight files are kept, if not in `FTC_CACHE` or
+    /// the user's cache folder.
     pub cache_dir: Option<PathBuf>,
 }
 
@@ -86,6 +120,8 @@ impl Default for RunOptions {
         Self {
             resume: false,
             overwrite: false,
+            checkpoint: None,
+            save_period: Duration::from_mins(5),
             stop_after: None,
             threads: None,
             stop: Arc::default(),

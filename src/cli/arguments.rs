@@ -32,6 +32,8 @@ pub enum Command {
     },
     /// Write the trained model as a plain model folder, with its adapter merged in
     Merge(super::merge::Merge),
+    /// Write a checkpoint as an adapter or a model
+    Export(super::export::Export),
     /// Print the loss, perplexity and token accuracy on the evaluation records, as JSON
     Eval(super::eval::Eval),
     /// Print the trained model's reply to a prompt

@@ -34,7 +34,7 @@ pub fn eval(Eval { base, onto, trial }: &Eval, observer: Observer) -> Result {
         Event::Warning(warning) if original && warning.field.as_deref() == Some("quantize") => {}
         other => observer(other),
     };
-    let evaluation = trial.run(true, observer, |plan, options| match original {
+    let evaluation = trial.run(true, *base, observer, |plan, options| match original {
         true => evaluate(&plan.unquantized()?, options, listen),
         false => evaluate(plan, options, listen),
     })?;

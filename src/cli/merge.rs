@@ -4,12 +4,12 @@ use std::num::NonZero;
 use std::path::PathBuf;
 
 use clap::{Args, ValueEnum};
-use ftc::{CompileOptions, Error, MergeOptions, Plan, Spec};
+use ftc::MergeOptions;
 
-use super::input::{Input, Job};
+use super::input::Input;
 use super::progress::Progress;
-use super::run::stop_on_signals;
-use super::{Result, terminal};
+use super::trial::{Choice, for_the_host};
+use super::{Result, signals, terminal};
 
 #[derive(Args)]
 pub struct Merge {
@@ -18,6 +18,8 @@ pub struct Merge {
     /// The folder to write, which must be new or empty
     #[arg(short, long, value_name = "DIR")]
     output: PathBuf,
+    #[command(flatten)]
+    choice: Choice,
     /// Replace the earlier merge that is in the folder
     #[arg(long)]
     overwrite: bool,
@@ -47,30 +49,20 @@ fn size(text: &str) -> std::result::Result<usize, &'static str> {
     ftc_compiler::spec::parse_size(text).ok_or("give a size with its unit, such as 2GB")
 }
 
-/// A merge reads only a plan's table of parameters, so a spec needs neither its target nor, as a rule, its data.
-fn for_the_host(spec: &Spec) -> Option<Plan> {
-    let spec = spec.clone().for_its_result();
-    [true, false].into_iter().find_map(|no_data| {
-        let mut options = CompileOptions::default();
-        (options.no_data, options.device, options.memory) = (no_data, Some("cpu".into()), Some("1024TiB".into()));
-        spec.compile(&options, |_| ()).ok()
-    })
-}
-
 pub fn merge(arguments: &Merge, progress: &Progress) -> Result {
     let observer = &|event| progress.show(event);
-    let job = arguments.input.read()?;
-    let quick = if let Job::Spec(spec) = &job { for_the_host(spec) } else { None };
-    let plan = quick.map_or_else(|| job.into_plan(None, observer), Ok)?;
+    signals::survive_file_limit();
+    let plan = for_the_host(&arguments.input, arguments.choice.checkpoint, observer)?;
     let mut options = MergeOptions::default();
+    options.checkpoint = arguments.choice.checkpoint;
     (options.overwrite, options.f32) = (arguments.overwrite, arguments.f32);
     options.onto_original = arguments.onto == Some(Onto::Original);
     options.threads = arguments.threads.map(NonZero::get);
     options.shard_bytes = arguments.shard_size.unwrap_or(options.shard_bytes);
-    if let Err(error) = stop_on_signals(&options.stop) {
-        let remedy = "if you interrupt the merge, remove the `.ftc-merging` folder that it leaves";
-        terminal::warn(&Error::new(format!("cannot catch signals: {error}"), remedy));
-    }
+    signals::stop_on_signals(
+        &options.stop,
+        "if you interrupt the merge, remove the `.ftc-merging` folder that it leaves",
+    );
     plan.merge(&arguments.output, &options, observer)?;
     progress.clear();
     terminal::note(&format!("the merged model is in {}", arguments.output.display()));

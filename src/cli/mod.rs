@@ -8,6 +8,7 @@ mod data;
 mod diff;
 mod eval;
 mod explain;
+mod export;
 mod import;
 mod init;
 mod input;
@@ -15,6 +16,7 @@ mod machine;
 mod merge;
 mod progress;
 mod run;
+mod signals;
 mod terminal;
 mod trial;
 
@@ -40,6 +42,7 @@ pub fn main() -> ExitCode {
         Command::Diff(arguments) => arguments.run(observer),
         Command::Data { input, json } => input.spec("`ftc data`").and_then(|spec| data::show(&spec, json, observer)),
         Command::Merge(arguments) => merge::merge(&arguments, &progress),
+        Command::Export(arguments) => export::export(&arguments, &progress),
         Command::Eval(arguments) => eval::eval(&arguments, observer),
         Command::Generate(arguments) => generate(arguments, observer),
         Command::Fetch(input) => fetch(&input, &progress),
@@ -69,6 +72,6 @@ fn generate(arguments: Generate, observer: Observer) -> Result {
     let mut prompt = Prompt::new(prompt);
     (prompt.system, prompt.max_tokens, prompt.temperature) = (system, max_tokens, temperature);
     let generate = if base { Plan::generate_base } else { Plan::generate };
-    let reply = trial.run(false, observer, |plan, options| generate(plan, &prompt, options, observer))?;
+    let reply = trial.run(false, base, observer, |plan, options| generate(plan, &prompt, options, observer))?;
     terminal::result(&(reply + "\n"))
 }

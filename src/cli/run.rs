@@ -1,29 +1,25 @@
 //! `ftc run`.
 
 use std::num::NonZero;
-use std::sync::Arc;
-use std::sync::atomic::AtomicBool;
 use std::time::{Duration, Instant};
 
 use clap::Args;
-use ftc::{Error, Event, Outcome};
+use ftc::{Event, Outcome};
 use ftc_ir::units::{duration, plural};
-use signal_hook::consts::{SIGINT, SIGTERM, SIGXFSZ};
-use signal_hook::flag;
 
 use super::input::Input;
 use super::machine::Machine;
 use super::progress::Progress;
-use super::{Result, curve, terminal};
+use super::{Result, curve, signals, terminal};
 
 #[derive(Args)]
 pub struct Run {
     #[command(flatten)]
     input: Input,
-    /// Go on from the last whole checkpoint, or start afresh if there is none
+    /// Go on from the last whole checkpoint, also with more steps or epochs; start afresh if there is none
     #[arg(long)]
     resume: bool,
-    /// Replace the run that is in the output folder
+    /// Replace the run that is in the output folder, once this one has saved
     #[arg(long, conflicts_with = "resume")]
     overwrite: bool,
     /// Save and exit once step N is done
@@ -35,27 +31,29 @@ pub struct Run {
     /// Show time, FLOP/s and bytes/s by op, and write a trace that Perfetto opens
     #[arg(long)]
     profile: bool,
+    /// The least time between two saves, where the spec sets no cadence
+    #[arg(long, value_name = "SECONDS", hide = true)]
+    save_period: Option<u64>,
     #[command(flatten)]
     machine: Machine,
 }
 
 pub fn run(arguments: &Run, progress: &Progress) -> Result {
     let launched = Instant::now();
+    signals::survive_file_limit();
     let plan = arguments.input.open(arguments.machine.threads(), &|event| progress.show(event))?;
     let mut options = arguments.machine.options();
     (options.resume, options.overwrite) = (arguments.resume, arguments.overwrite);
     options.profile = arguments.profile;
     options.stop_after = arguments.stop_after.map(NonZero::get);
+    options.save_period = arguments.save_period.map_or(options.save_period, Duration::from_secs);
     options.stall_timeout = Duration::from_secs(arguments.timeout.get().into());
 
     // Of several nodes only the first gets events, and only it should speak.
     let (alone, started) = (plan.figures().nodes == 1, std::sync::Once::new());
     let introduce = || progress.suspend(|| terminal::note(&plan.summary().to_string()));
-    let stop_on_signals = || {
-        if let Err(error) = stop_on_signals(&options.stop) {
-            terminal::warn(&Error::new(format!("cannot catch signals: {error}"), "rely on `output.save_every`"));
-        }
-    };
+    let stop_on_signals =
+        || signals::stop_on_signals(&options.stop, "a signal will lose the steps since the last checkpoint");
     if alone {
         introduce()
     } else {
@@ -96,13 +94,4 @@ pub fn run(arguments: &Run, progress: &Progress) -> Result {
         _ => {}
     }
     Ok(())
-}
-
-/// Ctrl-C and SIGTERM save at the end of the step. A second Ctrl-C does not wait.
-pub fn stop_on_signals(stop: &Arc<AtomicBool>) -> std::io::Result<()> {
-    flag::register_conditional_shutdown(SIGINT, 130, Arc::clone(stop))?;
-    flag::register(SIGINT, Arc::clone(stop))?;
-    flag::register(SIGTERM, Arc::clone(stop))?;
-    // Past a limit on file size, a write should fail as on a full disk instead of killing the process.
-    flag::register(SIGXFSZ, Arc::default()).map(drop)
 }

@@ -118,5 +118,5 @@ fn no_name_in_a_plan_but_its_paths_leads_anywhere() {
     renamed.succeeded();
     assert_eq!(folder.list(""), before);
     assert_eq!(folder.list("job/checkpoints"), ["step-1"]);
-    assert_eq!(folder.list("job/checkpoints/step-1"), ["manifest", "shard-0.bin"]);
+    assert_eq!(folder.list("job/checkpoints/step-1"), ["description", "manifest", "shard-0.bin"]);
 }

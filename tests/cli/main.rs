@@ -2,6 +2,7 @@
 
 mod added_tokens;
 mod arithmetic;
+mod checkpoints;
 mod daily;
 mod damage;
 mod diagnostics;
@@ -15,12 +16,14 @@ mod generate;
 mod hub_data;
 mod import;
 mod install;
+mod interruptions;
 mod jamba;
 mod jobs;
 mod limits;
 mod merge;
 mod nodes;
 mod objectives;
+mod outputs;
 mod plans;
 mod promise;
 mod released;

@@ -181,7 +181,7 @@ fn only_an_earlier_merge_is_replaced_and_only_when_asked() {
     assert!(first == merge(&folder, "empty", &["--overwrite"]));
     assert_eq!(folder.list("empty"), [".ftc-merge", "README.md", "config.json", "model.safetensors"]);
     folder.write("empty/model.gguf", "hours of work");
-    assert!(refusal("empty").contains("`model.gguf`"));
+    assert!(first == merge(&folder, "empty", &["--overwrite"]) && folder.path("empty/model.gguf").exists());
 }
 
 #[test]

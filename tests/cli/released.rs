@@ -2,7 +2,7 @@
 //!
 //! `tests/released/make` wrote them, once. If a test here fails, change the product and not the files.
 
-use crate::support::{Folder, Run, copy_tree, repository};
+use crate::support::{Folder, Run, copy_tree, read_tensors, repository};
 
 /// Each with room for another instruction set's rounding. Each was stopped after step 3 of 6.
 const JOBS: [(&str, f64); 3] = [("qlora", 1e-4), ("sharded-dpo", 1e-4), ("full-bf16", 2e-2)];
@@ -33,6 +33,31 @@ fn released_checkpoints_resume() {
 #[test]
 fn released_checkpoints_resume_under_their_specs_compiled_again() {
     check_all("ron", "--resume", 4);
+}
+
+#[test]
+fn a_released_checkpoint_whose_tokens_have_changed_is_still_of_use() {
+    let folder = Folder::empty();
+    copy_tree(&repository().join("tests/released/v1"), &folder.path(""));
+    let before = folder.json(&["eval", "qlora.plan"]);
+    // It stands in for a mended fault in how records become tokens.
+    let records = std::fs::read_to_string(folder.path("records.jsonl")).unwrap();
+    folder.write("records.jsonl", Vec::from_iter(records.lines().rev()).join("\n"));
+    for (file, named) in [("qlora.plan", "makes other tokens"), ("qlora.ron", "the tokenized data")] {
+        let error = folder.ftc(&["run", file, "--resume"]).refusal();
+        assert!(error.contains(named) && error.contains("`ftc export`"), "{error}");
+        assert_eq!(folder.json(&["eval", file]), before);
+        folder.ftc(&["merge", file, "-o", "merged", "--overwrite"]).succeeded();
+        folder.ftc(&["export", file, "-o", "exported", "--overwrite"]).succeeded();
+    }
+    let start = ["--set", "adapter.init_from=qlora/checkpoints/step-3", "--set", "output.dir=next"];
+    folder.ftc(&[&["run", "qlora.ron", "--set", "train.optimizer.lr=0.0"], &start[..]].concat()).succeeded();
+    assert_eq!(folder.json(&[&["eval", "qlora.ron", "--base"], &start[..]].concat()), before);
+    let exported = read_tensors(&folder.path("exported/adapter_model.safetensors"));
+    assert!(Run::read(&folder.path("next")).tensors == exported);
+    for name in ["sharded-dpo", "full-bf16"] {
+        folder.ftc(&["export", &format!("{name}.plan"), "-o", &format!("{name}-3")]).succeeded();
+    }
 }
 
 #[test]

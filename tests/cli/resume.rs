@@ -145,7 +145,7 @@ fn a_full_disk_loses_no_earlier_checkpoint() {
     // Room for the metrics, but not for a checkpoint.
     let limited = format!("ulimit -f 16; exec '{}' run run.ron --resume", env!("CARGO_BIN_EXE_ftc"));
     let error = Output::of(folder.command("sh").args(["-c", &limited]).output().unwrap()).refusal();
-    assert!(error.contains("step-4"), "{error}");
+    assert!(error.contains("step-3"), "{error}");
     let left =
         Vec::from_iter(fs::read_dir(folder.path("run/checkpoints")).unwrap().map(|entry| entry.unwrap().file_name()));
     assert_eq!(left, ["step-2"]);

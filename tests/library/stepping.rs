@@ -1,8 +1,9 @@
 //! A session on a file's batches gives the bits of `ftc run` on the file.
 
 use std::sync::Mutex;
+use std::sync::atomic::Ordering;
 
-use ftc::{CompileOptions, Event, Example, Outcome, RunOptions, Spec};
+use ftc::{Checkpoint, CompileOptions, Event, Example, ExportOptions, Outcome, RunOptions, Spec};
 use serde_json::{Value, json};
 
 use crate::batches::{example, examples, resuming};
@@ -140,6 +141,45 @@ fn a_plan_that_was_compiled_with_its_data_trains_on_it_or_on_the_same_batches() 
     examples.chunks(4).cycle().take(4).for_each(|batch| assert!(session.step(batch).unwrap().is_some()));
     expected.assert_identical(&folder.finish("library", session, &[]), "two epochs");
     assert_eq!(*events.lock().unwrap(), ["step 1", "step 2", "saved 2", "step 3", "step 4", "saved 4"].repeat(2));
+}
+
+#[test]
+fn an_evaluation_that_is_told_to_stop_is_made_on_resuming() {
+    let folder = Folder::with_job(6);
+    let settings = [r#"data.eval_source: "records.jsonl""#, "target.ranks: 2", "train.eval_every: 2", ADAMW];
+    let expected = folder.train("command", &settings);
+    let (mut compiling, mut running) = (CompileOptions::default(), resuming());
+    (compiling.cache_dir, running.cache_dir) = (Some(folder.path(".cache")), Some(folder.path(".cache")));
+    let plan = Spec::load(folder.path(&folder.write_spec("library", &settings))).unwrap();
+    let plan = plan.compile(&compiling, |_| ()).unwrap();
+
+    // The second is the last step, which is saved ahead of its evaluation.
+    for (last, evaluations) in [(2, 0), (3, 1)] {
+        let stop = |event| {
+            if matches!(event, Event::Step(step) if step.step == last) {
+                running.stop.store(true, Ordering::Relaxed);
+            }
+        };
+        assert!(matches!(plan.train(&running, stop).unwrap(), Outcome::Stopped { step, .. } if step == last));
+        assert_eq!(Run::read(&folder.path("library")).evaluations.len(), evaluations);
+        running.stop.store(false, Ordering::Relaxed);
+    }
+    assert!(matches!(plan.train(&running, |_| ()).unwrap(), Outcome::Finished { steps: 3, exported_step: 3, .. }));
+    expected.assert_identical(&Run::read(&folder.path("library")), "both evaluations");
+
+    let mut exporting = ExportOptions::default();
+    (exporting.checkpoint, running.checkpoint) = (Some(Checkpoint::Step(2)), Some(Checkpoint::Step(2)));
+    assert_eq!(plan.export(folder.path("two"), &exporting, |_| ()), Ok(2));
+    assert_eq!(plan.evaluate(&running, |_| ()).unwrap().loss, expected.evaluations[0].1);
+    assert!(plan.train(&running, |_| ()).is_err() && plan.evaluate_base(&running, |_| ()).is_err());
+}
+
+#[test]
+fn a_session_with_no_cadence_saves_by_the_clock() {
+    let (folder, mut options) = (Folder::with_job(0), RunOptions::default());
+    options.save_period = std::time::Duration::ZERO;
+    folder.plan("job", &[]).start(&options, |_| ()).unwrap().step(&examples(4)).unwrap();
+    assert_eq!(folder.list("job/checkpoints"), ["step-1"]);
 }
 
 #[test]

@@ -168,6 +168,13 @@ impl Spec {
             let cause = format!("`{field}` is set, but there are no evaluation records");
             c.refuse(field, set && no_records, &cause, "set `data.eval_source` or `data.eval_fraction`");
         }
+        c.count("train.patience", train.patience, MAX_COUNT);
+        c.refuse(
+            "train.patience",
+            train.patience.is_some() && asked.iter().all(|(_, set)| !set),
+            "`train.patience` counts evaluations, but the run evaluates only at its end",
+            "set `train.eval_every` or `train.evals_per_epoch`",
+        );
         c.count("output.keep", output.keep, MAX_COUNT);
         c.refuse("output.dir", output.dir.is_empty(), "`output.dir` is empty", "name a folder");
     }

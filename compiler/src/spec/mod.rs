@@ -107,6 +107,7 @@ table! {
         eval_every: Option<usize> = None,
         evals_per_epoch: Option<usize> = None,
         eval_at_start: bool = false,
+        patience: Option<usize> = None,
         seed: u64 = 42,
     }
 

@@ -139,6 +139,7 @@ impl Spec {
             clip: train.clip,
             evaluate: cadence(train.eval_every, train.evals_per_epoch),
             evaluate_at_start: train.eval_at_start,
+            patience: train.patience,
             arithmetic: arithmetic
                 .into_iter()
                 .chain(router_loss)

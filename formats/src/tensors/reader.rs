@@ -1,5 +1,6 @@
 //! Reads tensors by name and position, whichever format and files hold them.
 
+mod fingerprint;
 mod four_bit;
 
 use std::collections::BTreeMap;

@@ -62,6 +62,9 @@ pub struct Training {
     pub clip: f64,
     pub evaluate: Cadence,
     pub evaluate_at_start: bool,
+    /// The run ends after this many evaluations in a row with no better loss.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub patience: Option<usize>,
     /// The settings compiled into the bodies that change the result, by spec field. Resuming compares them.
     pub arithmetic: BTreeMap<String, String>,
 }
@@ -86,6 +89,7 @@ impl Training {
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Output {
     pub dir: String,
+    /// With `AtEnd`, the runtime also saves by the clock.
     pub save: Cadence,
     /// Checkpoints to keep.
     pub keep: usize,

@@ -18,6 +18,7 @@ pub(super) fn check(plan: &Plan) -> Checked {
         ("accumulate", plan.training.accumulate),
         ("the cadence of evaluation", period(plan.training.evaluate)),
         ("the cadence of saving", period(plan.output.save)),
+        ("patience", plan.training.patience.unwrap_or(1)),
         ("keep", plan.output.keep),
     ];
     for (name, count) in counts {

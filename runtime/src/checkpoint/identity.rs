@@ -10,6 +10,15 @@ use ftc_ir::op::Ranking;
 use ftc_ir::{DType, Diagnostic, Plan, Result};
 use serde::{Deserialize, Serialize};
 
+pub const WEIGHTS: &str = "model.weights";
+pub const UNLEARNED: &str = "model.unlearned";
+const STEPS: &str = "train.steps";
+const TOKENS: &str = "data.tokens";
+const START: &str = "adapter.init_from";
+/// The facts whose fingerprints only sample the weights, each with the one that covers them all. The first release did
+/// not save the latter.
+const WHOLE: [(&str, &str); 2] = [(WEIGHTS, "model.all_weights"), (START, "adapter.init_from.all_weights")];
+
 /// Named facts that must be equal for one run to continue another. How the work is split and where its files lie are
 /// not among them.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -20,15 +29,15 @@ impl Identity {
         let (training, recipe, ranks) = (&plan.training, &plan.data.recipe, plan.target.ranks);
         let mut facts = vec![
             ("model.config", plan.model.fingerprint.clone()),
-            ("model.weights", weights_fingerprint.to_owned()),
+            (WEIGHTS, weights_fingerprint.to_owned()),
             ("precision", precision(plan.model.precision).to_owned()),
             ("adapter", if plan.adapter.is_some() { "Lora" } else { "Full" }.to_owned()),
             ("objective", objective(training.ranking)),
-            ("data.tokens", data.fingerprint.clone()),
+            (TOKENS, data.fingerprint.clone()),
             ("data.packing", recipe.packing.to_string()),
             ("data.shuffle", training.shuffle.to_string()),
             ("train.sequences_per_step", training.sequences_per_step(ranks).to_string()),
-            ("train.steps", training.steps(ranks, data.train.sequences).to_string()),
+            (STEPS, training.steps(ranks, data.train.sequences).to_string()),
             ("train.seed", training.seed.to_string()),
             ("train.optimizer.lr", training.learning_rate.to_string()),
             ("train.schedule", schedule(training.schedule).to_owned()),
@@ -40,7 +49,7 @@ impl Identity {
             facts.push(("data.max_len", recipe.max_len.to_string()));
         }
         if !plan.model.added.unlearned.is_empty() {
-            facts.push(("model.unlearned", serde_json::json!(plan.model.added.unlearned).to_string()));
+            facts.push((UNLEARNED, serde_json::json!(plan.model.added.unlearned).to_string()));
         }
         if let Some(adapter) = &plan.adapter {
             let set = |names: &[String]| serde_json::json!(BTreeSet::from_iter(names)).to_string();
@@ -60,22 +69,48 @@ impl Identity {
     /// Adds the fingerprint of the adapter that the run starts from, which is empty if there is none.
     pub fn starting_from(mut self, adapter_fingerprint: String) -> Self {
         if !adapter_fingerprint.is_empty() {
-            self.0.insert("adapter.init_from".to_owned(), adapter_fingerprint);
+            self.0.insert(START.to_owned(), adapter_fingerprint);
         }
         self
     }
 
-    /// Refuses a checkpoint of another job, naming each difference.
-    pub(super) fn admit(&self, saved: &Self) -> Result<()> {
-        let names: BTreeSet<_> = self.0.keys().chain(saved.0.keys()).collect();
-        let differences = names.into_iter().filter_map(|name| {
-            let [then, now] = [saved, self].map(|identity| identity.0.get(name).map_or("not set", String::as_str));
+    /// Adds the fingerprints of all weights of the base and of the starting adapter. The second may be empty.
+    pub fn with_all_weights(mut self, fingerprints: [String; 2]) -> Self {
+        let facts = WHOLE.iter().zip(fingerprints).filter(|(_, fingerprint)| !fingerprint.is_empty());
+        self.0.extend(facts.map(|((_, name), fingerprint)| ((*name).to_owned(), fingerprint)));
+        self
+    }
+
+    pub(super) fn get(&self, name: &str) -> Option<&str> {
+        self.0.get(name).map(String::as_str)
+    }
+
+    /// Of the whole run.
+    pub fn steps(&self) -> Option<usize> {
+        self.get(STEPS)?.parse().ok()
+    }
+
+    /// A line for each of the facts `names` that `saved` has otherwise.
+    pub(super) fn differences<'a>(&self, saved: &Self, names: impl Iterator<Item = &'a str>) -> String {
+        let differences = names.filter_map(|name| {
+            let whole = WHOLE.iter().find(|(sampled, whole)| *sampled == name && saved.get(whole).is_some());
+            let key = whole.map_or(name, |(_, whole)| whole);
+            let [then, now] = [saved, self].map(|identity| identity.get(key).unwrap_or("not set"));
             (then != now).then(|| format!("\n  {}: {then} in the checkpoint, {now} now", in_words(name)))
         });
-        match differences.collect::<String>() {
-            differences if differences.is_empty() => Ok(()),
-            differences => Err(different_job(&differences)),
+        differences.collect()
+    }
+
+    /// Refuses a checkpoint of another job, naming each difference. A job with more steps is the same one.
+    pub(super) fn admit(&self, saved: &Self) -> Result<()> {
+        let is_longer = saved.steps().is_some() && self.steps() > saved.steps();
+        let counts = |name: &&str| WHOLE.iter().all(|(_, whole)| whole != name) && !(is_longer && *name == STEPS);
+        let names = BTreeSet::from_iter(self.0.keys().chain(saved.0.keys()).map(String::as_str).filter(counts));
+        let mut differences = self.differences(saved, names.into_iter());
+        if saved.get(WHOLE[0].1).is_none() && self.get(TOKENS) != saved.get(TOKENS) {
+            differences += "\n  an earlier ftc saved it, and this one may make other tokens of the same files";
         }
+        if differences.is_empty() { Ok(()) } else { Err(different_job(&differences)) }
     }
 }
 
@@ -117,11 +152,11 @@ fn warmup(warmup: Warmup) -> String {
 fn in_words(name: &str) -> &str {
     match name {
         "model.config" => "the model's config.json",
-        "model.weights" => "the model's weights",
-        "model.unlearned" => "the unlearned tokens whose rows train",
-        "data.tokens" => "the tokenized data",
+        WEIGHTS => "the model's weights",
+        UNLEARNED => "the unlearned tokens whose rows train",
+        TOKENS => "the tokenized data",
         "train.sequences_per_step" => "sequences per step (ranks × micro_batch × accumulate)",
-        "train.steps" => "the number of steps",
+        STEPS => "the number of steps, which may only grow",
         field => field,
     }
 }
@@ -129,7 +164,8 @@ fn in_words(name: &str) -> &str {
 pub(super) fn different_job(differences: &str) -> Diagnostic {
     Diagnostic::new(
         format!("the checkpoint belongs to a different job:{differences}"),
-        "change these back to resume; or start afresh, in another `output.dir` or with `--overwrite`",
+        "change these back to resume; or start afresh, in another `output.dir` or with `--overwrite`\n\
+         `ftc export` still writes the checkpoint's weights, and `init_from` takes its folder",
     )
 }
 

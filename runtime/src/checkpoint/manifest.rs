@@ -1,19 +1,24 @@
 //! The file `manifest`: a line `ftc-checkpoint <version> <BLAKE3 of the rest>`, then JSON.
-//!
-//! It holds no file name, so nothing in it can lead outside its folder.
 
 use std::collections::BTreeMap;
 use std::fs::File;
 use std::io::{BufRead, BufReader, Read, Seek, SeekFrom, Write};
 use std::ops::Range;
+use std::os::unix::fs::MetadataExt;
 use std::path::Path;
 
+use ftc_formats::card::Provenance;
+use ftc_formats::owned::{self, Listing};
 use ftc_ir::{Diagnostic, Result, units};
 use serde::{Deserialize, Serialize};
 
-use super::{Fault, Identity};
+use super::{Evaluations, Fault, Identity, shard};
 
-const FILE: &str = "manifest";
+pub const FILE: &str = "manifest";
+/// A manifest that is about to replace the one beside it.
+const AMENDED: &str = "manifest.partial";
+/// The folder of the files that a [`Description`] lists.
+pub const DESCRIPTION: &str = "description";
 const MAGIC: &str = "ftc-checkpoint ";
 const VERSION: u64 = 1;
 /// Room for a piece of each layer of the deepest model from each of the most ranks.
@@ -30,6 +35,23 @@ pub struct Manifest {
     pub states: usize,
     /// What each shard's file holds, end to end.
     pub shards: Vec<Vec<Piece>>,
+    #[serde(default, skip_serializing_if = "Evaluations::is_empty")]
+    pub evaluations: Evaluations,
+    /// The first release saved none.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub description: Option<Description>,
+}
+
+/// All that an export needs beside the weights, as it was when the run started.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Description {
+    pub provenance: Provenance,
+    /// The tokenizer, the chat template and the configs.
+    pub files: Listing,
+}
+
+pub fn is_file(name: &str) -> bool {
+    name == FILE || name == AMENDED
 }
 
 /// A range of a parameter: its masters, then each of its moments, as little-endian f32.
@@ -42,17 +64,29 @@ pub struct Piece {
 
 impl Manifest {
     pub fn write(&self, folder: &Path) -> Result<()> {
-        let (path, body) = (folder.join(FILE), serde_json::to_vec(self).map_err(Diagnostic::bug)?);
+        self.write_to(&folder.join(FILE))
+    }
+
+    /// Takes the place of the manifest of a published checkpoint.
+    pub fn replace(&self, folder: &Path) -> Result<()> {
+        let draft = folder.join(AMENDED);
+        let replaced = self.write_to(&draft).and_then(|()| owned::rename(&draft, &folder.join(FILE)));
+        replaced.inspect_err(|_| _ = owned::remove_file(&draft))
+    }
+
+    fn write_to(&self, path: &Path) -> Result<()> {
+        let body = serde_json::to_vec(self).map_err(Diagnostic::bug)?;
         let write = || {
-            let mut file = File::create(&path)?;
+            let mut file = File::create(path)?;
             file.write_all(format!("{MAGIC}{VERSION} {}\n", blake3::hash(&body)).as_bytes())?;
             file.write_all(&body)?;
             file.sync_all()
         };
-        write().map_err(|error| Diagnostic::io("write", &path, &error))
+        write().map_err(|error| Diagnostic::io("write", path, &error))
     }
 
-    pub fn read(folder: &Path, step: usize) -> Result<Self, Fault> {
+    /// `step` is the one that the name of the folder gives, if that counts.
+    pub fn read(folder: &Path, step: Option<usize>) -> Result<Self, Fault> {
         let path = folder.join(FILE);
         let damaged = |how: &str| Fault::Damaged(format!("{} {how}", path.display()));
         let unreadable = |error| Fault::unreadable(&path, &error);
@@ -74,16 +108,35 @@ impl Manifest {
         file.seek(SeekFrom::Start(header.len() as u64)).map_err(unreadable)?;
         let manifest: Self =
             serde_json::from_reader(file).map_err(|error| damaged(&format!("is malformed: {error}")))?;
-        if manifest.step != step {
+        if step.is_some_and(|step| manifest.step != step) {
             return Err(damaged(&format!("is that of step {}", manifest.step)));
         }
         if !(1.0..f32::INFINITY).contains(&manifest.loss_scale) {
             return Err(damaged(&format!("has a loss scale of {}", manifest.loss_scale)));
         }
-        if manifest.sizes().is_none() {
+        if manifest.states == 0 || manifest.sizes().is_none() {
             return Err(damaged("lists ranges that do not make whole parameters"));
         }
         Ok(manifest)
+    }
+
+    pub fn check_description(&self, folder: &Path) -> Result<(), Fault> {
+        let folder = folder.join(DESCRIPTION);
+        let changed = self.description.as_ref().and_then(|description| description.files.first_changed(&folder));
+        changed.map_or(Ok(()), |name| {
+            Err(Fault::Damaged(format!("{} does not match its checksum", folder.join(name).display())))
+        })
+    }
+
+    /// Whether the checkpoint in `folder` is as it was saved. The manifest is written last, so only shards that are not
+    /// older than it need reading.
+    pub fn is_untouched(&self, folder: &Path) -> bool {
+        let changed = |path: &Path| path.symlink_metadata().ok().map(|stat| (stat.ctime(), stat.ctime_nsec()));
+        let is_older = |shard| changed(&shard::path_of(folder, shard)) < changed(&folder.join(FILE));
+        match (0..self.shards.len()).all(is_older) {
+            true => self.check_description(folder).is_ok(),
+            false => shard::verify(folder, self, 0, 1).is_ok(),
+        }
     }
 
     /// Each parameter's elements, if its pieces follow one another from 0 and all their bytes can be counted.
@@ -128,6 +181,15 @@ mod tests {
     fn every_field_is_named_as_version_1_has_it() {
         let piece = json!({"parameter": "w", "elements": {"start": 0, "end": 4}, "blake3": "00"});
         let stored = json!({"step": 3, "loss_scale": 2.0, "identity": {"a": "b"}, "states": 3, "shards": [[piece]]});
+        assert_eq!(json!(Manifest::deserialize(&stored).unwrap()), stored);
+
+        let mut stored = stored;
+        stored["evaluations"] = json!({"last": [3, 2.5], "best": [2, 1.5], "misses": 1, "pending": false});
+        let provenance = json!({
+            "base": {"Folder": "m"}, "weights": "00", "all_weights": "11", "quantization": null, "precision": "f32",
+            "lora": null, "objective": "sft", "steps": null, "eval_loss": null, "spec": "", "serving": null,
+        });
+        stored["description"] = json!({"provenance": provenance, "files": {"config.json": "22"}});
         assert_eq!(json!(Manifest::deserialize(&stored).unwrap()), stored);
     }
 }

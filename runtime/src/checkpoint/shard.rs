@@ -19,8 +19,12 @@ const CHUNK_BYTES: usize = host::STAGING / 8;
 
 const _: () = assert!(cfg!(target_endian = "little"), "buffers go to the files as they are");
 
-fn path_of(folder: &Path, shard: usize) -> PathBuf {
+pub fn path_of(folder: &Path, shard: usize) -> PathBuf {
     folder.join(format!("shard-{shard}.bin"))
+}
+
+pub fn is_file(name: &str) -> bool {
+    name.strip_prefix("shard-").and_then(|rest| rest.strip_suffix(".bin")).is_some_and(|it| it.parse::<u32>().is_ok())
 }
 
 /// Calls `visit` with consecutive chunks of `bytes`: where each starts, and room for it.
@@ -71,7 +75,8 @@ fn all_finite(bytes: &[u8]) -> bool {
     bytes.as_chunks().0.iter().fold(true, |finite, value| finite & f32::from_le_bytes(*value).is_finite())
 }
 
-/// Checks the pieces that begin in the share of `rank`, one of `ranks`, of all the checkpoint's bytes.
+/// Checks the pieces that begin in the share of `rank`, one of `ranks`, of all the checkpoint's bytes. The first
+/// rank also checks the description.
 pub fn verify(folder: &Path, manifest: &Manifest, rank: usize, ranks: usize) -> Result<(), Fault> {
     let file_bytes = |pieces: &Vec<Piece>| pieces.iter().map(|piece| manifest.bytes(piece)).sum::<usize>();
     let share = manifest.shards.iter().map(file_bytes).sum::<usize>().div_ceil(ranks).max(1);
@@ -102,7 +107,7 @@ pub fn verify(folder: &Path, manifest: &Manifest, rank: usize, ranks: usize) -> 
             }
         }
     }
-    Ok(())
+    if rank == 0 { manifest.check_description(folder) } else { Ok(()) }
 }
 
 /// Reads what this rank holds, from whichever files have it. The layout has admitted the manifest.

@@ -1,69 +1,77 @@
-//! Gathers the trained tensors from the ranks, writes them and reads them back.
+//! Writes the trained tensors, from the ranks or from a checkpoint, and reads them back.
 
-use std::fs;
 use std::ops::Range;
 use std::path::{Path, PathBuf};
 
 use bytemuck::cast_slice_mut;
 use ftc_formats::card::{Contents, Provenance};
-use ftc_formats::model::{ModelFiles, SHARD_BYTES, ShardWriter};
-use ftc_formats::peft;
+use ftc_formats::model::{SHARD_BYTES, ShardWriter};
 use ftc_formats::tensors::{TensorFiles, TensorWriter};
+use ftc_formats::{owned, peft};
 use ftc_ir::plan::{Parameter, Scope, Storage, host};
-use ftc_ir::{DType, Diagnostic, Result};
+use ftc_ir::{DType, Diagnostic, Plan, Result};
 
-use super::MARK;
-use super::describe::{describe_adapter, describe_model};
 use crate::device::{BufferAccess, Executor};
 use crate::halves::encode;
-use crate::load::Sources;
-use crate::metrics::Losses;
 use crate::window::{Window, runs};
 
 /// Elements at a time. Each is staged as gathered, as rounded, and as read back.
 const CHUNK: usize = host::STAGING / 32;
 
-pub struct Exporter<'a, 'p> {
-    executor: &'a Executor<'p>,
+/// Fills a slice with a tensor's masters, from the given element on.
+type Read<'a> = &'a dyn Fn(&Parameter, usize, &mut [f32]) -> Result<()>;
+
+/// A [`Read`] of the ranks' buffers. All ranks call it together.
+pub fn gather(executor: &Executor, tensor: &Parameter, first: usize, values: &mut [f32]) -> Result<()> {
+    let Storage::Dense(member) = tensor.storage else {
+        return Err(Diagnostic::bug(format!("`{}` trains, but is quantized", tensor.name)));
+    };
+    let window = Window::of(executor.plan(), member, tensor.elements(), executor.shard());
+    // Each element has one holder, and adding -0 changes no bit of it.
+    values.fill(-0.0);
+    if let Some(held) = window.clip(&(first..first + values.len())) {
+        let own = &mut values[held.start - first..held.end - first];
+        executor.read(window.buffer, window.offset(held.start), cast_slice_mut(own))?;
+    }
+    executor.collectives().all_reduce(values, Scope::Shards)
+}
+
+/// Of the tensors in the plan's export.
+pub fn weight_bytes(plan: &Plan) -> usize {
+    let Exporter { tensors, dtype, .. } = Exporter::new(plan, &|_, _, _| Ok(()));
+    tensors.iter().map(|(_, tensor)| tensor.elements() * dtype.size()).sum()
+}
+
+pub struct Exporter<'a> {
+    is_adapter: bool,
+    read: Read<'a>,
     /// In the file's order, under the file's names.
     tensors: Vec<(String, Parameter)>,
     dtype: DType,
 }
 
-impl<'a, 'p> Exporter<'a, 'p> {
-    pub fn new(executor: &'a Executor<'p>) -> Self {
-        let plan = executor.plan();
+impl<'a> Exporter<'a> {
+    pub fn new(plan: &Plan, read: Read<'a>) -> Self {
         let trained = plan.parameters.iter().filter(|parameter| parameter.trainable).flat_map(Parameter::unstacked);
         if plan.adapter.is_none() {
             let tensors =
                 trained.map(|parameter| (parameter.stored_as.name(&parameter.name).to_owned(), parameter)).collect();
-            return Self { executor, tensors, dtype: plan.model.precision };
+            return Self { is_adapter: false, read, tensors, dtype: plan.model.precision };
         }
         let tensors = trained.flat_map(|parameter| {
             let names = std::iter::once(&parameter.name).chain(&parameter.aliases);
             names.map(|name| (peft::key(&plan.model.dialect, name), parameter.clone())).collect::<Vec<_>>()
         });
-        Self { executor, tensors: tensors.collect(), dtype: DType::F32 }
+        Self { is_adapter: true, read, tensors: tensors.collect(), dtype: DType::F32 }
     }
 
-    /// Shows `visit` every tensor's bytes, a chunk at a time. All ranks sweep together.
+    /// Shows `visit` every tensor's bytes, a chunk at a time.
     fn sweep(&self, mut visit: impl FnMut(&str, Range<usize>, &[u8]) -> Result<()>) -> Result<()> {
-        let plan = self.executor.plan();
         let (mut values, mut rounded) = (vec![0.0; CHUNK], vec![0; CHUNK]);
         for (name, parameter) in &self.tensors {
-            let Storage::Dense(member) = parameter.storage else {
-                return Err(Diagnostic::bug(format!("`{name}` trains, but is quantized")));
-            };
-            let window = Window::of(plan, member, parameter.elements(), self.executor.shard());
             for chunk in runs(0..parameter.elements(), CHUNK) {
                 let (values, rounded) = (&mut values[..chunk.len()], &mut rounded[..chunk.len()]);
-                // Each element has one holder, and adding -0 changes no bit of it.
-                values.fill(-0.0);
-                if let Some(held) = window.clip(&chunk) {
-                    let own = &mut values[held.start - chunk.start..held.end - chunk.start];
-                    self.executor.read(window.buffer, window.offset(held.start), cast_slice_mut(own))?;
-                }
-                self.executor.collectives().all_reduce(values, Scope::Shards)?;
+                (self.read)(parameter, chunk.start, values)?;
                 visit(name, chunk, encode(self.dtype, values, rounded))?;
             }
         }
@@ -78,7 +86,7 @@ impl<'a, 'p> Exporter<'a, 'p> {
     /// Gives the files that it wrote.
     fn write_weights(&self, folder: &Path) -> Result<Vec<PathBuf>> {
         let table: Vec<_> = self.tensors.iter().map(|(name, parameter)| (name, &parameter.shape, self.dtype)).collect();
-        if self.executor.plan().adapter.is_none() {
+        if !self.is_adapter {
             let mut writer = ShardWriter::create(folder, &table, SHARD_BYTES)?;
             self.sweep(|_, _, bytes| writer.write(bytes))?;
             return Ok(writer.finish()?.paths());
@@ -102,21 +110,10 @@ impl<'a, 'p> Exporter<'a, 'p> {
         })
     }
 
-    pub fn write_folder(&self, folder: &Path, model: &ModelFiles, sources: &Sources, root: &Path) -> Result<()> {
-        let plan = self.executor.plan();
-        let Losses { training, evaluation } = Losses::last(&root.join(&plan.output.dir))?;
-        let steps = training.last().map(|(step, _)| *step);
-        // A session may have trained on since it last evaluated.
-        let eval_loss = evaluation.last().filter(|(step, _)| *step == steps.unwrap_or(0)).map(|(_, loss)| *loss);
-        let provenance = Provenance { steps, eval_loss, ..Provenance::of(plan, sources.fingerprint()?) };
-        let mark = serde_json::to_vec_pretty(&provenance).map_err(Diagnostic::bug)?;
-        let marked = fs::create_dir(folder).and_then(|()| fs::write(folder.join(MARK), mark));
-        marked.map_err(|error| Diagnostic::io("create", folder, &error))?;
-        provenance.write_card(folder, if plan.adapter.is_some() { Contents::Adapter } else { Contents::Model })?;
-        match &plan.adapter {
-            Some(adapter) => describe_adapter(plan, adapter, model, root, folder)?,
-            None => describe_model(plan, model, root, folder, self.dtype)?,
-        }
-        self.write_and_check(folder)
+    /// Adds the weights, the card and the mark to the description in `folder`.
+    pub fn write(&self, folder: &Path, provenance: &Provenance) -> Result<()> {
+        provenance.write_card(folder, if self.is_adapter { Contents::Adapter } else { Contents::Model })?;
+        self.write_and_check(folder)?;
+        owned::write_mark(folder, owned::EXPORT_MARK, serde_json::json!(provenance))
     }
 }

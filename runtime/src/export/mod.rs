@@ -1,111 +1,129 @@
-//! The folder of the trained adapter or model, which PEFT or `transformers` loads: making, finding and removing it.
+//! The folder of the trained adapter or model, which PEFT or `transformers` loads.
 
 mod describe;
+mod destination;
 mod exporter;
+mod trained;
 
-use std::fs;
-use std::io::ErrorKind;
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 
 use ftc_formats::card::Provenance;
+use ftc_formats::description;
 use ftc_formats::model::ModelFiles;
-use ftc_ir::job::ModelSource;
-use ftc_ir::{Diagnostic, Plan, Result};
+use ftc_formats::owned::{self, EXPORT_MARK};
+use ftc_ir::{Diagnostic, Plan, Result, Verified};
 
 use crate::device::Executor;
-use crate::event::Observer;
-use crate::load::{self, Sources};
+use crate::event::{Event, Observer};
+use crate::load;
+use crate::options::Checkpoint;
 pub use describe::describe_model;
-use exporter::Exporter;
+pub use destination::{Destination, Kind};
+pub use exporter::weight_bytes;
+use exporter::{Exporter, gather};
+pub use trained::{Trained, supersede, unlearned_in_result};
 
 pub const FOLDERS: [&str; 2] = ["adapter", "model"];
-/// It tells an export from a folder of the user's with the same name, and holds its [`Provenance`].
-const MARK: &str = ".ftc-export";
+
+/// Which checkpoint to write as an adapter or a model, and how.
+#[derive(Clone, Debug, Default)]
+#[non_exhaustive]
+pub struct ExportOptions {
+    /// The default is the last, or with `train.patience` the best.
+    pub checkpoint: Option<Checkpoint>,
+    /// Replace the earlier export that the folder holds.
+    pub overwrite: bool,
+    /// Set it to give up, which leaves the folder as it was.
+    pub stop: Arc<AtomicBool>,
+}
 
 /// Where the plan's export goes.
 pub fn folder(plan: &Plan, root: &Path) -> PathBuf {
     root.join(&plan.output.dir).join(FOLDERS[usize::from(plan.adapter.is_none())])
 }
 
+/// Tells an export from a folder of the user's with the same name.
 pub fn is_export(folder: &Path) -> bool {
-    folder.join(MARK).exists()
+    folder.join(EXPORT_MARK).exists()
 }
 
-/// The weights that the plan's run exported, or with `base` those that it started from.
-pub fn sources(plan: &Plan, root: &Path, model: &ModelFiles, base: bool, observer: Observer) -> Result<Sources> {
-    let folder = folder(plan, root);
-    if base {
-        return Sources::open(plan, model, load::starting_adapter(plan, root).as_deref(), observer);
-    }
-    if !folder.exists() {
-        let cause = format!("there is no trained result in {}", folder.display());
-        return Err(Diagnostic::new(cause, "finish the training with `ftc run`, or ask the base model with `--base`"));
-    }
-    let opened = if plan.adapter.is_some() {
-        Sources::open(plan, model, Some(&folder), observer)
-    } else {
-        let trained = ModelFiles::open(Path::new(""), &ModelSource::Folder(folder.display().to_string()))?;
-        Sources::of_export(plan, &trained, observer)
-    };
-    // The spec's `init_from` has no part in this.
-    opened.map_err(|error| match error.field.as_deref() {
-        Some("adapter.init_from") => {
-            Diagnostic::new(error.cause, "use the plan that trained this adapter, or train again").at(folder.display())
-        }
-        _ => error,
-    })
+fn provenance_in(export: &Path) -> Option<Provenance> {
+    serde_json::from_str(&ftc_formats::read_text(&export.join(EXPORT_MARK)).ok()?).ok()
 }
 
 /// What the export in the output folder `output` records of its run, if there is one.
 pub fn recorded(output: &Path) -> Option<Provenance> {
-    let mark = FOLDERS.iter().find_map(|name| ftc_formats::read_text(&output.join(name).join(MARK)).ok())?;
-    serde_json::from_str(&mark).ok()
+    FOLDERS.iter().find_map(|name| provenance_in(&output.join(name)))
 }
 
-/// Where the result of the plan's run came from. An adapter that is not ftc's own has only the plan's word for it.
-pub fn provenance(plan: &Plan, root: &Path, sources: &Sources) -> Result<Provenance> {
-    let mark = ftc_formats::read_text(&folder(plan, root).join(MARK));
-    let recorded = mark.ok().and_then(|mark| serde_json::from_str(&mark).ok());
-    recorded.map_or_else(|| Ok(Provenance::of(plan, sources.fingerprint()?)), Ok)
+/// Writes the description of the plan's result from the model's and the spec's files, as they are now.
+pub fn describe(plan: &Plan, model: &ModelFiles, root: &Path, folder: &Path) -> Result<()> {
+    let Some(adapter) = &plan.adapter else { return describe_model(plan, model, root, folder, plan.model.precision) };
+    let grown = (plan.model.vocabulary != plan.model.added.stored_rows).then_some(plan.model.vocabulary);
+    model.write_config(folder, &plan.model.dialect, plan.model.precision, grown)?;
+    describe::describe_adapter(plan, adapter, model, root, folder)?;
+    description::hide_model_config(folder)
 }
 
-/// Says so, if the plan's base is not the one that its exported adapter was trained against.
-pub fn other_base(plan: &Plan, root: &Path, sources: &Sources) -> Result<Option<Diagnostic>> {
-    let (then, now) = (provenance(plan, root, sources)?, Provenance::of(plan, sources.fingerprint()?));
-    Ok(then.other_base(&now).filter(|_| plan.adapter.is_some()).map(|error| error.at(folder(plan, root).display())))
+/// The part in [`export`] of every rank but the first.
+pub fn assist(executor: &Executor) -> Result<()> {
+    Exporter::new(executor.plan(), &|tensor, first, values| gather(executor, tensor, first, values)).assist()
 }
 
-/// Removes an export, if there is one. It loses its name first, so that half of one is never taken for the whole.
-pub fn remove(folder: &Path) -> Result<()> {
-    let old = folder.with_extension("ftc-old");
-    remove_folder(&old)?;
-    if is_export(folder) {
-        fs::rename(folder, &old).map_err(|error| Diagnostic::io("remove", folder, &error))?;
+/// Writes the ranks' weights into the output folder, beside the description in `described`. They take the place of an
+/// earlier export only once they have been read back. If the run has `resumed`, an equal export stays as it is.
+pub fn export(
+    executor: &Executor,
+    root: &Path,
+    (provenance, described): (&Provenance, &Path),
+    resumed: bool,
+    observer: Observer,
+) -> Result<()> {
+    let (plan, folder) = (executor.plan(), folder(executor.plan(), root));
+    // A link may lead to another disk, which no rename reaches.
+    let real = folder.canonicalize().ok().filter(|_| folder.is_symlink()).unwrap_or_else(|| folder.clone());
+    let draft = real.with_added_extension("ftc-draft");
+    owned::new_draft(&draft)?;
+    let installed = description::copy(described, &draft).and_then(|()| {
+        Exporter::new(plan, &|tensor, first, values| gather(executor, tensor, first, values))
+            .write(&draft, provenance)?;
+        match resumed && owned::is_installed(&draft, &real, EXPORT_MARK) {
+            true => Ok(Vec::new()),
+            false => owned::install(&draft, &real, EXPORT_MARK),
+        }
+    });
+    // On a full disk, the space is worth more than half an export.
+    _ = owned::remove_draft(&draft);
+    installed?.into_iter().for_each(|warning| observer(Event::Warning(warning)));
+    // An earlier run may have trained an adapter where this one trains the whole model, or the reverse.
+    let mut others = FOLDERS.iter().map(|name| folder.with_file_name(name)).filter(|other| *other != folder);
+    others.try_for_each(|other| owned::remove_listed(&other, EXPORT_MARK))?;
+    trained::mark_current(&root.join(&plan.output.dir))
+}
+
+/// Writes a checkpoint of the plan's run to `folder`, as the run would have exported it. Gives its step.
+pub fn export_checkpoint(
+    plan: &Verified,
+    root: &Path,
+    folder: &Path,
+    options: &ExportOptions,
+    observer: Observer,
+) -> Result<usize> {
+    let store = trained::store(&root.join(&plan.output.dir));
+    let best = plan.training.patience.map(|_| Checkpoint::Best).filter(|best| store.locate(*best).is_ok());
+    let saved = trained::open(&store, options.checkpoint.or(best).unwrap_or(Checkpoint::Last), plan, observer)?;
+    let destination = Destination::claim(plan, root, folder, Kind::EXPORT, options.overwrite)?;
+    let draft = destination.draft();
+    match saved.description() {
+        Some(described) => description::copy(&described, &draft)?,
+        None => describe(plan, &load::open_model(plan, root)?, root, &draft)?,
     }
-    remove_folder(&old)
-}
-
-pub fn remove_folder(folder: &Path) -> Result<()> {
-    match fs::remove_dir_all(folder) {
-        Err(error) if error.kind() != ErrorKind::NotFound => Err(Diagnostic::io("remove", folder, &error)),
-        _ => Ok(()),
-    }
-}
-
-/// All ranks export together, and the first writes. The folder takes its name only once it has been read back.
-pub fn export(executor: &Executor, model: &ModelFiles, sources: &Sources, root: &Path) -> Result<()> {
-    let exporter = Exporter::new(executor);
-    if executor.collectives().rank() > 0 {
-        return exporter.assist();
-    }
-    let folder = folder(executor.plan(), root);
-    let draft = folder.with_extension("ftc-draft");
-    remove_folder(&draft)?;
-    if let Err(error) = exporter.write_folder(&draft, model, sources, root) {
-        // On a full disk, the space is worth more than half an export.
-        remove_folder(&draft).ok();
-        return Err(error);
-    }
-    remove(&folder)?;
-    fs::rename(&draft, &folder).map_err(|error| Diagnostic::io("create", &folder, &error))
+    Exporter::new(plan, &|tensor, first, values| match options.stop.load(Ordering::Relaxed) {
+        true => Err(Diagnostic::new("the export was stopped, and has written nothing", "run it again")),
+        false => saved.read(tensor, first, values),
+    })
+    .write(&draft, &saved.provenance(plan))?;
+    destination.commit(observer).map(|()| saved.step())
 }

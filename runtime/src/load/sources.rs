@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 
 use bytemuck::cast_slice;
 use ftc_formats::model::ModelFiles;
@@ -14,6 +15,7 @@ use half::bf16;
 use super::PIECE;
 use super::added::{Growth, Table, trained_rows};
 use super::names::{Kind, Names, TABLE_COPY};
+use crate::checkpoint::{self, Saved};
 use crate::event::Observer;
 use crate::window::runs;
 
@@ -21,12 +23,15 @@ use crate::window::runs;
 struct Source {
     files: TensorFiles,
     names: Names,
+    /// The files' sizes and times when they were opened.
+    modified: Vec<(u64, i64, i64)>,
 }
 
 impl Source {
     fn new(plan: &Plan, kind: Kind, files: TensorFiles) -> Result<Self> {
         let table = files.names().filter_map(|name| Some((name.to_owned(), files.info(name)?.clone()))).collect();
-        let source = Self { names: kind.resolve(&plan.model.dialect, &plan.tensors(), &table)?, files };
+        let names = kind.resolve(&plan.model.dialect, &plan.tensors(), &table)?;
+        let source = Self { names, modified: files.modified()?, files };
         for names in source.names.values() {
             names[1..].iter().try_for_each(|copy| source.check_tied(kind, &names[0], copy, table[copy].elements()))?;
         }
@@ -63,29 +68,76 @@ impl Source {
         Self::new(plan, kind, model.weights(&plan.model.dialect, &|progress| observer(progress.into()))?)
     }
 
-    fn adapter(plan: &Plan, folder: Option<&Path>) -> Result<Option<Self>> {
-        let open = |(adapter, folder)| {
-            Self::new(plan, Kind::Adapter, peft::open(folder, &plan.model.dialect, adapter, &trained_rows(plan))?)
-        };
-        plan.adapter.as_ref().zip(folder).map(open).transpose()
+    fn whole_fingerprint(&self, cache_dir: &Path, observer: Observer) -> Result<String> {
+        self.files.fingerprint(cache_dir, &|progress| observer(progress.into()))
+    }
+}
+
+/// Trained values, which take precedence over the base's.
+enum Overlay {
+    None,
+    Adapter(Source),
+    Checkpoint(Arc<Saved>),
+}
+
+impl Overlay {
+    /// `folder` is PEFT's, or a checkpoint.
+    fn open(plan: &Plan, folder: Option<&Path>) -> Result<Self> {
+        let Some((adapter, folder)) = plan.adapter.as_ref().zip(folder) else { return Ok(Self::None) };
+        if checkpoint::is_checkpoint(folder) && !folder.join(peft::CONFIG_FILE).exists() {
+            return Ok(Self::Checkpoint(Arc::new(Saved::as_start(folder, plan)?)));
+        }
+        let files = peft::open(folder, &plan.model.dialect, adapter, &trained_rows(plan))?;
+        Source::new(plan, Kind::Adapter, files).map(Self::Adapter)
+    }
+
+    const fn adapter(&self) -> Option<&Source> {
+        if let Self::Adapter(source) = self { Some(source) } else { None }
+    }
+}
+
+/// A parameter whose values no one tensor of a file holds.
+pub enum Assembled<'a> {
+    Table(Table<'a>),
+    Checkpoint(&'a Saved),
+}
+
+impl Assembled<'_> {
+    pub fn read(self, parameter: &Parameter, seed: u64, first: usize, values: &mut [f32]) -> Result<()> {
+        match self {
+            Self::Table(table) => table.read(parameter, seed, first, values),
+            Self::Checkpoint(saved) => saved.read(parameter, first, values),
+        }
     }
 }
 
 pub struct Sources {
-    base: Source,
-    /// It takes precedence.
-    adapter: Option<Source>,
+    /// `None` where a checkpoint holds the whole model.
+    base: Option<Source>,
+    overlay: Overlay,
     /// By name, the parameters that have grown beyond what `base` holds.
     growths: BTreeMap<String, Growth>,
 }
 
 impl Sources {
-    /// Opens `model`'s weights, downloading them if need be, and the PEFT folder `adapter`.
+    /// Opens `model`'s weights, downloading them if need be, and `adapter`, which is a PEFT folder or a checkpoint.
     pub fn open(plan: &Plan, model: &ModelFiles, adapter: Option<&Path>, observer: Observer) -> Result<Self> {
-        let adapter = Source::adapter(plan, adapter)?;
-        let base = Source::model(plan, Kind::Model, model, observer)?;
+        Self::under(Overlay::open(plan, adapter)?, plan, model, observer)
+    }
+
+    /// Opens a checkpoint of the plan's run, with `model`'s weights if it needs them.
+    pub fn of_checkpoint(plan: &Plan, model: &ModelFiles, saved: Arc<Saved>, observer: Observer) -> Result<Self> {
+        let overlay = Overlay::Checkpoint(saved);
+        match plan.adapter {
+            Some(_) => Self::under(overlay, plan, model, observer),
+            None => Ok(Self { base: None, overlay, growths: BTreeMap::new() }),
+        }
+    }
+
+    fn under(overlay: Overlay, plan: &Plan, model: &ModelFiles, observer: Observer) -> Result<Self> {
+        let base = Some(Source::model(plan, Kind::Model, model, observer)?);
         let growth = |parameter: &Parameter| Some((parameter.name.clone(), Growth::of(plan, parameter)?));
-        let sources = Self { base, adapter, growths: plan.parameters.iter().filter_map(growth).collect() };
+        let sources = Self { base, overlay, growths: plan.parameters.iter().filter_map(growth).collect() };
         sources.check_table_copies(plan)?;
         Ok(sources)
     }
@@ -93,16 +145,18 @@ impl Sources {
     /// Opens the model that the plan's run has exported.
     pub fn of_export(plan: &Plan, model: &ModelFiles, observer: Observer) -> Result<Self> {
         let base = Source::model(plan, Kind::Export, model, observer)?;
-        Ok(Self { base, adapter: None, growths: BTreeMap::new() })
+        Ok(Self { base: Some(base), overlay: Overlay::None, growths: BTreeMap::new() })
     }
 
     /// An adapter's copies of frozen tables go unused, so their old rows must be the base model's, to within bf16.
     fn check_table_copies(&self, plan: &Plan) -> Result<()> {
-        let Some(Source { files: copies, .. }) = &self.adapter else { return Ok(()) };
+        let (Some(base), Some(Source { files: copies, .. })) = (&self.base, self.overlay.adapter()) else {
+            return Ok(());
+        };
         for module in trained_rows(plan).modules {
             let (copy, table) =
                 (peft::key(&plan.model.dialect, &format!("{module}.{TABLE_COPY}")), format!("{module}.weight"));
-            let Some(((files, name), info)) = self.base.find(&table).zip(copies.info(&copy)) else { continue };
+            let Some(((files, name), info)) = base.find(&table).zip(copies.info(&copy)) else { continue };
             let (mut ours, mut theirs) = (vec![bf16::ZERO; PIECE], vec![bf16::ZERO; PIECE]);
             for part in runs(0..plan.model.added.new_rows.start * info.shape.last().unwrap_or(&1), PIECE) {
                 files.read_bf16(name, part.start, &mut ours[..part.len()])?;
@@ -117,27 +171,62 @@ impl Sources {
         Ok(())
     }
 
+    fn checkpoint_with(&self, parameter: &Parameter) -> Option<&Saved> {
+        let Overlay::Checkpoint(saved) = &self.overlay else { return None };
+        saved.holds(parameter).then_some(saved)
+    }
+
     /// Where a parameter's values are stored, if a file holds them all.
     pub fn find(&self, parameter: &Parameter) -> Option<(&TensorFiles, &str)> {
-        let base = Some(&self.base).filter(|_| !self.growths.contains_key(&parameter.name));
-        self.adapter.iter().chain(base).find_map(|source| source.find(&parameter.name))
+        let is_plain = !self.growths.contains_key(&parameter.name) && self.checkpoint_with(parameter).is_none();
+        let base = self.base.as_ref().filter(|_| is_plain);
+        self.overlay.adapter().into_iter().chain(base).find_map(|source| source.find(&parameter.name))
     }
 
-    /// The table of the checkpoint that a parameter has grown from, or holds the new rows of.
-    pub fn grown(&self, parameter: &Parameter) -> Option<Table<'_>> {
+    /// Where they come from otherwise: the shards of a run's checkpoint, or the base's table that the parameter has
+    /// grown from or holds the new rows of.
+    pub fn grown(&self, parameter: &Parameter) -> Option<Assembled<'_>> {
+        if let Some(saved) = self.checkpoint_with(parameter) {
+            return Some(Assembled::Checkpoint(saved));
+        }
         let table = if let Origin::NewRows { table } = &parameter.origin { table } else { &parameter.name };
-        let (growth, (files, name)) = self.growths.get(table).zip(self.base.find(table))?;
-        Some(Table { files, name, growth })
+        let (growth, (files, name)) = self.growths.get(table).zip(self.base.as_ref()?.find(table))?;
+        Some(Assembled::Table(Table { files, name, growth }))
     }
 
-    /// Of the base model's weights.
+    /// Of a sample of the base model's weights.
     pub fn fingerprint(&self) -> Result<String> {
-        self.base.files.sample_fingerprint()
+        self.base.as_ref().map_or(Ok(String::new()), |base| base.files.sample_fingerprint())
     }
 
-    /// Empty if there is no adapter to start from.
+    /// Of all of them.
+    pub fn whole_fingerprint(&self, cache_dir: &Path, observer: Observer) -> Result<String> {
+        self.base.as_ref().map_or(Ok(String::new()), |base| base.whole_fingerprint(cache_dir, observer))
+    }
+
+    /// Empty if there is no adapter to start from. Of a PEFT folder, it takes a sample.
     pub fn adapter_fingerprint(&self) -> Result<String> {
-        self.adapter.as_ref().map_or(Ok(String::new()), |adapter| adapter.files.sample_fingerprint())
+        match &self.overlay {
+            Overlay::None => Ok(String::new()),
+            Overlay::Adapter(adapter) => adapter.files.sample_fingerprint(),
+            Overlay::Checkpoint(saved) => Ok(saved.fingerprint()),
+        }
+    }
+
+    pub fn whole_adapter_fingerprint(&self, cache_dir: &Path, observer: Observer) -> Result<String> {
+        let adapter = self.overlay.adapter();
+        adapter.map_or_else(|| self.adapter_fingerprint(), |adapter| adapter.whole_fingerprint(cache_dir, observer))
+    }
+
+    /// Call it after reading weights: those of a file that was written to meanwhile are not the fingerprint's.
+    pub fn check_unchanged(&self) -> Result<()> {
+        for source in self.base.iter().chain(self.overlay.adapter()) {
+            if source.files.modified()? != source.modified {
+                let cause = "a file of the starting weights was written to while ftc used it";
+                return Err(Diagnostic::new(cause, "wait until the file is complete, then try again"));
+            }
+        }
+        Ok(())
     }
 }
 
@@ -148,7 +237,7 @@ pub fn starting_adapter(plan: &Plan, root: &Path) -> Option<PathBuf> {
 
 /// Checks that the plan's `init_from`, if it has one, holds every LoRA factor and nothing that the plan cannot use.
 pub fn check_adapter(plan: &Plan, root: &Path) -> Result<()> {
-    Source::adapter(plan, starting_adapter(plan, root).as_deref()).map(drop)
+    Overlay::open(plan, starting_adapter(plan, root).as_deref()).map(drop)
 }
 
 /// The plan's base model, if its config and its added tokens' ids are still those that were compiled.

@@ -1,28 +1,30 @@
 //! Writes the trained model as a plain model folder, a few rows at a time. It is host code, and needs no device.
 
-mod destination;
 mod tensor;
 
 use std::collections::HashMap;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 
-use ftc_formats::card::Contents;
+use ftc_formats::card::{Contents, Provenance};
 use ftc_formats::model::{ModelFiles, SHARD_BYTES, ShardWriter};
+use ftc_formats::{description, owned};
 use ftc_ir::plan::{Origin, Parameter, Storage};
 use ftc_ir::{DType, Diagnostic, Plan, Result, Verified};
 
 use crate::event::{Event, Observer};
-use crate::export;
+use crate::export::{self, Destination, Kind};
 use crate::load::{self, Seen, Sources};
-use destination::Destination;
+use crate::options::Checkpoint;
 use tensor::Trained;
 
 /// How to write a merged model.
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct MergeOptions {
+    /// The default is the run's export, or its last checkpoint if that is newer.
+    pub checkpoint: Option<Checkpoint>,
     /// Replace the earlier merge that the folder holds.
     pub overwrite: bool,
     /// Write f32 instead of the spec's precision.
@@ -35,47 +37,56 @@ pub struct MergeOptions {
     pub threads: Option<usize>,
     /// Set it to give up, which leaves the folder as it was.
     pub stop: Arc<AtomicBool>,
+    /// Where the hashes of large weight files are kept, if not in `FTC_CACHE` or the user's cache folder.
+    pub cache_dir: Option<PathBuf>,
 }
 
 impl Default for MergeOptions {
     fn default() -> Self {
         Self {
+            checkpoint: None,
             overwrite: false,
             f32: false,
             onto_original: false,
             shard_bytes: SHARD_BYTES,
             threads: None,
             stop: Arc::default(),
+            cache_dir: None,
         }
     }
 }
 
-/// Merges what the plan's run exported into `folder`, which takes its name only once it has been read back.
+/// Merges what the plan's run has trained into `folder`, which gets it only once it has been read back.
 pub fn merge(plan: &Verified, root: &Path, folder: &Path, options: &MergeOptions, observer: Observer) -> Result<()> {
     if options.threads == Some(0) {
         return Err(Diagnostic::new("cannot use 0 threads", "give 1 or more, or `None` for the cores"));
     }
-    let export = export::folder(plan, root);
-    if !export.exists() {
-        let cause = format!("there is no trained result in {}", export.display());
-        return Err(Diagnostic::new(cause, "finish the training with `ftc run`"));
-    }
-    if options.onto_original {
-        check_has_original(plan, &load::open_model(plan, root)?)?;
-    }
-    let destination = Destination::claim(plan, root, folder, options.overwrite)?;
+    let trained = export::Trained::find(plan, root, options.checkpoint, observer)?;
     let model = load::open_model(plan, root)?;
-    let sources = export::sources(plan, root, &model, false, observer)?;
-    export::other_base(plan, root, &sources)?.map_or(Ok(()), Err)?;
+    if options.onto_original {
+        check_has_original(plan, &model)?;
+    }
+    let destination = Destination::claim(plan, root, folder, Kind::MERGE, options.overwrite)?;
+    let sources = trained.sources(plan, root, &model, observer)?;
+    let cache_dir = options.cache_dir.clone().unwrap_or_else(ftc_formats::data::default_cache_dir);
+    trained.other_base(plan, &sources, &cache_dir, observer)?.map_or(Ok(()), Err)?;
 
     let contents = if options.onto_original { Contents::OntoOriginal } else { Contents::Model };
     let (draft, dtype) = (destination.draft(), if options.f32 { DType::F32 } else { plan.model.precision });
-    export::describe_model(plan, &model, root, &draft, dtype)?;
-    export::provenance(plan, root, &sources)?.write_card(&draft, contents)?;
+    match trained.description() {
+        Some(from) => {
+            description::copy_for_model(&from, &draft)?.write_config(&draft, &plan.model.dialect, dtype, None)?
+        }
+        None => export::describe_model(plan, &model, root, &draft, dtype)?,
+    }
+    let provenance = trained.provenance(plan).map_or_else(|| Provenance::of(plan, String::new()), |(it, _)| it);
+    provenance.write_card(&draft, contents)?;
     let pool = rayon::ThreadPoolBuilder::new().num_threads(options.threads.unwrap_or(0)).build();
     let pool = pool.map_err(|error| Diagnostic::new(format!("cannot start a thread: {error}"), "use fewer threads"))?;
     pool.install(|| write_weights(plan, &sources, (&draft, dtype), options, observer))?;
-    destination.commit()
+    sources.check_unchanged()?;
+    owned::write_mark(&draft, owned::MERGE_MARK, serde_json::json!({}))?;
+    destination.commit(observer)
 }
 
 /// Checks that the plan quantizes weights which the model's files hold whole.

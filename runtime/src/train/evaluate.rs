@@ -6,17 +6,18 @@ use ftc_formats::data::{Dataset, Split};
 use ftc_ir::job::EvalRecords;
 use ftc_ir::op::Ranking;
 use ftc_ir::plan::Scope;
-use ftc_ir::{Diagnostic, Plan, Result, Scalars, Verified, units};
+use ftc_ir::{Diagnostic, Extent, Plan, Result, Scalars, Verified, units};
 
 use super::finite;
-use super::job::read_data;
+use super::job::{check_fresh, may_be_released, read_data};
 use super::order::Deal;
 use super::passes::Passes;
 use crate::batch::Batch;
 use crate::device::{Executor, Site};
 use crate::event::{Evaluation, Event, Observer, first_only};
+use crate::export::Trained;
 use crate::load::{self, Load, Sources};
-use crate::{RunOptions, export, machine};
+use crate::{RunOptions, machine};
 
 /// What the ranks of one process share.
 struct Exam<'a> {
@@ -36,6 +37,26 @@ fn no_records() -> Diagnostic {
     Diagnostic::new("the plan has no evaluation records with a trained token", remedy)
 }
 
+/// Refuses a stale plan. One of the first release only gets a warning, as long as it has room for the records.
+fn check_data(plan: &Plan, data: &Dataset, observer: Observer) -> Result<()> {
+    let Some(Err(stale)) = plan.data.facts.as_ref().map(|compiled| check_fresh(compiled, data.facts(), plan)) else {
+        return Ok(());
+    };
+    if !may_be_released(plan) {
+        return Err(stale);
+    }
+    let (longest, batch) = (data.facts().eval.as_ref().map_or(0, |eval| eval.longest), plan.training.micro_batch);
+    let pass =
+        Extent { tokens: longest.saturating_mul(batch), scored: longest.saturating_sub(1).saturating_mul(batch) };
+    if !plan.programs.score.capacity.holds(pass) {
+        return Err(stale.with_remedy("the records are now longer than the plan has room for; pass the spec instead"));
+    }
+    observer(Event::Warning(
+        stale.with_remedy("the loss is of today's tokens, and may not compare with the run's own"),
+    ));
+    Ok(())
+}
+
 impl<'a> Exam<'a> {
     fn open(plan: &'a Verified, root: &Path, base: bool, options: &'a RunOptions, observer: Observer) -> Result<Self> {
         if plan.data.recipe.eval == EvalRecords::None {
@@ -43,11 +64,10 @@ impl<'a> Exam<'a> {
         }
         let threads = machine::admit(plan, plan.target.ranks_per_node(), options.threads)?;
         let (site, model) = (Site::open(plan, threads.len(), options)?, load::open_model(plan, root)?);
-        let sources = export::sources(plan, root, &model, base, observer)?;
-        if !base && let Some(warning) = export::other_base(plan, root, &sources)? {
-            observer(Event::Warning(warning));
-        }
+        let trained = Trained::to_try(plan, root, base, options, observer)?;
+        let sources = trained.sources_to_try(plan, root, &model, options, observer)?;
         let data = read_data(plan, root, &model, options, observer)?;
+        check_data(plan, &data, observer)?;
         let start = || Sources::open(plan, &model, load::starting_adapter(plan, root).as_deref(), observer);
         let reference = matches!(plan.training.ranking, Some(Ranking::Dpo { .. })).then(start).transpose()?;
         let (weights, adapter) = (sources.fingerprint()?, sources.adapter_fingerprint()?);
@@ -84,7 +104,8 @@ impl<'a> Exam<'a> {
         }
 
         let passes = self.passes(split, &reference);
-        let (evaluation, _) = passes.score(executor, &mut batch)?;
+        let scored = passes.score(executor, &mut batch)?;
+        let (evaluation, _) = scored.ok_or_else(|| Diagnostic::bug("an evaluation was interrupted unasked"))?;
         if !evaluation.loss.is_finite() {
             let cause = format!("the loss is not finite: {}", finite::blame_evaluation(executor, &mut batch, &passes)?);
             return Err(Diagnostic::new(cause, "check the model's weights, or compile with a wider `precision`"));
@@ -93,8 +114,8 @@ impl<'a> Exam<'a> {
     }
 }
 
-/// Scores what the plan's run exported, or its `base` model, on this node's ranks. Every node gets the result, and the
-/// first also gets [`Event::Evaluated`], with step 0.
+/// Scores what the plan's run has trained, or its `base` model, on this node's ranks. Every node gets the result, and
+/// the first also gets [`Event::Evaluated`], with step 0.
 pub fn evaluate(
     plan: &Verified,
     root: &Path,

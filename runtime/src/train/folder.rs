@@ -1,14 +1,17 @@
 //! The output folder, and what a new run may do to an earlier one in it.
 
-use std::fs;
 use std::path::{Path, PathBuf};
 
+use ftc_formats::owned;
 use ftc_ir::job::ModelSource;
 use ftc_ir::{Diagnostic, Plan, Result};
 
 use super::profile;
-use crate::checkpoint::{FolderLock, Store};
+use crate::checkpoint::{FolderLock, Store, is_checkpoint};
 use crate::{RunOptions, export, load, metrics};
+
+/// The tokenizer, template and configs of the run that is under way.
+const DESCRIPTION: &str = ".ftc-description";
 
 pub struct OutputFolder {
     pub path: PathBuf,
@@ -24,8 +27,12 @@ fn refusal(cause: String, remedy: &str) -> Diagnostic {
 impl OutputFolder {
     pub fn new(plan: &Plan, root: &Path) -> Self {
         let path = root.join(&plan.output.dir);
-        let checkpoints = Store::new(path.join("checkpoints"), plan.output.keep);
+        let checkpoints = Store::new(&path, plan.output.keep);
         Self { path, export: export::folder(plan, root), checkpoints, lock: None }
+    }
+
+    pub fn description(&self) -> PathBuf {
+        self.path.join(DESCRIPTION)
     }
 
     /// Adapters and models that earlier runs left here.
@@ -37,6 +44,10 @@ impl OutputFolder {
     pub fn claim(&mut self, plan: &Plan, root: &Path, options: &RunOptions) -> Result<()> {
         if options.resume && options.overwrite {
             return Err(Diagnostic::new("a run cannot both resume and overwrite", "choose one of the two"));
+        }
+        if options.checkpoint.is_some() {
+            let remedy = "`resume` goes on from the last; `init_from` starts a new run from any";
+            return Err(Diagnostic::new("a run takes no choice of checkpoint", remedy));
         }
         self.lock = Some(FolderLock::acquire(&self.path)?);
         self.check_inputs(plan, root)?;
@@ -70,7 +81,9 @@ impl OutputFolder {
         };
         let inputs = base.into_iter().chain(load::starting_adapter(plan, root));
         for input in inputs.filter_map(|input| input.canonicalize().ok()) {
-            if self.exports().any(|export| export.canonicalize().is_ok_and(|export| input.starts_with(export))) {
+            let mut replaced = self.exports().chain([self.checkpoints.path().to_owned()]);
+            let is_result = export::is_export(&input) || is_checkpoint(&input);
+            if replaced.any(|place| place.canonicalize().is_ok_and(|place| input.starts_with(place))) && is_result {
                 let cause = format!("the run starts from {}, which it would replace", input.display());
                 return Err(refusal(cause, "choose another `output.dir`"));
             }
@@ -78,10 +91,29 @@ impl OutputFolder {
         Ok(())
     }
 
-    /// Removes an earlier run's exports, profile and checkpoints, and nothing else.
-    pub fn clear(&self) -> Result<()> {
-        self.exports().try_for_each(|folder| export::remove(&folder))?;
-        [profile::TOTALS_FILE, profile::TRACE_FILE].iter().for_each(|name| _ = fs::remove_file(self.path.join(name)));
-        self.checkpoints.clear()
+    /// Makes the log that of the run which is about to take its first step. A run that `overwrites` another takes none
+    /// of its place until it saves, and until then that one can be resumed, with its own log.
+    pub fn switch_log(&self, overwrites: bool) -> Result<Option<Diagnostic>> {
+        if self.checkpoints.latest().is_none() {
+            return Ok(None);
+        }
+        let place = self.checkpoints.replaced_log()?;
+        if overwrites {
+            self.checkpoints.clear_reference()?;
+            return metrics::put_away(&self.path, &place);
+        }
+        metrics::bring_back(&self.path, &place)
+    }
+
+    pub fn remove_profile(&self) -> Result<()> {
+        profile::remove(&self.path)
+    }
+}
+
+impl Drop for OutputFolder {
+    fn drop(&mut self) {
+        if self.lock.is_some() {
+            _ = owned::remove_draft(&self.description());
+        }
     }
 }

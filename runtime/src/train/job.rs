@@ -2,20 +2,23 @@
 
 use std::path::Path;
 
+use ftc_formats::card::Provenance;
 use ftc_formats::data::Dataset;
+use ftc_formats::description;
 use ftc_formats::model::ModelFiles;
+use ftc_formats::owned::{self, Listing};
 use ftc_formats::text::TextCodec;
 use ftc_ir::job::{DataFacts, SplitFacts};
 use ftc_ir::{Diagnostic, Plan, Result, Verified, units};
 
 use super::folder::OutputFolder;
-use crate::checkpoint::Identity;
+use crate::checkpoint::{Description, Identity};
 use crate::collectives::Collectives;
 use crate::device::Site;
 use crate::event::{Event, Observer};
-use crate::generate::{Prompt, Question};
+use crate::generate::{self, Prompt, Question};
 use crate::load::{self, Sources};
-use crate::{RunOptions, machine};
+use crate::{RunOptions, export, machine};
 
 /// The longest reply to one of `output.samples`.
 const SAMPLE_TOKENS: usize = 48;
@@ -35,14 +38,15 @@ pub struct Job<'a> {
     pub threads: Vec<usize>,
     pub site: Site<'a>,
     pub folder: OutputFolder,
-    pub model: ModelFiles,
     /// `None` in a session.
     pub data: Option<Dataset>,
     facts: DataFacts,
     pub sources: Sources,
     pub identity: Identity,
-    /// Of the base model's weights.
-    weights_fingerprint: String,
+    /// On the first node. Its files are in the output folder.
+    pub description: Option<Description>,
+    /// Of the base model's weights, and of the starting adapter's.
+    fingerprints: [String; 2],
     /// On the first node, if the plan has samples.
     codec: Option<TextCodec>,
 }
@@ -66,8 +70,13 @@ impl<'a> Job<'a> {
             folder.claim(plan, root, options)?;
         }
 
-        let (model, recipe) = (load::open_model(plan, root)?, &plan.data.recipe);
+        let model = load::open_model(plan, root)?;
+        // Ahead of the data, whose fingerprint then vouches for the copy. A fault is the data's to name first.
+        let files = (node == 0).then(|| describe(plan, &model, root, &folder, options.resume)).transpose();
         let data = (feed == Feed::Files).then(|| read_data(plan, root, &model, options, observer)).transpose()?;
+        if let Some((compiled, data)) = plan.data.facts.as_ref().zip(data.as_ref()) {
+            check_fresh(compiled, data.facts(), plan)?;
+        }
         // With a fingerprint of its own, a session's checkpoint never passes for that of a run on files.
         let unread =
             || DataFacts { fingerprint: "a program's batches".into(), ..plan.data.facts.clone().unwrap_or_default() };
@@ -75,11 +84,16 @@ impl<'a> Job<'a> {
 
         let sources = Sources::open(plan, &model, load::starting_adapter(plan, root).as_deref(), observer)?;
         load::check_unlearned(plan, &model, data.as_ref().map_or(&[], Dataset::special_tokens))?;
-        let weights_fingerprint = sources.fingerprint()?;
-        let identity = Identity::of(plan, &facts, &weights_fingerprint).starting_from(sources.adapter_fingerprint()?);
+        let (sampled, cache) = (sources.fingerprint()?, options.cache());
+        let fingerprints =
+            [sources.whole_fingerprint(&cache, observer)?, sources.whole_adapter_fingerprint(&cache, observer)?];
+        let identity = Identity::of(plan, &facts, &sampled).starting_from(sources.adapter_fingerprint()?);
+        let identity = identity.with_all_weights(fingerprints.clone());
+        let provenance = Provenance { all_weights: Some(fingerprints[0].clone()), ..Provenance::of(plan, sampled) };
+        let description = files?.map(|files| Description { provenance, files });
 
         let answers = node == 0 && !plan.output.samples.is_empty();
-        let codec = answers.then(|| TextCodec::of(&model, root, recipe)).transpose()?;
+        let codec = answers.then(|| generate::codec(plan, &model, root, Some(&folder.description()))).transpose()?;
         let job = Self {
             plan,
             root,
@@ -87,12 +101,12 @@ impl<'a> Job<'a> {
             threads,
             site,
             folder,
-            model,
             data,
             facts,
             sources,
             identity,
-            weights_fingerprint,
+            description,
+            fingerprints,
             codec,
         };
         // A prompt that does not fit should not come to light after the training.
@@ -124,8 +138,8 @@ impl<'a> Job<'a> {
         let facts = [
             ("a different plan", self.plan.fingerprint()),
             ("different data", self.facts.fingerprint.clone()),
-            ("different model weights", self.weights_fingerprint.clone()),
-            ("a different starting adapter", self.sources.adapter_fingerprint()?),
+            ("different model weights", self.fingerprints[0].clone()),
+            ("a different starting adapter", self.fingerprints[1].clone()),
             ("different options for resuming or stopping", format!("{:?}", (resume, overwrite, stop_after))),
         ];
         for (difference, mine) in facts {
@@ -139,6 +153,17 @@ impl<'a> Job<'a> {
     }
 }
 
+/// Writes the run's description: as its checkpoints have it if it `resumes`, or else from the files as they are now.
+fn describe(plan: &Plan, model: &ModelFiles, root: &Path, folder: &OutputFolder, resumes: bool) -> Result<Listing> {
+    let place = folder.description();
+    owned::new_draft(&place)?;
+    match resumes.then(|| folder.checkpoints.description()).flatten() {
+        Some(saved) => description::copy(&saved, &place)?,
+        None => export::describe(plan, model, root, &place)?,
+    }
+    Listing::of(&place)
+}
+
 pub(super) fn read_data(
     plan: &Plan,
     root: &Path,
@@ -148,14 +173,19 @@ pub(super) fn read_data(
 ) -> Result<Dataset> {
     let (recipe, progress) = (&plan.data.pinned_recipe(), |progress: ftc_formats::Progress| observer(progress.into()));
     let data = Dataset::prepare(root, recipe, model, plan.model.vocabulary, &options.cache(), &progress)?;
-    match &plan.data.facts {
-        Some(compiled) => check_fresh(compiled, data.facts(), &recipe.sources)?,
-        None => data.warnings().iter().for_each(|warning| observer(Event::Warning(warning.clone()))),
+    if plan.data.facts.is_none() {
+        data.warnings().iter().for_each(|warning| observer(Event::Warning(warning.clone())));
     }
     Ok(data)
 }
 
-fn check_fresh(compiled: &DataFacts, found: &DataFacts, sources: &[String]) -> Result<()> {
+/// Whether the first release may have compiled the plan. Since then, the same files can give other tokens.
+pub(super) fn may_be_released(plan: &Plan) -> bool {
+    let recipe = &plan.data.recipe;
+    plan.spec_file.is_none() && recipe.prompt_format == Default::default() && recipe.text_files == Default::default()
+}
+
+pub(super) fn check_fresh(compiled: &DataFacts, found: &DataFacts, plan: &Plan) -> Result<()> {
     if compiled.fingerprint == found.fingerprint {
         return Ok(());
     }
@@ -165,7 +195,12 @@ fn check_fresh(compiled: &DataFacts, found: &DataFacts, sources: &[String]) -> R
         format!("{} of {}", units::plural(records, "record"), units::plural(tokens, "token"))
     });
     let counts = if then == now { String::new() } else { format!(" ({then} then, {now} now)") };
-    let cause =
+    let mut cause =
         format!("the plan is stale: the data, tokenizer or chat template has changed since it was compiled{counts}");
-    Err(Diagnostic::new(cause, "compile the spec again").at(sources.join(", ")))
+    let mut remedy = "compile the spec again".to_owned();
+    if may_be_released(plan) {
+        cause += ", or this version of ftc makes other tokens of the same files";
+        remedy += "; `ftc export` still writes the plan's checkpoints, and `init_from` takes their folders";
+    }
+    Err(Diagnostic::new(cause, remedy).at(plan.data.pinned_recipe().sources.join(", ")))
 }

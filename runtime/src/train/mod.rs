@@ -10,8 +10,10 @@ mod order;
 mod passes;
 mod profile;
 mod reference;
+mod room;
 mod schedule;
 mod session;
+mod timer;
 mod trainer;
 
 use std::path::{Path, PathBuf};
@@ -31,18 +33,20 @@ use trainer::Trainer;
 #[derive(Clone, Debug, PartialEq)]
 #[non_exhaustive]
 pub enum Outcome {
-    /// Every step is done, and the result is exported.
+    /// Every step is done or `train.patience` has run out, and the result is exported.
     #[non_exhaustive]
     Finished {
         /// The folder of the adapter or model.
         export: PathBuf,
         /// Those of earlier runs included.
         steps: usize,
+        /// The step whose weights the export holds: the last, or with `train.patience` the best.
+        exported_step: usize,
     },
     /// The run was told to stop, and has saved.
     #[non_exhaustive]
     Stopped {
-        /// A resumed run goes on after it.
+        /// A resumed run goes on after it, with its evaluation if that was interrupted.
         step: usize,
     },
 }
@@ -91,6 +95,7 @@ mod tests {
             clip: 1.0,
             evaluate: Cadence::AtEnd,
             evaluate_at_start: false,
+            patience: None,
             arithmetic: Default::default(),
         }
     }

@@ -1,5 +1,7 @@
 //! A deal of sequences as the passes of one rank, and the sums that are taken over passes.
 
+use std::sync::atomic::{AtomicBool, Ordering};
+
 use bytemuck::pod_read_unaligned;
 use ftc_formats::data::Split;
 use ftc_ir::plan::Port;
@@ -24,6 +26,13 @@ pub struct Passes<'a> {
     is_ranked: bool,
     /// A factor on the loss and its gradients, which the figures given back are free of.
     pub loss_scale: f32,
+    /// Once it is set on any rank, scoring ends before the next pass.
+    pub stop: Option<&'a AtomicBool>,
+}
+
+/// Whether any rank's `mine` is true. All ranks ask together.
+pub fn on_any_rank(executor: &Executor, mine: bool) -> Result<bool> {
+    Ok(executor.collectives().exchange(&[mine.into()])?.iter().any(|theirs| theirs == &[1]))
 }
 
 impl<'a> Passes<'a> {
@@ -44,7 +53,12 @@ impl<'a> Passes<'a> {
             terms: if ranked > 0 { ranked } else { trained },
             is_ranked: ranked > 0,
             loss_scale: 1.0,
+            stop: None,
         }
+    }
+
+    pub const fn trains_nothing(&self) -> bool {
+        self.terms == 0
     }
 
     /// The scalars of the programs that take no tokens.
@@ -71,21 +85,26 @@ impl<'a> Passes<'a> {
             .try_for_each(|pass| self.feed(pass, executor, batch).and_then(|scalars| run(executor, scalars)))
     }
 
-    /// Scores each pass, and shows `visit` its number, its batch, and its rows' log-probabilities and leads.
+    /// Scores each pass, and shows `visit` its number, its batch, and its rows' log-probabilities and leads. Gives
+    /// whether it got to the end.
     fn each_scored(
         &self,
         executor: &mut Executor,
         batch: &mut Batch,
         mut visit: impl FnMut(usize, &Batch, [&[f32]; 2]) -> Result<()>,
-    ) -> Result<()> {
+    ) -> Result<bool> {
         let mut rows = [(); 2].map(|()| vec![0.0; executor.plan().programs.score.capacity.scored]);
-        (0..self.deal.passes()).try_for_each(|pass| {
+        for pass in 0..self.deal.passes() {
+            if self.stop.map_or(Ok(false), |stop| on_any_rank(executor, stop.load(Ordering::Relaxed)))? {
+                return Ok(false);
+            }
             let scalars = self.feed(pass, executor, batch)?;
             executor.run(|programs| &programs.score, scalars)?;
             let [log_probs, leads] = rows.each_mut().map(|rows| &mut rows[..scalars.extent.scored]);
             executor.fetch([(Port::LogProbs, log_probs), (Port::Leads, leads)])?;
-            visit(pass, batch, [log_probs, leads])
-        })
+            visit(pass, batch, [log_probs, leads])?;
+        }
+        Ok(true)
     }
 
     fn loss(&self, [loss, reward_margin, ranking_accuracy]: [f64; 3]) -> (f64, Option<Preference>) {
@@ -106,12 +125,16 @@ impl<'a> Passes<'a> {
         Ok((self.loss(totals.map(|total| f64::from(total) / scale)), f64::from(squared_norm[0]).sqrt() / scale))
     }
 
-    /// The same on all ranks.
-    pub fn score(&self, executor: &mut Executor, batch: &mut Batch) -> Result<(Evaluation, Option<Preference>)> {
+    /// The same on all ranks. `None` if it was stopped.
+    pub fn score(
+        &self,
+        executor: &mut Executor,
+        batch: &mut Batch,
+    ) -> Result<Option<(Evaluation, Option<Preference>)>> {
         // The loss, the margin, and the tokens or the rankings that the model gets right.
         let (ranking, mut totals) = (executor.plan().training.ranking, [0.0; 3]);
         let add = |totals: &mut [f64; 3], more: [f64; 3]| *totals = std::array::from_fn(|at| totals[at] + more[at]);
-        self.each_scored(executor, batch, |_, batch, [log_probs, leads]| {
+        let is_whole = self.each_scored(executor, batch, |_, batch, [log_probs, leads]| {
             let (Some(ranking), (responses, scores)) = (ranking, batch.ranks()) else {
                 totals[0] -= log_probs.iter().copied().map(f64::from).sum::<f64>();
                 totals[2] += leads.iter().filter(|lead| **lead > 0.0).count() as f64;
@@ -120,6 +143,9 @@ impl<'a> Passes<'a> {
             let judged = ranking.judge((log_probs, responses, scores), |_, figures| add(&mut totals, figures));
             judged.ok_or_else(|| Diagnostic::bug("a record's responses do not suit the objective"))
         })?;
+        if !is_whole {
+            return Ok(None);
+        }
         let all = executor.collectives().exchange(bytemuck::bytes_of(&std::mem::take(&mut totals)))?;
         all.iter().for_each(|theirs| add(&mut totals, pod_read_unaligned(theirs)));
         let means = totals.map(|total| total / self.terms as f64);
@@ -135,7 +161,7 @@ impl<'a> Passes<'a> {
             records: if self.is_ranked { self.terms } else { records().count() },
             trained_tokens: records().map(|record| self.split.trained(*record)).sum(),
         };
-        Ok((evaluation, preference))
+        Ok(Some((evaluation, preference)))
     }
 
     /// Puts the log-probability of each of this rank's records into `sums`.
@@ -148,5 +174,6 @@ impl<'a> Passes<'a> {
             }
             Ok(())
         })
+        .map(drop)
     }
 }

@@ -4,14 +4,22 @@ use std::collections::BTreeMap;
 use std::fmt::Write;
 use std::path::Path;
 
+use ftc_formats::owned;
 use ftc_ir::{Diagnostic, Result, units};
 use serde::Serialize;
 use serde_json::json;
 
 use crate::device::Span;
 
-pub const TOTALS_FILE: &str = "profile.json";
-pub const TRACE_FILE: &str = "trace.json";
+const TOTALS_FILE: &str = "profile.json";
+const TRACE_FILE: &str = "trace.json";
+/// It lists the two as they were written.
+const MARK: &str = ".ftc-profile";
+
+/// Removes the profile in `folder`, unless it has been edited.
+pub fn remove(folder: &Path) -> Result<()> {
+    owned::remove_listed(folder, MARK)
+}
 
 #[derive(Clone, Copy, Default, Serialize)]
 struct Total {
@@ -52,7 +60,7 @@ impl Profile {
     }
 
     /// Writes both files, and gives the table for a person to read.
-    pub fn write(&self, folder: &Path) -> Result<String> {
+    pub fn write(&self, folder: &Path, warn: impl Fn(Diagnostic)) -> Result<String> {
         if self.steps == 0 {
             return Err(Diagnostic::new(
                 "no step was taken, so there is no new profile",
@@ -64,10 +72,15 @@ impl Profile {
             json!({"name": name, "ph": "X", "pid": 0, "tid": 0, "ts": start * 1e6, "dur": seconds * 1e6, "args": args})
         });
         let trace = json!({"displayTimeUnit": "ms", "traceEvents": Vec::from_iter(events)});
+        remove(folder)?;
         for (name, content) in [(TOTALS_FILE, json!(self)), (TRACE_FILE, trace)] {
             let file = folder.join(name);
+            if file.symlink_metadata().is_ok() {
+                warn(owned::set_aside(&file)?);
+            }
             std::fs::write(&file, content.to_string()).map_err(|error| Diagnostic::io("write", &file, &error))?;
         }
+        owned::write_listing(folder, MARK, &[TOTALS_FILE, TRACE_FILE])?;
         Ok(format!("{}open {} in Perfetto for the last step's trace", self.table(), folder.join(TRACE_FILE).display()))
     }
 

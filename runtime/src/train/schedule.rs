@@ -24,16 +24,34 @@ pub fn gradient_scale(clip: f64, norm: f64) -> f64 {
     if clip > 0.0 { (clip / (norm + 1e-6)).min(1.0) } else { 1.0 }
 }
 
-/// Whether a cadence falls on `step`. Those within an epoch are spread evenly, with the last at its end.
-pub fn is_due(cadence: Cadence, step: usize, steps_per_epoch: usize) -> bool {
+/// On how many of the first `steps` a cadence falls. Those within an epoch are spread evenly, with the last at its end.
+pub fn times_due(cadence: Cadence, steps: usize, steps_per_epoch: usize) -> usize {
     match cadence {
-        Cadence::AtEnd => false,
-        Cadence::EverySteps(period) => step.is_multiple_of(period),
+        Cadence::AtEnd => 0,
+        Cadence::EverySteps(period) => steps / period,
         Cadence::PerEpoch(times) => {
-            let reached = |step: usize| step as u128 * times as u128 / steps_per_epoch as u128;
-            reached(step) > reached(step - 1)
+            (steps as u128 * times.min(steps_per_epoch) as u128 / steps_per_epoch.max(1) as u128) as usize
         }
     }
+}
+
+pub fn is_due(cadence: Cadence, step: usize, steps_per_epoch: usize) -> bool {
+    times_due(cadence, step, steps_per_epoch) > times_due(cadence, step.saturating_sub(1), steps_per_epoch)
+}
+
+/// What becomes of the rate when a run of `before` steps, `done` of them made, is resumed with `steps`.
+pub fn lengthened(training: &Training, done: usize, before: usize, steps: usize) -> String {
+    let (last, next) = (learning_rate(training, done.max(1), before), learning_rate(training, done + 1, steps));
+    let course = match training.schedule {
+        Schedule::Constant => "is constant after any warm-up",
+        Schedule::Linear => "falls to 0 in a line",
+        Schedule::Cosine => "falls to 0 along the cosine",
+    };
+    format!(
+        "the run grows from {before} to {steps} steps, and the schedule now spans them all: the rate was {last:.2e} at \
+         step {done}, is {next:.2e} at step {}, and {course}",
+        done + 1
+    )
 }
 
 #[cfg(test)]

@@ -2,9 +2,9 @@
 //!
 //! Where a result is nested, the outer error ends the job. All ranks meet the inner one alike, and can go on from it.
 
+mod saving;
 mod weights;
 
-use std::path::PathBuf;
 use std::sync::atomic::Ordering;
 use std::time::Instant;
 
@@ -14,14 +14,16 @@ use ftc_ir::{Diagnostic, Result, Scalars};
 use super::job::Job;
 use super::loss_scale::LossScale;
 use super::order::Deal;
-use super::passes::Passes;
+use super::passes::{Passes, on_any_rank};
 use super::profile::Profile;
+use super::timer::SaveTimer;
 use super::{Outcome, finite, schedule};
 use crate::batch::Batch;
+use crate::checkpoint::Evaluations;
 use crate::device::Executor;
 use crate::event::{Evaluation, Event, Observer, Step};
+use crate::generate;
 use crate::metrics::{Line, Metrics, Preference};
-use crate::{export, generate};
 
 pub struct Trainer<'p> {
     job: &'p Job<'p>,
@@ -34,6 +36,10 @@ pub struct Trainer<'p> {
     metrics: Option<Metrics>,
     /// The step of the last checkpoint.
     saved: Option<usize>,
+    timer: SaveTimer,
+    /// Whether the checkpoints in the output folder are still those of the run that this one replaces.
+    overwrites: bool,
+    evaluations: Evaluations,
 }
 
 impl<'p> Trainer<'p> {
@@ -49,6 +55,9 @@ impl<'p> Trainer<'p> {
             profile: Profile::default(),
             metrics: None,
             saved: None,
+            timer: SaveTimer::new(job.options.save_period, Instant::now()),
+            overwrites: job.options.overwrite,
+            evaluations: Evaluations::default(),
         }
     }
 
@@ -57,47 +66,79 @@ impl<'p> Trainer<'p> {
         let data = job.data.as_ref().ok_or_else(|| Diagnostic::bug("a run has no data set"))?;
         let (mut done, reference) = self.start()?;
         let (train, (of_train, of_eval)) = (data.train(), reference.sides(data));
-        let evaluate = |trainer: &mut Self, step| {
-            data.eval().map_or(Ok(()), |split| trainer.evaluate(step, split, of_eval)?.map(drop))
-        };
-        if self.saved.is_none() && job.plan.training.evaluate_at_start {
-            evaluate(&mut self, 0)?;
+        let eval = data.eval().map(|split| (split, of_eval));
+        if let Some(eval) = eval.filter(|_| self.saved.is_none() && job.plan.training.evaluate_at_start) {
+            self.evaluate(0, eval, true)??;
         }
 
-        let mut stopping = self.must_stop(done)?;
-        while done < steps && !stopping {
+        let mut stopping = match self.evaluations.pending {
+            true => self.after_step(done, eval)?,
+            false => self.must_stop(done)?,
+        };
+        while done < steps && !stopping && !self.is_out_of_patience() {
             done += 1;
             let deal = Deal::step(&job.plan.training, job.plan.target.ranks, train.sequences(), done);
             let due = |cadence| done == steps || schedule::is_due(cadence, done, job.steps_per_epoch());
-            let pauses = due(job.plan.training.evaluate) && data.eval().is_some() || due(job.plan.output.save);
-            self.step(done, Passes::new(train, deal, done, of_train), pauses)??;
-            // Evaluation comes first, so that a checkpoint stands for all of its step's lines.
-            if due(job.plan.training.evaluate) {
-                evaluate(&mut self, done)?;
+            self.evaluations.pending = due(job.plan.training.evaluate) && eval.is_some();
+            let passes = Passes::new(train, deal, done, of_train);
+            if passes.trains_nothing() {
+                (self.observer)(Event::Note(format!("skipping step {done}, whose records have no trained token")));
+            } else {
+                self.step(done, passes, self.evaluations.pending || due(job.plan.output.save))??;
             }
-            stopping = self.must_stop(done)?;
-            if stopping || due(job.plan.output.save) {
-                self.save(done)??;
-            }
+            stopping = self.after_step(done, eval)?;
         }
         self.report_profile();
-        if done < steps {
+        if self.evaluations.pending || done < steps && !self.is_out_of_patience() {
             return Ok(Outcome::Stopped { step: done });
         }
-        Ok(Outcome::Finished { export: self.export()?, steps })
+        self.finish(done)
     }
 
-    pub fn export(&mut self) -> Result<PathBuf> {
-        let job = self.job;
-        export::export(&self.executor, &job.model, &job.sources, job.root)?;
-        self.answer_samples(true)?;
-        Ok(job.folder.export.clone())
+    /// Evaluates and saves as step `done` calls for. Gives whether the run is to stop.
+    fn after_step(&mut self, done: usize, eval: Option<(&Split, &[f32])>) -> Result<bool> {
+        let (job, is_last) = (self.job, done == self.job.steps());
+        // The last evaluation may be long, and all of the run is at stake.
+        if is_last {
+            self.try_to_save(done)?;
+        }
+        let is_saved = self.saved == Some(done);
+        // Where that has failed, only the export can keep the weights, so no signal may come in its way.
+        if let Some(eval) = eval.filter(|_| self.evaluations.pending)
+            && let Some(evaluation) = self.evaluate(done, eval, is_saved || !is_last)??
+        {
+            self.evaluations.record(done, evaluation.loss);
+            if is_saved {
+                self.amend(done)?;
+            }
+        }
+        let stopping = self.must_stop(done)?;
+        if is_last {
+            return Ok(stopping);
+        }
+        let is_best = self.evaluations.best_step() == Some(done);
+        if self.is_out_of_patience() {
+            self.try_to_save(done)?;
+        } else if stopping || is_best || schedule::is_due(job.plan.output.save, done, job.steps_per_epoch()) {
+            self.save(done)??;
+        } else if self.is_save_due()? {
+            self.try_to_save(done)?;
+        }
+        Ok(stopping)
+    }
+
+    fn is_out_of_patience(&self) -> bool {
+        self.job.plan.training.patience.is_some_and(|patience| self.evaluations.misses >= patience)
     }
 
     /// A profile that cannot be written is no reason to give up the result.
     pub fn report_profile(&self) {
         if self.job.options.profile && self.is_first() {
-            (self.observer)(self.profile.write(&self.job.folder.path).map_or_else(Event::Warning, Event::Note));
+            (self.observer)(
+                self.profile
+                    .write(&self.job.folder.path, |warning| self.warn([warning]))
+                    .map_or_else(Event::Warning, Event::Note),
+            );
         }
     }
 
@@ -105,15 +146,22 @@ impl<'p> Trainer<'p> {
         self.executor.collectives().rank() == 0
     }
 
-    fn must_stop(&self, done: usize) -> Result<bool> {
-        let mine = self.job.options.stops_after(done);
-        Ok(self.executor.collectives().exchange(&[mine.into()])?.iter().any(|theirs| theirs == &[1]))
+    fn on_any_rank(&self, mine: bool) -> Result<bool> {
+        on_any_rank(&self.executor, mine)
     }
 
-    fn log(&mut self, line: Line, event: Event) -> Result<()> {
-        self.metrics.as_mut().map_or(Ok(()), |metrics| metrics.append(line))?;
+    fn must_stop(&self, done: usize) -> Result<bool> {
+        self.on_any_rank(self.job.options.stops_after(done))
+    }
+
+    fn warn(&self, warnings: impl IntoIterator<Item = Diagnostic>) {
+        warnings.into_iter().for_each(|warning| (self.observer)(Event::Warning(warning)));
+    }
+
+    fn log(&mut self, line: Line, event: Event) {
+        let warning = self.metrics.as_mut().and_then(|metrics| metrics.append(line));
+        self.warn(warning);
         (self.observer)(event);
-        Ok(())
     }
 
     /// A step that is not finite leaves no trace. If training `pauses` after it, its time includes all of its update.
@@ -150,49 +198,34 @@ impl<'p> Trainer<'p> {
         let (tokens, seconds) = (passes.tokens, began.elapsed().as_secs_f64());
         let (reward_margin, ranking_accuracy) = figures_of(preference);
         let figures = Step { step, loss, grad_norm, lr, tokens, seconds, reward_margin, ranking_accuracy };
-        self.log(Line::Step { step, loss, grad_norm, lr, tokens, seconds, preference }, Event::Step(figures))?;
+        self.log(Line::Step { step, loss, grad_norm, lr, tokens, seconds, preference }, Event::Step(figures));
         if self.job.options.profile {
             self.profile.add_step(self.executor.spans()?, began.elapsed().as_secs_f64());
         }
         Ok(Ok(figures))
     }
 
-    pub fn evaluate(&mut self, step: usize, split: &Split, reference: &[f32]) -> Result<Result<Evaluation>> {
-        let plan = self.job.plan;
+    /// Scores a split, given its reference scores. `None` if it `can_stop` and was told to.
+    pub fn evaluate(
+        &mut self,
+        step: usize,
+        (split, reference): (&Split, &[f32]),
+        can_stop: bool,
+    ) -> Result<Result<Option<Evaluation>>> {
+        let Job { plan, options, .. } = self.job;
         let deal = Deal::whole(&plan.training, plan.target.ranks, split.sequences());
-        let passes = Passes::new(split, deal, step, reference);
-        let (figures @ Evaluation { loss: eval_loss, .. }, preference) =
-            passes.score(&mut self.executor, &mut self.batch)?;
-        if !eval_loss.is_finite() {
+        let mut passes = Passes::new(split, deal, step, reference);
+        passes.stop = can_stop.then_some(&options.stop);
+        let Some((figures, preference)) = passes.score(&mut self.executor, &mut self.batch)? else {
+            return Ok(Ok(None));
+        };
+        if !figures.loss.is_finite() {
             let blame = finite::blame_evaluation(&mut self.executor, &mut self.batch, &passes)?;
             return Ok(Err(self.diverged(&format!("the evaluation loss after step {step} is not finite: {blame}"))));
         }
-        self.log(Line::Evaluation { step, eval_loss, preference }, Event::Evaluated(figures))?;
-        Ok(Ok(figures))
-    }
-
-    pub fn save(&mut self, step: usize) -> Result<Result<()>> {
-        if self.saved == Some(step) {
-            return Ok(Ok(()));
-        }
-        if let Some(name) = finite::spoiled_parameter(&self.executor)? {
-            return Ok(Err(self.diverged(&format!("`{name}` is not finite after step {step}, which was not saved"))));
-        }
-        self.metrics.as_ref().map_or(Ok(()), Metrics::sync)?;
-        let Job { plan, identity, folder, .. } = self.job;
-        let saved = folder.checkpoints.save(
-            plan,
-            identity,
-            (step, self.loss_scale.factor),
-            &self.executor,
-            self.executor.collectives(),
-        );
-        self.executor.collectives().check()?;
-        if saved.is_ok() {
-            self.saved = Some(step);
-            (self.observer)(Event::Saved { step });
-        }
-        Ok(saved)
+        self.evaluations.last = Some((step, figures.loss));
+        self.log(Line::Evaluation { step, eval_loss: figures.loss, preference }, Event::Evaluated(figures));
+        Ok(Ok(Some(figures)))
     }
 
     fn diverged(&self, cause: &str) -> Diagnostic {

@@ -101,6 +101,7 @@ pub fn plan(sizes: &[usize], split: Split) -> Plan {
             clip: 1.0,
             evaluate: Cadence::AtEnd,
             evaluate_at_start: false,
+            patience: None,
             arithmetic: BTreeMap::new(),
         },
         output: Output { dir: "out".into(), save: Cadence::AtEnd, keep: 2, samples: Vec::new() },

@@ -10,7 +10,7 @@ use ftc_ir::{Diagnostic, Plan, Result};
 use tempfile::TempDir;
 
 use super::manifest::Manifest;
-use super::{FolderLock, Identity, Restored, Store};
+use super::{FolderLock, Identity, Restored, Saving, Store};
 use crate::collectives::tests::PATIENT;
 use crate::collectives::{Cluster, Collectives};
 use fixture::{Buffers, SMALL, Split, plan};
@@ -19,6 +19,10 @@ const PAIR: Split = Split { ranks: 2, shards: 2, parameters_per_group: 2 };
 
 fn identity(plan: &Plan) -> Identity {
     Identity::of(plan, &DataFacts::default(), "weights")
+}
+
+fn saving(identity: &Identity, step: usize) -> Saving<'_> {
+    Saving { identity, step, loss_scale: 1.0, evaluations: Default::default(), description: None, overwrites: false }
 }
 
 struct Run {
@@ -30,7 +34,7 @@ struct Run {
 impl Run {
     fn new(keep: usize, steps: &[usize]) -> Self {
         let dir = tempfile::tempdir().unwrap();
-        let run = Self { store: Store::new(dir.path().join("checkpoints"), keep), dir, plan: plan(&SMALL, PAIR) };
+        let run = Self { store: Store::new(dir.path(), keep), dir, plan: plan(&SMALL, PAIR) };
         steps.iter().for_each(|step| run.save(*step).unwrap());
         run
     }
@@ -55,7 +59,8 @@ impl Run {
 
     fn save_on(&self, ranks: &dyn Collectives, step: usize) -> Result<()> {
         let buffers = Buffers::at(&self.plan, ranks.rank(), Some(step));
-        self.store.save(&self.plan, &identity(&self.plan), (step, 1.0), &buffers, ranks)
+        self.store.save(&self.plan, saving(&identity(&self.plan), step), &buffers, ranks)?;
+        self.store.prune(step, None, self.plan.target.ranks, ranks)
     }
 
     fn save(&self, step: usize) -> Result<()> {
@@ -75,7 +80,7 @@ impl Run {
 }
 
 fn clean(step: usize) -> Result<Restored> {
-    Ok(Restored { step: Some(step), loss_scale: Some(1.0), skipped: Vec::new() })
+    Ok(Restored { step: Some(step), loss_scale: Some(1.0), steps: Some(20), ..Restored::default() })
 }
 
 fn edit(path: PathBuf, change: impl FnOnce(&mut Vec<u8>)) {
@@ -90,7 +95,7 @@ fn flip(path: PathBuf) {
 
 /// Changes the manifest of step 2 and gives it a right checksum.
 fn rewrite(folder: &Path, change: impl FnOnce(&mut Manifest)) {
-    let mut manifest = Manifest::read(folder, 2).unwrap();
+    let mut manifest = Manifest::read(folder, Some(2)).unwrap();
     change(&mut manifest);
     manifest.write(folder).unwrap();
 }
@@ -122,10 +127,7 @@ fn parameters_longer_than_the_staging_stream() {
 #[test]
 fn no_checkpoint_is_a_fresh_start() {
     let run = Run::new(2, &[]);
-    assert_eq!(
-        (run.store.latest(), run.restore()),
-        (None, Ok(Restored { step: None, loss_scale: None, skipped: Vec::new() }))
-    );
+    assert_eq!((run.store.latest(), run.restore()), (None, Ok(Restored::default())));
 }
 
 #[test]
@@ -137,7 +139,7 @@ fn the_newest_are_kept() {
 
 #[test]
 fn damage_is_passed_over_and_then_saved_over() {
-    let damages: [fn(&Path); 13] = [
+    let damages: [fn(&Path); 12] = [
         |folder| flip(folder.join("shard-0.bin")),
         |folder| flip(folder.join("shard-1.bin")),
         |folder| flip(folder.join("manifest")),
@@ -146,7 +148,6 @@ fn damage_is_passed_over_and_then_saved_over() {
         |folder| edit(folder.join("manifest"), Vec::clear),
         |folder| fs::remove_file(folder.join("shard-1.bin")).unwrap(),
         |folder| fs::remove_file(folder.join("manifest")).unwrap(),
-        |folder| fs::remove_dir_all(folder).and_then(|()| fs::write(folder, "")).unwrap(),
         |folder| rewrite(folder, |manifest| manifest.step = 1),
         |folder| rewrite(folder, |manifest| manifest.shards[0].clear()),
         |folder| rewrite(folder, |manifest| manifest.states = usize::MAX),
@@ -159,7 +160,8 @@ fn damage_is_passed_over_and_then_saved_over() {
         assert_eq!((step, skipped.len()), (Some(1), 1));
         assert!(skipped[0].cause.starts_with("the checkpoint of step 2 is damaged"), "{}", skipped[0]);
         run.save(2).unwrap();
-        assert_eq!((run.restore(), run.entries("")), (clean(2), vec!["step-1".into(), "step-2".into()]));
+        assert_eq!(run.restore(), clean(2));
+        assert_eq!(run.entries("")[..2], ["step-1", "step-2"]);
     }
 }
 
@@ -168,10 +170,10 @@ fn damaged_checkpoints_do_not_count_as_kept() {
     let run = Run::new(2, &[1, 2]);
     flip(run.path("step-2/shard-1.bin"));
     run.save(5).unwrap();
-    assert_eq!(run.entries(""), ["step-1", "step-5"]);
+    assert_eq!(run.entries(""), ["step-1", "step-2.kept", "step-5"]);
     flip(run.path("step-5/shard-0.bin"));
     run.save(3).unwrap();
-    assert_eq!(run.entries(""), ["step-1", "step-3"]);
+    assert_eq!(run.entries(""), ["step-1", "step-2.kept", "step-3", "step-5.kept"]);
 }
 
 #[test]
@@ -234,6 +236,27 @@ fn leftovers_of_killed_saves_are_ignored_and_cleaned() {
 }
 
 #[test]
+fn pruning_leaves_what_a_user_has_added_and_what_is_no_checkpoint() {
+    let run = Run::new(1, &[1]);
+    fs::create_dir(run.path("step-9")).unwrap();
+    ["step-1/notes", "step-9/weights.pt", "step-2"].iter().for_each(|name| fs::write(run.path(name), "mine").unwrap());
+    run.save(2).unwrap();
+    assert_eq!((run.store.latest(), run.restore()), (Some(2), clean(2)));
+    assert_eq!(run.entries(""), ["step-1", "step-2", "step-2.kept", "step-9"]);
+    assert_eq!([run.entries("step-1"), run.entries("step-9")], [["notes"], ["weights.pt"]]);
+}
+
+#[test]
+fn once_an_overwriting_run_has_saved_no_older_checkpoint_counts_even_after_a_kill() {
+    let run = Run::new(3, &[1, 5, 6]);
+    fs::rename(run.path("step-1"), run.path("step-1.first")).unwrap();
+    fs::write(run.store.folder.replaced_log(), "the old log").unwrap();
+    assert_eq!((run.store.latest(), run.restore()), (Some(1), clean(1)));
+    run.save(2).unwrap();
+    assert_eq!(run.entries(""), ["step-1", "step-2"]);
+}
+
+#[test]
 fn state_that_is_not_finite_is_not_saved() {
     let run = Run::new(1, &[1]);
     let outcome = run.on_ranks(|ranks| {
@@ -241,7 +264,7 @@ fn state_that_is_not_finite_is_not_saved() {
         if ranks.rank() == 1 {
             buffers.0[2][0] = f32::INFINITY;
         }
-        run.store.save(&run.plan, &identity(&run.plan), (2, 1.0), &buffers, ranks)
+        run.store.save(&run.plan, saving(&identity(&run.plan), 2), &buffers, ranks)
     });
     assert_eq!(outcome.unwrap_err().cause, "step 2 was not saved: w0 or its optimizer state is not finite");
     assert_eq!((run.restore(), run.entries("")), (clean(1), vec!["step-1".into()]));

@@ -27,7 +27,7 @@ pub use example::{Example, sequence_room};
 /// It holds the plan's memory and its output folder until it is dropped. Dropping it does not save.
 ///
 /// A bad batch, a step that is not finite and a checkpoint that cannot be written all leave it as it was. The failure
-/// of a rank, or of writing the log or an export, ends it: every later call gives that error, and a new session can
+/// of a rank, or of writing an export, ends it: every later call gives that error, and a new session can
 /// resume from the last checkpoint.
 pub struct Session<'a> {
     plan: Arc<Verified>,
@@ -102,8 +102,8 @@ impl Session<'_> {
     /// the last is an error.
     ///
     /// It gives `None`, and leaves the batch unused, once [`RunOptions::stop`] is set or [`RunOptions::stop_after`] is
-    /// reached. All steps are then saved. A step also saves where the spec says so, and if it is the last; should that
-    /// fail, the step stands and the observer gets a warning.
+    /// reached. All steps are then saved. A step also saves where the spec says so or else every five minutes, and if
+    /// it is the last; should that fail, the step stands and the observer gets a warning.
     pub fn step(&mut self, batch: &[Example]) -> Result<Option<Step>> {
         if self.options.stops_after(self.done) {
             return if self.done == 0 { Ok(None) } else { self.save().map(|()| None) };
@@ -121,11 +121,13 @@ impl Session<'_> {
             return Err(Diagnostic::new(cause, remedy));
         }
         let deal = Deal::whole(&plan.training, ranks, split.sequences());
-        let figures =
-            self.order(move |trainer| trainer.step(step, Passes::new(&split, deal.clone(), step, &[]), false))??;
+        let (figures, is_time) = self.order(move |trainer| {
+            Ok((trainer.step(step, Passes::new(&split, deal.clone(), step, &[]), false)?, trainer.is_save_due()?))
+        })?;
+        let figures = figures?;
         self.done = step;
         let due = step == self.steps || schedule::is_due(plan.output.save, step, self.steps_per_epoch());
-        if (due || self.options.stops_after(step))
+        if (due || is_time || self.options.stops_after(step))
             && let Err(error) = self.save()
         {
             (self.observer)(Event::Warning(error));
@@ -136,7 +138,8 @@ impl Session<'_> {
     /// The loss on `batch`, which may be of any size. It is logged, and changes nothing else.
     pub fn evaluate(&mut self, batch: &[Example]) -> Result<Evaluation> {
         let (split, done) = (self.split(batch, 0)?, self.done);
-        self.order(move |trainer| trainer.evaluate(done, &split, &[]))?
+        let evaluation = self.order(move |trainer| trainer.evaluate(done, (&split, &[]), false))??;
+        evaluation.ok_or_else(|| Diagnostic::bug("an evaluation was interrupted unasked"))
     }
 
     /// For `Dpo`: scores the responses of any number of examples with the model as it started. Each must have been
@@ -170,7 +173,8 @@ impl Session<'_> {
     /// Training can go on afterwards.
     pub fn export(&mut self) -> Result<PathBuf> {
         self.save()?;
-        self.order(|trainer| trainer.export())
+        let done = self.done;
+        self.order(move |trainer| trainer.export(done))
     }
 
     fn order<T: Send + 'static>(

@@ -1,5 +1,7 @@
 //! Which weights a rank holds: the starting ones, or a checkpoint's.
 
+use std::time::Instant;
+
 use ftc_formats::data::{Dataset, Split};
 use ftc_ir::op::Ranking;
 use ftc_ir::{Diagnostic, Result, Scalars};
@@ -7,8 +9,10 @@ use ftc_ir::{Diagnostic, Result, Scalars};
 use super::Trainer;
 use crate::event::Event;
 use crate::load::{self, Load};
-use crate::metrics::Metrics;
+use crate::metrics::{Metrics, Resumed};
 use crate::train::reference::Reference;
+use crate::train::timer::SaveTimer;
+use crate::train::{room, schedule};
 
 impl Trainer<'_> {
     /// Loads the weights, and only then touches what an earlier run left. Gives the steps that are done, and the
@@ -16,17 +20,10 @@ impl Trainer<'_> {
     pub fn start(&mut self) -> Result<(usize, Reference)> {
         let (job, collectives) = (self.job, self.executor.collectives());
         if job.options.resume {
-            let restored = job.folder.checkpoints.restore(job.plan, &job.identity, &mut self.executor, collectives)?;
-            restored.skipped.into_iter().for_each(|damage| (self.observer)(Event::Warning(damage)));
-            self.saved = restored.step;
-            self.loss_scale.factor = restored.loss_scale.unwrap_or(self.loss_scale.factor);
-            (self.observer)(Event::Note(match restored.step {
-                Some(step) if step == job.steps() && job.data.is_some() => {
-                    "the run is already finished; exporting it again".to_owned()
-                }
-                Some(step) => format!("resuming from the checkpoint of step {step}"),
-                None => format!("there is no checkpoint in {}; starting afresh", job.folder.path.display()),
-            }));
+            self.resume()?;
+        }
+        if self.is_first() {
+            self.warn(room::check(job, self.saved.unwrap_or(0))?);
         }
         let (mut reference, retakes) =
             job.data.as_ref().map_or(Ok(Default::default()), |data| self.kept_reference(data))?;
@@ -40,20 +37,45 @@ impl Trainer<'_> {
         }
         collectives.exchange(&[])?;
         if self.is_first() {
-            if job.options.overwrite {
-                job.folder.clear()?;
-            }
-            self.metrics = Some(Metrics::open(&job.folder.path, self.saved)?);
+            self.warn(job.folder.switch_log(self.overwrites)?);
+            let resumed = self.saved.map(|step| Resumed { step, evaluates: self.evaluations.pending });
+            let (metrics, warnings) = Metrics::open(&job.folder.path, resumed);
+            self.metrics = Some(metrics);
+            self.warn(warnings);
             if retakes {
-                job.folder.checkpoints.save_reference(&job.identity, &reference.0)?;
+                self.warn(job.folder.checkpoints.save_reference(&job.identity, &reference.0).err());
             }
         }
+        self.timer = SaveTimer::new(job.options.save_period, Instant::now());
         let (done_steps, threads, kernels) = (self.saved.unwrap_or(0), job.threads.iter().sum(), job.site.kernels());
         (self.observer)(Event::Started { done_steps, steps: job.steps(), threads, kernels });
         if self.saved.is_none() {
             self.answer_samples(false)?;
         }
         Ok((done_steps, reference))
+    }
+
+    fn resume(&mut self) -> Result<()> {
+        let (job, collectives, steps) = (self.job, self.executor.collectives(), self.job.steps());
+        let restored = job.folder.checkpoints.restore(job.plan, &job.identity, &mut self.executor, collectives)?;
+        self.warn(restored.skipped);
+        (self.saved, self.evaluations) = (restored.step, restored.evaluations);
+        self.evaluations.pending &= job.data.as_ref().is_some_and(|data| data.eval().is_some());
+        self.loss_scale.factor = restored.loss_scale.unwrap_or(self.loss_scale.factor);
+        let has_ended = restored.step == Some(steps) || self.is_out_of_patience();
+        (self.observer)(Event::Note(match restored.step {
+            Some(_) if has_ended && job.data.is_some() && !self.evaluations.pending => {
+                "the run is already finished; exporting it again".to_owned()
+            }
+            Some(step) => format!("resuming from the checkpoint of step {step}"),
+            None => format!("there is no checkpoint in {}; starting afresh", job.folder.path.display()),
+        }));
+        if let Some((done, before)) =
+            restored.step.zip(restored.steps).filter(|(_, before)| *before < steps && !has_ended)
+        {
+            (self.observer)(Event::Note(schedule::lengthened(&job.plan.training, done, before, steps)));
+        }
+        Ok(())
     }
 
     /// Makes the working copies of the masters, and clears the gradients.
@@ -63,6 +85,7 @@ impl Trainer<'_> {
 
     fn load(&mut self, which: Load) -> Result<()> {
         load::load(&mut self.executor, &self.job.sources, which, self.observer)?;
+        self.job.sources.check_unchanged()?;
         self.prepare()
     }
 
@@ -99,8 +122,7 @@ impl Trainer<'_> {
             return Ok(Default::default());
         }
         let kept = self.saved.and_then(|_| job.folder.checkpoints.reference(&job.identity, Reference::len(data)));
-        let lacking =
-            self.executor.collectives().exchange(&[kept.is_none().into()])?.iter().any(|theirs| theirs == &[1]);
+        let lacking = self.on_any_rank(kept.is_none())?;
         Ok((Reference(kept.unwrap_or_default()), lacking))
     }
 }
