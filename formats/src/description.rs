@@ -37,6 +37,13 @@ pub fn copy(from: &Path, to: &Path) -> Result<()> {
     copy_as(from, to, Some)
 }
 
+/// Makes `to` a copy of `from`, but for the adapter's config, which says where the base lies now.
+pub fn restore(from: &Path, to: &Path) -> Result<()> {
+    let restored = |name| Some(name).filter(|name| *name != ADAPTER_CONFIG);
+    names().filter_map(restored).try_for_each(|name| crate::owned::remove_file(&to.join(name)))?;
+    copy_as(from, to, restored)
+}
+
 /// Copies what describes the whole model, even if `from` is an adapter's, and opens the copy.
 pub fn copy_for_model(from: &Path, to: &Path) -> Result<ModelFiles> {
     copy_as(from, to, |name| match name {

@@ -89,7 +89,10 @@ fn every_result_has_the_template_and_generation_config_that_the_run_started_with
     folder.write("t.jinja", template("w40 w41"));
     folder.write("model/generation_config.json", r#"{"top_k": 9}"#);
     folder.ftc(&["export", "job.ron", "-o", "exported"]).succeeded();
-    assert_eq!(sample(folder.ftc(&["run", "job.ron", "--resume"]).succeeded().stdout), expected);
+    std::os::unix::fs::symlink("model", folder.path("moved")).unwrap();
+    let resumed = folder.ftc(&["run", "job.ron", "--resume", "--set", "model.source=moved"]).succeeded();
+    assert_eq!(sample(resumed.stdout), expected);
+    assert_eq!(folder.read_json("job/adapter/adapter_config.json")["base_model_name_or_path"], "moved");
     folder.ftc(&["merge", "job.ron", "-o", "merged"]).succeeded();
     for result in ["exported", "job/adapter", "merged"] {
         assert_eq!(text(&folder, &format!("{result}/chat_template.jinja")), template("w3"), "{result}");

@@ -95,6 +95,8 @@ impl OutputFolder {
     /// of its place until it saves, and until then that one can be resumed, with its own log.
     pub fn switch_log(&self, overwrites: bool) -> Result<Option<Diagnostic>> {
         if self.checkpoints.latest().is_none() {
+            // A log may have outlived its checkpoints. A folder that fails here fails the first save too.
+            _ = self.checkpoints.clear();
             return Ok(None);
         }
         let place = self.checkpoints.replaced_log()?;

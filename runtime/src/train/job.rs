@@ -157,9 +157,11 @@ impl<'a> Job<'a> {
 fn describe(plan: &Plan, model: &ModelFiles, root: &Path, folder: &OutputFolder, resumes: bool) -> Result<Listing> {
     let place = folder.description();
     owned::new_draft(&place)?;
+    let described = export::describe(plan, model, root, &place);
     match resumes.then(|| folder.checkpoints.description()).flatten() {
-        Some(saved) => description::copy(&saved, &place)?,
-        None => export::describe(plan, model, root, &place)?,
+        Some(saved) if described.is_ok() => description::restore(&saved, &place)?,
+        Some(saved) => owned::new_draft(&place).and_then(|()| description::copy(&saved, &place))?,
+        None => described?,
     }
     Listing::of(&place)
 }
