@@ -76,7 +76,8 @@ fn newest_checkpoint(folder: &Folder) -> Option<usize> {
 
 #[test]
 fn no_fault_at_any_moment_loses_a_result_or_a_foreign_file_or_changes_the_outcome() {
-    for (seed, split) in [(1, "output.save_every: 2"), (2, "target.ranks: 2"), (3, "output.keep: 1")] {
+    for (seed, split) in (1..=9).zip(["output.save_every: 2", "target.ranks: 2", "output.keep: 1"].into_iter().cycle())
+    {
         let (folder, mut random, settings) = (Folder::with_job(6), Random(seed), [&JOB[..], &[split]].concat());
         let whole = folder.train("whole", &settings);
         let earlier = folder.train("job", &["train.steps: 1"]).tensors;
