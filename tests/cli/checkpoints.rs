@@ -4,9 +4,9 @@ use std::fs;
 
 use serde_json::{Value, json};
 
-use crate::added_tokens::{ADD, job};
+use crate::added_tokens::{ADD, EMBEDDING_ROWS, WIDTH, job};
 use crate::support::model::write_numbered_words;
-use crate::support::{Folder, Run, copy_tree, read_tensors, repository};
+use crate::support::{Folder, Run, VOCABULARY, copy_tree, read_tensors, repository, write_tensors};
 
 const EVAL: &str = r#"data.eval_source: "records.jsonl""#;
 const ADAMW: &str = "train.optimizer: AdamW(lr: 0.01)";
@@ -64,6 +64,28 @@ fn experts_and_rows_of_added_tokens_are_read_from_a_checkpoint() {
         });
         assert!(of_export == of_checkpoint, "{case}");
     }
+}
+
+#[test]
+fn a_checkpoint_says_which_unlearned_rows_it_has_trained() {
+    let folder = job(VOCABULARY);
+    let mut weights = read_tensors(&folder.path("model/model.safetensors"));
+    // The row of the end of a turn.
+    weights.get_mut("model.embed_tokens.weight").unwrap().1[..WIDTH].fill(0.0);
+    write_tensors(&folder.path("model/model.safetensors"), &weights);
+    let template = r#"data.chat_template: "{% for m in messages %}{{ m.content }} </s> {% endfor %}""#;
+    folder.train_with("first", &[ADAMW, template], &["--stop-after", "1"]);
+    fs::remove_file(folder.path("records.jsonl")).unwrap();
+    folder.ftc(&["generate", "first.ron", "--prompt", "hello", "--max-tokens", "1"]).succeeded();
+    folder.ftc(&["merge", "first.ron", "-o", "merged"]).succeeded();
+    folder.ftc(&["export", "first.ron", "-o", "exported"]).succeeded();
+
+    // These records do not have the token.
+    folder.write_records(&[json!({"input_ids": [3, 4, 5]})]);
+    let start = r#"adapter: Lora(rank: 4, init_from: "first/checkpoints/step-1")"#;
+    let still = folder.train("next", &[start, "train.optimizer: Sgd(lr: 0.0)"]).tensors;
+    assert_eq!(still[EMBEDDING_ROWS].0, [1, WIDTH]);
+    assert!(still == read_tensors(&folder.path("exported/adapter_model.safetensors")));
 }
 
 /// The evaluation loss falls while the model learns the records' common start, and rises as it learns their end.
