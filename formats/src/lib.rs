@@ -11,7 +11,6 @@ pub mod data;
 pub mod description;
 mod file_names;
 mod files;
-mod headroom;
 #[cfg(feature = "hub")]
 pub mod hub;
 pub mod model;

@@ -215,7 +215,7 @@ fn a_record_past_a_limit_is_refused() {
 }
 
 #[test]
-fn a_record_within_its_limit_is_read_or_refused_for_want_of_memory() {
+fn a_long_record_within_its_limit_takes_bounded_memory() {
     let folder = Folder::with_job(0);
     write_numbered_words(&folder);
     // The shape that takes the most memory for its size.
@@ -223,20 +223,11 @@ fn a_record_within_its_limit_is_read_or_refused_for_want_of_memory() {
     let record = |bytes| format!(r#"{{"input_ids": [1, 2], "more": {}}}"#, lists(bytes));
     let text = |bytes: usize| "a.".repeat(bytes / 2);
     let ranked = json!({"query": text(1 << 20), "responses": vec![""; 10_000]}).to_string();
-    let (large, parsing) = (15 << 20, "to parse, which this process cannot get");
     let compile_file = |name: &str, content: String, setting: &str| {
         folder.write(name, content);
         compile(&folder, &[&format!("data.source: {name:?}"), setting], "")
     };
-    let files = [
-        ("a.jsonl", record(large), parsing),
-        ("a.json", format!("[{}]", record(large)), parsing),
-        ("a.csv", format!("prompt,completion\n\"{}\",a", lists(large)), parsing),
-        ("a.txt", record(large), "holds JSON"),
-    ];
-    for (name, content, fault) in files {
-        assert_refused(compile_file(name, content, "objective: Sft"), fault);
-    }
+    assert_refused(compile_file("a.txt", record(15 << 20), "objective: Sft"), "holds JSON");
     assert_refused(compile_file("a.jsonl", ranked, "objective: Rrhf()"), "not from 2 to 32");
     compile_file("a.jsonl", record(3 << 20), "objective: Sft").succeeded();
     compile_file("b.txt", text(300_000), "objective: Sft").succeeded();

@@ -6,20 +6,16 @@ use ftc_ir::Result;
 
 use super::TextCodec;
 use super::encode::untokenizable;
-use crate::headroom;
 use crate::panics::tokenizing;
 
 /// The most bytes that are tokenized at once.
 pub const WINDOW: usize = 64 << 10;
 /// The text on either side of a cut that the tokenizer sees, so that its tokens there are those of the whole text.
 const OVERLAP: usize = 2 << 10;
-/// The address space that the tokenizer may take for a byte of text: about 550 where each is a word, and a margin.
-const SPACE_FACTOR: usize = 1024;
 
 impl TextCodec {
     pub(super) fn ids(&self, text: &str) -> Result<Vec<u32>> {
         if text.len() <= WINDOW {
-            headroom::check("tokenize", SPACE_FACTOR * text.len())?;
             return Ok(tokenizing(|| self.tokenizer.encode_fast(text, false))
                 .map_err(untokenizable)?
                 .get_ids()
@@ -31,7 +27,6 @@ impl TextCodec {
 
     /// Shows `visit` each token, with the bytes of `text` that it stands for.
     pub(super) fn each_token(&self, text: &str, mut visit: impl FnMut(u32, Range<usize>)) -> Result<()> {
-        headroom::check("tokenize", SPACE_FACTOR * text.len().min(WINDOW))?;
         // The window starts at `start`, and the tokens before `done` have been shown.
         let (mut start, mut done) = (0, 0);
         while done < text.len() {

@@ -25,9 +25,9 @@ fn texts(folder: &Folder, texts: &[&str]) -> Result<Vec<Encoded>> {
     read(folder, "texts.jsonl", texts.iter().map(|text| format!("{}\n", json!({"text": text}))).collect::<String>())
 }
 
-fn gzip(text: &str) -> Vec<u8> {
+fn gzip(text: impl AsRef<[u8]>) -> Vec<u8> {
     let mut encoder = flate2::write::GzEncoder::new(Vec::new(), flate2::Compression::fast());
-    encoder.write_all(text.as_bytes()).unwrap();
+    encoder.write_all(text.as_ref()).unwrap();
     encoder.finish().unwrap()
 }
 
@@ -52,7 +52,7 @@ fn every_layout_gives_the_records_of_json_lines() {
         ("no-ending", format!("\r\n[\r\n {FIRST},\r\n {SECOND},\r\n]\r\n").into()),
         ("joined.json", format!("[{FIRST}]\n[]\n[{SECOND}]").into()),
         ("wrapped.json", format!(r#"{{"v": 1, "by": ["x"], "data": [{FIRST}, {SECOND}], "z": {{}}}}"#).into()),
-        ("joined.jsonl.gz", [gzip(&format!("{FIRST}\n")), gzip(SECOND)].concat()),
+        ("joined.jsonl.gz", [gzip(format!("{FIRST}\n")), gzip(SECOND)].concat()),
         ("array.json.zst", zstd::encode_all(format!("[{FIRST},{SECOND}]").as_bytes(), 1).unwrap()),
         ("pzstd.csv.zst", [b"P*M\x18\0\0\0\0".into(), zstd::encode_all(csv.as_bytes(), 1).unwrap()].concat()),
         ("table.CSV", csv.into()),
@@ -193,6 +193,38 @@ fn parquet_and_arrow_give_the_records_that_were_written() {
     let saved = DataRecipe { sources, ..with_template("chatml") };
     assert_eq!(folder.encode_file(&saved).unwrap(), expected);
     assert_eq!(folder.encode_file(&DataRecipe { split: "test".into(), ..saved }).unwrap(), expected[1..2]);
+}
+
+#[test]
+fn a_compressed_arrow_stream_that_is_cut_between_batches_is_refused() {
+    let (folder, stream) = (Folder::new(), fixture("tables/saved/test/data-00000-of-00001.arrow"));
+    let expected = read(&folder, "a.arrow", &stream).unwrap();
+    // Without the 8 bytes that end a stream, which a writer may leave out.
+    let packed = gzip(&stream[..stream.len() - 8]);
+    assert_eq!(read(&folder, "a.arrow.gz", &packed).unwrap(), expected);
+    assert_refused(read(&folder, "a.arrow.gz", &packed[..packed.len() - 8]), &["cut short"]);
+}
+
+#[test]
+fn a_parquet_message_is_read_past_a_field_of_a_type_that_has_no_value() {
+    let schema = "message row { repeated group messages { required fixed_len_byte_array(12) took (INTERVAL); \
+                  required binary role (UTF8); required binary content (JSON); } }";
+    let schema = parse_message_type(schema).unwrap().into();
+    let mut file = SerializedFileWriter::new(Vec::new(), schema, Default::default()).unwrap();
+    let (mut group, defined, repeated) = (file.next_row_group().unwrap(), Some(&[1, 1][..]), Some(&[0, 1][..]));
+    let mut took = group.next_column().unwrap().unwrap();
+    let intervals = [vec![1; 12].into(), vec![2; 12].into()];
+    took.typed::<FixedLenByteArrayType>().write_batch(&intervals, defined, repeated).unwrap();
+    took.close().unwrap();
+    for values in [["user", "assistant"], ["\"Q\"", "\"A\""]] {
+        let mut text = group.next_column().unwrap().unwrap();
+        text.typed::<ByteArrayType>().write_batch(&values.map(Into::into), defined, repeated).unwrap();
+        text.close().unwrap();
+    }
+    group.close().unwrap();
+    let folder = Folder::new();
+    let expected = read(&folder, "a.jsonl", chat(&["Q", "A"]).to_string()).unwrap();
+    assert_eq!(read(&folder, "a.parquet", file.into_inner().unwrap()).unwrap(), expected);
 }
 
 #[test]

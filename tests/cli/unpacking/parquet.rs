@@ -15,8 +15,6 @@ pub enum Codec {
 pub enum Encoding {
     Plain = 0,
     Runs = 3,
-    Lengths = 6,
-    Prefixes = 7,
     Dictionary = 8,
 }
 
@@ -47,7 +45,10 @@ fn list(items: Vec<Thrift>) -> Thrift {
 }
 
 fn fields<const N: usize>(fields: [(u8, Thrift); N]) -> Thrift {
-    let bytes = fields.into_iter().flat_map(|(number, Thrift(kind, value))| [vec![kind, 2 * number], value].concat());
+    let mut last = 0;
+    let bytes = fields.into_iter().flat_map(|(number, Thrift(kind, value))| {
+        [vec![(number - std::mem::replace(&mut last, number)) << 4 | kind], value].concat()
+    });
     Thrift(12, bytes.chain([0]).collect())
 }
 
@@ -98,11 +99,6 @@ fn column(name: &str, repetition: usize) -> Thrift {
     fields([(1, int(BYTE_ARRAY)), (3, int(repetition)), (4, text(name))])
 }
 
-fn columns(count: usize) -> impl Iterator<Item = Thrift> {
-    // Only a column that some record has is read.
-    (0..count).map(|at| column(["text", "prompt", "completion"][at % 3], REPEATED))
-}
-
 fn assemble(pages: &[u8], schema: Vec<Thrift>, groups: Vec<Thrift>) -> Vec<u8> {
     let footer = fields([(1, int(1)), (2, list(schema)), (3, int(groups.len())), (4, list(groups))]).1;
     [b"PAR1", pages, &footer, &(footer.len() as u32).to_le_bytes(), b"PAR1"].concat()
@@ -127,27 +123,26 @@ fn chunk(codec: Codec, offset: usize, bytes: usize) -> Thrift {
     fields([(2, int(4 + offset)), (3, column)])
 }
 
-fn with_rows(rows: usize, pages: &[u8], schema: Vec<Thrift>, chunks: Vec<Thrift>) -> Vec<u8> {
-    assemble(pages, schema, vec![fields([(1, list(chunks)), (2, int(pages.len())), (3, int(rows))])])
+fn one_row(pages: &[u8], schema: Vec<Thrift>, chunks: Vec<Thrift>) -> Vec<u8> {
+    assemble(pages, schema, vec![fields([(1, list(chunks)), (2, int(pages.len())), (3, int(1))])])
 }
 
-/// One row. All of its `count` columns have the same pages.
-pub fn file(codec: Codec, count: usize, pages: &[Page]) -> Vec<u8> {
-    let (pages, schema) = (joined(pages), [group("root", count)].into_iter().chain(columns(count)).collect());
-    with_rows(1, &pages, schema, vec![chunk(codec, 0, pages.len()); count])
+/// One row, of one list.
+pub fn file(codec: Codec, pages: &[Page]) -> Vec<u8> {
+    let pages = joined(pages);
+    one_row(&pages, vec![group("root", 1), column("text", REPEATED)], vec![chunk(codec, 0, pages.len())])
 }
 
-/// Rows of one list, whose items have two fields with these names and pages.
-pub fn list_of_pairs(rows: usize, pair: [(&str, Vec<Page>); 2]) -> Vec<u8> {
+/// One row of one list, whose items have two fields with these names and pages.
+pub fn list_of_pairs(pair: [(&str, Vec<Page>); 2]) -> Vec<u8> {
     let items = fields([(3, int(REPEATED)), (4, text("text")), (5, int(2))]);
     let schema = vec![group("root", 1), items, column(pair[0].0, REQUIRED), column(pair[1].0, REQUIRED)];
     let [first, second] = pair.map(|(_, pages)| joined(&pages));
     let chunks = vec![chunk(Codec::Plain, 0, first.len()), chunk(Codec::Plain, first.len(), second.len())];
-    with_rows(rows, &[first, second].concat(), schema, chunks)
+    one_row(&[first, second].concat(), schema, chunks)
 }
 
-/// `count` columns within `depth` groups of one name, and no rows.
-pub fn schema_only(depth: usize, name: &str, count: usize) -> Vec<u8> {
-    let groups = (0..depth).map(|_| group(name, 1)).chain([group(name, count)]);
-    assemble(&[0], groups.chain(columns(count)).collect(), Vec::new())
+/// A column within `depth` groups, and no rows.
+pub fn nested(depth: usize) -> Vec<u8> {
+    assemble(&[0], (0..depth).map(|_| group("text", 1)).chain([column("text", REPEATED)]).collect(), Vec::new())
 }

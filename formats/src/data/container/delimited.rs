@@ -1,10 +1,11 @@
-//! Splits delimited text into cells, as RFC 4180 does.
+//! Splits delimited text into cells with the `csv` crate's parser.
 //!
-//! The `csv` crate accepts any input, so that one open quote would swallow the records after it unnoticed.
+//! That accepts any input, so one stray quote would swallow the records after it. Hence each cell's quotes are checked.
 
+use csv_core::{ReadFieldResult, Reader, ReaderBuilder};
 use ftc_ir::{Diagnostic, Result, units};
 
-use super::scanner::Scanner;
+use super::scanner::{Scanner, is_line_end};
 use super::{Place, utf8};
 use crate::data::keys::MOST_COLUMNS;
 
@@ -17,59 +18,71 @@ pub struct Dialect {
     pub is_spaced: bool,
 }
 
-/// The next row that has a cell with more than white space.
-pub fn row<'a>(text: &mut Scanner<'a>, dialect: Dialect) -> Result<Option<(Place<'a>, Vec<String>)>> {
-    while text.peek()?.is_some() {
-        // The cells share a buffer, so that the limit on its size is one on the row.
-        let (start, mut bytes, mut cells) = (text.place(), Vec::new(), Vec::new());
-        loop {
-            let from = bytes.len();
-            cell(text, dialect.delimiter, start, &mut bytes)?;
-            cells.push(utf8(&bytes[from..]).map_err(|error| error.at(start))?.to_owned());
-            if cells.len() > MOST_COLUMNS {
-                let cause =
-                    format!("the row has more than {} cells, the most that ftc reads", units::count(MOST_COLUMNS));
-                return Err(Diagnostic::new(cause, "remove the columns that are not trained on").at(start));
-            }
-            if text.take()? != Some(dialect.delimiter) {
-                break;
-            }
-            if dialect.is_spaced {
-                text.eat(b' ')?;
-            }
-        }
-        if cells.iter().any(|cell| !cell.trim().is_empty()) {
-            return Ok(Some((start, cells)));
-        }
-    }
-    Ok(None)
+pub struct Delimited<'a> {
+    pub text: Scanner<'a>,
+    pub dialect: Dialect,
+    parser: Reader,
 }
 
-/// Appends a cell's text to `bytes`, and leaves what ends it unread.
-fn cell(text: &mut Scanner, delimiter: u8, start: Place, bytes: &mut Vec<u8>) -> Result<()> {
-    let from = bytes.len();
-    if !text.eat(b'"')? {
-        return text.gather(bytes, start, |byte| byte == delimiter).map(drop);
+impl<'a> Delimited<'a> {
+    pub fn new(text: Scanner<'a>, dialect: Dialect) -> Self {
+        Self { text, dialect, parser: ReaderBuilder::new().delimiter(dialect.delimiter).build() }
     }
-    let opened = text.place();
-    loop {
-        text.gather(bytes, start, |byte| byte == b'"')?;
-        match text.take()? {
-            None => return Err(Diagnostic::new("a quote opens a cell and never closes", QUOTE_CELLS).at(opened)),
-            Some(b'"') if !text.eat(b'"')? => break,
-            Some(byte) => bytes.push(byte),
+
+    /// The next row that has a cell with more than white space.
+    pub fn row(&mut self) -> Result<Option<(Place<'a>, Vec<String>)>> {
+        while let Some(first) = self.text.peek()? {
+            // The cells share a buffer, so that the limit on its size is one on the row.
+            let (start, mut raw, mut cells) = (self.text.place(), Vec::new(), Vec::new());
+            let mut has_ended = is_line_end(first) && self.text.take()?.is_some();
+            while !has_ended {
+                if cells.len() == MOST_COLUMNS {
+                    let cause =
+                        format!("the row has more than {} cells, the most that ftc reads", units::count(MOST_COLUMNS));
+                    return Err(Diagnostic::new(cause, "remove the columns that are not trained on").at(start));
+                } else if self.dialect.is_spaced && !cells.is_empty() {
+                    self.text.eat(b' ')?;
+                }
+                has_ended = self.cell(start, &mut raw, &mut cells)?;
+            }
+            if cells.iter().any(|cell| !cell.trim().is_empty()) {
+                return Ok(Some((start, cells)));
+            }
         }
+        Ok(None)
     }
-    let end = bytes.len();
-    text.gather(bytes, start, |byte| byte == delimiter)?;
-    if bytes[end..].trim_ascii().is_empty() {
-        bytes.truncate(end);
-    } else if delimiter == b'\t' && !bytes[from..end].iter().any(|byte| b"\t\n\"".contains(byte)) {
-        // Most tab-separated files quote nothing, so these quotes are the text's own.
-        bytes.insert(end, b'"');
-        bytes.insert(from, b'"');
-    } else {
-        return Err(Diagnostic::new("a cell goes on after its closing quote", QUOTE_CELLS).at(opened));
+
+    /// Adds a cell to `cells`, and its bytes in the file to `raw`. Returns whether it ends its row.
+    fn cell(&mut self, start: Place, raw: &mut Vec<u8>, cells: &mut Vec<String>) -> Result<bool> {
+        let (delimiter, opened, from, mut cell) = (self.dialect.delimiter, self.text.place(), raw.len(), Vec::new());
+        let is_last = loop {
+            let (fed, filled) = (raw.len(), cell.len());
+            let stop = self.text.gather(raw, start, |byte| byte == delimiter)?;
+            raw.push(self.text.take()?.unwrap_or(b'\n'));
+            cell.resize(filled + raw.len() - fed, 0);
+            let (state, _, written) = self.parser.read_field(&raw[fed..], &mut cell[filled..]);
+            cell.truncate(filled + written);
+            if let ReadFieldResult::Field { record_end } = state {
+                break record_end;
+            } else if stop.is_none() {
+                return Err(Diagnostic::new("a quote opens a cell and never closes", QUOTE_CELLS).at(opened));
+            }
+        };
+        let (raw, is_quoted) = (&raw[from..raw.len() - 1], raw[from] == b'"');
+        let closed = raw.trim_ascii_end();
+        // Within the outer quotes, all others come in pairs.
+        let is_closed = |inner: &[u8]| inner.split(|byte| *byte != b'"').all(|quotes| quotes.len() % 2 == 0);
+        let text = if !is_quoted {
+            &cell
+        } else if closed[1..].strip_suffix(b"\"").is_some_and(is_closed) {
+            &cell[..cell.len() - (raw.len() - closed.len())]
+        } else if delimiter == b'\t' && !raw.iter().any(|byte| b"\t\n".contains(byte)) {
+            // Most tab-separated files quote nothing, so these quotes are the text's own.
+            raw
+        } else {
+            return Err(Diagnostic::new("a cell goes on after its closing quote", QUOTE_CELLS).at(opened));
+        };
+        cells.push(utf8(text).map_err(|error| error.at(start))?.to_owned());
+        Ok(is_last)
     }
-    Ok(())
 }

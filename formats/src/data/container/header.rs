@@ -3,7 +3,7 @@
 use ftc_ir::{Diagnostic, Result};
 use serde_json::Value;
 
-use super::{Columns, Place, admit_parsing};
+use super::{Columns, Place};
 use crate::data::{keys, messages, values};
 use crate::files::Object;
 
@@ -55,7 +55,6 @@ impl Header {
         if cells.iter().map(|cell| cell.trim()).eq(&self.names) {
             return Ok(None);
         }
-        admit_parsing(cells.iter().map(String::len).sum(), place)?;
         let entries = self.names.iter().zip(&self.keys).zip(cells).filter(|((name, _), _)| !name.is_empty());
         let record: Result<Object> = entries.map(|((name, key), cell)| Ok((name.clone(), typed(key, cell)?))).collect();
         record.map(|record| Some(record.into())).map_err(|error| error.at(place))

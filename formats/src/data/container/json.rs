@@ -9,9 +9,7 @@ use serde_json::Value;
 
 use super::outline::{Outline, Start, other_orient};
 use super::scanner::{Scanner, is_line_end};
-use super::{
-    Content, Gauge, MOST_DEPTH, MOST_RECORD_BYTES, Place, Reading, Records, admit_parsing, refuse_fence, too_deep, utf8,
-};
+use super::{Content, Gauge, MOST_DEPTH, MOST_RECORD_BYTES, Place, Reading, Records, refuse_fence, too_deep, utf8};
 use crate::data::{keys, messages};
 
 const WRITE_JSON: &str = "write each record as one JSON object on a line of its own, or all of them in one array";
@@ -196,7 +194,6 @@ fn first_entry(text: &mut Scanner) -> Result<Option<Value>> {
     }
     let start = text.place();
     let json = value(text, start, 0, true)?;
-    admit_parsing(json.len(), start)?;
     Ok(parse(&json, start).ok())
 }
 

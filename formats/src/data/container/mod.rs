@@ -31,8 +31,6 @@ use super::keys::{self, Columns};
 const MOST_RECORD_BYTES: usize = 16 << 20;
 /// What a number or a null counts for in a record that is not text.
 const SCALAR_BYTES: usize = 4;
-/// The address space that a byte of a record may take: about 160 as lists within lists, and the rest for copies.
-const SPACE_FACTOR: usize = 256;
 /// Also the most that serde_json takes.
 const MOST_DEPTH: usize = 127;
 const BUFFER_BYTES: usize = 1 << 16;
@@ -292,7 +290,6 @@ impl Row<'_> {
     }
 
     pub fn parse(&self) -> Result<Value> {
-        admit_parsing(self.bytes, self.place)?;
         match &self.content {
             Content::Json(json) => json::parse(json, self.place),
             Content::Parsed(value) => Ok(value.clone()),
@@ -338,10 +335,6 @@ fn utf8(bytes: &[u8]) -> Result<&str> {
     let text = str::from_utf8(bytes).map_err(|_| refuse("the line is not UTF-8 text"))?;
     // Files joined end to end keep their byte-order marks.
     Ok(text.trim_start_matches('\u{feff}'))
-}
-
-fn admit_parsing(bytes: usize, place: Place) -> Result<()> {
-    crate::headroom::check("parse", SPACE_FACTOR * bytes).map_err(|error| error.at(place))
 }
 
 /// Refuses the line that opens a block of code in Markdown, which is easily copied with the data.

@@ -4,7 +4,7 @@ use std::rc::Rc;
 
 use ftc_ir::{Diagnostic, Result, units};
 
-use super::delimited::{self, Dialect};
+use super::delimited::{Delimited, Dialect};
 use super::header::{Header, MOST_TITLE_LINES};
 use super::scanner::Scanner;
 use super::{Content, Gauge, Place, Reading, Records, refuse_fence};
@@ -16,8 +16,7 @@ const SAMPLE_ROWS: usize = 20;
 const SAMPLE_BYTES: usize = 1 << 20;
 
 struct Table<'a> {
-    text: Scanner<'a>,
-    dialect: Dialect,
+    rows: Delimited<'a>,
     header: Header,
 }
 
@@ -68,10 +67,11 @@ pub fn open<'a>(reading: Reading<'a>, usual: u8, gauge: &Rc<Gauge>) -> Result<Bo
         let cells = title.split(|&byte| byte == dialect.delimiter).filter(|cell| !cell.trim_ascii().is_empty());
         widest_title = widest_title.max(cells.count());
     }
-    let (place, cells) = delimited::row(&mut text, dialect)?.unwrap_or((text.place(), Vec::new()));
+    let mut rows = Delimited::new(text, dialect);
+    let (place, cells) = rows.row()?.unwrap_or((rows.text.place(), Vec::new()));
     let header = Header::new(cells.iter().map(String::as_str), reading.columns);
     header.check(widest_title).map_err(|error| error.at(place))?;
-    Ok(Box::new(Table { text, dialect, header }))
+    Ok(Box::new(Table { rows, header }))
 }
 
 /// The table in a file that is named as plain text, as Excel names its tab-separated ones. `None` for prose.
@@ -83,9 +83,9 @@ pub fn open_in_text<'a>(reading: Reading<'a>, gauge: &Rc<Gauge>) -> Result<Optio
             return open(reading, b'\t', gauge).map(Some);
         }
     }
-    let (mut text, tabs) = (reading.trial()?, Dialect { delimiter: b'\t', is_spaced: false });
-    let Ok(Some((place, first))) = delimited::row(&mut text, tabs) else { return Ok(None) };
-    let rows = std::iter::from_fn(|| delimited::row(&mut text, tabs).transpose()).take(SAMPLE_ROWS);
+    let mut tabs = Delimited::new(reading.trial()?, Dialect { delimiter: b'\t', is_spaced: false });
+    let Ok(Some((place, first))) = tabs.row() else { return Ok(None) };
+    let rows = std::iter::from_fn(|| tabs.row().transpose()).take(SAMPLE_ROWS);
     let mut alike = rows.map(|row| row.is_ok_and(|(_, cells)| cells.len() == first.len()));
     let filled = first.iter().filter(|cell| !cell.trim().is_empty()).count();
     if filled > 1 && alike.next() == Some(true) && alike.all(|is_alike| is_alike) {
@@ -99,13 +99,13 @@ pub fn open_in_text<'a>(reading: Reading<'a>, gauge: &Rc<Gauge>) -> Result<Optio
 
 impl<'a> Records<'a> for Table<'a> {
     fn next(&mut self) -> Result<Option<(Place<'a>, Content)>> {
-        while let Some((place, cells)) = delimited::row(&mut self.text, self.dialect)? {
+        while let Some((place, cells)) = self.rows.row()? {
             let named = self.header.width();
             if cells.len() < named || cells[named..].iter().any(|cell| !cell.trim().is_empty()) {
                 let cause = format!("the row has {}, and the header has {named}", units::plural(cells.len(), "cell"));
                 let remedy = format!(
                     "give each row a cell for each column, and quote a cell that has {:?} or a line break in it",
-                    char::from(self.dialect.delimiter)
+                    char::from(self.rows.dialect.delimiter)
                 );
                 return Err(Diagnostic::new(cause, remedy).at(place));
             }

@@ -9,8 +9,7 @@ use ftc_ir::{Diagnostic, Result};
 use self_cell::{MutBorrow, self_cell};
 
 use super::header::{Header, MOST_TITLE_LINES};
-use super::memory::Part;
-use super::{Content, Gauge, MOST_RECORD_BYTES, Place, Reading, Records, Source, too_large};
+use super::{Content, Gauge, MOST_RECORD_BYTES, Place, Reading, Records, Source, memory, too_large};
 use crate::data::keys::MOST_COLUMNS;
 
 /// The library holds all of a workbook's texts, and the XML of one cell besides.
@@ -44,8 +43,7 @@ struct Sheet<'a> {
 pub fn open<'a>(reading: Reading<'a>, gauge: &Rc<Gauge>) -> Result<Box<dyn Records<'a> + 'a>> {
     let (source, damaged) = (reading.source, |error| reading.source.damaged(error));
     let bytes = unpacked_bytes(source.file()?).map_err(|error| source.damaged(error))?;
-    Part(source, "the workbook")
-        .admit(bytes, COPIES)
+    memory::check(source, "the workbook", bytes)
         .map_err(|error| error.with_remedy("save the sheet as CSV UTF-8, which is read a row at a time"))?;
     gauge.buffered.set((COPIES * bytes) as usize);
     gauge.read.set(source.bytes);

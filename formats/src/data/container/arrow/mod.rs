@@ -1,6 +1,6 @@
 //! Arrow's streams, which `save_to_disk` writes, and its files, a batch at a time.
 
-mod messages;
+mod batches;
 
 use std::rc::Rc;
 
@@ -10,16 +10,18 @@ use arrow_array::types::{
     UInt32Type, UInt64Type,
 };
 use arrow_array::{Array, ArrayRef, StructArray, downcast_dictionary_array};
+use arrow_data::ArrayData;
 use arrow_schema::{DataType, Field};
 use ftc_ir::Result;
 use serde_json::Value;
 
 use super::growth::Growth;
-use super::{Content, Gauge, Place, Reading, Records, as_key, opaque, without_nulls};
-use messages::Batches;
+use super::{Content, Gauge, Place, Reading, Records, as_key, memory, opaque, without_nulls};
+use batches::Batches;
 
 struct Arrow<'a> {
     reading: Reading<'a>,
+    gauge: Rc<Gauge>,
     batches: Batches<'a>,
     batch: StructArray,
     /// Rows read of the batch, and of the file.
@@ -29,19 +31,25 @@ struct Arrow<'a> {
 }
 
 pub fn open_stream<'a>(reading: Reading<'a>, gauge: &Rc<Gauge>) -> Result<Box<dyn Records<'a> + 'a>> {
-    Batches::of_stream(reading.source, gauge).map(|batches| reader(reading, batches))
+    batches::of_stream(reading, gauge).map(|batches| reader(reading, gauge, batches))
 }
 
 pub fn open_file<'a>(reading: Reading<'a>, gauge: &Rc<Gauge>) -> Result<Box<dyn Records<'a> + 'a>> {
-    Batches::of_file(reading.source, gauge).map(|batches| reader(reading, batches))
+    batches::of_file(reading, gauge).map(|batches| reader(reading, gauge, batches))
+}
+
+/// The library's own counts take each buffer for the whole allocation that it is a slice of.
+fn buffer_bytes(data: &ArrayData) -> usize {
+    data.buffers().iter().map(|buffer| buffer.len()).chain(data.child_data().iter().map(buffer_bytes)).sum()
 }
 
 fn no_rows() -> StructArray {
     StructArray::new_empty_fields(0, None)
 }
 
-fn reader<'a>(reading: Reading<'a>, batches: Batches<'a>) -> Box<dyn Records<'a> + 'a> {
-    Box::new(Arrow { reading, batches, batch: no_rows(), taken: 0, done: 0, growth: Growth::new(reading.source, 1) })
+fn reader<'a>(reading: Reading<'a>, gauge: &Rc<Gauge>, batches: Batches<'a>) -> Box<dyn Records<'a> + 'a> {
+    let growth = Growth::new(reading.source, 1);
+    Box::new(Arrow { reading, gauge: gauge.clone(), batches, batch: no_rows(), taken: 0, done: 0, growth })
 }
 
 impl<'a> Records<'a> for Arrow<'a> {
@@ -52,14 +60,21 @@ impl<'a> Records<'a> for Arrow<'a> {
 
 impl<'a> Arrow<'a> {
     fn row(&mut self) -> Result<Option<(Place<'a>, Content)>> {
+        let source = self.reading.source;
         while self.taken == self.batch.len() {
             // So that two batches are never held.
             (self.batch, self.taken) = (no_rows(), 0);
-            let Some(batch) = self.batches.next()? else { return Ok(None) };
+            let Some((batch, stored)) = (self.batches.next)()? else { return Ok(None) };
             self.batch = batch.into();
+            let unpacked = buffer_bytes(&self.batch.to_data());
+            memory::check(source, "a batch", unpacked as u64)?;
+            // A buffer grows by doubling.
+            self.gauge.buffered.update(|most| most.max(2 * unpacked.max(stored as usize)));
         }
-        self.growth = Growth::new(self.reading.source, self.done + 1);
-        let row = self.object(&self.batch, self.taken, |name| self.reading.needs(name))?;
+        self.growth = Growth::new(source, self.done + 1);
+        let mut row = self.object(&self.batch, self.taken, |name| self.reading.needs(name))?;
+        let names = self.batches.schema.fields().iter().map(|field| field.name());
+        names.filter(|name| !self.reading.needs(name)).for_each(|name| row[name] = opaque());
         (self.taken, self.done) = (self.taken + 1, self.done + 1);
         Ok(Some((self.growth.place, Content::Parsed(row))))
     }
