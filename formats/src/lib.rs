@@ -15,7 +15,7 @@ mod files;
 pub mod hub;
 pub mod model;
 pub mod owned;
-mod panics;
+pub mod panics;
 pub mod peft;
 pub mod tensorboard;
 pub mod tensors;

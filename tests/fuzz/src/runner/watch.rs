@@ -70,11 +70,13 @@ pub fn work() -> Duration {
     Duration::new(time.tv_sec as u64, time.tv_nsec as u32)
 }
 
-/// Call it before ftc runs. A panic that would have been printed is a fault, even if ftc then catches it.
+/// Call it before ftc runs. A panic that the command would have printed is a fault, even if ftc then catches it.
 pub fn start() {
     let print = std::panic::take_hook();
     std::panic::set_hook(Box::new(move |panic| {
-        if BEGAN.lock().unwrap().is_none() {
+        if ftc_formats::panics::are_contained() {
+            return;
+        } else if BEGAN.lock().unwrap().is_none() {
             return print(panic);
         }
         let message = panic.payload_as_str().unwrap_or_default().chars().filter(char::is_ascii_alphabetic);
