@@ -13,7 +13,8 @@ use ftc_ir::Verified;
 use ftc_runtime::Observer;
 
 use crate::import::Import;
-use crate::{Event, Plan, Result, Spec};
+use crate::spec::BaseModel;
+use crate::{Error, Event, Plan, Result, Spec};
 
 /// Choices made beside the spec.
 #[derive(Clone, Debug, Default)]
@@ -61,7 +62,7 @@ impl Spec {
     #[doc(hidden)]
     pub fn fetch(&self, observer: Observer) -> Result<()> {
         let progress = |progress: ftc_formats::Progress| observer(progress.into());
-        let fetched = self.model().and_then(|(model, config, _)| {
+        let fetched = self.model().and_then(|BaseModel { files: model, config, .. }| {
             model.weights(&ftc_compiler::dialect(&config)?, &progress)?;
             let (stored_rows, recipe) = (ftc_compiler::vocabulary(&config)?, self.settings.data_recipe(&config)?);
             let vocabulary = stored_rows.max(text::new_rows(&model, stored_rows)?.ids.end);
@@ -86,28 +87,39 @@ impl Spec {
         self
     }
 
-    fn compile_as_is(&self, machine: Machine, options: &CompileOptions, observer: Observer) -> Result<Plan> {
-        let (model, config, fingerprint) = self.model()?;
-        let (stored_rows, recipe) = (ftc_compiler::vocabulary(&config)?, self.settings.data_recipe(&config)?);
-        let new_rows = text::new_rows(&model, stored_rows)?;
-        let vocabulary = stored_rows.max(new_rows.ids.end);
-        let mut job = Job {
+    /// What the compiler is given before the data is read, and any warning about the added tokens.
+    pub(crate) fn job<'a>(
+        &'a self,
+        spec_text: &'a str,
+        model: &'a BaseModel,
+        machine: Machine,
+    ) -> Result<(Job<'a>, Option<Error>)> {
+        let new_rows = text::new_rows(&model.files, ftc_compiler::vocabulary(&model.config)?)?;
+        let job = Job {
             spec: &self.settings,
-            spec_text: &self.carried_text(),
-            source: model.source(),
-            config: &config,
-            config_fingerprint: &fingerprint,
-            tokenizer_bytes: text::memory_bound(&model),
+            spec_text,
+            source: model.files.source(),
+            config: &model.config,
+            config_fingerprint: &model.fingerprint,
+            tokenizer_bytes: text::memory_bound(&model.files),
             new_rows: new_rows.ids,
             unlearned: Some(Vec::new()),
             data: None,
             machine,
         };
+        Ok((job, new_rows.warning))
+    }
+
+    fn compile_as_is(&self, machine: Machine, options: &CompileOptions, observer: Observer) -> Result<Plan> {
+        let (base, text) = (self.model()?, self.carried_text());
+        let (mut job, added_tokens) = self.job(&text, &base, machine)?;
+        let (model, recipe) = (&base.files, self.settings.data_recipe(&base.config)?);
+        let vocabulary = ftc_compiler::vocabulary(&base.config)?.max(job.new_rows.end);
         // Tokenizing can take minutes, and a misspelt target should not wait for it.
         ftc_compiler::check(&job)?;
         let progress = |progress: ftc_formats::Progress| observer(progress.into());
         let cache_dir = options.cache_dir.clone().unwrap_or_else(default_cache_dir);
-        let read = || Dataset::prepare(&self.root, &recipe, &model, vocabulary, &cache_dir, &progress);
+        let read = || Dataset::prepare(&self.root, &recipe, model, vocabulary, &cache_dir, &progress);
         let dataset = (!options.no_data).then(read).transpose()?;
         job.data = dataset.as_ref().map(Dataset::facts);
 
@@ -115,17 +127,17 @@ impl Spec {
         let table = model.tensor_table(&verified.model.dialect)?;
         let surplus = table.map(|table| ftc_runtime::check_weights(&verified, &table)).transpose()?.flatten();
         // Only a plan names the embedding and the head, and says whether they are frozen.
-        let unlearned = self.unlearned_tokens(&verified, &model, dataset.as_ref())?;
+        let unlearned = self.unlearned_tokens(&verified, model, dataset.as_ref())?;
         if unlearned != job.unlearned {
             verified = ftc_compiler::compile(&Job { unlearned, ..job })?;
         }
         if !options.no_data {
-            ftc_runtime::check_samples(&verified, &model, &self.root)?;
+            ftc_runtime::check_samples(&verified, model, &self.root)?;
         }
         let warnings = dataset
             .iter()
             .flat_map(Dataset::warnings)
-            .chain(&new_rows.warning)
+            .chain(&added_tokens)
             .chain(&surplus)
             .chain(&verified.explanation.warnings);
         warnings.for_each(|warning| observer(Event::Warning(warning.clone())));

@@ -63,6 +63,8 @@ mod figures;
 #[cfg(feature = "compiler")]
 mod import;
 mod job_settings;
+#[cfg(feature = "compiler")]
+mod migrate;
 mod numbered;
 mod plan;
 #[cfg(feature = "compiler")]

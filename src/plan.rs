@@ -6,7 +6,9 @@ use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 
 use ftc_formats::read_at_most;
+use ftc_ir::plan::PlanFile;
 use ftc_ir::{Verified, units};
+use serde::Deserialize;
 
 use crate::{Error, Event, Outcome, Result, RunOptions, Session, Summary, folder_of};
 
@@ -21,14 +23,24 @@ pub struct Plan {
     pub(crate) root: PathBuf,
 }
 
+/// The one field that plans of every version have.
+#[derive(Deserialize)]
+struct Location {
+    root: String,
+}
+
 impl Plan {
-    /// Reads and verifies a plan file.
+    /// Reads and verifies a plan file. One of an earlier format version is compiled again, which takes the `compiler`
+    /// feature and the model's config.
     pub fn load(file: impl AsRef<Path>) -> Result<Self> {
         let file = file.as_ref();
         let bytes = read_at_most("read the plan", file, MAX_FILE_BYTES)?;
-        let Self { verified, .. } = Self::from_bytes(&bytes, "").map_err(|error| error.at(file.display()))?;
-        let root = if verified.root == "." { folder_of(file).to_owned() } else { folder_of(file).join(&verified.root) };
-        Ok(Self { verified, root })
+        let read = || {
+            let (contents, folder) = (PlanFile::open(&bytes)?, folder_of(file));
+            let Location { root } = contents.read()?;
+            Self::from_file(&contents, if root == "." { folder.to_owned() } else { folder.join(root) })
+        };
+        read().map_err(|error| error.at(file.display()))
     }
 
     /// Verifies the bytes of a plan file, such as those of `include_bytes!`. `root` takes the place of the spec's
@@ -41,7 +53,15 @@ impl Plan {
     /// # Ok::<(), ftc::Error>(())
     /// ```
     pub fn from_bytes(bytes: &[u8], root: impl AsRef<Path>) -> Result<Self> {
-        Ok(Self { verified: Verified::new(ftc_ir::Plan::from_bytes(bytes)?)?, root: root.as_ref().to_owned() })
+        Self::from_file(&PlanFile::open(bytes)?, root.as_ref().to_owned())
+    }
+
+    fn from_file(file: &PlanFile, root: PathBuf) -> Result<Self> {
+        #[cfg(feature = "compiler")]
+        if file.version < ftc_ir::plan::FORMAT_VERSION {
+            return Ok(Self { verified: crate::migrate::migrate(file, &root)?, root });
+        }
+        Ok(Self { verified: Verified::new(file.plan()?)?, root })
     }
 
     /// What [`Self::save`] would write into the spec's folder.

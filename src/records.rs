@@ -7,6 +7,7 @@ use ftc_formats::text::{self, TextCodec};
 use ftc_ir::Result;
 
 use crate::internal::Observer;
+use crate::spec::BaseModel;
 use crate::{Error, Event, Spec};
 
 /// One tokenized record, or one response of a ranked record behind its prompt.
@@ -64,7 +65,7 @@ impl Spec {
         mut each: impl FnMut(&[Record]) -> Result<ControlFlow<()>>,
     ) -> Result<()> {
         let mut stopped = false;
-        let result = self.model().and_then(|(model, config, _)| {
+        let result = self.model().and_then(|BaseModel { files: model, config, .. }| {
             let recipe = self.settings.data_recipe(&config)?;
             let loaded = std::cell::OnceCell::new();
             let load = || TextCodec::of(&model, &self.root, &recipe).ok();

@@ -53,7 +53,7 @@ impl Plan {
     #[doc(hidden)]
     pub fn unquantized(&self) -> Result<Self> {
         let (old, mut spec) = (&*self.verified, self.spec()?);
-        ftc_runtime::check_has_original(old, &spec.model()?.0)?;
+        ftc_runtime::check_has_original(old, &spec.model()?.files)?;
         let (settings, mut options) = (&mut spec.settings, CompileOptions::default());
         (settings.quantize, settings.target.nodes) = (Quantize::Off, old.target.nodes);
         (options.ranks, options.no_data) = (Some(old.target.ranks), old.data.facts.is_none());

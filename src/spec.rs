@@ -28,6 +28,14 @@ pub struct Spec {
     pub(crate) unlearned: Option<Vec<u32>>,
 }
 
+/// The model that a spec names.
+pub(crate) struct BaseModel {
+    pub files: ModelFiles,
+    pub config: Config,
+    /// Of the config.
+    pub fingerprint: String,
+}
+
 impl Spec {
     /// A spec with every default, for a model's folder or hub id. Relative paths start at `root`.
     pub fn new(model: &str, root: impl AsRef<Path>) -> Result<Self> {
@@ -97,14 +105,14 @@ impl Spec {
         self.origin.as_ref().map(|origin| self.root.join(&origin.name))
     }
 
-    /// The model's files, its config and the config's fingerprint, once the spec's own values have passed.
-    pub(crate) fn model(&self) -> Result<(ModelFiles, Config, String)> {
+    /// Checks the spec's own values first.
+    pub(crate) fn model(&self) -> Result<BaseModel> {
         self.settings.check()?;
         let wanted = &self.settings.model;
-        let model =
+        let files =
             ModelFiles::locate(&self.root, &wanted.source, wanted.revision.as_deref())?.with_tokens(&wanted.add_tokens);
-        let file = model.config()?;
-        Ok((model, Config::parse(&file.text, &file.place)?, file.fingerprint))
+        let file = files.config()?;
+        Ok(BaseModel { files, config: Config::parse(&file.text, &file.place)?, fingerprint: file.fingerprint })
     }
 
     /// Points an error about a field at the line that sets it.

@@ -152,7 +152,7 @@ fn plain(name: &str) -> String {
 fn nearest(name: &str, memory: usize) -> &'static Card {
     let distance = |card: &&Card| {
         let model = card.name.split('-').next().unwrap_or(card.name);
-        (!plain(name).contains(&plain(model)), card.capacity().abs_diff(memory))
+        (name != card.name, !plain(name).contains(&plain(model)), card.capacity().abs_diff(memory))
     };
     CARDS.iter().min_by_key(distance).unwrap_or(&CARDS[0])
 }

@@ -24,10 +24,6 @@ pub struct ExpertNames {
 }
 
 impl Dialect {
-    pub fn is_usual(&self) -> bool {
-        *self == Self::default()
-    }
-
     pub fn transposes(&self, tensor: &str) -> bool {
         self.transposed.iter().any(|end| has_ending(tensor, end))
     }

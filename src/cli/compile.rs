@@ -6,7 +6,7 @@ use clap::Args;
 use ftc::internal::Observer;
 use ftc::{CompileOptions, Error};
 
-use super::input::{Input, is_plan};
+use super::input::{Input, Job, is_earlier_plan, is_plan};
 use super::{Result, terminal};
 
 #[derive(Args)]
@@ -38,9 +38,16 @@ pub struct Compile {
 
 pub fn compile(arguments: Compile, observer: Observer) -> Result {
     let Compile { input, output, json, verbose, no_data, device, ranks, memory } = arguments;
-    let spec = input.spec("`ftc compile`")?;
+    let is_plain = input.settings.is_empty() && !no_data && device.is_none() && ranks.is_none() && memory.is_none();
+    let (job, named_after) = if is_plain && is_earlier_plan(&input.file) {
+        (input.read()?, Some(input.file))
+    } else {
+        let spec = input.spec("`ftc compile`")?;
+        let file = spec.file().map(|file| file.with_extension("plan"));
+        (Job::Spec(Box::new(spec)), file)
+    };
     let output = output
-        .or_else(|| spec.file().map(|file| file.with_extension("plan")))
+        .or(named_after)
         .ok_or_else(|| Error::new("a spec from a pipe has no name to give its plan", "name the plan with `-o`"))?;
     if output.exists() && !is_plan(&output) {
         let cause = format!("{} exists and is not a plan", output.display());
@@ -48,7 +55,10 @@ pub fn compile(arguments: Compile, observer: Observer) -> Result {
     }
     let mut options = CompileOptions::default();
     (options.no_data, options.device, options.ranks, options.memory) = (no_data, device, ranks, memory);
-    let plan = spec.compile(&options, observer)?;
+    let plan = match job {
+        Job::Plan(migrated) => *migrated,
+        Job::Spec(spec) => spec.compile(&options, observer)?,
+    };
     plan.save(&output)?;
     let (summary, place) = (plan.summary(), format!("{:<12}{}", "plan", output.display()));
     terminal::result(&match (json, verbose) {

@@ -29,13 +29,23 @@ fn assignment(text: &str) -> std::result::Result<(String, String), &'static str>
     Ok((field.trim().to_owned(), value.to_owned()))
 }
 
-/// Whether `file` is meant as a plan rather than a spec.
-pub fn is_plan(file: &Path) -> bool {
+fn first_bytes(file: &Path) -> Vec<u8> {
     let mut start = Vec::new();
     // What is read of a pipe is gone.
     if file.is_file() {
         _ = std::fs::File::open(file).and_then(|file| file.take(80).read_to_end(&mut start));
     }
+    start
+}
+
+pub fn is_earlier_plan(file: &Path) -> bool {
+    let start = first_bytes(file);
+    (1..ftc_ir::plan::FORMAT_VERSION).any(|version| start.starts_with(format!("ftc-plan {version} ").as_bytes()))
+}
+
+/// Whether `file` is meant as a plan rather than a spec.
+pub fn is_plan(file: &Path) -> bool {
+    let start = first_bytes(file);
     // Where the first word is damaged, the checksum and the JSON after it still tell a plan from any spec.
     let has_checksum =
         start.windows(66).any(|text| text.ends_with(b"\n{") && text[..64].iter().all(u8::is_ascii_hexdigit));

@@ -1,6 +1,4 @@
 //! How a job's files become tokens, and what reading them found.
-//!
-//! A field's serde default is what a plan without that field did, which need not be the spec's default.
 
 use std::collections::BTreeMap;
 
@@ -16,22 +14,20 @@ pub enum Overlong {
 }
 
 /// What a record of a `.txt` file is.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum TextFiles {
     /// The file, with its line ends.
     Whole,
     /// Each line that is not blank.
-    #[default]
     Lines,
 }
 
 /// How a prompt and an answer that are both text reach the model.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum PromptFormat {
     /// As one exchange of a chat, if there is a template and the prompt does not hold its markers.
     Auto,
     /// One after the other, as they are.
-    #[default]
     Plain,
 }
 
@@ -88,15 +84,12 @@ pub struct DataRecipe {
     /// Renames, from a key in the file to the key that it stands for.
     pub columns: BTreeMap<String, String>,
     /// The label of the text files' encoding, where that is not Unicode.
-    #[serde(default)]
     pub encoding: Option<String>,
-    #[serde(default)]
     pub text_files: TextFiles,
     pub drop_system: bool,
     /// The tokens in a pack or in a part of a split text, and in any sequence of a plan compiled without its data.
     pub max_len: usize,
     /// Where the spec sets no `max_len`, the model's limit, up to which records stay whole.
-    #[serde(default)]
     pub whole_up_to: Option<usize>,
     pub overlong: Overlong,
     pub packing: bool,
@@ -104,9 +97,7 @@ pub struct DataRecipe {
     /// Jinja text, the path of a `.jinja` file, the name of a common format, or `none`.
     pub chat_template: Option<String>,
     /// Variables of the template, each as JSON text.
-    #[serde(default)]
     pub template_arguments: BTreeMap<String, String>,
-    #[serde(default)]
     pub prompt_format: PromptFormat,
     pub responses: Responses,
 }
@@ -160,7 +151,7 @@ pub struct SplitFacts {
     pub untrained: usize,
 }
 
-/// What reading the data found.
+/// What reading the data found. A migration reads it from earlier plans, so a new field needs a default.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct DataFacts {
     /// Of the tokens, the labels and their order, so it is the same wherever the files lie.

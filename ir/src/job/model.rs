@@ -32,7 +32,6 @@ pub struct Model {
     pub fingerprint: String,
     /// For people. What the runtime needs of a family is in `dialect`.
     pub family: String,
-    #[serde(default, skip_serializing_if = "Dialect::is_usual")]
     pub dialect: Dialect,
     /// With the added tokens.
     pub vocabulary: usize,
@@ -50,10 +49,8 @@ pub struct AddedTokens {
     /// The ids whose rows start afresh. In a padded vocabulary they start before `stored_rows`.
     pub new_rows: Range<usize>,
     /// Ascending ids, before `new_rows`, that the data uses and the base never learned. Their rows start as they are.
-    #[serde(default)]
     pub unlearned: Vec<u32>,
     /// Whether the compiler lacked the data or the weights to find those.
-    #[serde(default)]
     pub unexamined: bool,
 }
 

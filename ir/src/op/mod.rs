@@ -62,8 +62,8 @@ pub trait Definition: fmt::Display {
         0.0
     }
 
-    /// Scratch bytes that the op needs while it runs. Plans store only their offset, so within one format version this
-    /// may never grow.
+    /// Scratch bytes that the op needs while it runs. Plans store only their offset, so a change needs a new format
+    /// version.
     fn workspace(&self, _inputs: &[Type], _capacity: Extent) -> usize {
         0
     }

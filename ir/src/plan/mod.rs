@@ -16,7 +16,7 @@ pub use code::{
     Access, Body, BodyId, Call, Command, Home, Instruction, Operand, Place, Program, Programs, Scope, Stream, Transfer,
     Variable,
 };
-pub use file::FORMAT_VERSION;
+pub use file::{FORMAT_VERSION, PlanFile};
 pub use memory::{Buffer, BufferId, BufferKind, Memory, Space, host};
 pub use target::{Device, Strategy, Target};
 pub use weights::{Group, GroupId, Member, Origin, Parameter, Role, State, Storage, StoredAs, Unit};
@@ -32,7 +32,6 @@ pub struct Plan {
     /// The spec's text without its comments, for the model card and for compiling it for another target.
     pub spec: String,
     /// The file in `root` that it was read from, if any.
-    #[serde(default)]
     pub spec_file: Option<SpecFile>,
     pub model: Model,
     /// `None` when the whole model trains.
@@ -80,7 +79,6 @@ pub struct Explanation {
     pub estimated_step_seconds: f64,
     pub rates: Rates,
     /// The lowest peak of any choice that the spec leaves to the compiler; 0 if it is not known.
-    #[serde(default)]
     pub least_peak: usize,
 }
 

@@ -11,7 +11,7 @@ use super::{sealed, unsealed};
 use crate::folder::copy;
 use crate::{Folder, Seed};
 
-const MAGIC: &str = "ftc-checkpoint";
+const FORMAT: &str = "ftc-checkpoint 1";
 const MANIFEST: &str = "checkpoints/step-1/manifest";
 
 pub fn files(folder: &Folder) -> Vec<Seed> {
@@ -33,7 +33,7 @@ pub fn files(folder: &Folder) -> Vec<Seed> {
     let manifest = seed("manifest", MANIFEST, |_| ());
     let body = unsealed(&manifest.content);
     vec![
-        manifest.framed(body, |body| sealed(MAGIC, body)),
+        manifest.framed(body, |body| sealed(FORMAT, body)),
         seed("shard", "checkpoints/step-1/shard-0.bin", seal_first_shard),
         seed("other", MANIFEST, |_| ()),
         seed("other", "checkpoints/reference-scores", |_| ()),
@@ -51,5 +51,5 @@ fn seal_first_shard(output: &Path) {
         let bytes = rest.split_off(..((end - start) * bytes_each) as usize).unwrap_or_default();
         piece["blake3"] = blake3::hash(bytes).to_string().into();
     }
-    fs::write(path, sealed(MAGIC, manifest.to_string().as_bytes())).unwrap();
+    fs::write(path, sealed(FORMAT, manifest.to_string().as_bytes())).unwrap();
 }

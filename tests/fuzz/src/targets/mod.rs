@@ -26,8 +26,8 @@ pub const TARGETS: &[Target] = &[
 ];
 
 /// A plan or a manifest with the right checksum, so that a change gets past it.
-fn sealed(magic: &str, body: &[u8]) -> Vec<u8> {
-    [format!("{magic} 1 {}\n", blake3::hash(body)).as_bytes(), body].concat()
+fn sealed(format: &str, body: &[u8]) -> Vec<u8> {
+    [format!("{format} {}\n", blake3::hash(body)).as_bytes(), body].concat()
 }
 
 fn unsealed(file: &[u8]) -> Vec<u8> {

@@ -57,7 +57,7 @@ pub fn files(folder: &Folder) -> Vec<Seed> {
         let file = compile(folder, (model, of_model, &settings.replace("Cpu", r#"Cuda("H100")"#))).to_bytes();
         let original = ftc::Plan::from_bytes(&file, "").unwrap();
         Seed::new(format!("json {model}"), unsealed(&file), move |body| {
-            let plan = ftc::Plan::from_bytes(&sealed("ftc-plan", body), "")?;
+            let plan = ftc::Plan::from_bytes(&sealed(&format!("ftc-plan {}", ftc_ir::plan::FORMAT_VERSION), body), "")?;
             // Each printer takes longer than the verifier, so a case gets one.
             match blake3::hash(body).as_bytes()[0] % 5 {
                 0 => drop((plan.summary().to_string(), plan.summary().to_json(), plan.figures())),
