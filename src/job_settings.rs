@@ -61,10 +61,11 @@ const NAMES: &[(&str, Topic, &str)] = &[
 const OPTIONAL: [(&str, &str, &str); 2] = [("adapter", "Full", "Lora"), ("data.facts", "not read", "read")];
 
 /// The parts of a plan that are not its job.
-const COMPILED: [&str; 12] = [
+const COMPILED: [&str; 13] = [
     "root",
     "spec",
     "spec_file",
+    "migrated",
     "parameters",
     "units",
     "groups",
@@ -81,8 +82,9 @@ pub(crate) fn settings(plan: &Plan) -> Vec<Setting> {
     let job = Plan { parameters, groups, buffers, bodies, programs, ..plan.clone() };
     // Through text, so that an f32 keeps its short form.
     let fields = serde_json::to_string(&job).and_then(|text| serde_json::from_str::<Map<_, _>>(&text));
-    let mut settings = Vec::new();
-    for (path, value) in fields.expect("a plan is a JSON object") {
+    let (mut fields, mut settings) = (fields.expect("a plan is a JSON object"), Vec::new());
+    fields["training"]["ranking"] = plan.training.ranking.as_ref().map_or("Sft".to_owned(), ToString::to_string).into();
+    for (path, value) in fields {
         if !COMPILED.contains(&path.as_str()) {
             flatten(&path, value, &mut settings);
         }
@@ -104,7 +106,6 @@ fn flatten(path: &str, value: Value, settings: &mut Vec<Setting>) {
             fields.into_iter().for_each(|(key, value)| flatten(&format!("{path}.{key}"), value, settings));
         }
         Value::Null if OPTIONAL.iter().any(|(part, ..)| *part == path) => {}
-        Value::Null if path == "training.ranking" => add("Sft".into()),
         Value::Bool(offload) if path == "target.offload" => add(if offload { "Params" } else { "none" }.into()),
         value => add(value),
     }

@@ -68,7 +68,7 @@ fn compile_again(old: &Version1, root: &Path) -> Result<Verified> {
     }
     let text = spec.carried_text();
     let (job, _) = spec.job(&text, &model, machine)?;
-    ftc_compiler::compile(&Job { data: old.data.facts.as_ref(), ..job })
+    ftc_compiler::compile(&Job { data: old.data.facts.as_ref(), ..job }).map(Verified::marked_migrated)
 }
 
 impl Version1 {

@@ -94,7 +94,7 @@ impl Plan {
         };
         match (&old.data.facts, &new.data.facts) {
             _ if old.model.fingerprint != new.model.fingerprint => stale("the model's config.json"),
-            (Some(then), Some(now)) if then.fingerprint != now.fingerprint => {
+            (Some(then), Some(now)) if then.fingerprint != now.fingerprint && !old.migrated => {
                 stale("the data, tokenizer or chat template")
             }
             _ => Ok(plan),

@@ -122,7 +122,7 @@ impl Summary<'_> {
     fn trains(&self) -> Vec<String> {
         let trainable = self.0.trainable_parameters();
         let size = format!("{} ({})", plural(trainable, "parameter"), percent(trainable, self.0.base_parameters()));
-        let size = self.0.training.ranking.map_or(size.clone(), |ranking| format!("{size}, by {ranking}"));
+        let size = self.0.training.ranking.as_ref().map_or(size.clone(), |ranking| format!("{size}, by {ranking}"));
         let Some(lora) = &self.0.adapter else { return vec![format!("{size}: the whole model")] };
         let whole =
             (!lora.modules_to_save.is_empty()).then(|| format!("and all of {}", lora.modules_to_save.join(", ")));

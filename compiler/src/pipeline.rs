@@ -221,6 +221,7 @@ fn assemble(job: &Job, settled: &Settled, chosen: &Candidate) -> Plan {
         root: ".".to_owned(),
         spec: job.spec_text.to_owned(),
         spec_file: None,
+        migrated: false,
         model: Model {
             source: job.source.clone(),
             fingerprint: job.config_fingerprint.to_owned(),

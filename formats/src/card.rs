@@ -125,7 +125,7 @@ impl Provenance {
             quantization: Quantization::of(plan),
             precision: plan.model.precision.to_string(),
             lora,
-            objective: plan.training.ranking.map_or("sft".to_owned(), |ranking| ranking.to_string()),
+            objective: plan.training.ranking.as_ref().map_or("sft".to_owned(), |ranking| ranking.to_string()),
             steps: None,
             eval_loss: None,
             spec: without_tokens(plan.spec.trim_start_matches('\u{feff}')),

@@ -83,7 +83,7 @@ fn is_own(path: &Path) -> io::Result<bool> {
     /// Many times the longest event of ours.
     const MOST_BYTES: u64 = 1 << 12;
     let time = path.file_name().and_then(|name| name.to_str()?.strip_prefix(PREFIX)?.strip_suffix(SUFFIX));
-    if !time.is_some_and(|time| time.parse::<f64>().is_ok()) || !path.symlink_metadata()?.is_file() {
+    if time.is_none_or(|time| time.parse::<f64>().is_err()) || !path.symlink_metadata()?.is_file() {
         return Ok(false);
     }
     let mut reader = BufReader::new(File::open(path)?);

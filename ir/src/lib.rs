@@ -6,6 +6,7 @@
 
 mod diagnostic;
 pub mod dialect;
+pub mod formula;
 pub mod graph;
 pub mod job;
 pub mod op;

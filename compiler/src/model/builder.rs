@@ -1,7 +1,7 @@
 //! What blocks are written against. Lowering implements it, so no family can see the job's precision or adapter.
 
 use ftc_ir::graph::{Graph, Value};
-use ftc_ir::op::{Activation, Dropout, Op, Pointwise, Split};
+use ftc_ir::op::{Dropout, Op, Split};
 use ftc_ir::plan::Port;
 
 /// Builds one block's graph. Names are relative to the block's module.
@@ -66,12 +66,6 @@ impl dyn Builder + '_ {
             Some((dropout, keys)) => self.emit(name, dropout, &[x, keys]),
             None => x,
         }
-    }
-
-    /// `silu(gate) · up`.
-    pub fn silu_gate(&mut self, name: &str, gate: Value, up: Value) -> Value {
-        let activated = self.emit(&format!("{name}.silu"), Pointwise::Activate(Activation::Silu), &[gate]);
-        self.emit(name, Pointwise::Mul, &[activated, up])
     }
 }
 

@@ -75,11 +75,6 @@ pub(crate) fn build(
         Draft { block, kept, roots, variables: Vec::new(), current: BTreeMap::new(), instructions: Vec::new() };
     for step in merge_siblings(nodes.iter().filter_map(|node| Step::of(graph, *node)).filter(|step| !is_copy(&step.op)))
     {
-        // Copies are made here, after the e-graph, whose hash-consing would merge them into one long-lived buffer.
-        for copy in step.inputs.iter().filter_map(|input| Step::of(graph, input.node)).filter(|step| is_copy(&step.op))
-        {
-            draft.emit(copy);
-        }
         draft.emit(step);
     }
     draft.finish(name, capacity)
@@ -139,10 +134,19 @@ impl Draft<'_> {
     }
 
     fn emit(&mut self, step: Step) {
-        let inputs: Vec<Operand> = step.inputs.iter().map(|input| self.read(*input)).collect();
+        let operand = |input: &Value| {
+            // Copies are made here, after the e-graph, whose hash-consing would merge them into one long-lived buffer.
+            if let Some(copy) = Step::of(&self.block.graph, input.node).filter(|copy| is_copy(&copy.op)) {
+                self.emit(copy);
+            }
+            self.read(*input)
+        };
+        let inputs: Vec<Operand> = step.inputs.iter().map(operand).collect();
         let result = |(output, value): (usize, &Value)| match step.op.overwrites(output) {
             Some(input) => {
-                self.variables[inputs[input]].0.home = Home::Slot(Access::Update);
+                if let Home::Slot(access) = &mut self.variables[inputs[input]].0.home {
+                    *access = Access::Update;
+                }
                 self.current.insert(*value, inputs[input]);
                 inputs[input]
             }

@@ -1,9 +1,9 @@
 //! Reverse-mode differentiation, from graph to graph, along only the paths from a trainable parameter to the loss.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use ftc_ir::graph::{Form, Graph, Input, NodeId, Note, Source, Value};
-use ftc_ir::op::{Op, Pointwise, Tape, Zero};
+use ftc_ir::op::{Accumulate, Cast, Map, Op, Tape, Zero};
 use ftc_ir::{DType, Diagnostic, Result, Type};
 
 use super::lower::Treatment;
@@ -24,7 +24,8 @@ pub(crate) fn differentiate(block: &BlockGraph, treatments: &[Treatment], downst
 
     let (root, result) = block.roots[0];
     let (gradients, sums) = (BTreeMap::new(), BTreeMap::new());
-    let mut tape = Reverse { graph: forward.clone(), active, node: result.node, gradients, sums };
+    let mut tape =
+        Reverse { graph: forward.clone(), active, node: result.node, served: BTreeSet::new(), gradients, sums };
     if root == Root::Hidden {
         let upstream = tape.graph.input(Input::Upstream, result.ty, tape.gradient_note(result));
         tape.gradients.insert(result, upstream);
@@ -32,8 +33,7 @@ pub(crate) fn differentiate(block: &BlockGraph, treatments: &[Treatment], downst
     for node in forward.ids().rev() {
         let reached = node == result.node || forward.results(node).any(|value| tape.gradients.contains_key(&value));
         if let (Source::Op(op), true) = (&forward[node].source, reached && tape.active[node.index()]) {
-            tape.node = node;
-            op.gradient(&mut tape).ok_or_else(|| Diagnostic::bug(format!("{op} has no gradient")))?;
+            tape.differentiate(node, op)?;
         }
     }
 
@@ -50,12 +50,24 @@ struct Reverse {
     active: Vec<bool>,
     /// The op being differentiated.
     node: NodeId,
+    /// Those of its inputs that it has given a gradient, or detached.
+    served: BTreeSet<usize>,
     gradients: BTreeMap<Value, Value>,
     /// By parameter.
     sums: BTreeMap<usize, Value>,
 }
 
 impl Reverse {
+    fn differentiate(&mut self, node: NodeId, op: &Op) -> Result<()> {
+        (self.node, self.served) = (node, BTreeSet::new());
+        op.gradient(self).ok_or_else(|| Diagnostic::bug(format!("{op} has no gradient")))?;
+        let mut inputs = self.inputs().into_iter().enumerate();
+        match inputs.find(|(input, _)| self.wants(*input) && !self.served.contains(input)) {
+            Some((_, value)) => Err(Diagnostic::bug(format!("{op} gives no gradient to `{}`", self.graph.name(value)))),
+            None => Ok(()),
+        }
+    }
+
     fn gradient_note(&self, of: Value) -> Note {
         Note { backward: true, ..Note::named(&format!("d.{}", self.graph.name(of))) }
     }
@@ -97,27 +109,35 @@ impl Tape for Reverse {
 
     fn wants(&self, input: usize) -> bool {
         let value = self.inputs()[input];
-        self.active[value.node.index()] && self.parameter(value).is_none()
+        self.active[value.node.index()] && value.ty.dtype.is_float()
     }
 
     fn send(&mut self, input: usize, gradient: Value) {
+        let value = self.inputs()[input];
         if !self.wants(input) {
             return;
         }
-        let value = self.inputs()[input];
+        if self.parameter(value).is_some() {
+            return (self as &mut dyn Tape).accumulate(input, Accumulate, &[gradient]);
+        }
+        self.served.insert(input);
         let note = self.gradient_note(value);
         self.graph.name_if_unnamed(gradient, &note.names[0]);
         let total = match self.gradients.get(&value) {
-            Some(&earlier) => self.graph.push(Pointwise::Add.into(), &[earlier, gradient], note),
+            Some(&earlier) => self.graph.push(Map::add().into(), &[earlier, gradient], note),
             None => gradient,
         };
         self.gradients.insert(value, total);
     }
 
+    fn detach(&mut self, input: usize) {
+        self.served.insert(input);
+    }
+
     fn sum(&mut self, input: usize) -> Option<Value> {
-        let value = self.inputs()[input];
-        let number = self.parameter(value).filter(|_| self.active[value.node.index()])?;
+        let value = self.wants(input).then(|| self.inputs()[input])?;
         let (ty, note) = (value.ty.with_dtype(DType::F32), self.gradient_note(value));
+        let Some(number) = self.parameter(value) else { return Some(self.graph.push(Zero(ty).into(), &[], note)) };
         let start = self.graph.input(Input::Parameter(number, Form::Gradient), ty, note);
         Some(*self.sums.entry(number).or_insert(start))
     }
@@ -125,7 +145,13 @@ impl Tape for Reverse {
     fn set_sum(&mut self, input: usize, sum: Value) {
         let value = self.inputs()[input];
         self.graph.name_if_unnamed(sum, &self.gradient_note(value).names[0]);
-        self.sums.extend(self.parameter(value).map(|number| (number, sum)));
+        if let Some(number) = self.parameter(value) {
+            self.served.insert(input);
+            self.sums.insert(number, sum);
+        } else {
+            let gradient = if sum.ty == value.ty { sum } else { self.emit(Cast(value.ty.dtype).into(), &[sum]) };
+            self.send(input, gradient);
+        }
     }
 }
 

@@ -29,16 +29,18 @@ impl Keep {
 
     fn holds(self, op: &Op) -> bool {
         match self {
-            Self::All => !is_copy(op),
+            // A result that replaces an operand has no bytes of its own to keep.
+            Self::All => !is_copy(op) && op.overwrites(0).is_none(),
             Self::Products => matches!(op, Op::MatMul(_) | Op::Attention(_) | Op::Scan(_)),
             Self::Input => false,
         }
     }
 }
 
-/// Whether the op only expands a weight. It is redone before each use: keeping it would undo the quantization.
+/// Whether the op is redone before each use. Keeping a decoded weight would undo the quantization, and a sum
+/// overwrites the zeros that it starts from.
 pub(crate) const fn is_copy(op: &Op) -> bool {
-    matches!(op, Op::Dequantize(_))
+    matches!(op, Op::Dequantize(_) | Op::Zero(_))
 }
 
 /// The ops of a block's two calls, each in order of execution.

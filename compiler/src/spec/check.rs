@@ -4,28 +4,28 @@ use std::collections::BTreeSet;
 use std::fmt::Debug;
 use std::ops::RangeBounds;
 
-use ftc_ir::job::{TrainOn, Warmup};
-use ftc_ir::op::{Ranking, Scheme};
+use ftc_ir::job::Warmup;
+use ftc_ir::op::Scheme;
 use ftc_ir::plan::Target;
 use ftc_ir::{Diagnostic, Result};
 
 use super::data::MAX_LEN;
-use super::{Adapter, Objective, Optimizer, Spec, Strategy, Wrap};
+use super::{Adapter, Optimizer, Spec, Strategy, Wrap};
 
 const MAX_COUNT: usize = 1 << 31;
 const MAX_PASSES: usize = 1 << 16;
 
 /// The outcome of the checks so far: the first fault found.
-struct Checks(Result<()>);
+pub(super) struct Checks(Result<()>);
 
 impl Checks {
-    fn refuse(&mut self, field: &str, faulty: bool, cause: &str, remedy: &str) {
+    pub fn refuse(&mut self, field: &str, faulty: bool, cause: &str, remedy: &str) {
         if faulty && self.0.is_ok() {
             self.0 = Err(Diagnostic::new(cause, remedy).in_field(field));
         }
     }
 
-    fn within<T: PartialOrd + Debug>(&mut self, field: &str, value: T, range: impl RangeBounds<T>, allowed: &str) {
+    pub fn within<T: PartialOrd + Debug>(&mut self, field: &str, value: T, range: impl RangeBounds<T>, allowed: &str) {
         let cause = format!("`{field}` is {value:?}, which is out of range");
         self.refuse(field, !range.contains(&value), &cause, &format!("give a value {allowed}"));
     }
@@ -34,11 +34,11 @@ impl Checks {
         self.within(field, value.into().unwrap_or(1), 1..=most, &format!("from 1 to {most}"));
     }
 
-    fn positive(&mut self, field: &str, value: f64) {
+    pub fn positive(&mut self, field: &str, value: f64) {
         self.within(field, value, 1e-37..1e37, "above 0");
     }
 
-    fn not_negative(&mut self, field: &str, value: f64) {
+    pub fn not_negative(&mut self, field: &str, value: f64) {
         self.within(field, value, 0.0..1e37, "of 0 or more");
     }
 
@@ -109,29 +109,6 @@ impl Spec {
             c.refuse("data.template_arguments", !is_name || !is_free, &cause, remedy);
         }
         c.within("data.max_len", data.max_len.unwrap_or(2), 2..=MAX_LEN, &format!("from 2 to {MAX_LEN}"));
-    }
-
-    fn check_objective(&self, c: &mut Checks) {
-        let (data, ranks) = (&self.data, self.objective != Objective::Sft);
-        match &self.objective {
-            Objective::Sft => {
-                c.refuse("data.candidates", data.candidates.is_some(), "`Sft` ranks no responses", "remove it")
-            }
-            Objective::Rrhf(rrhf) => {
-                c.not_negative("objective.weight", rrhf.weight);
-                c.within("objective.length_penalty", rrhf.length_penalty, 0.0..=4.0, "from 0 to 4");
-                let allowed = format!("from 2 to {}", Ranking::MAX_RESPONSES);
-                c.within("data.candidates", data.candidates.unwrap_or(2), 2..=Ranking::MAX_RESPONSES, &allowed);
-            }
-            Objective::Dpo(dpo) => {
-                c.positive("objective.beta", dpo.beta);
-                c.within("data.candidates", data.candidates.unwrap_or(2), 2..=2, "of 2 for `Dpo`, or remove it");
-            }
-        }
-        let remedy = "remove it, and raise `train.micro_batch` to fill a pass; there is no padding to save";
-        c.refuse("data.packing", ranks && data.packing, "ranked records cannot be packed", remedy);
-        let cause = "a ranking objective scores only the responses";
-        c.refuse("data.train_on", ranks && data.train_on == TrainOn::All, cause, "use `Response`");
     }
 
     fn check_training(&self, c: &mut Checks) {

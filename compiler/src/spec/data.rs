@@ -4,12 +4,11 @@ use std::collections::BTreeMap;
 use std::fmt;
 
 use ftc_ir::Result;
-use ftc_ir::job::{DataRecipe, EvalRecords, Overlong, PromptFormat, Responses, TextFiles, TrainOn};
-use ftc_ir::op::Ranking;
+use ftc_ir::job::{DataRecipe, EvalRecords, Overlong, PromptFormat, TextFiles, TrainOn};
 use serde::de::{SeqAccess, Visitor};
 use serde::{Deserialize, Deserializer};
 
-use super::{Objective, Spec, table};
+use super::{Spec, table};
 use crate::model::Config;
 
 const DEFAULT_MAX_LEN: usize = 2048;
@@ -95,11 +94,7 @@ impl Spec {
             chat_template: data.chat_template.clone(),
             template_arguments: arguments.map(|(name, value)| (name.clone(), value.to_string())).collect(),
             prompt_format: data.prompt_format,
-            responses: match self.objective {
-                Objective::Sft => Responses::One,
-                Objective::Dpo(_) => Responses::Pair,
-                Objective::Rrhf(_) => Responses::Ranked { most: data.candidates.unwrap_or(Ranking::MAX_RESPONSES) },
-            },
+            responses: self.responses(),
         })
     }
 }

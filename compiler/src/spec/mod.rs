@@ -3,6 +3,7 @@
 mod check;
 mod data;
 mod edit;
+mod objective;
 mod parse;
 mod resolve;
 mod text;
@@ -13,6 +14,7 @@ use serde::Deserialize;
 
 pub use data::{Data, Sources};
 pub use edit::{fields, set};
+pub use objective::Objective;
 pub use parse::parse_size;
 pub use text::{locate, without_comments};
 
@@ -83,15 +85,6 @@ table! {
         train_also: Vec<String> = Vec::new(),
         experts: bool = false,
         init_from: Option<String> = None,
-    }
-
-    Rrhf {
-        weight: f64 = 1.0,
-        length_penalty: f64 = 1.0,
-    }
-
-    Dpo {
-        beta: f64 = 0.1,
     }
 
     Train {
@@ -182,14 +175,6 @@ pub enum Precision {
     #[default]
     Bf16,
     F16,
-}
-
-#[derive(Clone, Debug, Default, PartialEq, Deserialize)]
-pub enum Objective {
-    #[default]
-    Sft,
-    Rrhf(Rrhf),
-    Dpo(Dpo),
 }
 
 #[derive(Clone, Debug, PartialEq, Deserialize)]

@@ -2,11 +2,11 @@
 
 use std::collections::BTreeSet;
 
-use ftc_ir::job::{Cadence, Duration, Output, Training};
-use ftc_ir::op::{Codebook, Ranking, Scheme};
+use ftc_ir::job::{Cadence, Duration, Output, Responses, Training};
+use ftc_ir::op::{Codebook, Scheme};
 use ftc_ir::{DType, Diagnostic, Result};
 
-use super::{Adapter, Lora, Objective, Optimizer, Precision, Quantize, Spec};
+use super::{Adapter, Lora, Optimizer, Precision, Quantize, Spec};
 use crate::model::Config;
 
 fn cadence(every: Option<usize>, per_epoch: Option<usize>) -> Cadence {
@@ -80,24 +80,13 @@ impl Spec {
         self.target.ranks.unwrap_or(self.target.nodes)
     }
 
-    pub fn ranking(&self) -> Option<Ranking> {
-        let real = |number: f64| (number as f32).into();
-        match &self.objective {
-            Objective::Sft => None,
-            Objective::Rrhf(rrhf) => {
-                Some(Ranking::Rrhf { weight: real(rrhf.weight), length_penalty: real(rrhf.length_penalty) })
-            }
-            Objective::Dpo(dpo) => Some(Ranking::Dpo { beta: real(dpo.beta) }),
-        }
-    }
-
-    /// Whole weights need smaller steps than an adapter, and DPO drifts from its reference at the rates that suit SFT.
+    /// Whole weights need smaller steps than an adapter, and a loss on pairs drifts at the rates that suit SFT.
     pub fn learning_rate(&self) -> f64 {
-        let usual = match (&self.objective, &self.adapter) {
-            (Objective::Sft | Objective::Rrhf(_), Adapter::Lora(_)) => 2e-4,
-            (Objective::Sft | Objective::Rrhf(_), Adapter::Full) => 2e-5,
-            (Objective::Dpo(_), Adapter::Lora(_)) => 5e-6,
-            (Objective::Dpo(_), Adapter::Full) => 1e-6,
+        let usual = match (self.responses(), &self.adapter) {
+            (Responses::Pair, Adapter::Lora(_)) => 5e-6,
+            (Responses::Pair, Adapter::Full) => 1e-6,
+            (Responses::One | Responses::Ranked { .. }, Adapter::Lora(_)) => 2e-4,
+            (Responses::One | Responses::Ranked { .. }, Adapter::Full) => 2e-5,
         };
         match &self.train.optimizer {
             Optimizer::AdamW(adamw) => adamw.lr.unwrap_or(usual),

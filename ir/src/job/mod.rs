@@ -63,7 +63,6 @@ pub struct Training {
     pub evaluate: Cadence,
     pub evaluate_at_start: bool,
     /// The run ends after this many evaluations in a row with no better loss.
-    #[serde(default, skip_serializing_if = "Option::is_none")]
     pub patience: Option<usize>,
     /// The settings compiled into the bodies that change the result, by spec field. Resuming compares them.
     pub arithmetic: BTreeMap<String, String>,

@@ -1,4 +1,4 @@
-//! The closed set of ops. Each one's typing, gradient and cost sit together in a [`Definition`].
+//! The ops. Each one's typing, gradient and cost sit together in a [`Definition`].
 //!
 //! An op computes in f32 whatever its operands' types, and rounds once, as it stores.
 
@@ -10,10 +10,10 @@ mod dropout;
 mod experts;
 mod head;
 mod mamba;
+mod map;
 mod matmul;
 mod norm;
 mod optimizer;
-mod pointwise;
 mod ranking;
 mod rows;
 mod typing;
@@ -30,10 +30,10 @@ pub use dropout::*;
 pub use experts::*;
 pub use head::*;
 pub use mamba::*;
+pub use map::*;
 pub use matmul::*;
 pub use norm::*;
 pub use optimizer::*;
-pub use pointwise::*;
 pub use ranking::*;
 pub use rows::*;
 
@@ -74,7 +74,8 @@ pub trait Definition: fmt::Display {
     }
 }
 
-/// What differentiation shows an op of its place in the graph.
+/// What differentiation shows an op of its place in the graph. A float input that wants a gradient must be given one,
+/// by `send` or `set_sum`, or be detached.
 pub trait Tape {
     fn inputs(&self) -> Vec<Value>;
     fn output(&self) -> Value;
@@ -85,10 +86,12 @@ pub trait Tape {
     /// Something from outside the block that only its backward pass reads.
     fn outside(&mut self, input: Input, ty: Type) -> Value;
     fn emit(&mut self, op: Op, inputs: &[Value]) -> Value;
-    /// Whether a trainable parameter lies behind this activation.
+    /// Whether an input is a trainable parameter, or depends on one.
     fn wants(&self, input: usize) -> bool;
     fn send(&mut self, input: usize, gradient: Value);
-    /// The running f32 gradient sum of an input that is a trainable parameter.
+    /// Says that the results have no derivative by this input.
+    fn detach(&mut self, input: usize);
+    /// An f32 sum to add an input's gradient to, if one is wanted: a parameter's running sum, or else zeros.
     fn sum(&mut self, input: usize) -> Option<Value>;
     fn set_sum(&mut self, input: usize, sum: Value);
 }
@@ -102,8 +105,8 @@ impl dyn Tape + '_ {
         }
     }
 
-    /// Replaces a trainable input's gradient sum by `op(sum, operands)`.
-    fn accumulate(&mut self, input: usize, op: impl Into<Op>, operands: &[Value]) {
+    /// Replaces an input's gradient sum by `op(sum, operands)`, if a gradient is wanted.
+    pub fn accumulate(&mut self, input: usize, op: impl Into<Op>, operands: &[Value]) {
         if let Some(sum) = self.sum(input) {
             let sum = self.emit(op.into(), &[&[sum], operands].concat());
             self.set_sum(input, sum);
@@ -139,7 +142,7 @@ macro_rules! ops {
 ops! {
     Cast, Dequantize,
     Embed, EmbedGrad, SelectRows, SelectRowsGrad,
-    MatMul, AddBias, BiasGrad, Pointwise, Dropout,
+    MatMul, Map, Accumulate, Dropout,
     Norm, NormGrad, NormWeightGrad, Split, Join,
     Rope, Attention, AttentionGrad,
     Choose, ChooseGrad, SortRoutes, Dispatch, Combine, CombineWeightGrad, RoutedKeys, Tally, BalanceLoss,

@@ -3,7 +3,7 @@
 //! Each run of channels as long as the weight is normalized by itself: a whole row, or one head of it.
 
 use super::typing::{exactly, expect, float, require, with_optional};
-use super::{BiasGrad, Definition, Tape, Typing, settings, text};
+use super::{Accumulate, Definition, Tape, Typing, settings, text};
 use crate::{DType, Real, Type};
 
 settings! {
@@ -56,7 +56,7 @@ impl Definition for Norm {
         tape.derive(0, NormGrad { norm: *self, addend: false }, &[dy, inputs[0], inputs[1]]);
         tape.accumulate(1, NormWeightGrad(*self), &[dy, inputs[0]]);
         if self.centered {
-            tape.accumulate(2, BiasGrad, &[dy]);
+            tape.accumulate(2, Accumulate, &[dy]);
         }
         Some(())
     }

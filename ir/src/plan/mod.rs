@@ -33,6 +33,8 @@ pub struct Plan {
     pub spec: String,
     /// The file in `root` that it was read from, if any.
     pub spec_file: Option<SpecFile>,
+    /// Whether it was compiled again from a plan of an earlier version, which may have made other tokens of the data.
+    pub migrated: bool,
     pub model: Model,
     /// `None` when the whole model trains.
     pub adapter: Option<Adapter>,

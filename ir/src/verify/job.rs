@@ -26,6 +26,8 @@ pub(super) fn check(plan: &Plan) -> Checked {
     }
     ensure!(plan.model.precision.is_float(), Job, "the precision is {}", plan.model.precision);
     let ranks_responses = plan.data.recipe.responses != Responses::One;
+    let is_sound = plan.training.ranking.iter().all(|ranking| ranking.check().is_ok());
+    ensure!(is_sound, Job, "the objective's formula is malformed");
     ensure!(plan.training.ranking.is_some() == ranks_responses, Job, "the records do not suit the objective");
     capacities(plan)
 }

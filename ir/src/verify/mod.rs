@@ -39,6 +39,11 @@ impl Verified {
         Self(Plan { spec_file, ..self.0 })
     }
 
+    #[must_use]
+    pub fn marked_migrated(self) -> Self {
+        Self(Plan { migrated: true, ..self.0 })
+    }
+
     /// The plan, to be changed and verified again.
     pub fn into_plan(self) -> Plan {
         self.0

@@ -140,7 +140,7 @@ impl Compiler {
     }
 
     pub fn build(&self, module: &Module, architecture: u32) -> Result<Arc<Cubin>> {
-        let key = (*module, architecture);
+        let key = (module.clone(), architecture);
         let slot = Arc::clone(self.built.lock().unwrap_or_else(PoisonError::into_inner).entry(key).or_default());
         slot.get_or_init(|| self.fetch(module, architecture).map(Arc::new)).clone()
     }

@@ -174,7 +174,7 @@ impl<'a> Device<'a> {
                 }
             }
         }
-        let mut modules: Vec<_> = launches.iter().map(|launch| launch.module).collect();
+        let mut modules: Vec<_> = launches.iter().map(|launch| launch.module.clone()).collect();
         modules.sort_unstable();
         modules.dedup();
         modules.retain(|module| !self.modules.contains_key(module));
@@ -183,7 +183,7 @@ impl<'a> Device<'a> {
     }
 
     fn function(&mut self, launch: &Launch) -> Result<Function> {
-        let (module, functions) = match self.modules.entry(launch.module) {
+        let (module, functions) = match self.modules.entry(launch.module.clone()) {
             Entry::Occupied(known) => known.into_mut(),
             Entry::Vacant(unknown) => {
                 let cubin = self.seat.compiler.build(&launch.module, self.seat.architecture)?;

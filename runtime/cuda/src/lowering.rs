@@ -1,6 +1,6 @@
 //! A plan's instructions as steps, at the row counts that graphs are made for.
 
-use ftc_ir::op::Pointwise;
+use ftc_ir::op::Map;
 use ftc_ir::plan::{Body, Instruction};
 use ftc_ir::{DType, Extent, Rows, Type};
 
@@ -45,7 +45,7 @@ pub fn lower(body: &Body, instruction: &Instruction, bucket: Extent, block: u32)
 /// Adds two f32 vectors. Each element is read and written by one thread, so the result may be either operand.
 pub fn sum(len: usize) -> Vec<Step> {
     let ty = Type::vector(DType::F32, len);
-    kernels::lower(&Pointwise::Add.into(), &[ty; 2], &[ty], Extent::default(), 0)
+    kernels::lower(&Map::add().into(), &[ty; 2], &[ty], Extent::default(), 0)
 }
 
 #[cfg(test)]

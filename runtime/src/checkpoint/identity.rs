@@ -32,7 +32,7 @@ impl Identity {
             (WEIGHTS, weights_fingerprint.to_owned()),
             ("precision", precision(plan.model.precision).to_owned()),
             ("adapter", if plan.adapter.is_some() { "Lora" } else { "Full" }.to_owned()),
-            ("objective", objective(training.ranking)),
+            ("objective", objective(training.ranking.as_ref())),
             (TOKENS, data.fingerprint.clone()),
             ("data.packing", recipe.packing.to_string()),
             ("data.shuffle", training.shuffle.to_string()),
@@ -123,13 +123,13 @@ const fn precision(dtype: DType) -> &'static str {
     }
 }
 
-fn objective(ranking: Option<Ranking>) -> String {
+fn objective(ranking: Option<&Ranking>) -> String {
     match ranking {
         None => "Sft".to_owned(),
         Some(Ranking::Rrhf { weight, length_penalty }) => {
             format!("Rrhf(weight: {}, length_penalty: {})", weight.0, length_penalty.0)
         }
-        Some(Ranking::Dpo { beta }) => format!("Dpo(beta: {})", beta.0),
+        Some(Ranking::Pair(formula)) => formula.name.clone(),
     }
 }
 
@@ -181,7 +181,6 @@ mod tests {
         assert_eq!(schedules.map(schedule), ["Constant", "Linear", "Cosine"]);
         assert_eq!([Warmup::Steps(7), Warmup::Ratio(1e-5)].map(warmup), ["Steps(7)", "Ratio(0.00001)"]);
         let rrhf = Ranking::Rrhf { weight: 1.0.into(), length_penalty: 0.3.into() };
-        let objectives = [None, Some(rrhf), Some(Ranking::Dpo { beta: 0.1.into() })];
-        assert_eq!(objectives.map(objective), ["Sft", "Rrhf(weight: 1, length_penalty: 0.3)", "Dpo(beta: 0.1)"]);
+        assert_eq!([None, Some(&rrhf)].map(objective), ["Sft", "Rrhf(weight: 1, length_penalty: 0.3)"]);
     }
 }

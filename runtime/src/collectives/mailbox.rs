@@ -199,6 +199,7 @@ impl Mailbox {
     }
 
     /// The messages of all nodes' ranks, given this node's. A job has one such exchange.
+    #[expect(clippy::result_large_err, reason = "it is called once in a job")]
     pub fn exchange(&self, messages: Vec<Vec<u8>>) -> Result<Vec<Vec<u8>>, Failure> {
         let mine = {
             let mine = &mut self.lock().mine;

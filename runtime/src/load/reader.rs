@@ -53,8 +53,8 @@ impl Reader<'_> {
         if let Some((files, name)) = self.sources.find(self.parameter) {
             return files.read_f32(name, first, values);
         }
-        if let Some(table) = self.sources.grown(self.parameter) {
-            return table.read(self.parameter, self.seed, first, values);
+        if let Some(source) = self.sources.assembled(self.parameter) {
+            return source.read(self.parameter, self.seed, first, values);
         }
         match &self.parameter.origin {
             Origin::Checkpoint | Origin::NewRows { .. } => {

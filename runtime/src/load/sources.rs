@@ -185,7 +185,7 @@ impl Sources {
 
     /// Where they come from otherwise: the shards of a run's checkpoint, or the base's table that the parameter has
     /// grown from or holds the new rows of.
-    pub fn grown(&self, parameter: &Parameter) -> Option<Assembled<'_>> {
+    pub fn assembled(&self, parameter: &Parameter) -> Option<Assembled<'_>> {
         if let Some(saved) = self.checkpoint_with(parameter) {
             return Some(Assembled::Checkpoint(saved));
         }

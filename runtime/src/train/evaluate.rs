@@ -9,7 +9,7 @@ use ftc_ir::plan::Scope;
 use ftc_ir::{Diagnostic, Extent, Plan, Result, Scalars, Verified, units};
 
 use super::finite;
-use super::job::{check_fresh, may_be_released, read_data};
+use super::job::{check_fresh, read_data};
 use super::order::Deal;
 use super::passes::Passes;
 use crate::batch::Batch;
@@ -37,19 +37,19 @@ fn no_records() -> Diagnostic {
     Diagnostic::new("the plan has no evaluation records with a trained token", remedy)
 }
 
-/// Refuses a stale plan. One of the first release only gets a warning, as long as it has room for the records.
+/// Refuses a stale plan. A migrated one only gets a warning, as long as it has room for the records.
 fn check_data(plan: &Plan, data: &Dataset, observer: Observer) -> Result<()> {
     let Some(Err(stale)) = plan.data.facts.as_ref().map(|compiled| check_fresh(compiled, data.facts(), plan)) else {
         return Ok(());
     };
-    if !may_be_released(plan) {
+    if !plan.migrated {
         return Err(stale);
     }
     let (longest, batch) = (data.facts().eval.as_ref().map_or(0, |eval| eval.longest), plan.training.micro_batch);
     let pass =
         Extent { tokens: longest.saturating_mul(batch), scored: longest.saturating_sub(1).saturating_mul(batch) };
     if !plan.programs.score.capacity.holds(pass) {
-        return Err(stale.with_remedy("the records are now longer than the plan has room for; pass the spec instead"));
+        return Err(stale.with_remedy("the records are now longer than the plan has room for; add `--device`"));
     }
     observer(Event::Warning(
         stale.with_remedy("the loss is of today's tokens, and may not compare with the run's own"),
@@ -69,7 +69,7 @@ impl<'a> Exam<'a> {
         let data = read_data(plan, root, &model, options, observer)?;
         check_data(plan, &data, observer)?;
         let start = || Sources::open(plan, &model, load::starting_adapter(plan, root).as_deref(), observer);
-        let reference = matches!(plan.training.ranking, Some(Ranking::Dpo { .. })).then(start).transpose()?;
+        let reference = plan.training.ranking.as_ref().is_some_and(Ranking::needs_reference).then(start).transpose()?;
         let (weights, adapter) = (sources.fingerprint()?, sources.adapter_fingerprint()?);
         let fingerprint = [plan.fingerprint(), data.facts().fingerprint.clone(), weights, adapter].concat();
         Ok(Self { plan, threads, site, data, sources, reference, fingerprint })

@@ -181,12 +181,6 @@ pub(super) fn read_data(
     Ok(data)
 }
 
-/// Whether the first release may have compiled the plan. Since then, the same files can give other tokens.
-pub(super) fn may_be_released(plan: &Plan) -> bool {
-    let recipe = &plan.data.recipe;
-    plan.spec_file.is_none() && recipe.prompt_format == Default::default() && recipe.text_files == Default::default()
-}
-
 pub(super) fn check_fresh(compiled: &DataFacts, found: &DataFacts, plan: &Plan) -> Result<()> {
     if compiled.fingerprint == found.fingerprint {
         return Ok(());
@@ -200,7 +194,7 @@ pub(super) fn check_fresh(compiled: &DataFacts, found: &DataFacts, plan: &Plan) 
     let mut cause =
         format!("the plan is stale: the data, tokenizer or chat template has changed since it was compiled{counts}");
     let mut remedy = "compile the spec again".to_owned();
-    if may_be_released(plan) {
+    if plan.migrated {
         cause += ", or this version of ftc makes other tokens of the same files";
         remedy += "; `ftc export` still writes the plan's checkpoints, and `init_from` takes their folders";
     }

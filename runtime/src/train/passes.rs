@@ -132,10 +132,10 @@ impl<'a> Passes<'a> {
         batch: &mut Batch,
     ) -> Result<Option<(Evaluation, Option<Preference>)>> {
         // The loss, the margin, and the tokens or the rankings that the model gets right.
-        let (ranking, mut totals) = (executor.plan().training.ranking, [0.0; 3]);
+        let (ranking, mut totals) = (executor.plan().training.ranking.clone(), [0.0; 3]);
         let add = |totals: &mut [f64; 3], more: [f64; 3]| *totals = std::array::from_fn(|at| totals[at] + more[at]);
         let is_whole = self.each_scored(executor, batch, |_, batch, [log_probs, leads]| {
-            let (Some(ranking), (responses, scores)) = (ranking, batch.ranks()) else {
+            let (Some(ranking), (responses, scores)) = (&ranking, batch.ranks()) else {
                 totals[0] -= log_probs.iter().copied().map(f64::from).sum::<f64>();
                 totals[2] += leads.iter().filter(|lead| **lead > 0.0).count() as f64;
                 return Ok(());

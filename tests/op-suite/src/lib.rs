@@ -11,10 +11,12 @@ mod runner;
 mod tolerance;
 
 use ftc_ir::DType;
-use ftc_ir::op::{Cached, Op, Pointwise};
+use ftc_ir::op::{Cached, Op};
 
 use case::Case;
-use cases::{attention, cached, columns, elementwise, experts, grouped, head, mamba, matmul, optimizer, ranking, rows};
+use cases::{
+    attention, cached, columns, elementwise, experts, formulas, grouped, head, mamba, matmul, optimizer, ranking, rows,
+};
 use checks::{past_its_row, past_operand};
 pub use runner::{BackEnd, Runner};
 use tolerance::{A_FORMULA, A_SUM_OF_COLUMNS, A_SUM_OF_SCORED, A_SUM_OF_TOKENS, A_TRANSCENDENTAL, EXACT};
@@ -96,20 +98,9 @@ table! {
     grouped_mat_mul: Op::MatMul(op) if op.products[0].grouped => grouped::products, within matmul::noise,
         also spreads_nan, also keeps_products_apart, also refuses_bad_routes(grouped::past_the_rows);
     mat_mul: Op::MatMul(_) => matmul::products, within matmul::noise, also spreads_nan, also keeps_products_apart;
-    add_bias: Op::AddBias(_) => elementwise::add_bias, within EXACT, also spreads_nan;
-    bias_grad: Op::BiasGrad(_) => elementwise::bias_grad, within A_SUM_OF_TOKENS, also spreads_nan;
-    add: Op::Pointwise(Pointwise::Add) => elementwise::pointwise(Pointwise::Add, 2), within EXACT, also spreads_nan;
-    mul: Op::Pointwise(Pointwise::Mul) => elementwise::pointwise(Pointwise::Mul, 2), within EXACT, also spreads_nan;
-    scale: Op::Pointwise(Pointwise::Scale(_)) => elementwise::pointwise(Pointwise::Scale((-1.7).into()), 1),
-        within EXACT, also spreads_nan;
-    activate: Op::Pointwise(Pointwise::Activate(_)) => elementwise::activations(Pointwise::Activate, 1),
-        within A_TRANSCENDENTAL, also spreads_nan;
-    activate_grad: Op::Pointwise(Pointwise::ActivateGrad(_)) => elementwise::activations(Pointwise::ActivateGrad, 2),
-        within A_TRANSCENDENTAL, also spreads_nan;
-    swiglu: Op::Pointwise(Pointwise::SwiGlu) => elementwise::pointwise(Pointwise::SwiGlu, 2),
-        within A_TRANSCENDENTAL, also spreads_nan;
-    swiglu_grad: Op::Pointwise(Pointwise::SwiGluGrad) => elementwise::pointwise(Pointwise::SwiGluGrad, 3),
-        within A_TRANSCENDENTAL, also spreads_nan;
+    arithmetic: Op::Map(op) if formulas::is_exact(&op.0) => formulas::exact, within EXACT, also spreads_nan;
+    formula: Op::Map(_) => formulas::inexact, within A_TRANSCENDENTAL, also spreads_nan;
+    accumulate: Op::Accumulate(_) => elementwise::accumulate, within A_SUM_OF_TOKENS, also spreads_nan;
     dropout: Op::Dropout(_) => elementwise::dropout, within EXACT, also spreads_nan;
     norm: Op::Norm(_) => elementwise::norm, within A_SUM_OF_COLUMNS, also spreads_nan;
     norm_grad: Op::NormGrad(_) => elementwise::norm_grad, within A_SUM_OF_COLUMNS, also spreads_nan;

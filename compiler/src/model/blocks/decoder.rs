@@ -3,7 +3,7 @@
 use ftc_ir::Result;
 use ftc_ir::dialect::Dialect;
 use ftc_ir::graph::Value;
-use ftc_ir::op::{self, Pointwise, SelectRows};
+use ftc_ir::op::{self, Map, SelectRows};
 use ftc_ir::plan::Port;
 
 use super::{Branch, Embedding};
@@ -129,7 +129,7 @@ impl Decoder {
             let step = |b: &mut dyn Builder, name: &str, branch: &dyn Branch, input: Value, stream: Value| {
                 let change = branch.build(b, input);
                 let change = b.dropped(&format!("{name}.dropped"), change, dropout);
-                b.emit(name, Pointwise::Add, &[stream, change])
+                b.emit(name, Map::add(), &[stream, change])
             };
             let x = b.hidden(width);
             if wiring == Wiring::PostNorm {

@@ -2,7 +2,7 @@
 
 use ftc_ir::Result;
 use ftc_ir::graph::Value;
-use ftc_ir::op::{Embed, Pointwise};
+use ftc_ir::op::{Embed, Map};
 use ftc_ir::plan::Port;
 
 use crate::model::{Builder, Config};
@@ -74,7 +74,7 @@ impl Embedding {
             b.module(name, class);
             let operands = [b.weight(name, "weight", &[first + count, width]), b.port(Port::Positions)];
             let places = b.emit(name, Embed { first, padding: None }, &operands);
-            x = b.emit("placed", Pointwise::Add, &[x, places]);
+            x = b.emit("placed", Map::add(), &[x, places]);
         }
         b.dropped("dropped", x, self.dropout)
     }

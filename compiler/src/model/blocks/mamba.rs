@@ -1,6 +1,7 @@
 //! Mamba's mixer: a causal convolution, then a selective scan, behind a gate.
 
 use ftc_ir::Result;
+use ftc_ir::formula::activations::SILU;
 use ftc_ir::graph::Value;
 use ftc_ir::op::{Convolve, Scan};
 use ftc_ir::plan::Port;
@@ -73,7 +74,7 @@ impl Branch for Mamba {
         let decays = b.weight(NAME, "A_log", &[channels, states]);
         let (positions, skip) = (b.port(Port::Positions), b.weight(NAME, "D", &[channels]));
         let scanned = b.emit(&within("scanned"), Scan, &[x, dt, into_state, out_of_state, positions, decays, skip]);
-        let gated = b.silu_gate(&within("gated"), gate, scanned);
+        let gated = b.emit(&within("gated"), SILU.gated(), &[gate, scanned]);
         b.linear(&within("out_proj"), gated, input.ty.cols, self.projection_bias)
     }
 }

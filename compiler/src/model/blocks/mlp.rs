@@ -1,8 +1,8 @@
 //! Feed-forward networks.
 
 use ftc_ir::Result;
+use ftc_ir::formula::activations::{ACTIVATIONS, Activation, SILU};
 use ftc_ir::graph::Value;
-use ftc_ir::op::{Activation, Pointwise};
 
 use super::Branch;
 use crate::model::{Builder, Config, Linear};
@@ -20,7 +20,7 @@ impl GatedMlp {
     pub const LAYERS: [&str; 3] = ["gate_proj", "up_proj", "down_proj"];
 
     pub fn read(config: &Config, class: &'static str) -> Result<Self> {
-        if let Some(activation) = config.text("hidden_act")?.filter(|name| !["silu", "swish"].contains(name)) {
+        if let Some(activation) = config.text("hidden_act")?.filter(|name| !SILU.config_names.contains(name)) {
             let cause = format!("ftc has no gated MLP with the activation `{activation}`");
             return Err(config.fault(cause, "use a model whose `hidden_act` is `silu`"));
         }
@@ -38,7 +38,7 @@ impl GatedMlp {
     ) -> Value {
         let within = |part: &str| format!("{name}.{part}");
         let [gate, up] = [gate, up].map(|part| b.linear(&within(part), x, inner, bias));
-        let gated = b.silu_gate(&within("gated"), gate, up);
+        let gated = b.emit(&within("gated"), SILU.gated(), &[gate, up]);
         b.linear(&within(down), gated, x.ty.cols, bias)
     }
 }
@@ -62,20 +62,6 @@ pub(crate) struct Mlp {
     pub activation: Activation,
 }
 
-/// By their names in `transformers`.
-const ACTIVATIONS: [(&str, Activation); 10] = [
-    ("gelu", Activation::Gelu),
-    ("gelu_python", Activation::Gelu),
-    ("gelu_new", Activation::GeluTanh),
-    ("gelu_fast", Activation::GeluTanh),
-    ("gelu_accurate", Activation::GeluTanh),
-    ("gelu_pytorch_tanh", Activation::GeluTanh),
-    ("gelu_python_tanh", Activation::GeluTanh),
-    ("relu", Activation::Relu),
-    ("silu", Activation::Silu),
-    ("swish", Activation::Silu),
-];
-
 impl Mlp {
     /// With biases. The keys are those of the inner width, which is otherwise four times the model's, and of `f`.
     pub fn read(
@@ -86,12 +72,9 @@ impl Mlp {
     ) -> Result<Self> {
         let inner = config.size(keys[0], Config::MAX_WIDTH)?.unwrap_or(4 * config.width("hidden_size")?);
         let name = config.needed(keys[1], |key| config.text(key))?;
-        let Some(&(_, activation)) = ACTIVATIONS.iter().find(|(known, _)| *known == name) else {
-            let remedy = format!(
-                "use a model whose `{}` is one of: {}",
-                keys[1],
-                ACTIVATIONS.map(|(known, _)| known).join(", ")
-            );
+        let Some(&activation) = ACTIVATIONS.iter().find(|known| known.config_names.contains(&name)) else {
+            let names = Vec::from_iter(ACTIVATIONS.iter().map(|known| known.config_names)).concat().join(", ");
+            let remedy = format!("use a model whose `{}` is one of: {names}", keys[1]);
             return Err(config.fault(format!("ftc does not have the activation `{name}`"), remedy));
         };
         Ok(Self { class, linear: Linear::Plain, names, inner, bias: true, activation })
@@ -105,7 +88,7 @@ impl Branch for Mlp {
         }
         let [up, down] = self.names;
         let inner = b.project(self.linear, up, x, self.inner, self.bias);
-        let activated = b.emit(&format!("{up}.{}", self.activation), Pointwise::Activate(self.activation), &[inner]);
+        let activated = b.emit(&format!("{up}.{}", self.activation.name), self.activation.formula(), &[inner]);
         b.project(self.linear, down, activated, x.ty.cols, self.bias)
     }
 }

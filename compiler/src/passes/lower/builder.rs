@@ -5,7 +5,7 @@ mod parameters;
 mod vocabulary;
 
 use ftc_ir::graph::{Graph, Input, Note, Value};
-use ftc_ir::op::{self, Layout, Pointwise, Product};
+use ftc_ir::op::{self, Layout, Map, Product};
 use ftc_ir::plan::{Origin, Port, StoredAs};
 use ftc_ir::{DType, Rows, Type};
 
@@ -141,7 +141,7 @@ impl Builder for BlockBuilder<'_> {
         let mut y = self.product(name, layout, x, weight);
         if bias {
             let bias = self.weight(name, "bias", &[outputs]);
-            y = self.graph.emit(name, op::AddBias, &[y, bias]);
+            y = self.graph.emit(name, Map::add(), &[y, bias]);
         }
         let Some(lora) = self.policy.adapter(&module).filter(|_| adaptable) else { return y };
 
@@ -154,10 +154,9 @@ impl Builder for BlockBuilder<'_> {
         };
         // The scale goes on the narrow side, where it is nearly free and leaves the wide products plain to sum.
         let narrow = self.product(&format!("{name}.lora"), Layout::Nt, dropped, down);
-        let narrow =
-            self.graph.emit(&format!("{name}.lora"), Pointwise::Scale((lora.scale() as f32).into()), &[narrow]);
+        let narrow = self.graph.emit(&format!("{name}.lora"), Map::scale(lora.scale()), &[narrow]);
         let change = self.product(&format!("{name}.change"), Layout::Nt, narrow, up);
-        self.graph.emit(name, Pointwise::Add, &[y, change])
+        self.graph.emit(name, Map::add(), &[y, change])
     }
 
     fn routed(&mut self, name: &str, router: Router, x: Value, expert: Expert) -> Value {

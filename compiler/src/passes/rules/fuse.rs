@@ -1,9 +1,10 @@
 //! Rules that fuse ops. Each keeps the real-valued result, and at most leaves out roundings.
 
 use egg::Id;
+use ftc_ir::Rows;
+use ftc_ir::formula::Formula;
 use ftc_ir::op::{
-    Activation, Dequantize, Dropout, HeadGrad, HeadLoss, HeadScores, Layout, MatMul, NormGrad, Op, Pointwise, Product,
-    SftLossGrad, Start,
+    Dequantize, Dropout, HeadGrad, HeadLoss, HeadScores, Layout, Map, MatMul, NormGrad, Op, Product, SftLossGrad, Start,
 };
 
 use super::language::{Equalities, Expr, Kind, Node, Rule, View, rule};
@@ -23,8 +24,6 @@ pub(super) const RULES: &[Rule] = &[
     rule("sum-products", sum_products, "a sum of products, such as a layer with its LoRA, is one deeper product"),
     rule("add-in-matmul", add_in_matmul, "a product adds the residual as it stores its result"),
     rule("add-in-norm", add_in_norm, "a norm's gradient adds the residual's"),
-    rule("swiglu", swiglu, "the gate's activation and its product take one sweep"),
-    rule("swiglu-grad", swiglu_grad, "the gate's two gradients take one sweep, and need no activation kept"),
     rule(
         "head-with-loss",
         head_with_loss,
@@ -47,13 +46,18 @@ fn fresh_product<'a>(view: &View<'a>, class: Id, test: fn(&Product) -> bool) -> 
     })
 }
 
-fn operands_of(node: &Node, op: impl Into<Op>) -> Option<&[Id]> {
-    (*node.op()? == op.into()).then_some(&node.children)
+fn formula(node: &Node) -> Option<&Formula> {
+    if let Op::Map(Map(formula)) = node.op()? { Some(formula) } else { None }
 }
 
-/// Both ways of taking the operands of an addition.
-fn addends(node: &Node) -> Option<[(Id, Id); 2]> {
-    let &[a, b] = operands_of(node, Pointwise::Add)? else { return None };
+/// The operands of an addition.
+fn terms(node: &Node) -> Option<(Id, Id)> {
+    formula(node)?.is_sum().then(|| (node.children[0], node.children[1]))
+}
+
+/// Both ways of taking the operands of an addition that broadcasts neither.
+fn addends(view: &View, node: &Node) -> Option<[(Id, Id); 2]> {
+    let (a, b) = terms(node).filter(|(a, b)| view.ty(*a) == view.ty(*b))?;
     Some([(a, b), (b, a)])
 }
 
@@ -114,19 +118,19 @@ fn mask_result(view: &View, node: &Node) -> Option<Equalities> {
 }
 
 fn scale_in_matmul(view: &View, node: &Node) -> Option<Equalities> {
-    let &Op::Pointwise(Pointwise::Scale(scale)) = node.op()? else { return None };
+    let scale = formula(node)?.as_scale()?;
     let (product, operands) = fresh_product(view, node.children[0], |product| !product.bias && product.scale == 1.0)?;
     Expr::op(Product { scale, ..product }, operands).replaces()
 }
 
 fn bias_in_matmul(view: &View, node: &Node) -> Option<Equalities> {
-    let &[x, bias] = operands_of(node, ftc_ir::op::AddBias)? else { return None };
+    let (x, bias) = terms(node).filter(|(_, bias)| view.ty(*bias).is_some_and(|ty| ty.rows == Rows::Fixed(1)))?;
     let (product, operands) = fresh_product(view, x, |product| !product.bias && !product.wide && !product.grouped)?;
     Expr::op(Product { bias: true, ..product }, &[&[bias], operands].concat()).replaces()
 }
 
 fn sum_products(view: &View, node: &Node) -> Option<Equalities> {
-    let [(a, b), _] = addends(node)?;
+    let [(a, b), _] = addends(view, node)?;
     let (mut first, first_operands) = fresh_product(view, a, |product| product.scale == 1.0)?;
     let (second, second_operands) = fresh_product(view, b, |product| product.scale == 1.0 && !product.bias)?;
     // Grouped products start with their spans, and only those over the same spans are one.
@@ -142,31 +146,17 @@ fn add_in_matmul(view: &View, node: &Node) -> Option<Equalities> {
         let (product, operands) = fresh_product(view, x, |_| true)?;
         Some((None, Expr::op(Product { start: Start::Addend, ..product }, &[&[addend], operands].concat())))
     };
-    let ways: Vec<_> = addends(node)?.into_iter().filter_map(fused).collect();
+    let ways: Vec<_> = addends(view, node)?.into_iter().filter_map(fused).collect();
     (!ways.is_empty()).then_some(Equalities(ways))
 }
 
 fn add_in_norm(view: &View, node: &Node) -> Option<Equalities> {
-    addends(node)?.into_iter().find_map(|(addend, x)| {
+    addends(view, node)?.into_iter().find_map(|(addend, x)| {
         view.find(x, |inner| {
             let &Op::NormGrad(NormGrad { norm, addend: false }) = inner.op()? else { return None };
             Expr::op(NormGrad { norm, addend: true }, &[&inner.children[..], &[addend]].concat()).replaces()
         })
     })
-}
-
-fn swiglu(view: &View, node: &Node) -> Option<Equalities> {
-    let &[activated, up] = operands_of(node, Pointwise::Mul)? else { return None };
-    Expr::op(Pointwise::SwiGlu, &[view.operands(activated, Pointwise::Activate(Activation::Silu))?[0], up]).replaces()
-}
-
-fn swiglu_grad(view: &View, node: &Node) -> Option<Equalities> {
-    let &[d_activated, gate] = operands_of(node, Pointwise::ActivateGrad(Activation::Silu))? else { return None };
-    let &[dy, up] = view.operands(d_activated, Pointwise::Mul)? else { return None };
-    let activated = view.lookup(Kind::Op(Pointwise::Activate(Activation::Silu).into()), &[gate])?;
-    let d_up = view.lookup(Kind::Op(Pointwise::Mul.into()), &[dy, activated])?;
-    let fused = Expr::op(Pointwise::SwiGluGrad, &[dy, gate, up]);
-    Some(Equalities(vec![(None, fused.result(0)), (Some(d_up), fused.result(1))]))
 }
 
 fn head_with_loss(view: &View, node: &Node) -> Option<Equalities> {

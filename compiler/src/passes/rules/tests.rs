@@ -1,9 +1,10 @@
 //! Each rule fires, declines a near miss, and keeps the value.
 
+use ftc_ir::formula::activations::SILU;
 use ftc_ir::graph::{Form, Graph, Input, Note, Source, Value};
 use ftc_ir::op::{
-    Activation, AddBias, Cast, Codebook, Dequantize, Dropout, HeadGrad, HeadScores, Layout, Norm, NormGrad, Op,
-    Pointwise, Product, Quantized, Scheme, SftLossGrad, Start,
+    Cast, Codebook, Dequantize, Dropout, HeadGrad, HeadScores, Layout, Map, Norm, NormGrad, Op, Product, Quantized,
+    Scheme, SftLossGrad, Start,
 };
 use ftc_ir::plan::{Device, Port};
 use ftc_ir::{DType, Rows, Type};
@@ -21,7 +22,6 @@ const FOUR_BIT: Quantized =
 const DROPOUT: Dropout = Dropout { rate: ordered_float::OrderedFloat(0.3), site: 1 };
 const NORM: Norm = Norm { eps: ordered_float::OrderedFloat(1e-5), centered: false };
 const NORM_GRAD: NormGrad = NormGrad { norm: NORM, addend: false };
-const SILU: Pointwise = Pointwise::Activate(Activation::Silu);
 
 /// A graph under construction. Each call for an operand gives a new one.
 #[derive(Default)]
@@ -91,13 +91,6 @@ impl Sketch {
             .op(HeadGrad { chunk: 3, bias: false, trains_weight: true }, &[&before[..], &operands, &[sum]].concat());
         vec![scores, gradients, gradients.sibling(1, sum.ty)]
     }
-
-    /// The gradients of `silu(gate) · up`; `other` puts a stranger in the place of `dy` in the second.
-    fn gate_gradients(&self, other: bool) -> Vec<Value> {
-        let (dy, gate, up) = (self.x(), self.x(), self.x());
-        let d_up = self.op(Pointwise::Mul, &[if other { self.x() } else { dy }, self.op(SILU, &[gate])]);
-        vec![self.op(Pointwise::ActivateGrad(Activation::Silu), &[self.op(Pointwise::Mul, &[dy, up]), gate]), d_up]
-    }
 }
 
 type Draw = fn(&Sketch) -> Vec<Value>;
@@ -122,7 +115,6 @@ fn fires(rule: Rule, rules: &[Rule], block: &BlockGraph, stage: Stage, context: 
 /// For each fusion: a graph that it makes into the one op given, and a near miss.
 fn fusion_case(rule: &str) -> (Draw, &'static str, Draw) {
     use Layout::{Nn, Nt, Tn};
-    use Pointwise::{Add, Mul, Scale};
     match rule {
         "decode-in-matmul" => (
             |s| vec![s.op(Product::plain(Nn), &[s.x(), s.decoded(DType::F32)])],
@@ -143,65 +135,59 @@ fn fusion_case(rule: &str) -> (Draw, &'static str, Draw) {
             (|s| vec![s.dropped(s.product(Nn))], "matmul<nn dropout<0.3 at 1>>", |s| vec![s.dropped(s.product(Nt))])
         }
         "scale-in-matmul" => (
-            |s| vec![s.op(Scale(3.0.into()), &[s.product(Nt)])],
+            |s| vec![s.op(Map::scale(3.0), &[s.product(Nt)])],
             "matmul<3 × (nt)>",
             |s| {
                 vec![s.op(
-                    Scale(3.0.into()),
+                    Map::scale(3.0),
                     &[s.op(Product { bias: true, ..Product::plain(Nt) }, &[s.vector(), s.x(), s.w()])],
                 )]
             },
         ),
         "bias-in-matmul" => (
-            |s| vec![s.op(AddBias, &[s.product(Nt), s.vector()])],
+            |s| vec![s.op(Map::add(), &[s.product(Nt), s.vector()])],
             "matmul<bias + nt>",
             |s| {
                 vec![s.op(
-                    AddBias,
+                    Map::add(),
                     &[s.op(Product { bias: true, ..Product::plain(Nt) }, &[s.vector(), s.x(), s.w()]), s.vector()],
                 )]
             },
         ),
         "sum-products" => (
-            |s| vec![s.op(Add, &[s.op(Add, &[s.product(Nt), s.product(Nn)]), s.product(Nt)])],
+            |s| vec![s.op(Map::add(), &[s.op(Map::add(), &[s.product(Nt), s.product(Nn)]), s.product(Nt)])],
             "matmul<nt + nn + nt>",
             |s| {
                 vec![s.op(
-                    Add,
+                    Map::add(),
                     &[s.product(Nt), s.op(Product { scale: 2.0.into(), ..Product::plain(Nt) }, &[s.x(), s.w()])],
                 )]
             },
         ),
         "add-in-matmul" => (
-            |s| vec![s.op(Add, &[s.product(Nt), s.x()])],
+            |s| vec![s.op(Map::add(), &[s.product(Nt), s.x()])],
             "matmul<addend + nt>",
             |s| {
                 vec![s.op(
-                    Add,
+                    Map::add(),
                     &[s.x(), s.op(Product { start: Start::Addend, ..Product::plain(Nt) }, &[s.x(), s.x(), s.w()])],
                 )]
             },
         ),
         "add-in-norm" => (
-            |s| vec![s.op(Add, &[s.x(), s.op(NORM_GRAD, &[s.x(), s.x(), s.vector()])])],
+            |s| vec![s.op(Map::add(), &[s.x(), s.op(NORM_GRAD, &[s.x(), s.x(), s.vector()])])],
             "rms_norm_grad_add",
             |s| {
                 vec![s.op(
-                    Add,
+                    Map::add(),
                     &[s.x(), s.op(NormGrad { addend: true, ..NORM_GRAD }, &[s.x(), s.x(), s.vector(), s.x()])],
                 )]
             },
         ),
-        "swiglu" => (
-            |s| vec![s.op(Mul, &[s.op(SILU, &[s.x()]), s.x()])],
-            "swiglu",
-            |s| vec![s.op(Add, &[s.op(SILU, &[s.x()]), s.x()])],
-        ),
-        "swiglu-grad" => (|s| s.gate_gradients(false), "swiglu_grad", |s| s.gate_gradients(true)),
         "head-with-loss" => (
             |s| s.head(|s, scores| s.op(SftLossGrad, &[scores])),
             "head_loss<chunks of 3>",
-            |s| s.head(|s, scores| s.op(Scale(2.0.into()), &[scores])),
+            |s| s.head(|s, scores| s.op(Map::scale(2.0), &[scores])),
         ),
         other => panic!("the rule {other} has no test"),
     }
@@ -223,7 +209,7 @@ fn each_fusion_fires_declines_a_near_miss_and_keeps_the_value() {
 fn a_product_with_two_uses_is_not_computed_twice() {
     let shared = block(|s| {
         let product = s.product(Layout::Nt);
-        vec![s.op(Pointwise::Add, &[product, s.x()]), s.op(SILU, &[product])]
+        vec![s.op(Map::add(), &[product, s.x()]), s.op(SILU.formula(), &[product])]
     });
     assert_eq!(ops(&fuse(&shared, &Device::Cpu).unwrap()), ["matmul<nt>", "add", "silu"]);
 }
@@ -231,7 +217,7 @@ fn a_product_with_two_uses_is_not_computed_twice() {
 #[test]
 fn a_deep_residual_chain_extracts_in_linear_size() {
     let deep = block(|s| {
-        let layer = |x, _| s.op(Pointwise::Add, &[x, s.op(Product::plain(Layout::Nt), &[x, s.w()])]);
+        let layer = |x, _| s.op(Map::add(), &[x, s.op(Product::plain(Layout::Nt), &[x, s.w()])]);
         vec![(0..70).fold(s.x(), layer)]
     });
     assert_eq!(ops(&fuse(&deep, &Device::Cpu).unwrap()), ["matmul<addend + nt>"; 70]);

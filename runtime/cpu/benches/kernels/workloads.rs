@@ -1,7 +1,8 @@
 //! The ops that training SmolLM2-135M with rank-16 adapters is made of, and a few of a 4096-wide model.
 
 use ftc_ir::DType::{Bf16, F32, Index};
-use ftc_ir::op::{self, Codebook, Dropout, Layout, MatMul, Op, Pointwise, Product, Quantized, Scheme, Start, Term};
+use ftc_ir::formula::activations::SILU;
+use ftc_ir::op::{self, Codebook, Dropout, Layout, MatMul, Op, Product, Quantized, Scheme, Start, Term};
 use ftc_ir::{DType, Rows, Type};
 
 const HIDDEN: usize = 576;
@@ -231,8 +232,8 @@ pub fn all() -> Vec<Workload> {
         ("head, chunks of 512", &[512], head(512, false)),
         ("head and its weight, chunks of 256", &[512], head(256, true)),
         ("head and its weight, chunks of 512", &[512], head(512, true)),
-        ("swiglu", &[512], plain(Pointwise::SwiGlu, &[inner; 2])),
-        ("swiglu grad", &[512], plain(Pointwise::SwiGluGrad, &[inner; 3])),
+        ("swiglu", &[512], plain(SILU.gated(), &[inner; 2])),
+        ("swiglu grad", &[512], plain(SILU.gated().gradient(&[0, 1]).formula, &[inner; 3])),
         ("norm", &[512], plain(norm, &[x, scale])),
         ("norm grad", &[512], plain(op::NormGrad { norm, addend: true }, &[x, x, scale, x])),
         (

@@ -2,7 +2,7 @@
 
 use ftc_ir::op::Convolve;
 
-use super::pointwise::silu;
+use crate::simd::math::silu;
 use crate::simd::{Element, Simd, for_vectors};
 use crate::view::View;
 

@@ -3,7 +3,8 @@
 use std::array;
 
 use ftc_ir::DType;
-use ftc_ir::op::{Dropout, Pointwise, Rope};
+use ftc_ir::formula::Formula;
+use ftc_ir::op::{Dropout, Rope};
 
 use crate::indices::checked_indices;
 use crate::leaf::{Coded, Mask};
@@ -41,26 +42,22 @@ pub unsafe fn dequantize(team: &mut Team, weight: Coded, result: View) {
     }
 }
 
-pub unsafe fn pointwise(team: &mut Team, op: Pointwise, inputs: &[Tensor], outputs: &[Tensor]) {
-    const MOST: usize = 3;
-    let flat =
-        |tensors: &[Tensor]| -> [View; MOST] { array::from_fn(|i| View::from(&tensors[i % tensors.len()]).flat()) };
-    let (counts, inputs, outputs) = ((inputs.len(), outputs.len()), flat(inputs), flat(outputs));
-    let apply = team.kernels.of(inputs[0].dtype).typed.pointwise;
-    team.split_cols(inputs[0], &|cols| {
-        let [inputs, outputs] = [inputs, outputs].map(|views| views.map(|view| view.cut_cols(cols.clone())));
-        // SAFETY: all have one type, and these columns are this task's alone.
-        unsafe { apply(op, &inputs[..counts.0], &outputs[..counts.1]) }
-    });
-}
-
-pub unsafe fn add_bias(team: &mut Team, x: View, bias: View, result: View) {
-    let apply = team.kernels.of(x.dtype).typed.pointwise;
-    team.split_rows(x, &|rows| {
-        let inputs = [x.cut_rows(rows.clone()), bias.repeated(rows.len())];
-        // SAFETY: all have one type and shape, and these rows are this task's alone.
-        unsafe { apply(Pointwise::Add, &inputs, &[result.cut_rows(rows)]) }
-    });
+pub unsafe fn map(team: &mut Team, formula: &Formula, inputs: &[Tensor], outputs: &[Tensor]) {
+    let (apply, first) = (team.kernels.of(outputs[0].dtype).typed.map, View::from(&outputs[0]));
+    let views = |tensors: &[Tensor]| -> [View; Formula::MAX_OPERANDS] {
+        array::from_fn(|at| tensors.get(at).map_or(first, View::from))
+    };
+    let (operands, results) = (views(inputs), views(outputs));
+    let run = |part: &dyn Fn(View) -> View| {
+        // SAFETY: all the parts have one type and shape, and those of the results are this task's alone.
+        unsafe { apply(formula, &operands.map(part)[..formula.inputs], &results.map(part)[..formula.results.len()]) }
+    };
+    if inputs.iter().all(|input| input.rows == first.rows) {
+        team.split_cols(first.flat(), &|cols| run(&|view| view.flat().cut_cols(cols.clone())));
+    } else {
+        let whole = |view: View| if view.rows == first.rows { view } else { view.repeated(first.rows) };
+        team.split_rows(first, &|rows| run(&|view| whole(view).cut_rows(rows.clone())));
+    }
 }
 
 pub unsafe fn dropout(team: &mut Team, op: Dropout, block: u32, x: View, keys: View, result: View) {

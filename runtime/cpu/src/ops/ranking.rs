@@ -1,4 +1,4 @@
-//! RRHF and DPO. Their work is a few operations for each row, so one thread does it.
+//! Ranking objectives. Their work is a few operations for each row, so one thread does it.
 
 use ftc_ir::op::{Ranking, Response};
 
@@ -6,7 +6,7 @@ use crate::BadIndex;
 use crate::view::View;
 
 unsafe fn judge(
-    op: Ranking,
+    op: &Ranking,
     [logp, numbers, scores]: [View; 3],
     visit: impl FnMut(&[Response], [f64; 3]),
 ) -> Result<(), BadIndex> {
@@ -14,7 +14,7 @@ unsafe fn judge(
     op.judge(unsafe { (logp.elements(), numbers.elements(), scores.elements()) }, visit).ok_or(BadIndex)
 }
 
-pub unsafe fn loss(op: Ranking, loss_weight: f32, operands: [View; 3], totals: View) -> Result<(), BadIndex> {
+pub unsafe fn loss(op: &Ranking, loss_weight: f32, operands: [View; 3], totals: View) -> Result<(), BadIndex> {
     let mut sums = [0.0; 3];
     // SAFETY: the operands are those of the op, and the totals are a row of three f32.
     unsafe {
@@ -26,7 +26,7 @@ pub unsafe fn loss(op: Ranking, loss_weight: f32, operands: [View; 3], totals: V
     Ok(())
 }
 
-pub unsafe fn gradient(op: Ranking, loss_weight: f32, operands: [View; 3], dlogp: View) -> Result<(), BadIndex> {
+pub unsafe fn gradient(op: &Ranking, loss_weight: f32, operands: [View; 3], dlogp: View) -> Result<(), BadIndex> {
     // SAFETY: the operands are those of the op, and the result is a column of f32 with the same rows.
     unsafe {
         judge(op, operands, |responses, _| {

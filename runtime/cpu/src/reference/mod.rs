@@ -77,9 +77,8 @@ pub fn unrounded(op: &Op, inputs: &[&Array], scalars: Scalars) -> Result<Vec<Mat
         Op::MatMul(op) => {
             op.deal(inputs).map(|operands| matmul::product(&operands, scalars.block)).collect::<Result<_, _>>()?
         }
-        Op::AddBias(_) => vec![x(0).plus_row(&x(1))],
-        Op::BiasGrad(_) => vec![x(0).plus(&x(1).column_sums())],
-        Op::Pointwise(op) => pointwise::apply(*op, x),
+        Op::Map(op) => pointwise::map(&op.0, &Vec::from_iter((0..inputs.len()).map(x))),
+        Op::Accumulate(_) => vec![x(0).plus(&if inputs[0].rows() == 1 { x(1).column_sums() } else { x(1) })],
         Op::Dropout(op) => vec![pointwise::dropout(*op, &x(0), indices(1), scalars.block)],
         Op::Norm(op) => {
             let y = norm::forward(*op, &x(0), &x(1));
@@ -124,10 +123,10 @@ pub fn unrounded(op: &Op, inputs: &[&Array], scalars: Scalars) -> Result<Vec<Mat
         }
         Op::SftLossGrad(_) => vec![x(0).map(|_| -loss_weight)],
         Op::RankLoss(op) => {
-            vec![x(0).plus(&ranking::judge(op.0, &x(1), indices(2), &x(3))?.0.map(|sum| loss_weight * sum))]
+            vec![x(0).plus(&ranking::judge(&op.0, &x(1), indices(2), &x(3))?.0.map(|sum| loss_weight * sum))]
         }
         Op::RankLossGrad(op) => {
-            vec![ranking::judge(op.0, &x(0), indices(1), &x(2))?.1.map(|slope| loss_weight * slope)]
+            vec![ranking::judge(&op.0, &x(0), indices(1), &x(2))?.1.map(|slope| loss_weight * slope)]
         }
         Op::Zero(Zero(ty)) => vec![Matrix::zeros(scalars.extent.rows(ty.rows), ty.cols)],
         Op::SquareSum(_) => vec![x(0).plus(&x(1).times(&x(1).transposed()))],

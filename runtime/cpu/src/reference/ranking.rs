@@ -1,4 +1,4 @@
-//! RRHF and DPO.
+//! Ranking objectives.
 
 use ftc_ir::op::Ranking;
 
@@ -23,7 +23,7 @@ fn records(numbers: &[u32]) -> Result<Vec<Vec<Vec<usize>>>, BadIndex> {
 
 /// The sums of the records' loss, margin and accuracy, and the loss's gradient.
 pub(super) fn judge(
-    op: Ranking,
+    op: &Ranking,
     logp: &Matrix,
     numbers: &[u32],
     scores: &Matrix,
@@ -55,15 +55,14 @@ pub(super) fn judge(
                 totals[0] -= sum(best) / best.len() as f64;
                 pull(best, -1.0 / best.len() as f64);
             }
-            Ranking::Dpo { beta } => {
-                let ([chosen, rejected], beta) = (<[_; 2]>::try_from(record).map_err(|_| BadIndex)?, f64::from(beta.0));
-                let margin = beta * (sum(&chosen) - score(&chosen) - sum(&rejected) + score(&rejected));
-                let sigmoid = 1.0 / (1.0 + (-margin).exp());
-                totals[0] -= sigmoid.ln();
-                totals[1] += margin;
-                totals[2] += f64::from(margin > 0.0);
-                pull(&chosen, -beta * (1.0 - sigmoid));
-                pull(&rejected, beta * (1.0 - sigmoid));
+            Ranking::Pair(formula) => {
+                let pair = <[_; 2]>::try_from(record).map_err(|_| BadIndex)?;
+                let sums = pair.each_ref().map(|rows| [sum(rows), sum(rows) - score(rows), rows.len() as f64]);
+                let results = Vec::from_iter(formula.evaluate(sums.as_flattened()));
+                totals[0] += results[0];
+                totals[1] += results[1];
+                totals[2] += f64::from(results[1] > 0.0);
+                pair.iter().zip(&results[2..]).for_each(|(rows, slope)| pull(rows, *slope));
             }
         }
     }

@@ -1,6 +1,6 @@
 //! Functions of vectors that are built from the primitives, and so are the same at every level.
 
-use std::f32::consts::LOG2_E;
+use std::f32::consts::{FRAC_1_SQRT_2, LN_2, LOG2_E};
 
 use ftc_ir::op::Dropout;
 
@@ -63,16 +63,74 @@ pub fn sigmoid<S: Simd>(x: S) -> S {
     S::splat(1.0) / (S::splat(1.0) + exp(S::splat(0.0) - S::splat(-89.0).max(x)))
 }
 
-/// `ln(1 + eˣ)`, as `max(x, 0) + 2·atanh(t / (2 + t))` with `t = e^-|x|`, which keeps the digits of a small result.
+/// `silu(x)` and its derivative.
 #[inline(always)]
-pub fn softplus<S: Simd>(x: S) -> S {
-    let small = exp(x.or(S::splat(-0.0)));
-    let ratio = small / (S::splat(2.0) + small);
+pub fn silu<S: Simd>(x: S) -> (S, S) {
+    let gate = sigmoid(x);
+    let value = x * gate;
+    (value, value.mul_add(S::splat(1.0) - gate, gate))
+}
+
+/// `b` if either is NaN.
+#[inline(always)]
+pub fn min<S: Simd>(a: S, b: S) -> S {
+    let sign = S::splat(-0.0);
+    a.xor(sign).max(b.xor(sign)).xor(sign)
+}
+
+/// 1 for a positive number, else 0. A NaN stays one.
+#[inline(always)]
+pub fn step<S: Simd>(x: S) -> S {
+    // The bits of a positive number, less one, are below those of -0, less one.
+    x.if_nan(x, x.wrapping_add(S::bits(u32::MAX)).if_below(S::bits(u32::MAX >> 1), S::splat(1.0), S::splat(0.0)))
+}
+
+/// The tail is formula 7.1.26 of Abramowitz and Stegun, which is off by under 10⁻⁷.
+#[inline(always)]
+pub fn normal_cdf<S: Simd>(x: S) -> S {
+    const SERIES: [f32; 5] = [0.530_702_7, -0.726_576, 0.710_706_9, -0.142_248_37, 0.127_414_8];
+    let (one, sign) = (S::splat(1.0), x.and(S::splat(-0.0)));
+    let t = one / x.xor(sign).mul_add(S::splat(0.327_591_1 * FRAC_1_SQRT_2), one);
+    let mut series = S::splat(0.0);
+    for coefficient in SERIES {
+        series = series.mul_add(t, S::splat(coefficient));
+    }
+    let tail = series * t * exp(x * x * S::splat(-0.5));
+    sign.if_below(S::bits(1), one - tail, tail)
+}
+
+/// `2·atanh(ratio) + addend`, for a ratio within ±1/3.
+#[inline(always)]
+fn twice_atanh<S: Simd>(ratio: S, addend: S) -> S {
     let mut series = S::splat(0.0);
     for power in [15.0, 13.0, 11.0, 9.0, 7.0, 5.0, 3.0, 1.0] {
         series = series.mul_add(ratio * ratio, S::splat(2.0 / power));
     }
-    series.mul_add(ratio, S::splat(0.0).max(x))
+    series.mul_add(ratio, addend)
+}
+
+/// With `x = m · 2ᵉ` and `m` within a factor of √2 of 1, it is `e · ln 2 + 2·atanh((m - 1) / (m + 1))`.
+#[inline(always)]
+pub fn log<S: Simd>(x: S) -> S {
+    // A float of this size holds a whole number in its low bits.
+    const WHOLE: f32 = 8_388_608.0;
+    // Adding zero turns -0 into 0.
+    let (x, one, least) = (x + S::splat(0.0), S::splat(1.0), S::splat(f32::MIN_POSITIVE));
+    let normal = x.if_below(least, x * S::splat(WHOLE), x);
+    let bias = x.if_below(least, S::splat(WHOLE + 127.0 + 23.0), S::splat(WHOLE + 127.0));
+    let shifted = normal.wrapping_add(S::bits(1f32.to_bits() - FRAC_1_SQRT_2.to_bits()));
+    let m = shifted.and(S::bits(0x7f_ffff)).wrapping_add(S::splat(FRAC_1_SQRT_2));
+    let e = shifted.shift_right(23).or(S::splat(WHOLE)) - bias;
+    let finite = twice_atanh((m - one) / (m + one), e * S::splat(LN_2));
+    // The root of an infinity, a NaN or a negative number is also its logarithm.
+    x.if_below(S::splat(f32::INFINITY), x.if_below(S::bits(1), S::splat(f32::NEG_INFINITY), finite), x.sqrt())
+}
+
+/// `ln(1 + eˣ)`, as `max(x, 0) + 2·atanh(t / (2 + t))` with `t = e^-|x|`, which keeps the digits of a small result.
+#[inline(always)]
+pub fn softplus<S: Simd>(x: S) -> S {
+    let small = exp(x.or(S::splat(-0.0)));
+    twice_atanh(small / (S::splat(2.0) + small), S::splat(0.0).max(x))
 }
 
 /// Swaps lanes whose numbers differ by `distance`, or nothing if there are none.

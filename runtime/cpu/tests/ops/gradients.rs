@@ -5,7 +5,7 @@ use ftc_ir::op::*;
 use ftc_ir::{DType::F32, Rows, Type};
 use ftc_op_suite::case::{Case, Operands, per_scored, per_token};
 use ftc_op_suite::cases::experts::{Routing, gradient_of_choice};
-use ftc_op_suite::cases::{attention, mamba};
+use ftc_op_suite::cases::{attention, mamba, ranking};
 
 const TOKENS: usize = 7;
 const X: Type = per_token(F32, 6);
@@ -57,19 +57,9 @@ fn pass() -> Operands {
 }
 
 #[test]
-fn activations() {
-    for function in Activation::ALL {
-        let forward = pass().spread(X, 3.0).to(Pointwise::Activate(function));
-        assert_derives(&forward, &forward.sequel().unit(X).all_of(&forward).to(Pointwise::ActivateGrad(function)));
-    }
-    let swiglu = pass().spread(X, 3.0).unit(X).to(Pointwise::SwiGlu);
-    assert_derives(&swiglu, &swiglu.sequel().unit(X).all_of(&swiglu).to(Pointwise::SwiGluGrad));
-}
-
-#[test]
 fn bias() {
-    let forward = pass().unit(X).unit(VECTOR).to(AddBias);
-    assert_accumulates(&forward, 1, &forward.sequel().unit(VECTOR).unit(X).to(BiasGrad));
+    let forward = pass().unit(X).unit(VECTOR).to(Map::add());
+    assert_accumulates(&forward, 1, &forward.sequel().unit(VECTOR).unit(X).to(Accumulate));
 }
 
 #[test]
@@ -228,11 +218,13 @@ fn sft_loss() {
 
 #[test]
 fn rank_loss() {
-    for op in [Ranking::Rrhf { weight: 0.7.into(), length_penalty: 0.5.into() }, Ranking::Dpo { beta: 0.3.into() }] {
+    for op in ranking::objectives() {
         let scores = |row: usize, _: &mut _| [1.0, 1.0, 2.0, 2.0, -1.0, -2.0][row];
         let operands = Operands::new(8, 6).unit(RankLoss::TOTALS).unit(per_scored(F32, 1));
-        let forward =
-            operands.indices(Rows::Scored, &[0, 0, 1, 1, 0, 1]).floats(per_scored(F32, 1), scores).to(RankLoss(op));
+        let forward = operands
+            .indices(Rows::Scored, &[0, 0, 1, 1, 0, 1])
+            .floats(per_scored(F32, 1), scores)
+            .to(RankLoss(op.clone()));
         let backward =
             (1..4).fold(forward.sequel(), |operands, input| operands.one_of(&forward, input)).to(RankLossGrad(op));
         assert_gradient(&forward, 1, &[1.0, 0.0, 0.0], backward.unrounded()[0].values());

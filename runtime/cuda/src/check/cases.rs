@@ -1,6 +1,8 @@
 //! Small uses of every op, which between them launch every kernel.
 
 use ftc_cpu::reference::{self, Array};
+use ftc_ir::formula::activations::ACTIVATIONS;
+use ftc_ir::formula::{Formula, Unary};
 use ftc_ir::op::*;
 use ftc_ir::{DType, Extent, Rows, Scalars, Type};
 
@@ -106,8 +108,8 @@ fn rowwise(dtype: DType, s: &mut Source) -> Vec<Case> {
         case(EmbedGrad(Embed::default()), [s.each(&[table.with_dtype(DType::F32), x]), ids]),
         case(SelectRows, [s.each(&[x]), chosen.clone()]),
         case(SelectRowsGrad, [s.each(&[picked]), chosen]),
-        case(AddBias, [s.each(&[x, row])]),
-        case(BiasGrad, [s.each(&[sums, x])]),
+        case(Map::add(), [s.each(&[x, row])]),
+        case(Accumulate, [s.each(&[sums, x])]),
         case(dropout(), [s.each(&[x]), keys]),
         case(layer, [s.each(&[x, row, row])]),
         case(rms, [s.each(&[x, Type { cols: 16, ..row }])]),
@@ -120,12 +122,15 @@ fn rowwise(dtype: DType, s: &mut Source) -> Vec<Case> {
         cases
             .push(case(Rope { head_size: 32, interleaved, inverse: false }, [s.each(&[x, angles]), vec![positions()]]));
     }
-    use Pointwise::{Activate, ActivateGrad, Add, Mul, Scale, SwiGlu, SwiGluGrad};
-    let mut pointwise = vec![(Add, 2), (Mul, 2), (Scale(1.5.into()), 1), (SwiGlu, 2), (SwiGluGrad, 3)];
-    pointwise.extend(
-        Activation::ALL.into_iter().flat_map(|function| [(Activate(function), 1), (ActivateGrad(function), 2)]),
-    );
-    cases.extend(pointwise.into_iter().map(|(op, operands)| case(op, [s.each(&vec![x; operands])])));
+    // Each formula is a module to compile, so these hold many functions each.
+    let primitives = Formula::new("primitives", |[a, b]| {
+        [Unary::ALL.into_iter().fold(a / (b + 2.0), |sum, function| sum + (b + 1.5).unary(function))]
+    });
+    let activations = Formula::new("activations", |[a, b]| {
+        [ACTIVATIONS.iter().fold(b, |sum, function| sum + (function.apply)(a) * b)]
+    });
+    cases.push(case(primitives, [s.each(&[x, x])]));
+    cases.push(case(activations.gradient(&[0, 1]).formula, [s.each(&[x, x, x])]));
     cases
 }
 
@@ -255,6 +260,8 @@ fn training(dtype: DType, s: &mut Source) -> Vec<Case> {
     let [beta1, beta2, eps, weight_decay] = [0.9, 0.999, 1e-8, 0.1].map(Into::into);
     let rrhf = Ranking::Rrhf { weight: 1.0.into(), length_penalty: 1.0.into() };
     let responses = || indices(Rows::Scored, (0..SCALARS.extent.scored as u32).map(|row| row / 5 % 3));
+    let pair = Ranking::pair("a pair".to_owned(), |a, b| [-(a.log_ratio - b.mean()).log_sigmoid(), a.log_prob]);
+    let pairs = indices(Rows::Scored, (0..SCALARS.extent.scored as u32).map(|row| row / 5 % 2));
     let adamw = Some(AdamW { beta1, beta2, eps, weight_decay, decay_end: 6000 });
     vec![
         case(
@@ -266,8 +273,9 @@ fn training(dtype: DType, s: &mut Source) -> Vec<Case> {
         scores,
         case(SftLoss, [s.each(&[RankLoss::TOTALS, per_row])]),
         case(SftLossGrad, [s.each(&[per_row])]),
-        case(RankLoss(rrhf), [s.each(&[RankLoss::TOTALS, per_row]), vec![responses()], s.each(&[per_row])]),
+        case(RankLoss(rrhf.clone()), [s.each(&[RankLoss::TOTALS, per_row]), vec![responses()], s.each(&[per_row])]),
         case(RankLossGrad(rrhf), [s.each(&[per_row]), vec![responses()], s.each(&[per_row])]),
+        case(RankLossGrad(pair), [s.each(&[per_row]), vec![pairs], s.each(&[per_row])]),
         case(SquareSum, [s.each(&[one, state])]),
         case(Update { adamw, working: Some(dtype) }, [s.each(&[state; 3]), vec![s.between(state, 0.1, 2.0)]]),
         case(Update { adamw: None, working: None }, [s.each(&[state; 2])]),

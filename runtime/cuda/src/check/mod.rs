@@ -144,7 +144,7 @@ mod tests {
     use std::collections::BTreeSet;
 
     use super::*;
-    use crate::kernels::{Float, Module};
+    use crate::kernels::{Family, Float, Module};
 
     #[test]
     fn the_cases_reach_every_module() {
@@ -152,7 +152,8 @@ mod tests {
         let reached: BTreeSet<_> =
             steps.flat_map(|step| step.launches().to_vec()).map(|launch| launch.module).collect();
         let all = Module::all().into_iter().filter(|module| FLOATS.map(Float::of).contains(&module.float));
-        assert_eq!(reached, all.collect());
+        assert!(reached.is_superset(&all.collect()));
+        assert!(reached.iter().any(|module| matches!(module.family, Family::PairLoss(_))));
     }
 
     #[test]

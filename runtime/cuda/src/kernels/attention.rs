@@ -10,7 +10,6 @@ use super::{Argument, Base, Family, Float, Launch, Module, Step, Width, Work};
 const QUERY_BYTES: usize = 16;
 
 /// The largest tiles that fit 255 registers and 99 KiB of shared memory.
-#[derive(Clone, Copy)]
 pub(super) struct Shape {
     module: Module,
     width: usize,
@@ -55,11 +54,11 @@ impl Shape {
     }
 
     /// Those of the keys' and values' gradients that one block makes.
-    fn channels(self) -> usize {
+    fn channels(&self) -> usize {
         self.width.min(128)
     }
 
-    pub fn constants(self) -> Constants {
+    pub fn constants(&self) -> Constants {
         vec![
             ("WIDTH", self.width),
             ("CHANNELS", self.channels()),
@@ -70,13 +69,13 @@ impl Shape {
         ]
     }
 
-    fn tiles(self, tokens: usize) -> usize {
+    fn tiles(&self, tokens: usize) -> usize {
         tokens.div_ceil(16 * self.warps * self.strips)
     }
 
-    fn launch(self, entry: &'static str, grid: [usize; 2], arguments: Vec<Argument>, work: Work) -> Step {
+    fn launch(&self, entry: &'static str, grid: [usize; 2], arguments: Vec<Argument>, work: Work) -> Step {
         Step::Kernel(Launch {
-            module: self.module,
+            module: self.module.clone(),
             entry,
             grid: [narrowed(grid[0]), narrowed(grid[1]), 1],
             threads: narrowed(32 * self.warps),

@@ -1,5 +1,11 @@
 // Mamba's causal convolution. A thread takes a few channels through a run of tokens, with its window in registers.
 
+struct Silu {
+    float value, slope;
+
+    INLINE Silu(float x) : value(x * Sigmoid(x)), slope(Sigmoid(x) + value * Sigmoid(-x)) {}
+};
+
 struct Convolution {
     Rows rows;
     u32 channels, taps;

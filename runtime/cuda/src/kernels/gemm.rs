@@ -178,7 +178,7 @@ fn launches(jobs: &[Job]) -> Vec<Launch> {
         terms.extend(product.terms.iter().map(|term| job.term(term)));
     }
 
-    let Job { module, tiling, product: Product { out, .. }, .. } = jobs[0];
+    let Job { ref module, tiling, product: Product { out, .. }, .. } = jobs[0];
     let (unused_product, unused_term) = (products[0].clone(), jobs[0].term(&Term::plain(Layout::Nn, out, out)));
     let batch =
         arguments![array(products, MAX_PRODUCTS, unused_product), array(terms, MAX_TERMS, unused_term), jobs.len()];
@@ -186,7 +186,7 @@ fn launches(jobs: &[Job]) -> Vec<Launch> {
     let flops = jobs.iter().map(|job| job.product.flops()).sum();
     let read: usize = jobs.iter().map(|job| job.product.factor_bytes()).sum();
     let mut multiply = Launch {
-        module,
+        module: module.clone(),
         entry: tiling.entry(),
         grid: [jobs.len() * most(|job| job.tiles), most(|job| job.shares), 1].map(narrowed),
         threads: narrowed(32 * tiling.shape().warps),
@@ -202,7 +202,7 @@ fn launches(jobs: &[Job]) -> Vec<Launch> {
         multiply.arguments = arguments![arguments![batch, groupings], Base::Scalars];
     }
     let finish = unfinished.first().cloned().map(|unused| Launch {
-        module,
+        module: module.clone(),
         entry: "gemm_finish",
         grid: [largest.div_ceil(SWEEP_THREADS), unfinished.len(), 1].map(narrowed),
         threads: narrowed(SWEEP_THREADS),

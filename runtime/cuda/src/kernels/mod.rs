@@ -4,13 +4,15 @@
 //! many passes. Our kernels never read a row beyond the count, and write zeros from there up to the bucket, which is
 //! what lets a library multiply whole buckets. Sums run in a fixed order, and no float is added atomically.
 //!
-//! A new op is a kernel in a `.cu` file, its launch in the Rust file of that name, and an arm in [`lower`].
+//! A new op is a kernel in a `.cu` file, its launch in the Rust file of that name, and an arm in [`lower`]. A new formula
+//! needs nothing here.
 
 mod attention;
 mod cached;
 mod codec;
 mod elementwise;
 mod experts;
+mod formula;
 mod gemm;
 mod head;
 mod mamba;
@@ -46,9 +48,8 @@ pub fn lower(op: &Op, inputs: &[Type], outputs: &[Type], bucket: Extent, block: 
         Op::EmbedGrad(op) => vec![rows::embed_grad(site, op.0)],
         Op::SelectRowsGrad(_) => vec![rows::scatter(site)],
         Op::MatMul(op) => matmul::matmul(site, op),
-        Op::AddBias(_) => vec![rows::add_bias(site)],
-        Op::BiasGrad(_) => norm::bias_grad(site),
-        Op::Pointwise(op) => vec![elementwise::pointwise(site, *op)],
+        Op::Map(op) => vec![elementwise::map(site, &op.0)],
+        Op::Accumulate(_) => norm::accumulate(site),
         Op::Dropout(op) => vec![rows::dropout(site, *op)],
         Op::Norm(op) => vec![norm::forward(site, *op)],
         Op::NormGrad(op) => vec![norm::input_grad(site, op.norm)],
@@ -76,8 +77,8 @@ pub fn lower(op: &Op, inputs: &[Type], outputs: &[Type], bucket: Extent, block: 
         Op::HeadLeads(op) => head::leads(site, op.0),
         Op::HeadGrad(op) => head::gradients(site, op.chunk, op.bias),
         Op::HeadLoss(op) => head::loss(site, op.chunk, op.bias),
-        Op::RankLoss(op) => vec![ranking::loss(site, op.0)],
-        Op::RankLossGrad(op) => vec![ranking::gradient(site, op.0)],
+        Op::RankLoss(op) => vec![ranking::loss(site, &op.0)],
+        Op::RankLossGrad(op) => vec![ranking::gradient(site, &op.0)],
         Op::SftLoss(_) => vec![head::sft_loss(site)],
         Op::SftLossGrad(_) => vec![head::sft_loss_grad(site)],
         Op::Zero(_) => vec![elementwise::zero(site)],

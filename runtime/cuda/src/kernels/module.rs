@@ -3,6 +3,7 @@
 use std::fmt;
 
 use ftc_ir::DType;
+use ftc_ir::formula::Formula;
 use ftc_ir::op::Attention;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -102,7 +103,7 @@ impl Width {
     }
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub enum Family {
     /// All the kernels whose speed is that of memory.
     Sweeps,
@@ -111,9 +112,11 @@ pub enum Family {
     Attention(Width),
     AttentionGrad(Width),
     Scan,
+    Map(Formula),
+    PairLoss(Formula),
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct Module {
     pub family: Family,
     pub float: Float,
@@ -123,12 +126,13 @@ pub struct Module {
 pub(super) type Constants = Vec<(&'static str, usize)>;
 
 impl Module {
+    /// All but those that are printed from a formula.
     pub fn all() -> Vec<Self> {
         let attention =
             Width::ALL.into_iter().flat_map(|width| [Family::Attention(width), Family::AttentionGrad(width)]);
         let products = Tiling::ALL.into_iter().flat_map(|tiling| [Family::Gemm(tiling), Family::Grouped(tiling)]);
         let families = [Family::Sweeps, Family::Scan].into_iter().chain(products).chain(attention);
-        families.flat_map(|family| Float::ALL.map(|float| Self { family, float })).collect()
+        families.flat_map(|family| Float::ALL.map(|float| Self { family: family.clone(), float })).collect()
     }
 }
 
@@ -142,6 +146,8 @@ impl fmt::Display for Module {
             Family::Attention(width) => write!(f, "attention_{}_{float}", width.channels()),
             Family::AttentionGrad(width) => write!(f, "attention_grad_{}_{float}", width.channels()),
             Family::Scan => write!(f, "scan_{float}"),
+            Family::Map(_) => write!(f, "map_{float}"),
+            Family::PairLoss(_) => write!(f, "pair_loss_{float}"),
         }
     }
 }

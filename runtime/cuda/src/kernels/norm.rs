@@ -3,7 +3,7 @@
 use ftc_ir::op::Norm;
 use ftc_ir::{DType, Extent, Type};
 
-use super::site::{SWEEP_THREADS, Site, Sweep, Tensor, arguments};
+use super::site::{Rows, SWEEP_THREADS, Site, Sweep, Tensor, arguments};
 use super::{Address, Argument, Base, SCRATCH_BYTES, Step};
 
 /// The first half of the scratch memory holds partial column sums, and the second each run's two statistics.
@@ -43,8 +43,16 @@ pub(super) fn weight_grad(site: &Site, op: Norm) -> Vec<Step> {
     steps
 }
 
-pub(super) fn bias_grad(site: &Site) -> Vec<Step> {
-    add_column_sums(site.outputs[0], site.inputs[1], None)
+pub(super) fn accumulate(site: &Site) -> Vec<Step> {
+    let (sum, dy) = (site.outputs[0], site.inputs[1]);
+    if sum.rows.room == 1 {
+        return add_column_sums(sum, dy, None);
+    }
+    // Matrices of one shape add as long rows, each short enough for a 32-bit width.
+    let rows = ((1 << 30) / sum.cols).max(1);
+    let flat = |x: Tensor| Tensor { rows: Rows::fixed(1), cols: x.elements(), pitch: x.elements(), ..x };
+    let part = |first| add_column_sums(flat(sum.window(first, rows)), flat(dy.window(first, rows)), None);
+    (0..sum.rows.room).step_by(rows).flat_map(part).collect()
 }
 
 /// Adds up the runs of `dy` that are as long as `sum`. Many are summed in slices first, so that there are enough blocks.

@@ -13,16 +13,6 @@ INLINE bool check_index(u32 index, u32 limit, Scalars* scalars) {
     return index < limit;
 }
 
-KERNEL(SWEEP_THREADS) add_bias(Rows rows, u32 cols, const T* __restrict__ x, const T* __restrict__ bias,
-                               T* __restrict__ out) {
-    x += row_offset(cols), out += row_offset(cols);
-    if (blockIdx.x >= rows.live()) return clear_row(out, cols);
-    across_block(cols, [&](auto v, u32 col) {
-        const auto values = v.load(x + col), biases = v.load(bias + col);
-        v.of([&](int i) { return values[i] + biases[i]; }).store(out + col);
-    });
-}
-
 KERNEL(SWEEP_THREADS) dropout(Rows rows, u32 cols, Dropout mask, const T* __restrict__ x, T* __restrict__ out) {
     x += row_offset(cols), out += row_offset(cols);
     if (blockIdx.x >= rows.live()) return clear_row(out, cols);

@@ -5,11 +5,6 @@ use ftc_ir::op::{Dropout, Embed, Rope, Split};
 use super::site::{Site, Sweep, Tensor, arguments};
 use super::{Argument, Base, Step};
 
-pub(super) fn add_bias(site: &Site) -> Step {
-    let (x, bias, out) = (site.inputs[0], site.inputs[1], site.outputs[0]);
-    Sweep::by_rows(x).launch("add_bias", arguments![x.rows, x.cols, x, bias, out], site.bytes())
-}
-
 pub(super) fn dropout(site: &Site, op: Dropout) -> Step {
     let (x, mask, out) = (site.inputs[0], site.mask(Some(op), site.inputs.get(1)), site.outputs[0]);
     Sweep::by_rows(x).launch("dropout", arguments![x.rows, x.cols, mask, x, out], site.bytes())

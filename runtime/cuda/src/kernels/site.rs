@@ -179,8 +179,12 @@ impl Sweep {
     }
 
     pub fn launch(self, entry: &'static str, arguments: Vec<Argument>, bytes: usize) -> Step {
+        self.launch_in(Family::Sweeps, entry, arguments, bytes)
+    }
+
+    pub fn launch_in(self, family: Family, entry: &'static str, arguments: Vec<Argument>, bytes: usize) -> Step {
         Step::Kernel(Launch {
-            module: Module { family: Family::Sweeps, float: self.float },
+            module: Module { family, float: self.float },
             entry,
             grid: [narrowed(self.blocks[0]), narrowed(self.blocks[1]), 1],
             threads: narrowed(self.threads),

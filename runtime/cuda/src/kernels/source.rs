@@ -2,10 +2,16 @@
 
 use std::fmt::Write;
 
-use super::{Family, Module, attention, cached, codec, gemm, head, mamba, site};
+use super::{Family, Module, attention, cached, codec, formula, gemm, head, mamba, site};
+
+macro_rules! embedded {
+    ($name:literal) => {
+        ($name, include_str!($name))
+    };
+}
 
 macro_rules! files {
-    ($($name:literal),*) => { &[$(($name, include_str!($name))),*] };
+    ($($name:literal),*) => { &[$(embedded!($name)),*] };
 }
 
 impl Module {
@@ -13,7 +19,8 @@ impl Module {
     pub const OPTIONS: [&str; 2] = ["--std=c++17", "--device-as-default-execution-space"];
 
     /// It includes nothing. It must not be compiled with fast math, or with subnormals flushed.
-    pub fn source(self) -> String {
+    pub fn source(&self) -> String {
+        let printed;
         let (preamble, constants, files): (_, _, &[(&str, &str)]) = match self.family {
             Family::Sweeps => (
                 codec::tables(),
@@ -25,13 +32,15 @@ impl Module {
                 .concat(),
                 files!(
                     "codec.cuh",
+                    "formula.cuh",
                     "elementwise.cu",
                     "rows.cu",
                     "norm.cu",
                     "convolve.cu",
                     "cached.cu",
                     "head.cu",
-                    "ranking.cu",
+                    "ranking.cuh",
+                    "rrhf.cu",
                     "optimizer.cu",
                     "codec.cu",
                     "experts.cu"
@@ -58,12 +67,21 @@ impl Module {
                 files!("mma.cuh", "attention.cuh", "attention_backward.cu"),
             ),
             Family::Scan => (String::new(), mamba::scan_constants(), files!("scan.cu")),
+            Family::Map(ref formula) => {
+                printed = formula::source(formula);
+                (String::new(), Vec::new(), &[embedded!("formula.cuh"), ("formula", &printed), embedded!("map.cu")])
+            }
+            Family::PairLoss(ref formula) => {
+                printed = formula::source(formula);
+                let [primitives, records] = [embedded!("formula.cuh"), embedded!("ranking.cuh")];
+                (String::new(), Vec::new(), &[primitives, ("formula", &printed), records, embedded!("pair_loss.cu")])
+            }
         };
         let mut source = format!("#define ELEMENT {}\n{preamble}", self.float.name());
         for (name, value) in constants.into_iter().chain([("SWEEP_THREADS", site::SWEEP_THREADS)]) {
             let _ = writeln!(source, "[[maybe_unused]] constexpr int {name} = {value};");
         }
-        for (name, text) in [("common.cuh", include_str!("common.cuh"))].iter().chain(files) {
+        for (name, text) in [embedded!("common.cuh")].iter().chain(files) {
             let _ = write!(source, "#line 1 \"{name}\"\n{text}");
         }
         source

@@ -1,14 +1,20 @@
 //! Every module compiles for every architecture, with no warning, and keeps its values in registers.
 
 use ftc_cuda::Compiler;
-use ftc_cuda::kernels::Module;
+use ftc_cuda::kernels::{Family, Float, Module};
+use ftc_ir::formula::activations::SILU;
+use ftc_ir::op::Ranking;
+use ftc_op_suite::cases::ranking;
 use ftc_sim_harness::on_sim;
 
 use crate::runner::cache;
 
 fn compiles_cleanly(architecture: u32) {
     on_sim(&[], || {
-        let modules = Module::all();
+        let [_, Ranking::Pair(pair), ..] = ranking::objectives() else { panic!("the second objective is of a pair") };
+        let printed =
+            [(Family::Map(SILU.gated().gradient(&[0, 1]).formula), Float::Bf16), (Family::PairLoss(pair), Float::F32)];
+        let modules = [Module::all(), printed.map(|(family, float)| Module { family, float }).into()].concat();
         let cubins = Compiler::new(13, cache()).unwrap().build_all(&modules, architecture).unwrap();
         for (module, cubin) in modules.iter().zip(cubins) {
             let (log, count) = (&cubin.log, |text: &str| cubin.log.matches(text).count());

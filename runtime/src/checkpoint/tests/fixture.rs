@@ -61,7 +61,7 @@ pub fn plan(sizes: &[usize], split: Split) -> Plan {
         eval_split: None,
         columns: BTreeMap::new(),
         encoding: None,
-        text_files: Default::default(),
+        text_files: ftc_ir::job::TextFiles::Whole,
         drop_system: false,
         max_len: 64,
         whole_up_to: None,
@@ -70,13 +70,14 @@ pub fn plan(sizes: &[usize], split: Split) -> Plan {
         train_on: Default::default(),
         chat_template: None,
         template_arguments: BTreeMap::new(),
-        prompt_format: Default::default(),
+        prompt_format: ftc_ir::job::PromptFormat::Auto,
         responses: Default::default(),
     };
     Plan {
         root: String::new(),
         spec: String::new(),
         spec_file: None,
+        migrated: false,
         model: Model {
             source: ModelSource::Folder("model".into()),
             fingerprint: "config".into(),

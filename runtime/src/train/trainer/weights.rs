@@ -118,7 +118,7 @@ impl Trainer<'_> {
     /// DPO's reference scores as a checkpoint kept them, and whether they are still to be taken.
     fn kept_reference(&self, data: &Dataset) -> Result<(Reference, bool)> {
         let job = self.job;
-        if !matches!(job.plan.training.ranking, Some(Ranking::Dpo { .. })) {
+        if !job.plan.training.ranking.as_ref().is_some_and(Ranking::needs_reference) {
             return Ok(Default::default());
         }
         let kept = self.saved.and_then(|_| job.folder.checkpoints.reference(&job.identity, Reference::len(data)));

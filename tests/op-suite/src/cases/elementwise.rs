@@ -1,6 +1,6 @@
 //! Ops that work on an element or a row at a time.
 
-use ftc_ir::op::{Activation, AddBias, BiasGrad, Cast, Dropout, Norm, NormGrad, NormWeightGrad, Pointwise};
+use ftc_ir::op::{Accumulate, Cast, Dropout, Norm, NormGrad, NormWeightGrad};
 use ftc_ir::{DType, Type};
 
 use crate::case::{Case, Operands, per_token, share_of};
@@ -11,7 +11,7 @@ const SHAPES: [(usize, usize); 11] =
     [(0, 8), (1, 1), (1, 37), (3, 7), (4, 64), (17, 33), (67, 20), (5, 4099), (1031, 67), (131, 1153), (37, 2056)];
 
 /// A case for each shape, from its blank operands and the type of an activation.
-fn shaped(dtype: DType, case: impl Fn(Operands, Type) -> Case) -> Vec<Case> {
+pub(super) fn shaped(dtype: DType, case: impl Fn(Operands, Type) -> Case) -> Vec<Case> {
     SHAPES.into_iter().map(|(tokens, cols)| case(Operands::tokens(tokens), per_token(dtype, cols))).collect()
 }
 
@@ -30,39 +30,15 @@ pub fn cast(from: DType) -> Vec<Case> {
     cases.collect()
 }
 
-pub fn pointwise(op: Pointwise, arity: usize) -> impl Fn(DType) -> Vec<Case> {
-    // Around and far beyond where `exp` overflows. Each has a row to itself, so that it sets no other's tolerance.
-    const EXTREMES: [f32; 11] = [0.0, 1e-20, 17.0, -17.0, 87.0, -87.0, 89.0, -89.0, 200.0, -200.0, -1e30];
-    move |dtype| {
-        let mut cases = shaped(dtype, |operands, x| (0..arity).fold(operands, |operands, _| operands.unit(x)).to(op));
-        let (x, gate) =
-            (per_token(dtype, 1), usize::from(matches!(op, Pointwise::ActivateGrad(_) | Pointwise::SwiGluGrad)));
-        let least = if dtype == DType::F16 { -6e4 } else { f32::MIN };
-        let extremes = (0..arity).fold(Operands::tokens(37), |operands, input| {
-            if input == gate {
-                operands.floats(x, |i, _| EXTREMES[i % EXTREMES.len()].max(least))
-            } else {
-                operands.unit(x)
-            }
-        });
-        cases.push(extremes.to(op));
-        cases
-    }
-}
-
-pub fn activations(op: fn(Activation) -> Pointwise, arity: usize) -> impl Fn(DType) -> Vec<Case> {
-    move |dtype| Activation::ALL.into_iter().flat_map(|function| pointwise(op(function), arity)(dtype)).collect()
-}
-
-pub fn add_bias(dtype: DType) -> Vec<Case> {
-    shaped(dtype, |operands, x| operands.unit(x).unit(Type::vector(dtype, x.cols)).to(AddBias))
-}
-
-pub fn bias_grad(dtype: DType) -> Vec<Case> {
-    shaped(dtype, |operands, dy| {
+pub fn accumulate(dtype: DType) -> Vec<Case> {
+    let mut cases = shaped(dtype, |operands, dy| {
         let deviation = share_of(operands.scalars.extent.tokens);
-        operands.unit(Type::vector(DType::F32, dy.cols)).spread(dy, deviation).to(BiasGrad)
-    })
+        operands.unit(Type::vector(DType::F32, dy.cols)).spread(dy, deviation).to(Accumulate)
+    });
+    for matrix in [Type::matrix(dtype, 3, 7), Type::matrix(dtype, 130, 72)] {
+        cases.push(Operands::tokens(1).unit(matrix.with_dtype(DType::F32)).unit(matrix).to(Accumulate));
+    }
+    cases
 }
 
 pub fn dropout(dtype: DType) -> Vec<Case> {

@@ -7,6 +7,7 @@ pub mod cached;
 pub mod columns;
 pub mod elementwise;
 pub mod experts;
+pub mod formulas;
 pub mod grouped;
 pub mod head;
 pub mod mamba;

@@ -1,4 +1,4 @@
-//! RRHF and DPO.
+//! RRHF, and losses on pairs.
 
 use ftc_ir::op::{RankLoss, RankLossGrad, Ranking};
 use ftc_ir::{DType, Rows, Type};
@@ -6,25 +6,37 @@ use ftc_ir::{DType, Rows, Type};
 use crate::case::{Case, Operands};
 use crate::tolerance::{TRANSCENDENTAL, sum};
 
+/// RRHF, DPO, and a loss that reads all that is known of both responses.
+pub fn objectives() -> [Ranking; 3] {
+    let dpo = Ranking::pair("dpo".to_owned(), |chosen, rejected| {
+        let margin = 0.3 * (chosen.log_ratio - rejected.log_ratio);
+        [-margin.log_sigmoid(), margin]
+    });
+    let mixed = Ranking::pair("mixed".to_owned(), |chosen, rejected| {
+        let margin = chosen.mean() - rejected.mean();
+        [(margin - 0.5).square() + (0.1 * (chosen.log_ratio + rejected.log_ratio)).sigmoid(), margin]
+    });
+    [Ranking::Rrhf { weight: 0.7.into(), length_penalty: 0.5.into() }, dpo, mixed]
+}
+
 /// The lengths of each record's responses. The ops are f32 at every precision, so the type only varies the records.
-fn records(dtype: DType, op: Ranking) -> Vec<Vec<usize>> {
+fn records(dtype: DType, op: &Ranking) -> Vec<Vec<usize>> {
     match (op, dtype) {
-        (Ranking::Dpo { .. }, DType::F32) => vec![vec![1, 1], vec![32, 64], vec![7, 33]],
-        (Ranking::Dpo { .. }, _) => vec![vec![5, 3]],
+        (Ranking::Pair(_), DType::F32) => vec![vec![1, 1], vec![32, 64], vec![7, 33]],
+        (Ranking::Pair(_), _) => vec![vec![5, 3]],
         (Ranking::Rrhf { .. }, DType::F32) => vec![vec![3, 1, 70, 32, 2], vec![1, 4], vec![2; Ranking::MAX_RESPONSES]],
         (Ranking::Rrhf { .. }, _) => Vec::new(),
     }
 }
 
 fn cases(dtype: DType, with_totals: bool) -> Vec<Case> {
-    let rrhf = Ranking::Rrhf { weight: 0.7.into(), length_penalty: 0.5.into() };
     let case = |op: Ranking| {
-        let numbered = records(dtype, op).into_iter().flat_map(|record| record.into_iter().zip(0u32..));
+        let numbered = records(dtype, &op).into_iter().flat_map(|record| record.into_iter().zip(0u32..));
         let rows: Vec<(u32, usize)> = numbered.flat_map(|(len, number)| vec![(number, len); len]).collect();
         let score = |(number, len): (u32, usize)| match op {
             // With ties, also for the best.
             Ranking::Rrhf { .. } => ((number * 5 + 1) % 3) as f32,
-            Ranking::Dpo { .. } => -2.0 * len as f32,
+            Ranking::Pair(_) => -2.0 * len as f32,
         };
         let per_row = Type::new(DType::F32, Rows::Scored, 1);
         let operands = Operands::new(rows.len() + 2, rows.len())
@@ -34,7 +46,7 @@ fn cases(dtype: DType, with_totals: bool) -> Vec<Case> {
             .floats(per_row, |row, _| score(rows[row]));
         if with_totals { operands.to(RankLoss(op)) } else { operands.to(RankLossGrad(op)) }
     };
-    [rrhf, Ranking::Dpo { beta: 0.3.into() }].map(case).into()
+    objectives().map(case).into()
 }
 
 pub fn loss(dtype: DType) -> Vec<Case> {

@@ -7,7 +7,7 @@
 
 use ftc_ir::Type;
 use ftc_ir::graph::Value;
-use ftc_ir::op::{self, Layout, Pointwise, Product};
+use ftc_ir::op::{self, Layout, Map, Product};
 use ftc_ir::plan::Origin;
 
 use super::{BlockBuilder, Treatment};
@@ -56,7 +56,7 @@ impl BlockBuilder<'_> {
         let names = [format!("{name}.old"), format!("{name}.markers")];
         let [old, markers] = self.graph.emit_all(names, table.split(new_rows), &[rows]);
         let new = self.graph.emit(&format!("{name}.new"), Product::plain(Layout::Nn), &[markers, new_rows]);
-        self.graph.emit(name, Pointwise::Add, &[old, new])
+        self.graph.emit(name, Map::add(), &[old, new])
     }
 
     /// What to multiply by the table for the logits of `x`.

@@ -1,0 +1,71 @@
+//! `Map`: each primitive by itself, and each activation with its derived gradient.
+
+use ftc_ir::formula::activations::{ACTIVATIONS, SILU};
+use ftc_ir::formula::{Binary, Formula, Operation, Unary};
+use ftc_ir::op::Map;
+use ftc_ir::{DType, Type};
+
+use super::elementwise::shaped;
+use crate::case::{Case, Operands, per_token};
+
+/// Around and far beyond where `exp` overflows.
+const EXTREMES: [f32; 11] = [0.0, 1e-20, 17.0, -17.0, 87.0, -87.0, 89.0, -89.0, 200.0, -200.0, -1e30];
+const POSITIVE: [f32; 11] = [0.0, 1e-42, 1e-20, 6e-5, 0.7, 0.71, 0.999, 1.0, 1.42, 6e4, f32::INFINITY];
+
+/// Whether it is one operation that f32 rounds correctly.
+pub fn is_exact(formula: &Formula) -> bool {
+    use Unary::{Detach, Neg, Relu, Step};
+    let mut operations = formula.operations.iter().filter(|operation| !matches!(operation, Operation::Constant(_)));
+    let exact =
+        |operation| matches!(operation, &Operation::Binary(..) | &Operation::Unary(Neg | Relu | Step | Detach, _));
+    operations.next().is_some_and(exact) && operations.next().is_none()
+}
+
+/// With `values` in one operand. Each has a row to itself, so that it sets no other's tolerance.
+fn at_values(formula: &Formula, dtype: DType, operand: usize, values: &[f32]) -> Case {
+    let (x, least) = (per_token(dtype, 1), if dtype == DType::F16 { -6e4 } else { f32::MIN });
+    let operands = (0..formula.inputs).fold(Operands::tokens(37), |operands, input| match input == operand {
+        true => operands.floats(x, |i, _| values[i % values.len()].max(least)),
+        false => operands.unit(x),
+    });
+    operands.to(formula.clone())
+}
+
+fn in_every_shape(formula: &Formula, dtype: DType) -> Vec<Case> {
+    shaped(dtype, |operands, x| (0..formula.inputs).fold(operands, |operands, _| operands.unit(x)).to(formula.clone()))
+}
+
+fn all(dtype: DType) -> impl Iterator<Item = Case> {
+    let mut cases = shaped(dtype, |operands, x| operands.unit(x).unit(Type::vector(dtype, x.cols)).to(Map::add()));
+    for function in Unary::ALL {
+        let formula = Formula::new(format!("{function:?}"), |[x]| [x.unary(function)]);
+        let values = if [Unary::Log, Unary::Sqrt].contains(&function) { POSITIVE } else { EXTREMES };
+        cases.push(at_values(&formula, dtype, 0, &values));
+    }
+    for function in Binary::ALL {
+        let formula = Formula::new(format!("{function:?}"), |[a, b]| [a.binary(function, b)]);
+        cases.push(at_values(&formula, dtype, 0, &EXTREMES));
+    }
+    let forward = ACTIVATIONS.iter().map(|activation| activation.formula());
+    for formula in forward.chain([SILU.gated(), Map::add().0, Map::scale(-1.7).0]) {
+        let gradient = formula.gradient(&Vec::from_iter(0..formula.inputs)).formula;
+        // The first operand of a gradient is `dy`.
+        for (formula, operand) in [(formula, 0), (gradient, 1)].iter().filter(|(formula, at)| formula.inputs > *at) {
+            cases.extend(in_every_shape(formula, dtype));
+            cases.push(at_values(formula, dtype, *operand, &EXTREMES));
+        }
+    }
+    cases.into_iter()
+}
+
+fn has_exact_formula(case: &Case) -> bool {
+    matches!(&case.op, ftc_ir::op::Op::Map(Map(formula)) if is_exact(formula))
+}
+
+pub fn exact(dtype: DType) -> Vec<Case> {
+    all(dtype).filter(has_exact_formula).collect()
+}
+
+pub fn inexact(dtype: DType) -> Vec<Case> {
+    all(dtype).filter(|case| !has_exact_formula(case)).collect()
+}
