@@ -62,5 +62,6 @@ fn settings(folders: [&Path; 2]) -> Vec<Row> {
     let row = |name: &String| {
         (name.clone(), [&first, &second].map(|spec| spec.get(name).map_or("the default", String::as_str).to_owned()))
     };
-    names.into_iter().map(row).filter(|(name, [first, second])| first != second && name != "output.dir").collect()
+    let differ = |a: &str, b: &str| a != b && a.parse::<f64>().ok().is_none_or(|number| b.parse() != Ok(number));
+    names.into_iter().map(row).filter(|(name, [first, second])| differ(first, second) && name != "output.dir").collect()
 }

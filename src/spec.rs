@@ -99,6 +99,12 @@ impl Spec {
         Ok(spec)
     }
 
+    /// Whether `train.steps` is set, which overrules `train.epochs`.
+    #[doc(hidden)]
+    pub const fn counts_steps(&self) -> bool {
+        self.settings.train.steps.is_some()
+    }
+
     /// The regular file that it was read from.
     #[doc(hidden)]
     pub fn file(&self) -> Option<PathBuf> {

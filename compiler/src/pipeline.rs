@@ -8,7 +8,7 @@
 //! | verify | here |
 
 use ftc_ir::dialect::Dialect;
-use ftc_ir::job::{AddedTokens, Data, DataRecipe, Model, Warmup};
+use ftc_ir::job::{AddedTokens, Data, DataRecipe, Model};
 use ftc_ir::op::AdamW;
 use ftc_ir::plan::{Device, Explanation, Parameter, Plan, Target, Unit};
 use ftc_ir::units::{bytes, count};
@@ -190,11 +190,7 @@ fn warnings(job: &Job, plan: &Plan) -> Result<Vec<Diagnostic>> {
         warnings
             .push(Diagnostic::new(cause, "lower it, unless you mean to extend the context").in_field("data.max_len"));
     }
-    let warmup_of = |steps: usize| match plan.training.warmup {
-        Warmup::Steps(count) => count,
-        Warmup::Ratio(ratio) => (steps as f64 * ratio).ceil() as usize,
-    };
-    if let Some((warmup, steps)) = plan.steps().map(|steps| (warmup_of(steps), steps))
+    if let Some((warmup, steps)) = plan.steps().map(|steps| (plan.training.warmup.steps(steps), steps))
         && warmup >= steps
     {
         let warmup = ftc_ir::units::plural(warmup, "step");

@@ -35,6 +35,9 @@ pub struct Provenance {
     /// That of all of them, which the first release did not take.
     #[serde(default)]
     pub all_weights: Option<String>,
+    /// The fingerprint of the adapter that the run started from, which is empty if there was none.
+    #[serde(default)]
+    pub start: Option<String>,
     pub quantization: Option<Quantization>,
     pub precision: String,
     /// `None` if the whole model trained.
@@ -122,6 +125,7 @@ impl Provenance {
             base: plan.model.source.clone(),
             weights,
             all_weights: None,
+            start: None,
             quantization: Quantization::of(plan),
             precision: plan.model.precision.to_string(),
             lora,
@@ -209,8 +213,10 @@ impl Provenance {
             (Contents::Model, Some(_), None) => " The adapter is merged into the base.",
             _ => "",
         };
+        let stopping = " To stop where it was trained to, pass `generate` this folder's `GenerationConfig`.";
+        let advice = format!("{advice}{}", if contents == Contents::Adapter { stopping } else { "" });
         let serving = self.serving.as_ref().filter(|_| contents == Contents::Adapter);
-        let advice = serving.map_or(advice.to_owned(), |serving| format!("{advice} {serving}"));
+        let advice = serving.map_or(advice.clone(), |serving| format!("{advice} {serving}"));
         let facts = [
             ("Base model", Some(base)),
             ("Quantization in training", Some(format!("`{}`", self.quantize()))),
@@ -241,6 +247,7 @@ mod tests {
             base: ModelSource::Hub { id: "org/base".to_owned(), revision: "0a1b".to_owned() },
             weights: String::new(),
             all_weights: None,
+            start: None,
             quantization: None,
             precision: "bf16".to_owned(),
             lora: Some("LoRA".to_owned()),

@@ -115,7 +115,8 @@ impl std::error::Error for Diagnostic {}
 pub fn printable(text: &str) -> String {
     let mut shown = String::with_capacity(text.len());
     for letter in text.replace("\r\n", "\n").chars() {
-        match letter.is_control() && !matches!(letter, '\n' | '\t') {
+        let reorders = matches!(letter, '\u{202a}'..='\u{202e}' | '\u{2066}'..='\u{2069}');
+        match reorders || letter.is_control() && !matches!(letter, '\n' | '\t') {
             true => shown += &format!("\\u{:04x}", u32::from(letter)),
             false => shown.push(letter),
         }

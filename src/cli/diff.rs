@@ -22,6 +22,11 @@ pub struct Diff {
 impl Diff {
     pub fn run(&self, observer: Observer) -> Result {
         let (first, second) = (Input { file: self.first.clone(), settings: Vec::new() }, &self.second);
+        if let Some(missing) =
+            [&first.file, &second.file].into_iter().find(|file| !file.exists() && file.as_os_str() != "-")
+        {
+            return Err(Error::new(format!("{} does not exist", missing.display()), "check the path"));
+        }
         terminal::result(&match (first.file.is_dir(), second.file.is_dir()) {
             (false, false) => first.open(None, observer)?.diff(&second.open(None, observer)?).to_string(),
             (true, true) if second.settings.is_empty() => compare_runs([&first.file, &second.file])?,

@@ -75,6 +75,10 @@ impl Input {
                 spec.set(field, value).map_err(|_| error)?;
             }
         }
+        if spec.counts_steps() && self.settings.iter().any(|(field, _)| field == "train.epochs") {
+            let remedy = "set `train.steps` instead, or add `--set train.steps=None`";
+            return Err(Error::new("`--set train.epochs` has no effect, as the spec has `train.steps`", remedy));
+        }
         Ok(spec)
     }
 

@@ -85,6 +85,9 @@ pub fn run(arguments: &Run, progress: &Progress) -> Result {
             ));
             plan.serving().iter().for_each(|advice| terminal::note(advice));
         }
+        Outcome::Stopped { step, .. } if !arguments.input.file.is_file() => {
+            terminal::note(&format!("stopped after step {step}; to go on, give the same spec again with `--resume`"));
+        }
         Outcome::Stopped { step, .. } => {
             terminal::note(&format!(
                 "stopped after step {step}; go on with `ftc run {} --resume`",

@@ -171,3 +171,43 @@ fn a_run_starts_from_a_checkpoint_as_from_its_export() {
     folder.train("full", &["adapter: Full"]);
     assert!(folder.refuse(&[&from("full/checkpoints/step-2")]).contains("`ftc export`"));
 }
+
+#[test]
+fn a_run_outlives_the_checkpoint_that_it_started_from() {
+    let (folder, start) = (Folder::with_job(8), r#"adapter: Lora(init_from: "first/checkpoints/step-2")"#);
+    folder.train_with("first", &["adapter: Lora()"], &["--stop-after", "2"]);
+    let whole = folder.train("whole", &[start]);
+    folder.train_with("run", &[start], &["--stop-after", "1"]);
+    std::fs::remove_dir_all(folder.path("first")).unwrap();
+    assert!(folder.ftc(&["run", "run.ron", "--overwrite"]).refusal().contains("first/checkpoints/step-2"));
+    whole.assert_identical(&folder.train_with("run", &[start], &["--resume"]), "with no start");
+}
+
+#[test]
+fn the_base_is_not_scored_in_silence_once_its_adapter_has_changed() {
+    let folder = Folder::with_job(8);
+    let job = [r#"adapter: Lora(init_from: "first/adapter")"#, r#"data.eval_source: "records.jsonl""#];
+    folder.train("first", &["adapter: Lora()"]);
+    folder.train("run", &job);
+    let warns = || folder.ftc(&["eval", "run.ron", "--base"]).succeeded().stderr.contains("started from");
+    assert!(!warns());
+    folder.ftc(&["run", "first.ron", "--resume", "--set", "train.epochs=2"]).succeeded();
+    assert!(warns());
+}
+
+#[test]
+fn no_export_goes_where_the_run_would_remove_it() {
+    let folder = Folder::with_job(8);
+    folder.train_with("run", &[], &["--stop-after", "1"]);
+    for place in ["run/model", "run/adapter", "run/adapter/best"] {
+        assert!(folder.ftc(&["export", "run.ron", "-o", place]).refusal().contains("the run's result"), "{place}");
+    }
+}
+
+#[test]
+fn epochs_are_not_set_to_no_effect() {
+    let folder = Folder::with_job(8);
+    let compile = ["compile", &folder.write_spec("run", &["train.steps: 2"]), "--json", "--set", "train.epochs=3"];
+    assert!(folder.ftc(&compile).refusal().contains("no effect"));
+    assert_eq!(folder.json(&[&compile[..], &["--set", "train.steps=None"]].concat())["steps"], 24);
+}

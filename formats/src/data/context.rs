@@ -6,7 +6,7 @@ use serde_json::Value;
 use super::values::{as_text, decoded, mistyped, take_text};
 use super::{calls, messages};
 use crate::files::Object;
-use crate::text::{Chat, content, message, python_json};
+use crate::text::{Chat, content, message, python_json, repeats};
 
 const KEYS: [&str; 3] = ["input", "context", "query"];
 /// A template gets these from the record itself.
@@ -54,7 +54,7 @@ impl Context {
     pub fn before(&self, text: &str) -> Result<String> {
         let history = self.history.iter().map(|turn| messages::text_of(turn.clone())).collect::<Result<Vec<_>>>()?;
         let parts = std::iter::once(&self.system).chain(&history).chain(&self.passages);
-        Ok(parts.filter(|part| !text.contains(part.trim())).map(|part| format!("{part}\n\n")).collect())
+        Ok(parts.filter(|part| !repeats(text, part)).map(|part| format!("{part}\n\n")).collect())
     }
 
     /// A chat whose replies are the assistant's messages among `turns`, and among the history if nothing is `given`.
@@ -63,8 +63,7 @@ impl Context {
         let is_whole = given.is_empty();
         let mut chat = messages::chat(given, turns, self.drop_system)?;
         let lacks = |chat: &Chat, text: &str| {
-            let last = chat.replies.last().copied();
-            !chat.messages.iter().enumerate().any(|(at, turn)| Some(at) != last && content(turn).contains(text.trim()))
+            !chat.messages.iter().any(|turn| turn["role"] != "assistant" && repeats(content(turn), text))
         };
         let is_instruction = |turn: &&Value| turn["role"] == "system" || turn["role"] == "developer";
         let start = chat.messages.iter().take_while(is_instruction).count();
@@ -84,12 +83,13 @@ impl Context {
             history.replies.retain(|_| is_whole);
             let is_repeat = |(old, new): (&Value, &Value)| content(old) == content(new);
             let repeated = history.messages.iter().zip(&chat.messages[start..]).filter(|pair| is_repeat(*pair)).count();
-            if repeated < history.messages.len() {
+            // A history as long as the chat is an earlier exchange in the same words.
+            if repeated < history.messages.len() || repeated == chat.messages.len() - start {
                 insert(&mut chat, start, history);
             }
         }
         match chat.messages.first_mut().filter(|first| is_instruction(&&**first)) {
-            Some(first) if content(first).contains(self.system.trim()) => {}
+            Some(first) if repeats(content(first), &self.system) => {}
             Some(first) => first["content"] = format!("{}\n\n{}", self.system, content(first)).into(),
             None if self.system.is_empty() => {}
             None => insert(&mut chat, 0, single("system", &self.system)),

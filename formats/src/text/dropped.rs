@@ -7,6 +7,7 @@ use ftc_ir::Result;
 use serde_json::Value;
 
 use super::chat::{Chat, placeholder};
+use super::repeats::is_distinctive;
 
 /// Where a reply's reasoning stands, if not in its content. Each template reads at most one of them.
 pub const REASONING_KEYS: [&str; 3] = ["reasoning_content", "reasoning", "thinking"];
@@ -41,7 +42,13 @@ pub fn dropped(
         for pointer in pointers(turn) {
             let Some(text) = turn.pointer(&pointer).and_then(Value::as_str) else { continue };
             let mut at = start;
-            let mut appears = |phrase: &str| written[at..].find(phrase).map(|gap| at += gap + phrase.len()).is_some();
+            // The turns of the dialogue come in order, so only another short text can be found by chance.
+            let is_spoken = pointer == "/content" && (turn["role"] == "user" || turn["role"] == "assistant");
+            let is_findable = is_spoken || is_distinctive(text);
+            let mut appears = |phrase: &str| {
+                let gap = written[at..].find(phrase).filter(|_| is_findable || phrase.is_empty());
+                gap.map(|gap| at += gap + phrase.len()).is_some()
+            };
             // Most texts stand as they are and in order, which needs no second rendering to tell.
             let phrases = (!appears(text.trim())).then(|| text.split(CUTS).map(str::trim)).into_iter().flatten();
             let absent = Vec::from_iter(phrases.filter(|phrase| !appears(phrase)).take(MOST_TRIED));

@@ -4,6 +4,7 @@ use ftc_ir::Result;
 use serde_json::Value;
 
 use super::chat::{ChatTemplate, content};
+use super::dropped::dropped;
 use super::{Chat, TextCodec, message, python_json};
 
 impl TextCodec {
@@ -11,11 +12,14 @@ impl TextCodec {
     pub(crate) fn fit_tools(&self, chat: &mut Chat) -> Result<bool> {
         let template = self.template(chat.tools.is_some())?;
         let has_calls = chat.messages.iter().any(|turn| turn.get("tool_calls").is_some());
-        let spells_calls = if has_calls { !template.mentions("tool_calls") } else { loses_results(template, chat) };
-        if spells_calls {
-            spell_calls(chat);
-        } else if has_calls {
-            fit_arguments(template, chat);
+        let is_formless = if has_calls { !template.mentions("tool_calls") } else { loses_results(template, chat) };
+        let mut fitted = (has_calls && !is_formless).then(|| chat.clone());
+        fitted.iter_mut().for_each(|fitted| fit_arguments(template, fitted));
+        let spells_calls = is_formless || fitted.as_ref().is_some_and(|fitted| loses_arguments(template, fitted));
+        match fitted {
+            _ if spells_calls => spell_calls(chat),
+            Some(fitted) => *chat = fitted,
+            None => {}
         }
         let unwritten = chat.tools.take_if(|_| !template.mentions("tools"));
         Ok(unwritten.map(|tools| spell_tools(template, chat, &tools)).is_some() || spells_calls)
@@ -23,10 +27,20 @@ impl TextCodec {
 }
 
 fn loses_results(template: &ChatTemplate, chat: &Chat) -> bool {
-    let mut results = chat.messages.iter().filter(|turn| turn["role"] == "tool").map(content).peekable();
-    results.peek().is_some()
+    let is_result = |index: usize| chat.messages[index]["role"] == "tool";
+    (0..chat.messages.len()).any(is_result)
         && !template.mentions("tool")
-        && !template.text(chat).is_ok_and(|text| results.all(|result| text.contains(result.trim())))
+        && !dropped(chat, is_result, |chat| template.text(chat)).is_ok_and(|lost| lost.is_empty())
+}
+
+/// Whether the last calls are written the same with other arguments.
+fn loses_arguments(template: &ChatTemplate, chat: &Chat) -> bool {
+    let end = chat.messages.iter().rposition(|turn| turn.get("tool_calls").is_some()).map_or(0, |last| last + 1);
+    let (called, mut altered) = (chat.first(end), chat.first(end));
+    let other = serde_json::json!({"other": "arguments"});
+    arguments(&mut altered)
+        .for_each(|given| *given = if given.is_string() { python_json(&other).into() } else { other.clone() });
+    altered.messages != called.messages && template.text(&called).is_ok_and(|text| template.text(&altered) == Ok(text))
 }
 
 fn arguments(chat: &mut Chat) -> impl Iterator<Item = &mut Value> {

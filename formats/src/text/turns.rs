@@ -7,6 +7,7 @@ use serde_json::Value;
 
 use super::chat::{Chat, ChatTemplate, content, message, placeholder};
 use super::dropped::{Field, REASONING_KEYS, dropped};
+use super::repeats::repeats;
 
 const THINK: [&str; 2] = ["<think>", "</think>"];
 
@@ -102,7 +103,7 @@ impl ChatTemplate {
         };
         chat.messages[reply] = std::iter::once(given).chain(REASONING_KEYS).find_map(under).unwrap_or_else(|| {
             let (mut turn, reasoning) = (bare.messages[reply].clone(), reasoning.as_str().unwrap_or_default().trim());
-            if !content(&turn).contains(reasoning) {
+            if !repeats(content(&turn), reasoning) {
                 turn["content"] = format!("{}\n{reasoning}\n{}\n\n{}", THINK[0], THINK[1], content(&turn)).into();
             }
             turn

@@ -43,9 +43,44 @@ fn every_context_key_reaches_the_model_in_every_shape() {
 
 #[test]
 fn context_that_a_chat_holds_already_is_not_repeated() {
-    let mut record = chat(&["Read C. Q", "A"]);
-    (record["context"], record["query"]) = ("C".into(), "Read C. Q".into());
-    assert_eq!(Folder::new().marked(&with_template(&plain()), record), "[user]Read C. Q</s>\n[assistant]«A</s>»\n");
+    let mut record = chat(&["Read a b c. Q\nI", "A"]);
+    (record["context"], record["input"], record["query"]) = ("a b c".into(), "I".into(), "Read a b c. Q\nI".into());
+    let marked = Folder::new().marked(&with_template(&plain()), record);
+    assert_eq!(marked, "[user]Read a b c. Q\nI</s>\n[assistant]«A</s>»\n");
+}
+
+#[test]
+fn context_that_occurs_by_chance_is_still_added() {
+    let (folder, template) = (Folder::new(), with_template(&plain()));
+    let asked = |key: &str, value: Value| json!({"prompt": "below 100 in English", "completion": "A", key: value});
+    let mut answered = chat(&["Q", "in Paris of course", "where", "there"]);
+    answered["context"] = "in Paris of".into();
+    let again = json!([["below 100 in English", "A"]]);
+    for (recipe, record, text) in [
+        (&template, asked("input", "10".into()), "10"),
+        (&recipe(), asked("system", "English".into()), "English"),
+        (&template, asked("history", again), "English"),
+        (&template, answered, "Paris"),
+    ] {
+        assert_eq!(folder.marked(recipe, record.clone()).matches(text).count(), 2, "{record}");
+    }
+}
+
+#[test]
+fn a_dropped_text_is_not_taken_for_the_same_words_elsewhere() {
+    let template = with_template(
+        "{% for m in messages if m.role != 'system' %}[{{ m.role }}]{{ m.content }}\
+         {% for call in m.tool_calls or [] %}{{ call.function.name }}{% endfor %}</s>{% endfor %}\
+         {% if add_generation_prompt %}[assistant]{% endif %}",
+    );
+    let call = json!([{"type": "function", "function": {"name": "f", "arguments": {"city": "Lima"}}}]);
+    let messages = json!([
+        {"role": "system", "content": "French"},
+        {"role": "user", "content": "French fries"},
+        {"role": "assistant", "content": "It is 4", "reasoning_content": "4", "tool_calls": call},
+    ]);
+    let marked = Folder::new().marked(&template, json!({"messages": messages}));
+    assert_eq!(["French", "4", "Lima"].map(|text| marked.matches(text).count()), [2, 2, 1], "{marked}");
 }
 
 #[test]

@@ -30,6 +30,16 @@ pub enum Warmup {
     Ratio(f64),
 }
 
+impl Warmup {
+    /// In a run of `steps`.
+    pub fn steps(self, steps: usize) -> usize {
+        match self {
+            Self::Steps(count) => count,
+            Self::Ratio(ratio) => (steps as f64 * ratio).ceil() as usize,
+        }
+    }
+}
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Duration {
     Steps(usize),

@@ -81,6 +81,11 @@ impl Identity {
         self
     }
 
+    /// The sampled and the whole fingerprint of the starting adapter, each empty if it is not known.
+    pub fn start(&self) -> [String; 2] {
+        [WHOLE[1].0, WHOLE[1].1].map(|name| self.get(name).unwrap_or_default().to_owned())
+    }
+
     pub(super) fn get(&self, name: &str) -> Option<&str> {
         self.0.get(name).map(String::as_str)
     }

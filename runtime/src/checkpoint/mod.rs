@@ -146,6 +146,16 @@ impl Store {
         })
     }
 
+    /// The job of the newest checkpoint that can be read.
+    pub fn identity(&self) -> Option<Identity> {
+        Some(self.manifests(&self.folder.steps().ok()?).next()?.identity)
+    }
+
+    /// The fingerprint of the adapter that its run started from.
+    pub fn start(&self) -> Option<String> {
+        self.manifests(&self.folder.steps().ok()?).next()?.description?.provenance.start
+    }
+
     /// Where a run's log waits while another run overwrites it. It is removed with that run's checkpoints.
     pub fn replaced_log(&self) -> Result<PathBuf> {
         self.folder.tidy().map(|()| self.folder.replaced_log())

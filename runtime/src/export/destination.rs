@@ -81,7 +81,8 @@ fn check_place(plan: &Plan, root: &Path, path: &Path) -> Result<()> {
     {
         return Err(Diagnostic::new(format!("{place} is the base model"), ANOTHER));
     }
-    if real(export::folder(plan, root)).is_some_and(|export| path.starts_with(export)) {
+    let planned = |name: &&str| resolve(&std::path::absolute(root.join(&plan.output.dir).join(name)).ok()?).ok();
+    if export::FOLDERS.iter().filter_map(planned).any(|export| path.starts_with(export)) {
         return Err(Diagnostic::new(
             format!("{place} belongs to the run's result, which the next run replaces"),
             ANOTHER,

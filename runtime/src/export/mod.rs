@@ -23,7 +23,7 @@ pub use describe::describe_model;
 pub use destination::{Destination, Kind};
 pub use exporter::weight_bytes;
 use exporter::{Exporter, gather};
-pub use trained::{Trained, supersede, unlearned_in_result};
+pub use trained::{Trained, supersede, unlearned_in_result, warn_of_other_start};
 
 pub const FOLDERS: [&str; 2] = ["adapter", "model"];
 

@@ -172,6 +172,29 @@ impl Trained {
         if let Some(warning) = self.other_base(plan, &sources, &options.cache(), observer)? {
             observer(Event::Warning(warning));
         }
+        if matches!(self, Self::Base) {
+            warn_of_other_start(plan, root, &sources, options, observer)?;
+        }
         Ok(sources)
     }
+}
+
+/// Warns if `start` does not have the adapter that the run in the output folder started from.
+pub fn warn_of_other_start(
+    plan: &Plan,
+    root: &Path,
+    start: &Sources,
+    options: &RunOptions,
+    observer: Observer,
+) -> Result<()> {
+    let output = root.join(&plan.output.dir);
+    let then = store(&output).start().or_else(|| super::recorded(&output)?.start);
+    let Some((then, folder)) = then.zip(load::starting_adapter(plan, root)) else { return Ok(()) };
+    if then != start.whole_adapter_fingerprint(&options.cache(), observer)? {
+        let cause =
+            format!("{} is not the adapter that the run in {} started from", folder.display(), output.display());
+        let remedy = "these figures are of the adapter as it is now; start runs from a copy that no run replaces";
+        observer(Event::Warning(Diagnostic::new(cause, remedy).in_field("adapter.init_from")));
+    }
+    Ok(())
 }

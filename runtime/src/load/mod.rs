@@ -22,7 +22,7 @@ use ftc_ir::{DType, Diagnostic, Result};
 pub use added::trained_rows;
 pub use names::check_weights;
 pub use seen::Seen;
-pub use sources::{Sources, check_adapter, open_model, starting_adapter};
+pub use sources::{Sources, check_adapter, open_model, outlived_start, starting_adapter};
 pub use unlearned::{check_unlearned, unlearned_tokens};
 
 use self::reader::{Piece, Reader};

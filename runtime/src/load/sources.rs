@@ -15,7 +15,7 @@ use half::bf16;
 use super::PIECE;
 use super::added::{Growth, Table, trained_rows};
 use super::names::{Kind, Names, TABLE_COPY};
-use crate::checkpoint::{self, Saved};
+use crate::checkpoint::{self, Identity, Saved, Store};
 use crate::event::Observer;
 use crate::window::runs;
 
@@ -235,9 +235,16 @@ pub fn starting_adapter(plan: &Plan, root: &Path) -> Option<PathBuf> {
     Some(root.join(plan.adapter.as_ref()?.init_from.as_ref()?))
 }
 
+/// The job of the run's last checkpoint, if its `init_from` is gone, as a checkpoint of another run is once pruned.
+pub fn outlived_start(plan: &Plan, root: &Path) -> Option<Identity> {
+    starting_adapter(plan, root).filter(|folder| !folder.exists())?;
+    Store::new(&root.join(&plan.output.dir), plan.output.keep).identity().filter(|saved| !saved.start()[0].is_empty())
+}
+
 /// Checks that the plan's `init_from`, if it has one, holds every LoRA factor and nothing that the plan cannot use.
 pub fn check_adapter(plan: &Plan, root: &Path) -> Result<()> {
-    Overlay::open(plan, starting_adapter(plan, root).as_deref()).map(drop)
+    let start = starting_adapter(plan, root).filter(|_| outlived_start(plan, root).is_none());
+    Overlay::open(plan, start.as_deref()).map(drop)
 }
 
 /// The plan's base model, if its config and its added tokens' ids are still those that were compiled.

@@ -70,6 +70,9 @@ impl<'a> Exam<'a> {
         check_data(plan, &data, observer)?;
         let start = || Sources::open(plan, &model, load::starting_adapter(plan, root).as_deref(), observer);
         let reference = plan.training.ranking.as_ref().is_some_and(Ranking::needs_reference).then(start).transpose()?;
+        if let Some(start) = reference.as_ref().filter(|_| !base) {
+            crate::export::warn_of_other_start(plan, root, start, options, observer)?;
+        }
         let (weights, adapter) = (sources.fingerprint()?, sources.adapter_fingerprint()?);
         let fingerprint = [plan.fingerprint(), data.facts().fingerprint.clone(), weights, adapter].concat();
         Ok(Self { plan, threads, site, data, sources, reference, fingerprint })

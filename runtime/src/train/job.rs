@@ -42,6 +42,8 @@ pub struct Job<'a> {
     pub data: Option<Dataset>,
     facts: DataFacts,
     pub sources: Sources,
+    /// Whether `sources` lack the starting adapter, which is gone, so that the run can only go on from a checkpoint.
+    pub lacks_start: bool,
     pub identity: Identity,
     /// On the first node. Its files are in the output folder.
     pub description: Option<Description>,
@@ -82,14 +84,20 @@ impl<'a> Job<'a> {
             || DataFacts { fingerprint: "a program's batches".into(), ..plan.data.facts.clone().unwrap_or_default() };
         let facts = data.as_ref().map_or_else(unread, |data| data.facts().clone());
 
-        let sources = Sources::open(plan, &model, load::starting_adapter(plan, root).as_deref(), observer)?;
+        let saved = load::outlived_start(plan, root).filter(|_| options.resume);
+        let start = load::starting_adapter(plan, root).filter(|_| saved.is_none());
+        let sources = Sources::open(plan, &model, start.as_deref(), observer)?;
         load::check_unlearned(plan, &model, data.as_ref().map_or(&[], Dataset::special_tokens))?;
         let (sampled, cache) = (sources.fingerprint()?, options.cache());
-        let fingerprints =
-            [sources.whole_fingerprint(&cache, observer)?, sources.whole_adapter_fingerprint(&cache, observer)?];
-        let identity = Identity::of(plan, &facts, &sampled).starting_from(sources.adapter_fingerprint()?);
+        let [sampled_start, whole_start] = match &saved {
+            Some(saved) => saved.start(),
+            None => [sources.adapter_fingerprint()?, sources.whole_adapter_fingerprint(&cache, observer)?],
+        };
+        let fingerprints = [sources.whole_fingerprint(&cache, observer)?, whole_start];
+        let identity = Identity::of(plan, &facts, &sampled).starting_from(sampled_start);
         let identity = identity.with_all_weights(fingerprints.clone());
-        let provenance = Provenance { all_weights: Some(fingerprints[0].clone()), ..Provenance::of(plan, sampled) };
+        let [all_weights, start] = fingerprints.clone().map(Some);
+        let provenance = Provenance { all_weights, start, ..Provenance::of(plan, sampled) };
         let description = files?.map(|files| Description { provenance, files });
 
         let answers = node == 0 && !plan.output.samples.is_empty();
@@ -104,6 +112,7 @@ impl<'a> Job<'a> {
             data,
             facts,
             sources,
+            lacks_start: saved.is_some(),
             identity,
             description,
             fingerprints,

@@ -1,14 +1,10 @@
 //! What varies from step to step: the rate, clipping, and whether to evaluate or save.
 
-use ftc_ir::job::{Cadence, Schedule, Training, Warmup};
+use ftc_ir::job::{Cadence, Schedule, Training};
 
 /// The rate of `step`, from 1, out of `steps`. As in `transformers`, a warm-up starts at 0.
 pub fn learning_rate(training: &Training, step: usize, steps: usize) -> f64 {
-    let (done, steps) = ((step - 1) as f64, steps as f64);
-    let warmup = match training.warmup {
-        Warmup::Steps(count) => count as f64,
-        Warmup::Ratio(ratio) => (steps * ratio).ceil(),
-    };
+    let (done, warmup, steps) = ((step - 1) as f64, training.warmup.steps(steps) as f64, steps as f64);
     let progress = (done - warmup) / (steps - warmup).max(1.0);
     let factor = match training.schedule {
         _ if done < warmup => done / warmup,
@@ -43,10 +39,12 @@ pub fn is_due(cadence: Cadence, step: usize, steps_per_epoch: usize) -> bool {
 pub fn lengthened(training: &Training, done: usize, before: usize, steps: usize) -> String {
     let (last, next) = (learning_rate(training, done.max(1), before), learning_rate(training, done + 1, steps));
     let course = match training.schedule {
-        Schedule::Constant => "is constant after any warm-up",
+        Schedule::Constant => "is constant",
         Schedule::Linear => "falls to 0 in a line",
         Schedule::Cosine => "falls to 0 along the cosine",
     };
+    let peak = training.warmup.steps(steps) + 1;
+    let course = if done + 1 < peak { format!("warms up until step {peak}, then {course}") } else { course.to_owned() };
     format!(
         "the run grows from {before} to {steps} steps, and the schedule now spans them all: the rate was {last:.2e} at \
          step {done}, is {next:.2e} at step {}, and {course}",
@@ -56,6 +54,8 @@ pub fn lengthened(training: &Training, done: usize, before: usize, steps: usize)
 
 #[cfg(test)]
 mod tests {
+    use ftc_ir::job::Warmup;
+
     use super::*;
     use crate::train::tests::training;
 
@@ -78,6 +78,13 @@ mod tests {
     fn clipping_only_shrinks() {
         assert_eq!([gradient_scale(1.0, 0.5), gradient_scale(1.0, 0.0), gradient_scale(0.0, 9.0)], [1.0; 3]);
         assert_eq!(gradient_scale(1.0, 4.0), 1.0 / (4.0 + 1e-6));
+    }
+
+    #[test]
+    fn a_longer_run_says_that_its_warm_up_has_grown_too() {
+        let training = Training { schedule: Schedule::Linear, warmup: Warmup::Ratio(0.5), ..training() };
+        assert!(lengthened(&training, 11, 11, 33).contains("warms up until step 18, then falls"));
+        assert!(!lengthened(&training, 11, 11, 12).contains("warms up"));
     }
 
     #[test]

@@ -84,6 +84,10 @@ impl Trainer<'_> {
     }
 
     fn load(&mut self, which: Load) -> Result<()> {
+        if self.job.lacks_start && which != Load::Frozen {
+            let cause = "the run needs the adapter that it started from again, and that is gone";
+            return Err(Diagnostic::new(cause, "put it back, or start a new run").in_field("adapter.init_from"));
+        }
         load::load(&mut self.executor, &self.job.sources, which, self.observer)?;
         self.job.sources.check_unchanged()?;
         self.prepare()
