@@ -128,7 +128,7 @@ impl Summary<'_> {
             (!lora.modules_to_save.is_empty()).then(|| format!("and all of {}", lora.modules_to_save.join(", ")));
         let rows = Some(self.0.model.added.unlearned.len()).filter(|rows| *rows > 0);
         let rows = rows.map(|rows| format!("and the rows of {} that the model never learned", plural(rows, "token")));
-        [format!("{size}: LoRA of rank {} on {}", lora.rank, lora.target_modules.join(", "))]
+        [format!("{size}: {} of rank {} on {}", lora.kind(), lora.rank, lora.target_modules.join(", "))]
             .into_iter()
             .chain(whole)
             .chain(rows)

@@ -26,11 +26,19 @@ pub(crate) fn reserves(job: &Job, hardware: &Hardware, lowered: &Lowered) -> Vec
         usize::from(!job.spec.output.samples.is_empty()) + usize::from(!job.spec.model.add_tokens.is_empty());
     let beside_data = tokenizers * job.tokenizer_bytes;
     let entries: usize = lowered.inventory.tensors.iter().map(|tensor| 1 + tensor.in_files()).sum();
+    // A weight's norms are taken of its codes and scales, whole, on a few threads.
+    let norms = match job.spec.lora() {
+        Some(lora) if lora.dora => {
+            host::NORMS + most_blocks * (job.spec.scheme().map_or(0, |(it, _)| it.block / 2) + 9)
+        }
+        _ => 0,
+    };
     let reserves = match hardware.device {
         Device::Cpu => vec![
             ("the process", host::PROCESS),
             ("tables of tensors", entries.saturating_sub(ENTRIES_IN_PROCESS) * BYTES_PER_ENTRY),
             ("loading and saving", host::STAGING + most_blocks * (size_of::<f32>() + 1)),
+            ("DoRA's norms", norms),
             ("kernels' scratch", host::SHARED_SCRATCH + hardware.thread_cap * host::SCRATCH_PER_THREAD),
             ("data and tokenizer", job.data.map_or(job.tokenizer_bytes, |facts| facts.reader_bytes) + beside_data),
             ("MPI", if hardware.nodes > 1 { MPI_RESERVE } else { 0 }),

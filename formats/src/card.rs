@@ -88,6 +88,7 @@ pub fn serving(plan: &Plan) -> Option<String> {
     let adapter = plan.adapter.as_ref()?;
     let has_rows = plan.parameters.iter().any(|parameter| matches!(parameter.origin, Origin::NewRows { .. }));
     let beyond_lora = [
+        (adapter.dora, "DoRA's magnitudes"),
         (has_rows, "rows of the embedding"),
         (!adapter.modules_to_save.is_empty(), "whole modules"),
         (adapter.rank > RANK_LIMITS[RANK_LIMITS.len() - 1], "a rank above 512"),
@@ -118,8 +119,8 @@ impl Provenance {
     /// All that is known before the run. `weights` is the fingerprint of the base's.
     pub fn of(plan: &Plan, weights: String) -> Self {
         let lora = plan.adapter.as_ref().map(|adapter| {
-            let kind = if adapter.rslora { "rank-stabilized LoRA" } else { "LoRA" };
-            format!("{kind} of rank {} and alpha {}", adapter.rank, adapter.alpha)
+            let (scaling, kind) = (if adapter.rslora { "rank-stabilized " } else { "" }, adapter.kind());
+            format!("{scaling}{kind} of rank {} and alpha {}", adapter.rank, adapter.alpha)
         });
         Self {
             base: plan.model.source.clone(),

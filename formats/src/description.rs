@@ -54,6 +54,13 @@ pub fn copy_for_model(from: &Path, to: &Path) -> Result<ModelFiles> {
     ModelFiles::open(to, &ModelSource::Folder(".".to_owned()))
 }
 
+/// Makes the model in `folder` one whose head has a weight of its own.
+pub fn untie_head(folder: &Path) -> Result<()> {
+    let mut config = files::read_object(&folder.join(CONFIG))?;
+    config.insert("tie_word_embeddings".to_owned(), false.into());
+    files::write_json(&folder.join(CONFIG), &config.into())
+}
+
 /// The tokenizer and chat template in `folder`, if it has a tokenizer.
 pub fn codec(folder: &Path) -> Result<Option<TextCodec>> {
     if !folder.join(TOKENIZER_FILE).exists() {

@@ -15,10 +15,9 @@ pub const CONFIG_FILE: &str = crate::file_names::ADAPTER_CONFIG;
 pub const WEIGHTS_FILE: &str = "adapter_model.safetensors";
 
 const TRAINABLE_TOKENS: &str = "trainable_token_indices";
-/// Keys that, when set, make an adapter something other than plain LoRA of one rank; so does any `*_config`.
+/// Keys that, when set, make an adapter something other than LoRA or DoRA of one rank; so does any `*_config`.
 /// `exclude_modules` and `layers_to_transform` are not among them: they only decide which tensors the file holds.
-const VARIANTS: [&str; 9] = [
-    "use_dora",
+const VARIANTS: [&str; 8] = [
     "lora_bias",
     "rank_pattern",
     "alpha_pattern",
@@ -127,6 +126,7 @@ pub fn write_config(
         "lora_alpha": number(plain_alpha(adapter)),
         "lora_dropout": adapter.dropout,
         "use_rslora": false,
+        "use_dora": adapter.dora,
         "fan_in_fan_out": adapter.fan_in_fan_out,
         "bias": "none",
         "target_modules": adapter.target_modules,
@@ -188,7 +188,7 @@ fn check_plain_lora(config: &Object) -> Result<()> {
             ))
         }
         Some((key, value)) => Err(Diagnostic::new(
-            format!("the adapter to start from has `{key}: {value}`, and ftc trains plain LoRA only"),
+            format!("the adapter to start from has `{key}: {value}`, which ftc lacks"),
             "merge that adapter into its base model with PEFT and train on the result, or remove `init_from`",
         )),
     }
@@ -212,6 +212,11 @@ fn check_scale(config: &Object, adapter: &Adapter) -> Result<()> {
     };
     let (rank, alpha, rslora) = (number("r")?, number("lora_alpha")?, config.get("use_rslora").is_some_and(is_set));
     let (saved, wanted) = (Adapter::scale(alpha, rank, rslora), Adapter::scale(adapter.alpha, rank, adapter.rslora));
+    let dora = config.get("use_dora").is_some_and(is_set);
+    if dora != adapter.dora {
+        let cause = format!("the adapter to start from has `use_dora: {dora}`, unlike the spec");
+        return Err(Diagnostic::new(cause, format!("write `dora: {dora}` in the spec")));
+    }
     let cause = if rank != adapter.rank as f64 {
         format!("the adapter to start from has rank {rank}, and the spec has rank {}", adapter.rank)
     } else if (saved - wanted).abs() > 1e-6 * saved.abs() {

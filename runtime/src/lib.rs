@@ -20,6 +20,7 @@ mod load;
 mod machine;
 mod merge;
 mod metrics;
+mod norms;
 mod options;
 mod random;
 mod system;

@@ -1,5 +1,6 @@
 //! End-to-end tests of the real `ftc` binary on the CPU.
 
+mod adapters;
 mod added_tokens;
 mod arithmetic;
 mod checkpoints;

@@ -32,9 +32,9 @@ fn every_kind_of_result_merges_to_the_model_that_was_trained() {
     let transposed = ["gpt2-lora", "gpt2-nf4", "saved-gpt2"];
     let whole_tensors = ["train-also-tied", "added-tokens", "added-tokens-tied", "added-tokens-bias"];
     let others = ["lora-subset-rslora", "qwen3-moe-qlora-experts", "jamba-qlora", "pickle-legacy-shards"];
-    for case in
-        [&four_bits[..], &transposed, &whole_tensors, &others, &["gpt-neox-parallel", "full-tied-adamw"]].concat()
-    {
+    let methods = ["dora", "dora-nf4", "dora-gpt2", "lora-tables", "lora-tables-tied"];
+    let full = ["gpt-neox-parallel", "full-tied-adamw"];
+    for case in [&four_bits[..], &transposed, &whole_tensors, &others, &methods, &full].concat() {
         let [spec, merged, records] = ["job.ron", "merged", "records.jsonl"].map(|name| format!("{case}/{name}"));
         let text = fs::read_to_string(folder.path(&spec)).unwrap();
         folder.write(&spec, text.replace("shuffle: false", r#"eval_source: "records.jsonl", shuffle: false"#));

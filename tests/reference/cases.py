@@ -4,6 +4,8 @@ import json
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
+from objectives import Dpo, Objective, Orpo, Rrhf
+
 
 @dataclass(frozen=True)
 class Model:
@@ -32,10 +34,12 @@ class Lora:
     rslora: bool = False
     train_also: tuple[str, ...] = ()
     experts: bool = False
+    dora: bool = False
 
     def ron(self) -> str:
         lists = f"targets: {json.dumps(self.targets)}, train_also: {json.dumps(self.train_also)}"
         lists += ", experts: true" if self.experts else ""
+        lists += ", dora: true" if self.dora else ""
         rslora = json.dumps(self.rslora)
         return f'Lora(rank: {self.rank}, alpha: {self.alpha}, rslora: {rslora}, {lists}, init_from: "start")'
 
@@ -98,6 +102,8 @@ class Case:
     warmup: int = 0
     clip: float = 0.0
     router_loss: float = 0.0
+    # None is SFT.
+    objective: Objective | None = None
 
     @property
     def model_source(self) -> str:
@@ -109,12 +115,13 @@ class Case:
         tokens = [f"<{number}>" for number in range(self.added_tokens)]
         added = f", add_tokens: {json.dumps(tokens)}" if tokens else ""
         quantize = "" if self.saved else f"\n    quantize: {self.quantize.ron() if self.quantize else 'Off'},"
+        objective = f"\n    objective: {self.objective.ron()}," if self.objective else ""
         return f"""\
 // {self.about}
 Spec(
     model: (source: "{self.model_source}"{added}{router_loss}),{quantize}
     adapter: {self.lora.ron() if self.lora else "Full"},
-    precision: F32,
+    precision: F32,{objective}
     data: (source: "records.jsonl"{evaluation}, shuffle: false),
     train: (
         epochs: {self.epochs},
@@ -301,6 +308,30 @@ EXPERTS = [
     ),
 ]
 
+# With a tokenizer, for records of text.
+RRHF = Case("rrhf", "RRHF.", llama(16, 24, 1, (2, 1)), Lora(rank=2), records=4, objective=Rrhf(0.7, 0.5))
+
+
+def pairs(name: str, objective: Objective) -> Case:
+    return replace(RRHF, name=name, about=f"{objective.ron()}.", model=RRHF, objective=objective, epochs=2)
+
+
+TABLES = Lora(rank=2, targets=("embed_tokens", "q_proj", "lm_head"))
+METHODS = [
+    RRHF,
+    pairs("dpo", Dpo(0.3)),
+    pairs("dpo-smoothed-with-sft", Dpo(0.2, label_smoothing=0.1, sft_weight=0.5)),
+    pairs("dpo-hinge", Dpo(0.1, "Hinge")),
+    pairs("dpo-ipo", Dpo(0.5, "Ipo")),
+    pairs("dpo-apo-zero", Dpo(0.1, "ApoZero")),
+    pairs("orpo", Orpo(0.3)),
+    Case("dora", "DoRA, whose magnitudes do not decay.", LORA, Lora(rank=2, dora=True), optimizer=AdamW()),
+    Case("dora-nf4", "DoRA on 4-bit weights.", LORA, Lora(rank=2, dora=True), Quantize("nf4", double=False)),
+    Case("dora-gpt2", "DoRA on Conv1D layers, which have biases.", GPT2_FULL, Lora(rank=2, dora=True)),
+    Case("lora-tables", "LoRA on the embedding and the head.", LORA, TABLES),
+    Case("lora-tables-tied", "LoRA on both ends of a tied weight.", FULL, TABLES),
+]
+
 CASES = [
     *FAMILIES,
     *EXPERTS,
@@ -392,4 +423,5 @@ CASES = [
     rope("llama3", old_spelling=False, **LLAMA3),
     rope("yarn", old_spelling=True, factor=4.0, original_max_position_embeddings=64),
     rope("yarn", old_spelling=False, factor=4.0, original_max_position_embeddings=64, beta_fast=4.0, beta_slow=0.5),
+    *METHODS,
 ]

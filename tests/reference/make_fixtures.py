@@ -17,6 +17,7 @@ import transformers
 from safetensors.torch import load_file, save_file
 
 import experts
+import preferences
 from cases import CASES, AdamW, Case, Lora, Model, Quantize, Saved
 
 FIXTURES = Path(__file__).resolve().parent.parent / "fixtures"
@@ -141,6 +142,7 @@ def write_start(case: Case, lora: Lora, folder: Path) -> None:
         lora_alpha=lora.alpha,
         target_modules="all-linear" if lora.targets == ("all-linear",) else list(lora.targets),
         use_rslora=lora.rslora,
+        use_dora=lora.dora,
         trainable_token_indices=new_rows or None,
         modules_to_save=list(lora.train_also) or None,
         ensure_weight_tying="embed_tokens" in lora.train_also and base.config.tie_word_embeddings,
@@ -149,7 +151,7 @@ def write_start(case: Case, lora: Lora, folder: Path) -> None:
     network = peft.get_peft_model(base, config)
     for weight in trainable(network).values():
         weight.data += 0.05 * torch.randn_like(weight)
-    network.save_pretrained(folder / "start", save_embedding_layers=case.name == "added-tokens")
+    network.save_pretrained(folder / "start", save_embedding_layers=case.name in ("added-tokens", "lora-tables"))
     (folder / "start/README.md").unlink()
     saved = json.loads((folder / "start/adapter_config.json").read_text())
     # PEFT writes an absolute path, and its targets in the order of a set.
@@ -195,7 +197,7 @@ def step_loss(case: Case, network: Any, records: list[Record]) -> Any:
     return loss
 
 
-def train(case: Case, network: Any, records: list[Record]) -> list[dict[str, float]]:
+def train(case: Case, network: Any, records: list[Any]) -> list[dict[str, float]]:
     size = case.micro_batch * case.accumulate
     batches = [records[start : start + size] for start in range(0, len(records), size)] * case.epochs
     optimizer = make_optimizer(case, network)
@@ -203,10 +205,13 @@ def train(case: Case, network: Any, records: list[Record]) -> list[dict[str, flo
     schedule = transformers.get_scheduler(name, optimizer, case.warmup, len(batches))
     steps = []
     for step, batch in enumerate(batches, start=1):
-        loss = step_loss(case, network, batch)
+        if case.objective:
+            loss, tokens = preferences.mean_loss(case.objective, network, batch), sum(it.tokens() for it in batch)
+        else:
+            loss, tokens = step_loss(case, network, batch), sum(len(record["input_ids"]) for record in batch)
         loss.backward()
         norm = torch.nn.utils.clip_grad_norm_(trainable(network).values(), case.clip or float("inf"))
-        lr, tokens = schedule.get_last_lr()[0], sum(len(record["input_ids"]) for record in batch)
+        lr = schedule.get_last_lr()[0]
         steps.append({"step": step, "loss": loss.item(), "grad_norm": norm.item(), "lr": lr, "tokens": tokens})
         optimizer.step()
         schedule.step()
@@ -226,7 +231,13 @@ def write_case(case: Case, folder: Path) -> None:
         write_start(case, case.lora, folder)
         network = peft.PeftModel.from_pretrained(network, folder / "start", is_trainable=True)
     draw, vocabulary = random.Random(case.name), network.config.vocab_size
-    records = write_records(folder / "records.jsonl", case.records, vocabulary, draw)
+    records: list[Any]
+    if case.objective:
+        if isinstance(case.model, Model):
+            preferences.write_tokenizer(folder / "model", vocabulary)
+        records = preferences.write_records(folder / "records.jsonl", case.records, case.objective, network, draw)
+    else:
+        records = write_records(folder / "records.jsonl", case.records, vocabulary, draw)
     expected: dict[str, object] = {"steps": train(case, network.train(), records)}
     if case.eval_records:
         held_out = write_records(folder / "eval.jsonl", case.eval_records, vocabulary, draw)

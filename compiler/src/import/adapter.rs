@@ -10,13 +10,15 @@ use super::trainer::{OWN_KERNELS, PLANNED_MEMORY};
 use crate::spec::Lora;
 
 const EXPERT_LAYERS: [&str; 7] = [Lora::ALL_LINEAR, "gate_proj", "up_proj", "down_proj", "w1", "w2", "w3"];
-const TABLES: [&str; 6] = ["embed_tokens", "lm_head", "embed_in", "embed_out", "wte", "wpe"];
+/// What `all-linear` leaves out.
+const TABLES: [&str; 5] = ["embed_tokens", "lm_head", "embed_in", "embed_out", "wte"];
 
 const KEYS: Table = &[
     ("lora_r", Count("adapter.rank")),
     ("lora_alpha", Number("adapter.alpha")),
     ("lora_dropout", Number("adapter.dropout")),
     ("peft_use_rslora use_rslora", Flag("adapter.rslora")),
+    ("peft_use_dora use_dora", Flag("adapter.dora")),
     ("lora_modules_to_save", Names("adapter.train_also")),
     ("lora_fan_in_fan_out lora_task_type", Needless("ftc knows it from the model")),
     ("lora_mlp_kernel lora_qkv_kernel lora_o_kernel lora_embedding_kernel", Needless(OWN_KERNELS)),
@@ -27,9 +29,9 @@ const KEYS: Table = &[
     ("lora_target_parameters", Refused("ftc reaches experts by `adapter.targets` and `experts: true`")),
     ("peft_layers_*", Refused("name such layers in `adapter.targets`, as in `layers.3.self_attn.q_proj`")),
     (
-        "peft_use_dora use_dora peft peft_layer_replication peft_trainable_token_indices lora_rank_pattern \
+        "peft peft_layer_replication peft_trainable_token_indices lora_rank_pattern \
          lora_alpha_pattern loraplus_* relora*",
-        Refused("ftc has plain LoRA and rsLoRA only"),
+        Refused("ftc has LoRA, rsLoRA and DoRA only"),
     ),
 ];
 
@@ -85,9 +87,9 @@ impl Model {
     }
 }
 
-/// TRL's DPO, which both tools use, sets every dropout rate to 0, the adapter's too.
+/// TRL, which both tools use for preferences, sets every dropout rate to 0, the adapter's too.
 pub(super) fn without_dropout(draft: &mut Draft, config: &Node) {
-    const WHY: &str = "TRL's DPO turns all dropout off";
+    const WHY: &str = "TRL turns all dropout off for preferences";
     config.all("lora_dropout").into_iter().for_each(|node| node.needless(WHY));
     draft.assume("model.dropout", "0.0", WHY);
     if draft.value("adapter") == Some("Lora") {
@@ -125,16 +127,19 @@ fn targets<'a>(draft: &mut Draft, config: &'a Node) -> Result<Vec<&'a str>> {
         let name = item.text()?;
         if !name.chars().all(|letter| letter.is_alphanumeric() || "._-".contains(letter)) {
             item.refuse("ftc matches names, not patterns; list the layers in `adapter.targets`");
-        } else if TABLES.contains(&name) {
-            item.refuse("an embedding or a head takes no LoRA in ftc; `adapter.train_also` trains it whole");
         } else {
             targets.push(name);
         }
     }
     match (all, named) {
         (Some(all), _) if all.flag()? => {
-            targets = vec![Lora::ALL_LINEAR];
-            named.inspect(|named| named.needless("`lora_target_linear` covers it"));
+            targets.retain(|target| TABLES.contains(target));
+            targets.insert(0, Lora::ALL_LINEAR);
+            match named {
+                Some(named) if targets.len() > 1 => draft.set("adapter.targets", list(&targets), named),
+                Some(named) => named.needless("`lora_target_linear` covers it"),
+                None => {}
+            }
             draft.set("adapter.targets", list(&targets), all);
         }
         (_, Some(named)) if !targets.is_empty() => draft.set("adapter.targets", list(&targets), named),

@@ -36,9 +36,13 @@ const KEYS: Table = &[
 ];
 
 const DPO_KEYS: Table = &[
+    ("label_smoothing", Number("objective.label_smoothing")),
+    ("rpo_alpha", Number("objective.sft_weight")),
+    ("ld_alpha use_weighting reference_free sync_ref_model", Refused(PLAIN_DPO)),
+];
+
+const PAIR_KEYS: Table = &[
     ("beta", Number("objective.beta")),
-    ("loss_type", Only("sigmoid", PLAIN_DPO)),
-    ("rpo_alpha ld_alpha use_weighting reference_free sync_ref_model", Refused(PLAIN_DPO)),
     ("max_prompt_length max_completion_length", Replaced("`data.max_len`, which bounds a prompt with its response")),
 ];
 
@@ -261,9 +265,12 @@ fn objective(draft: &mut Draft, config: &Node, older: bool) -> Result<()> {
     };
     let names = ["output_dir", "hub_model_id"].map(|key| config.peek(key).and_then(Node::scalar));
     if names.into_iter().flatten().any(|name| name.to_lowercase().contains("orpo")) {
-        hint.refuse("by its output's name this recipe is for ORPO, which ftc lacks; the spec trains DPO");
+        draft.assume("objective", "Orpo", "by its output's name, the recipe is for ORPO");
+    } else {
+        draft.assume("objective", "Dpo", &format!("`{}` marks a DPO recipe", hint.path));
+        trainer::dpo_loss(draft, config.get("loss_type"))?;
+        draft.apply(config, DPO_KEYS)?;
     }
-    draft.assume("objective", "Dpo", &format!("`{}` marks a DPO recipe", hint.path));
     match config.get("disable_dropout") {
         Some(node) if !node.flag()? => node.needless("switched off"),
         node => {
@@ -271,11 +278,11 @@ fn objective(draft: &mut Draft, config: &Node, older: bool) -> Result<()> {
             adapter::without_dropout(draft, config);
         }
     }
-    if older && config.peek("optim").is_none() {
+    if older && draft.value("objective") == Some("Dpo") && config.peek("optim").is_none() {
         draft.absent(config, "optim", Fate::Refused, "the handbook's older DPO uses RMSprop; the spec has AdamW");
     }
     draft.defaults(&[("train.optimizer.lr", "1e-6")]);
-    draft.apply(config, DPO_KEYS)
+    draft.apply(config, PAIR_KEYS)
 }
 
 fn quantization(draft: &mut Draft, config: &Node) -> Result<()> {

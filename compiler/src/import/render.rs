@@ -2,6 +2,7 @@
 
 use super::draft::Draft;
 use super::{Entry, Fate, printable};
+use crate::spec::TAKE_SETTINGS;
 
 const WIDTH: usize = 120;
 /// Comments line up behind settings that are no wider than this.
@@ -10,11 +11,9 @@ const SETTING_WIDTH: usize = 56;
 const ORDER: &str = "model quantize adapter precision objective data train sharding target output \
     source revision add_tokens config split eval_source eval_split eval_fraction columns text_files max_len overlong \
     packing shuffle train_on drop_system chat_template template_arguments prompt_format \
-    rank alpha dropout router_loss rslora targets experts train_also \
-    init_from epochs steps micro_batch accumulate optimizer lr betas eps weight_decay schedule warmup clip recompute \
-    eval_every evals_per_epoch eval_at_start seed strategy wrap offload device ranks nodes dir save_every saves_per_epoch keep";
-/// The choices that keep their parentheses when they have no settings.
-const TAKE_SETTINGS: [&str; 5] = ["Nf4", "Fp4", "Lora", "AdamW", "Dpo"];
+    rank alpha dropout router_loss rslora dora targets experts train_also \
+    init_from epochs steps micro_batch accumulate optimizer lr betas eps weight_decay schedule min_lr_ratio warmup clip recompute \
+    eval_every evals_per_epoch eval_at_start patience seed strategy wrap offload device ranks nodes dir save_every saves_per_epoch keep";
 
 pub(super) fn spec(draft: &Draft, file: &str) -> String {
     let mut text = comment(&format!("Imported from {}, a config for {}.", printable(file), draft.tool), "", "");

@@ -15,8 +15,11 @@ pub(super) const METRICS: &str = "metrics.jsonl and TensorBoard files in the out
 pub(super) const OWN_TOKENIZER: &str = "ftc uses the tokenizer in the model's folder";
 pub(super) const ONLY_LOSS: &str = "ftc evaluates the loss alone";
 pub(super) const OWN_LAUNCHER: &str = "ftc starts and connects its own ranks";
-pub(super) const PLAIN_DPO: &str = "ftc has DPO's plain sigmoid loss only";
-const PLAIN_SCHEDULE: &str = "ftc's schedules take no settings, and fall to 0";
+pub(super) const PLAIN_DPO: &str = "ftc's DPO has one loss, a fixed reference and no weights on records";
+const PLAIN_SCHEDULE: &str = "ftc's schedules take no setting but `min_lr_ratio`";
+
+const DPO_LOSSES: &[(&str, Pick)] =
+    &[("sigmoid", Same("Sigmoid")), ("hinge", Same("Hinge")), ("ipo", Same("Ipo")), ("apo_zero", Same("ApoZero"))];
 
 const OPTIMIZERS: &[(&str, Pick)] = &[
     ("adamw_torch adamw_torch_fused adamw_hf adamw_apex_fused adamw_torch_xla paged_adamw_32bit", Same("AdamW")),
@@ -29,10 +32,10 @@ const OPTIMIZERS: &[(&str, Pick)] = &[
 ];
 
 const SCHEDULES: &[(&str, Pick)] = &[
-    ("cosine", Same("Cosine")),
+    ("cosine cosine_with_min_lr", Same("Cosine")),
     ("linear", Same("Linear")),
     ("constant constant_with_warmup", Same("Constant")),
-    ("cosine_with_min_lr cosine_warmup_with_min_lr cosine_with_restarts", Far("Cosine", PLAIN_SCHEDULE)),
+    ("cosine_warmup_with_min_lr cosine_with_restarts", Far("Cosine", PLAIN_SCHEDULE)),
 ];
 
 pub(super) const KEYS: Table = &[
@@ -69,12 +72,13 @@ pub(super) const KEYS: Table = &[
     ("resume_from_checkpoint auto_resume_from_checkpoints", Replaced("`ftc run --resume`, for ftc's own checkpoints")),
     ("overwrite_output_dir", Replaced("`ftc run --overwrite`")),
     ("save_safetensors save_only_model save_on_each_node", Needless("ftc saves resumable state, then safetensors")),
-    ("load_best_model_at_end early_stopping_patience", Refused("ftc trains to the last step, and exports that")),
-    ("metric_for_best_model greater_is_better", Needless("ftc does not rank checkpoints")),
-    ("lr_scheduler_kwargs cosine_min_lr_ratio cosine_constant_lr_ratio lr_quadratic_warmup", Refused(PLAIN_SCHEDULE)),
+    ("load_best_model_at_end", Replaced("`ftc export --checkpoint best`")),
+    ("metric_for_best_model", Only("loss eval_loss", "ftc ranks checkpoints by their evaluation loss")),
+    ("greater_is_better", Only("false", "ftc ranks checkpoints by their evaluation loss")),
+    ("cosine_constant_lr_ratio lr_quadratic_warmup", Refused(PLAIN_SCHEDULE)),
     ("optim_args optim_target_modules", Refused("ftc's optimizers take no such settings")),
     ("neftune_noise_alpha noisy_embedding_alpha", Refused("ftc adds no noise to embeddings")),
-    ("label_smoothing_factor label_smoothing dpo_label_smoothing", Refused("ftc does not smooth labels")),
+    ("label_smoothing_factor", Refused("ftc smooths only DPO's labels")),
     ("average_tokens_across_devices", Only("true", "ftc's loss is the mean over all the tokens of a step")),
     ("precompute_ref_*", Needless("ftc scores the reference once, before the first step")),
     ("load_in_8bit", Replaced("unquantized weights; `quantize: Nf4()` takes less memory than 8 bits")),
@@ -130,15 +134,39 @@ pub(super) fn optimizer(draft: &mut Draft, config: &Node) -> Result<()> {
     Ok(())
 }
 
+/// The rate that the schedule ends at: Axolotl's share, or the share or the rate that `Trainer` takes.
+fn floor(draft: &mut Draft, config: &Node) -> Result<()> {
+    const FIELD: &str = "train.min_lr_ratio";
+    draft.apply(config, &[("cosine_min_lr_ratio", Number(FIELD))])?;
+    let Some(settings) = config.section("lr_scheduler_kwargs")? else { return Ok(()) };
+    if let Some((least, rate)) = settings.get("min_lr").zip(config.peek("learning_rate")) {
+        draft.set(FIELD, format!("{:?}", least.number()? / rate.number()?), least);
+    }
+    draft.apply(settings, &[("min_lr_rate", Number(FIELD)), ("*", Refused(PLAIN_SCHEDULE))])
+}
+
+/// DPO's `loss_type`, which may be a list of one.
+pub(super) fn dpo_loss(draft: &mut Draft, node: Option<&Node>) -> Result<()> {
+    match node.map(Node::items) {
+        Some([loss]) => draft.choose("objective.loss", DPO_LOSSES, loss),
+        _ => {
+            node.inspect(|node| node.refuse(PLAIN_DPO));
+            Ok(())
+        }
+    }
+}
+
 /// Returns whether the schedule has room for a warm-up.
 pub(super) fn schedule(draft: &mut Draft, config: &Node) -> Result<bool> {
     if let Some(node) = config.get("lr_scheduler lr_scheduler_type") {
         draft.choose("train.schedule", SCHEDULES, node)?;
         if node.is("constant") {
-            draft.apply(config, &[("warmup_steps warmup_ratio", Needless("`constant` has no warm-up"))])?;
+            let keys = "warmup_steps warmup_ratio cosine_min_lr_ratio lr_scheduler_kwargs";
+            config.all(keys).into_iter().for_each(|node| node.needless("`constant` has no warm-up and no floor"));
             return Ok(false);
         }
     }
+    floor(draft, config)?;
     if let Some(node) = config.get("warmup_steps warmup_ratio") {
         let number = node.number()?;
         let is_ratio = node.key == "warmup_ratio" || (number > 0.0 && number < 1.0);
@@ -224,7 +252,12 @@ pub(super) fn evaluates(draft: &mut Draft, config: &Node) -> Result<bool> {
     let has_records = ["data.eval_source", "data.eval_split", "data.eval_fraction"].map(|field| draft.value(field));
     if has_records == [None; 3] {
         EVALUATING.dismiss(config, WHY);
-        return draft.apply(config, &[("evals_per_epoch eval_on_start", Needless(WHY))]).map(|()| false);
+        return draft
+            .apply(config, &[("evals_per_epoch eval_on_start early_stopping_patience", Needless(WHY))])
+            .map(|()| false);
+    }
+    if let Some(node) = config.enabled("early_stopping_patience") {
+        draft.set("train.patience", node.count()?, node);
     }
     draft.apply(config, &[("eval_on_start", Flag("train.eval_at_start"))]).map(|()| true)
 }

@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 use std::fmt::Debug;
 use std::ops::RangeBounds;
 
-use ftc_ir::job::Warmup;
+use ftc_ir::job::{Schedule, Warmup};
 use ftc_ir::op::Scheme;
 use ftc_ir::plan::Target;
 use ftc_ir::{Diagnostic, Result};
@@ -83,6 +83,8 @@ impl Spec {
             c.count("adapter.rank", lora.rank, 4096);
             c.positive("adapter.alpha", lora.alpha);
             c.probability("adapter.dropout", lora.dropout);
+            let cause = "PEFT could not load DoRA on the layers of experts";
+            c.refuse("adapter.dora", lora.dora && lora.experts, cause, "remove `dora` or `experts`");
             let remedy = r#"name some linear layers, or `["all-linear"]`"#;
             c.refuse("adapter.targets", lora.targets.is_empty(), "the adapter has no targets to train", remedy);
         }
@@ -127,6 +129,9 @@ impl Spec {
         if let Warmup::Ratio(ratio) = train.warmup {
             c.within("train.warmup", ratio, 0.0..=1.0, "from 0 to 1, or use `Steps(n)`");
         }
+        c.within("train.min_lr_ratio", train.min_lr_ratio, 0.0..=1.0, "from 0 to 1");
+        let is_idle = train.min_lr_ratio > 0.0 && train.schedule == Schedule::Constant;
+        c.refuse("train.min_lr_ratio", is_idle, "a `Constant` rate does not fall", "remove it, or use `Cosine`");
         c.not_negative("train.clip", train.clip);
 
         let cadences = [

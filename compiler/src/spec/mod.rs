@@ -15,6 +15,7 @@ use serde::Deserialize;
 pub use data::{Data, Sources};
 pub use edit::{fields, set};
 pub use objective::Objective;
+pub(crate) use parse::TAKE_SETTINGS;
 pub use parse::parse_size;
 pub use text::{locate, without_comments};
 
@@ -82,6 +83,7 @@ table! {
         dropout: f64 = 0.0,
         targets: Vec<String> = vec![Lora::ALL_LINEAR.to_owned()],
         rslora: bool = false,
+        dora: bool = false,
         train_also: Vec<String> = Vec::new(),
         experts: bool = false,
         init_from: Option<String> = None,
@@ -94,6 +96,7 @@ table! {
         accumulate: usize = 1,
         optimizer: Optimizer = Optimizer::AdamW(AdamW::default()),
         schedule: Schedule = Schedule::Cosine,
+        min_lr_ratio: f64 = 0.0,
         warmup: Warmup = Warmup::Steps(0),
         clip: f64 = 1.0,
         recompute: Recompute = Recompute::Auto,

@@ -124,6 +124,7 @@ impl Spec {
             seed: train.seed,
             learning_rate: self.learning_rate(),
             schedule: train.schedule,
+            min_lr_ratio: train.min_lr_ratio,
             warmup: train.warmup,
             clip: train.clip,
             evaluate: cadence(train.eval_every, train.evals_per_epoch),

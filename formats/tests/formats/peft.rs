@@ -15,6 +15,7 @@ fn adapter() -> Adapter {
         alpha: 8.0,
         dropout: 0.1,
         rslora: false,
+        dora: false,
         fan_in_fan_out: false,
         target_modules,
         modules_to_save,

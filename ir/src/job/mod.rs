@@ -67,6 +67,8 @@ pub struct Training {
     pub seed: u64,
     pub learning_rate: f64,
     pub schedule: Schedule,
+    /// The share of the rate that the schedule ends at.
+    pub min_lr_ratio: f64,
     pub warmup: Warmup,
     /// The largest global gradient norm; 0 is no limit.
     pub clip: f64,

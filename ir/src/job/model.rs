@@ -77,6 +77,7 @@ pub struct Adapter {
     pub alpha: f64,
     pub dropout: f64,
     pub rslora: bool,
+    pub dora: bool,
     /// Whether the base model stores its weights as `[in, out]`. The factors have their usual shapes either way.
     pub fan_in_fan_out: bool,
     /// Entries that match exactly the adapted modules, with `all-linear` expanded.
@@ -91,6 +92,19 @@ pub struct Adapter {
 impl Adapter {
     /// Within an embedding or a head, PEFT's name for the rows that train. They are the rows, not differences.
     pub const NEW_ROWS: &str = "token_adapter.trainable_tokens_delta";
+
+    /// Within a linear layer, PEFT's names for the factor that takes the input, and for the one that gives the output.
+    pub const FACTORS: [&str; 2] = ["lora_A.weight", "lora_B.weight"];
+    /// The same within an embedding, whose input is one-hot.
+    pub const EMBEDDING_FACTORS: [&str; 2] = ["lora_embedding_A", "lora_embedding_B"];
+    /// DoRA's trained norm of each output's weights.
+    pub const MAGNITUDES: &str = "lora_magnitude_vector";
+    /// Added to a squared norm of DoRA's, so that an output whose weights are all zero stays so.
+    pub const NORM_EPS: f64 = 1e-30;
+
+    pub const fn kind(&self) -> &'static str {
+        if self.dora { "DoRA" } else { "LoRA" }
+    }
 
     /// The factor on the product of a LoRA's two matrices.
     pub fn scale(alpha: f64, rank: f64, rslora: bool) -> f64 {

@@ -249,6 +249,11 @@ impl Definition for MatMul {
         if dy.ty.dtype != x.ty.dtype {
             dy = tape.emit(Cast(x.ty.dtype).into(), &[dy]);
         }
+        if is(Layout::Tn) && !grouped {
+            tape.derive(0, plain(Layout::Nt), &[w, dy]);
+            tape.derive(1, plain(Layout::Nn), &[x, dy]);
+            return Some(());
+        }
         // A weight stored as `[in, out]` goes forward as `Nn`, and its gradients swap sides.
         let (back, factors) =
             if is(Layout::Nt) { (Layout::Nn, [dy, x]) } else { is(Layout::Nn).then_some((Layout::Nt, [x, dy]))? };

@@ -9,6 +9,8 @@ use crate::DType;
 pub mod host {
     /// Code, stacks, the plan and the allocator's slack, for one rank.
     pub const PROCESS: usize = 40 << 20;
+    /// The threads that take the norms which DoRA starts from.
+    pub const NORMS: usize = 16 << 20;
     /// Staging for loading and saving, for one rank, beside one f32 for each block of the largest 4-bit tensor.
     pub const STAGING: usize = 8 << 20;
     /// Packed panels and tiles for each compute thread of the CPU back end.

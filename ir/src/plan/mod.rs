@@ -145,6 +145,12 @@ impl Plan {
         self.parameters.iter().flat_map(Parameter::unstacked).collect()
     }
 
+    /// Whether the module has a LoRA.
+    pub fn adapts(&self, module: &str) -> bool {
+        let factors = [Adapter::FACTORS[0], Adapter::EMBEDDING_FACTORS[0]].map(|factor| format!("{module}.{factor}"));
+        self.parameters.iter().any(|parameter| factors.contains(&parameter.name))
+    }
+
     /// The base model's parameters, tied ones once.
     pub fn base_parameters(&self) -> usize {
         let loaded = self.parameters.iter().filter(|parameter| parameter.origin == Origin::Checkpoint);

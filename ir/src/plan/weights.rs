@@ -10,7 +10,7 @@ use crate::op::Quantized;
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Parameter {
-    /// As `transformers` names it. A LoRA factor is `<module>.lora_A.weight` or `<module>.lora_B.weight`.
+    /// As `transformers` names it. An adapter's is the module's name and one of those in `job::Adapter`.
     /// The experts of a layer are one parameter, a *stack*, with [`Parameter::EVERY_EXPERT`] for their numbers.
     pub name: String,
     /// The other names of a tied weight.
@@ -47,6 +47,11 @@ impl Parameter {
             let name = self.name.replace(Self::EVERY_EXPERT, &expert.to_string());
             Self { name, shape: self.shape[1..].to_vec(), storage, ..self.clone() }
         })
+    }
+
+    /// The modules that it is the weight of: several, if it is tied.
+    pub fn modules(&self) -> impl Iterator<Item = &str> {
+        std::iter::once(&self.name).chain(&self.aliases).filter_map(|name| name.strip_suffix(".weight"))
     }
 
     pub fn elements(&self) -> usize {
@@ -92,6 +97,12 @@ pub enum Origin {
         bound: f32,
     },
     Zeros,
+    /// A square matrix with ones on its diagonal.
+    Identity,
+    /// The norm of each output's weights in the parameter `weight`, as the run sees them.
+    OutputNorms {
+        weight: String,
+    },
     /// The starting values of the added and the unlearned tokens' rows in the parameter `table`.
     NewRows {
         table: String,

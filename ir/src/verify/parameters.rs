@@ -59,7 +59,13 @@ fn parts(plan: &Plan, parameter: &Parameter) -> Checked<Vec<Part>> {
             if let Origin::Angles { frequencies, .. } = &parameter.origin {
                 let fits = shape.len() == 2 && cols == 2 * frequencies.len();
                 ensure!(fits, Parameters, "{} frequencies do not fill the shape {shape:?}", frequencies.len());
-                ensure!(dtype == DType::F32 && !parameter.trainable, Parameters, "angles must be f32 constants");
+            }
+            if matches!(parameter.origin, Origin::Angles { .. } | Origin::Identity) {
+                ensure!(
+                    dtype == DType::F32 && !parameter.trainable,
+                    Parameters,
+                    "computed tables must be f32 constants"
+                );
                 role = Role::Constants;
             }
             Ok(vec![part(plan, member, role, Type::matrix(dtype, parameter.elements() / cols, cols))?])

@@ -48,6 +48,13 @@ impl Identity {
             // It decides which records share a sequence.
             facts.push(("data.max_len", recipe.max_len.to_string()));
         }
+        // A setting that the first release lacked is named only where it is used.
+        if training.min_lr_ratio > 0.0 {
+            facts.push(("train.min_lr_ratio", training.min_lr_ratio.to_string()));
+        }
+        if plan.adapter.as_ref().is_some_and(|adapter| adapter.dora) {
+            facts.push(("adapter.dora", "true".to_owned()));
+        }
         if !plan.model.added.unlearned.is_empty() {
             facts.push((UNLEARNED, serde_json::json!(plan.model.added.unlearned).to_string()));
         }

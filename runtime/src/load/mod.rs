@@ -4,6 +4,7 @@ mod added;
 mod band;
 mod four_bit;
 mod names;
+mod norms;
 mod reader;
 mod seen;
 mod sources;
@@ -50,6 +51,8 @@ pub enum Load {
 struct Loader<'a, 'p> {
     executor: &'a mut Executor<'p>,
     pieces: Vec<Mutex<(Box<Piece>, Result<()>)>>,
+    /// The weight whose output norms were taken last, and those.
+    norms: (String, Vec<f32>),
 }
 
 impl Loader<'_, '_> {
@@ -154,6 +157,9 @@ impl Loader<'_, '_> {
 
     fn parameter(&mut self, reader: Reader) -> Result<()> {
         match reader.parameter.storage {
+            Storage::Dense(member) if let Some(weight) = reader.normed_weight() => {
+                self.norms(reader, weight, member)?
+            }
             Storage::Dense(member) => self.dense(reader, member)?,
             Storage::Quantized { weight, codes, scales, nested } => {
                 let is_coded =
@@ -189,7 +195,7 @@ pub fn load(executor: &mut Executor, sources: &Sources, which: Load, observer: O
     let size = |parameter: &Parameter| (parameter.elements() * plan.model.precision.size()) as u64;
     let (mut done, total) = (0, parameters.clone().map(size).sum());
     let pieces = (0..PIECES).map(|_| Mutex::new((bytemuck::zeroed_box(), Ok(())))).collect();
-    let mut loader = Loader { executor, pieces };
+    let mut loader = Loader { executor, pieces, norms: Default::default() };
     for parameter in parameters.flat_map(Parameter::unstacked) {
         let parameter = &parameter;
         loader.parameter(Reader { sources, parameter, seed: plan.training.seed, band: None })?;

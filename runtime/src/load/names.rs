@@ -17,8 +17,8 @@ const EXTRAS: [&str; 10] =
 /// A layer past the last that has this tensor is for multi-token prediction (MTP).
 const MTP_TENSOR: &str = "eh_proj.weight";
 
-/// How PEFT names the copy of a frozen table that it saves with an adapter, once the table has been resized.
-pub const TABLE_COPY: &str = "token_adapter.base_layer.weight";
+/// How PEFT's name ends for the copy of a frozen table that it saves with an adapter, if that adapts or grows the table.
+pub const TABLE_COPY: &str = "base_layer.weight";
 
 /// For each parameter that the file holds, the names that it has there: several, if a tied weight is saved twice.
 pub type Names = BTreeMap<String, Vec<String>>;

@@ -57,10 +57,14 @@ impl Reader<'_> {
             return source.read(self.parameter, self.seed, first, values);
         }
         match &self.parameter.origin {
-            Origin::Checkpoint | Origin::NewRows { .. } => {
+            Origin::Checkpoint | Origin::NewRows { .. } | Origin::OutputNorms { .. } => {
                 return Err(Diagnostic::bug(format!("`{}` has no source", self.parameter.name)));
             }
             Origin::Zeros => values.fill(0.0),
+            Origin::Identity => {
+                let stride = self.parameter.shape[0] + 1;
+                (first..).zip(values).for_each(|(index, value)| *value = f32::from(index % stride == 0));
+            }
             Origin::Uniform { bound } => {
                 let random = Random::new(self.seed, &self.parameter.name);
                 (first as u64..)

@@ -153,12 +153,16 @@ impl Sources {
         let (Some(base), Some(Source { files: copies, .. })) = (&self.base, self.overlay.adapter()) else {
             return Ok(());
         };
-        for module in trained_rows(plan).modules {
-            let (copy, table) =
-                (peft::key(&plan.model.dialect, &format!("{module}.{TABLE_COPY}")), format!("{module}.weight"));
-            let Some(((files, name), info)) = base.find(&table).zip(copies.info(&copy)) else { continue };
+        let added = &plan.model.added;
+        let old_rows = if added.new_rows.is_empty() { added.stored_rows } else { added.new_rows.start };
+        let users = plan.parameters.iter().flat_map(|table| table.modules().map(move |module| (module, &table.name)));
+        let names = users.flat_map(|(module, table)| {
+            ["", ".token_adapter"].map(|wrapper| (format!("{module}{wrapper}.{TABLE_COPY}"), table))
+        });
+        for (copy, table) in names.map(|(copy, table)| (peft::key(&plan.model.dialect, &copy), table)) {
+            let Some(((files, name), info)) = base.find(table).zip(copies.info(&copy)) else { continue };
             let (mut ours, mut theirs) = (vec![bf16::ZERO; PIECE], vec![bf16::ZERO; PIECE]);
-            for part in runs(0..plan.model.added.new_rows.start * info.shape.last().unwrap_or(&1), PIECE) {
+            for part in runs(0..old_rows * info.shape.last().unwrap_or(&1), PIECE) {
                 files.read_bf16(name, part.start, &mut ours[..part.len()])?;
                 copies.read_bf16(&copy, part.start, &mut theirs[..part.len()])?;
                 if ours != theirs {

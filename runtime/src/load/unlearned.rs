@@ -41,7 +41,8 @@ pub fn unlearned_tokens(plan: &Plan, model: &ModelFiles, tokens: &[u32]) -> Resu
         parameter.origin == Origin::Checkpoint
             && matches!(parameter.shape[..], [rows, _] if rows == plan.model.vocabulary)
     });
-    let tables = Vec::from_iter([tables.next(), tables.next_back()].into_iter().flatten());
+    let mut tables = Vec::from_iter([tables.next(), tables.next_back()].into_iter().flatten());
+    tables.retain(|table| !table.modules().any(|module| plan.adapts(module)));
     if tokens.is_empty() || tables.iter().all(|table| table.trainable) {
         return Ok(Some(Vec::new()));
     }

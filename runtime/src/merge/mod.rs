@@ -79,6 +79,9 @@ pub fn merge(plan: &Verified, root: &Path, folder: &Path, options: &MergeOptions
         }
         None => export::describe_model(plan, &model, root, &draft, dtype)?,
     }
+    if plan.parameters.iter().any(|tensor| comes_untied(plan, tensor)) {
+        description::untie_head(&draft)?;
+    }
     let provenance = trained.provenance(plan).map_or_else(|| Provenance::of(plan, String::new()), |(it, _)| it);
     provenance.write_card(&draft, contents)?;
     let pool = rayon::ThreadPoolBuilder::new().num_threads(options.threads.unwrap_or(0)).build();
@@ -101,6 +104,11 @@ pub fn check_has_original(plan: &Plan, model: &ModelFiles) -> Result<()> {
     Ok(())
 }
 
+/// Whether the modules that share a tensor differ once their adapters are merged.
+fn comes_untied(plan: &Plan, tensor: &Parameter) -> bool {
+    !tensor.aliases.is_empty() && tensor.modules().any(|module| plan.adapts(module))
+}
+
 fn write_weights(
     plan: &Plan,
     sources: &Sources,
@@ -110,11 +118,16 @@ fn write_weights(
 ) -> Result<()> {
     let tensors = plan.tensors();
     let by_name: HashMap<_, _> = tensors.iter().map(|tensor| (tensor.name.as_str(), tensor)).collect();
-    let kept = || tensors.iter().filter(|tensor| tensor.origin == Origin::Checkpoint);
-    let entry = |tensor: &Parameter| (tensor.stored_as.name(&tensor.name).to_owned(), Seen::shape(tensor), dtype);
-    let mut writer = ShardWriter::create(folder, &Vec::from_iter(kept().map(entry)), options.shard_bytes)?;
-    let (mut done, total) = (0, kept().map(|tensor| (tensor.plain_elements() * dtype.size()) as u64).sum());
-    for tensor in kept() {
+    let mut kept = Vec::new();
+    for tensor in tensors.iter().filter(|tensor| tensor.origin == Origin::Checkpoint) {
+        let aliases = tensor.aliases.iter().filter(|_| comes_untied(plan, tensor));
+        kept.extend(std::iter::once(&tensor.name).chain(aliases).map(|name| (name.as_str(), tensor)));
+    }
+    let entries =
+        kept.iter().map(|(name, tensor)| (tensor.stored_as.name(name).to_owned(), Seen::shape(tensor), dtype));
+    let mut writer = ShardWriter::create(folder, &Vec::from_iter(entries), options.shard_bytes)?;
+    let (mut done, total) = (0, kept.iter().map(|(_, tensor)| (tensor.plain_elements() * dtype.size()) as u64).sum());
+    for tensor in kept {
         Trained::open(plan, sources, tensor, &by_name, options.onto_original)?.stream(dtype, |bytes| {
             if options.stop.load(Ordering::Relaxed) {
                 return Err(Diagnostic::new("the merge was stopped, and has written nothing", "run it again"));

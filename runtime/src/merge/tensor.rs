@@ -10,6 +10,7 @@ use rayon::prelude::*;
 
 use crate::halves;
 use crate::load::{Seen, Sources};
+use crate::norms::squared_output_norms;
 use crate::random::Random;
 use crate::window::runs;
 
@@ -27,6 +28,10 @@ pub struct Trained<'a> {
     /// Ascending ids, and the rows that trained in place of the table's there.
     new_rows: Option<(Vec<usize>, Vec<f32>)>,
     change: Option<Change>,
+    /// DoRA's factor on each output's weights.
+    gains: Option<Vec<f32>>,
+    /// Whether its rows are the inputs.
+    is_transposed: bool,
     /// For rounding.
     random: Random,
 }
@@ -43,37 +48,40 @@ fn transposed(matrix: &[f32], cols: usize) -> Vec<f32> {
 }
 
 impl<'a> Trained<'a> {
-    /// `tensors` are all of the plan's, by name.
+    /// `tensor` as it is under `name`, which is its own or an alias. `tensors` are all of the plan's, by name.
     pub fn open(
         plan: &Plan,
         sources: &'a Sources,
-        tensor: &'a Parameter,
+        (name, tensor): (&str, &'a Parameter),
         tensors: &HashMap<&str, &Parameter>,
         onto_original: bool,
     ) -> Result<Self> {
         let rows = Seen::shape(tensor).first().map_or(1, |rows| 1.max(*rows));
         let cols = (tensor.plain_elements() / rows).max(1);
-        let companion = |name: &str, shape: [usize; 2]| {
-            let name = tensor.name.strip_suffix(".weight").map(|module| format!("{module}.{name}"));
+        let companion = |part: &str, shape: &[usize]| {
+            let name = name.strip_suffix(".weight").map(|module| format!("{module}.{part}"));
             let Some(companion) = name.and_then(|name| tensors.get(name.as_str())) else { return Ok(None) };
             if companion.shape != shape {
                 return Err(Diagnostic::bug(format!("`{}` does not fit `{}`", companion.name, tensor.name)));
             }
             let mut values = vec![0.0; companion.elements()];
-            Seen::open(plan, sources, companion)?.read_rows(0, shape[1], &mut values).map(|()| Some(values))
+            Seen::open(plan, sources, companion)?
+                .read_rows(0, shape[shape.len() - 1], &mut values)
+                .map(|()| Some(values))
         };
         let added = plan.model.added.trained_ids();
-        let new_rows = companion(Adapter::NEW_ROWS, [added.len(), cols])?.map(|values| (added, values));
+        let new_rows = companion(Adapter::NEW_ROWS, &[added.len(), cols])?.map(|values| (added, values));
 
-        let mut change = None;
-        if let Some(&Adapter { rank, alpha, rslora, fan_in_fan_out, .. }) = plan.adapter.as_ref() {
-            let (outputs, inputs) = if fan_in_fan_out { (cols, rows) } else { (rows, cols) };
-            let (down, up) =
-                (companion("lora_A.weight", [rank, inputs])?, companion("lora_B.weight", [outputs, rank])?);
+        let factor = name.strip_suffix(".weight").map(|module| format!("{module}.{}", Adapter::EMBEDDING_FACTORS[0]));
+        let is_embedding = factor.is_some_and(|factor| tensors.contains_key(factor.as_str()));
+        let is_transposed = is_embedding || plan.model.dialect.transposes(name);
+        let (mut change, (outputs, inputs)) = (None, if is_transposed { (cols, rows) } else { (rows, cols) });
+        if let Some(&Adapter { rank, alpha, rslora, .. }) = plan.adapter.as_ref() {
+            let [down, up] = if is_embedding { Adapter::EMBEDDING_FACTORS } else { Adapter::FACTORS };
             let scale = Adapter::scale(alpha, rank as f64, rslora) as f32;
-            change = down.zip(up).map(|(down, mut up)| {
+            change = companion(down, &[rank, inputs])?.zip(companion(up, &[outputs, rank])?).map(|(down, mut up)| {
                 up.iter_mut().for_each(|value| *value *= scale);
-                match fan_in_fan_out {
+                match is_transposed {
                     true => Change { rank, left: transposed(&down, inputs), right: transposed(&up, rank) },
                     false => Change { rank, left: up, right: down },
                 }
@@ -85,7 +93,14 @@ impl<'a> Trained<'a> {
         };
         let base =
             if onto_original { Seen::original(plan, sources, tensor) } else { Seen::open(plan, sources, tensor)? };
-        Ok(Self { base, rows, cols, seen_as, new_rows, change, random: Random::new(0, &tensor.name) })
+        let random = Random::new(0, name);
+        let mut trained = Self { base, rows, cols, seen_as, new_rows, change, gains: None, is_transposed, random };
+        if let Some(magnitudes) = companion(Adapter::MAGNITUDES, &[outputs])? {
+            let squares = squared_output_norms([rows, cols], is_transposed, |first, rows| trained.read(first, rows))?;
+            let gain = |(magnitude, square): (f32, f64)| magnitude / (square + Adapter::NORM_EPS).sqrt() as f32;
+            trained.gains = Some(magnitudes.into_iter().zip(squares).map(gain).collect());
+        }
+        Ok(trained)
     }
 
     /// Shows `visit` all its bytes as `dtype`, in order. The current thread pool computes them.
@@ -99,25 +114,38 @@ impl<'a> Trained<'a> {
         Ok(())
     }
 
-    fn bytes(&self, first: usize, rows: usize, dtype: DType) -> Result<Vec<u8>> {
-        let (mut values, mut bits) = (vec![0.0; rows * self.cols], vec![0; rows * self.cols]);
-        self.base.read_rows(first, self.cols, &mut values)?;
+    /// Fills whole rows, from `first` on, with the base's weights and the LoRA's change.
+    fn read(&self, first: usize, values: &mut [f32]) -> Result<()> {
+        self.base.read_rows(first, self.cols, values)?;
+        let rows = first..first + values.len() / self.cols;
         if let Some((ids, new)) = &self.new_rows {
-            for (id, new) in ids.iter().zip(new.chunks(self.cols)).filter(|(id, _)| (first..first + rows).contains(id))
-            {
+            for (id, new) in ids.iter().zip(new.chunks(self.cols)).filter(|(id, _)| rows.contains(id)) {
                 values[(id - first) * self.cols..][..self.cols].copy_from_slice(new);
             }
         }
         if self.seen_as != DType::F32 {
-            halves::narrow(self.seen_as, &values, &mut bits);
-            halves::widen(self.seen_as, &bits, &mut values);
+            let mut bits = vec![0; values.len()];
+            halves::narrow(self.seen_as, values, &mut bits);
+            halves::widen(self.seen_as, &bits, values);
         }
         if let Some(Change { rank, left, right }) = &self.change {
-            for (row, values) in (first..).zip(values.chunks_mut(self.cols)) {
+            for (row, values) in rows.zip(values.chunks_mut(self.cols)) {
                 low_rank::add_product(values, &left[row * rank..][..*rank], right);
-                if dtype != DType::F32 {
-                    round_without_bias(dtype, values, self.random.fork(row as u64));
-                }
+            }
+        }
+        Ok(())
+    }
+
+    fn bytes(&self, first: usize, rows: usize, dtype: DType) -> Result<Vec<u8>> {
+        let (mut values, mut bits) = (vec![0.0; rows * self.cols], vec![0; rows * self.cols]);
+        self.read(first, &mut values)?;
+        for (row, values) in (first..).zip(values.chunks_mut(self.cols)) {
+            if let Some(gains) = &self.gains {
+                let gain = |col: usize| gains[if self.is_transposed { col } else { row }];
+                values.iter_mut().enumerate().for_each(|(col, value)| *value *= gain(col));
+            }
+            if self.change.is_some() && dtype != DType::F32 {
+                round_without_bias(dtype, values, self.random.fork(row as u64));
             }
         }
         Ok(halves::encode(dtype, &values, &mut bits).to_vec())

@@ -95,6 +95,7 @@ mod tests {
             clip: 1.0,
             evaluate: Cadence::AtEnd,
             evaluate_at_start: false,
+            min_lr_ratio: 0.0,
             patience: None,
             arithmetic: Default::default(),
         }

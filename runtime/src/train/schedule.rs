@@ -7,12 +7,12 @@ pub fn learning_rate(training: &Training, step: usize, steps: usize) -> f64 {
     let (done, warmup, steps) = ((step - 1) as f64, training.warmup.steps(steps) as f64, steps as f64);
     let progress = (done - warmup) / (steps - warmup).max(1.0);
     let factor = match training.schedule {
-        _ if done < warmup => done / warmup,
+        _ if done < warmup => return training.learning_rate * (done / warmup),
         Schedule::Constant => 1.0,
         Schedule::Linear => 1.0 - progress,
         Schedule::Cosine => (1.0 + libm::cos(std::f64::consts::PI * progress)) / 2.0,
     };
-    training.learning_rate * factor
+    training.learning_rate * (training.min_lr_ratio + (1.0 - training.min_lr_ratio) * factor)
 }
 
 /// The factor on every gradient, as in PyTorch's `clip_grad_norm_`.
@@ -40,8 +40,8 @@ pub fn lengthened(training: &Training, done: usize, before: usize, steps: usize)
     let (last, next) = (learning_rate(training, done.max(1), before), learning_rate(training, done + 1, steps));
     let course = match training.schedule {
         Schedule::Constant => "is constant",
-        Schedule::Linear => "falls to 0 in a line",
-        Schedule::Cosine => "falls to 0 along the cosine",
+        Schedule::Linear => "falls in a line",
+        Schedule::Cosine => "falls along the cosine",
     };
     let peak = training.warmup.steps(steps) + 1;
     let course = if done + 1 < peak { format!("warms up until step {peak}, then {course}") } else { course.to_owned() };
@@ -72,6 +72,13 @@ mod tests {
         assert_eq!(rates(Schedule::Cosine, Warmup::Steps(4), 2), [0.0, 0.25]);
         // 100 × 0.07 is a little over 7.
         assert_eq!(rates(Schedule::Constant, Warmup::Ratio(0.07), 100)[7..9], [0.875, 1.0]);
+    }
+
+    #[test]
+    fn a_floor_lifts_the_decay_but_not_the_warm_up() {
+        let (schedule, warmup) = (Schedule::Linear, Warmup::Steps(2));
+        let training = Training { schedule, warmup, learning_rate: 1.0, min_lr_ratio: 0.5, ..training() };
+        assert_eq!([1, 2, 3, 4, 5].map(|step| learning_rate(&training, step, 4)), [0.0, 0.5, 1.0, 0.75, 0.5]);
     }
 
     #[test]

@@ -147,6 +147,26 @@ fn a_flag_that_replaces_a_key_exists() {
 }
 
 #[test]
+fn methods_and_their_settings_are_translated() {
+    let folder = Folder::empty();
+    let common = "base_model: org/model\nlearning_rate: 1e-4\ndatasets: [{path: org/data, type: chat_template}]";
+    let cases: &[(&str, &[&str])] = &[
+        ("adapter: lora\npeft_use_dora: true\ncosine_min_lr_ratio: 0.1", &["dora: true", "min_lr_ratio: 0.1"]),
+        ("lr_scheduler: cosine_with_min_lr\nlr_scheduler_kwargs: {min_lr: 5e-5}", &["min_lr_ratio: 0.5"]),
+        ("adapter: lora\nlora_target_linear: true\nlora_target_modules: [lm_head]", &[r#"["all-linear", "lm_head"]"#]),
+        ("rl: dpo\ndpo_label_smoothing: 0.1\nrpo_alpha: 0.5", &["label_smoothing: 0.1", "sft_weight: 0.5"]),
+        ("rl: dpo\ndpo_loss_type: [apo_zero]", &["loss: ApoZero"]),
+        ("rl: ipo", &["objective: Dpo(", "loss: Ipo"]),
+        ("rl: orpo\norpo_alpha: 0.2", &["objective: Orpo(", "beta: 0.2"]),
+        ("val_set_size: 0.1\neval_steps: 5\nearly_stopping_patience: 3", &["patience: 3"]),
+    ];
+    for (keys, fields) in cases {
+        let spec = import(&folder, format!("{common}\n{keys}"));
+        assert!(fields.iter().all(|field| spec.contains(field)) && !spec.contains("REFUSED"), "{spec}");
+    }
+}
+
+#[test]
 fn no_key_vanishes() {
     let folder = Folder::empty();
     folder.write("speed.json", r#"{"zero_optimization": {"stage": 1, "novel": 1}, "gradient_clipping": 0.5}"#);
@@ -161,8 +181,8 @@ datasets:
   - {path: org/data, shards: 4, type: jeopardy, roles: {user: [human], assistant: [pirate]}, novel: 1}
   - {path: org/other, name: second}
 adapter: lora
-lora_target_modules: [q_proj, lm_head, '.*_proj']
-peft_use_dora: true
+lora_target_modules: [q_proj, '.*_proj']
+loraplus_lr_ratio: 16
 num_epochs: 1.5
 optimizer: lion_8bit
 max_grad_norm: 1.0

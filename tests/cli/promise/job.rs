@@ -28,6 +28,7 @@ impl Job {
             ("Sft", Shape::Labelled),
             ("Rrhf(weight: 0.7, length_penalty: 0.5)", Shape::Ranked),
             ("Dpo(beta: 0.3)", Shape::Pair),
+            ("Orpo()", Shape::Pair),
         ]);
         if shape == Shape::Pair || random.one_in(4) {
             write_numbered_words(folder);
@@ -87,6 +88,9 @@ fn method(model: &Model, random: &mut Random) -> Vec<String> {
     if experts && random.one_in(3) {
         targets = modules(model, |weight| weight.experts().is_some());
     }
+    if random.one_in(5) {
+        targets.extend(random.some_of(&modules(model, |weight| !in_layer(weight) && weight.shape.len() == 2), 2));
+    }
     let train_also = match random.below(4) {
         0 => random.some_of(&all, 3),
         1 => random.some_of(&outside, 2),
@@ -95,7 +99,8 @@ fn method(model: &Model, random: &mut Random) -> Vec<String> {
     let (rank, dropout, rslora) = (random.pick(&[1, 2, 3, 8, 17]), random.pick(&[0.0, 0.2]), random.one_in(4));
     let adapter = format!(
         "adapter: Lora(rank: {rank}, alpha: 4.0, dropout: {dropout:?}, rslora: {rslora}, targets: {targets:?}, \
-         train_also: {train_also:?}, experts: {experts})"
+         train_also: {train_also:?}, experts: {experts}, dora: {})",
+        !experts && random.one_in(3)
     );
     let Some(format) = random.pick(&[None, None, Some("Nf4"), Some("Fp4")]) else { return vec![adapter] };
     let (block, double) = (random.pick(&[32, 64, 64, 256, 4096]), random.one_in(2));

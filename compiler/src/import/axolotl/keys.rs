@@ -83,21 +83,24 @@ pub(super) const KEYS: Table = &[
     ("unfrozen_parameters lisa_*", Refused("ftc trains every weight, or an adapter and its `train_also`")),
     ("embedding_lr embedding_lr_scale lr_groups lr_div_factor jagged_*", Refused("ftc has one rate and one schedule")),
     (
-        "reward_model process_reward_model num_labels trl vllm ebft orpo_alpha simpo_gamma cpo_alpha kto_* use_eaft eaft_*",
-        Refused("ftc's objectives are SFT, DPO and RRHF"),
+        "reward_model process_reward_model num_labels trl vllm ebft kto_* use_eaft eaft_*",
+        Refused("ftc has no reward models, no KTO and no online RL"),
     ),
-    ("rpo_alpha", Refused(PLAIN_DPO)),
     (
         "tensor_parallel_size context_parallel_size sequence_parallel_degree expert_parallel_size",
         Only("1", "ftc splits a job by data only"),
     ),
 ];
 
+pub(super) const PAIR_KEYS: Table = &[
+    ("rl_beta dpo_beta orpo_alpha", Number("objective.beta")),
+    ("max_prompt_len", Replaced("`data.max_len`, which bounds a prompt with its response")),
+];
+
 pub(super) const DPO_KEYS: Table = &[
-    ("rl_beta dpo_beta", Number("objective.beta")),
-    ("dpo_loss_type", Only("sigmoid", PLAIN_DPO)),
+    ("dpo_label_smoothing", Number("objective.label_smoothing")),
+    ("rpo_alpha", Number("objective.sft_weight")),
     ("dpo_use_weighting dpo_norm_loss dpo_loss_weights", Refused(PLAIN_DPO)),
     ("dpo_use_liger_kernel dpo_padding_free dpo_use_logits_to_keep", Needless(OWN_KERNELS)),
     ("dpo_generate_during_eval", Refused(ONLY_LOSS)),
-    ("max_prompt_len", Replaced("`data.max_len`, which bounds a prompt with its response")),
 ];

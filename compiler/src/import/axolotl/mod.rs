@@ -160,20 +160,34 @@ fn mesh(draft: &mut Draft, config: &Node) -> Result<()> {
     Ok(())
 }
 
+fn objective(draft: &mut Draft, config: &Node) -> Result<()> {
+    if let Some(node) = config.enabled("rl") {
+        draft.choose("objective", &[("dpo ipo", Same("Dpo")), ("orpo", Same("Orpo"))], node)?;
+        if node.is("ipo") {
+            draft.assume("objective.loss", "Ipo", &node.path);
+        }
+    }
+    if draft.value("objective").is_some() {
+        adapter::without_dropout(draft, config);
+        draft.apply(config, keys::PAIR_KEYS)?;
+    }
+    if draft.value("objective") == Some("Dpo") {
+        trainer::dpo_loss(draft, config.get("dpo_loss_type"))?;
+        draft.apply(config, keys::DPO_KEYS)?;
+    }
+    draft.apply(
+        config,
+        &[("rl_beta dpo_* rpo_alpha orpo_alpha simpo_gamma cpo_alpha", Needless("it is for another objective"))],
+    )
+}
+
 /// The objective, the adapter and the quantization.
 fn method(draft: &mut Draft, config: &Node, model: &Model) -> Result<()> {
     let adapter = config.enabled("adapter");
     if let Some(node) = adapter {
         draft.choose("adapter", &[("lora", Same("Lora")), ("qlora", Same("Lora"))], node)?;
     }
-    if let Some(node) = config.enabled("rl") {
-        draft.choose("objective", &[("dpo", Same("Dpo"))], node)?;
-    }
-    if draft.value("objective").is_some() {
-        adapter::without_dropout(draft, config);
-        draft.apply(config, keys::DPO_KEYS)?;
-    }
-    draft.apply(config, &[("rl_beta dpo_*", Needless("the objective is not DPO"))])?;
+    objective(draft, config)?;
     adapter::translate(draft, config, model)?;
 
     let (four_bit, settings) = (config.enabled("load_in_4bit"), config.section("bnb_config_kwargs")?);

@@ -1,15 +1,16 @@
 //! Builds a block for one job. Quantization, adapters, dropout and the objective enter the graph here.
 
+mod adapter;
 mod experts;
 mod parameters;
 mod vocabulary;
 
 use ftc_ir::graph::{Graph, Input, Note, Value};
-use ftc_ir::op::{self, Layout, Map, Product};
-use ftc_ir::plan::{Origin, Port, StoredAs};
+use ftc_ir::op::{self, Layout, Product};
+use ftc_ir::plan::{Origin, Port};
 use ftc_ir::{DType, Rows, Type};
 
-use super::{Inventory, Module, Policy, Purpose, Sizes, Tensor, Treatment};
+use super::{Inventory, Module, Policy, Purpose, Sizes, TakesLora, Treatment};
 use crate::model::{BlockDefinition, Builder, Expert, Linear, Router};
 use crate::passes::{BlockGraph, Root};
 
@@ -63,9 +64,9 @@ impl<'a> BlockBuilder<'a> {
     }
 
     /// Returns the module's full name.
-    fn declare(&mut self, name: &str, class: &'static str, linear: bool) -> String {
+    fn declare(&mut self, name: &str, class: &'static str, takes_lora: TakesLora) -> String {
         let name = self.full_name(name);
-        self.inventory.modules.push(Module { name: name.clone(), class, linear });
+        self.inventory.modules.push(Module { name: name.clone(), class, takes_lora });
         name
     }
 
@@ -88,7 +89,7 @@ impl Builder for BlockBuilder<'_> {
     }
 
     fn module(&mut self, name: &str, class: &'static str) {
-        self.declare(name, class, false);
+        self.declare(name, class, TakesLora::Never);
     }
 
     fn hidden(&mut self, width: usize) -> Value {
@@ -104,14 +105,8 @@ impl Builder for BlockBuilder<'_> {
     }
 
     fn angles(&mut self, frequencies: &[f32], amplitude: f32) -> Value {
-        self.parameter(Tensor {
-            name: "rotary_angles".to_owned(),
-            aliases: Vec::new(),
-            stored_as: StoredAs::default(),
-            shape: vec![self.sizes.max_len, 2 * frequencies.len()],
-            origin: Origin::Angles { frequencies: frequencies.to_vec(), amplitude },
-            treatment: Treatment::Constant,
-        })
+        let origin = Origin::Angles { frequencies: frequencies.to_vec(), amplitude };
+        self.made("rotary_angles".to_owned(), &[self.sizes.max_len, 2 * frequencies.len()], origin, Treatment::Constant)
     }
 
     fn dropout(&mut self, rate: f64) -> Option<(op::Dropout, Value)> {
@@ -119,16 +114,19 @@ impl Builder for BlockBuilder<'_> {
     }
 
     fn embed(&mut self, name: &str, vocabulary: usize, width: usize, padding: Option<u32>) -> Value {
-        let module = self.declare(name, "Embedding", false);
+        let module = self.declare(name, "Embedding", TakesLora::IfNamed);
         let table = self.table(&module, "weight", &[vocabulary, width]);
-        let operands = [table.stored, self.port(Port::Ids)];
-        let rows = self.graph.emit(name, op::Embed { first: 0, padding }, &operands);
-        self.with_new_rows(name, rows, table)
+        let (lookup, operands) = (op::Embed { first: 0, padding }, [table.stored, self.port(Port::Ids)]);
+        let rows = self.graph.emit(name, lookup, &operands);
+        match self.policy.table_adapter(&module) {
+            Some(lora) => self.adapted_embedding(lora, name, (lookup, vocabulary), rows),
+            None => self.with_new_rows(name, rows, table),
+        }
     }
 
     fn project(&mut self, linear: Linear, name: &str, x: Value, outputs: usize, bias: bool) -> Value {
-        let adaptable = linear != Linear::Bypassed;
-        let (module, inputs) = (self.declare(name, linear.class(), adaptable), x.ty.cols);
+        let takes_lora = if linear == Linear::Bypassed { TakesLora::Never } else { TakesLora::Always };
+        let (module, inputs) = (self.declare(name, linear.class(), takes_lora), x.ty.cols);
         let scheme = self.policy.scheme(&module);
         // Floats stay as the checkpoint has them, but blocks of codes always run along the inputs.
         let (layout, shape) = match (linear, scheme) {
@@ -138,25 +136,13 @@ impl Builder for BlockBuilder<'_> {
         let mut weight = self.stored(&module, "weight", &shape, scheme);
         weight.stored_as.transposed = linear == Linear::Conv1D && layout == Layout::Nt;
         let weight = self.parameter(weight);
-        let mut y = self.product(name, layout, x, weight);
-        if bias {
-            let bias = self.weight(name, "bias", &[outputs]);
-            y = self.graph.emit(name, Map::add(), &[y, bias]);
+        let bias = bias.then(|| self.weight(name, "bias", &[outputs]));
+        let layer = adapter::Layer { name, layout, weight, bias };
+        match self.policy.adapter(&module).filter(|_| takes_lora == TakesLora::Always) {
+            Some(lora) if lora.dora => self.dora(lora, layer, x),
+            Some(lora) => self.lora(lora, layer, x),
+            None => self.plain(layer, x),
         }
-        let Some(lora) = self.policy.adapter(&module).filter(|_| adaptable) else { return y };
-
-        let bound = (1.0 / (inputs as f64).sqrt()) as f32;
-        let down = self.factor(format!("{module}.lora_A.weight"), [lora.rank, inputs], Origin::Uniform { bound });
-        let up = self.factor(format!("{module}.lora_B.weight"), [outputs, lora.rank], Origin::Zeros);
-        let dropped = match self.dropout_at(lora.dropout) {
-            Some((dropout, keys)) => self.graph.emit(&format!("{name}.dropped"), dropout, &[x, keys]),
-            None => x,
-        };
-        // The scale goes on the narrow side, where it is nearly free and leaves the wide products plain to sum.
-        let narrow = self.product(&format!("{name}.lora"), Layout::Nt, dropped, down);
-        let narrow = self.graph.emit(&format!("{name}.lora"), Map::scale(lora.scale()), &[narrow]);
-        let change = self.product(&format!("{name}.change"), Layout::Nt, narrow, up);
-        self.graph.emit(name, Map::add(), &[y, change])
     }
 
     fn routed(&mut self, name: &str, router: Router, x: Value, expert: Expert) -> Value {
@@ -164,9 +150,12 @@ impl Builder for BlockBuilder<'_> {
     }
 
     fn head(&mut self, name: &str, x: Value, vocabulary: usize, bias: bool) -> Value {
-        let module = self.declare(name, "Linear", false);
+        let module = self.declare(name, "Linear", TakesLora::IfNamed);
         let table = self.table(self.policy.owner(&module), "weight", &[vocabulary, x.ty.cols]);
-        let (x, weight) = (self.with_new_logits(name, x, table), table.stored);
+        let (x, weight) = match self.policy.table_adapter(&module) {
+            Some(lora) => self.adapted_head(lora, name, x, table.stored),
+            None => (self.with_new_logits(name, x, table), table.stored),
+        };
         let offsets = bias.then(|| self.table(&module, "bias", &[vocabulary]).stored);
         if self.purpose == Purpose::Decode {
             self.root = Root::Port(Port::Logits);

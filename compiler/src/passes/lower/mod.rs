@@ -54,8 +54,16 @@ impl Tensor {
 pub(crate) struct Module {
     pub name: String,
     pub class: &'static str,
-    /// Whether it can take a LoRA, as most linear layers but the head can.
-    pub linear: bool,
+    pub takes_lora: TakesLora,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum TakesLora {
+    Never,
+    /// The token embedding and the head, which `all-linear` leaves out.
+    IfNamed,
+    /// Most linear layers.
+    Always,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -120,7 +128,11 @@ pub(crate) fn lower(architecture: &Architecture, spec: &Spec, sizes: &Sizes) -> 
     let policy = Policy::new(spec, architecture);
     let mut inventory = Inventory::default();
     let containers = architecture.containers.iter();
-    inventory.modules.extend(containers.map(|(name, class)| Module { name: (*name).to_owned(), class, linear: false }));
+    inventory.modules.extend(containers.map(|(name, class)| Module {
+        name: (*name).to_owned(),
+        class,
+        takes_lora: TakesLora::Never,
+    }));
 
     let mut kinds: Vec<(&str, Outline, Kind)> = Vec::new();
     let (mut blocks, mut trains) = (Vec::new(), false);

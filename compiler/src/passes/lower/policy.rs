@@ -10,7 +10,7 @@ use experts::is_expert;
 use ftc_ir::op::Scheme;
 use ftc_ir::{Diagnostic, Result, job, nearest};
 
-use super::Module;
+use super::{Module, TakesLora};
 use crate::model::{Architecture, Linear};
 use crate::spec::{Lora, Quantize, Spec};
 
@@ -68,9 +68,19 @@ impl<'p> Policy<'p> {
             || self.borrowers(module).any(|other| self.train_also.covers(other))
     }
 
-    pub fn adapter(&self, linear: &str) -> Option<&Lora> {
+    pub fn adapter(&self, linear: &str) -> Option<&'p Lora> {
         let targeted = |lora: &&Lora| self.is_target(linear) && (lora.experts || !is_expert(linear));
-        self.spec.lora().filter(targeted).filter(|_| !self.trains(linear))
+        self.spec.lora().filter(targeted).filter(|_| !self.trains(self.owner(linear)))
+    }
+
+    /// The adapter of the token embedding or the head.
+    pub fn table_adapter(&self, module: &str) -> Option<&'p Lora> {
+        self.spec.lora().filter(|_| self.targets.matches(module) && !self.trains(self.owner(module)))
+    }
+
+    /// Whether any module that uses this one's table has an adapter.
+    pub fn adapts_table(&self, owner: &str) -> bool {
+        self.table_adapter(owner).is_some() || self.borrowers(owner).any(|other| self.table_adapter(other).is_some())
     }
 
     pub fn scheme(&self, linear: &str) -> Option<Scheme> {
@@ -92,8 +102,11 @@ impl<'p> Policy<'p> {
         let Some(lora) = self.spec.lora() else { return Ok(None) };
         must_match("adapter.train_also", &lora.train_also)?;
 
+        self.confirm_tables(lora, modules)?;
+
         let mut matched = self.targets.matched(modules);
-        matched.insert(Lora::ALL_LINEAR, modules.iter().filter(|module| module.linear).collect());
+        matched
+            .insert(Lora::ALL_LINEAR, modules.iter().filter(|module| module.takes_lora == TakesLora::Always).collect());
         let (mut target_modules, mut entries, mut names) = (Vec::new(), BTreeSet::new(), BTreeSet::new());
         for entry in lora.targets.iter().filter(|entry| entries.insert(*entry)) {
             let expanded = self.expand(entry, matched.get(entry.as_str()).map_or(&[], Vec::as_slice), modules)?;
@@ -104,12 +117,27 @@ impl<'p> Policy<'p> {
             alpha: lora.alpha,
             dropout: lora.dropout,
             rslora: lora.rslora,
+            dora: lora.dora,
             fan_in_fan_out: modules.iter().any(|module| module.class == Linear::Conv1D.class()),
             target_modules,
             modules_to_save: lora.train_also.clone(),
             expert_layers: self.adapted_expert_layers(modules).into_iter().map(str::to_owned).collect(),
             init_from: lora.init_from.clone(),
         }))
+    }
+
+    /// Refuses what PEFT could not load beside a LoRA on the embedding or the head.
+    fn confirm_tables(&self, lora: &Lora, modules: &[Module]) -> Result<()> {
+        let mut tables = modules.iter().filter(|module| module.takes_lora == TakesLora::IfNamed);
+        let Some(Module { name, .. }) = tables.find(|module| self.table_adapter(&module.name).is_some()) else {
+            return Ok(());
+        };
+        let cause = match (lora.dora, self.spec.model.add_tokens.is_empty()) {
+            (true, _) => format!("`{name}` takes a plain LoRA, but no DoRA"),
+            (false, false) => format!("`{name}` cannot take both a LoRA and the rows of `model.add_tokens`"),
+            (false, true) => return Ok(()),
+        };
+        Err(Diagnostic::new(cause, "move it from `targets` to `train_also`").in_field("adapter.targets"))
     }
 
     /// What stands in `target_modules` for a target, which has `matched` some of the `modules`.
@@ -120,8 +148,8 @@ impl<'p> Policy<'p> {
         let adapted = || matched().filter(|module| self.adapter(&module.name).is_some());
         let left_out =
             short_names(matched().filter(|module| is_expert(&module.name) && self.adapter(&module.name).is_none()));
-        let linear_names = || short_names(modules.iter().filter(|module| module.linear));
-        if let Some(Module { name, .. }) = matched().find(|module| !module.linear) {
+        let linear_names = || short_names(modules.iter().filter(|module| module.takes_lora == TakesLora::Always));
+        if let Some(Module { name, .. }) = matched().find(|module| module.takes_lora == TakesLora::Never) {
             let cause = format!("the target `{entry}` matches `{name}`, which cannot take a LoRA");
             let remedy =
                 format!("train it whole with `train_also: [\"{entry}\"]`, or target: {}", linear_names().join(", "));

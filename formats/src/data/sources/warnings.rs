@@ -87,7 +87,7 @@ mod tests {
         let recipe = json!({
             "sources": ["d"], "split": "train", "eval": eval, "eval_split": eval_split, "columns": {},
             "drop_system": false, "max_len": 8, "overlong": "Drop", "packing": false, "train_on": "All",
-            "responses": "One",
+            "responses": "One", "text_files": "Whole", "prompt_format": "Auto", "template_arguments": {},
         });
         let recipe: DataRecipe = serde_json::from_value(recipe).unwrap();
         Sources::open(root.path(), &recipe).unwrap().warnings().into_iter().map(|warning| warning.cause).collect()

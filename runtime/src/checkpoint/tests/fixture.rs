@@ -102,6 +102,7 @@ pub fn plan(sizes: &[usize], split: Split) -> Plan {
             clip: 1.0,
             evaluate: Cadence::AtEnd,
             evaluate_at_start: false,
+            min_lr_ratio: 0.0,
             patience: None,
             arithmetic: BTreeMap::new(),
         },

@@ -24,16 +24,14 @@ impl BlockBuilder<'_> {
         Tensor { name, aliases, stored_as, shape, origin: Origin::Checkpoint, treatment }
     }
 
-    /// A new tensor that trains.
-    pub(super) fn factor(&mut self, name: String, shape: [usize; 2], origin: Origin) -> Value {
-        self.parameter(Tensor {
-            name,
-            aliases: Vec::new(),
-            stored_as: StoredAs::default(),
-            shape: self.stacked(&shape),
-            origin,
-            treatment: Treatment::Trained,
-        })
+    /// A tensor that no checkpoint holds.
+    pub(super) fn made(&mut self, name: String, shape: &[usize], origin: Origin, treatment: Treatment) -> Value {
+        let (aliases, stored_as, shape) = (Vec::new(), StoredAs::default(), self.stacked(shape));
+        self.parameter(Tensor { name, aliases, stored_as, shape, origin, treatment })
+    }
+
+    pub(super) fn trained(&mut self, name: String, shape: &[usize], origin: Origin) -> Value {
+        self.made(name, shape, origin, Treatment::Trained)
     }
 
     pub(super) fn parameter(&mut self, tensor: Tensor) -> Value {

@@ -36,7 +36,10 @@ impl BlockBuilder<'_> {
     pub(super) fn table(&mut self, module: &str, part: &str, shape: &[usize]) -> Table {
         let (mut tensor, new) = (self.stored(module, part, shape, None), &self.sizes.new_rows);
         let count = self.sizes.unlearned + new.len();
-        if new.is_empty() && (count == 0 || shape.len() == 1 || tensor.treatment != Treatment::Frozen) {
+        // A LoRA on the table can teach it any token, and PEFT takes no trained rows beside one.
+        if self.policy.adapts_table(module)
+            || new.is_empty() && (count == 0 || shape.len() == 1 || tensor.treatment != Treatment::Frozen)
+        {
             return Table { stored: self.parameter(tensor), new_rows: None };
         }
         tensor.stored_as.grown_from = Some(shape.to_vec());
@@ -47,7 +50,7 @@ impl BlockBuilder<'_> {
         tensor.shape[1] += count.next_multiple_of(MARKER_MULTIPLE);
         let origin = Origin::NewRows { table: tensor.name.clone() };
         let name = format!("{module}.{}", ftc_ir::job::Adapter::NEW_ROWS);
-        Table { stored: self.parameter(tensor), new_rows: Some(self.factor(name, [count, width], origin)) }
+        Table { stored: self.parameter(tensor), new_rows: Some(self.trained(name, &[count, width], origin)) }
     }
 
     /// The embeddings that `rows` of the table stand for.
