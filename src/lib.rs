@@ -2,7 +2,8 @@
 //!
 //! A `Spec` compiles to a [`Plan`], which fixes every type, shard and address before a weight is loaded. A plan trains
 //! on the spec's data with [`Plan::train`], or on the caller's batches in a [`Session`]. The library never prints and
-//! never exits; it reports to an observer and returns an [`Error`].
+//! never exits; it reports to an observer and returns an [`Error`]. So it does where a dependency panics on a damaged
+//! file, but the program's panic hook sees that panic first.
 //!
 //! ```
 //! # #[cfg(feature = "compiler")] {

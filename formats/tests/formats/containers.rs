@@ -291,6 +291,7 @@ fn a_file_that_is_broken_or_ambiguous_is_refused_with_its_place() {
         ("a.csv", "messages\n\"[{'role': 'user'}]\"".into(), &["json.dumps"]),
         ("a.txt", format!("{FIRST}\n{SECOND}").into(), &["holds JSON"]),
         ("a.txt", format!("[\n{FIRST}\n]").into(), &["holds JSON"]),
+        ("a.txt", "question,answer\nwhat is it,that\n".into(), &["a table", "data.columns"]),
         ("a.txt", "q\ta\n1\t2\n".into(), &["a.txt:1", "a table", "data.columns", "text_files: Lines"]),
         ("a.jsonl.gz", gzip(FIRST)[..20].into(), &["cut short"]),
         ("a.ods", b"PK\x03\x04".into(), &["spreadsheet"]),
@@ -311,4 +312,11 @@ fn a_record_past_the_limit_is_refused_before_its_end_is_read() {
     let endless = zstd::encode_all(&vec![b'a'; 1 << 20][..], 1).unwrap().repeat(1 << 14);
     let start = zstd::encode_all(&b"text\n\""[..], 1).unwrap();
     assert_refused(read(&folder, "a.csv.zst", [start, endless].concat()), &["a.csv.zst:2", "16.00 MiB"]);
+}
+
+#[test]
+fn a_number_is_the_text_that_the_file_has() {
+    let (folder, numbers) = (Folder::new(), ["1.50", "12345678901234567890123", "1e3"]);
+    let lines = numbers.map(|number| format!(r#"{{"text": {number}}}"#)).join("\n");
+    assert_eq!(read(&folder, "a.jsonl", lines).unwrap(), texts(&folder, &numbers).unwrap());
 }

@@ -2,10 +2,12 @@
 //!
 //! This only finds where each record starts and ends, so that memory is that of one record and parsing is parallel.
 
+use std::collections::HashMap;
 use std::rc::Rc;
 
 use ftc_ir::{Diagnostic, Result, python_json};
 use serde_json::Value;
+use serde_json::value::RawValue;
 
 use super::outline::{Outline, Start, other_orient};
 use super::scanner::{Scanner, is_line_end};
@@ -98,7 +100,7 @@ pub fn parse(json: &[u8], place: Place) -> Result<Value> {
     }
     // pandas has NaN for a missing value. An infinity becomes a value that is an error only where it is read.
     let standard = || python_json::replace_words(text, |word| if word == "NaN" { "null" } else { "{}" }.to_owned());
-    serde_json::from_str(text).or_else(|_| serde_json::from_str(&standard())).map_err(|error| {
+    with_numbers_as_written(text).or_else(|_| with_numbers_as_written(&standard())).map_err(|error| {
         let message = error.to_string();
         let fault = message.split(" at line ").next().unwrap_or_default();
         if error.is_eof() {
@@ -110,6 +112,19 @@ pub fn parse(json: &[u8], place: Place) -> Result<Value> {
             Diagnostic::new(cause, WRITE_JSON).at(Place { line: place.line + error.line().saturating_sub(1), ..place })
         }
     })
+}
+
+/// A record's own numbers are only ever read as text, and an f64 would change `1.50`, or a long integer.
+fn with_numbers_as_written(text: &str) -> serde_json::Result<Value> {
+    let mut record: Value = serde_json::from_str(text)?;
+    if let Some(fields) = record.as_object_mut().filter(|fields| fields.values().any(Value::is_f64)) {
+        let written: HashMap<String, &RawValue> = serde_json::from_str(text)?;
+        fields
+            .iter_mut()
+            .filter(|(_, value)| value.is_f64())
+            .for_each(|(key, value)| *value = written[key].get().into());
+    }
+    Ok(record)
 }
 
 fn cut_short(cause: &str) -> Diagnostic {

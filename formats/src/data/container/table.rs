@@ -83,18 +83,30 @@ pub fn open_in_text<'a>(reading: Reading<'a>, gauge: &Rc<Gauge>) -> Result<Optio
             return open(reading, b'\t', gauge).map(Some);
         }
     }
-    let mut tabs = Delimited::new(reading.trial()?, Dialect { delimiter: b'\t', is_spaced: false });
-    let Ok(Some((place, first))) = tabs.row() else { return Ok(None) };
-    let rows = std::iter::from_fn(|| tabs.row().transpose()).take(SAMPLE_ROWS);
-    let mut alike = rows.map(|row| row.is_ok_and(|(_, cells)| cells.len() == first.len()));
-    let filled = first.iter().filter(|cell| !cell.trim().is_empty()).count();
-    if filled > 1 && alike.next() == Some(true) && alike.all(|is_alike| is_alike) {
-        let cause = "the file is named as plain text, but is a table with tabs, and no header names a record's keys";
-        let remedy = "give it a header, and name its columns with `data.columns`, as in {\"question\": \"prompt\"}; \
-                      or, to train on each line as it is, set `data.text_files: Lines`";
-        return Err(Diagnostic::new(cause, remedy).at(place));
+    for delimiter in DELIMITERS {
+        if let Some(place) = start_of_rows(reading, delimiter)? {
+            let cause = "the file is named as plain text, but is a table, and no header names a record's keys";
+            let remedy = "give it a header, and name its columns with `data.columns`, as in {\"question\": \"prompt\"}; \
+                          or, to train on each line as it is, set `data.text_files: Lines`";
+            return Err(Diagnostic::new(cause, remedy).at(place));
+        }
     }
     Ok(None)
+}
+
+/// Where the text starts, if its first lines all have the same number of cells.
+fn start_of_rows(reading: Reading<'_>, delimiter: u8) -> Result<Option<Place<'_>>> {
+    let mut table = Delimited::new(reading.trial()?, Dialect { delimiter, is_spaced: false });
+    let Ok(Some((place, first))) = table.row() else { return Ok(None) };
+    // Prose has commas too, but does not start with a line of single words between them.
+    let is_name = |cell: &String| !cell.is_empty() && !cell.contains(char::is_whitespace);
+    let filled = first.iter().filter(|cell| !cell.trim().is_empty()).count();
+    if filled < 2 || (delimiter != b'\t' && !first.iter().all(is_name)) {
+        return Ok(None);
+    }
+    let rows = std::iter::from_fn(|| table.row().transpose()).take(SAMPLE_ROWS);
+    let mut alike = rows.map(|row| row.is_ok_and(|(_, cells)| cells.len() == first.len()));
+    Ok((alike.next() == Some(true) && alike.all(|is_alike| is_alike)).then_some(place))
 }
 
 impl<'a> Records<'a> for Table<'a> {
