@@ -35,6 +35,7 @@ const NAMES: &[(&str, Topic, &str)] = &[
     ("model.", Topic::Model, ""),
     ("adapter.target_modules", Topic::Settings, "adapter.targets"),
     ("adapter.modules_to_save", Topic::Settings, "adapter.train_also"),
+    ("migrated", Topic::Data, "read by an earlier ftc"),
     ("data.recipe.sources", Topic::Data, "data.source"),
     ("data.recipe.", Topic::Data, "data."),
     ("data.facts.fingerprint", Topic::Data, "hash of the tokens"),
@@ -61,11 +62,10 @@ const NAMES: &[(&str, Topic, &str)] = &[
 const OPTIONAL: [(&str, &str, &str); 2] = [("adapter", "Full", "Lora"), ("data.facts", "not read", "read")];
 
 /// The parts of a plan that are not its job.
-const COMPILED: [&str; 13] = [
+const COMPILED: [&str; 12] = [
     "root",
     "spec",
     "spec_file",
-    "migrated",
     "parameters",
     "units",
     "groups",

@@ -27,7 +27,7 @@ fn faults_in_the_spec() {
         "adapter: Lora(dropout: 1.0)",
         r#"adapter: Lora(targets: ["q_proj", "v_prj"])"#,
         r#"adapter: Lora(targets: ["query_key_value"])"#,
-        r#"adapter: Lora(targets: ["lm_head"])"#,
+        r#"adapter: Lora(targets: ["norm"])"#,
         r#"adapter: Lora(targets: [])"#,
         r#"adapter: Lora(train_also: ["wte"])"#,
         r#"adapter: Lora(init_from: "nowhere")"#,

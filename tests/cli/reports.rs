@@ -212,6 +212,7 @@ fn no_change_to_any_field_goes_unreported() {
         let sections: &[&str] = match &*part {
             "root" | "spec" | "spec_file" | "adapter" | "output" => &["settings"],
             "model" => &["model", "settings"],
+            "migrated" => &["data"],
             "training" => &["settings", "data"],
             "explanation" => &["decisions", "each step"],
             "units" => &["groups"],

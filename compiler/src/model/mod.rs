@@ -32,7 +32,7 @@ use rotary::Rotary;
 type Family = fn(&Config) -> Result<Architecture>;
 
 /// By `model_type`.
-const FAMILIES: &[(&str, Family)] = &[
+pub(crate) const FAMILIES: &[(&str, Family)] = &[
     ("gpt2", gpt2::describe),
     ("gpt_neo", gpt_neo::describe),
     ("gpt_neox", gpt_neox::describe),

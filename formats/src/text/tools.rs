@@ -1,7 +1,7 @@
 //! Fits a chat's tools and calls to what its template can write.
 
 use ftc_ir::Result;
-use serde_json::Value;
+use serde_json::{Value, json};
 
 use super::chat::{ChatTemplate, content};
 use super::dropped::dropped;
@@ -15,7 +15,7 @@ impl TextCodec {
         let is_formless = if has_calls { !template.mentions("tool_calls") } else { loses_results(template, chat) };
         let mut fitted = (has_calls && !is_formless).then(|| chat.clone());
         fitted.iter_mut().for_each(|fitted| fit_arguments(template, fitted));
-        let spells_calls = is_formless || fitted.as_ref().is_some_and(|fitted| loses_arguments(template, fitted));
+        let spells_calls = is_formless || fitted.as_ref().is_some_and(|fitted| loses_calls(template, fitted));
         match fitted {
             _ if spells_calls => spell_calls(chat),
             Some(fitted) => *chat = fitted,
@@ -33,13 +33,18 @@ fn loses_results(template: &ChatTemplate, chat: &Chat) -> bool {
         && !dropped(chat, is_result, |chat| template.text(chat)).is_ok_and(|lost| lost.is_empty())
 }
 
-/// Whether the last calls are written the same with other arguments.
-fn loses_arguments(template: &ChatTemplate, chat: &Chat) -> bool {
+/// Whether the template drops the name or the arguments of the last calls.
+fn loses_calls(template: &ChatTemplate, chat: &Chat) -> bool {
     let end = chat.messages.iter().rposition(|turn| turn.get("tool_calls").is_some()).map_or(0, |last| last + 1);
     let (called, mut altered) = (chat.first(end), chat.first(end));
-    let other = serde_json::json!({"other": "arguments"});
-    arguments(&mut altered)
-        .for_each(|given| *given = if given.is_string() { python_json(&other).into() } else { other.clone() });
+    let lost = dropped(&called, |index| index + 1 == end, |chat| template.text(chat)).unwrap_or_default();
+    if lost.iter().any(|field| field.pointer.starts_with("/tool_calls")) {
+        return true;
+    }
+    let (none, other) = (json!({}), json!({"other": "arguments"}));
+    for given in arguments(&mut altered).filter(|given| **given != none && **given != "{}") {
+        *given = if given.is_string() { python_json(&other).into() } else { other.clone() };
+    }
     altered.messages != called.messages && template.text(&called).is_ok_and(|text| template.text(&altered) == Ok(text))
 }
 

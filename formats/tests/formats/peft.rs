@@ -47,7 +47,7 @@ fn a_saved_adapter_is_described_and_opens_again() {
         "peft_type": "LORA", "task_type": "CAUSAL_LM", "base_model_name_or_path": "owner/name", "revision": "abc",
         "r": 4, "lora_alpha": 8, "lora_dropout": 0.1, "use_rslora": false, "fan_in_fan_out": false, "bias": "none",
         "target_modules": ["q_proj"], "modules_to_save": ["lm_head"], "ensure_weight_tying": true,
-        "inference_mode": true,
+        "inference_mode": true, "use_dora": false,
     });
     assert_eq!(folder.read_json(peft::CONFIG_FILE), expected);
     assert!(

@@ -42,15 +42,15 @@ fn arguments_reach_a_template_in_the_form_that_it_takes() {
     let folder = Folder::new();
     let needs_call = "{{ '' if loop.previtem.tool_calls else raise_exception('no call') }}";
     let templates = [
-        template("c.function.arguments | tojson", ""),
-        template("'' + c.function.arguments", ""),
-        template("c.function.arguments | tojson", needs_call),
+        template("c.function.name + c.function.arguments | tojson", ""),
+        template("c.function.name + c.function.arguments", ""),
+        template("c.function.name + c.function.arguments | tojson", needs_call),
     ];
     for source in templates {
         for record in spellings() {
             assert_eq!(
                 folder.marked(&with_template(&source), record),
-                r#"f[user]Q</s>[assistant]«So{"x": 1}</s>»[tool]7</s>[assistant]«A</s>»"#
+                r#"f[user]Q</s>[assistant]«Sof{"x": 1}</s>»[tool]7</s>[assistant]«A</s>»"#
             );
         }
     }

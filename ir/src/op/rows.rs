@@ -80,4 +80,9 @@ impl Definition for SelectRowsGrad {
     fn infer(&self, inputs: &[Type]) -> Typing {
         move_rows(inputs, Rows::Scored, Rows::Tokens)
     }
+
+    fn gradient(&self, tape: &mut dyn Tape) -> Option<()> {
+        tape.derive(0, SelectRows, &[tape.upstream(), tape.inputs()[1]]);
+        Some(())
+    }
 }

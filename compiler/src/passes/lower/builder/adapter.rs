@@ -138,7 +138,13 @@ impl BlockBuilder<'_> {
     /// The input and the weight of a head with its LoRA as more columns of each: `[x, scale · x · Aᵀ]` and `[W, B]`.
     pub(super) fn adapted_head(&mut self, lora: &Lora, name: &str, x: Value, weight: Value) -> (Value, Value) {
         let [down, up] = self.factors(lora, name, x.ty.cols, Extent::default().rows(weight.ty.rows));
-        let dropped = self.dropped(lora, name, x);
+        // A dropout mask goes by a row's place among all the tokens, of which the head has only the scored ones.
+        let dropped = self.dropout_at(lora.dropout).map_or(x, |(dropout, keys)| {
+            let (name, rows) = (&format!("{name}.dropped"), self.port(Port::ScoredRows));
+            let spread = self.graph.emit(name, op::SelectRowsGrad, &[x, rows]);
+            let dropped = self.graph.emit(name, dropout, &[spread, keys]);
+            self.graph.emit(name, op::SelectRows, &[dropped, rows])
+        });
         let narrow = self.narrowed(name, dropped, down, lora.scale());
         let join = op::Join(op::Split { widths: vec![x.ty.cols, lora.rank] });
         let input = self.graph.emit(&format!("{name}.input"), join.clone(), &[x, narrow]);
