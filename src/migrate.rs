@@ -2,7 +2,7 @@
 
 use std::path::Path;
 
-use ftc_compiler::{Gpu, Gpus, Job, Machine, spec};
+use ftc_compiler::Job;
 use ftc_ir::Verified;
 use ftc_ir::job::{DataFacts, ModelSource, Overlong};
 use ftc_ir::plan::{Device, PlanFile};
@@ -61,7 +61,8 @@ pub(crate) fn migrate(file: &PlanFile, root: &Path) -> Result<Verified> {
 
 fn compile_again(old: &Version1, root: &Path) -> Result<Verified> {
     let mut spec = old.spec_with_its_defaults(root)?;
-    let machine = old.target.apply_to(&mut spec.settings.target);
+    let Target { device, ranks, thread_cap, budget } = &old.target;
+    let machine = spec.pin_target(device, *ranks, *thread_cap, *budget);
     let model = spec.model()?;
     if model.fingerprint != old.model.fingerprint {
         return Err(Error::new("the model's config.json has changed", "restore it, or compile the spec instead"));
@@ -83,20 +84,5 @@ impl Version1 {
             .set("data.prompt_format", Setting::ron("Plain"))?
             .set("train.optimizer.lr", self.training.learning_rate)?;
         Ok(spec)
-    }
-}
-
-impl Target {
-    /// Holds a spec's target to this one, and returns a machine that has it. So every node makes the same plan.
-    fn apply_to(&self, target: &mut spec::Target) -> Machine {
-        let (device, gpus) = match &self.device {
-            Device::Cpu => (spec::Device::Cpu, Gpus::default()),
-            Device::Cuda { card } => {
-                (spec::Device::Gpu, Gpus::Found(vec![Gpu { name: card.clone(), memory: self.budget }]))
-            }
-        };
-        (target.device, target.ranks) = (device, Some(self.ranks));
-        (target.threads, target.memory) = (Some(self.thread_cap), Some(format!("{}B", self.budget)));
-        Machine { memory: self.budget, free_memory: self.budget, cores: self.thread_cap, gpus }
     }
 }

@@ -1,6 +1,7 @@
-//! A job compiled again to try its result: on one device of this machine, or on the unquantized base.
+//! A plan's job compiled again: for one device of this machine, on the unquantized base, or as far as one pass.
 
-use ftc_compiler::spec::{Objective, Optimizer, Quantize, Recompute};
+use ftc_compiler::spec::{self, Objective, Optimizer, Quantize, Recompute};
+use ftc_compiler::{Gpu, Gpus, GraphPass, Job, Machine};
 use ftc_ir::job::{EvalRecords, ModelSource};
 use ftc_ir::plan::Device;
 
@@ -14,6 +15,18 @@ impl Spec {
     pub fn for_its_result(mut self, checkpoint: Option<Checkpoint>) -> Self {
         self.unlearned = ftc_runtime::unlearned_in_result(&self.root.join(&self.settings.output.dir), checkpoint);
         self
+    }
+
+    /// Holds the spec to a plan's target, and returns a machine that has it. So every node compiles it alike.
+    pub(crate) fn pin_target(&mut self, device: &Device, ranks: usize, threads: usize, budget: usize) -> Machine {
+        let (device, gpus) = match device {
+            Device::Cpu => (spec::Device::Cpu, Gpus::default()),
+            Device::Cuda { card } => (spec::Device::Gpu, Gpus::Found(vec![Gpu { name: card.clone(), memory: budget }])),
+        };
+        let target = &mut self.settings.target;
+        (target.device, target.ranks) = (device, Some(ranks));
+        (target.threads, target.memory) = (Some(threads), Some(format!("{budget}B")));
+        Machine { memory: budget, free_memory: budget, cores: threads, gpus }
     }
 
     /// A plan has room to train in, so that is made as small as it can be.
@@ -65,6 +78,19 @@ impl Plan {
         }
         spec.least_training();
         self.check_same_job(spec.compile_without_start(&options, &|_| ())?)
+    }
+
+    /// The graph of each kind of block once `pass` has run.
+    #[doc(hidden)]
+    pub fn explain_after(&self, pass: GraphPass) -> Result<String> {
+        let (old, mut spec) = (&*self.verified, self.spec()?);
+        let machine = spec.pin_target(&old.target.device, old.target.ranks, old.target.thread_cap, old.target.budget);
+        let model = spec.model()?;
+        let (job, _) = spec.job("", &model, machine)?;
+        ftc_compiler::graphs_after(
+            &Job { data: old.data.facts.as_ref(), unlearned: spec.unlearned.clone(), ..job },
+            pass,
+        )
     }
 
     /// The spec that the plan carries, held to the files that it read and to the defaults that it was compiled with.

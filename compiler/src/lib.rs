@@ -28,7 +28,8 @@ use ftc_ir::job::{DataFacts, ModelSource};
 pub use cost::Timing;
 pub use hardware::{Gpu, Gpus, Machine, peaks};
 pub use model::Config;
-pub use pipeline::{check, compile};
+pub use passes::dump::GraphPass;
+pub use pipeline::{check, compile, graphs_after};
 pub use spec::Spec;
 pub use timeline::timeline;
 

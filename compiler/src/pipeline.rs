@@ -17,6 +17,7 @@ use ftc_ir::{Diagnostic, Extent, Result, Verified};
 use crate::fit::{Candidate, Fit, Search};
 use crate::hardware::Hardware;
 use crate::model::Architecture;
+use crate::passes::dump::{self, GraphPass};
 use crate::passes::library::Library;
 use crate::passes::lower::{Lowered, Sizes, Treatment, lower};
 use crate::passes::wrap;
@@ -92,6 +93,12 @@ pub fn check(job: &Job) -> Result<()> {
         Wrap::Classes(classes) => wrap::by_class(&lowered, classes).map(drop),
         Wrap::Auto => Ok(()),
     }
+}
+
+/// The text of each kind of block's graph once `pass` has run.
+pub fn graphs_after(job: &Job, pass: GraphPass) -> Result<String> {
+    let (_, hardware, _, lowered) = lower_job(&Job { spec: &job.spec.for_checkpoint(job.config)?, ..job.clone() })?;
+    dump::after(pass, &lowered, job.spec.compute_dtype(), &hardware.device)
 }
 
 fn lower_job(job: &Job) -> Result<(Architecture, Hardware, DataRecipe, Lowered)> {

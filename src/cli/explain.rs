@@ -5,6 +5,7 @@ use std::path::{Path, PathBuf};
 use clap::Args;
 use ftc::Error;
 use ftc::internal::Observer;
+use ftc_compiler::GraphPass;
 
 use super::input::Input;
 use super::{Result, terminal};
@@ -22,14 +23,20 @@ pub struct Explain {
     /// Instead, write a self-contained web page with charts of the memory, the streams and each layer
     #[arg(long, value_name = "FILE", conflicts_with_all = ["full", "kernels"])]
     html: Option<PathBuf>,
+    /// Instead, print each kind of block's graph after this pass of the compiler
+    #[arg(long, value_name = "PASS", value_parser = GraphPass::ALL.map(|(name, _)| name))]
+    #[arg(conflicts_with_all = ["full", "kernels", "html"])]
+    after: Option<String>,
 }
 
 impl Explain {
     pub fn run(&self, observer: Observer) -> Result {
         self.html.as_deref().map_or(Ok(()), check_replaceable)?;
         let plan = self.input.open(None, observer)?;
+        let after = GraphPass::ALL.into_iter().find(|(name, _)| self.after.as_deref() == Some(name));
         match &self.html {
             Some(file) => write_page(file, &plan.explain_html()),
+            None if let Some((_, pass)) = after => terminal::result(&plan.explain_after(pass)?),
             None if self.kernels => terminal::result(&plan.explain_kernels()?),
             None => terminal::result(&plan.explain(self.full)),
         }

@@ -93,3 +93,16 @@ fn a_plan_is_the_same_bytes_each_time_and_moves_with_its_files() {
     first.ftc(&["run", second.path("plans/job.plan").to_str().unwrap()]).succeeded();
     assert!(second.path("job/adapter/adapter_config.json").exists() && !first.path("job").exists());
 }
+
+#[test]
+fn a_layer_can_be_followed_through_the_passes() {
+    let folder = Folder::with_job(2);
+    let job = ["precision: Bf16", "quantize: Nf4()", r#"adapter: Lora(targets: ["down_proj"])"#];
+    let spec = folder.write_spec("job", &job);
+    let down_projection = |pass| {
+        let graphs = folder.ftc(&["explain", &spec, "--after", pass]).succeeded().stdout;
+        let lines = graphs.lines().filter(|line| line.contains("down_proj")).map(|line| format!("{line}\n"));
+        format!("after {pass}\n{}", String::from_iter(lines))
+    };
+    snapshot("passes", &["lower", "assign-types", "differentiate", "fuse"].map(down_projection).join("\n"));
+}

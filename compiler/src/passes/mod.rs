@@ -4,6 +4,7 @@ pub(crate) mod allocate;
 pub(crate) mod bodies;
 pub(crate) mod cache;
 pub(crate) mod differentiate;
+pub(crate) mod dump;
 #[cfg(test)]
 mod interpret;
 pub(crate) mod layout;
