@@ -1,5 +1,6 @@
 //! Every case under `tests/fixtures` trains as it did in PyTorch.
 
+use std::collections::BTreeSet;
 use std::fs;
 use std::path::Path;
 
@@ -19,25 +20,41 @@ fn expected(case: &Path, found: &Run) -> Run {
     }
 }
 
-fn check_all(flags: &[&str]) {
+/// Runs the case of this name, with underscores for dashes, on the tuned kernels and on the reference.
+fn check(name: &str) {
     let folder = Folder::empty();
     copy_tree(&repository().join("tests/fixtures"), &folder.path(""));
-    let entries = fs::read_dir(folder.path("")).unwrap().map(|entry| entry.unwrap().path());
-    let cases: Vec<_> = entries.filter(|path| path.is_dir()).collect();
-    assert!(cases.len() >= 15, "fixtures are missing");
-    for case in cases {
+    let case = folder.path(&name.replace('_', "-"));
+    for flags in [&["--poison"][..], &["--kernels", "reference", "--overwrite"]] {
         folder.ftc(&[&["run", case.join("job.ron").to_str().unwrap()], flags].concat()).succeeded();
         let found = Run::read(&case.join("out"));
-        expected(&case, &found).assert_close(&found, TOLERANCE, case.to_str().unwrap());
+        expected(&case, &found).assert_close(&found, TOLERANCE, &format!("{name} with {flags:?}"));
     }
 }
 
-#[test]
-fn the_tuned_kernels_match_pytorch_with_dead_memory_poisoned() {
-    check_all(&["--poison"]);
+macro_rules! fixtures {
+    ($($name:ident)*) => {
+        $(#[test]
+        fn $name() {
+            check(stringify!($name));
+        })*
+
+        #[test]
+        fn every_fixture_has_its_test() {
+            let entries = fs::read_dir(repository().join("tests/fixtures")).unwrap().map(Result::unwrap);
+            let cases = entries.filter(|entry| entry.path().is_dir());
+            let names = BTreeSet::from_iter(cases.map(|case| case.file_name().to_string_lossy().replace('-', "_")));
+            assert_eq!(names, [$(stringify!($name).to_owned()),*].into());
+        }
+    };
 }
 
-#[test]
-fn the_reference_kernels_match_pytorch() {
-    check_all(&["--kernels", "reference"]);
+fixtures! {
+    added_tokens added_tokens_bias added_tokens_tied dora dora_gpt2 dora_nf4 dpo dpo_apo_zero dpo_hinge dpo_ipo
+    dpo_smoothed_with_sft fp4_odd_sizes full_sharded full_tied_adamw gpt_neo_full gpt_neox_parallel
+    gpt_neox_sequential gpt2_full gpt2_lora gpt2_nf4 gptj_full jamba_full jamba_qlora lora_gqa_sgd lora_subset_rslora
+    lora_tables lora_tables_tied mistral_window mixtral_full_fused_balanced nf4_double opt_postnorm_projected
+    opt_prenorm opt_projected_lora orpo pickle_legacy_shards pickle_zip qwen2_window qwen3_full qwen3_moe_fused_window
+    qwen3_moe_qlora_experts rope_default_old rope_linear_new rope_linear_old rope_llama3_new rope_llama3_old
+    rope_yarn_new rope_yarn_old rrhf saved_fp4_skip saved_gpt2 saved_nf4_double train_also_norm train_also_tied
 }

@@ -15,7 +15,7 @@ fn every_fixture_matches_its_run_on_the_cpu() {
     copy_tree(&repository().join("tests/fixtures"), &folder.path(""));
     let cases = fs::read_dir(folder.path("")).unwrap().map(|entry| entry.unwrap().path());
     let cases: Vec<_> = cases.filter(|path| path.is_dir()).collect();
-    assert!(cases.len() >= 15, "fixtures are missing");
+    assert!(!cases.is_empty(), "fixtures are missing");
     for case in cases {
         let [spec, plan] = ["job.ron", "gpu.plan"].map(|name| case.join(name).display().to_string());
         folder.ftc(&["run", &spec]).succeeded();

@@ -157,7 +157,10 @@ impl Tape for Reverse {
 
 #[cfg(test)]
 mod tests {
-    use ftc_ir::plan::Device;
+    use ftc_ir::Rows;
+    use ftc_ir::formula::Formula;
+    use ftc_ir::op::{Layout, Norm, Product, Rope};
+    use ftc_ir::plan::{Device, Port};
 
     use super::*;
     use crate::model::Architecture;
@@ -171,8 +174,14 @@ mod tests {
         "mlp_bias": true, "attention_dropout": 0.2}"#;
 
     fn kinds(method: &str) -> Vec<Kind> {
-        let spec = Spec::parse(&format!(r#"(model: (source: "m"), data: (source: "d"), {method})"#), "spec").unwrap();
-        let architecture = Architecture::read(&Config::parse(LLAMA, "config").unwrap()).unwrap();
+        kinds_of(LLAMA, method)
+    }
+
+    fn kinds_of(config: &str, method: &str) -> Vec<Kind> {
+        let spec =
+            Spec::parse(&format!(r#"(model: (source: "m", router_loss: 0.0), data: (source: "d"), {method})"#), "spec")
+                .unwrap();
+        let architecture = Architecture::read(&Config::parse(config, "config").unwrap()).unwrap();
         lower(&architecture, &spec, &Sizes { max_len: 8, head_chunk: 3, new_rows: 0..0, unlearned: 0 }).unwrap().kinds
     }
 
@@ -214,6 +223,47 @@ mod tests {
     #[test]
     fn full_training_matches_finite_differences() {
         assert_eq!(Vec::from_iter(kinds("adapter: Full").iter().map(check_gradients)), [1, 17, 3]);
+    }
+
+    #[test]
+    fn every_family_matches_finite_differences() {
+        let fixtures = std::fs::read_dir(concat!(env!("CARGO_MANIFEST_DIR"), "/../tests/fixtures")).unwrap();
+        let paths = BTreeSet::from_iter(fixtures.map(|case| case.unwrap().path().join("model/config.json")));
+        let mut families = BTreeSet::new();
+        for config in paths.iter().filter_map(|path| std::fs::read_to_string(path).ok()) {
+            if families.insert(Architecture::read(&Config::parse(&config, "config").unwrap()).unwrap().family) {
+                assert!(kinds_of(&config, "adapter: Full").iter().all(|kind| check_gradients(kind) > 0));
+            }
+        }
+        assert_eq!(families.len(), crate::model::FAMILIES.len());
+    }
+
+    #[test]
+    fn weights_that_are_computed_or_are_an_operand_of_a_formula_get_their_gradients() {
+        let (mut graph, note) = (Graph::default(), || Note::named("input"));
+        let x = graph.input(Input::Hidden, Type::new(DType::F32, Rows::Tokens, 4), note());
+        let [gain, offset, weight] = [(0, 1), (1, 1), (2, 4)].map(|(number, rows)| {
+            graph.input(Input::Parameter(number, Form::Abstract), Type::matrix(DType::F32, rows, 4), note())
+        });
+        let shifted = || Formula::new("shifted", |[w]| [1.0 + w]);
+        let [offset, weight] = [offset, weight].map(|stored| graph.emit("weight", shifted(), &[stored]));
+        let x = graph.emit("scaled", Formula::new("mul", |[x, gain]| [x * gain]), &[x, gain]);
+        let x = graph.emit("normed", Norm { eps: 1e-5.into(), centered: false }, &[x, offset]);
+        let y = graph.emit("y", Product::plain(Layout::Nt), &[x, weight]);
+        let train = BlockGraph { graph, roots: vec![(Root::Hidden, y)] };
+        let kind = Kind { train, treatments: vec![Treatment::Trained; 3], ..kinds("adapter: Full").remove(0) };
+        assert_eq!(check_gradients(&kind), 4);
+    }
+
+    #[test]
+    fn an_operand_that_gets_no_gradient_is_an_error() {
+        let (mut graph, note) = (Graph::default(), || Note::named("table"));
+        let x = graph.input(Input::Hidden, Type::new(DType::F32, Rows::Tokens, 4), note());
+        let table = graph.input(Input::Parameter(0, Form::Dense), Type::matrix(DType::F32, 8, 4), note());
+        let positions = graph.input(Input::Port(Port::Positions), Port::Positions.ty(0), note());
+        let y = graph.emit("y", Rope { head_size: 4, interleaved: false, inverse: false }, &[x, table, positions]);
+        let error = differentiate(&BlockGraph { graph, roots: vec![(Root::Hidden, y)] }, &[Treatment::Trained], true);
+        assert!(error.unwrap_err().cause.contains("rope gives no gradient to `table`"));
     }
 
     #[test]

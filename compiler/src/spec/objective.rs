@@ -137,3 +137,14 @@ impl Spec {
         c.refuse("data.train_on", ranks && data.train_on == TrainOn::All, cause, "use `Response`");
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn plain_dpo_has_the_name_that_released_checkpoints_store() {
+        assert_eq!(Dpo::default().ranking().to_string(), "Dpo(beta: 0.1)");
+        assert!(Dpo::default().ranking().needs_reference() && !Orpo::default().ranking().needs_reference());
+    }
+}
