@@ -56,5 +56,5 @@ fixtures! {
     lora_tables lora_tables_tied mistral_window mixtral_full_fused_balanced nf4_double opt_postnorm_projected
     opt_prenorm opt_projected_lora orpo pickle_legacy_shards pickle_zip qwen2_window qwen3_full qwen3_moe_fused_window
     qwen3_moe_qlora_experts rope_default_old rope_linear_new rope_linear_old rope_llama3_new rope_llama3_old
-    rope_yarn_new rope_yarn_old rrhf saved_fp4_skip saved_gpt2 saved_nf4_double train_also_norm train_also_tied
+    rope_yarn_new rope_yarn_old rrhf saved_fp4_skip saved_gpt2 saved_nf4_double train_also_norm train_also_tied simpo
 }

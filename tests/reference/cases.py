@@ -4,7 +4,7 @@ import json
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
-from objectives import Dpo, Objective, Orpo, Rrhf
+from objectives import Dpo, Objective, Orpo, Rrhf, Simpo
 
 
 @dataclass(frozen=True)
@@ -325,6 +325,7 @@ METHODS = [
     pairs("dpo-ipo", Dpo(0.5, "Ipo")),
     pairs("dpo-apo-zero", Dpo(0.1, "ApoZero")),
     pairs("orpo", Orpo(0.3)),
+    pairs("simpo", Simpo(2.0, 0.7, 0.2)),
     Case("dora", "DoRA, whose magnitudes do not decay.", LORA, Lora(rank=2, dora=True), optimizer=AdamW()),
     Case("dora-nf4", "DoRA on 4-bit weights.", LORA, Lora(rank=2, dora=True), Quantize("nf4", double=False)),
     Case("dora-gpt2", "DoRA on Conv1D layers, which have biases.", GPT2_FULL, Lora(rank=2, dora=True)),

@@ -58,3 +58,14 @@ class Orpo(Objective):
     def of(self, responses: list[Any], at_start: list[Any]) -> Any:
         good, bad = (tokens.mean().exp().logit() for tokens in responses)
         return -responses[0].mean() - self.beta * logsigmoid(good - bad)
+
+
+@dataclass(frozen=True)
+class Simpo(Objective):
+    beta: float
+    gamma: float
+    sft_weight: float
+
+    def of(self, responses: list[Any], at_start: list[Any]) -> Any:
+        good, bad = (tokens.mean() for tokens in responses)
+        return -logsigmoid(self.beta * good - self.beta * bad - self.gamma) - self.sft_weight * good

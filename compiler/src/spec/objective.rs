@@ -14,6 +14,7 @@ pub enum Objective {
     Rrhf(Rrhf),
     Dpo(Dpo),
     Orpo(Orpo),
+    Simpo(Simpo),
 }
 
 table! {
@@ -31,6 +32,12 @@ table! {
 
     Orpo {
         beta: f64 = 0.1,
+    }
+
+    Simpo {
+        beta: f64 = 2.0,
+        gamma: f64 = 0.5,
+        sft_weight: f64 = 0.0,
     }
 }
 
@@ -83,6 +90,17 @@ impl Orpo {
     }
 }
 
+impl Simpo {
+    fn ranking(&self) -> Ranking {
+        let &Self { beta, gamma, sft_weight } = self;
+        let name = format!("Simpo(beta: {}, gamma: {}, sft_weight: {})", beta as f32, gamma as f32, sft_weight as f32);
+        Ranking::pair(name, |chosen, rejected| {
+            let margin = beta * (chosen.mean() - rejected.mean());
+            [-(margin - gamma).log_sigmoid() - sft_weight * chosen.mean(), margin]
+        })
+    }
+}
+
 impl Spec {
     /// `None` for SFT.
     pub fn ranking(&self) -> Option<Ranking> {
@@ -93,6 +111,7 @@ impl Spec {
             }
             Objective::Dpo(dpo) => dpo.ranking(),
             Objective::Orpo(orpo) => orpo.ranking(),
+            Objective::Simpo(simpo) => simpo.ranking(),
         })
     }
 
@@ -119,6 +138,11 @@ impl Spec {
                 c.not_negative("objective.sft_weight", dpo.sft_weight);
             }
             Objective::Orpo(orpo) => c.positive("objective.beta", orpo.beta),
+            Objective::Simpo(simpo) => {
+                c.positive("objective.beta", simpo.beta);
+                c.not_negative("objective.gamma", simpo.gamma);
+                c.not_negative("objective.sft_weight", simpo.sft_weight);
+            }
         }
 
         let (data, ranks) = (&self.data, self.objective != Objective::Sft);
