@@ -158,6 +158,7 @@ fn methods_and_their_settings_are_translated() {
         ("rl: dpo\ndpo_loss_type: [apo_zero]", &["loss: ApoZero"]),
         ("rl: ipo", &["objective: Dpo(", "loss: Ipo"]),
         ("rl: orpo\norpo_alpha: 0.2", &["objective: Orpo(", "beta: 0.2"]),
+        ("rl: simpo\nsimpo_gamma: 0.3", &["objective: Simpo(", "beta: 0.1", "gamma: 0.3", "sft_weight: 1.0"]),
         ("val_set_size: 0.1\neval_steps: 5\nearly_stopping_patience: 3", &["patience: 3"]),
     ];
     for (keys, fields) in cases {

@@ -97,6 +97,9 @@ pub(super) const PAIR_KEYS: Table = &[
     ("max_prompt_len", Replaced("`data.max_len`, which bounds a prompt with its response")),
 ];
 
+pub(super) const SIMPO_KEYS: Table =
+    &[("simpo_gamma", Number("objective.gamma")), ("cpo_alpha", Number("objective.sft_weight"))];
+
 pub(super) const DPO_KEYS: Table = &[
     ("dpo_label_smoothing", Number("objective.label_smoothing")),
     ("rpo_alpha", Number("objective.sft_weight")),

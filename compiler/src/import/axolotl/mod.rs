@@ -162,7 +162,11 @@ fn mesh(draft: &mut Draft, config: &Node) -> Result<()> {
 
 fn objective(draft: &mut Draft, config: &Node) -> Result<()> {
     if let Some(node) = config.enabled("rl") {
-        draft.choose("objective", &[("dpo ipo", Same("Dpo")), ("orpo", Same("Orpo"))], node)?;
+        draft.choose(
+            "objective",
+            &[("dpo ipo", Same("Dpo")), ("orpo", Same("Orpo")), ("simpo", Same("Simpo"))],
+            node,
+        )?;
         if node.is("ipo") {
             draft.assume("objective.loss", "Ipo", &node.path);
         }
@@ -170,6 +174,10 @@ fn objective(draft: &mut Draft, config: &Node) -> Result<()> {
     if draft.value("objective").is_some() {
         adapter::without_dropout(draft, config);
         draft.apply(config, keys::PAIR_KEYS)?;
+    }
+    if draft.value("objective") == Some("Simpo") {
+        draft.apply(config, keys::SIMPO_KEYS)?;
+        draft.defaults(&[("objective.beta", "0.1"), ("objective.sft_weight", "1.0")]);
     }
     if draft.value("objective") == Some("Dpo") {
         trainer::dpo_loss(draft, config.get("dpo_loss_type"))?;
