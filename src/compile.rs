@@ -12,9 +12,9 @@ use ftc_formats::{peft, text};
 use ftc_ir::Verified;
 use ftc_runtime::Observer;
 
-use crate::import::Import;
 use crate::spec::BaseModel;
 use crate::{Error, Event, Plan, Result, Spec};
+use ftc_import::Import;
 
 /// Choices made beside the spec.
 #[derive(Clone, Debug, Default)]

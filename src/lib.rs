@@ -58,38 +58,30 @@
 mod carried;
 #[cfg(feature = "compiler")]
 mod compile;
-mod diff;
 mod doctor;
 mod figures;
 #[cfg(feature = "compiler")]
-mod import;
-mod job_settings;
-#[cfg(feature = "compiler")]
 mod migrate;
-mod numbered;
 mod plan;
 #[cfg(feature = "compiler")]
 mod records;
-#[cfg(feature = "compiler")]
-mod report;
 mod results;
 #[cfg(feature = "compiler")]
 mod retarget;
-#[cfg(feature = "compiler")]
-mod roofline;
 #[cfg(feature = "compiler")]
 mod runs;
 #[cfg(feature = "compiler")]
 mod setting;
 #[cfg(feature = "compiler")]
 mod spec;
-mod summary;
 
 #[cfg(feature = "compiler")]
 pub use compile::CompileOptions;
 pub use figures::Figures;
 #[doc(inline)]
 pub use ftc_ir::Diagnostic as Error;
+#[doc(inline)]
+pub use ftc_report::Summary;
 #[doc(inline)]
 pub use ftc_runtime::{
     Checkpoint, Evaluation, Event, Example, ExportOptions, MergeOptions, Outcome, Prompt, RunOptions, Session, Step,
@@ -99,7 +91,6 @@ pub use plan::Plan;
 pub use setting::Setting;
 #[cfg(feature = "compiler")]
 pub use spec::Spec;
-pub use summary::Summary;
 
 /// A result whose error is an [`Error`].
 pub type Result<T, E = Error> = std::result::Result<T, E>;
@@ -111,11 +102,10 @@ pub mod internal {
 
     pub use crate::doctor::doctor;
     #[cfg(feature = "compiler")]
-    pub use crate::{
-        import::{Import, is_yaml, starter_spec},
-        records::Record,
-        runs::compare_runs,
-    };
+    pub use ftc_import::{Import, is_yaml, starter_spec};
+
+    #[cfg(feature = "compiler")]
+    pub use crate::{records::Record, runs::compare_runs};
 }
 
 #[cfg(all(doctest, feature = "compiler"))]

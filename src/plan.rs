@@ -111,6 +111,23 @@ impl Plan {
         if full { format!("{:#}", *self.verified) } else { self.verified.to_string() }
     }
 
+    #[cfg(feature = "compiler")]
+    #[doc(hidden)]
+    pub fn explain_html(&self) -> String {
+        ftc_report::web_page(&self.verified)
+    }
+
+    #[cfg(feature = "compiler")]
+    #[doc(hidden)]
+    pub fn explain_kernels(&self) -> Result<String> {
+        ftc_report::kernel_table(&self.verified)
+    }
+
+    #[doc(hidden)]
+    pub fn diff(&self, other: &Self) -> ftc_report::Diff {
+        ftc_report::Diff::new([self, other].map(|plan| (&*plan.verified, plan.root.as_path())))
+    }
+
     /// Loads the weights and trains this machine's ranks on the spec's data, as `ftc run` does.
     ///
     /// `observer` may be called from any thread.

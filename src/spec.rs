@@ -8,8 +8,8 @@ use ftc_formats::model::ModelFiles;
 use ftc_formats::read_at_most;
 use ftc_ir::plan::SpecFile;
 
-use crate::import::Import;
 use crate::{Error, Result, Setting, folder_of};
+use ftc_import::Import;
 
 /// A job, as its user describes it.
 #[derive(Clone, Debug)]

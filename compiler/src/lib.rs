@@ -10,7 +10,6 @@ mod cost;
 mod explanation;
 mod fit;
 mod hardware;
-pub mod import;
 mod model;
 mod passes;
 mod pipeline;

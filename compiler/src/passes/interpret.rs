@@ -3,11 +3,11 @@
 use std::collections::BTreeMap;
 use std::hash::{DefaultHasher, Hash, Hasher};
 
-use ftc_cpu::reference::{Array, evaluate};
 use ftc_ir::graph::{Form, Input, Source, Value};
 use ftc_ir::op::{Dequantize, Dropout};
 use ftc_ir::plan::Port;
 use ftc_ir::{DType, Extent, Scalars, Type};
+use ftc_reference::{Array, evaluate};
 
 use super::lower::Treatment;
 use super::{BlockGraph, Root};

@@ -15,7 +15,7 @@ use serde::Deserialize;
 pub use data::{Data, Sources};
 pub use edit::{fields, set};
 pub use objective::Objective;
-pub(crate) use parse::TAKE_SETTINGS;
+pub use parse::TAKE_SETTINGS;
 pub use parse::parse_size;
 pub use text::{locate, without_comments};
 

@@ -1,7 +1,7 @@
 //! Steps on a device with no plan around them, for checks and tests.
 
-use ftc_cpu::BadIndex;
 use ftc_ir::{Result, Scalars};
+use ftc_reference::BadIndex;
 
 use crate::device::{Device, Operands};
 use crate::kernels::Step;

@@ -7,7 +7,7 @@ use std::thread::Scope;
 use std::time::Instant;
 
 use bytemuck::cast_slice;
-use ftc_cpu::{BadIndex, Cpu, Launch, Tensor, reference};
+use ftc_cpu::{BadIndex, Cpu, Launch, Tensor};
 use ftc_ir::op::{Op, Update};
 use ftc_ir::plan::{Body, BufferId, Call, Instruction, Operand, Place, Transfer};
 use ftc_ir::{DType, Diagnostic, Extent, Plan, Result, Scalars};
@@ -123,7 +123,7 @@ impl<'p> CpuBackend<'p> {
                     self.cpu.get_mut().put_off(update, &launch);
                     Ok(())
                 }
-                (None, Kernels::Reference) => reference::run(&launch),
+                (None, Kernels::Reference) => ftc_reference::run(&launch),
                 (None, Kernels::Best | Kernels::Level(_)) => self.cpu.get_mut().run(&launch),
             }
         };

@@ -24,7 +24,7 @@ pub trait BufferAccess {
     fn write(&mut self, buffer: BufferId, offset: usize, bytes: &[u8]) -> Result<()>;
 }
 
-/// A device that makes 4-bit codes itself, the same as [`ftc_cpu::codec`] does, between programs.
+/// A device that makes 4-bit codes itself, the same as [`ftc_reference::codec`] does, between programs.
 pub trait Quantizer {
     /// The most weights at a time: whole blocks of any size.
     fn capacity(&self) -> usize;

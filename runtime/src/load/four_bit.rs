@@ -1,10 +1,10 @@
 //! Loads a matrix that the checkpoint holds in 4 bits already, byte for byte.
 
-use ftc_cpu::codec;
 use ftc_formats::tensors::{FourBitPart, TensorFiles};
 use ftc_ir::op::Quantized;
 use ftc_ir::plan::Member;
 use ftc_ir::{Diagnostic, Result};
+use ftc_reference::codec;
 
 use super::{Loader, PIECE, PIECES};
 use crate::device::BufferAccess;

@@ -14,11 +14,11 @@ use std::ops::Range;
 use std::sync::{Mutex, PoisonError};
 
 use bytemuck::cast_slice;
-use ftc_cpu::codec;
 use ftc_formats::tensors::TensorFiles;
 use ftc_ir::op::{Quantized, Scheme};
 use ftc_ir::plan::{Member, Parameter, Place, Scope, Storage, host};
 use ftc_ir::{DType, Diagnostic, Result};
+use ftc_reference::codec;
 
 pub use added::trained_rows;
 pub use names::check_weights;

@@ -3,10 +3,10 @@
 use std::ops::Range;
 
 use bytemuck::{cast_slice, cast_slice_mut};
-use ftc_cpu::codec;
 use ftc_ir::op::Scheme;
 use ftc_ir::plan::{Origin, Parameter};
 use ftc_ir::{DType, Diagnostic, Result};
+use ftc_reference::codec;
 
 use super::band::Band;
 use super::{PIECE, Sources};

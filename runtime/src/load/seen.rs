@@ -1,11 +1,11 @@
 //! A parameter's values as a run sees them, on the host and a row at a time, for merging.
 
 use bytemuck::cast_slice_mut;
-use ftc_cpu::codec;
 use ftc_formats::tensors::{FourBitPart, TensorFiles};
 use ftc_ir::op::Quantized;
 use ftc_ir::plan::{Parameter, Storage};
 use ftc_ir::{DType, Plan, Result};
+use ftc_reference::codec;
 use rayon::prelude::*;
 
 use super::four_bit::check_tables;

@@ -2,9 +2,9 @@
 
 use std::fmt;
 
-use ftc_cpu::reference::{self, Array, Matrix};
 use ftc_ir::op::{Op, Quantized};
 use ftc_ir::{DType, Extent, Rows, Scalars, Type};
+use ftc_reference::{self as reference, Array, Matrix};
 
 use crate::random::Random;
 

@@ -1,8 +1,8 @@
 //! What is asked of every back end, over the cases of one row.
 
-use ftc_cpu::BadIndex;
-use ftc_cpu::reference::{Array, Matrix};
 use ftc_ir::op::{MatMul, Op};
+use ftc_reference::BadIndex;
+use ftc_reference::{Array, Matrix};
 
 use crate::case::Case;
 use crate::runner::BackEnd;

@@ -1,7 +1,7 @@
 //! What a back end shows the suite.
 
-use ftc_cpu::BadIndex;
-use ftc_cpu::reference::Array;
+use ftc_reference::Array;
+use ftc_reference::BadIndex;
 
 use crate::case::Case;
 

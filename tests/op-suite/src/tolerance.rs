@@ -4,8 +4,8 @@
 //! times `|element| + size`. The size is the row's root mean square, or 1 if that is more: an error made in a sum stays
 //! when its terms cancel.
 
-use ftc_cpu::reference::{Array, Matrix};
 use ftc_ir::DType;
+use ftc_reference::{Array, Matrix};
 
 use crate::case::Case;
 

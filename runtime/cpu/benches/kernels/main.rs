@@ -11,9 +11,9 @@ use std::error::Error;
 use std::ptr::null_mut;
 use std::time::Duration;
 
-use ftc_cpu::reference::Array;
 use ftc_cpu::{Cpu, Launch, Level, Tensor};
 use ftc_ir::{DType, Extent, Rows, Scalars, Type};
+use ftc_reference::Array;
 use rustix::time::{ClockId, clock_gettime};
 use workloads::{Workload, adamw};
 

@@ -10,7 +10,7 @@ use ftc_ir::op::{self, Codebook, Dequantize, Dropout, Layout, Product, Quantized
 use ftc_ir::{Extent, Rows, Scalars, Type};
 
 use super::*;
-use crate::reference::Array;
+use ftc_reference::Array;
 
 thread_local!(static ALLOCATIONS: Cell<usize> = const { Cell::new(0) });
 

@@ -6,10 +6,11 @@ use ftc_ir::DType;
 use ftc_ir::op::{Quantized, Scheme};
 
 use super::pack::{Panels, QUAD, step_depth, transposed_words};
+use crate::Tensor;
 use crate::simd::math::{self, bf16_precision};
 use crate::simd::{Element, MAX_LANES, Simd, Table, for_vectors};
 use crate::view::View;
-use crate::{Tensor, codec};
+use ftc_reference::codec;
 
 /// The codes in a quad of bytes. Every block is a whole number of such runs.
 const RUN: usize = 2 * QUAD;

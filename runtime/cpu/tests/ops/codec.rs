@@ -1,9 +1,9 @@
 //! The codec and the reference's decoding, against what bitsandbytes itself gives. `tests/reference` makes the fixture.
 
-use ftc_cpu::codec;
-use ftc_cpu::reference::{self, Array};
 use ftc_ir::op::{Codebook, Dequantize, Quantized, Scheme};
 use ftc_ir::{DType, Scalars};
+use ftc_reference::codec;
+use ftc_reference::{self as reference, Array};
 use safetensors::SafeTensors;
 
 const FIXTURE: &[u8] = include_bytes!("../../../../tests/fixtures/codec.safetensors");

@@ -1,11 +1,11 @@
 //! Who checks the oracle: each gradient op of the reference against finite differences of its forward op.
 
-use ftc_cpu::reference::Matrix;
 use ftc_ir::op::*;
 use ftc_ir::{DType::F32, Rows, Type};
 use ftc_op_suite::case::{Case, Operands, per_scored, per_token};
 use ftc_op_suite::cases::experts::{Routing, gradient_of_choice};
 use ftc_op_suite::cases::{attention, mamba, ranking};
+use ftc_reference::Matrix;
 
 const TOKENS: usize = 7;
 const X: Type = per_token(F32, 6);

@@ -1,9 +1,9 @@
 //! The back ends under test.
 
-use ftc_cpu::reference::{self, Array};
 use ftc_cpu::{BadIndex, Cpu, Level};
 use ftc_op_suite::case::Case;
 use ftc_op_suite::{BackEnd, Runner};
+use ftc_reference::{self as reference, Array};
 
 use crate::stage::Stage;
 

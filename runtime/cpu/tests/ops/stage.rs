@@ -2,10 +2,10 @@
 
 use std::ops::Range;
 
-use ftc_cpu::reference::Array;
 use ftc_cpu::{Launch, Tensor};
 use ftc_ir::{ALIGNMENT, DType, Type};
 use ftc_op_suite::case::Case;
+use ftc_reference::Array;
 
 /// A signalling NaN as bf16 and as f32, and too large an index. Reading it shows in a result; adding to it changes it.
 const POISON: u16 = 0x7f81;

@@ -1,10 +1,10 @@
 //! Small uses of every op, which between them launch every kernel.
 
-use ftc_cpu::reference::{self, Array};
 use ftc_ir::formula::activations::ACTIVATIONS;
 use ftc_ir::formula::{Formula, Unary};
 use ftc_ir::op::*;
 use ftc_ir::{DType, Extent, Rows, Scalars, Type};
+use ftc_reference::{self as reference, Array};
 
 /// Two records, the first longer than a tile of attention.
 const RECORDS: [u32; 2] = [67, 4];

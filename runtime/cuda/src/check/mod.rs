@@ -2,10 +2,10 @@
 
 mod cases;
 
-use ftc_cpu::codec;
-use ftc_cpu::reference::{self, Array};
 use ftc_ir::op::Codebook;
 use ftc_ir::{DType, Diagnostic, Extent, Result, Type};
+use ftc_reference::codec;
+use ftc_reference::{self as reference, Array};
 
 use crate::bench::{Bench, Layout};
 use crate::kernels::{self, Step};

@@ -31,7 +31,7 @@ struct Ladder {
     }
 };
 
-// `ftc_cpu::codec::quantize`, bit for bit. A warp takes a block of weights.
+// `ftc_reference::codec::quantize`, bit for bit. A warp takes a block of weights.
 KERNEL(SWEEP_THREADS) quantize(u64 length, u32 block, Ladder ladder, const T* values, u8* codes, float* absmax) {
     constexpr float LEAST_SCALE = 1e-38f;
     const u64 index = u64(blockIdx.x) * (blockDim.x / 32) + threadIdx.x / 32, first = index * block;

@@ -1,4 +1,4 @@
-// Reading 4-bit weights. `CODEBOOKS` and `SCALE_MAP` are generated from `ftc_cpu::codec`.
+// Reading 4-bit weights. `CODEBOOKS` and `SCALE_MAP` are generated from `ftc_reference::codec`.
 // The format fixes every rounding, so each is spelt out: the compiler would fuse a product into a sum.
 
 struct Quantized {

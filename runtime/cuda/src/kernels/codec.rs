@@ -1,7 +1,7 @@
 //! Launches of `codec.cu`, and the tables that the kernels take from the CPU's codec.
 
-use ftc_cpu::codec;
 use ftc_ir::op::{Codebook, Quantized, Scheme};
+use ftc_reference::codec;
 
 use super::site::{SWEEP_THREADS, Site, Sweep, Tensor, arguments};
 use super::{Address, Argument, Base, Float, Step};

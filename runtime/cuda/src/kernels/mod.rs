@@ -92,7 +92,7 @@ pub fn not_finite(ty: Type, bucket: Extent) -> Vec<Step> {
     without_empty_grids(vec![elementwise::not_finite(Tensor::new(Base::Input(0), ty, bucket))])
 }
 
-/// `ftc_cpu::codec::quantize`, bit for bit: from `len` floats at `Input(0)` to codes at `Output(0)` and scales at `Output(1)`.
+/// `ftc_reference::codec::quantize`, bit for bit: from `len` floats at `Input(0)` to codes at `Output(0)` and scales at `Output(1)`.
 pub fn quantize(scheme: Scheme, dtype: DType, len: usize) -> Vec<Step> {
     without_empty_grids(vec![codec::quantize(scheme, Float::of(dtype), len)])
 }

@@ -1,13 +1,13 @@
 //! The kernels that belong to no op: quantizing on load, and the audit's check.
 
-use ftc_cpu::codec;
-use ftc_cpu::reference::Array;
 use ftc_cuda::kernels::{self, Step};
 use ftc_cuda::{Bench, Layout};
 use ftc_ir::op::{Codebook, Scheme};
 use ftc_ir::{DType, Extent, Scalars, Type};
 use ftc_op_suite::FLOATS;
 use ftc_op_suite::case::{Operands, per_token};
+use ftc_reference::Array;
+use ftc_reference::codec;
 
 use crate::runner::{POISON, with_seat};
 

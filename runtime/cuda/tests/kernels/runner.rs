@@ -2,14 +2,14 @@
 
 use std::path::Path;
 
-use ftc_cpu::BadIndex;
-use ftc_cpu::reference::Array;
 use ftc_cuda::kernels::{self, Argument, Base, Step};
 use ftc_cuda::{Bench, Cuda, Layout, Seat};
 use ftc_ir::op::Op;
 use ftc_ir::{Extent, Type};
 use ftc_op_suite::case::Case;
 use ftc_op_suite::{BackEnd, Runner};
+use ftc_reference::Array;
+use ftc_reference::BadIndex;
 use ftc_sim_harness::on_sim;
 
 /// Any run of these bytes is a NaN in every float type, and an index beyond every table.

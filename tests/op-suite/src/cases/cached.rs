@@ -1,8 +1,8 @@
 //! The mixers of tokens with a cache, at the start of a record and further on.
 
-use ftc_cpu::reference::Array;
 use ftc_ir::DType;
 use ftc_ir::op::{Cached, Op};
+use ftc_reference::Array;
 
 use super::attention::attend;
 use super::mamba::{convolution, selective_scan};

@@ -1,0 +1,120 @@
+//! Rotary positions and causal attention, one query of one head at a time.
+
+use std::ops::Range;
+
+use ftc_ir::op::{Attention, Rope};
+
+use crate::BadIndex;
+use crate::matrix::{Matrix, add_scaled, dot, log_sum_exp};
+use crate::{Array, pointwise};
+
+/// `angles` has a row for each token.
+pub(crate) fn rope(op: Rope, x: &Matrix, angles: &Matrix) -> Matrix {
+    let pairs = angles.cols() / 2;
+    let mut rotated = x.clone();
+    for token in 0..x.rows() {
+        for head in (0..x.cols()).step_by(op.head_size) {
+            for pair in 0..pairs {
+                let (cos, sin) = (angles[(token, pair)], angles[(token, pairs + pair)]);
+                let sin = if op.inverse { -sin } else { sin };
+                let channels = if op.interleaved { [2 * pair, 2 * pair + 1] } else { [pair, pairs + pair] };
+                let [a, b] = channels.map(|channel| (token, head + channel));
+                rotated[a] = x[a] * cos - x[b] * sin;
+                rotated[b] = x[b] * cos + x[a] * sin;
+            }
+        }
+    }
+    rotated
+}
+
+/// The operands that attention and its gradient share.
+pub(crate) struct Pass<'a> {
+    op: Attention,
+    q: Matrix,
+    k: Matrix,
+    v: Matrix,
+    positions: &'a [u32],
+    dropout_keys: Option<&'a [u32]>,
+    block: u32,
+}
+
+/// One head of one token.
+struct Query {
+    token: usize,
+    head: usize,
+    /// The first row of its record.
+    start: usize,
+    /// The rows of the keys that it sees.
+    seen: Range<usize>,
+    cols: Range<usize>,
+    kv_cols: Range<usize>,
+}
+
+impl<'a> Pass<'a> {
+    pub(crate) fn new(op: Attention, inputs: &[&'a Array], block: u32) -> Result<Self, BadIndex> {
+        let positions = inputs[3].indices();
+        if positions.iter().enumerate().any(|(token, &position)| position as usize > token) {
+            return Err(BadIndex);
+        }
+        let [q, k, v] = [0, 1, 2].map(|input| inputs[input].matrix());
+        Ok(Self { op, q, k, v, positions, dropout_keys: inputs.get(4).map(|keys| keys.indices()), block })
+    }
+
+    fn queries(&self) -> impl Iterator<Item = Query> {
+        let Attention { heads, kv_heads, head_size, window, .. } = self.op;
+        let cols = move |head: usize| head * head_size..(head + 1) * head_size;
+        self.positions.iter().enumerate().flat_map(move |(token, &position)| {
+            let start = token - position as usize;
+            let first = window.map_or(start, |window| start.max((token + 1).saturating_sub(window)));
+            (0..heads).map(move |head| {
+                let kv_cols = cols(head / (heads / kv_heads));
+                Query { token, head, start, seen: first..token + 1, cols: cols(head), kv_cols }
+            })
+        })
+    }
+
+    fn score(&self, query: &Query, key: usize) -> f64 {
+        let (q, k) = (&self.q.row(query.token)[query.cols.clone()], &self.k.row(key)[query.kv_cols.clone()]);
+        f64::from(self.op.scale.0) * dot(q, k)
+    }
+
+    fn masked(&self, query: &Query, key: usize, x: f64) -> f64 {
+        let Some((dropout, keys)) = self.op.dropout.zip(self.dropout_keys) else { return x };
+        let seed = dropout.row_seed(keys[query.token], self.block, query.head as u32);
+        pointwise::masked(dropout, seed, key - query.start, x)
+    }
+
+    pub(crate) fn forward(&self) -> Vec<Matrix> {
+        let (mut out, mut lse) = (self.q.map(|_| 0.0), Matrix::zeros(self.q.rows(), self.op.heads));
+        for query in self.queries() {
+            let Query { token, head, seen, cols, kv_cols, .. } = &query;
+            let scores: Vec<f64> = seen.clone().map(|key| self.score(&query, key)).collect();
+            lse[(*token, *head)] = log_sum_exp(&scores);
+            for (key, score) in seen.clone().zip(scores) {
+                let weight = self.masked(&query, key, (score - lse[(*token, *head)]).exp());
+                add_scaled(&mut out.row_mut(*token)[cols.clone()], weight, &self.v.row(key)[kv_cols.clone()]);
+            }
+        }
+        vec![out, lse]
+    }
+
+    /// The softmax's gradient is `p · (dp - Σ p · dp)`, and that sum is `dy · out`, with or without dropout.
+    pub(crate) fn backward(&self, dy: &Matrix, out: &Matrix, lse: &Matrix) -> Vec<Matrix> {
+        let [mut dq, mut dk, mut dv] = [&self.q, &self.k, &self.v].map(|x| x.map(|_| 0.0));
+        for query in self.queries() {
+            let Query { token, head, seen, cols, kv_cols, .. } = &query;
+            let [dy, out, q] = [dy, out, &self.q].map(|x| &x.row(*token)[cols.clone()]);
+            let mean_dp = dot(dy, out);
+            for key in seen.clone() {
+                let [k, v] = [&self.k, &self.v].map(|x| &x.row(key)[kv_cols.clone()]);
+                let p = (self.score(&query, key) - lse[(*token, *head)]).exp();
+                let dp = self.masked(&query, key, dot(dy, v));
+                let ddot = f64::from(self.op.scale.0) * p * (dp - mean_dp);
+                add_scaled(&mut dq.row_mut(*token)[cols.clone()], ddot, k);
+                add_scaled(&mut dk.row_mut(key)[kv_cols.clone()], ddot, q);
+                add_scaled(&mut dv.row_mut(key)[kv_cols.clone()], self.masked(&query, key, p), dy);
+            }
+        }
+        vec![dq, dk, dv]
+    }
+}

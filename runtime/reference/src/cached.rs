@@ -1,0 +1,62 @@
+//! The mixers of tokens with a cache, one token at a time.
+
+use ftc_ir::op::{Attention, Cached};
+
+use crate::BadIndex;
+use crate::matrix::{add_scaled, dot, log_sum_exp};
+use crate::{Array, Matrix, mamba};
+
+pub(crate) fn run(op: Cached, inputs: &[&Array]) -> Result<Vec<Matrix>, BadIndex> {
+    let (mut cache, operands) = (inputs[0].matrix(), &inputs[1..]);
+    let result = match op {
+        Cached::Attention(op) => attend(op, &mut cache, operands)?,
+        Cached::Convolve(_) => convolve(&mut cache, operands),
+        Cached::Scan => mamba::Scan::new(operands).resume(&mut cache),
+    };
+    Ok(vec![result, cache])
+}
+
+fn attend(op: Attention, cache: &mut Matrix, operands: &[&Array]) -> Result<Matrix, BadIndex> {
+    let ([q, k, v], positions) = ([0, 1, 2].map(|input| operands[input].matrix()), operands[3].indices());
+    let mut out = q.map(|_| 0.0);
+    for (token, position) in positions.iter().map(|position| *position as usize).enumerate() {
+        if position >= cache.rows() || position != positions[0] as usize + token {
+            return Err(BadIndex);
+        }
+        cache.row_mut(position).copy_from_slice(&[k.row(token), v.row(token)].concat());
+        let seen = op.window.map_or(0, |window| (position + 1).saturating_sub(window))..=position;
+        for head in 0..op.heads {
+            let (cols, shared) = (head * op.head_size..(head + 1) * op.head_size, head / (op.heads / op.kv_heads));
+            let cached = |row: usize, head: usize| &cache.row(row)[head * op.head_size..][..op.head_size];
+            let score = |row| f64::from(op.scale.0) * dot(&q.row(token)[cols.clone()], cached(row, shared));
+            let scores: Vec<f64> = seen.clone().map(score).collect();
+            let lse = log_sum_exp(&scores);
+            for (row, score) in seen.clone().zip(scores) {
+                add_scaled(
+                    &mut out.row_mut(token)[cols.clone()],
+                    (score - lse).exp(),
+                    cached(row, op.kv_heads + shared),
+                );
+            }
+        }
+    }
+    Ok(out)
+}
+
+fn convolve(recent: &mut Matrix, operands: &[&Array]) -> Matrix {
+    let (x, positions, weight) = (operands[0].matrix(), operands[1].indices(), operands[2].matrix());
+    let (taps, mut sums) = (weight.cols(), x.map(|_| 0.0));
+    for (token, position) in positions.iter().enumerate() {
+        *recent = Matrix::from_fn(taps, x.cols(), |lag, channel| match lag {
+            0 => x[(token, channel)],
+            _ if lag <= *position as usize => recent[(lag - 1, channel)],
+            _ => 0.0,
+        });
+        for channel in 0..x.cols() {
+            let term = |lag: usize| weight[(channel, taps - 1 - lag)] * recent[(lag, channel)];
+            sums[(token, channel)] = (0..taps).map(term).sum();
+        }
+    }
+    let bias = operands.get(3).map_or_else(|| Matrix::zeros(1, x.cols()), |bias| bias.matrix());
+    sums.plus_row(&bias).map(|z| z / (1.0 + (-z).exp()))
+}

@@ -1,0 +1,120 @@
+//! Routing to experts, and the balancing loss.
+
+use std::ops::Range;
+
+use ftc_ir::Scalars;
+use ftc_ir::op::{BalanceLoss, Choose, RoutedKeys};
+
+use crate::BadIndex;
+use crate::matrix::{Matrix, add_scaled, dot, log_sum_exp};
+use crate::{Array, rows};
+
+pub(crate) fn choose(op: Choose, logits: &Matrix) -> Vec<Matrix> {
+    let tokens = logits.rows();
+    let (mut weights, mut choices) = (Matrix::zeros(tokens, op.k), Matrix::zeros(tokens, op.k));
+    let mut probabilities = logits.clone();
+    for token in 0..tokens {
+        let row = logits.row(token);
+        let lse = log_sum_exp(row);
+        probabilities.row_mut(token).iter_mut().for_each(|logit| *logit = (*logit - lse).exp());
+        let mut order = Vec::from_iter(0..row.len());
+        order.sort_by(|a, b| row[*b].total_cmp(&row[*a]));
+        let chosen = order[..op.k].iter().map(|expert| probabilities[(token, *expert)]);
+        let total = if op.renormalize { chosen.clone().sum() } else { 1.0 };
+        for (choice, probability) in chosen.enumerate() {
+            (weights[(token, choice)], choices[(token, choice)]) = (probability / total, order[choice] as f64);
+        }
+    }
+    vec![weights, choices, probabilities]
+}
+
+pub(crate) fn choose_grad(op: Choose, inputs: &[&Array]) -> Result<Matrix, BadIndex> {
+    let (dweights, choices, probabilities) = (inputs[0].matrix(), inputs[1].indices(), inputs[2].matrix());
+    rows::check(choices, probabilities.cols())?;
+    let slopes = inputs.get(3).map_or(Matrix::zeros(1, probabilities.cols()), |slopes| slopes.matrix());
+    let mut dlogits = probabilities.clone();
+    for (token, choices) in choices.chunks(op.k).enumerate() {
+        let (p, dweights, mut dp) = (probabilities.row(token), dweights.row(token), slopes.row(0).to_vec());
+        let chosen: Vec<f64> = choices.iter().map(|expert| p[*expert as usize]).collect();
+        let total: f64 = chosen.iter().sum();
+        for (expert, dweight) in choices.iter().zip(dweights) {
+            let renormalized = dweight / total - dot(dweights, &chosen) / (total * total);
+            dp[*expert as usize] += if op.renormalize { renormalized } else { *dweight };
+        }
+        dlogits.row_mut(token).iter_mut().zip(&dp).for_each(|(own, slope)| *own *= slope - dot(p, &dp));
+    }
+    Ok(dlogits)
+}
+
+pub(crate) fn sort(experts: usize, choices: &[u32]) -> Result<Vec<Matrix>, BadIndex> {
+    rows::check(choices, experts)?;
+    let mut pairs = Vec::from_iter(0..choices.len());
+    pairs.sort_by_key(|pair| choices[*pair]);
+    let mut routes = Matrix::zeros(pairs.len(), 2);
+    for (row, pair) in pairs.into_iter().enumerate() {
+        (routes[(pair, 0)], routes[(row, 1)]) = (row as f64, pair as f64);
+    }
+    let before = |_, expert| choices.iter().filter(|choice| (**choice as usize) < expert).count() as f64;
+    Ok(vec![routes, Matrix::from_fn(1, experts + 1, before)])
+}
+
+/// The rows of each expert, if together they are `0..rows`.
+pub(crate) fn spans(table: &Array, rows: usize) -> Result<Vec<Range<usize>>, BadIndex> {
+    let table: Vec<usize> = table.indices().iter().map(|row| *row as usize).collect();
+    let whole = table.first() == Some(&0) && table.last() == Some(&rows) && table.is_sorted();
+    whole.then(|| table.windows(2).map(|ends| ends[0]..ends[1]).collect()).ok_or(BadIndex)
+}
+
+fn column(routes: &Array, col: usize) -> Result<Vec<usize>, BadIndex> {
+    let entries: Vec<u32> = routes.indices().chunks(2).map(|route| route[col]).collect();
+    rows::check(&entries, routes.rows())?;
+    Ok(entries.into_iter().map(|entry| entry as usize).collect())
+}
+
+/// A weight for each pair: the third operand, or ones.
+fn weights(inputs: &[&Array]) -> Vec<f64> {
+    inputs.get(2).map_or(vec![1.0; inputs[1].rows()], |weights| weights.matrix().values().to_vec())
+}
+
+pub(crate) fn dispatch(k: usize, inputs: &[&Array]) -> Result<Matrix, BadIndex> {
+    let (x, pairs, weights) = (inputs[0].matrix(), column(inputs[1], 1)?, weights(inputs));
+    Ok(Matrix::from_fn(pairs.len(), x.cols(), |row, col| weights[pairs[row]] * x[(pairs[row] / k, col)]))
+}
+
+pub(crate) fn combine(k: usize, inputs: &[&Array]) -> Result<Matrix, BadIndex> {
+    let (routed, rows, weights) = (inputs[0].matrix(), column(inputs[1], 0)?, weights(inputs));
+    let mut sums = Matrix::zeros(rows.len() / k, routed.cols());
+    for (pair, row) in rows.into_iter().enumerate() {
+        add_scaled(sums.row_mut(pair / k), weights[pair], routed.row(row));
+    }
+    Ok(sums)
+}
+
+pub(crate) fn combine_weight_grad(k: usize, dy: &Matrix, routed: &Matrix, routes: &Array) -> Result<Matrix, BadIndex> {
+    let rows = column(routes, 0)?;
+    Ok(Matrix::from_fn(dy.rows(), k, |token, choice| dot(dy.row(token), routed.row(rows[token * k + choice]))))
+}
+
+pub(crate) fn keys(k: usize, keys: &[u32], routes: &Array) -> Result<Matrix, BadIndex> {
+    let pairs = column(routes, 1)?;
+    Ok(Matrix::from_fn(pairs.len(), 1, |row, _| RoutedKeys::key(keys[pairs[row] / k], (pairs[row] % k) as u32).into()))
+}
+
+pub(crate) fn tally(tally: &Matrix, probabilities: &Matrix, table: &[u32]) -> Matrix {
+    let (sums, experts) = (probabilities.column_sums(), probabilities.cols());
+    tally.plus(&Matrix::from_fn(1, 2 * experts, |_, col| match col.checked_sub(experts) {
+        None => table[col + 1].wrapping_sub(table[col]).into(),
+        Some(expert) => sums[(0, expert)],
+    }))
+}
+
+pub(crate) fn balance_loss(op: BalanceLoss, loss: &Matrix, tally: &Matrix, scalars: Scalars) -> Vec<Matrix> {
+    let (counts, sums) = tally.values().split_at(tally.cols() / 2);
+    let tokens = counts.iter().sum::<f64>() / op.k as f64;
+    let weight = f64::from(op.weight.0) * f64::from(scalars.loss_weight) * scalars.extent.scored as f64;
+    let factor = if tokens == 0.0 { 0.0 } else { weight * counts.len() as f64 / (tokens * tokens) };
+    let slopes = Matrix::from_fn(1, counts.len(), |_, expert| factor * counts[expert]);
+    let mut totals = loss.clone();
+    totals[(0, 0)] += dot(slopes.values(), sums);
+    vec![totals, slopes]
+}
