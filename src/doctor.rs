@@ -37,8 +37,10 @@ impl Report<'_> {
         let mut checked = Vec::new();
         for card in &cuda.cards {
             let subject = format!("GPU {}", card.index);
-            let opened = cuda.seat(card, Arc::clone(&compiler)).and_then(|seat| Ok((seat.free_memory()?, seat)));
-            let Ok((free, seat)) = opened.map_err(|reason| self.problem(&subject, reason)) else { continue };
+            let opened = cuda
+                .device_context(card, Arc::clone(&compiler))
+                .and_then(|device_context| Ok((device_context.free_memory()?, device_context)));
+            let Ok((free, device_context)) = opened.map_err(|reason| self.problem(&subject, reason)) else { continue };
             let (name, architecture) = (&card.name, card.architecture);
             self.line(&subject, &format!("{name}, sm_{architecture}, {} free of {}", bytes(free), bytes(card.memory)));
             // Cards of one model run the same code.
@@ -46,7 +48,7 @@ impl Report<'_> {
                 continue;
             }
             checked.push(name);
-            let checks = check_kernels(&seat).map_err(|error| error.within(card))?;
+            let checks = check_kernels(&device_context).map_err(|error| error.within(card))?;
             let mut faults = String::new();
             for (name, fault) in checks.iter().filter_map(|check| Some((&check.name, check.fault.as_ref()?))) {
                 _ = write!(faults, "\n  {name}: {fault}");
@@ -91,7 +93,7 @@ pub fn doctor(mut show: impl FnMut(&str)) -> Result<()> {
     let mut report = Report { show: &mut show, problems: Vec::new() };
     let cores = plural(std::thread::available_parallelism().map_or(1, usize::from), "core");
     let memory = ftc_runtime::machine_memory().map(|memory| format!(", {}", bytes(memory))).unwrap_or_default();
-    report.line("CPU", &format!("{} kernels, {cores}{memory}", ftc_runtime::Level::best()));
+    report.line("CPU", &format!("{} kernels, {cores}{memory}", ftc_runtime::Isa::best()));
     match Cuda::find() {
         Ok(cuda) => report.cuda(&cuda),
         Err(Unavailable::Absent(reason)) => report.lack("GPU", &reason.within("none")),

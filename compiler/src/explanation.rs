@@ -9,8 +9,8 @@ use ftc_ir::units::{bytes, duration, plural};
 use crate::fit::{Candidate, Verdict};
 use crate::hardware::Hardware;
 use crate::passes::bodies::Binding;
+use crate::passes::compiled_blocks::CompiledBlocks;
 use crate::passes::layout::Placement;
-use crate::passes::library::Library;
 use crate::passes::recompute::Keep;
 use crate::passes::{rules, siblings, wrap};
 use crate::spec::{Offload, Recompute, Spec, Strategy, Wrap};
@@ -18,10 +18,10 @@ use crate::spec::{Offload, Recompute, Spec, Strategy, Wrap};
 const AS_SPECIFIED: &str = "the spec says so";
 
 /// The chosen groups, each with the rules that gave its members their form.
-pub(crate) fn annotated_groups(library: &Library, chosen: &Candidate) -> Vec<Group> {
+pub(crate) fn annotated_groups(compiled: &CompiledBlocks, chosen: &Candidate) -> Vec<Group> {
     let mut groups = chosen.layout.groups.clone();
-    for block in &library.lowered.blocks {
-        let routine = &library.kinds[block.kind].score;
+    for block in &compiled.lowered.blocks {
+        let routine = &compiled.kinds[block.kind].score;
         for (binding, variable) in routine.slots.iter().zip(&routine.body.variables) {
             let Binding::Parameter(number, form) = *binding else { continue };
             let group = &mut groups[chosen.layout.member(block.tensors[number], form).group.0];
@@ -36,7 +36,7 @@ pub(crate) fn annotated_groups(library: &Library, chosen: &Candidate) -> Vec<Gro
 pub(crate) fn explain(
     plan: &Plan,
     spec: &Spec,
-    (library, hardware): (&Library, &Hardware),
+    (compiled, hardware): (&CompiledBlocks, &Hardware),
     (chosen, verdicts): (&Candidate, &[(Placement, Verdict)]),
     least_peak: usize,
     warnings: Vec<Diagnostic>,
@@ -47,7 +47,7 @@ pub(crate) fn explain(
             decision("strategy", strategy(spec, chosen, verdicts)),
             decision("wrap", units(spec, chosen)),
             decision("offload", offload(spec, plan)),
-            decision("recompute", recomputation(spec, library, chosen)),
+            decision("recompute", recomputation(spec, compiled, chosen)),
         ],
         rules: rules_used(plan),
         warnings,
@@ -94,10 +94,10 @@ fn offload(spec: &Spec, plan: &Plan) -> (String, String) {
     (if plan.target.offload { "Params" } else { "none" }.to_owned(), reason.to_owned())
 }
 
-fn recomputation(spec: &Spec, library: &Library, chosen: &Candidate) -> (String, String) {
+fn recomputation(spec: &Spec, compiled: &CompiledBlocks, chosen: &Candidate) -> (String, String) {
     let at_level = |keep: Keep| {
         let keeps =
-            |(block, level): &(usize, &Keep)| **level == keep && library.training(*block, Keep::All).kept_bytes > 0;
+            |(block, level): &(usize, &Keep)| **level == keep && compiled.training(*block, Keep::All).kept_bytes > 0;
         let count = chosen.keeps.iter().enumerate().filter(keeps).count();
         (count > 0).then(|| format!("{} in {}", keep.label(), plural(count, "layer")))
     };

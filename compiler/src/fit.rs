@@ -8,8 +8,8 @@ use ftc_ir::{Diagnostic, Result};
 
 use crate::cost::{Estimate, estimate};
 use crate::hardware::Hardware;
+use crate::passes::compiled_blocks::{CompiledBlocks, TrainingCode};
 use crate::passes::layout::{Layout, Placement};
-use crate::passes::library::{Library, TrainingCode};
 use crate::passes::recompute::Keep;
 use crate::passes::schedule::{Code, schedule, schedule_training_pass};
 use crate::passes::wrap::{self, Unit};
@@ -75,7 +75,7 @@ impl Fit {
 pub(crate) struct Search<'a> {
     pub spec: &'a Spec,
     pub hardware: &'a Hardware,
-    pub library: &'a Library,
+    pub compiled: &'a CompiledBlocks,
     pub reserves: &'a [(String, usize)],
 }
 
@@ -117,8 +117,8 @@ impl Search<'_> {
 
     /// Sizes that are each within their limit can still have an absurd product.
     fn check_pass(&self) -> Result<()> {
-        let needs = (0..self.library.lowered.blocks.len()).map(|block| {
-            let TrainingCode { forward, backward, kept_bytes } = self.library.training(block, Keep::All);
+        let needs = (0..self.compiled.lowered.blocks.len()).map(|block| {
+            let TrainingCode { forward, backward, kept_bytes } = self.compiled.training(block, Keep::All);
             kept_bytes + forward.body.frame_bytes + backward.as_ref().map_or(0, |routine| routine.body.frame_bytes)
         });
         if needs.fold(0, usize::saturating_add) <= MAX_PASS_BYTES {
@@ -155,7 +155,7 @@ impl Search<'_> {
 
     /// Coarsest first. Finer units save memory, and only cost time.
     fn wraps(&self, moving: bool) -> Result<Vec<Rc<Vec<Unit>>>> {
-        let Library { lowered, compute, .. } = self.library;
+        let CompiledBlocks { lowered, compute, .. } = self.compiled;
         let by_rules = |limit| wrap::by_rules(lowered, *compute, limit);
         let mut wraps = match &self.spec.sharding.wrap {
             Wrap::Classes(classes) => vec![wrap::by_class(lowered, classes)?],
@@ -181,19 +181,19 @@ impl Search<'_> {
     /// Each rung has one more block keep less: first every block goes from all to products, then to its input. The
     /// earliest blocks go first, as theirs are the activations that live longest.
     fn least_recomputation(&self, placement: Placement, units: &Rc<Vec<Unit>>, to_beat: f64) -> Option<Trial> {
-        let Library { lowered, compute, adamw, .. } = self.library;
+        let CompiledBlocks { lowered, compute, adamw, .. } = self.compiled;
         let moments = if adamw.is_some() { 2 } else { 0 };
         let layout = Rc::new(Layout::new(&lowered.inventory.tensors, units, placement, *compute, moments));
         let blocks = 0..lowered.blocks.len();
         let keepers: Vec<usize> =
-            blocks.filter(|block| self.library.training(*block, Keep::All).kept_bytes > 0).collect();
-        let (beside, beside_peak) = self.price(&mut schedule(self.library, &layout, &[]), &layout);
+            blocks.filter(|block| self.compiled.training(*block, Keep::All).kept_bytes > 0).collect();
+        let (beside, beside_peak) = self.price(&mut schedule(self.compiled, &layout, &[]), &layout);
         let on_rung = |rung: usize| {
             let mut keeps = vec![Keep::All; lowered.blocks.len()];
             for (order, block) in keepers.iter().enumerate() {
                 keeps[*block] = Keep::LEVELS[usize::from(order < rung) + usize::from(keepers.len() + order < rung)];
             }
-            let mut code = schedule_training_pass(self.library, &layout, &keeps);
+            let mut code = schedule_training_pass(self.compiled, &layout, &keeps);
             let (passes, peak) = self.price(&mut code, &layout);
             Trial {
                 units: Rc::clone(units),
@@ -243,7 +243,7 @@ impl Search<'_> {
     }
 
     fn candidate(&self, Trial { units, layout, keeps, peak: tried, .. }: Trial) -> Candidate {
-        let mut code = schedule(self.library, &layout, &keeps);
+        let mut code = schedule(self.compiled, &layout, &keeps);
         let (estimate, peak) = self.price(&mut code, &layout);
         debug_assert_eq!(peak, tried);
         Candidate { units, layout, keeps, code, estimate, peak }

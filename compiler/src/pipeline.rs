@@ -3,7 +3,7 @@
 //! | pass | where |
 //! | --- | --- |
 //! | lower | here, for every block |
-//! | assign types, differentiate, fuse, add caches, recompute, merge siblings, place frames | `library`, once for each kind of block |
+//! | assign types, differentiate, fuse, add caches, recompute, merge siblings, place frames | `compiled_blocks`, once for each kind of block |
 //! | wrap, lay out, schedule, allocate | `fit`, for each candidate of the search |
 //! | verify | here |
 
@@ -17,8 +17,8 @@ use ftc_ir::{Diagnostic, Extent, Result, Verified};
 use crate::fit::{Candidate, Fit, Search};
 use crate::hardware::Hardware;
 use crate::model::Architecture;
+use crate::passes::compiled_blocks::CompiledBlocks;
 use crate::passes::dump::{self, GraphPass};
-use crate::passes::library::Library;
 use crate::passes::lower::{Lowered, Sizes, Treatment, lower};
 use crate::passes::wrap;
 use crate::reserves::reserves;
@@ -34,7 +34,7 @@ const DECODE_TOKENS: usize = 128;
 /// What is settled before the search.
 struct Settled {
     hardware: Hardware,
-    library: Library,
+    compiled: CompiledBlocks,
     recipe: DataRecipe,
     family: &'static str,
     dialect: Dialect,
@@ -44,7 +44,7 @@ struct Settled {
 
 impl Settled {
     fn search<'a>(&'a self, spec: &'a Spec) -> Search<'a> {
-        Search { spec, hardware: &self.hardware, library: &self.library, reserves: &self.reserves }
+        Search { spec, hardware: &self.hardware, compiled: &self.compiled, reserves: &self.reserves }
     }
 }
 
@@ -63,19 +63,19 @@ pub fn compile(job: &Job) -> Result<Verified> {
     let (chosen, verdicts) = match fit {
         Fit::Found(chosen, verdicts) => (chosen, verdicts),
         Fit::TooBig(nearest) => {
-            let compiled = (&settled.library, &settled.hardware);
-            return Err(remedies::too_big(spec, compiled, &nearest, |changed| peak_with(job, changed)));
+            let priced = (&settled.compiled, &settled.hardware);
+            return Err(remedies::too_big(spec, priced, &nearest, |changed| peak_with(job, changed)));
         }
     };
     let mut plan = assemble(job, &settled, &chosen);
-    let mut warnings = [settled.library.lowered.warnings.clone(), warnings(job, &plan)?].concat();
+    let mut warnings = [settled.compiled.lowered.warnings.clone(), warnings(job, &plan)?].concat();
     warnings.extend(free.filter(|free| *free < chosen.peak).map(|free| {
         let cause = format!("a rank needs {}, and only {} are free for each now", bytes(chosen.peak), bytes(free));
         Diagnostic::new(cause, "close other programs before the run, or lower `train.micro_batch`")
     }));
-    let compiled = (&settled.library, &settled.hardware);
+    let priced = (&settled.compiled, &settled.hardware);
     plan.explanation =
-        explanation::explain(&plan, spec, compiled, (&chosen, &verdicts), least.min(chosen.peak), warnings);
+        explanation::explain(&plan, spec, priced, (&chosen, &verdicts), least.min(chosen.peak), warnings);
     Verified::new(plan).map_err(|fault| Diagnostic::bug(format!("the compiler made an unsound plan: {}", fault.cause)))
 }
 
@@ -137,7 +137,7 @@ fn settle(job: &Job) -> Result<Settled> {
         unlearned: job.unlearned.clone().unwrap_or_default(),
         unexamined: job.unlearned.is_none(),
     };
-    let library = Library {
+    let compiled = CompiledBlocks {
         lowered,
         kinds: Vec::new(),
         vocabulary: added.vocabulary(),
@@ -149,7 +149,7 @@ fn settle(job: &Job) -> Result<Settled> {
     }
     .compile(&hardware.device)?;
     let Architecture { family, dialect, .. } = architecture;
-    Ok(Settled { hardware, library, recipe, family, dialect, added, reserves })
+    Ok(Settled { hardware, compiled, recipe, family, dialect, added, reserves })
 }
 
 /// The job's peak under a `changed` spec, if it then fits.
@@ -208,10 +208,10 @@ fn warnings(job: &Job, plan: &Plan) -> Result<Vec<Diagnostic>> {
 }
 
 fn assemble(job: &Job, settled: &Settled, chosen: &Candidate) -> Plan {
-    let Settled { hardware, library, recipe, family, dialect, added, .. } = settled;
+    let Settled { hardware, compiled, recipe, family, dialect, added, .. } = settled;
     let (code, placement) = (&chosen.code, chosen.layout.placement);
     let parameters =
-        library.lowered.inventory.tensors.iter().zip(&chosen.layout.storage).map(|(tensor, storage)| Parameter {
+        compiled.lowered.inventory.tensors.iter().zip(&chosen.layout.storage).map(|(tensor, storage)| Parameter {
             name: tensor.name.clone(),
             aliases: tensor.aliases.clone(),
             stored_as: tensor.stored_as.clone(),
@@ -230,11 +230,11 @@ fn assemble(job: &Job, settled: &Settled, chosen: &Candidate) -> Plan {
             fingerprint: job.config_fingerprint.to_owned(),
             family: (*family).to_owned(),
             dialect: dialect.clone(),
-            vocabulary: library.vocabulary,
+            vocabulary: compiled.vocabulary,
             added: added.clone(),
-            precision: library.compute,
+            precision: compiled.compute,
         },
-        adapter: library.lowered.adapter.clone(),
+        adapter: compiled.lowered.adapter.clone(),
         data: Data { recipe: recipe.clone(), facts: job.data.cloned() },
         training: job.spec.training(),
         output: job.spec.outputs(),
@@ -253,7 +253,7 @@ fn assemble(job: &Job, settled: &Settled, chosen: &Candidate) -> Plan {
             .iter()
             .map(|unit| Unit { name: unit.name.clone(), rules: vec![unit.rule.to_owned()] })
             .collect(),
-        groups: explanation::annotated_groups(library, chosen),
+        groups: explanation::annotated_groups(compiled, chosen),
         memory: code.memory.clone(),
         buffers: code.buffers.clone(),
         ports: code.ports.clone(),

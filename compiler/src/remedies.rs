@@ -6,7 +6,7 @@ use ftc_ir::units::bytes;
 
 use crate::fit::Trial;
 use crate::hardware::Hardware;
-use crate::passes::library::Library;
+use crate::passes::compiled_blocks::CompiledBlocks;
 use crate::spec::{Adapter, FourBit, Lora, Offload, Precision, Quantize, Recompute, Spec, Strategy, Wrap};
 
 /// Ever stronger versions of one change, each with its wording.
@@ -68,7 +68,7 @@ fn changes(spec: &Spec, longest: usize, device: &Device) -> Vec<Change> {
 /// `peak_with` gives the peak of a changed spec, if that fits.
 pub(crate) fn too_big(
     spec: &Spec,
-    (library, hardware): (&Library, &Hardware),
+    (compiled, hardware): (&CompiledBlocks, &Hardware),
     nearest: &Trial,
     peak_with: impl Fn(&Spec) -> Option<usize>,
 ) -> Diagnostic {
@@ -76,7 +76,7 @@ pub(crate) fn too_big(
         let mut versions = change.into_iter().filter(|(_, changed)| changed != spec);
         versions.find_map(|(wording, changed)| Some(format!("\n- {wording}: peak {}", bytes(peak_with(&changed)?))))
     };
-    let longest = (library.pass.tokens / spec.train.micro_batch).min(library.max_len);
+    let longest = (compiled.pass.tokens / spec.train.micro_batch).min(compiled.max_len);
     let fitting: String = changes(spec, longest, &hardware.device).into_iter().filter_map(mildest).collect();
 
     let (field, what, needed, budget) = match hardware.host_budget.filter(|budget| nearest.host > *budget) {

@@ -26,8 +26,8 @@ pub enum Port {
     SquaredNorm,
     /// Each scored row's log-probability, from `score`.
     LogProbs,
-    /// By how much each scored row's target beats every other token, from `score`; see `op::HeadLeads`.
-    Leads,
+    /// By how much each scored row's target beats every other token, from `score`; see `op::LogitMargins`.
+    LogitMargins,
     /// The next token's logits, from `decode`.
     Logits,
 }
@@ -36,7 +36,7 @@ impl Port {
     /// Those that the host fills.
     pub const FEEDS: [Self; 7] =
         [Self::Ids, Self::Positions, Self::DropoutKeys, Self::ScoredRows, Self::Targets, Self::Responses, Self::Scores];
-    pub const RESULTS: [Self; 5] = [Self::Loss, Self::SquaredNorm, Self::LogProbs, Self::Leads, Self::Logits];
+    pub const RESULTS: [Self; 5] = [Self::Loss, Self::SquaredNorm, Self::LogProbs, Self::LogitMargins, Self::Logits];
 
     pub const fn ty(self, vocabulary: usize) -> Type {
         match self {
@@ -44,7 +44,7 @@ impl Port {
             Self::ScoredRows | Self::Targets | Self::Responses => Type::new(DType::Index, Rows::Scored, 1),
             Self::Loss => Type::vector(DType::F32, 3),
             Self::SquaredNorm => Type::vector(DType::F32, 1),
-            Self::LogProbs | Self::Leads | Self::Scores => Type::new(DType::F32, Rows::Scored, 1),
+            Self::LogProbs | Self::LogitMargins | Self::Scores => Type::new(DType::F32, Rows::Scored, 1),
             Self::Logits => Type::new(DType::F32, Rows::Scored, vocabulary),
         }
     }
@@ -67,7 +67,7 @@ impl Port {
             Self::Loss => "loss",
             Self::SquaredNorm => "squared_norm",
             Self::LogProbs => "log_probs",
-            Self::Leads => "leads",
+            Self::LogitMargins => "logit_margins",
             Self::Logits => "logits",
         }
     }

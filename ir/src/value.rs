@@ -44,11 +44,11 @@ pub enum Input {
     /// The previous block's result.
     Hidden,
     /// The gradient of this block's result.
-    Upstream,
+    GradOutput,
     /// What the routers of the earlier blocks have added up for the balancing loss.
-    Tally,
+    RouterStats,
     /// That loss's gradient with respect to a token's probability of each expert.
-    Slopes,
+    RouterStatsGrad,
     /// What one of the block's ops keeps of a reply's earlier tokens.
     Cache(usize),
     Port(Port),

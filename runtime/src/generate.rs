@@ -14,7 +14,7 @@ use ftc_ir::{Diagnostic, Plan, Result, Scalars, Verified, units};
 
 use crate::batch::Batch;
 use crate::collectives::Cluster;
-use crate::device::{Executor, Site};
+use crate::device::{Executor, LocalDevices};
 use crate::event::{Event, Observer, first_only};
 use crate::export::Trained;
 use crate::load::{self, Load};
@@ -189,7 +189,7 @@ pub fn generate(
     observer: Observer,
 ) -> Result<String> {
     let threads = machine::admit(plan, plan.target.ranks, options.threads)?;
-    let site = Site::open(plan, threads.len(), options)?;
+    let devices = LocalDevices::open(plan, threads.len(), options)?;
     let model = load::open_model(plan, root)?;
     let trained = Trained::to_try(plan, root, base, options, observer)?;
     let codec = codec(plan, &model, root, trained.description().as_deref())?;
@@ -197,7 +197,7 @@ pub fn generate(
     let sources = trained.sources_to_try(plan, root, &model, options, observer)?;
     let cluster = Cluster::join(&plan.target, true, options.stall_timeout)?.on_stuck(options.on_stuck);
     let replies = cluster.run(|collectives| {
-        site.with_executor(collectives, &threads, |mut executor| {
+        devices.with_executor(collectives, &threads, |mut executor| {
             let rank = collectives.rank();
             load::load(&mut executor, &sources, Load::All, first_only(rank, observer))?;
             executor.run(|programs| &programs.prepare, Scalars::default())?;

@@ -31,7 +31,7 @@ pub use checkpoint::unlearned_in;
 pub use event::{Evaluation, Event, Observer, Step};
 pub use export::{ExportOptions, export_checkpoint, recorded, unlearned_in_result};
 pub use free_memory::free_memory;
-pub use ftc_cpu::Level;
+pub use ftc_cpu::Isa;
 #[cfg(feature = "probe")]
 pub use generate::probe;
 pub use generate::{Prompt, check_samples, generate};

@@ -7,7 +7,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
-use ftc_cpu::Level;
+use ftc_cpu::Isa;
 use ftc_ir::Diagnostic;
 
 /// Which kernels run a plan on a CPU.
@@ -17,16 +17,16 @@ pub enum Kernels {
     #[default]
     Best,
     /// Those of one instruction set.
-    Level(Level),
+    Isa(Isa),
     /// The plain, slow ones that the others are tested against.
     Reference,
 }
 
 impl Kernels {
-    pub(crate) fn level(self) -> Level {
+    pub(crate) fn isa(self) -> Isa {
         match self {
-            Self::Level(level) => level,
-            Self::Best | Self::Reference => Level::best(),
+            Self::Isa(isa) => isa,
+            Self::Best | Self::Reference => Isa::best(),
         }
     }
 }
@@ -34,7 +34,7 @@ impl Kernels {
 impl fmt::Display for Kernels {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
-            Self::Best | Self::Level(_) => self.level().fmt(f),
+            Self::Best | Self::Isa(_) => self.isa().fmt(f),
             Self::Reference => f.write_str("reference"),
         }
     }

@@ -40,6 +40,6 @@ fn kernels(name: &str) -> Result<Kernels, String> {
     match name {
         "best" => Ok(Kernels::Best),
         "reference" => Ok(Kernels::Reference),
-        level => level.parse().map(Kernels::Level).map_err(|error| error.to_string()),
+        isa => isa.parse().map(Kernels::Isa).map_err(|error| error.to_string()),
     }
 }

@@ -1,4 +1,4 @@
-//! A session on a file's batches gives the bits of `ftc run` on the file.
+//! A session on a file's batches is bit-identical to `ftc run` on the file.
 
 use std::sync::Mutex;
 use std::sync::atomic::Ordering;

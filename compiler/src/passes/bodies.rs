@@ -17,10 +17,10 @@ use super::{BlockGraph, Root};
 pub(crate) enum Binding {
     Input,
     Output,
-    Upstream,
-    Downstream,
-    Tally,
-    Slopes,
+    GradOutput,
+    GradInput,
+    RouterStats,
+    RouterStatsGrad,
     Cache(usize),
     Port(Port),
     Parameter(usize, Form),
@@ -110,9 +110,9 @@ impl Draft<'_> {
         self.current.get(&value).copied().unwrap_or_else(|| {
             let binding = match self.block.graph[value.node].source {
                 Source::Input(Input::Hidden) => Binding::Input,
-                Source::Input(Input::Upstream) => Binding::Upstream,
-                Source::Input(Input::Tally) => Binding::Tally,
-                Source::Input(Input::Slopes) => Binding::Slopes,
+                Source::Input(Input::GradOutput) => Binding::GradOutput,
+                Source::Input(Input::RouterStats) => Binding::RouterStats,
+                Source::Input(Input::RouterStatsGrad) => Binding::RouterStatsGrad,
                 Source::Input(Input::Cache(number)) => Binding::Cache(number),
                 Source::Input(Input::Port(port)) => Binding::Port(port),
                 Source::Input(Input::Parameter(number, form)) => Binding::Parameter(number, form),
@@ -125,9 +125,9 @@ impl Draft<'_> {
     fn write(&mut self, value: Value) -> Operand {
         let root = self.roots.iter().find(|(_, root)| *root == value).and_then(|(root, _)| match root {
             Root::Hidden => Some(Binding::Output),
-            Root::Downstream => Some(Binding::Downstream),
+            Root::GradInput => Some(Binding::GradInput),
             Root::Port(port) => Some(Binding::Port(*port)),
-            Root::Gradient(_) | Root::Tally => None,
+            Root::Gradient(_) | Root::RouterStats => None,
         });
         let binding = root.or_else(|| self.kept.offsets.get(&value).map(|offset| Binding::Kept(*offset)));
         self.declare(value, binding.map(|binding| (binding, Access::Write)))

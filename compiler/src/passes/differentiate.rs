@@ -9,15 +9,21 @@ use ftc_ir::{DType, Diagnostic, Result, Type};
 use super::lower::Treatment;
 use super::{BlockGraph, Root};
 
-/// Adds the gradient sums of the block's trainable parameters and, if `downstream`, the gradient of its input.
-pub(crate) fn differentiate(block: &BlockGraph, treatments: &[Treatment], downstream: bool) -> Result<BlockGraph> {
+/// Adds the gradient sums of the block's trainable parameters and, if `wants_grad_input`, the gradient of its input.
+pub(crate) fn differentiate(
+    block: &BlockGraph,
+    treatments: &[Treatment],
+    wants_grad_input: bool,
+) -> Result<BlockGraph> {
     let forward = &block.graph;
     let mut active: Vec<bool> = Vec::new();
     for node in forward.ids() {
         active.push(match forward[node].source {
-            Source::Input(Input::Hidden) => downstream,
+            Source::Input(Input::Hidden) => wants_grad_input,
             Source::Input(Input::Parameter(number, _)) => treatments[number] == Treatment::Trained,
-            Source::Input(Input::Upstream | Input::Tally | Input::Slopes | Input::Cache(_) | Input::Port(_)) => false,
+            Source::Input(
+                Input::GradOutput | Input::RouterStats | Input::RouterStatsGrad | Input::Cache(_) | Input::Port(_),
+            ) => false,
             Source::Op(_) => forward.operands(node).iter().any(|operand| active[operand.node.index()]),
         });
     }
@@ -27,8 +33,8 @@ pub(crate) fn differentiate(block: &BlockGraph, treatments: &[Treatment], downst
     let mut tape =
         Reverse { graph: forward.clone(), active, node: result.node, served: BTreeSet::new(), gradients, sums };
     if root == Root::Hidden {
-        let upstream = tape.graph.input(Input::Upstream, result.ty, tape.gradient_note(result));
-        tape.gradients.insert(result, upstream);
+        let grad_output = tape.graph.input(Input::GradOutput, result.ty, tape.gradient_note(result));
+        tape.gradients.insert(result, grad_output);
     }
     for node in forward.ids().rev() {
         let reached = node == result.node || forward.results(node).any(|value| tape.gradients.contains_key(&value));
@@ -39,7 +45,7 @@ pub(crate) fn differentiate(block: &BlockGraph, treatments: &[Treatment], downst
 
     let hidden = tape.gradients.iter().find(|(value, _)| forward[value.node].source == Source::Input(Input::Hidden));
     let mut roots = block.roots.clone();
-    roots.extend(hidden.map(|(_, gradient)| (Root::Downstream, *gradient)));
+    roots.extend(hidden.map(|(_, gradient)| (Root::GradInput, *gradient)));
     roots.extend(tape.sums.iter().map(|(number, sum)| (Root::Gradient(*number), *sum)));
     Ok(BlockGraph { graph: tape.graph, roots })
 }
@@ -89,11 +95,11 @@ impl Tape for Reverse {
         self.graph.value(self.node, 0)
     }
 
-    fn upstream(&self) -> Value {
+    fn grad_output(&self) -> Value {
         self.gradients[&self.output()]
     }
 
-    fn upstream_of(&mut self, output: usize) -> Value {
+    fn grad_of_output(&mut self, output: usize) -> Value {
         let value = self.graph.value(self.node, output);
         let known = self.gradients.get(&value).copied();
         known.unwrap_or_else(|| self.graph.push(Zero(value.ty).into(), &[], self.gradient_note(value)))
@@ -195,7 +201,8 @@ mod tests {
         let forward = assign_types(&kind.train, DType::F32, &kind.treatments).unwrap();
         let both = fuse(&differentiate(&forward, &kind.treatments, true).unwrap(), &Device::Cpu).unwrap();
         let (inputs, (root, result)) = (Inputs::default(), forward.roots[0]);
-        let upstream = if root == Root::Hidden { inputs.array(Input::Upstream, result.ty).to_f32() } else { vec![1.0] };
+        let grad_output =
+            if root == Root::Hidden { inputs.array(Input::GradOutput, result.ty).to_f32() } else { vec![1.0] };
 
         for ((root, gradient), (_, value)) in inputs.run(&both).into_iter().zip(&both.roots).skip(1) {
             let (input, start) = match root {
@@ -206,7 +213,10 @@ mod tests {
                 _ => (Input::Hidden, Vec::new()),
             };
             let loss = |step| {
-                dot(Inputs { treatments: &[], nudge: Some((input, step)) }.run(&forward).remove(0).1, upstream.clone())
+                dot(
+                    Inputs { treatments: &[], nudge: Some((input, step)) }.run(&forward).remove(0).1,
+                    grad_output.clone(),
+                )
             };
             let measured = (loss(STEP) - loss(-STEP)) / f64::from(2.0 * STEP);
             let len = gradient.len();

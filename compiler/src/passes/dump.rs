@@ -30,14 +30,13 @@ impl GraphPass {
 pub(crate) fn after(last: GraphPass, lowered: &Lowered, compute: DType, device: &Device) -> Result<String> {
     let mut texts = Vec::new();
     for (number, kind) in lowered.kinds.iter().enumerate() {
-        let wants_input_gradient =
-            lowered.blocks.iter().any(|block| block.kind == number && block.wants_input_gradient);
+        let wants_grad_input = lowered.blocks.iter().any(|block| block.kind == number && block.wants_grad_input);
         let mut block = kind.train.clone();
         for (_, pass) in GraphPass::ALL.into_iter().filter(|(_, pass)| *pass <= last) {
             block = match pass {
                 GraphPass::Lower => block,
                 GraphPass::AssignTypes => rules::assign_types(&block, compute, &kind.treatments)?,
-                GraphPass::Differentiate => differentiate(&block, &kind.treatments, wants_input_gradient)?,
+                GraphPass::Differentiate => differentiate(&block, &kind.treatments, wants_grad_input)?,
                 GraphPass::Fuse => rules::fuse(&block, device)?,
             };
         }

@@ -3,12 +3,12 @@
 pub(crate) mod allocate;
 pub(crate) mod bodies;
 pub(crate) mod cache;
+pub(crate) mod compiled_blocks;
 pub(crate) mod differentiate;
 pub(crate) mod dump;
 #[cfg(test)]
 mod interpret;
 pub(crate) mod layout;
-pub(crate) mod library;
 pub(crate) mod lower;
 pub(crate) mod recompute;
 pub(crate) mod rules;
@@ -24,10 +24,10 @@ use ftc_ir::plan::Port;
 pub(crate) enum Root {
     /// The next block's input.
     Hidden,
-    /// The routers' new tally.
-    Tally,
+    /// The routers' new statistics.
+    RouterStats,
     /// The gradient of this block's input.
-    Downstream,
+    GradInput,
     /// A parameter's new gradient sum.
     Gradient(usize),
     Port(Port),
@@ -43,7 +43,7 @@ pub(crate) struct BlockGraph {
 impl BlockGraph {
     /// The roots of the forward pass, and those of the backward pass.
     pub fn roots_by_direction(&self) -> [&[(Root, Value)]; 2] {
-        let backward = self.roots.iter().position(|(root, _)| matches!(root, Root::Downstream | Root::Gradient(_)));
+        let backward = self.roots.iter().position(|(root, _)| matches!(root, Root::GradInput | Root::Gradient(_)));
         self.roots.split_at(backward.unwrap_or(self.roots.len())).into()
     }
 }

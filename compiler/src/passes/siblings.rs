@@ -22,9 +22,9 @@ impl Step {
     }
 
     /// What siblings have in common: the first term's layout, and its activation in the role of `x`.
-    fn kinship(&self) -> Option<(Layout, Value)> {
+    fn shared_input(&self) -> Option<(Layout, Value)> {
         let Op::MatMul(matmul) = &self.op else { return None };
-        let term = matmul.deal(&self.inputs).next()?.terms().next()?;
+        let term = matmul.split_operands(&self.inputs).next()?.terms().next()?;
         Some((term.term.layout, if term.term.layout == Layout::Tn { term.rhs[0] } else { *term.lhs }))
     }
 
@@ -49,7 +49,8 @@ impl Step {
 pub(crate) fn merge_siblings(steps: impl IntoIterator<Item = Step>) -> Vec<Step> {
     let mut merged: Vec<Step> = Vec::new();
     'steps: for step in steps {
-        let kin = (0..merged.len()).filter(|at| step.kinship().is_some() && merged[*at].kinship() == step.kinship());
+        let kin = (0..merged.len())
+            .filter(|at| step.shared_input().is_some() && merged[*at].shared_input() == step.shared_input());
         for at in kin.collect::<Vec<_>>() {
             if !merged[at..].iter().any(|earlier| step.reads_from(earlier)) {
                 merged[at].absorb(step);

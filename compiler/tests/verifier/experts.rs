@@ -1,4 +1,4 @@
-//! Routing tables, stacks and the routers' tally.
+//! Routing tables, stacks and the routers' statistics.
 
 use ftc_ir::op::{Cast, Op};
 use ftc_ir::plan::{Call, Command, Storage};
@@ -52,19 +52,19 @@ fn a_stack_has_the_shape_of_its_codes() {
 }
 
 #[test]
-fn the_tally_is_cleared_and_then_taken_once_when_it_is_whole() {
-    let first = call_with(&EXPERTS, &EXPERTS.programs.train, |op| matches!(op, Op::Tally(_)));
+fn the_statistics_are_cleared_and_then_taken_once_when_whole() {
+    let first = call_with(&EXPERTS, &EXPERTS.programs.train, |op| matches!(op, Op::RouterStats(_)));
     let again = |plan: &mut Plan, index: usize, after: usize| {
         let copy: Call = call(&mut plan.programs.train, index).clone();
         plan.programs.train.commands.insert(after + 1, Command::Call(copy));
     };
-    rejects(&EXPERTS, "`routers.tally` has not been written", |plan| plan.programs.train.commands.remove(first - 1));
-    rejects(&EXPERTS, "`routers.slopes` has not been written", |plan| {
+    rejects(&EXPERTS, "`routers.stats` has not been written", |plan| plan.programs.train.commands.remove(first - 1));
+    rejects(&EXPERTS, "`routers.stats_grad` has not been written", |plan| {
         let index = balance_call(plan);
         plan.programs.train.commands.remove(index)
     });
-    rejects(&EXPERTS, "no fresh tally", |plan| again(plan, balance_call(plan), balance_call(plan)));
-    rejects(&EXPERTS, "`routers.tally` is added to after it was reduced", |plan| {
+    rejects(&EXPERTS, "no fresh statistics", |plan| again(plan, balance_call(plan), balance_call(plan)));
+    rejects(&EXPERTS, "`routers.stats` is added to after it was reduced", |plan| {
         let index = balance_call(plan);
         let early = plan.programs.train.commands.remove(index);
         plan.programs.train.commands.insert(first + 1, early);

@@ -153,7 +153,7 @@ fn parameters_lie_aligned_and_apart_in_their_groups() {
         plan.parameters.push(twin);
     });
     rejects(&SINGLE, "frequencies do not fill the shape", |plan| {
-        parameter(plan, |known| matches!(known.origin, Origin::Angles { .. })).shape[1] -= 2;
+        parameter(plan, |known| matches!(known.origin, Origin::RopeTable { .. })).shape[1] -= 2;
     });
 }
 

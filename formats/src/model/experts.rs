@@ -1,7 +1,7 @@
 //! The fused layout of experts, which transformers 5 holds in memory and can save, read as the default layout.
 
 use ftc_ir::dialect::Dialect;
-use ftc_ir::op::Choose;
+use ftc_ir::op::RouterTopK;
 
 use crate::tensors::TensorFiles;
 
@@ -32,7 +32,7 @@ pub(super) fn unfuse(files: &mut TensorFiles, dialect: &Dialect) {
         let fused = renamed.rsplit_once('.').filter(|(module, _)| module.ends_with(".experts"));
         let fused = fused.and_then(|(module, tail)| Some((module, &known.iter().find(|(name, _)| *name == tail)?.1)));
         match (fused, &shape[..]) {
-            (Some((module, layers)), &[experts @ 1..=Choose::MAX_EXPERTS, rows, cols])
+            (Some((module, layers)), &[experts @ 1..=RouterTopK::MAX_EXPERTS, rows, cols])
                 if rows.is_multiple_of(layers.len()) =>
             {
                 let of_expert = |expert| layers.iter().map(move |layer| format!("{module}.{expert}.{layer}.weight"));

@@ -65,7 +65,7 @@ impl Definition for Rope {
 
     fn gradient(&self, tape: &mut dyn Tape) -> Option<()> {
         let inputs = tape.inputs();
-        tape.derive(0, Self { inverse: !self.inverse, ..*self }, &[tape.upstream(), inputs[1], inputs[2]]);
+        tape.derive(0, Self { inverse: !self.inverse, ..*self }, &[tape.grad_output(), inputs[1], inputs[2]]);
         Some(())
     }
 }
@@ -102,7 +102,8 @@ impl Definition for Attention {
     fn gradient(&self, tape: &mut dyn Tape) -> Option<()> {
         let (out, inputs) = (tape.output(), tape.inputs());
         let lse = out.sibling(1, Type::new(DType::F32, Rows::Tokens, self.heads));
-        let gradients = tape.emit(AttentionGrad(*self).into(), &[&[tape.upstream(), out, lse], &inputs[..]].concat());
+        let gradients =
+            tape.emit(AttentionGrad(*self).into(), &[&[tape.grad_output(), out, lse], &inputs[..]].concat());
         for (input, value) in inputs[..3].iter().enumerate() {
             tape.send(input, gradients.sibling(input, value.ty));
         }

@@ -42,7 +42,7 @@ impl Definition for Split {
     }
 
     fn gradient(&self, tape: &mut dyn Tape) -> Option<()> {
-        let parts: Vec<_> = (0..self.widths.len()).map(|part| tape.upstream_of(part)).collect();
+        let parts: Vec<_> = (0..self.widths.len()).map(|part| tape.grad_of_output(part)).collect();
         tape.derive(0, Join(self.clone()), &parts);
         Some(())
     }
@@ -59,7 +59,7 @@ impl Definition for Join {
     }
 
     fn gradient(&self, tape: &mut dyn Tape) -> Option<()> {
-        let parts = tape.emit(self.0.clone().into(), &[tape.upstream()]);
+        let parts = tape.emit(self.0.clone().into(), &[tape.grad_output()]);
         for (part, input) in tape.inputs().into_iter().enumerate() {
             tape.send(part, parts.sibling(part, input.ty));
         }

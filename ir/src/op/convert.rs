@@ -126,7 +126,7 @@ impl Quantized {
     /// The type of the matrix that `parts` decode to.
     pub(super) fn decoded(self, parts: &[Type], dtype: DType) -> Result<Type, String> {
         require(Scheme::BLOCKS.contains(&self.scheme.block), "the block size is not one of 32, 64, … 4096")?;
-        require((1..=super::Choose::MAX_EXPERTS).contains(&self.matrices), "the stack is empty or too deep")?;
+        require((1..=super::RouterTopK::MAX_EXPERTS).contains(&self.matrices), "the stack is empty or too deep")?;
         require(parts.len() == self.operands(), "a 4-bit weight has the wrong number of parts")?;
         expect("the codes", parts[0], self.codes())?;
         expect("the scales", parts[1], self.scales())?;
@@ -147,7 +147,7 @@ impl Definition for Cast {
 
     fn gradient(&self, tape: &mut dyn Tape) -> Option<()> {
         let from = tape.inputs()[0].ty.dtype;
-        tape.derive(0, Self(from), &[tape.upstream()]);
+        tape.derive(0, Self(from), &[tape.grad_output()]);
         Some(())
     }
 }

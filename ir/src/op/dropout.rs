@@ -76,7 +76,7 @@ impl Definition for Dropout {
     }
 
     fn gradient(&self, tape: &mut dyn Tape) -> Option<()> {
-        tape.derive(0, *self, &[tape.upstream(), tape.inputs()[1]]);
+        tape.derive(0, *self, &[tape.grad_output(), tape.inputs()[1]]);
         Some(())
     }
 }

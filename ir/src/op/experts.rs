@@ -15,7 +15,7 @@ settings! {
     /// `(logits) -> (weights, choices, probabilities)`: a softmax over the experts, and its `k` largest.
     ///
     /// Choices descend by their logits in the total order of floats, and a tie goes to the lower expert.
-    pub struct Choose {
+    pub struct RouterTopK {
         pub k: usize,
         /// Scales a token's weights to a sum of 1.
         pub renormalize: bool,
@@ -23,8 +23,8 @@ settings! {
         pub balanced: bool,
     }
 
-    /// `(dweights, choices, probabilities, [slopes]) -> dlogits`. The slopes are those of [`BalanceLoss`].
-    pub struct ChooseGrad(pub Choose);
+    /// `(dweights, choices, probabilities, [stats_grad]) -> dlogits`. The last is from [`BalanceLoss`].
+    pub struct RouterTopKGrad(pub RouterTopK);
 
     /// `(choices) -> (routes, spans)`: a stable sort of the pairs by expert.
     ///
@@ -56,11 +56,11 @@ settings! {
         pub k: usize,
     }
 
-    /// `(tally, probabilities, spans) -> tally`. Its first half counts each expert's rows, and its second half sums
+    /// `(stats, probabilities, spans) -> stats`. Its first half counts each expert's rows, and its second half sums
     /// each expert's probabilities, over all the layers of a pass.
-    pub struct Tally;
+    pub struct RouterStats;
 
-    /// `(loss, tally) -> (loss + Σ slopes · summed probabilities, slopes)`. Only the first of the totals changes.
+    /// `(loss, stats) -> (loss + Σ grad · summed probabilities, grad)`. Only the first of the totals changes.
     ///
     /// This is the Switch Transformer's loss, pooled over the layers as `transformers` does. With `n` for the tokens of
     /// all layers, an expert's slope is `weight · share · experts · count / n²`. The pass's `share` of its step is
@@ -76,18 +76,18 @@ const fn weighted(weighted: bool) -> &'static str {
 }
 
 text! {
-    Choose: |op| format!("choose<{}{}>", op.k, if op.renormalize { ", renormalized" } else { "" });
-    ChooseGrad: |_| "choose_grad";
+    RouterTopK: |op| format!("router_top_k<{}{}>", op.k, if op.renormalize { ", renormalized" } else { "" });
+    RouterTopKGrad: |_| "router_top_k_grad";
     SortRoutes: |_| "sort_routes";
     Dispatch: |op| format!("dispatch{}", weighted(op.weighted));
     Combine: |op| format!("combine{}", weighted(op.weighted));
     CombineWeightGrad: |_| "combine_weight_grad";
     RoutedKeys: |_| "routed_keys";
-    Tally: |_| "tally";
+    RouterStats: |_| "router_stats";
     BalanceLoss: |op| format!("balance_loss<{}>", op.weight);
 }
 
-impl Choose {
+impl RouterTopK {
     pub const MAX_EXPERTS: usize = 1024;
 }
 
@@ -98,7 +98,7 @@ impl RoutedKeys {
     }
 }
 
-impl Tally {
+impl RouterStats {
     pub const fn ty(experts: usize) -> Type {
         Type::vector(DType::F32, experts.saturating_mul(2))
     }
@@ -113,16 +113,16 @@ const fn routes(k: usize) -> Type {
 }
 
 fn check_counts(k: usize, experts: usize) -> Result<(), String> {
-    require(experts <= Choose::MAX_EXPERTS, "there are too many experts")?;
+    require(experts <= RouterTopK::MAX_EXPERTS, "there are too many experts")?;
     require((1..=experts).contains(&k), "a token must choose from one to all of the experts")
 }
 
 fn check_routes(k: usize, found: Type) -> Result<(), String> {
-    check_counts(k, Choose::MAX_EXPERTS)?;
+    check_counts(k, RouterTopK::MAX_EXPERTS)?;
     expect("the routes", found, routes(k))
 }
 
-impl Definition for Choose {
+impl Definition for RouterTopK {
     fn infer(&self, inputs: &[Type]) -> Typing {
         let [logits] = exactly(inputs)?;
         expect("the logits", logits, per_token(DType::F32, logits.cols))?;
@@ -137,20 +137,23 @@ impl Definition for Choose {
     fn gradient(&self, tape: &mut dyn Tape) -> Option<()> {
         let (weights, logits) = (tape.output(), tape.inputs()[0].ty);
         let choices = weights.sibling(1, weights.ty.with_dtype(DType::Route));
-        let mut operands = vec![tape.upstream(), choices, weights.sibling(2, logits)];
-        operands.extend(self.balanced.then(|| tape.outside(Input::Slopes, Type::vector(DType::F32, logits.cols))));
-        tape.derive(0, ChooseGrad(*self), &operands);
+        let mut operands = vec![tape.grad_output(), choices, weights.sibling(2, logits)];
+        operands
+            .extend(self.balanced.then(|| tape.outside(Input::RouterStatsGrad, Type::vector(DType::F32, logits.cols))));
+        tape.derive(0, RouterTopKGrad(*self), &operands);
         Some(())
     }
 }
 
-impl Definition for ChooseGrad {
+impl Definition for RouterTopKGrad {
     fn infer(&self, inputs: &[Type]) -> Typing {
-        let ([dweights, choices, probabilities], slopes) = with_optional(inputs, self.0.balanced)?;
+        let ([dweights, choices, probabilities], stats_grad) = with_optional(inputs, self.0.balanced)?;
         let results = self.0.infer(&[probabilities])?;
         expect("the weights' gradient", dweights, results[0])?;
         expect("the choices", choices, results[1])?;
-        slopes.map_or(Ok(()), |slopes| expect("the slopes", slopes, Type::vector(DType::F32, probabilities.cols)))?;
+        stats_grad.map_or(Ok(()), |stats_grad| {
+            expect("the statistics' gradient", stats_grad, Type::vector(DType::F32, probabilities.cols))
+        })?;
         Ok(vec![probabilities])
     }
 }
@@ -179,7 +182,7 @@ impl Definition for Dispatch {
 
     fn gradient(&self, tape: &mut dyn Tape) -> Option<()> {
         (!self.weighted).then_some(())?;
-        tape.derive(0, Combine { k: self.k, weighted: false }, &[tape.upstream(), tape.inputs()[1]]);
+        tape.derive(0, Combine { k: self.k, weighted: false }, &[tape.grad_output(), tape.inputs()[1]]);
         Some(())
     }
 }
@@ -194,7 +197,7 @@ impl Definition for Combine {
     }
 
     fn gradient(&self, tape: &mut dyn Tape) -> Option<()> {
-        let (Self { k, weighted }, dy, inputs) = (*self, tape.upstream(), tape.inputs());
+        let (Self { k, weighted }, dy, inputs) = (*self, tape.grad_output(), tape.inputs());
         if weighted {
             tape.derive(2, CombineWeightGrad { k }, &[dy, inputs[0], inputs[1]]);
         }
@@ -220,13 +223,13 @@ impl Definition for RoutedKeys {
     }
 }
 
-impl Definition for Tally {
+impl Definition for RouterStats {
     fn infer(&self, inputs: &[Type]) -> Typing {
-        let [tally, probabilities, table] = exactly(inputs)?;
+        let [router_stats, probabilities, table] = exactly(inputs)?;
         let experts = spans(table)?;
         expect("the probabilities", probabilities, per_token(DType::F32, experts))?;
-        expect("the tally", tally, Self::ty(experts))?;
-        Ok(vec![tally])
+        expect("the statistics", router_stats, Self::ty(experts))?;
+        Ok(vec![router_stats])
     }
 
     fn overwrites(&self, _output: usize) -> Option<usize> {
@@ -240,10 +243,10 @@ impl Definition for Tally {
 
 impl Definition for BalanceLoss {
     fn infer(&self, inputs: &[Type]) -> Typing {
-        let [loss, tally] = exactly(inputs)?;
-        let experts = tally.cols / 2;
+        let [loss, router_stats] = exactly(inputs)?;
+        let experts = router_stats.cols / 2;
         expect("the totals", loss, super::RankLoss::TOTALS)?;
-        expect("the tally", tally, Tally::ty(experts))?;
+        expect("the statistics", router_stats, RouterStats::ty(experts))?;
         check_counts(self.k, experts)?;
         Ok(vec![loss, Type::vector(DType::F32, experts)])
     }

@@ -10,7 +10,7 @@ use crate::{ALIGNMENT, DType, Extent, Rows, Type};
 
 settings! {
     /// `(hidden, weight, targets, [bias]) -> (log p(target), log-sum-exp)`, both f32, from f32 logits.
-    pub struct HeadScores {
+    pub struct HeadLogProbs {
         /// Rows whose logits exist at one time.
         pub chunk: usize,
         pub bias: bool,
@@ -20,7 +20,7 @@ settings! {
     ///
     /// The lead is the target's logit less the largest other one, so it is positive where the target is the likeliest
     /// token. With no other token, the lowest f32 stands in.
-    pub struct HeadLeads(pub HeadScores);
+    pub struct LogitMargins(pub HeadLogProbs);
 
     /// `(dlogp, lse, hidden, weight, targets, [bias], [sums]) -> (dhidden, [sums + gradients])`.
     ///
@@ -47,8 +47,8 @@ settings! {
 }
 
 text! {
-    HeadScores: |op| format!("head_scores<{}>", chunks(op.chunk, op.bias));
-    HeadLeads: |HeadLeads(op)| format!("head_leads<{}>", chunks(op.chunk, op.bias));
+    HeadLogProbs: |op| format!("head_log_probs<{}>", chunks(op.chunk, op.bias));
+    LogitMargins: |LogitMargins(op)| format!("logit_margins<{}>", chunks(op.chunk, op.bias));
     HeadGrad: |op| format!("head_grad<{}>", chunks(op.chunk, op.bias));
     HeadLoss: |op| format!("head_loss<{}>", chunks(op.chunk, op.bias));
     SftLoss: |_| "sft_loss";
@@ -78,7 +78,7 @@ fn check_head(chunk: usize, bias: bool, trains: bool, operands: &[Type]) -> Typi
     Ok([hidden].into_iter().chain(sums).collect())
 }
 
-impl HeadScores {
+impl HeadLogProbs {
     /// The room for a row of logits in a workspace. Tensor cores need each row to start on 16 bytes, and rows that
     /// are a round number of bytes apart would crowd into a few sets of a cache.
     pub const fn pitch(vocabulary: usize) -> usize {
@@ -89,7 +89,7 @@ impl HeadScores {
 
 /// One chunk of logits in `dtype`.
 fn chunk_bytes(chunk: usize, weight: Type, dtype: DType, capacity: Extent) -> usize {
-    let logits = Type::matrix(dtype, chunk.min(capacity.scored), HeadScores::pitch(capacity.rows(weight.rows)));
+    let logits = Type::matrix(dtype, chunk.min(capacity.scored), HeadLogProbs::pitch(capacity.rows(weight.rows)));
     logits.bytes(capacity).checked_next_multiple_of(ALIGNMENT).unwrap_or(usize::MAX)
 }
 
@@ -102,7 +102,7 @@ fn sweep_flops(weight: Type, extent: Extent) -> f64 {
     2.0 * extent.scored as f64 * weight.elements(extent) as f64
 }
 
-impl Definition for HeadScores {
+impl Definition for HeadLogProbs {
     fn infer(&self, inputs: &[Type]) -> Typing {
         check_head(self.chunk, self.bias, false, inputs)?;
         Ok(vec![PER_ROW, PER_ROW])
@@ -121,7 +121,7 @@ impl Definition for HeadScores {
         let parameters = if bias { &[1, 3][..] } else { &[1] };
         let sums: Vec<_> = parameters.iter().filter_map(|input| tape.sum(*input)).collect();
         (sums.is_empty() || sums.len() == parameters.len()).then_some(())?;
-        let operands = [&[tape.upstream(), tape.output().sibling(1, PER_ROW)], &inputs[..], &sums].concat();
+        let operands = [&[tape.grad_output(), tape.output().sibling(1, PER_ROW)], &inputs[..], &sums].concat();
         let gradients = tape.emit(HeadGrad { chunk, bias, trains_weight: !sums.is_empty() }.into(), &operands);
         tape.send(0, gradients);
         for (number, (input, sum)) in parameters.iter().zip(sums).enumerate() {
@@ -131,7 +131,7 @@ impl Definition for HeadScores {
     }
 }
 
-impl Definition for HeadLeads {
+impl Definition for LogitMargins {
     fn infer(&self, inputs: &[Type]) -> Typing {
         self.0.infer(inputs)
     }

@@ -94,7 +94,7 @@ impl Definition for Convolve {
     }
 
     fn gradient(&self, tape: &mut dyn Tape) -> Option<()> {
-        let known = [tape.upstream()];
+        let known = [tape.grad_output()];
         derive_together(tape, 1, &known, |trains| ConvolveGrad { forward: *self, trains }.into())
     }
 }
@@ -144,7 +144,7 @@ impl Definition for Scan {
 
     fn gradient(&self, tape: &mut dyn Tape) -> Option<()> {
         let inputs = tape.inputs();
-        let known = [tape.upstream(), tape.output().sibling(1, checkpoints(inputs[0].ty, inputs[2].ty))];
+        let known = [tape.grad_output(), tape.output().sibling(1, checkpoints(inputs[0].ty, inputs[2].ty))];
         derive_together(tape, 4, &known, |trains| ScanGrad { trains }.into())
     }
 }

@@ -54,7 +54,7 @@ impl Definition for Map {
 
     fn gradient(&self, tape: &mut dyn Tape) -> Option<()> {
         let (inputs, first, outputs) = (tape.inputs(), tape.output(), 0..self.0.results.len());
-        let mut known = Vec::from_iter(outputs.clone().map(|output| tape.upstream_of(output)));
+        let mut known = Vec::from_iter(outputs.clone().map(|output| tape.grad_of_output(output)));
         known.extend(inputs.iter().copied().chain(outputs.map(|output| first.sibling(output, first.ty))));
         let deliver = |tape: &mut dyn Tape, input: usize, gradient| match inputs[input].ty == first.ty {
             true => tape.send(input, gradient),

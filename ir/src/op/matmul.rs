@@ -137,8 +137,11 @@ fn take<'a, T>(items: &mut &'a [T], count: usize) -> &'a [T] {
 }
 
 impl MatMul {
-    /// Deals the operands of a well-typed op out to its products.
-    pub fn deal<'a, T>(&'a self, mut operands: &'a [T]) -> impl Iterator<Item = ProductOperands<'a, T>> + Clone {
+    /// Splits the operands of a well-typed op among its products.
+    pub fn split_operands<'a, T>(
+        &'a self,
+        mut operands: &'a [T],
+    ) -> impl Iterator<Item = ProductOperands<'a, T>> + Clone {
         self.products.iter().map(move |product| {
             let mut own = take(&mut operands, product.operands());
             let start = take(&mut own, usize::from(product.start != Start::Zero)).first();
@@ -228,7 +231,7 @@ impl Definition for MatMul {
     fn infer(&self, inputs: &[Type]) -> Typing {
         let operands: usize = self.products.iter().map(Product::operands).sum();
         require(operands > 0 && inputs.len() == operands, "has the wrong number of operands")?;
-        self.deal(inputs).map(|product| product.infer()).collect()
+        self.split_operands(inputs).map(|product| product.infer()).collect()
     }
 
     fn overwrites(&self, output: usize) -> Option<usize> {
@@ -237,14 +240,14 @@ impl Definition for MatMul {
     }
 
     fn flops(&self, inputs: &[Type], extent: Extent) -> f64 {
-        self.deal(inputs).map(|product| product.flops(extent)).sum()
+        self.split_operands(inputs).map(|product| product.flops(extent)).sum()
     }
 
     fn gradient(&self, tape: &mut dyn Tape) -> Option<()> {
         let &Product { grouped, wide, .. } = self.products.first()?;
         let plain = |layout| Product { grouped, ..Product::plain(layout) };
         let is = |layout| self.products == [Product { wide, ..plain(layout) }];
-        let (mut dy, inputs) = (tape.upstream(), tape.inputs());
+        let (mut dy, inputs) = (tape.grad_output(), tape.inputs());
         let (spans, &[x, w]) = inputs.split_last_chunk()?;
         if dy.ty.dtype != x.ty.dtype {
             dy = tape.emit(Cast(x.ty.dtype).into(), &[dy]);

@@ -80,9 +80,9 @@ pub trait Tape {
     fn inputs(&self) -> Vec<Value>;
     fn output(&self) -> Value;
     /// The gradient of the op's first output.
-    fn upstream(&self) -> Value;
+    fn grad_output(&self) -> Value;
     /// The gradient of any output: zeros if nothing depends on it.
-    fn upstream_of(&mut self, output: usize) -> Value;
+    fn grad_of_output(&mut self, output: usize) -> Value;
     /// Something from outside the block that only its backward pass reads.
     fn outside(&mut self, input: Input, ty: Type) -> Value;
     fn emit(&mut self, op: Op, inputs: &[Value]) -> Value;
@@ -145,10 +145,10 @@ ops! {
     MatMul, Map, Accumulate, Dropout,
     Norm, NormGrad, NormWeightGrad, Split, Join,
     Rope, Attention, AttentionGrad,
-    Choose, ChooseGrad, SortRoutes, Dispatch, Combine, CombineWeightGrad, RoutedKeys, Tally, BalanceLoss,
+    RouterTopK, RouterTopKGrad, SortRoutes, Dispatch, Combine, CombineWeightGrad, RoutedKeys, RouterStats, BalanceLoss,
     Convolve, ConvolveGrad, Scan, ScanGrad,
     Cached,
-    HeadScores, HeadLeads, HeadGrad, HeadLoss, SftLoss, SftLossGrad,
+    HeadLogProbs, LogitMargins, HeadGrad, HeadLoss, SftLoss, SftLossGrad,
     RankLoss, RankLossGrad,
     Zero, SquareSum, Update,
 }

@@ -52,7 +52,7 @@ impl Definition for Norm {
     }
 
     fn gradient(&self, tape: &mut dyn Tape) -> Option<()> {
-        let (dy, inputs) = (tape.upstream(), tape.inputs());
+        let (dy, inputs) = (tape.grad_output(), tape.inputs());
         tape.derive(0, NormGrad { norm: *self, addend: false }, &[dy, inputs[0], inputs[1]]);
         tape.accumulate(1, NormWeightGrad(*self), &[dy, inputs[0]]);
         if self.centered {

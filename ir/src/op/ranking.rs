@@ -102,7 +102,7 @@ impl Ranking {
     /// Shows `visit` each record's responses, with its loss, margin and accuracy. `None` if the numbers are invalid.
     ///
     /// It is a few operations for each row, so the CPU's kernel and the evaluation both use it as it is.
-    pub fn judge(
+    pub fn loss_and_grad(
         &self,
         (log_probs, numbers, scores): (&[f32], &[u32], &[f32]),
         mut visit: impl FnMut(&[Response], [f64; 3]),

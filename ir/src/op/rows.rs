@@ -39,7 +39,7 @@ impl Definition for Embed {
     }
 
     fn gradient(&self, tape: &mut dyn Tape) -> Option<()> {
-        tape.accumulate(0, EmbedGrad(*self), &[tape.upstream(), tape.inputs()[1]]);
+        tape.accumulate(0, EmbedGrad(*self), &[tape.grad_output(), tape.inputs()[1]]);
         Some(())
     }
 }
@@ -71,7 +71,7 @@ impl Definition for SelectRows {
     }
 
     fn gradient(&self, tape: &mut dyn Tape) -> Option<()> {
-        tape.derive(0, SelectRowsGrad, &[tape.upstream(), tape.inputs()[1]]);
+        tape.derive(0, SelectRowsGrad, &[tape.grad_output(), tape.inputs()[1]]);
         Some(())
     }
 }
@@ -82,7 +82,7 @@ impl Definition for SelectRowsGrad {
     }
 
     fn gradient(&self, tape: &mut dyn Tape) -> Option<()> {
-        tape.derive(0, SelectRows, &[tape.upstream(), tape.inputs()[1]]);
+        tape.derive(0, SelectRows, &[tape.grad_output(), tape.inputs()[1]]);
         Some(())
     }
 }

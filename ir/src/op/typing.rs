@@ -40,7 +40,7 @@ pub(super) const fn indices(rows: Rows) -> Type {
 
 /// The table of each expert's rows. Returns the number of experts.
 pub(super) fn spans(found: Type) -> Result<usize, String> {
-    expect("the spans", found, Type::vector(DType::Route, found.cols.clamp(2, super::Choose::MAX_EXPERTS + 1)))?;
+    expect("the spans", found, Type::vector(DType::Route, found.cols.clamp(2, super::RouterTopK::MAX_EXPERTS + 1)))?;
     Ok(found.cols - 1)
 }
 

@@ -201,7 +201,7 @@ pub struct Programs {
     pub reduce: Program,
     /// The optimizer step. It leaves things as `prepare` does.
     pub update: Program,
-    /// A forward pass with no dropout, into `Port::LogProbs` and `Port::Leads`.
+    /// A forward pass with no dropout, into `Port::LogProbs` and `Port::LogitMargins`.
     pub score: Program,
     /// A forward pass with no dropout over the next tokens of one record, with at most one scored row, into
     /// `Port::Logits`. Its caches stand for the record's earlier tokens, if no other program has run since those.

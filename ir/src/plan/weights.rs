@@ -108,7 +108,7 @@ pub enum Origin {
         table: String,
     },
     /// Row `p` is `amplitude · cos(p · f)` for each frequency `f`, then the sines. The product `p · f` is an f32.
-    Angles {
+    RopeTable {
         frequencies: Vec<f32>,
         amplitude: f32,
     },

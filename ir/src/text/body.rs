@@ -66,7 +66,7 @@ fn packed_weights(instruction: &Instruction) -> Vec<(Quantized, &[Operand])> {
     if let Op::Dequantize(op) = &instruction.op {
         return vec![(op.weight, &instruction.inputs)];
     }
-    let products = matmul(instruction).into_iter().flat_map(|op| op.deal(&instruction.inputs));
+    let products = matmul(instruction).into_iter().flat_map(|op| op.split_operands(&instruction.inputs));
     products.flat_map(|product| product.terms()).filter_map(|term| Some((term.term.quantized?, term.rhs))).collect()
 }
 

@@ -35,7 +35,7 @@ impl<'a> Contents<'a> {
                 Some(Owner::Port(Port::Ids | Port::Positions | Port::ScoredRows)) => phase.is_pass(),
                 Some(Owner::Port(Port::Targets)) => matches!(phase, Phase::Train | Phase::Score),
                 Some(Owner::Port(Port::DropoutKeys | Port::Responses | Port::Scores)) => phase == Phase::Train,
-                Some(Owner::Port(Port::LogProbs | Port::Leads | Port::Logits)) | None => false,
+                Some(Owner::Port(Port::LogProbs | Port::LogitMargins | Port::Logits)) | None => false,
             };
         }
     }
@@ -56,7 +56,7 @@ impl<'a> Contents<'a> {
         let results: &[Port] = match phase {
             Phase::Prepare | Phase::Train | Phase::Update => &[Port::Loss],
             Phase::Reduce => &[Port::SquaredNorm],
-            Phase::Score => &[Port::LogProbs, Port::Leads],
+            Phase::Score => &[Port::LogProbs, Port::LogitMargins],
             Phase::Decode => &[Port::Logits],
         };
         for result in results {

@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 
 use super::fault::{Checked, ensure, find, reject};
 use super::ranges::{Span, clash};
-use crate::op::{Choose, Quantized, Scheme};
+use crate::op::{Quantized, RouterTopK, Scheme};
 use crate::plan::{Member, Origin, Parameter, Role, Storage};
 use crate::{ALIGNMENT, DType, Extent, Plan, Type};
 
@@ -48,7 +48,7 @@ fn parts(plan: &Plan, parameter: &Parameter) -> Checked<Vec<Part>> {
         reject!(Parameters, "the shape is {shape:?}");
     };
     if let Some(experts) = parameter.experts() {
-        ensure!(shape.len() == 3 && experts <= Choose::MAX_EXPERTS, Parameters, "no stack has the shape {shape:?}");
+        ensure!(shape.len() == 3 && experts <= RouterTopK::MAX_EXPERTS, Parameters, "no stack has the shape {shape:?}");
     }
     added_rows(plan, parameter)?;
     match parameter.storage {
@@ -56,11 +56,11 @@ fn parts(plan: &Plan, parameter: &Parameter) -> Checked<Vec<Part>> {
             ensure!(!parameter.stored_as.transposed, Parameters, "only a 4-bit weight is transposed as it loads");
             let dtype = find(&plan.groups, member.group.0, "group")?.dtype;
             let mut role = if parameter.trainable { Role::Trainable } else { Role::Frozen };
-            if let Origin::Angles { frequencies, .. } = &parameter.origin {
+            if let Origin::RopeTable { frequencies, .. } = &parameter.origin {
                 let fits = shape.len() == 2 && cols == 2 * frequencies.len();
                 ensure!(fits, Parameters, "{} frequencies do not fill the shape {shape:?}", frequencies.len());
             }
-            if matches!(parameter.origin, Origin::Angles { .. } | Origin::Identity) {
+            if matches!(parameter.origin, Origin::RopeTable { .. } | Origin::Identity) {
                 ensure!(
                     dtype == DType::F32 && !parameter.trainable,
                     Parameters,

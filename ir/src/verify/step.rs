@@ -120,11 +120,15 @@ impl<'a> Step<'a> {
             let whole = |operand| slot(operand).filter(|bound| self.is_whole(*bound)).map(|bound| bound.buffer);
             if matches!(op, Op::SquareSum(_)) {
                 self.count(result.buffer, whole(inputs[1]))?;
-            } else if matches!(op, Op::Tally(_)) {
-                ensure!(self.owners[result.buffer.0].is_none(), Reduction, "a tally lasts for only one pass");
+            } else if matches!(op, Op::RouterStats(_)) {
+                ensure!(
+                    self.owners[result.buffer.0].is_none(),
+                    Reduction,
+                    "the routers' statistics last for only one pass"
+                );
                 self.add_to(result.buffer, Phase::Train)?;
             } else if matches!(op, Op::BalanceLoss(_)) && index == 0 {
-                self.close_tally(whole(inputs[1]))?;
+                self.close_router_stats(whole(inputs[1]))?;
                 self.accumulate(result, true)?;
             } else if op.overwrites(index).is_some() && !matches!(op, Op::Cached(_)) {
                 self.accumulate(result, matches!(op, Op::SftLoss(_) | Op::RankLoss(_)))?;

@@ -37,7 +37,7 @@ fn parts(Instruction { op, inputs, outputs, .. }: &Instruction) -> Vec<Part<'_>>
         Op::Dequantize(decode) => whole(vec![(decode.weight, &inputs[..])]),
         Op::MatMul(matmul) => {
             let mut rest = &inputs[..];
-            let parts = matmul.deal(inputs).zip(outputs.chunks(1)).map(|(dealt, outputs)| {
+            let parts = matmul.split_operands(inputs).zip(outputs.chunks(1)).map(|(dealt, outputs)| {
                 let inputs;
                 (inputs, rest) = rest.split_at(dealt.product.operands());
                 let packed = dealt.terms().filter_map(|term| Some((term.term.quantized?, term.rhs))).collect();

@@ -1,64 +1,64 @@
-//! The tuned back end: a team of threads, and the driver of each op.
+//! The tuned back end: worker threads, and the driver of each op.
 
 use std::io::{self, ErrorKind};
 use std::ops::Range;
 
-use ftc_ir::op::{self, ChooseGrad, HeadGrad, HeadLeads, HeadLoss, HeadScores, Op};
+use ftc_ir::op::{self, HeadGrad, HeadLogProbs, HeadLoss, LogitMargins, Op, RouterTopKGrad};
 
 use crate::gemm::Gemm;
-use crate::leaf::Coded;
+use crate::microkernels::Coded;
 use crate::ops::head::{self, Gradient, Head, Softmax};
 use crate::ops::{cached, columns, convolve, elementwise, experts, norm, ranking, rows, scan, squares};
-use crate::team::Team;
 use crate::update::Update;
 use crate::view::View;
-use crate::{BadIndex, Launch, Level, attention};
+use crate::workers::Workers;
+use crate::{BadIndex, Isa, Launch, attention};
 
-/// One rank's compute threads. At one level, a launch gives the same bits whatever their number.
+/// One rank's compute threads. On one ISA, a launch gives the same bits whatever their number.
 pub struct Cpu {
-    team: Team,
+    workers: Workers,
     gemm: Gemm,
 }
 
 impl Cpu {
     /// Whichever thread calls [`Cpu::run`] is one of the `threads`.
-    pub fn new(threads: usize, level: Level) -> io::Result<Self> {
-        let kernels = level.kernels().ok_or_else(|| {
-            let message = format!("this machine cannot run the {level} kernels; it has {}", Level::choices());
+    pub fn new(threads: usize, isa: Isa) -> io::Result<Self> {
+        let kernels = isa.kernels().ok_or_else(|| {
+            let message = format!("this machine cannot run the {isa} kernels; it has {}", Isa::choices());
             io::Error::new(ErrorKind::Unsupported, message)
         })?;
         if threads == 0 {
             return Err(io::Error::new(ErrorKind::InvalidInput, "the CPU back end needs at least one thread"));
         }
-        Ok(Self { team: Team::new(threads, kernels)?, gemm: Gemm::new() })
+        Ok(Self { workers: Workers::new(threads, kernels)?, gemm: Gemm::new() })
     }
 
     /// Calls `f` once with each number below `count`, on all the threads.
     pub fn for_each(&mut self, count: usize, f: &(dyn Fn(usize) + Sync)) {
-        self.team.run(count, &|index, _| f(index));
+        self.workers.run(count, &|index, _| f(index));
     }
 
     /// Whether some update that was put off may still wait.
     pub fn is_behind(&self) -> bool {
-        !self.gemm.backlog.is_empty()
+        !self.gemm.deferred.is_empty()
     }
 
-    /// Makes the updates that were put off and would read or write these addresses.
-    pub fn settle(&mut self, addresses: Range<usize>) {
-        self.gemm.backlog.settle(&mut self.team, addresses);
+    /// Makes the updates that were deferred and would read or write these addresses.
+    pub fn flush(&mut self, addresses: Range<usize>) {
+        self.gemm.deferred.flush(&mut self.workers, addresses);
     }
 
     /// # Safety
     ///
     /// The launch is sound.
-    unsafe fn settle_operands(&mut self, launch: &Launch) {
+    unsafe fn flush_operands(&mut self, launch: &Launch) {
         let mut operands = launch.inputs.iter().chain(launch.outputs).map(View::from);
         let table = if let Op::Embed(op) = launch.op { operands.next().map(|table| (op, table)) } else { None };
-        operands.for_each(|operand| self.settle(operand.addresses()));
+        operands.for_each(|operand| self.flush(operand.addresses()));
         if let Some((op, table)) = table {
-            // SAFETY: the ids are an operand, and are settled.
+            // SAFETY: the ids are an operand, and are flushed.
             let ids = unsafe { View::from(&launch.inputs[1]).elements() };
-            self.gemm.backlog.settle_rows(&mut self.team, table.cut_rows(op.first..table.rows), ids);
+            self.gemm.deferred.flush_rows(&mut self.workers, table.cut_rows(op.first..table.rows), ids);
         }
     }
 
@@ -66,14 +66,14 @@ impl Cpu {
     ///
     /// # Safety
     ///
-    /// The launch is a sound one of `op`. Until it is settled, or `self` is last used, its memory stays valid, is no
+    /// The launch is a sound one of `op`. Until it is flushed, or `self` is last used, its memory stays valid, is no
     /// workspace, and is touched only by launches on `self`.
-    pub unsafe fn put_off(&mut self, op: op::Update, launch: &Launch) {
+    pub unsafe fn defer(&mut self, op: op::Update, launch: &Launch) {
         // SAFETY: the terms are the same.
         unsafe {
-            self.settle_operands(launch);
+            self.flush_operands(launch);
             let update = Update::new(op, launch);
-            self.gemm.backlog.push(&mut self.team, update);
+            self.gemm.deferred.push(&mut self.workers, update);
         }
     }
 
@@ -84,8 +84,8 @@ impl Cpu {
     /// The launch is sound, as [`Launch`] defines.
     pub unsafe fn run(&mut self, launch: &Launch) -> Result<(), BadIndex> {
         // SAFETY: the launch is sound.
-        unsafe { self.settle_operands(launch) };
-        let (team, gemm, scalars) = (&mut self.team, &mut self.gemm, launch.scalars);
+        unsafe { self.flush_operands(launch) };
+        let (workers, gemm, scalars) = (&mut self.workers, &mut self.gemm, launch.scalars);
         // A sum that a result replaces is reached as that result.
         let x = |input: usize| View::from(&launch.inputs[input]);
         let y = |output: usize| View::from(&launch.outputs[output]);
@@ -106,67 +106,67 @@ impl Cpu {
         // SAFETY: each driver gets the operands and results of a sound launch of its own op.
         unsafe {
             match *launch.op {
-                Op::Cast(_) => elementwise::cast(team, x(0), y(0)),
-                Op::Dequantize(op) => elementwise::dequantize(team, Coded::new(op.weight, launch.inputs), y(0)),
-                Op::Embed(op) => rows::gather(team, x(0).cut_rows(op.first..x(0).rows), x(1), y(0))?,
-                Op::SelectRows(_) => rows::gather(team, x(0), x(1), y(0))?,
-                Op::EmbedGrad(op) => rows::embed_grad(team, op.0, x(1), x(2), y(0))?,
-                Op::SelectRowsGrad(_) => rows::select_rows_grad(team, x(0), x(1), y(0))?,
-                Op::MatMul(ref op) => gemm.run(team, op, launch)?,
-                Op::Map(ref op) => elementwise::map(team, &op.0, launch.inputs, launch.outputs),
-                Op::Accumulate(_) if y(0).rows == 1 => norm::add_column_sums(team, x(1), None, y(0)),
-                Op::Accumulate(_) => norm::add_column_sums(team, x(1).flat(), None, y(0).flat()),
-                Op::Dropout(op) => elementwise::dropout(team, op, scalars.block, x(0), x(1), y(0)),
-                Op::Norm(op) => norm::norm(team, op, x(0), x(1), op.centered.then(|| x(2)), y(0)),
-                Op::NormGrad(op) => norm::norm_grad(team, op.norm, [0, 1, 2].map(x), op.addend.then(|| x(3)), y(0)),
-                Op::NormWeightGrad(op) => norm::norm_weight_grad(team, op.0, x(1), x(2), y(0)),
-                Op::Split(ref op) => columns::split(team, op, x(0), launch.outputs),
-                Op::Join(ref op) => columns::join(team, &op.0, launch.inputs, y(0)),
-                Op::Rope(op) => elementwise::rope(team, op, [0, 1, 2].map(x), y(0))?,
-                Op::Attention(op) => attention::forward(team, op, launch)?,
-                Op::AttentionGrad(op) => attention::backward(team, op, launch)?,
-                Op::Choose(op) => experts::choose(team, op, x(0), [0, 1, 2].map(y)),
-                Op::ChooseGrad(ChooseGrad(op)) => {
-                    experts::choose_grad(team, op, [0, 1, 2].map(x), op.balanced.then(|| x(3)), y(0))?;
+                Op::Cast(_) => elementwise::cast(workers, x(0), y(0)),
+                Op::Dequantize(op) => elementwise::dequantize(workers, Coded::new(op.weight, launch.inputs), y(0)),
+                Op::Embed(op) => rows::gather(workers, x(0).cut_rows(op.first..x(0).rows), x(1), y(0))?,
+                Op::SelectRows(_) => rows::gather(workers, x(0), x(1), y(0))?,
+                Op::EmbedGrad(op) => rows::embed_grad(workers, op.0, x(1), x(2), y(0))?,
+                Op::SelectRowsGrad(_) => rows::select_rows_grad(workers, x(0), x(1), y(0))?,
+                Op::MatMul(ref op) => gemm.run(workers, op, launch)?,
+                Op::Map(ref op) => elementwise::map(workers, &op.0, launch.inputs, launch.outputs),
+                Op::Accumulate(_) if y(0).rows == 1 => norm::add_column_sums(workers, x(1), None, y(0)),
+                Op::Accumulate(_) => norm::add_column_sums(workers, x(1).flat(), None, y(0).flat()),
+                Op::Dropout(op) => elementwise::dropout(workers, op, scalars.block, x(0), x(1), y(0)),
+                Op::Norm(op) => norm::norm(workers, op, x(0), x(1), op.centered.then(|| x(2)), y(0)),
+                Op::NormGrad(op) => norm::norm_grad(workers, op.norm, [0, 1, 2].map(x), op.addend.then(|| x(3)), y(0)),
+                Op::NormWeightGrad(op) => norm::norm_weight_grad(workers, op.0, x(1), x(2), y(0)),
+                Op::Split(ref op) => columns::split(workers, op, x(0), launch.outputs),
+                Op::Join(ref op) => columns::join(workers, &op.0, launch.inputs, y(0)),
+                Op::Rope(op) => elementwise::rope(workers, op, [0, 1, 2].map(x), y(0))?,
+                Op::Attention(op) => attention::forward(workers, op, launch)?,
+                Op::AttentionGrad(op) => attention::backward(workers, op, launch)?,
+                Op::RouterTopK(op) => experts::router_top_k(workers, op, x(0), [0, 1, 2].map(y)),
+                Op::RouterTopKGrad(RouterTopKGrad(op)) => {
+                    experts::router_top_k_grad(workers, op, [0, 1, 2].map(x), op.balanced.then(|| x(3)), y(0))?;
                 }
                 Op::SortRoutes(_) => experts::sort(x(0), y(0), y(1))?,
-                Op::Dispatch(op) => experts::dispatch(team, op.k, [0, 1].map(x), op.weighted.then(|| x(2)), y(0))?,
-                Op::Combine(op) => experts::combine(team, op.k, [0, 1].map(x), op.weighted.then(|| x(2)), y(0))?,
-                Op::CombineWeightGrad(_) => experts::combine_weight_grad(team, [0, 1, 2].map(x), y(0))?,
+                Op::Dispatch(op) => experts::dispatch(workers, op.k, [0, 1].map(x), op.weighted.then(|| x(2)), y(0))?,
+                Op::Combine(op) => experts::combine(workers, op.k, [0, 1].map(x), op.weighted.then(|| x(2)), y(0))?,
+                Op::CombineWeightGrad(_) => experts::combine_weight_grad(workers, [0, 1, 2].map(x), y(0))?,
                 Op::RoutedKeys(op) => experts::keys(op.k, x(0), x(1), y(0))?,
-                Op::Tally(_) => experts::tally(team, x(1), x(2), y(0)),
+                Op::RouterStats(_) => experts::router_stats(workers, x(1), x(2), y(0)),
                 Op::BalanceLoss(op) => experts::balance_loss(op, scalars, x(1), y(0), y(1)),
-                Op::Convolve(op) => convolve::forward(team, op, launch)?,
-                Op::ConvolveGrad(op) => convolve::backward(team, op, launch)?,
-                Op::Scan(_) => scan::forward(team, std::array::from_fn(x), y(0), y(1)),
-                Op::ScanGrad(op) => scan::backward(team, op, launch),
-                Op::Cached(op) => cached::run(team, op, launch)?,
-                Op::HeadScores(HeadScores { chunk, bias }) => {
+                Op::Convolve(op) => convolve::forward(workers, op, launch)?,
+                Op::ConvolveGrad(op) => convolve::backward(workers, op, launch)?,
+                Op::Scan(_) => scan::forward(workers, std::array::from_fn(x), y(0), y(1)),
+                Op::ScanGrad(op) => scan::backward(workers, op, launch),
+                Op::Cached(op) => cached::run(workers, op, launch)?,
+                Op::HeadLogProbs(HeadLogProbs { chunk, bias }) => {
                     let softmax = Softmax::Wanted { logp: y(0), lse: Some(y(1)), lead: None };
-                    head(chunk, bias, 0, softmax, None).sweep(team, gemm)?;
+                    head(chunk, bias, 0, softmax, None).sweep(workers, gemm)?;
                 }
-                Op::HeadLeads(HeadLeads(HeadScores { chunk, bias })) => {
+                Op::LogitMargins(LogitMargins(HeadLogProbs { chunk, bias })) => {
                     let softmax = Softmax::Wanted { logp: y(0), lse: None, lead: Some(y(1)) };
-                    head(chunk, bias, 0, softmax, None).sweep(team, gemm)?;
+                    head(chunk, bias, 0, softmax, None).sweep(workers, gemm)?;
                 }
                 Op::HeadGrad(HeadGrad { chunk, bias, .. }) => {
                     let gradient = head_gradient(x(0), 0);
-                    head(chunk, bias, 2, Softmax::Known(x(1)), Some(gradient)).sweep(team, gemm)?;
+                    head(chunk, bias, 2, Softmax::Known(x(1)), Some(gradient)).sweep(workers, gemm)?;
                 }
                 Op::HeadLoss(HeadLoss { chunk, bias, .. }) => {
                     let mut dlogp = [-scalars.loss_weight];
                     let dlogp = View::column_of(&mut dlogp).repeated(x(0).rows);
                     let gradient = head_gradient(dlogp, 1);
                     head(chunk, bias, 0, Softmax::Wanted { logp: y(0), lse: None, lead: None }, Some(gradient))
-                        .sweep(team, gemm)?;
+                        .sweep(workers, gemm)?;
                 }
                 Op::SftLoss(_) => head::sft_loss(scalars.loss_weight, x(1), y(0)),
                 Op::SftLossGrad(_) => head::sft_loss_grad(scalars.loss_weight, y(0)),
                 Op::RankLoss(ref op) => ranking::loss(&op.0, scalars.loss_weight, [x(1), x(2), x(3)], y(0))?,
                 Op::RankLossGrad(ref op) => ranking::gradient(&op.0, scalars.loss_weight, [x(0), x(1), x(2)], y(0))?,
-                Op::Zero(_) => elementwise::zero(team, y(0)),
-                Op::SquareSum(_) => squares::square_sum(team, x(1), y(0)),
-                Op::Update(op) => Update::new(op, launch).run(team, 0..y(0).cols),
+                Op::Zero(_) => elementwise::zero(workers, y(0)),
+                Op::SquareSum(_) => squares::square_sum(workers, x(1), y(0)),
+                Op::Update(op) => Update::new(op, launch).run(workers, 0..y(0).cols),
             }
         }
         Ok(())

@@ -3,20 +3,20 @@
 //! Internal to `ftc`, with no stable API.
 
 mod attention;
-mod backlog;
 mod cpu;
+mod deferred;
 mod gemm;
 mod indices;
-mod leaf;
-mod level;
+mod isa;
 pub mod low_rank;
+mod microkernels;
 mod ops;
 mod pool;
 mod simd;
-mod team;
 mod update;
 mod view;
+mod workers;
 
 pub use cpu::Cpu;
 pub use ftc_reference::{BadIndex, Launch, Tensor};
-pub use level::Level;
+pub use isa::Isa;

@@ -5,9 +5,9 @@ use std::ops::Range;
 use ftc_ir::{DType, op};
 
 use crate::Launch;
-use crate::leaf::{Kernels, Moments, Step};
-use crate::team::Team;
+use crate::microkernels::{Kernels, Moments, Step};
 use crate::view::{CACHE_LINE, View};
+use crate::workers::Workers;
 
 /// One launch of the optimizer, of which any elements can be made at any time.
 pub struct Update {
@@ -57,10 +57,10 @@ impl Update {
     }
 
     /// [`Update::apply`], on all the threads.
-    pub unsafe fn run(&self, team: &mut Team, cols: Range<usize>) {
-        let kernels = team.kernels;
+    pub unsafe fn run(&self, workers: &mut Workers, cols: Range<usize>) {
+        let kernels = workers.kernels;
         // SAFETY: the caller vouches for the columns, of which these are this task's alone.
-        team.split_cols(self.whole.masters.cut_cols(cols.clone()), &|own| unsafe {
+        workers.split_cols(self.whole.masters.cut_cols(cols.clone()), &|own| unsafe {
             self.apply(kernels, cols.start + own.start..cols.start + own.end);
         });
     }

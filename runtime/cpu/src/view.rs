@@ -1,4 +1,4 @@
-//! Rectangles of matrices: what drivers cut up and leaf kernels work on.
+//! Rectangles of matrices: what drivers cut up and microkernels work on.
 
 use std::ops::Range;
 use std::{ptr, slice};

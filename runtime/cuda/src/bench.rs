@@ -4,8 +4,8 @@ use ftc_ir::{Result, Scalars};
 use ftc_reference::BadIndex;
 
 use crate::device::{Device, Operands};
+use crate::device_context::DeviceContext;
 use crate::kernels::Step;
-use crate::seat::Seat;
 
 /// Which of the buffers given to [`Bench::run`] are an op's operands. An op that works in place names one twice.
 #[derive(Clone, Debug, Default)]
@@ -18,8 +18,8 @@ pub struct Layout {
 pub struct Bench<'a>(Device<'a>);
 
 impl<'a> Bench<'a> {
-    pub fn new(seat: &'a Seat) -> Result<Self> {
-        Device::new(seat, None).map(Self)
+    pub fn new(device_context: &'a DeviceContext) -> Result<Self> {
+        Device::new(device_context, None).map(Self)
     }
 
     /// Compiles the steps' kernels side by side, which `run` would do one by one.
@@ -39,7 +39,7 @@ impl<'a> Bench<'a> {
         buffers: &mut [Vec<u8>],
         layout: &Layout,
     ) -> Result<Result<(), BadIndex>> {
-        let (context, device) = (&self.0.seat.context, &mut self.0);
+        let (context, device) = (&self.0.device_context.context, &mut self.0);
         let memory = buffers.iter().map(|bytes| context.allocate(bytes.len())).collect::<Result<Vec<_>>>()?;
         let workspace = context.allocate(layout.workspace_bytes)?;
         let pointers = |indices: &[usize]| indices.iter().map(|index| memory[*index].at(0)).collect();

@@ -9,10 +9,10 @@ use ftc_ir::{Result, Scalars};
 
 use crate::blas::{Library, Problem, Solution};
 use crate::count::label;
+use crate::device_context::DeviceContext;
 use crate::driver::{DeviceMemory, Function, LoadedModule, PinnedMemory, Pointer, Stream};
 use crate::kernels::{Address, Base, DeviceScalars, Launch, LibraryGemm, Module, SCRATCH_BYTES, Step};
 use crate::network::Network;
-use crate::seat::Seat;
 use crate::staging::Staging;
 use crate::timer::Timer;
 
@@ -29,7 +29,7 @@ pub struct Operands {
 }
 
 pub struct Device<'a> {
-    pub seat: &'a Seat,
+    pub device_context: &'a DeviceContext,
     network: Option<&'a Network>,
     pub compute: Rc<Stream>,
     pub scratch: DeviceMemory,
@@ -48,11 +48,11 @@ pub struct Device<'a> {
 }
 
 impl<'a> Device<'a> {
-    pub fn new(seat: &'a Seat, network: Option<&'a Network>) -> Result<Self> {
-        let context = &seat.context;
+    pub fn new(device_context: &'a DeviceContext, network: Option<&'a Network>) -> Result<Self> {
+        let context = &device_context.context;
         context.bind()?;
         let mut device = Self {
-            seat,
+            device_context,
             network,
             compute: Rc::new(context.stream(false)?),
             scratch: context.allocate(SCRATCH_BYTES)?,
@@ -63,7 +63,7 @@ impl<'a> Device<'a> {
             staging: Staging::new(context)?,
             inbox: context.pin(INBOX_BYTES + FLAG_BYTES)?,
             solutions: HashMap::new(),
-            library: Library::new(seat.blas, context)?,
+            library: Library::new(device_context.blas, context)?,
             modules: HashMap::new(),
         };
         device.reset_scalars().map(|()| device)
@@ -178,7 +178,7 @@ impl<'a> Device<'a> {
         modules.sort_unstable();
         modules.dedup();
         modules.retain(|module| !self.modules.contains_key(module));
-        self.seat.compiler.build_all(&modules, self.seat.architecture)?;
+        self.device_context.compiler.build_all(&modules, self.device_context.architecture)?;
         launches.iter().try_for_each(|launch| self.function(launch).map(drop))
     }
 
@@ -186,9 +186,9 @@ impl<'a> Device<'a> {
         let (module, functions) = match self.modules.entry(launch.module.clone()) {
             Entry::Occupied(known) => known.into_mut(),
             Entry::Vacant(unknown) => {
-                let cubin = self.seat.compiler.build(&launch.module, self.seat.architecture)?;
+                let cubin = self.device_context.compiler.build(&launch.module, self.device_context.architecture)?;
                 // SAFETY: it is NVRTC's output, or has the digest of that.
-                unknown.insert((unsafe { self.seat.context.load(&cubin.code) }?, HashMap::new()))
+                unknown.insert((unsafe { self.device_context.context.load(&cubin.code) }?, HashMap::new()))
             }
         };
         Ok(match functions.entry(launch.entry) {
@@ -257,7 +257,7 @@ impl<'a> Device<'a> {
 
 impl Drop for Device<'_> {
     fn drop(&mut self) {
-        _ = self.seat.context.bind();
+        _ = self.device_context.context.bind();
         let stream = Rc::clone(&self.compute);
         self.drain(&stream);
     }

@@ -3,13 +3,13 @@
 use std::ops::Range;
 
 use ftc_ir::Scalars;
-use ftc_ir::op::{BalanceLoss, Choose, RoutedKeys};
+use ftc_ir::op::{BalanceLoss, RoutedKeys, RouterTopK};
 
 use crate::BadIndex;
 use crate::matrix::{Matrix, add_scaled, dot, log_sum_exp};
 use crate::{Array, rows};
 
-pub(crate) fn choose(op: Choose, logits: &Matrix) -> Vec<Matrix> {
+pub(crate) fn router_top_k(op: RouterTopK, logits: &Matrix) -> Vec<Matrix> {
     let tokens = logits.rows();
     let (mut weights, mut choices) = (Matrix::zeros(tokens, op.k), Matrix::zeros(tokens, op.k));
     let mut probabilities = logits.clone();
@@ -28,13 +28,13 @@ pub(crate) fn choose(op: Choose, logits: &Matrix) -> Vec<Matrix> {
     vec![weights, choices, probabilities]
 }
 
-pub(crate) fn choose_grad(op: Choose, inputs: &[&Array]) -> Result<Matrix, BadIndex> {
+pub(crate) fn router_top_k_grad(op: RouterTopK, inputs: &[&Array]) -> Result<Matrix, BadIndex> {
     let (dweights, choices, probabilities) = (inputs[0].matrix(), inputs[1].indices(), inputs[2].matrix());
     rows::check(choices, probabilities.cols())?;
-    let slopes = inputs.get(3).map_or(Matrix::zeros(1, probabilities.cols()), |slopes| slopes.matrix());
+    let stats_grad = inputs.get(3).map_or(Matrix::zeros(1, probabilities.cols()), |stats_grad| stats_grad.matrix());
     let mut dlogits = probabilities.clone();
     for (token, choices) in choices.chunks(op.k).enumerate() {
-        let (p, dweights, mut dp) = (probabilities.row(token), dweights.row(token), slopes.row(0).to_vec());
+        let (p, dweights, mut dp) = (probabilities.row(token), dweights.row(token), stats_grad.row(0).to_vec());
         let chosen: Vec<f64> = choices.iter().map(|expert| p[*expert as usize]).collect();
         let total: f64 = chosen.iter().sum();
         for (expert, dweight) in choices.iter().zip(dweights) {
@@ -100,21 +100,21 @@ pub(crate) fn keys(k: usize, keys: &[u32], routes: &Array) -> Result<Matrix, Bad
     Ok(Matrix::from_fn(pairs.len(), 1, |row, _| RoutedKeys::key(keys[pairs[row] / k], (pairs[row] % k) as u32).into()))
 }
 
-pub(crate) fn tally(tally: &Matrix, probabilities: &Matrix, table: &[u32]) -> Matrix {
+pub(crate) fn router_stats(router_stats: &Matrix, probabilities: &Matrix, table: &[u32]) -> Matrix {
     let (sums, experts) = (probabilities.column_sums(), probabilities.cols());
-    tally.plus(&Matrix::from_fn(1, 2 * experts, |_, col| match col.checked_sub(experts) {
+    router_stats.plus(&Matrix::from_fn(1, 2 * experts, |_, col| match col.checked_sub(experts) {
         None => table[col + 1].wrapping_sub(table[col]).into(),
         Some(expert) => sums[(0, expert)],
     }))
 }
 
-pub(crate) fn balance_loss(op: BalanceLoss, loss: &Matrix, tally: &Matrix, scalars: Scalars) -> Vec<Matrix> {
-    let (counts, sums) = tally.values().split_at(tally.cols() / 2);
+pub(crate) fn balance_loss(op: BalanceLoss, loss: &Matrix, router_stats: &Matrix, scalars: Scalars) -> Vec<Matrix> {
+    let (counts, sums) = router_stats.values().split_at(router_stats.cols() / 2);
     let tokens = counts.iter().sum::<f64>() / op.k as f64;
     let weight = f64::from(op.weight.0) * f64::from(scalars.loss_weight) * scalars.extent.scored as f64;
     let factor = if tokens == 0.0 { 0.0 } else { weight * counts.len() as f64 / (tokens * tokens) };
-    let slopes = Matrix::from_fn(1, counts.len(), |_, expert| factor * counts[expert]);
+    let stats_grad = Matrix::from_fn(1, counts.len(), |_, expert| factor * counts[expert]);
     let mut totals = loss.clone();
-    totals[(0, 0)] += dot(slopes.values(), sums);
-    vec![totals, slopes]
+    totals[(0, 0)] += dot(stats_grad.values(), sums);
+    vec![totals, stats_grad]
 }

@@ -77,9 +77,10 @@ pub fn unrounded(op: &Op, inputs: &[&Array], scalars: Scalars) -> Result<Vec<Mat
         Op::SelectRowsGrad(_) => {
             vec![rows::scatter(Matrix::zeros(scalars.extent.tokens, inputs[0].cols()), &x(0), indices(1))?]
         }
-        Op::MatMul(op) => {
-            op.deal(inputs).map(|operands| matmul::product(&operands, scalars.block)).collect::<Result<_, _>>()?
-        }
+        Op::MatMul(op) => op
+            .split_operands(inputs)
+            .map(|operands| matmul::product(&operands, scalars.block))
+            .collect::<Result<_, _>>()?,
         Op::Map(op) => pointwise::map(&op.0, &Vec::from_iter((0..inputs.len()).map(x))),
         Op::Accumulate(_) => vec![x(0).plus(&if inputs[0].rows() == 1 { x(1).column_sums() } else { x(1) })],
         Op::Dropout(op) => vec![pointwise::dropout(*op, &x(0), indices(1), scalars.block)],
@@ -97,22 +98,22 @@ pub fn unrounded(op: &Op, inputs: &[&Array], scalars: Scalars) -> Result<Vec<Mat
         Op::Rope(op) => vec![attention::rope(*op, &x(0), &rows::gather(&x(1), indices(2))?)],
         Op::Attention(op) => attention::Pass::new(*op, inputs, scalars.block)?.forward(),
         Op::AttentionGrad(op) => attention::Pass::new(op.0, &inputs[3..], scalars.block)?.backward(&x(0), &x(1), &x(2)),
-        Op::Choose(op) => experts::choose(*op, &x(0)),
-        Op::ChooseGrad(op) => vec![experts::choose_grad(op.0, inputs)?],
+        Op::RouterTopK(op) => experts::router_top_k(*op, &x(0)),
+        Op::RouterTopKGrad(op) => vec![experts::router_top_k_grad(op.0, inputs)?],
         Op::SortRoutes(op) => experts::sort(op.experts, indices(0))?,
         Op::Dispatch(op) => vec![experts::dispatch(op.k, inputs)?],
         Op::Combine(op) => vec![experts::combine(op.k, inputs)?],
         Op::CombineWeightGrad(op) => vec![experts::combine_weight_grad(op.k, &x(0), &x(1), inputs[2])?],
         Op::RoutedKeys(op) => vec![experts::keys(op.k, indices(0), inputs[1])?],
-        Op::Tally(_) => vec![experts::tally(&x(0), &x(1), indices(2))],
+        Op::RouterStats(_) => vec![experts::router_stats(&x(0), &x(1), indices(2))],
         Op::BalanceLoss(op) => experts::balance_loss(*op, &x(0), &x(1), scalars),
         Op::Convolve(op) => vec![mamba::Convolution::new(*op, inputs)?.forward()],
         Op::ConvolveGrad(op) => mamba::Convolution::new(op.forward, &inputs[1..])?.backward(&x(0)),
         Op::Scan(_) => mamba::Scan::new(inputs).forward(),
         Op::ScanGrad(_) => mamba::Scan::new(&inputs[2..]).backward(&x(0), &x(1)),
         Op::Cached(op) => cached::run(*op, inputs)?,
-        Op::HeadScores(op) => head::Head::new(inputs, op.bias)?.scores().into(),
-        Op::HeadLeads(op) => head::Head::new(inputs, op.0.bias)?.leads().into(),
+        Op::HeadLogProbs(op) => head::Head::new(inputs, op.bias)?.scores().into(),
+        Op::LogitMargins(op) => head::Head::new(inputs, op.0.bias)?.leads().into(),
         Op::HeadGrad(op) => head::Head::new(&inputs[2..], op.bias)?.gradients(&x(0), &x(1)),
         Op::HeadLoss(op) => {
             let head = head::Head::new(inputs, op.bias)?;
@@ -126,10 +127,10 @@ pub fn unrounded(op: &Op, inputs: &[&Array], scalars: Scalars) -> Result<Vec<Mat
         }
         Op::SftLossGrad(_) => vec![x(0).map(|_| -loss_weight)],
         Op::RankLoss(op) => {
-            vec![x(0).plus(&ranking::judge(&op.0, &x(1), indices(2), &x(3))?.0.map(|sum| loss_weight * sum))]
+            vec![x(0).plus(&ranking::loss_and_grad(&op.0, &x(1), indices(2), &x(3))?.0.map(|sum| loss_weight * sum))]
         }
         Op::RankLossGrad(op) => {
-            vec![ranking::judge(&op.0, &x(0), indices(1), &x(2))?.1.map(|slope| loss_weight * slope)]
+            vec![ranking::loss_and_grad(&op.0, &x(0), indices(1), &x(2))?.1.map(|slope| loss_weight * slope)]
         }
         Op::Zero(Zero(ty)) => vec![Matrix::zeros(scalars.extent.rows(ty.rows), ty.cols)],
         Op::SquareSum(_) => vec![x(0).plus(&x(1).times(&x(1).transposed()))],

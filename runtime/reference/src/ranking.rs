@@ -22,7 +22,7 @@ fn records(numbers: &[u32]) -> Result<Vec<Vec<Vec<usize>>>, BadIndex> {
 }
 
 /// The sums of the records' loss, margin and accuracy, and the loss's gradient.
-pub(crate) fn judge(
+pub(crate) fn loss_and_grad(
     op: &Ranking,
     logp: &Matrix,
     numbers: &[u32],

@@ -12,11 +12,11 @@ use ftc_ir::{Diagnostic, Plan, Result};
 
 use super::Collectives;
 use super::failure::{Failure, verdict};
+use super::group::Topology;
 use super::mailbox::{Mailbox, launched_as};
 use super::mpi::{Link, refuse_launcher};
-use super::post::Op;
 use super::rendezvous::{Rank, Rendezvous};
-use super::team::Topology;
+use super::request::Op;
 
 /// What a main thread has, so that a rank can do whatever it can do alone.
 pub const STACK_BYTES: usize = 8 << 20;
@@ -128,11 +128,11 @@ impl Cluster {
     /// Carries the ranks' traffic between nodes until they end or fail. Returns the failures of all nodes.
     fn supervise(&self, rendezvous: &Rendezvous) -> Vec<Failure> {
         let mut link = self.link.as_ref().map(RefCell::borrow_mut);
-        rendezvous.serve(|posts| {
+        rendezvous.serve(|requests| {
             if let Some(mailbox) = &self.mailbox {
-                // SAFETY: `serve` lends the posts to this call alone.
-                let messages = posts.iter().map(|post| unsafe { post.message() }.to_vec());
-                return match posts[0].op {
+                // SAFETY: `serve` lends the requests to this call alone.
+                let messages = requests.iter().map(|request| unsafe { request.message() }.to_vec());
+                return match requests[0].op {
                     Op::Exchange => mailbox.exchange(messages.collect()).map_err(|failure| vec![failure]),
                     // The ranks have just met on NCCL.
                     Op::Finish => Ok(Vec::new()),
@@ -140,8 +140,8 @@ impl Cluster {
                 };
             }
             let link = link.as_mut().expect("only a job of several nodes has rounds that span them");
-            // SAFETY: `serve` lends the posts to this call alone.
-            unsafe { link.carry(posts) }
+            // SAFETY: `serve` lends the requests to this call alone.
+            unsafe { link.carry(requests) }
         });
         rendezvous.empties_within(SETTLING);
         match (rendezvous.failures(), link) {

@@ -6,12 +6,12 @@
 
 mod cluster;
 mod failure;
+mod group;
 mod mailbox;
 mod mpi;
 mod nccl;
-mod post;
 mod rendezvous;
-mod team;
+mod request;
 #[cfg(test)]
 pub mod tests;
 

@@ -1,6 +1,6 @@
 //! Where the ranks of one node meet.
 //!
-//! A round has two phases. While ranks arrive, a failure or the time-out sends them away. Once all have posted the
+//! A round has two phases. While ranks arrive, a failure or the time-out sends them away. Once all have requested the
 //! same op the round is *agreed*: their buffers are lent, and nobody leaves until the work on them is done.
 
 use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
@@ -12,9 +12,9 @@ use ftc_ir::{Diagnostic, Result};
 
 use super::Collectives;
 use super::failure::{Failure, name_ranks, stall, verdict};
+use super::group::Topology;
 use super::mailbox::Mailbox;
-use super::post::{Op, Post, take_part};
-use super::team::Topology;
+use super::request::{CollectiveRequest, Op, take_part};
 
 pub struct Rendezvous {
     topology: Topology,
@@ -28,9 +28,9 @@ pub struct Rendezvous {
 #[derive(Default)]
 struct State {
     /// For the round that is gathering, by local rank.
-    arrivals: Vec<Option<Post>>,
+    arrivals: Vec<Option<CollectiveRequest>>,
     /// Of the last agreed round.
-    posts: Vec<Post>,
+    requests: Vec<CollectiveRequest>,
     agreed_rounds: u64,
     /// Threads that have yet to do their part of the agreed round.
     working: usize,
@@ -53,7 +53,7 @@ impl Rendezvous {
         let ranks = topology.per_node;
         let state = State {
             arrivals: vec![None; ranks],
-            posts: Vec::with_capacity(ranks),
+            requests: Vec::with_capacity(ranks),
             informed: vec![false; ranks],
             running: ranks,
             ..State::default()
@@ -81,19 +81,20 @@ impl Rendezvous {
     }
 
     /// Posts, and waits until the round is agreed.
-    fn arrive(&self, rank: usize, post: Post) -> Result<Guard<'_>> {
+    fn arrive(&self, rank: usize, request: CollectiveRequest) -> Result<Guard<'_>> {
         let mut state = self.lock();
         self.inform(&mut state, rank)?;
         let round = state.agreed_rounds;
         let ranks = self.topology.ranks_on(self.topology.node);
-        let mut arrived = ranks.clone().zip(&state.arrivals).filter_map(|(rank, post)| Some((rank, post.as_ref()?.op)));
-        if let Some((other, op)) = arrived.next().filter(|(_, op)| *op != post.op) {
-            let cause = format!("rank {rank} reached {} while rank {other} was at {op}", post.op);
+        let mut arrived =
+            ranks.clone().zip(&state.arrivals).filter_map(|(rank, request)| Some((rank, request.as_ref()?.op)));
+        if let Some((other, op)) = arrived.next().filter(|(_, op)| *op != request.op) {
+            let cause = format!("rank {rank} reached {} while rank {other} was at {op}", request.op);
             state.failures.push(Diagnostic::bug(cause).into());
         } else {
-            state.arrivals[self.local(rank)] = Some(post);
+            state.arrivals[self.local(rank)] = Some(request);
             if state.arrivals.iter().all(Option::is_some) {
-                self.agree(&mut state, post.op);
+                self.agree(&mut state, request.op);
             }
             state = self.wait(state, self.stall_timeout, |now| now.agreed_rounds > round || !now.failures.is_empty());
             if state.agreed_rounds > round {
@@ -102,15 +103,15 @@ impl Rendezvous {
         }
         if state.failures.is_empty() {
             let absent = name_ranks(ranks.filter(|rank| state.arrivals[self.local(*rank)].is_none()));
-            state.failures.push(stall(&absent, self.stall_timeout, post.op).into());
+            state.failures.push(stall(&absent, self.stall_timeout, request.op).into());
         }
         self.changed.notify_all();
         self.inform(&mut state, rank).map(|()| unreachable!("a failure has been recorded"))
     }
 
     fn agree(&self, state: &mut State, op: Op) {
-        state.posts.clear();
-        state.posts.extend(state.arrivals.iter_mut().filter_map(Option::take));
+        state.requests.clear();
+        state.requests.extend(state.arrivals.iter_mut().filter_map(Option::take));
         state.agreed_rounds += 1;
         state.errand = self.spans_nodes(op);
         state.working = if state.errand { 1 } else { self.topology.per_node };
@@ -130,37 +131,43 @@ impl Rendezvous {
         state
     }
 
-    /// One round for `rank`. `posts` is its room for a copy of everyone's.
-    fn meet(&self, rank: usize, post: Post, posts: &mut Vec<Post>) -> Result<Vec<Vec<u8>>> {
-        let state = self.arrive(rank, post)?;
-        if self.spans_nodes(post.op) {
+    /// One round for `rank`. `requests` is its room for a copy of everyone's.
+    fn meet(
+        &self,
+        rank: usize,
+        request: CollectiveRequest,
+        requests: &mut Vec<CollectiveRequest>,
+    ) -> Result<Vec<Vec<u8>>> {
+        let state = self.arrive(rank, request)?;
+        if self.spans_nodes(request.op) {
             let mut state = self.wait(state, Duration::MAX, |state| state.working == 0);
             if state.errand_failed {
                 self.inform(&mut state, rank)?;
             }
-            return Ok(if post.op == Op::Exchange { state.messages.clone() } else { Vec::new() });
+            return Ok(if request.op == Op::Exchange { state.messages.clone() } else { Vec::new() });
         }
-        posts.clone_from(&state.posts);
+        requests.clone_from(&state.requests);
         drop(state);
         // SAFETY: the round is agreed and stays on this node, so each rank makes this call once and then waits below.
-        let messages = unsafe { take_part(posts, self.topology.neighbours(post.op.scope(), rank), self.local(rank)) };
+        let messages =
+            unsafe { take_part(requests, self.topology.neighbours(request.op.scope(), rank), self.local(rank)) };
         drop(self.wait(self.part_done(), Duration::MAX, |state| state.working == 0));
         Ok(messages)
     }
 
-    /// Gives each round that spans nodes to `errand`, which has the posts' buffers to itself, until the ranks end
+    /// Gives each round that spans nodes to `errand`, which has the requests' buffers to itself, until the ranks end
     /// or the job fails.
-    pub fn serve(&self, mut errand: impl FnMut(&[Post]) -> Result<Vec<Vec<u8>>, Vec<Failure>>) {
-        let mut posts = Vec::with_capacity(self.topology.per_node);
+    pub fn serve(&self, mut errand: impl FnMut(&[CollectiveRequest]) -> Result<Vec<Vec<u8>>, Vec<Failure>>) {
+        let mut requests = Vec::with_capacity(self.topology.per_node);
         loop {
             let called = |state: &State| state.errand || state.running == 0 || !state.failures.is_empty();
             let mut state = self.wait(self.lock(), Duration::MAX, called);
             if !std::mem::take(&mut state.errand) {
                 return;
             }
-            posts.clone_from(&state.posts);
+            requests.clone_from(&state.requests);
             drop(state);
-            let outcome = errand(&posts);
+            let outcome = errand(&requests);
             let mut state = self.part_done();
             match outcome {
                 Ok(messages) => state.messages = messages,
@@ -215,30 +222,30 @@ pub struct Rank<'a> {
     rendezvous: &'a Rendezvous,
     rank: usize,
     /// Held through each collective, which keeps the rank's threads to one at a time.
-    posts: Mutex<Vec<Post>>,
+    requests: Mutex<Vec<CollectiveRequest>>,
 }
 
 impl<'a> Rank<'a> {
     pub fn new(rendezvous: &'a Rendezvous, rank: usize) -> Self {
-        Self { rendezvous, rank, posts: Mutex::new(Vec::with_capacity(rendezvous.topology.per_node)) }
+        Self { rendezvous, rank, requests: Mutex::new(Vec::with_capacity(rendezvous.topology.per_node)) }
     }
 
-    fn meet(&self, post: Post) -> Result<Vec<Vec<u8>>> {
-        self.rendezvous.meet(self.rank, post, &mut self.posts.lock().unwrap_or_else(PoisonError::into_inner))
+    fn meet(&self, request: CollectiveRequest) -> Result<Vec<Vec<u8>>> {
+        self.rendezvous.meet(self.rank, request, &mut self.requests.lock().unwrap_or_else(PoisonError::into_inner))
     }
 
-    fn meet_sharded(&self, post: Post, shard: usize, whole: usize) -> Result<()> {
+    fn meet_sharded(&self, request: CollectiveRequest, shard: usize, whole: usize) -> Result<()> {
         let shards = self.rendezvous.topology.shards;
         if shard.checked_mul(shards) != Some(whole) {
-            let cause = Diagnostic::bug(format!("{} among {shards} shards has a whole of {whole}", post.op));
+            let cause = Diagnostic::bug(format!("{} among {shards} shards has a whole of {whole}", request.op));
             self.abort(&cause);
             return Err(cause);
         }
-        self.meet(post).map(drop)
+        self.meet(request).map(drop)
     }
 
     pub fn finish(&self) -> Result<()> {
-        self.meet(Post::new(Op::Finish, &[], &mut [])).map(drop)
+        self.meet(CollectiveRequest::new(Op::Finish, &[], &mut [])).map(drop)
     }
 }
 
@@ -249,20 +256,24 @@ impl Collectives for Rank<'_> {
 
     fn all_gather(&self, shard: &[u8], whole: &mut [u8]) -> Result<()> {
         let (part, all) = (shard.len(), whole.len());
-        self.meet_sharded(Post::new(Op::AllGather(part), shard, whole), part, all)
+        self.meet_sharded(CollectiveRequest::new(Op::AllGather(part), shard, whole), part, all)
     }
 
     fn reduce_scatter(&self, whole: &[f32], shard: &mut [f32]) -> Result<()> {
         let (part, all) = (shard.len(), whole.len());
-        self.meet_sharded(Post::new(Op::ReduceScatter(part), cast_slice(whole), cast_slice_mut(shard)), part, all)
+        self.meet_sharded(
+            CollectiveRequest::new(Op::ReduceScatter(part), cast_slice(whole), cast_slice_mut(shard)),
+            part,
+            all,
+        )
     }
 
     fn all_reduce(&self, values: &mut [f32], among: Scope) -> Result<()> {
-        self.meet(Post::in_place(Op::AllReduce(values.len(), among), cast_slice_mut(values))).map(drop)
+        self.meet(CollectiveRequest::in_place(Op::AllReduce(values.len(), among), cast_slice_mut(values))).map(drop)
     }
 
     fn exchange(&self, mine: &[u8]) -> Result<Vec<Vec<u8>>> {
-        self.meet(Post::new(Op::Exchange, mine, &mut []))
+        self.meet(CollectiveRequest::new(Op::Exchange, mine, &mut []))
     }
 
     fn check(&self) -> Result<()> {

@@ -30,7 +30,7 @@ fn value(rank: usize, index: usize) -> f32 {
 pub fn check_all(collectives: &dyn Collectives, ranks: usize, shards: usize, len: usize) -> Result<()> {
     let me = collectives.rank();
     let mine = |len| (0..len).map(|index| value(me, index)).collect::<Vec<_>>();
-    let team = |scope| -> Vec<usize> {
+    let members = |scope| -> Vec<usize> {
         let joins = |rank: &usize| match scope {
             Scope::World => true,
             Scope::Shards => rank / shards == me / shards,
@@ -38,8 +38,8 @@ pub fn check_all(collectives: &dyn Collectives, ranks: usize, shards: usize, len
         };
         (0..ranks).filter(joins).collect()
     };
-    let total = |team: &[usize], index| team.iter().map(|rank| value(*rank, index)).sum::<f32>();
-    let group = team(Scope::Shards);
+    let total = |group: &[usize], index| group.iter().map(|rank| value(*rank, index)).sum::<f32>();
+    let group = members(Scope::Shards);
 
     let mut whole = vec![-1.0f32; len * shards];
     collectives.all_gather(bytemuck::cast_slice(&mine(len)), bytemuck::cast_slice_mut(&mut whole))?;
@@ -50,9 +50,9 @@ pub fn check_all(collectives: &dyn Collectives, ranks: usize, shards: usize, len
     assert!(shard.iter().enumerate().all(|(index, got)| *got == 0.5 + total(&group, me % shards * len + index)));
 
     for scope in [Scope::World, Scope::Shards, Scope::Replicas] {
-        let (mut values, team) = (mine(2 * len), team(scope));
+        let (mut values, group) = (mine(2 * len), members(scope));
         collectives.all_reduce(&mut values, scope)?;
-        assert!(values.iter().enumerate().all(|(index, got)| *got == total(&team, index)), "{scope:?}");
+        assert!(values.iter().enumerate().all(|(index, got)| *got == total(&group, index)), "{scope:?}");
     }
 
     let message = |rank: usize| vec![rank as u8; rank * len];

@@ -46,7 +46,7 @@ impl<'p> CpuBackend<'p> {
         let arenas = Arc::new(Arenas::allocate(plan)?);
         let instructions = plan.bodies.iter().flat_map(|body| &body.instructions);
         let most = instructions.map(|instruction| instruction.inputs.len() + instruction.outputs.len()).max();
-        let cpu = Cpu::new(settings.threads, settings.kernels.level()).map_err(|error| {
+        let cpu = Cpu::new(settings.threads, settings.kernels.isa()).map_err(|error| {
             let cause = format!("cannot start the {} kernels: {error}", settings.kernels);
             Diagnostic::new(cause, "use fewer threads, and kernels that this machine has")
         })?;
@@ -84,16 +84,16 @@ impl<'p> CpuBackend<'p> {
     }
 
     /// A range of a buffer, for anything but a launch, with no update still to come there.
-    fn settled(&self, range: *mut [u8]) -> *mut [u8] {
-        self.cpu.borrow_mut().settle(addresses(range));
+    fn flushed(&self, range: *mut [u8]) -> *mut [u8] {
+        self.cpu.borrow_mut().flush(addresses(range));
         range
     }
 
-    fn settle_timed(&mut self, addresses: Range<usize>) {
+    fn flush_timed(&mut self, addresses: Range<usize>) {
         let start = (self.stopwatch.is_some() && self.cpu.get_mut().is_behind()).then(Instant::now);
-        self.cpu.get_mut().settle(addresses);
+        self.cpu.get_mut().flush(addresses);
         if let Some((stopwatch, start)) = self.stopwatch.as_mut().zip(start) {
-            stopwatch.record(start, || Span { name: "updates that were put off".into(), ..Span::default() });
+            stopwatch.record(start, || Span { name: "updates that were deferred".into(), ..Span::default() });
         }
     }
 
@@ -116,15 +116,15 @@ impl<'p> CpuBackend<'p> {
         let (inputs, outputs) = self.operands.split_at(inputs.len());
         let launch = Launch { op, inputs, outputs, workspace, scalars };
         // SAFETY: the verifier proves each launch of a plan sound, when it runs in the order and within the capacity
-        // that `Backend` promises. An update that waits lies in no frame, and all other access is `settled`.
+        // that `Backend` promises. An update that waits lies in no frame, and all other access is `flushed`.
         let launched = unsafe {
             match (waiting, self.kernels) {
                 (Some(update), _) => {
-                    self.cpu.get_mut().put_off(update, &launch);
+                    self.cpu.get_mut().defer(update, &launch);
                     Ok(())
                 }
                 (None, Kernels::Reference) => ftc_reference::run(&launch),
-                (None, Kernels::Best | Kernels::Level(_)) => self.cpu.get_mut().run(&launch),
+                (None, Kernels::Best | Kernels::Isa(_)) => self.cpu.get_mut().run(&launch),
             }
         };
         launched.map_err(|BadIndex| {
@@ -147,7 +147,7 @@ impl<'p> CpuBackend<'p> {
         let (Some(dead), body) = (&self.dead, self.body(call)) else { return };
         for (buffer, range) in poison::left_dead(body, call, index, extent, self.capacity, &dead[call.body.0][index]) {
             // SAFETY: the range was the instruction's alone, and it has ended.
-            unsafe { &mut *self.settled(self.arenas.range(buffer, range.start, range.len())) }.fill(poison::BYTE);
+            unsafe { &mut *self.flushed(self.arenas.range(buffer, range.start, range.len())) }.fill(poison::BYTE);
         }
     }
 
@@ -156,7 +156,7 @@ impl<'p> CpuBackend<'p> {
         operands.iter().copied().find(|operand| {
             let ty = self.body(call).variables[*operand].ty;
             // SAFETY: nothing else writes an instruction's operands while its call runs.
-            let bytes = unsafe { &*self.settled(self.bytes(self.place(call, *operand), ty.bytes(extent))) };
+            let bytes = unsafe { &*self.flushed(self.bytes(self.place(call, *operand), ty.bytes(extent))) };
             match ty.dtype {
                 DType::F32 => cast_slice::<u8, f32>(bytes).iter().any(|value| !value.is_finite()),
                 DType::Bf16 => cast_slice::<u8, bf16>(bytes).iter().any(|value| !value.is_finite()),
@@ -174,13 +174,13 @@ fn addresses(bytes: *mut [u8]) -> Range<usize> {
 impl BufferAccess for CpuBackend<'_> {
     fn read(&self, buffer: BufferId, offset: usize, bytes: &mut [u8]) -> Result<()> {
         // SAFETY: between programs no kernel or transfer runs.
-        bytes.copy_from_slice(unsafe { &*self.settled(self.arenas.range(buffer, offset, bytes.len())) });
+        bytes.copy_from_slice(unsafe { &*self.flushed(self.arenas.range(buffer, offset, bytes.len())) });
         Ok(())
     }
 
     fn write(&mut self, buffer: BufferId, offset: usize, bytes: &[u8]) -> Result<()> {
         // SAFETY: between programs no kernel or transfer runs.
-        unsafe { &mut *self.settled(self.arenas.range(buffer, offset, bytes.len())) }.copy_from_slice(bytes);
+        unsafe { &mut *self.flushed(self.arenas.range(buffer, offset, bytes.len())) }.copy_from_slice(bytes);
         Ok(())
     }
 }
@@ -217,7 +217,7 @@ impl Backend for CpuBackend<'_> {
 
     fn start(&mut self, event: usize, transfer: Transfer, after: Option<usize>) -> Result<()> {
         for end in <[BufferId; 2]>::from(transfer.ends()) {
-            self.settle_timed(addresses(self.arenas.rest(end, 0)));
+            self.flush_timed(addresses(self.arenas.rest(end, 0)));
         }
         self.streams.start(event, transfer, after);
         Ok(())
@@ -232,12 +232,12 @@ impl Backend for CpuBackend<'_> {
     }
 
     fn catch_up(&mut self) {
-        self.settle_timed(0..usize::MAX);
+        self.flush_timed(0..usize::MAX);
     }
 
     fn poison(&mut self, buffer: BufferId, offset: usize) -> Result<()> {
         // SAFETY: when poisoning, the executor awaits each transfer at once, so nothing else is running.
-        unsafe { &mut *self.settled(self.arenas.rest(buffer, offset)) }.fill(poison::BYTE);
+        unsafe { &mut *self.flushed(self.arenas.rest(buffer, offset)) }.fill(poison::BYTE);
         Ok(())
     }
 

@@ -3,8 +3,8 @@
 use std::cell::RefCell;
 use std::ops::Range;
 
-use ftc_cpu::{Cpu, Level};
-use ftc_cuda::{Gpu, KernelTime, Network, Seat};
+use ftc_cpu::{Cpu, Isa};
+use ftc_cuda::{DeviceContext, Gpu, KernelTime, Network};
 use ftc_ir::op::Scheme;
 use ftc_ir::plan::{BufferId, Call, Operand, Place, Transfer};
 use ftc_ir::{DType, Diagnostic, Extent, Plan, Result, Scalars};
@@ -27,16 +27,16 @@ pub struct CudaBackend<'p> {
 impl<'p> CudaBackend<'p> {
     pub fn new(
         plan: &'p Plan,
-        seat: &'p Seat,
+        device_context: &'p DeviceContext,
         network: Option<&'p Network>,
         rank: usize,
         settings: Settings,
     ) -> Result<Self> {
         Ok(Self {
             plan,
-            gpu: RefCell::new(Gpu::new(seat, network, plan, settings.profile)?),
+            gpu: RefCell::new(Gpu::new(device_context, network, plan, settings.profile)?),
             shard: rank % plan.target.shards(),
-            host: Cpu::new(settings.threads, Level::best())
+            host: Cpu::new(settings.threads, Isa::best())
                 .map_err(|error| Diagnostic::new(format!("cannot start a thread: {error}"), "use fewer threads"))?,
             capacity: Extent::default(),
             dead: settings.poison.then(|| plan.bodies.iter().map(poison::dead_temporaries).collect()),

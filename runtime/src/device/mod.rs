@@ -4,8 +4,8 @@ mod arena;
 mod cpu;
 mod cuda;
 mod executor;
+mod local;
 mod poison;
-mod site;
 mod stopwatch;
 mod streams;
 
@@ -14,7 +14,7 @@ use ftc_ir::plan::{BufferId, Call, Operand, Place, Transfer};
 use ftc_ir::{DType, Extent, Result, Scalars};
 
 pub use executor::{Executor, Fault};
-pub use site::Site;
+pub use local::LocalDevices;
 
 use crate::options::Settings;
 

@@ -39,7 +39,7 @@ fn name(op: &Op, inputs: &[Type], outputs: &[Type]) -> String {
     let Op::MatMul(matmul) = op else {
         return op.to_string().split(|c: char| !c.is_alphanumeric() && c != '_').next().unwrap_or_default().to_owned();
     };
-    let first = matmul.deal(inputs).next();
+    let first = matmul.split_operands(inputs).next();
     let layout = first.as_ref().and_then(|product| product.terms().next()).map(|term| term.term.layout);
     let lefts = first.iter().flat_map(|product| product.terms()).map(|term| term.lhs.cols.to_string());
     let widths = outputs.iter().map(|ty| ty.cols.to_string());

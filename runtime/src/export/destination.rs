@@ -35,7 +35,7 @@ pub struct Destination {
     kind: Kind,
     overwrite: bool,
     /// Beside `path`. It holds the new result until that is whole.
-    workshop: PathBuf,
+    staging: PathBuf,
     _lock: FolderLock,
 }
 
@@ -106,20 +106,20 @@ impl Destination {
         let path = path.map_err(|error| Diagnostic::io("find", folder, &error).with_remedy(ANOTHER))?;
         check_place(plan, root, &path)?;
         check_free(&path, kind, overwrite)?;
-        let workshop = path.with_added_extension(kind.ending);
-        let lock = FolderLock::acquire(&workshop).map_err(|error| match error.field {
+        let staging = path.with_added_extension(kind.ending);
+        let lock = FolderLock::acquire(&staging).map_err(|error| match error.field {
             Some(_) => {
                 Diagnostic::new(format!("another {} is writing to {}", kind.name, path.display()), "wait for it to end")
             }
             None => error,
         })?;
-        let destination = Self { path, kind, overwrite, workshop, _lock: lock };
+        let destination = Self { path, kind, overwrite, staging, _lock: lock };
         owned::new_draft(&destination.draft()).map(|()| destination)
     }
 
     /// Where to write the files, and last the mark.
     pub fn draft(&self) -> PathBuf {
-        self.workshop.join("draft")
+        self.staging.join("draft")
     }
 
     pub fn commit(self, observer: Observer) -> Result<()> {
@@ -135,6 +135,6 @@ impl Drop for Destination {
     fn drop(&mut self) {
         // A draft that stays is removed by the next command for the same place.
         _ = owned::remove_draft(&self.draft());
-        _ = fs::remove_file(self.workshop.join(".lock")).and_then(|()| fs::remove_dir(&self.workshop));
+        _ = fs::remove_file(self.staging.join(".lock")).and_then(|()| fs::remove_dir(&self.staging));
     }
 }

@@ -46,10 +46,10 @@ fn largest_error(executor: &mut Executor, text: &[u32]) -> Result<f32> {
 pub fn decoding_error(plan: &Verified, root: &Path) -> Result<f32> {
     let options = RunOptions { poison: true, ..RunOptions::default() };
     let (threads, model) = (vec![1; plan.target.ranks], load::open_model(plan, root)?);
-    let site = Site::open(plan, threads.len(), &options)?;
+    let devices = LocalDevices::open(plan, threads.len(), &options)?;
     let sources = Sources::open(plan, &model, None, &|_| ())?;
     let errors = Cluster::join(&plan.target, true, options.stall_timeout)?.run(|collectives| {
-        site.with_executor(collectives, &threads, |mut executor| {
+        devices.with_executor(collectives, &threads, |mut executor| {
             load::load(&mut executor, &sources, Load::All, &|_| ())?;
             executor.run(|programs| &programs.prepare, Scalars::default())?;
             largest_error(&mut executor, &Vec::from_iter((0..TOKENS as u32).map(|at| (at * at + 3) % 47)))

@@ -2,11 +2,11 @@
 
 mod added;
 mod band;
+mod effective;
 mod four_bit;
 mod names;
 mod norms;
 mod reader;
-mod seen;
 mod sources;
 mod unlearned;
 
@@ -21,8 +21,8 @@ use ftc_ir::{DType, Diagnostic, Result};
 use ftc_reference::codec;
 
 pub use added::trained_rows;
+pub use effective::EffectiveWeights;
 pub use names::check_weights;
-pub use seen::Seen;
 pub use sources::{Sources, check_adapter, open_model, outlived_start, starting_adapter};
 pub use unlearned::{check_unlearned, unlearned_tokens};
 

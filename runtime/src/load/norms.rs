@@ -3,7 +3,7 @@
 use ftc_ir::plan::{Member, Origin};
 use ftc_ir::{DType, Diagnostic, Result};
 
-use super::{Loader, Reader, Seen};
+use super::{EffectiveWeights, Loader, Reader};
 use crate::halves;
 use crate::norms::squared_output_norms;
 
@@ -40,10 +40,10 @@ impl Loader<'_, '_> {
         let plan = self.executor.plan();
         let weight = plan.parameters.iter().find(|parameter| parameter.name == name && parameter.shape.len() == 2);
         let weight = weight.ok_or_else(|| Diagnostic::bug(format!("`{name}` is no matrix of the plan")))?;
-        let (shape, transposed) = (Seen::shape(weight), plan.model.dialect.transposes(name));
+        let (shape, transposed) = (EffectiveWeights::shape(weight), plan.model.dialect.transposes(name));
         let pool = rayon::ThreadPoolBuilder::new().num_threads(THREADS.min(plan.target.thread_cap)).build();
         let squares = pool.map_err(Diagnostic::bug)?.install(|| {
-            let seen = Seen::open(plan, reader.sources, weight)?;
+            let seen = EffectiveWeights::open(plan, reader.sources, weight)?;
             squared_output_norms([shape[0], shape[1]], transposed, |first, rows| seen.read_rows(first, shape[1], rows))
         })?;
         Ok(squares.into_iter().map(|square| square.sqrt() as f32).collect())

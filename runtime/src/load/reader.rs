@@ -71,7 +71,7 @@ impl Reader<'_> {
                     .zip(values)
                     .for_each(|(index, value)| *value = (2.0 * random.unit(index) - 1.0) * bound);
             }
-            Origin::Angles { frequencies, amplitude } => {
+            Origin::RopeTable { frequencies, amplitude } => {
                 let count = frequencies.len();
                 for (index, value) in (first..).zip(values) {
                     let (position, column) = (index / (2 * count), index % (2 * count));

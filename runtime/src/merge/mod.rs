@@ -15,7 +15,7 @@ use ftc_ir::{DType, Diagnostic, Plan, Result, Verified};
 
 use crate::event::{Event, Observer};
 use crate::export::{self, Destination, Kind};
-use crate::load::{self, Seen, Sources};
+use crate::load::{self, EffectiveWeights, Sources};
 use crate::options::Checkpoint;
 use tensor::Trained;
 
@@ -123,8 +123,9 @@ fn write_weights(
         let aliases = tensor.aliases.iter().filter(|_| comes_untied(plan, tensor));
         kept.extend(std::iter::once(&tensor.name).chain(aliases).map(|name| (name.as_str(), tensor)));
     }
-    let entries =
-        kept.iter().map(|(name, tensor)| (tensor.stored_as.name(name).to_owned(), Seen::shape(tensor), dtype));
+    let entries = kept
+        .iter()
+        .map(|(name, tensor)| (tensor.stored_as.name(name).to_owned(), EffectiveWeights::shape(tensor), dtype));
     let mut writer = ShardWriter::create(folder, &Vec::from_iter(entries), options.shard_bytes)?;
     let (mut done, total) = (0, kept.iter().map(|(_, tensor)| (tensor.plain_elements() * dtype.size()) as u64).sum());
     for tensor in kept {

@@ -9,7 +9,7 @@ use ftc_ir::{DType, Diagnostic, Plan, Result};
 use rayon::prelude::*;
 
 use crate::halves;
-use crate::load::{Seen, Sources};
+use crate::load::{EffectiveWeights, Sources};
 use crate::norms::squared_output_norms;
 use crate::random::Random;
 use crate::window::runs;
@@ -20,7 +20,7 @@ const TASK: usize = 1 << 16;
 const TASKS: usize = 32;
 
 pub struct Trained<'a> {
-    base: Seen<'a>,
+    base: EffectiveWeights<'a>,
     rows: usize,
     cols: usize,
     /// The type that the run computed with it in.
@@ -56,7 +56,7 @@ impl<'a> Trained<'a> {
         tensors: &HashMap<&str, &Parameter>,
         onto_original: bool,
     ) -> Result<Self> {
-        let rows = Seen::shape(tensor).first().map_or(1, |rows| 1.max(*rows));
+        let rows = EffectiveWeights::shape(tensor).first().map_or(1, |rows| 1.max(*rows));
         let cols = (tensor.plain_elements() / rows).max(1);
         let companion = |part: &str, shape: &[usize]| {
             let name = name.strip_suffix(".weight").map(|module| format!("{module}.{part}"));
@@ -65,7 +65,7 @@ impl<'a> Trained<'a> {
                 return Err(Diagnostic::bug(format!("`{}` does not fit `{}`", companion.name, tensor.name)));
             }
             let mut values = vec![0.0; companion.elements()];
-            Seen::open(plan, sources, companion)?
+            EffectiveWeights::open(plan, sources, companion)?
                 .read_rows(0, shape[shape.len() - 1], &mut values)
                 .map(|()| Some(values))
         };
@@ -91,8 +91,11 @@ impl<'a> Trained<'a> {
             Storage::Dense(member) => plan.groups[member.group.0].dtype,
             Storage::Quantized { .. } => plan.model.precision,
         };
-        let base =
-            if onto_original { Seen::original(plan, sources, tensor) } else { Seen::open(plan, sources, tensor)? };
+        let base = if onto_original {
+            EffectiveWeights::original(plan, sources, tensor)
+        } else {
+            EffectiveWeights::open(plan, sources, tensor)?
+        };
         let random = Random::new(0, name);
         let mut trained = Self { base, rows, cols, seen_as, new_rows, change, gains: None, is_transposed, random };
         if let Some(magnitudes) = companion(Adapter::MAGNITUDES, &[outputs])? {

@@ -10,20 +10,20 @@ use ftc_ir::{Diagnostic, Extent, Plan, Result, Scalars, Verified, units};
 
 use super::finite;
 use super::job::{check_fresh, read_data};
-use super::order::Deal;
+use super::order::MicroBatches;
 use super::passes::Passes;
 use crate::batch::Batch;
-use crate::device::{Executor, Site};
+use crate::device::{Executor, LocalDevices};
 use crate::event::{Evaluation, Event, Observer, first_only};
 use crate::export::Trained;
 use crate::load::{self, Load, Sources};
 use crate::{RunOptions, machine};
 
 /// What the ranks of one process share.
-struct Exam<'a> {
+struct Evaluator<'a> {
     plan: &'a Plan,
     threads: Vec<usize>,
-    site: Site<'a>,
+    devices: LocalDevices<'a>,
     data: Dataset,
     sources: Sources,
     /// For DPO, the model as the run started.
@@ -57,13 +57,13 @@ fn check_data(plan: &Plan, data: &Dataset, observer: Observer) -> Result<()> {
     Ok(())
 }
 
-impl<'a> Exam<'a> {
+impl<'a> Evaluator<'a> {
     fn open(plan: &'a Verified, root: &Path, base: bool, options: &'a RunOptions, observer: Observer) -> Result<Self> {
         if plan.data.recipe.eval == EvalRecords::None {
             return Err(no_records());
         }
         let threads = machine::admit(plan, plan.target.ranks_per_node(), options.threads)?;
-        let (site, model) = (Site::open(plan, threads.len(), options)?, load::open_model(plan, root)?);
+        let (devices, model) = (LocalDevices::open(plan, threads.len(), options)?, load::open_model(plan, root)?);
         let trained = Trained::to_try(plan, root, base, options, observer)?;
         let sources = trained.sources_to_try(plan, root, &model, options, observer)?;
         let data = read_data(plan, root, &model, options, observer)?;
@@ -75,15 +75,20 @@ impl<'a> Exam<'a> {
         }
         let (weights, adapter) = (sources.fingerprint()?, sources.adapter_fingerprint()?);
         let fingerprint = [plan.fingerprint(), data.facts().fingerprint.clone(), weights, adapter].concat();
-        Ok(Self { plan, threads, site, data, sources, reference, fingerprint })
+        Ok(Self { plan, threads, devices, data, sources, reference, fingerprint })
     }
 
     fn passes<'b>(&self, split: &'b Split, reference: &'b [f32]) -> Passes<'b> {
-        Passes::new(split, Deal::whole(&self.plan.training, self.plan.target.ranks, split.sequences()), 0, reference)
+        Passes::new(
+            split,
+            MicroBatches::whole(&self.plan.training, self.plan.target.ranks, split.sequences()),
+            0,
+            reference,
+        )
     }
 
     /// One rank's part. All ranks get the same result.
-    fn sit(&self, executor: &mut Executor, observer: Observer) -> Result<Evaluation> {
+    fn run(&self, executor: &mut Executor, observer: Observer) -> Result<Evaluation> {
         let all = executor.collectives().exchange(self.fingerprint.as_bytes())?;
         if all.iter().any(|theirs| *theirs != all[0]) {
             let remedy = "give every node the same plan, files and command line";
@@ -128,14 +133,17 @@ pub fn evaluate(
 ) -> Result<Evaluation> {
     let cluster = super::join(plan, root, options)?;
     let observer = first_only(cluster.node(), observer);
-    let exam = match Exam::open(plan, root, base, options, observer) {
+    let evaluator = match Evaluator::open(plan, root, base, options, observer) {
         Err(error) if plan.target.nodes == 1 => return Err(error),
         // The other nodes learn of a failure from this one's ranks.
         opened => opened,
     };
     let results = cluster.run(|collectives| {
-        let (exam, observer) = (exam.as_ref().map_err(Clone::clone)?, first_only(collectives.rank(), observer));
-        exam.site.with_executor(collectives, &exam.threads, |mut executor| exam.sit(&mut executor, observer))
+        let (evaluator, observer) =
+            (evaluator.as_ref().map_err(Clone::clone)?, first_only(collectives.rank(), observer));
+        evaluator
+            .devices
+            .with_executor(collectives, &evaluator.threads, |mut executor| evaluator.run(&mut executor, observer))
     })?;
     let result = results.into_iter().next().ok_or_else(|| Diagnostic::bug("a node has no ranks"))?;
     observer(Event::Evaluated(result));

@@ -14,7 +14,7 @@ use ftc_ir::{Diagnostic, Plan, Result, Verified, units};
 use super::folder::OutputFolder;
 use crate::checkpoint::{Description, Identity};
 use crate::collectives::Collectives;
-use crate::device::Site;
+use crate::device::LocalDevices;
 use crate::event::{Event, Observer};
 use crate::generate::{self, Prompt, Question};
 use crate::load::{self, Sources};
@@ -36,7 +36,7 @@ pub struct Job<'a> {
     pub options: &'a RunOptions,
     /// The compute threads of each of this process's ranks.
     pub threads: Vec<usize>,
-    pub site: Site<'a>,
+    pub devices: LocalDevices<'a>,
     pub folder: OutputFolder,
     /// `None` in a session.
     pub data: Option<Dataset>,
@@ -66,7 +66,7 @@ impl<'a> Job<'a> {
         if let Some(warning) = machine::binding_warning() {
             observer(Event::Warning(warning));
         }
-        let site = Site::open(plan, threads.len(), options)?;
+        let devices = LocalDevices::open(plan, threads.len(), options)?;
         let mut folder = OutputFolder::new(plan, root);
         if node == 0 {
             folder.claim(plan, root, options)?;
@@ -107,7 +107,7 @@ impl<'a> Job<'a> {
             root,
             options,
             threads,
-            site,
+            devices,
             folder,
             data,
             facts,

@@ -69,7 +69,7 @@ pub fn train(plan: &Verified, root: &Path, options: &RunOptions, observer: Obser
     };
     let outcomes = cluster.run(|collectives| {
         let (job, rank) = (job.as_ref().map_err(Clone::clone)?, collectives.rank());
-        job.site.with_executor(collectives, &job.threads, |executor| {
+        job.devices.with_executor(collectives, &job.threads, |executor| {
             job.agree(executor.collectives())?;
             Trainer::new(job, executor, first_only(rank, observer)).run()
         })

@@ -36,16 +36,16 @@ impl Order {
     }
 }
 
-/// A run of sequences, dealt to the ranks in turn like cards. A rank's hand is cut into passes.
+/// A run of sequences, which go to the ranks in turn. A rank's share is cut into micro-batches.
 #[derive(Clone, Debug)]
-pub struct Deal {
+pub struct MicroBatches {
     order: Order,
     places: Range<usize>,
     ranks: usize,
     micro_batch: usize,
 }
 
-impl Deal {
+impl MicroBatches {
     /// The sequences of `step`, which counts from 1. They depend on the step's size, but not on how it is split.
     pub fn step(training: &Training, ranks: usize, sequences: usize, step: usize) -> Self {
         let (size, per_epoch) = (training.sequences_per_step(ranks), training.steps_per_epoch(ranks, sequences));
@@ -75,7 +75,7 @@ impl Deal {
         self.places.len().div_ceil(self.ranks).div_ceil(self.micro_batch)
     }
 
-    pub fn hand(&self, rank: usize, pass: usize) -> impl Iterator<Item = usize> {
+    pub fn micro_batch(&self, rank: usize, pass: usize) -> impl Iterator<Item = usize> {
         let places = self.places.clone().skip(rank).step_by(self.ranks);
         places.skip(pass * self.micro_batch).take(self.micro_batch).map(|place| self.order.sequence(place))
     }
@@ -87,7 +87,7 @@ mod tests {
     use crate::train::tests::training;
 
     fn taken(training: &Training, ranks: usize, sequences: usize, step: usize) -> Vec<usize> {
-        Deal::step(training, ranks, sequences, step).sequences().collect()
+        MicroBatches::step(training, ranks, sequences, step).sequences().collect()
     }
 
     #[test]
@@ -126,13 +126,15 @@ mod tests {
         let whole = Training { shuffle: true, accumulate: 12, ..training() };
         for (ranks, micro_batch, accumulate) in [(1, 12, 1), (2, 3, 2), (3, 1, 4), (4, 3, 1), (12, 1, 1)] {
             for step in 1..=6 {
-                let deal = Deal::step(&Training { micro_batch, accumulate, ..whole.clone() }, ranks, 29, step);
-                assert!((1..=accumulate).contains(&deal.passes()));
-                assert!(deal.hand(0, deal.passes() - 1).count() > 0);
-                let hands = (0..ranks).flat_map(|rank| (0..deal.passes()).map(move |pass| (rank, pass)));
-                let hands: Vec<Vec<_>> = hands.map(|(rank, pass)| deal.hand(rank, pass).collect()).collect();
-                assert!(hands.iter().all(|hand| hand.len() <= micro_batch));
-                let (mut dealt, mut expected) = (hands.concat(), taken(&whole, 1, 29, step));
+                let batches =
+                    MicroBatches::step(&Training { micro_batch, accumulate, ..whole.clone() }, ranks, 29, step);
+                assert!((1..=accumulate).contains(&batches.passes()));
+                assert!(batches.micro_batch(0, batches.passes() - 1).count() > 0);
+                let shares = (0..ranks).flat_map(|rank| (0..batches.passes()).map(move |pass| (rank, pass)));
+                let shares: Vec<Vec<_>> =
+                    shares.map(|(rank, pass)| batches.micro_batch(rank, pass).collect()).collect();
+                assert!(shares.iter().all(|share| share.len() <= micro_batch));
+                let (mut dealt, mut expected) = (shares.concat(), taken(&whole, 1, 29, step));
                 dealt.sort_unstable();
                 expected.sort_unstable();
                 assert_eq!(dealt, expected);

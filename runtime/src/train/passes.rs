@@ -1,4 +1,4 @@
-//! A deal of sequences as the passes of one rank, and the sums that are taken over passes.
+//! Sequences as the passes of one rank, and the sums that are taken over passes.
 
 use std::sync::atomic::{AtomicBool, Ordering};
 
@@ -7,7 +7,7 @@ use ftc_formats::data::Split;
 use ftc_ir::plan::Port;
 use ftc_ir::{Diagnostic, Result, Scalars};
 
-use super::order::Deal;
+use super::order::MicroBatches;
 use crate::batch::Batch;
 use crate::device::Executor;
 use crate::event::Evaluation;
@@ -16,7 +16,7 @@ use crate::metrics::Preference;
 /// The sequences of one step or evaluation, on all ranks.
 pub struct Passes<'a> {
     split: &'a Split,
-    deal: Deal,
+    batches: MicroBatches,
     step: usize,
     /// DPO's reference scores for the split's records, or none.
     scores: &'a [f32],
@@ -36,9 +36,9 @@ pub fn on_any_rank(executor: &Executor, mine: bool) -> Result<bool> {
 }
 
 impl<'a> Passes<'a> {
-    pub fn new(split: &'a Split, deal: Deal, step: usize, scores: &'a [f32]) -> Self {
+    pub fn new(split: &'a Split, batches: MicroBatches, step: usize, scores: &'a [f32]) -> Self {
         let (mut tokens, mut trained, mut ranked) = (0, 0, 0);
-        for &record in deal.sequences().flat_map(|sequence| split.records(sequence)) {
+        for &record in batches.sequences().flat_map(|sequence| split.records(sequence)) {
             tokens += split.len(record);
             trained += split.trained(record);
             // Every ranked record has a second response.
@@ -46,7 +46,7 @@ impl<'a> Passes<'a> {
         }
         Self {
             split,
-            deal,
+            batches,
             step,
             scores,
             tokens,
@@ -70,7 +70,7 @@ impl<'a> Passes<'a> {
     /// Feeds one of this rank's passes, which may be empty.
     fn feed(&self, pass: usize, executor: &mut Executor, batch: &mut Batch) -> Result<Scalars> {
         let (rank, seed) = (executor.collectives().rank(), executor.plan().training.seed);
-        batch.read(self.split, self.deal.hand(rank, pass), (seed, self.step), self.scores)?;
+        batch.read(self.split, self.batches.micro_batch(rank, pass), (seed, self.step), self.scores)?;
         Ok(Scalars { extent: batch.feed(executor)?.extent, ..self.scalars() })
     }
 
@@ -81,7 +81,7 @@ impl<'a> Passes<'a> {
         batch: &mut Batch,
         mut run: impl FnMut(&mut Executor<'p>, Scalars) -> Result<()>,
     ) -> Result<()> {
-        (0..self.deal.passes())
+        (0..self.batches.passes())
             .try_for_each(|pass| self.feed(pass, executor, batch).and_then(|scalars| run(executor, scalars)))
     }
 
@@ -94,14 +94,14 @@ impl<'a> Passes<'a> {
         mut visit: impl FnMut(usize, &Batch, [&[f32]; 2]) -> Result<()>,
     ) -> Result<bool> {
         let mut rows = [(); 2].map(|()| vec![0.0; executor.plan().programs.score.capacity.scored]);
-        for pass in 0..self.deal.passes() {
+        for pass in 0..self.batches.passes() {
             if self.stop.map_or(Ok(false), |stop| on_any_rank(executor, stop.load(Ordering::Relaxed)))? {
                 return Ok(false);
             }
             let scalars = self.feed(pass, executor, batch)?;
             executor.run(|programs| &programs.score, scalars)?;
             let [log_probs, leads] = rows.each_mut().map(|rows| &mut rows[..scalars.extent.scored]);
-            executor.fetch([(Port::LogProbs, log_probs), (Port::Leads, leads)])?;
+            executor.fetch([(Port::LogProbs, log_probs), (Port::LogitMargins, leads)])?;
             visit(pass, batch, [log_probs, leads])?;
         }
         Ok(true)
@@ -140,8 +140,8 @@ impl<'a> Passes<'a> {
                 totals[2] += leads.iter().filter(|lead| **lead > 0.0).count() as f64;
                 return Ok(());
             };
-            let judged = ranking.judge((log_probs, responses, scores), |_, figures| add(&mut totals, figures));
-            judged.ok_or_else(|| Diagnostic::bug("a record's responses do not suit the objective"))
+            let found = ranking.loss_and_grad((log_probs, responses, scores), |_, figures| add(&mut totals, figures));
+            found.ok_or_else(|| Diagnostic::bug("a record's responses do not suit the objective"))
         })?;
         if !is_whole {
             return Ok(None);
@@ -150,7 +150,7 @@ impl<'a> Passes<'a> {
         all.iter().for_each(|theirs| add(&mut totals, pod_read_unaligned(theirs)));
         let means = totals.map(|total| total / self.terms as f64);
         let (loss, preference) = self.loss(means);
-        let records = || self.deal.sequences().flat_map(|sequence| self.split.records(sequence));
+        let records = || self.batches.sequences().flat_map(|sequence| self.split.records(sequence));
         let evaluation = Evaluation {
             step: self.step,
             loss,
@@ -169,7 +169,7 @@ impl<'a> Passes<'a> {
         let rank = executor.collectives().rank();
         self.each_scored(executor, batch, |pass, _, [log_probs, _]| {
             let mut rows = log_probs.iter().copied().map(f64::from);
-            for &record in self.deal.hand(rank, pass).flat_map(|sequence| self.split.records(sequence)) {
+            for &record in self.batches.micro_batch(rank, pass).flat_map(|sequence| self.split.records(sequence)) {
                 sums[record as usize] = rows.by_ref().take(self.split.trained(record)).sum::<f64>() as f32;
             }
             Ok(())

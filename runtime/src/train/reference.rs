@@ -7,7 +7,7 @@ use ftc_ir::Result;
 use ftc_ir::plan::Scope;
 
 use super::job::Job;
-use super::order::Deal;
+use super::order::MicroBatches;
 use super::passes::Passes;
 use crate::batch::Batch;
 use crate::device::Executor;
@@ -27,12 +27,12 @@ impl Reference {
         let mut scores = vec![0.0; Self::len(data)];
         let (of_train, of_eval) = scores.split_at_mut(train.stored());
         for step in 1..=job.steps().min(job.steps_per_epoch()) {
-            let deal = Deal::step(training, ranks, train.sequences(), step);
-            Passes::new(train, deal, step, &[]).sum_responses(executor, batch, of_train)?;
+            let batches = MicroBatches::step(training, ranks, train.sequences(), step);
+            Passes::new(train, batches, step, &[]).sum_responses(executor, batch, of_train)?;
         }
         if let Some(eval) = data.eval() {
-            let deal = Deal::whole(training, ranks, eval.sequences());
-            Passes::new(eval, deal, 0, &[]).sum_responses(executor, batch, of_eval)?;
+            let batches = MicroBatches::whole(training, ranks, eval.sequences());
+            Passes::new(eval, batches, 0, &[]).sum_responses(executor, batch, of_eval)?;
         }
         executor.collectives().all_reduce(&mut scores, Scope::World)?;
         Ok(Self(scores))
@@ -41,8 +41,8 @@ impl Reference {
     /// Scores every response of a split that is numbered from 0.
     pub fn take_whole(split: &Split, executor: &mut Executor, batch: &mut Batch) -> Result<Vec<f32>> {
         let (plan, mut scores) = (executor.plan(), vec![0.0; split.stored()]);
-        let deal = Deal::whole(&plan.training, plan.target.ranks, split.sequences());
-        Passes::new(split, deal, 0, &[]).sum_responses(executor, batch, &mut scores)?;
+        let batches = MicroBatches::whole(&plan.training, plan.target.ranks, split.sequences());
+        Passes::new(split, batches, 0, &[]).sum_responses(executor, batch, &mut scores)?;
         executor.collectives().all_reduce(&mut scores, Scope::World)?;
         Ok(scores)
     }

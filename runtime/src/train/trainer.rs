@@ -13,7 +13,7 @@ use ftc_ir::{Diagnostic, Result, Scalars};
 
 use super::job::Job;
 use super::loss_scale::LossScale;
-use super::order::Deal;
+use super::order::MicroBatches;
 use super::passes::{Passes, on_any_rank};
 use super::profile::Profile;
 use super::timer::SaveTimer;
@@ -77,10 +77,10 @@ impl<'p> Trainer<'p> {
         };
         while done < steps && !stopping && !self.is_out_of_patience() {
             done += 1;
-            let deal = Deal::step(&job.plan.training, job.plan.target.ranks, train.sequences(), done);
+            let batches = MicroBatches::step(&job.plan.training, job.plan.target.ranks, train.sequences(), done);
             let due = |cadence| done == steps || schedule::is_due(cadence, done, job.steps_per_epoch());
             self.evaluations.pending = due(job.plan.training.evaluate) && eval.is_some();
-            let passes = Passes::new(train, deal, done, of_train);
+            let passes = Passes::new(train, batches, done, of_train);
             if passes.trains_nothing() {
                 (self.observer)(Event::Note(format!("skipping step {done}, whose records have no trained token")));
             } else {
@@ -213,8 +213,8 @@ impl<'p> Trainer<'p> {
         can_stop: bool,
     ) -> Result<Result<Option<Evaluation>>> {
         let Job { plan, options, .. } = self.job;
-        let deal = Deal::whole(&plan.training, plan.target.ranks, split.sequences());
-        let mut passes = Passes::new(split, deal, step, reference);
+        let batches = MicroBatches::whole(&plan.training, plan.target.ranks, split.sequences());
+        let mut passes = Passes::new(split, batches, step, reference);
         passes.stop = can_stop.then_some(&options.stop);
         let Some((figures, preference)) = passes.score(&mut self.executor, &mut self.batch)? else {
             return Ok(Ok(None));

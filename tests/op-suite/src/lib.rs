@@ -113,9 +113,9 @@ table! {
         within attention::forward_noise, also spreads_nan, also refuses_bad_indices(past_its_row);
     attend_grad: Op::AttentionGrad(_) => attention::backward,
         within attention::backward_noise, also spreads_nan, also refuses_bad_indices(past_its_row);
-    choose: Op::Choose(_) => experts::choose, within experts::choose_noise, also spreads_nan;
-    choose_grad: Op::ChooseGrad(_) => experts::choose_grad,
-        within experts::choose_grad_noise, also spreads_nan, also refuses_bad_routes(experts::no_such_expert);
+    router_top_k: Op::RouterTopK(_) => experts::router_top_k, within experts::router_top_k_noise, also spreads_nan;
+    router_top_k_grad: Op::RouterTopKGrad(_) => experts::router_top_k_grad,
+        within experts::router_top_k_grad_noise, also spreads_nan, also refuses_bad_routes(experts::no_such_expert);
     sort_routes: Op::SortRoutes(_) => experts::sort, within EXACT, also refuses_bad_routes(experts::no_such_expert);
     dispatch: Op::Dispatch(_) => experts::dispatch,
         within EXACT, also spreads_nan, also refuses_bad_routes(experts::no_such_route);
@@ -124,7 +124,7 @@ table! {
     combine_weight_grad: Op::CombineWeightGrad(_) => experts::combine_weight_grad,
         within A_SUM_OF_COLUMNS, also spreads_nan, also refuses_bad_routes(experts::no_such_route);
     routed_keys: Op::RoutedKeys(_) => experts::keys, within EXACT, also refuses_bad_routes(experts::no_such_route);
-    tally: Op::Tally(_) => experts::tally, within A_SUM_OF_TOKENS, also spreads_nan;
+    router_stats: Op::RouterStats(_) => experts::router_stats, within A_SUM_OF_TOKENS, also spreads_nan;
     balance_loss: Op::BalanceLoss(_) => experts::balance_loss, within A_SUM_OF_COLUMNS, also spreads_nan;
     convolve: Op::Convolve(_) => mamba::convolve,
         within mamba::convolve_noise, also spreads_nan, also refuses_bad_indices(past_its_row);
@@ -137,9 +137,9 @@ table! {
     cached_convolve: Op::Cached(Cached::Convolve(_)) => cached::convolve,
         within cached::convolve_noise, also spreads_nan;
     cached_scan: Op::Cached(Cached::Scan) => cached::scan, within mamba::scan_noise, also spreads_nan;
-    head_scores: Op::HeadScores(_) => head::scores,
+    head_log_probs: Op::HeadLogProbs(_) => head::scores,
         within head::scores_noise, also spreads_nan, also refuses_bad_indices(past_operand(1));
-    head_leads: Op::HeadLeads(_) => head::leads,
+    logit_margins: Op::LogitMargins(_) => head::leads,
         within head::scores_noise, also spreads_nan, also refuses_bad_indices(past_operand(1));
     head_grad: Op::HeadGrad(_) => head::gradient,
         within head::gradient_noise, also spreads_nan, also refuses_bad_indices(past_operand(3));

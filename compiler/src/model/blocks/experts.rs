@@ -2,7 +2,7 @@
 
 use ftc_ir::Result;
 use ftc_ir::graph::Value;
-use ftc_ir::op::Choose;
+use ftc_ir::op::RouterTopK;
 use ftc_ir::plan::Parameter;
 
 use super::{Branch, GatedMlp};
@@ -11,7 +11,7 @@ use crate::model::{Builder, Config, Router};
 impl Router {
     /// `count_key` holds the number of experts.
     pub fn read(config: &Config, count_key: &str, renormalize: bool) -> Result<Self> {
-        let experts = config.needed(count_key, |key| config.size(key, Choose::MAX_EXPERTS))?;
+        let experts = config.needed(count_key, |key| config.size(key, RouterTopK::MAX_EXPERTS))?;
         let k = config.needed("num_experts_per_tok", |key| config.size(key, experts))?;
         // `transformers` adds the loss only if asked for the routers' logits.
         let balance = match config.is_on("output_router_logits")? {

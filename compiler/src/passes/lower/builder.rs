@@ -25,7 +25,7 @@ pub(super) struct BlockBuilder<'a> {
     dropout_sites: u32,
     root: Root,
     routing: Option<experts::Routing>,
-    tally: Option<Value>,
+    router_stats: Option<Value>,
     leads: Option<Value>,
 }
 
@@ -50,12 +50,14 @@ impl<'a> BlockBuilder<'a> {
             dropout_sites: 0,
             root,
             routing: None,
-            tally: None,
+            router_stats: None,
             leads: None,
         };
         let result = (block.build)(&mut builder);
-        let roots = [(builder.root, result)].into_iter().chain(builder.tally.map(|tally| (Root::Tally, tally)));
-        let roots = roots.chain(builder.leads.map(|leads| (Root::Port(Port::Leads), leads)));
+        let roots = [(builder.root, result)]
+            .into_iter()
+            .chain(builder.router_stats.map(|router_stats| (Root::RouterStats, router_stats)));
+        let roots = roots.chain(builder.leads.map(|leads| (Root::Port(Port::LogitMargins), leads)));
         (BlockGraph { graph: builder.graph, roots: roots.collect() }, builder.tensors)
     }
 
@@ -105,7 +107,7 @@ impl Builder for BlockBuilder<'_> {
     }
 
     fn angles(&mut self, frequencies: &[f32], amplitude: f32) -> Value {
-        let origin = Origin::Angles { frequencies: frequencies.to_vec(), amplitude };
+        let origin = Origin::RopeTable { frequencies: frequencies.to_vec(), amplitude };
         self.made("rotary_angles".to_owned(), &[self.sizes.max_len, 2 * frequencies.len()], origin, Treatment::Constant)
     }
 
@@ -163,10 +165,10 @@ impl Builder for BlockBuilder<'_> {
             return self.graph.emit(Port::Logits.name(), product, &[offsets.as_slice(), &[x, weight]].concat());
         }
         let operands = [&[x, weight, self.port(Port::Targets)], offsets.as_slice()].concat();
-        let scores = op::HeadScores { chunk: self.sizes.head_chunk, bias };
+        let scores = op::HeadLogProbs { chunk: self.sizes.head_chunk, bias };
         if self.purpose == Purpose::Score {
-            let names = [Port::LogProbs, Port::Leads].map(Port::name);
-            let [log_probs, leads] = self.graph.emit_all(names, op::HeadLeads(scores), &operands);
+            let names = [Port::LogProbs, Port::LogitMargins].map(Port::name);
+            let [log_probs, leads] = self.graph.emit_all(names, op::LogitMargins(scores), &operands);
             (self.root, self.leads) = (Root::Port(Port::LogProbs), Some(leads));
             return log_probs;
         }

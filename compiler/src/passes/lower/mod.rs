@@ -91,7 +91,7 @@ pub(crate) struct Block {
     /// The tensor behind each parameter of the kind's graphs.
     pub tensors: Vec<usize>,
     /// Whether an earlier block has anything to train.
-    pub wants_input_gradient: bool,
+    pub wants_grad_input: bool,
 }
 
 /// The tensors and modules that building the blocks comes upon.
@@ -155,7 +155,7 @@ pub(crate) fn lower(architecture: &Architecture, spec: &Spec, sizes: &Sizes) -> 
             kinds.len() - 1
         });
         let label = if definition.module.is_empty() { definition.kind } else { &definition.module };
-        blocks.push(Block { label: label.to_owned(), kind, tensors, wants_input_gradient: trains });
+        blocks.push(Block { label: label.to_owned(), kind, tensors, wants_grad_input: trains });
         trains |= kinds[kind].2.treatments.contains(&Treatment::Trained);
     }
     let adapter = policy.confirm(&inventory.modules)?;

@@ -4,7 +4,8 @@ use egg::Id;
 use ftc_ir::Rows;
 use ftc_ir::formula::Formula;
 use ftc_ir::op::{
-    Dequantize, Dropout, HeadGrad, HeadLoss, HeadScores, Layout, Map, MatMul, NormGrad, Op, Product, SftLossGrad, Start,
+    Dequantize, Dropout, HeadGrad, HeadLogProbs, HeadLoss, Layout, Map, MatMul, NormGrad, Op, Product, SftLossGrad,
+    Start,
 };
 
 use super::language::{Equalities, Expr, Kind, Node, Rule, View, rule};
@@ -63,7 +64,7 @@ fn addends(view: &View, node: &Node) -> Option<[(Id, Id); 2]> {
 
 fn decode_in_matmul(view: &View, node: &Node) -> Option<Equalities> {
     let (matmul, original) = product(node)?;
-    let dealt = matmul.deal(&node.children).next()?;
+    let dealt = matmul.split_operands(&node.children).next()?;
     let (mut fused, mut operands) =
         (original.clone(), dealt.start.into_iter().chain(dealt.bias).chain(dealt.spans).copied().collect::<Vec<_>>());
     for (term, old) in fused.terms.iter_mut().zip(dealt.terms()) {
@@ -162,7 +163,7 @@ fn add_in_norm(view: &View, node: &Node) -> Option<Equalities> {
 fn head_with_loss(view: &View, node: &Node) -> Option<Equalities> {
     let &Op::HeadGrad(HeadGrad { chunk, bias, trains_weight }) = node.op()? else { return None };
     let (&[row_weights, lse], operands) = node.children.split_first_chunk()?;
-    let scores = view.lookup(Kind::Op(HeadScores { chunk, bias }.into()), &operands[..3 + usize::from(bias)])?;
+    let scores = view.lookup(Kind::Op(HeadLogProbs { chunk, bias }.into()), &operands[..3 + usize::from(bias)])?;
     let log_probs = view.lookup(Kind::Result(0), &[scores])?;
     let own_scores = view.same(log_probs, view.operands(row_weights, SftLossGrad)?[0])
         && view.same(lse, view.lookup(Kind::Result(1), &[scores])?);

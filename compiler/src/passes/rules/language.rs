@@ -137,9 +137,8 @@ pub(super) fn enter(block: &BlockGraph, stage: Stage, context: Context) -> (EGra
     for id in graph.ids() {
         let node = &graph[id];
         let kind = match (node.source.clone(), stage) {
-            (Source::Input(input @ (Input::Port(_) | Input::Tally)), _) | (Source::Input(input), Stage::Typed) => {
-                Kind::Input(input, node.types[0])
-            }
+            (Source::Input(input @ (Input::Port(_) | Input::RouterStats)), _)
+            | (Source::Input(input), Stage::Typed) => Kind::Input(input, node.types[0]),
             (Source::Input(input), Stage::Lowered) => Kind::Open(input, node.types[0]),
             (Source::Op(op), Stage::Lowered) => Kind::Untyped(op),
             (Source::Op(op), Stage::Typed) => Kind::Op(op),

@@ -3,7 +3,7 @@
 use ftc_ir::formula::activations::SILU;
 use ftc_ir::graph::{Form, Graph, Input, Note, Source, Value};
 use ftc_ir::op::{
-    Cast, Codebook, Dequantize, Dropout, HeadGrad, HeadScores, Layout, Map, Norm, NormGrad, Op, Product, Quantized,
+    Cast, Codebook, Dequantize, Dropout, HeadGrad, HeadLogProbs, Layout, Map, Norm, NormGrad, Op, Product, Quantized,
     Scheme, SftLossGrad, Start,
 };
 use ftc_ir::plan::{Device, Port};
@@ -85,7 +85,7 @@ impl Sketch {
     fn head(&self, objective: fn(&Self, Value) -> Value) -> Vec<Value> {
         let hidden = self.fresh(Form::Dense, Type::new(DType::F32, Rows::Scored, WIDTH));
         let (operands, sum) = ([hidden, self.w(), self.port(Port::Targets)], self.w());
-        let scores = self.op(HeadScores { chunk: 3, bias: false }, &operands);
+        let scores = self.op(HeadLogProbs { chunk: 3, bias: false }, &operands);
         let before = [objective(self, scores), scores.sibling(1, scores.ty)];
         let gradients = self
             .op(HeadGrad { chunk: 3, bias: false, trains_weight: true }, &[&before[..], &operands, &[sum]].concat());

@@ -15,8 +15,8 @@ use ftc_ir::{DType, Extent, Type};
 
 use super::allocate::{Lifetime, aligned, allocate};
 use super::bodies::{self, Routine};
+use super::compiled_blocks::CompiledBlocks;
 use super::layout::Layout;
-use super::library::Library;
 use super::recompute::Keep;
 
 /// The executable part of a plan.
@@ -31,27 +31,27 @@ pub(crate) struct Code {
 }
 
 /// `keeps` has a level for each block, or is empty to leave the training pass out.
-pub(crate) fn schedule(library: &Library, layout: &Layout, keeps: &[Keep]) -> Code {
-    let mut scheduler = Scheduler::new(library, layout);
+pub(crate) fn schedule(compiled: &CompiledBlocks, layout: &Layout, keeps: &[Keep]) -> Code {
+    let mut scheduler = Scheduler::new(compiled, layout);
     let prepare = scheduler.program(Extent::default(), Scheduler::prepare);
-    let train = scheduler.program(library.pass, |s| s.train(keeps));
+    let train = scheduler.program(compiled.pass, |s| s.train(keeps));
     let reduce = scheduler.program(Extent::default(), Scheduler::reduce);
     let update = scheduler.program(Extent::default(), Scheduler::update);
-    let score = scheduler.program(library.pass, |s| s.infer(|kind| &kind.score));
+    let score = scheduler.program(compiled.pass, |s| s.infer(|kind| &kind.score));
     // Last, as its caches take what the others leave.
-    let decode = scheduler.program(library.decode, |s| s.infer(|kind| &kind.decode));
+    let decode = scheduler.program(compiled.decode, |s| s.infer(|kind| &kind.decode));
     scheduler.finish(Programs { prepare, train, reduce, update, score, decode })
 }
 
 /// The one program whose time and memory depend on `keeps`.
-pub(crate) fn schedule_training_pass(library: &Library, layout: &Layout, keeps: &[Keep]) -> Code {
-    let mut scheduler = Scheduler::new(library, layout);
-    let train = scheduler.program(library.pass, |s| s.train(keeps));
+pub(crate) fn schedule_training_pass(compiled: &CompiledBlocks, layout: &Layout, keeps: &[Keep]) -> Code {
+    let mut scheduler = Scheduler::new(compiled, layout);
+    let train = scheduler.program(compiled.pass, |s| s.train(keeps));
     scheduler.finish(Programs { train, ..Programs::default() })
 }
 
 struct Scheduler<'a> {
-    library: &'a Library,
+    compiled: &'a CompiledBlocks,
     layout: &'a Layout,
     buffers: Vec<Buffer>,
     ports: Vec<(Port, BufferId)>,
@@ -67,11 +67,11 @@ struct Scheduler<'a> {
 }
 
 impl<'a> Scheduler<'a> {
-    fn new(library: &'a Library, layout: &'a Layout) -> Self {
+    fn new(compiled: &'a CompiledBlocks, layout: &'a Layout) -> Self {
         let mut buffers = layout.buffers.clone();
         let port = |port: Port| {
-            let (name, dtype) = (port.name().to_owned(), Some(port.ty(library.vocabulary).dtype));
-            let bytes = port.bytes(library.vocabulary, library.pass, library.decode);
+            let (name, dtype) = (port.name().to_owned(), Some(port.ty(compiled.vocabulary).dtype));
+            let bytes = port.bytes(compiled.vocabulary, compiled.pass, compiled.decode);
             buffers.push(Buffer { name, kind: BufferKind::Port, dtype, space: Space::Device, offset: 0, bytes });
             (port, BufferId(buffers.len() - 1))
         };
@@ -86,7 +86,7 @@ impl<'a> Scheduler<'a> {
         let (persistent, persistent_bytes) = (buffers.len(), memory.device_arena);
         let (bodies, body_ids, commands, transfers) = Default::default();
         Self {
-            library,
+            compiled,
             layout,
             buffers,
             ports,

@@ -12,7 +12,7 @@ use ftc_ir::plan::{BufferId, BufferKind, Call, Command, GroupId, Place, Port, Sp
 
 use super::Scheduler;
 use crate::passes::bodies::{Binding, Routine};
-use crate::passes::library::KindCode;
+use crate::passes::compiled_blocks::KindCode;
 use crate::passes::recompute::Keep;
 
 /// A call, before transfers are woven in.
@@ -40,7 +40,7 @@ struct Present {
     gradients: BTreeMap<GroupId, BufferId>,
     /// By the block that writes them, and as what.
     activations: BTreeMap<(usize, Binding), BufferId>,
-    /// The routers' tally, from the first router until the balancing loss turns it into the slopes.
+    /// The routers' statistics, from the first router until the balancing loss turns them into their gradient.
     balance: Option<BufferId>,
 }
 
@@ -48,26 +48,26 @@ impl<'a> Scheduler<'a> {
     pub(super) fn train(&mut self, keeps: &[Keep]) {
         let (mut forward, mut backward) = (Vec::new(), Vec::new());
         for (block, keep) in keeps.iter().enumerate() {
-            let code = self.library.training(block, *keep);
+            let code = self.compiled.training(block, *keep);
             forward.push(self.visit(block, &code.forward, code.kept_bytes));
             backward.extend(code.backward.as_ref().map(|routine| self.visit(block, routine, code.kept_bytes)));
         }
         forward.extend(backward.into_iter().rev());
-        self.weave(&forward);
+        self.insert_transfers(&forward);
     }
 
     pub(super) fn infer(&mut self, routine: fn(&KindCode) -> &Rc<Routine>) {
-        let library = self.library;
-        let visit = |block| self.visit(block, routine(&library.kinds[library.lowered.blocks[block].kind]), 0);
-        let visits: Vec<_> = (0..library.lowered.blocks.len()).map(visit).collect();
-        self.weave(&visits);
+        let compiled = self.compiled;
+        let visit = |block| self.visit(block, routine(&compiled.kinds[compiled.lowered.blocks[block].kind]), 0);
+        let visits: Vec<_> = (0..compiled.lowered.blocks.len()).map(visit).collect();
+        self.insert_transfers(&visits);
     }
 
     fn visit(&self, block: usize, routine: &'a Rc<Routine>, kept_bytes: usize) -> Visit<'a> {
         let mut visit = Visit { block, routine, kept_bytes, fetched: BTreeSet::new(), scattered: BTreeSet::new() };
         for binding in &routine.slots {
             let Binding::Parameter(number, form) = *binding else { continue };
-            let id = self.layout.member(self.library.lowered.blocks[block].tensors[number], form).group;
+            let id = self.layout.member(self.compiled.lowered.blocks[block].tensors[number], form).group;
             let group = &self.layout.groups[id.0];
             if form == Form::Gradient && self.layout.placement.shards() > 1 {
                 visit.scattered.insert(id);
@@ -78,7 +78,7 @@ impl<'a> Scheduler<'a> {
         visit
     }
 
-    fn weave(&mut self, visits: &[Visit]) {
+    fn insert_transfers(&mut self, visits: &[Visit]) {
         let nothing = BTreeSet::new();
         let arrivals =
             |at: usize| &visits[at].fetched - at.checked_sub(1).map_or(&nothing, |before| &visits[before].fetched);
@@ -101,8 +101,8 @@ impl<'a> Scheduler<'a> {
                 });
             }
             self.call_block(visit, &mut present);
-            if visit.block + 1 == self.library.lowered.blocks.len() {
-                present.balance = present.balance.and_then(|tally| self.balance_loss(tally));
+            if visit.block + 1 == self.compiled.lowered.blocks.len() {
+                present.balance = present.balance.and_then(|router_stats| self.balance_loss(router_stats));
             }
 
             let finished = &visit.scattered - visits.get(at + 1).map_or(&nothing, |after| &after.scattered);
@@ -119,12 +119,13 @@ impl<'a> Scheduler<'a> {
     }
 
     /// Every router's gradient depends on all the routers' choices, so this comes between forward and backward.
-    fn balance_loss(&mut self, tally: BufferId) -> Option<BufferId> {
-        let (op, bytes) = (self.library.lowered.inventory.balance?, self.buffers[tally.0].bytes / 2);
-        let slopes = self.transient("routers.slopes".to_owned(), BufferKind::Activations, Some(DType::F32), bytes);
-        let slots = [("loss", self.port(Port::Loss)), ("tally", tally), ("slopes", slopes)];
+    fn balance_loss(&mut self, router_stats: BufferId) -> Option<BufferId> {
+        let (op, bytes) = (self.compiled.lowered.inventory.balance?, self.buffers[router_stats.0].bytes / 2);
+        let stats_grad =
+            self.transient("routers.stats_grad".to_owned(), BufferKind::Activations, Some(DType::F32), bytes);
+        let slots = [("loss", self.port(Port::Loss)), ("router_stats", router_stats), ("stats_grad", stats_grad)];
         self.call_op("balance_loss", op, &slots, 2, "routers");
-        Some(slopes)
+        Some(stats_grad)
     }
 
     /// One path for offloading and sharding: a copy to the device if need be, then a gather if need be.
@@ -150,7 +151,7 @@ impl<'a> Scheduler<'a> {
 
     fn call_block(&mut self, visit: &Visit, present: &mut Present) {
         let Routine { body, slots } = &**visit.routine;
-        let block = &self.library.lowered.blocks[visit.block];
+        let block = &self.compiled.lowered.blocks[visit.block];
         let mut bindings = Vec::with_capacity(slots.len());
         for (binding, variable) in slots.iter().zip(&body.variables) {
             let hidden = (Some(variable.ty.dtype), variable.ty.bytes(body.capacity));
@@ -162,17 +163,17 @@ impl<'a> Scheduler<'a> {
             bindings.push(match *binding {
                 Binding::Input => Place(activation(visit.block - 1, Binding::Output, "input", hidden), 0),
                 Binding::Output => Place(activation(visit.block, Binding::Output, "output", hidden), 0),
-                Binding::Upstream => Place(activation(visit.block + 1, Binding::Downstream, "d.output", hidden), 0),
-                Binding::Downstream => Place(activation(visit.block, Binding::Downstream, "d.input", hidden), 0),
+                Binding::GradOutput => Place(activation(visit.block + 1, Binding::GradInput, "d.output", hidden), 0),
+                Binding::GradInput => Place(activation(visit.block, Binding::GradInput, "d.input", hidden), 0),
                 Binding::Kept(at) => {
                     Place(activation(visit.block, Binding::Kept(0), "kept", (None, visit.kept_bytes)), at)
                 }
-                Binding::Tally | Binding::Slopes => {
+                Binding::RouterStats | Binding::RouterStatsGrad => {
                     let cleared = || {
-                        let tally =
-                            self.transient("routers.tally".to_owned(), BufferKind::Activations, hidden.0, hidden.1);
-                        self.zero(tally);
-                        tally
+                        let router_stats =
+                            self.transient("routers.stats".to_owned(), BufferKind::Activations, hidden.0, hidden.1);
+                        self.zero(router_stats);
+                        router_stats
                     };
                     Place(*present.balance.get_or_insert_with(cleared), 0)
                 }

@@ -30,8 +30,8 @@ impl<'a> Scheduler<'a> {
     pub(super) fn update(&mut self) {
         self.refresh_weights(|s, group, state, decay_end, working| {
             let decay_end =
-                if s.library.adamw.is_some_and(|adamw| adamw.weight_decay > 0.0.into()) { decay_end } else { 0 };
-            let adamw = s.library.adamw.map(|adamw| AdamW { decay_end, ..adamw });
+                if s.compiled.adamw.is_some_and(|adamw| adamw.weight_decay > 0.0.into()) { decay_end } else { 0 };
+            let adamw = s.compiled.adamw.map(|adamw| AdamW { decay_end, ..adamw });
             let op = Update { adamw, working: working.map(|_| group.dtype) };
             let mut slots = vec![("masters", state.masters), ("gradients", state.gradients)];
             slots.extend(["mean", "variance"].into_iter().zip(state.moments.iter().copied()));

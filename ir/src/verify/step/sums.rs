@@ -47,11 +47,15 @@ impl Step<'_> {
         Ok(())
     }
 
-    /// The balancing loss takes a tally once, after the last router has added to it.
-    pub(super) fn close_tally(&mut self, tally: Option<BufferId>) -> Checked {
-        let open = |tally: &BufferId| self.holds[tally.0] == Holds::Partial && self.owners[tally.0].is_none();
-        let Some(tally) = tally.filter(open) else { reject!(Reduction, "the balancing loss has no fresh tally") };
-        self.holds[tally.0] = Holds::Total;
+    /// The balancing loss takes the routers' statistics once, after the last router has added to them.
+    pub(super) fn close_router_stats(&mut self, router_stats: Option<BufferId>) -> Checked {
+        let open = |router_stats: &BufferId| {
+            self.holds[router_stats.0] == Holds::Partial && self.owners[router_stats.0].is_none()
+        };
+        let Some(router_stats) = router_stats.filter(open) else {
+            reject!(Reduction, "the balancing loss has no fresh statistics")
+        };
+        self.holds[router_stats.0] = Holds::Total;
         Ok(())
     }
 

@@ -1,6 +1,6 @@
 //! The kernels' rates at the shapes of real models, as shares of the peak that is measured beside each.
 //!
-//! `cargo bench -p ftc-cpu -- [--level LEVEL] [--threads N] [WORD...]` runs the workloads that have one of the words
+//! `cargo bench -p ftc-cpu -- [--isa ISA] [--threads N] [WORD...]` runs the workloads that have one of the words
 //! in their names. One thread is timed by its CPU time, and several by the wall clock.
 
 mod peak;
@@ -11,7 +11,7 @@ use std::error::Error;
 use std::ptr::null_mut;
 use std::time::Duration;
 
-use ftc_cpu::{Cpu, Launch, Level, Tensor};
+use ftc_cpu::{Cpu, Isa, Launch, Tensor};
 use ftc_ir::{DType, Extent, Rows, Scalars, Type};
 use ftc_reference::Array;
 use rustix::time::{ClockId, clock_gettime};
@@ -71,8 +71,8 @@ fn measure(cpu: &mut Cpu, clock: ClockId, Workload { op, inputs, tokens, beside_
         let state = states[run % copies.div_ceil(4)].each_mut().map(Array::tensor);
         let update =
             Launch { op: &adamw().into(), inputs: &state[..4], outputs: &state, workspace: null_mut(), scalars };
-        // SAFETY: the arrays are an update's state, and nothing else touches them until they are settled below.
-        unsafe { cpu.put_off(adamw(), &update) };
+        // SAFETY: the arrays are an update's state, and nothing else touches them until they are flushed below.
+        unsafe { cpu.defer(adamw(), &update) };
         let operands = inputs.iter().enumerate().map(|(index, input)| {
             let first = inputs.iter().position(|other| other.is_shared_with(input)).unwrap_or(index);
             let copy = run % arrays[first].len();
@@ -85,24 +85,24 @@ fn measure(cpu: &mut Cpu, clock: ClockId, Workload { op, inputs, tokens, beside_
         let launch = Launch { op, inputs: &inputs, outputs: &outputs, workspace: workspace.tensor().data, scalars };
         // SAFETY: the tensors are aligned arrays of the op's types, and only what a result replaces is also a result.
         unsafe { cpu.run(&launch) }.expect("the indices are in range");
-        cpu.settle(0..usize::MAX);
+        cpu.flush(0..usize::MAX);
     })
 }
 
 fn main() -> Result<(), Box<dyn Error>> {
-    let (mut level, mut threads, mut words) = (Level::best(), 1, vec![]);
+    let (mut isa, mut threads, mut words) = (Isa::best(), 1, vec![]);
     let mut arguments = env::args().skip(1);
     while let Some(argument) = arguments.next() {
         match argument.as_str() {
-            "--level" => level = arguments.next().unwrap_or_default().parse()?,
+            "--isa" => isa = arguments.next().unwrap_or_default().parse()?,
             "--threads" => threads = arguments.next().unwrap_or_default().parse()?,
             "--bench" => {}
             _ => words.push(argument),
         }
     }
-    let mut cpu = Cpu::new(threads, level)?;
+    let mut cpu = Cpu::new(threads, isa)?;
     let clock = if threads == 1 { ClockId::ThreadCPUTime } else { ClockId::Monotonic };
-    println!("{:44} {:>9} {:>9} {:>9} {:>6}", format!("{level}, threads: {threads}"), "ms", "GFLOP/s", "peak", "share");
+    println!("{:44} {:>9} {:>9} {:>9} {:>6}", format!("{isa}, threads: {threads}"), "ms", "GFLOP/s", "peak", "share");
     for workload in workloads::all() {
         if !words.is_empty() && !words.iter().any(|word| workload.name.contains(word)) {
             continue;
@@ -115,7 +115,7 @@ fn main() -> Result<(), Box<dyn Error>> {
             print!(" {:9.1}", flops / time / 1e9);
             // The first operand may be an f32 sum, but the first activation has the type that is multiplied.
             let activation = types.iter().find(|ty| !matches!(ty.rows, Rows::Fixed(_))).unwrap_or(&types[0]);
-            if let Some(peak) = peak::flops_per_second(level, activation.dtype).map(|peak| peak * threads as f64) {
+            if let Some(peak) = peak::flops_per_second(isa, activation.dtype).map(|peak| peak * threads as f64) {
                 print!(" {:9.1} {:5.0}%", peak / 1e9, 100.0 * flops / time / peak);
             }
         }

@@ -1,16 +1,16 @@
-//! The most arithmetic that one core can do: a loop of a level's multiply-and-add alone.
+//! The most arithmetic that one core can do: a loop of an ISA's multiply-and-add alone.
 
-use ftc_cpu::Level;
+use ftc_cpu::Isa;
 use ftc_ir::DType;
 
 #[cfg(not(target_arch = "x86_64"))]
-pub fn flops_per_second(_level: Level, _dtype: DType) -> Option<f64> {
+pub fn flops_per_second(_level: Isa, _dtype: DType) -> Option<f64> {
     None
 }
 
-/// `None` for a level with no one such instruction. The level is available.
+/// `None` for an ISA with no one such instruction. The ISA is available.
 #[cfg(target_arch = "x86_64")]
-pub fn flops_per_second(level: Level, dtype: DType) -> Option<f64> {
+pub fn flops_per_second(isa: Isa, dtype: DType) -> Option<f64> {
     use std::arch::asm;
     use std::time::Duration;
 
@@ -18,7 +18,7 @@ pub fn flops_per_second(level: Level, dtype: DType) -> Option<f64> {
     /// Twelve independent sums keep every unit busy.
     macro_rules! rate {
         ($instruction:literal, $register:literal, $flops:expr) => {{
-            // SAFETY: the level has the instruction, and the loop touches only registers that it declares.
+            // SAFETY: the ISA has the instruction, and the loop touches only registers that it declares.
             let run = |_| unsafe {
                 asm!(
                     "vzeroall",
@@ -38,10 +38,10 @@ pub fn flops_per_second(level: Level, dtype: DType) -> Option<f64> {
             Some((ROUNDS * 12 * $flops) as f64 / time)
         }};
     }
-    match level {
-        Level::Avx2 => rate!("vfmadd231ps", "ymm", 16),
-        Level::Avx512Bf16 if dtype == DType::Bf16 => rate!("vdpbf16ps", "zmm", 64),
-        Level::Avx512 | Level::Avx512Bf16 => rate!("vfmadd231ps", "zmm", 32),
-        Level::Portable | Level::EmulatedAvx512 | Level::EmulatedAvx512Bf16 => None,
+    match isa {
+        Isa::Avx2 => rate!("vfmadd231ps", "ymm", 16),
+        Isa::Avx512Bf16 if dtype == DType::Bf16 => rate!("vdpbf16ps", "zmm", 64),
+        Isa::Avx512 | Isa::Avx512Bf16 => rate!("vfmadd231ps", "zmm", 32),
+        Isa::Portable | Isa::EmulatedAvx512 | Isa::EmulatedAvx512Bf16 => None,
     }
 }

@@ -10,9 +10,9 @@ use ftc_ir::op::AttentionGrad;
 
 use super::Pass;
 use crate::gemm::engine::Depth;
-use crate::leaf::{Ahead, Sums, Words};
-use crate::team::{Scratch, Team};
+use crate::microkernels::{Ahead, Sums, Words};
 use crate::view::{View, piece, pieces};
+use crate::workers::{Scratch, Workers};
 use crate::{BadIndex, Launch};
 
 const BLOCK: usize = 128;
@@ -30,9 +30,9 @@ struct Gradient<'a> {
 /// # Safety
 ///
 /// The launch is a sound one of `op`.
-pub unsafe fn backward(team: &mut Team, op: AttentionGrad, launch: &Launch) -> Result<(), BadIndex> {
+pub unsafe fn backward(workers: &mut Workers, op: AttentionGrad, launch: &Launch) -> Result<(), BadIndex> {
     // SAFETY: the launch is sound, and its later operands are those of the forward op.
-    let pass = unsafe { Pass::new(op.0, &launch.inputs[3..], launch.scalars.block, team.kernels)? };
+    let pass = unsafe { Pass::new(op.0, &launch.inputs[3..], launch.scalars.block, workers.kernels)? };
     let [dy, out, lse] = [0, 1, 2].map(|input| View::from(&launch.inputs[input]));
     let (tokens, heads, kv_heads) = (pass.tokens(), op.0.heads, op.0.kv_heads);
     let workspace = View::dense(launch.workspace, DType::F32, (heads + 2 * kv_heads) * tokens, op.padded_head_size());
@@ -40,28 +40,28 @@ pub unsafe fn backward(team: &mut Team, op: AttentionGrad, launch: &Launch) -> R
         .map(|(first, count)| workspace.cut(first * tokens..(first + count) * tokens, 0..op.0.head_size));
     let diagonals = (0..tokens).map(|query| query / BLOCK - pass.first_key(query) / BLOCK + 1).max().unwrap_or(0);
     let means = View::dense(workspace.address(workspace.rows, 0), DType::F32, tokens, heads);
-    team.split_rows(dy, &|rows| {
+    workers.split_rows(dy, &|rows| {
         let [dy, out] = [dy, out].map(|matrix| matrix.cut_rows(rows.clone()).in_rows_of(op.0.head_size));
         // SAFETY: the launch is sound, and these rows of the means are this task's alone.
-        unsafe { (pass.leaves.typed.dots)(dy, out, means.cut_rows(rows).in_rows_of(1)) }
+        unsafe { (pass.table.typed.dots)(dy, out, means.cut_rows(rows).in_rows_of(1)) }
     });
     let gradient = Gradient { pass, dy, lse, means, sums };
 
     for diagonal in 0..diagonals {
         let blocks = tokens.div_ceil(BLOCK) - diagonal;
-        team.run(kv_heads * blocks, &|task, scratch| {
+        workers.run(kv_heads * blocks, &|task, scratch| {
             let [queries, keys] = [diagonal, 0].map(|offset| piece(tokens, BLOCK, task % blocks + offset));
             // SAFETY: the launch is sound, and no other task of this diagonal has these queries or keys of this head.
             unsafe { gradient.add_block(task / blocks, queries, keys, scratch) }
         });
     }
     let (pass, results) = (&gradient.pass, [0, 1, 2].map(|output| View::from(&launch.outputs[output])));
-    team.split_rows(dy, &|rows| {
+    workers.split_rows(dy, &|rows| {
         for ((sums, result), scale) in sums.into_iter().zip(results).zip([op.0.scale.0, op.0.scale.0, 1.0]) {
             for head in 0..result.cols / op.0.head_size {
                 let (sums, result) = (gradient.rows(sums, head, rows.clone()), pass.head(result, head, rows.clone()));
                 // SAFETY: the main diagonal wrote all the sums, and these rows of the results are this task's alone.
-                unsafe { (pass.leaves.typed.finish)(sums, scale, None, None, result) }
+                unsafe { (pass.table.typed.finish)(sums, scale, None, None, result) }
             }
         }
     });
@@ -82,17 +82,17 @@ impl Gradient<'_> {
 
     unsafe fn add_block(&self, kv_head: usize, queries: Range<usize>, keys: Range<usize>, mut scratch: Scratch) {
         let (pass, [dq, dk, dv]) = (&self.pass, self.sums);
-        let (leaves, size) = (pass.leaves, pass.op.head_size);
+        let (table, size) = (pass.table, pass.op.head_size);
         // The main diagonal comes first and reaches every query and key, so it starts the sums.
         let adds = queries != keys;
         let Some((keys, queries)) = pass.seen(queries.clone(), &keys).zip(self.seeing(&queries, &keys)) else { return };
 
-        let [keys_across, values_across] = [(); 2].map(|()| leaves.panels(&mut scratch, BLOCK, size));
-        let [keys_down, q_down, dy_down] = [(); 3].map(|()| leaves.panels(&mut scratch, size, BLOCK));
-        let [scores, dweights] = [(); 2].map(|()| scratch.matrix(DType::F32, leaves.tile_rows, BLOCK));
-        let [weights, dscores] = [(); 2].map(|()| scratch.matrix(leaves.packed, BLOCK, BLOCK));
-        let row_buffer = scratch.matrix(leaves.packed, leaves.tile_rows, size + 1);
-        let column_buffer = leaves.panels(&mut scratch, 1, BLOCK);
+        let [keys_across, values_across] = [(); 2].map(|()| table.panels(&mut scratch, BLOCK, size));
+        let [keys_down, q_down, dy_down] = [(); 3].map(|()| table.panels(&mut scratch, size, BLOCK));
+        let [scores, dweights] = [(); 2].map(|()| scratch.matrix(DType::F32, table.tile_rows, BLOCK));
+        let [weights, dscores] = [(); 2].map(|()| scratch.matrix(table.packed, BLOCK, BLOCK));
+        let row_buffer = scratch.matrix(table.packed, table.tile_rows, size + 1);
+        let column_buffer = table.panels(&mut scratch, 1, BLOCK);
         let mut ahead = Ahead::new();
         let rows_of = |some: &Range<usize>| some.start - queries.start..some.end - queries.start;
         let cols_of = |some: &Range<usize>| some.start - keys.start..some.end - keys.start;
@@ -101,11 +101,11 @@ impl Gradient<'_> {
         // scratch made for a whole block, and the bands write all of `weights` and `dscores` before they are read.
         unsafe {
             let [k, v] = [pass.k, pass.v].map(|matrix| pass.head(matrix, kv_head, keys.clone()));
-            leaves.pack(k, Depth::AlongRows, keys_across);
-            leaves.pack(v, Depth::AlongRows, values_across);
-            leaves.pack(k, Depth::DownColumns, keys_down);
+            table.pack(k, Depth::AlongRows, keys_across);
+            table.pack(v, Depth::AlongRows, values_across);
+            table.pack(k, Depth::DownColumns, keys_down);
             for (number, head) in pass.group(kv_head).enumerate() {
-                for own in pieces(queries.clone(), leaves.tile_rows) {
+                for own in pieces(queries.clone(), table.tile_rows) {
                     let band = pass.band(head, own.clone(), &keys);
                     let cols = band.as_ref().map_or(0..0, |band| cols_of(&band.keys));
                     let [weights, dscores] = [weights, dscores].map(|matrix| matrix.cut_rows(rows_of(&own)));
@@ -123,29 +123,29 @@ impl Gradient<'_> {
 
                     let (scores, dweights) = (band.corner(scores), band.corner(dweights));
                     let mut across = |lhs: View, rhs, view, factor| {
-                        let lhs = leaves.words(pass.head(lhs, head, own.clone()), None, row_buffer);
+                        let lhs = table.words(pass.head(lhs, head, own.clone()), None, row_buffer);
                         let sums = Sums { view, factor, adds: false };
-                        leaves.multiply(lhs, leaves.skip(rhs, cols.start, 0), size, sums, &mut ahead);
+                        table.multiply(lhs, table.skip(rhs, cols.start, 0), size, sums, &mut ahead);
                     };
                     across(pass.q, keys_across, scores, pass.op.scale.0);
                     across(self.dy, values_across, dweights, 1.0);
                     let rows = [self.lse.cut(own.clone(), head..head + 1), self.means.cut(own.clone(), head..head + 1)];
                     let (weights, dscores) = (weights.cut_cols(cols.clone()), dscores.cut_cols(cols.clone()));
-                    (leaves.softmax.weigh_grad)(scores, dweights, &band.sights(), rows, weights, dscores);
-                    let rhs = leaves.skip(keys_down, 0, cols.start);
-                    leaves.multiply(Words::of_rows(dscores), rhs, cols.len(), dq, &mut ahead);
+                    (table.softmax.weigh_grad)(scores, dweights, &band.key_ranges(), rows, weights, dscores);
+                    let rhs = table.skip(keys_down, 0, cols.start);
+                    table.multiply(Words::of_rows(dscores), rhs, cols.len(), dq, &mut ahead);
                 }
                 for (lhs, rhs, panels, sums) in [(weights, self.dy, dy_down, dv), (dscores, pass.q, q_down, dk)] {
-                    leaves.pack(pass.head(rhs, head, queries.clone()), Depth::DownColumns, panels);
+                    table.pack(pass.head(rhs, head, queries.clone()), Depth::DownColumns, panels);
                     if number == 0 {
                         ahead.push(self.rows(sums, kv_head, keys.clone()));
                     }
-                    for keys in pieces(keys.clone(), leaves.panel_width()) {
+                    for keys in pieces(keys.clone(), table.panel_width()) {
                         let Some(rows) = self.seeing(&queries, &keys).map(|some| rows_of(&some)) else { continue };
                         let lhs = lhs.cut(rows.clone(), cols_of(&keys));
                         let lhs = pass.kernels.of(lhs.dtype).transposed_words(lhs, column_buffer);
                         let sums = Sums { view: self.rows(sums, kv_head, keys), factor: 1.0, adds: adds || number > 0 };
-                        leaves.multiply(lhs, leaves.skip(panels, 0, rows.start), rows.len(), sums, &mut ahead);
+                        table.multiply(lhs, table.skip(panels, 0, rows.start), rows.len(), sums, &mut ahead);
                     }
                 }
             }

@@ -7,9 +7,9 @@ use ftc_ir::op::{Attention, Dropout};
 
 use super::Pass;
 use crate::gemm::engine::Depth;
-use crate::leaf::{Ahead, Running, Sums, Words};
-use crate::team::{Scratch, Team};
+use crate::microkernels::{Ahead, Running, Sums, Words};
 use crate::view::{View, even_size, piece, pieces};
+use crate::workers::{Scratch, Workers};
 use crate::{BadIndex, Launch};
 
 const QUERIES: usize = 96;
@@ -20,14 +20,14 @@ const HEADS: usize = 4;
 /// # Safety
 ///
 /// The launch is a sound one of `op`.
-pub unsafe fn forward(team: &mut Team, op: Attention, launch: &Launch) -> Result<(), BadIndex> {
+pub unsafe fn forward(workers: &mut Workers, op: Attention, launch: &Launch) -> Result<(), BadIndex> {
     // SAFETY: the launch is sound.
-    let pass = unsafe { Pass::new(op, launch.inputs, launch.scalars.block, team.kernels)? };
+    let pass = unsafe { Pass::new(op, launch.inputs, launch.scalars.block, workers.kernels)? };
     let [out, lse] = [0, 1].map(|output| View::from(&launch.outputs[output]));
     let (blocks, group) = (pass.tokens().div_ceil(QUERIES), pass.group(0).len());
     let heads = even_size(group, HEADS, 1);
     let parts = group.div_ceil(heads);
-    team.run(op.kv_heads * parts * blocks, &|task, scratch| {
+    workers.run(op.kv_heads * parts * blocks, &|task, scratch| {
         // Late queries see the most keys, so they go first.
         let queries = piece(pass.tokens(), QUERIES, blocks - 1 - task % blocks);
         let (kv_head, part) = (task / blocks / parts, task / blocks % parts);
@@ -47,31 +47,30 @@ impl Pass<'_> {
         [out, lse]: [View; 2],
         mut scratch: Scratch,
     ) {
-        let (leaves, size) = (self.leaves, self.op.head_size);
-        let key_panels = leaves.panels(&mut scratch, KEYS, size);
-        let value_panels = leaves.panels(&mut scratch, size, KEYS);
-        let buffer = scratch.matrix(leaves.packed, leaves.tile_rows, size + 1);
-        let scores = scratch.matrix(DType::F32, leaves.tile_rows, KEYS);
-        let weights = scratch.matrix(leaves.packed, leaves.tile_rows, KEYS);
+        let (table, size) = (self.table, self.op.head_size);
+        let key_panels = table.panels(&mut scratch, KEYS, size);
+        let value_panels = table.panels(&mut scratch, size, KEYS);
+        let buffer = scratch.matrix(table.packed, table.tile_rows, size + 1);
+        let scores = scratch.matrix(DType::F32, table.tile_rows, KEYS);
+        let weights = scratch.matrix(table.packed, table.tile_rows, KEYS);
         // These two have a row for each query of each head.
         let sums = scratch.matrix(DType::F32, heads.len() * queries.len(), size);
         let mut running = [Running::EMPTY; HEADS * QUERIES];
         let row = |head: usize, query: usize| (head - heads.start) * queries.len() + query - queries.start;
 
         let seen = self.seen(queries.clone(), &(0..self.tokens())).expect("a query sees itself");
-        let (mut ahead, band_count) = (Ahead::new(), heads.len() * queries.len().div_ceil(leaves.tile_rows));
+        let (mut ahead, band_count) = (Ahead::new(), heads.len() * queries.len().div_ceil(table.tile_rows));
 
         // SAFETY: the caller vouches for the operands and results. All else is scratch with room for whole vectors,
         // and a band's keys lie in the block that was packed.
         unsafe {
             sums.clear();
             for keys in pieces(seen.clone(), KEYS) {
-                leaves.pack(self.head(self.k, kv_head, keys.clone()), Depth::AlongRows, key_panels);
-                leaves.pack(self.head(self.v, kv_head, keys.clone()), Depth::DownColumns, value_panels);
+                table.pack(self.head(self.k, kv_head, keys.clone()), Depth::AlongRows, key_panels);
+                table.pack(self.head(self.v, kv_head, keys.clone()), Depth::DownColumns, value_panels);
                 let mut next_keys = pieces(keys.end..seen.end.min(keys.end + KEYS), KEYS.div_ceil(band_count));
-                let bands = heads
-                    .clone()
-                    .flat_map(|head| pieces(queries.clone(), leaves.tile_rows).map(move |own| (head, own)));
+                let bands =
+                    heads.clone().flat_map(|head| pieces(queries.clone(), table.tile_rows).map(move |own| (head, own)));
                 for (head, own) in bands {
                     let Some(band) = self.band(head, own.clone(), &keys) else { continue };
                     let (next_head, next_queries) = self.band_after(head, &own, &queries);
@@ -87,18 +86,18 @@ impl Pass<'_> {
                     let (skipped, rows) = (band.keys.start - keys.start, row(head, own.start)..row(head, own.end));
                     let scores = Sums { view: band.corner(scores), factor: self.op.scale.0, adds: false };
                     let sums = Sums { view: sums.cut_rows(rows.clone()), factor: 1.0, adds: true };
-                    let q = leaves.words(self.head(self.q, head, own), None, buffer);
-                    leaves.multiply(q, leaves.skip(key_panels, skipped, 0), size, scores, &mut ahead);
-                    (leaves.softmax.weigh)(scores.view, &band.sights(), &mut running[rows], sums.view, weights);
-                    let values = leaves.skip(value_panels, 0, skipped);
-                    leaves.multiply(Words::of_rows(weights), values, band.keys.len(), sums, &mut ahead);
+                    let q = table.words(self.head(self.q, head, own), None, buffer);
+                    table.multiply(q, table.skip(key_panels, skipped, 0), size, scores, &mut ahead);
+                    (table.softmax.weigh)(scores.view, &band.key_ranges(), &mut running[rows], sums.view, weights);
+                    let values = table.skip(value_panels, 0, skipped);
+                    table.multiply(Words::of_rows(weights), values, band.keys.len(), sums, &mut ahead);
                 }
             }
             let kept = self.op.dropout.map_or(1.0, Dropout::scale);
             for head in heads.clone() {
                 let rows = row(head, queries.start)..row(head, queries.end);
                 let (sums, running) = (sums.cut_rows(rows.clone()), &running[rows]);
-                (leaves.typed.normalize)(sums, running, kept, self.head(out, head, queries.clone()));
+                (table.typed.normalize)(sums, running, kept, self.head(out, head, queries.clone()));
                 for (query, Running { max, sum }) in queries.clone().zip(running) {
                     *lse.row::<f32>(query).add(head) = max + sum.ln();
                 }

@@ -14,7 +14,7 @@ use ftc_ir::op::{Attention, Dropout};
 
 use crate::gemm::engine::{MAX_TILE_ROWS, UNIT};
 use crate::indices::checked_positions;
-use crate::leaf::{Kernels, Leaves, Sight, Sights};
+use crate::microkernels::{KernelTable, Kernels, KeyRange, KeyRanges};
 use crate::view::View;
 use crate::{BadIndex, Tensor};
 
@@ -28,21 +28,21 @@ struct Pass<'a> {
     dropout: Option<(Dropout, &'a [u32])>,
     block: u32,
     kernels: &'a Kernels,
-    leaves: &'a Leaves,
+    table: &'a KernelTable,
 }
 
 /// A tile's worth of queries of one head, against one block of keys.
 struct Band {
     /// The keys from the panel with the first that a query sees, to the last.
     keys: Range<usize>,
-    sights: [Sight; MAX_TILE_ROWS],
+    key_ranges: [KeyRange; MAX_TILE_ROWS],
     rows: usize,
     dropout: Option<(u32, f32)>,
 }
 
 impl Band {
-    fn sights(&self) -> Sights<'_> {
-        Sights { rows: &self.sights[..self.rows], dropout: self.dropout }
+    fn key_ranges(&self) -> KeyRanges<'_> {
+        KeyRanges { rows: &self.key_ranges[..self.rows], dropout: self.dropout }
     }
 
     /// The band's corner of a matrix for scores.
@@ -61,7 +61,7 @@ impl<'a> Pass<'a> {
         let positions = unsafe { checked_positions(View::from(&inputs[3])) }?;
         // SAFETY: the dropout keys are indices, which no op writes.
         let dropout = op.dropout.map(|dropout| (dropout, unsafe { View::from(&inputs[4]).elements::<u32>() }));
-        Ok(Self { op, q, k, v, positions, dropout, block, kernels, leaves: kernels.of(q.dtype) })
+        Ok(Self { op, q, k, v, positions, dropout, block, kernels, table: kernels.of(q.dtype) })
     }
 
     fn tokens(&self) -> usize {
@@ -81,7 +81,7 @@ impl<'a> Pass<'a> {
     /// The band of queries that follows this one, in the same head or the next.
     fn band_after(&self, head: usize, band: &Range<usize>, queries: &Range<usize>) -> (usize, Range<usize>) {
         let (head, first) = if band.end < queries.end { (head, band.end) } else { (head + 1, queries.start) };
-        (head.min(self.op.heads - 1), first..queries.end.min(first + self.leaves.tile_rows))
+        (head.min(self.op.heads - 1), first..queries.end.min(first + self.table.tile_rows))
     }
 
     /// The first key that a query sees.
@@ -98,18 +98,18 @@ impl<'a> Pass<'a> {
 
     fn band(&self, head: usize, queries: Range<usize>, keys: &Range<usize>) -> Option<Band> {
         let keys = self.seen(queries.clone(), keys)?;
-        let mut sights = [Sight::default(); MAX_TILE_ROWS];
-        for (sight, query) in sights.iter_mut().zip(queries.clone()) {
+        let mut key_ranges = [KeyRange::default(); MAX_TILE_ROWS];
+        for (range, query) in key_ranges.iter_mut().zip(queries.clone()) {
             let seen = self.first_key(query).max(keys.start)..keys.end.min(query + 1);
-            (sight.first, sight.count) = ((seen.start - keys.start) as u32, seen.len() as u32);
+            (range.first, range.count) = ((seen.start - keys.start) as u32, seen.len() as u32);
             if let Some((dropout, token_keys)) = self.dropout {
                 // The channel of column 0 is negative if the query's record starts after it.
                 let channel = keys.start.wrapping_sub(query - self.positions[query] as usize) as u32;
                 let seed = dropout.row_seed(token_keys[query], self.block, head as u32);
-                sight.seed = seed.wrapping_add(channel.wrapping_mul(Dropout::CHANNEL_STRIDE));
+                range.seed = seed.wrapping_add(channel.wrapping_mul(Dropout::CHANNEL_STRIDE));
             }
         }
         let dropout = self.op.dropout.map(|dropout| (dropout.threshold(), dropout.scale()));
-        Some(Band { keys, sights, rows: queries.len(), dropout })
+        Some(Band { keys, key_ranges, rows: queries.len(), dropout })
     }
 }

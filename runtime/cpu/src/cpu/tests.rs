@@ -1,6 +1,6 @@
 //! What the op suite cannot see: allocation, and sizes that are too large for the reference kernels.
 
-mod backlog;
+mod deferred;
 
 use std::alloc::{self, GlobalAlloc, System};
 use std::cell::Cell;
@@ -50,8 +50,8 @@ fn noise(ty: Type, tokens: usize) -> Operand {
     (ty, array)
 }
 
-fn run(level: Level, op: impl Into<Op>, operands: &[Operand], tokens: usize) -> Vec<Operand> {
-    run_on(&mut Cpu::new(1, level).unwrap(), op, operands, tokens)
+fn run(isa: Isa, op: impl Into<Op>, operands: &[Operand], tokens: usize) -> Vec<Operand> {
+    run_on(&mut Cpu::new(1, isa).unwrap(), op, operands, tokens)
 }
 
 /// Also checks that the calling thread allocates nothing.
@@ -79,19 +79,19 @@ fn run_on(cpu: &mut Cpu, op: impl Into<Op>, operands: &[Operand], tokens: usize)
 #[test]
 fn decoding_while_packing_is_decoding_first() {
     let scheme = Scheme { codebook: Codebook::Nf4, block: 64, double: true };
-    for (level, dtype) in Level::available().into_iter().flat_map(|level| [(level, F32), (level, Bf16)]) {
+    for (isa, dtype) in Isa::available().into_iter().flat_map(|isa| [(isa, F32), (isa, Bf16)]) {
         // Several rounds and blocks, in rows that are whole blocks, whole runs, and neither.
         for (rows, cols) in [(1616, 256), (208, 1632), (811, 803)] {
             let weight = Quantized::matrix(scheme, rows, cols);
             let parts = [weight.codes(), weight.scales(), weight.nested().unwrap()].map(|ty| noise(ty, 0));
-            let decoded = run(level, Dequantize { weight, dtype }, &parts, 0);
+            let decoded = run(isa, Dequantize { weight, dtype }, &parts, 0);
             for (layout, depth) in [(Layout::Nt, cols), (Layout::Nn, rows)] {
                 let x = [noise(Type::new(dtype, Rows::Tokens, depth), 3)];
                 let term = Term { quantized: Some(weight), ..Term::plain(layout) };
                 let fused =
-                    run(level, Product { terms: vec![term], ..Product::plain(layout) }, &[&x[..], &parts].concat(), 3);
-                let apart = run(level, Product::plain(layout), &[&x[..], &decoded].concat(), 3);
-                assert!(fused == apart, "{level}: {layout:?} of {dtype}[{rows}, {cols}]");
+                    run(isa, Product { terms: vec![term], ..Product::plain(layout) }, &[&x[..], &parts].concat(), 3);
+                let apart = run(isa, Product::plain(layout), &[&x[..], &decoded].concat(), 3);
+                assert!(fused == apart, "{isa}: {layout:?} of {dtype}[{rows}, {cols}]");
             }
         }
     }
@@ -100,20 +100,18 @@ fn decoding_while_packing_is_decoding_first() {
 /// Taking more than there is panics.
 #[test]
 fn the_largest_blocks_fit_the_scratch_memory() {
-    for (level, dtype) in
-        [Level::best(), Level::EmulatedAvx512, Level::EmulatedAvx512Bf16].into_iter().zip([Bf16, F32, Bf16])
-    {
-        let depth = if level == Level::EmulatedAvx512Bf16 { 768 } else { 384 };
+    for (isa, dtype) in [Isa::best(), Isa::EmulatedAvx512, Isa::EmulatedAvx512Bf16].into_iter().zip([Bf16, F32, Bf16]) {
+        let depth = if isa == Isa::EmulatedAvx512Bf16 { 768 } else { 384 };
         let [dy, x] = [640, 192].map(|cols| noise(Type::new(dtype, Rows::Tokens, cols), depth));
-        let [(_, dw)] = &run(level, Product::plain(Layout::Tn), &[dy, x], depth)[..] else { panic!("one result") };
+        let [(_, dw)] = &run(isa, Product::plain(Layout::Tn), &[dy, x], depth)[..] else { panic!("one result") };
         assert!(dw.to_f32().iter().all(|x| x.is_finite()));
 
         let head_size = op::Attention::MAX_HEAD_SIZE;
         let op = op::Attention { heads: 4, kv_heads: 1, head_size, scale: 0.1.into(), window: None, dropout: None };
         let types = [(dtype, 4 * head_size), (dtype, head_size), (dtype, head_size), (Index, 1)];
         let operands = types.map(|(dtype, cols)| noise(Type::new(dtype, Rows::Tokens, cols), 96));
-        let results = run(level, op, &operands, 96);
-        let gradients = run(level, op::AttentionGrad(op), &[&operands[..1], &results, &operands].concat(), 96);
+        let results = run(isa, op, &operands, 96);
+        let gradients = run(isa, op::AttentionGrad(op), &[&operands[..1], &results, &operands].concat(), 96);
         assert!(gradients.iter().flat_map(|(_, gradient)| gradient.to_f32()).all(f32::is_finite));
     }
 }
@@ -130,12 +128,12 @@ fn tasks_that_share_panels_give_the_bits_of_one_thread() {
         (Product::plain(Layout::Nn), vec![y, noise(Type::matrix(Bf16, cols, 200), 0)], tokens),
         (sum, vec![noise(Type::matrix(F32, tokens, cols), 0), few(tokens), few(cols)], depth),
     ];
-    for level in Level::available().into_iter().filter(|level| !level.to_string().starts_with("emulated")) {
+    for isa in Isa::available().into_iter().filter(|isa| !isa.to_string().starts_with("emulated")) {
         for (product, operands, tokens) in &cases {
-            let alone = run(level, product.clone(), operands, *tokens);
+            let alone = run(isa, product.clone(), operands, *tokens);
             for threads in [2, 3, 7] {
-                let together = run_on(&mut Cpu::new(threads, level).unwrap(), product.clone(), operands, *tokens);
-                assert!(together == alone, "{product} on {threads} threads at {level}");
+                let together = run_on(&mut Cpu::new(threads, isa).unwrap(), product.clone(), operands, *tokens);
+                assert!(together == alone, "{product} on {threads} threads at {isa}");
             }
         }
     }
@@ -152,20 +150,20 @@ fn long_sums_keep_their_precision() {
     let lse = head[1].1.to_f32().iter().map(|&logit| f64::from(logit).exp()).sum::<f64>().ln();
 
     let error = |found: &Operand, wanted: f64| (f64::from(found.1.to_f32()[0]) / wanted - 1.0).abs();
-    for level in Level::available() {
-        assert!(error(&run(level, op::SquareSum, &operands, 0)[0], wanted) < 1e-7, "{level}");
-        assert!(error(&run(level, HeadScores { chunk: 1, bias: false }, &head, 1)[1], lse) < 1e-7, "{level}");
+    for isa in Isa::available() {
+        assert!(error(&run(isa, op::SquareSum, &operands, 0)[0], wanted) < 1e-7, "{isa}");
+        assert!(error(&run(isa, HeadLogProbs { chunk: 1, bias: false }, &head, 1)[1], lse) < 1e-7, "{isa}");
     }
 }
 
 #[test]
 fn levels_are_named_and_checked() {
-    let available = Level::available();
-    assert_eq!(available.last(), Some(&Level::best()));
-    assert!(available.iter().all(|level| level.to_string().parse() == Ok(*level)));
-    assert!("mmx".parse::<Level>().unwrap_err().contains("portable"));
-    for level in [Level::Portable, Level::Avx2, Level::Avx512, Level::Avx512Bf16] {
-        assert_eq!(Cpu::new(1, level).is_ok(), available.contains(&level));
+    let available = Isa::available();
+    assert_eq!(available.last(), Some(&Isa::best()));
+    assert!(available.iter().all(|isa| isa.to_string().parse() == Ok(*isa)));
+    assert!("mmx".parse::<Isa>().unwrap_err().contains("portable"));
+    for isa in [Isa::Portable, Isa::Avx2, Isa::Avx512, Isa::Avx512Bf16] {
+        assert_eq!(Cpu::new(1, isa).is_ok(), available.contains(&isa));
     }
-    assert!(Cpu::new(0, Level::Portable).is_err());
+    assert!(Cpu::new(0, Isa::Portable).is_err());
 }

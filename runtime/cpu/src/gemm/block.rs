@@ -10,7 +10,7 @@ use ftc_ir::DType;
 use super::engine::UNIT;
 use super::tiling::Tiling;
 use super::{Factor, Gemm, Group, Product, Term};
-use crate::leaf::{Ahead, Kernels, Leaves};
+use crate::microkernels::{Ahead, KernelTable, Kernels};
 use crate::view::{View, even_size, pieces};
 
 /// The most steps in a segment: a band of the left operand stays in the first cache.
@@ -20,24 +20,24 @@ const ROUND_BYTES: usize = SEGMENT_STEPS * Tiling::MAX_COLS * 4;
 /// A block that takes one round keeps no sums in the cache, which leaves room for an adapter's panels too.
 const RESIDENT_BYTES: usize = ROUND_BYTES + ROUND_BYTES / 8;
 
-pub(super) fn deepest_segment(leaves: &Leaves) -> usize {
-    SEGMENT_STEPS * 4 / leaves.packed.size()
+pub(super) fn deepest_segment(table: &KernelTable) -> usize {
+    SEGMENT_STEPS * 4 / table.packed.size()
 }
 
 /// A term with no depth has one empty segment, which clears the sums.
-fn segments(leaves: &Leaves, terms: &[Term]) -> impl Iterator<Item = Segment> {
+fn segments(table: &KernelTable, terms: &[Term]) -> impl Iterator<Item = Segment> {
     terms.iter().map(Term::depth).enumerate().flat_map(|(term, depth)| {
-        let pieces = pieces(0..depth.max(1), even_size(depth, deepest_segment(leaves), 2 * UNIT));
+        let pieces = pieces(0..depth.max(1), even_size(depth, deepest_segment(table), 2 * UNIT));
         pieces.map(move |piece| Segment { term, depth: piece.start..piece.end.min(depth) })
     })
 }
 
 /// The most columns that take one round, with this many right operands to each segment.
-pub(super) fn resident_cols(leaves: &Leaves, terms: &[Term], operands: usize) -> usize {
-    if segments(leaves, terms).nth(Round::MAX_SEGMENTS).is_some() {
+pub(super) fn resident_cols(table: &KernelTable, terms: &[Term], operands: usize) -> usize {
+    if segments(table, terms).nth(Round::MAX_SEGMENTS).is_some() {
         return 0;
     }
-    let bytes: usize = segments(leaves, terms).map(|segment| leaves.panel_bytes(UNIT, segment.depth.len())).sum();
+    let bytes: usize = segments(table, terms).map(|segment| table.panel_bytes(UNIT, segment.depth.len())).sum();
     RESIDENT_BYTES / (operands * bytes).max(1) * UNIT
 }
 
@@ -68,7 +68,7 @@ pub(super) struct Block<'a> {
     gemm: &'a Gemm,
     pub group: &'a Group,
     pub products: &'a [Product],
-    pub leaves: &'a Leaves,
+    pub table: &'a KernelTable,
     pub rows: Range<usize>,
     pub cols: Range<usize>,
 }
@@ -78,7 +78,7 @@ impl<'a> Block<'a> {
         let group = gemm.groups.iter().find(|group| group.tasks.contains(&task))?;
         let products = &gemm.products[group.products.clone()];
         let (rows, cols) = group.tiling.task(task - group.tasks.start);
-        Some(Self { gemm, group, products, leaves: kernels.of(gemm.dtype(&products[0])), rows, cols })
+        Some(Self { gemm, group, products, table: kernels.of(gemm.dtype(&products[0])), rows, cols })
     }
 
     pub fn term(&self, product: &Product, segment: &Segment) -> &'a Term {
@@ -102,19 +102,19 @@ impl<'a> Block<'a> {
         else {
             return false;
         };
-        let is_one_step = term.mask.is_none() && term.depth() <= deepest_segment(self.leaves);
-        let is_whole = result.dtype == DType::F32 && result.cols.is_multiple_of(self.leaves.lanes);
+        let is_one_step = term.mask.is_none() && term.depth() <= deepest_segment(self.table);
+        let is_whole = result.dtype == DType::F32 && result.cols.is_multiple_of(self.table.lanes);
         is_one_step && is_whole && start.is_none_or(|start| start == *result)
     }
 
     pub fn rounds(&self) -> impl Iterator<Item = Round> {
-        let (mut segments, mut is_first) = (segments(self.leaves, self.gemm.terms(&self.products[0])).peekable(), true);
+        let (mut segments, mut is_first) = (segments(self.table, self.gemm.terms(&self.products[0])).peekable(), true);
         let room = if self.group.tiling.is_resident { RESIDENT_BYTES } else { ROUND_BYTES };
         let operands = self.distinct(self.group.shares_rhs).len();
         iter::from_fn(move || {
             let (mut round, mut bytes) = (Round { is_first, ..Round::default() }, 0);
             while let Some(segment) = segments.next_if(|segment| {
-                bytes += operands * self.leaves.panel_bytes(self.cols.len(), segment.depth.len());
+                bytes += operands * self.table.panel_bytes(self.cols.len(), segment.depth.len());
                 bytes <= room && round.len < Round::MAX_SEGMENTS
             }) {
                 round.segments[round.len] = segment;
@@ -128,8 +128,8 @@ impl<'a> Block<'a> {
 
     /// The lines that the microkernel can fetch on the side while a band goes through a round.
     pub fn lines_per_band(&self, round: &Round) -> usize {
-        let steps: usize = round.segments().iter().map(|segment| self.leaves.steps(segment.depth.len())).sum();
-        let vectors = self.products.len() * self.group.band.min(self.rows.len()) * self.cols.len() / self.leaves.lanes;
+        let steps: usize = round.segments().iter().map(|segment| self.table.steps(segment.depth.len())).sum();
+        let vectors = self.products.len() * self.group.band.min(self.rows.len()) * self.cols.len() / self.table.lanes;
         vectors * steps / Ahead::PERIOD * Ahead::LINES
     }
 

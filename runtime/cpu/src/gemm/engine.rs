@@ -6,15 +6,15 @@ use std::ops::Range;
 
 use ftc_ir::DType;
 
-use crate::leaf::{Ahead, Coded, Leaves, Mask, Panels, Strip, Sums, Words};
+use crate::microkernels::{Ahead, Coded, KernelTable, Mask, Panels, Strip, Sums, Words};
 use crate::simd::MAX_LANES;
-use crate::team::Scratch;
 use crate::view::{CACHE_LINE, View, pieces};
+use crate::workers::Scratch;
 
-/// Columns and depth are cut at multiples of this: whole panels, whole steps and whole runs of codes at every level.
+/// Columns and depth are cut at multiples of this: whole panels, whole steps and whole runs of codes on every ISA.
 pub const UNIT: usize = 2 * MAX_LANES;
 
-/// The rows of the tallest tile at any level.
+/// The rows of the tallest tile on any ISA.
 pub const MAX_TILE_ROWS: usize = 12;
 
 /// The direction in which a matrix holds the depth of a product.
@@ -34,7 +34,7 @@ impl Depth {
     }
 }
 
-impl Leaves {
+impl KernelTable {
     pub fn panel_width(&self) -> usize {
         2 * self.lanes
     }
@@ -122,7 +122,7 @@ impl Leaves {
     /// Copies an operand to a matrix of its shape and of the packed type.
     #[inline]
     pub unsafe fn stage(&self, from: View, mask: Option<&Mask>, to: View) {
-        // SAFETY: `to` has the type that each leaf writes.
+        // SAFETY: `to` has the type that each microkernel writes.
         unsafe {
             match mask {
                 None if from.dtype == to.dtype => from.copy_to(to),

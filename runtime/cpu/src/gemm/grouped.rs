@@ -6,8 +6,8 @@ use ftc_ir::op::{Layout, MatMul};
 
 use super::{Factor, Gemm, Product, Term};
 use crate::indices::checked_spans;
-use crate::team::Team;
 use crate::view::View;
+use crate::workers::Workers;
 use crate::{BadIndex, Launch};
 
 /// Spare blocks let the threads even out experts of different sizes.
@@ -19,7 +19,7 @@ const SPARE: usize = 4;
 ///
 /// The launch is a sound one of `op`.
 pub(super) unsafe fn check(op: &MatMul, launch: &Launch) -> Result<(), BadIndex> {
-    for product in op.deal(launch.inputs) {
+    for product in op.split_operands(launch.inputs) {
         if let Some(spans) = product.spans {
             // SAFETY: the spans are an operand.
             unsafe { checked_spans(spans.into(), product.factors[0].rows)? };
@@ -47,7 +47,7 @@ impl Gemm {
     /// The product and those added before it are valid, and `spans` has been checked.
     pub(super) unsafe fn add_experts(
         &mut self,
-        team: &mut Team,
+        workers: &mut Workers,
         whole: &Product,
         terms: impl Iterator<Item = Term> + Clone,
         spans: &[u32],
@@ -62,7 +62,7 @@ impl Gemm {
             }
             if self.terms.len() + count > Self::ROOM {
                 // SAFETY: the caller vouches for the products.
-                unsafe { self.execute(team) };
+                unsafe { self.execute(workers) };
                 self.clear();
             }
             let own = |view: View| if stacked { view.unstack(expert, experts) } else { view.cut_rows(rows.clone()) };

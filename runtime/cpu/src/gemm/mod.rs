@@ -17,10 +17,10 @@ use ftc_ir::DType;
 use ftc_ir::op::{Layout, MatMul, TermOperands};
 use tiling::{Tiling, Work};
 
-use crate::backlog::Backlog;
-use crate::leaf::{Coded, Mask};
-use crate::team::Team;
+use crate::deferred::DeferredUpdates;
+use crate::microkernels::{Coded, Mask};
 use crate::view::View;
+use crate::workers::Workers;
 use crate::{BadIndex, Launch, Tensor};
 
 #[derive(Clone, Copy, PartialEq)]
@@ -108,7 +108,7 @@ pub struct Gemm {
     products: Vec<Product>,
     groups: Vec<Group>,
     /// Work that its tasks do on the side.
-    pub backlog: Backlog,
+    pub deferred: DeferredUpdates,
 }
 
 impl Gemm {
@@ -123,18 +123,18 @@ impl Gemm {
             terms: Vec::with_capacity(Self::ROOM),
             products: Vec::with_capacity(Self::ROOM),
             groups: Vec::with_capacity(Self::ROOM),
-            backlog: Backlog::new(),
+            deferred: DeferredUpdates::new(),
         }
     }
 
     /// # Safety
     ///
     /// The launch is a sound one of `op`.
-    pub unsafe fn run(&mut self, team: &mut Team, op: &MatMul, launch: &Launch) -> Result<(), BadIndex> {
+    pub unsafe fn run(&mut self, workers: &mut Workers, op: &MatMul, launch: &Launch) -> Result<(), BadIndex> {
         self.clear();
         // SAFETY: the launch is sound.
         unsafe { grouped::check(op, launch)? };
-        for (operands, result) in op.deal(launch.inputs).zip(launch.outputs) {
+        for (operands, result) in op.split_operands(launch.inputs).zip(launch.outputs) {
             let terms = operands.terms().map(|term| Term::new(term, launch.scalars.block));
             let product = Product {
                 result: result.into(),
@@ -142,16 +142,16 @@ impl Gemm {
                 bias: operands.bias.map(View::from),
                 scale: operands.product.scale.0,
                 terms: 0..0,
-                threads: team.threads(),
+                threads: workers.threads(),
             };
             match operands.spans {
                 // SAFETY: the operands are those of a sound launch, whose spans have been checked.
-                Some(spans) => unsafe { self.add_experts(team, &product, terms, View::from(spans).elements()) },
+                Some(spans) => unsafe { self.add_experts(workers, &product, terms, View::from(spans).elements()) },
                 None => self.add(product, terms),
             }
         }
         // SAFETY: a sound launch has valid operands of matching shapes, and results that nothing else overlaps.
-        unsafe { self.execute(team) };
+        unsafe { self.execute(workers) };
         Ok(())
     }
 
@@ -162,17 +162,17 @@ impl Gemm {
     /// The views are valid and fit such a product. `result` overlaps none of the others, unless it is `start`.
     pub unsafe fn single(
         &mut self,
-        team: &mut Team,
+        workers: &mut Workers,
         layout: Layout,
         [lhs, rhs]: [View; 2],
         (start, bias): (Option<View>, Option<View>),
         result: View,
     ) {
         self.clear();
-        let product = Product { result, start, bias, scale: 1.0, terms: 0..0, threads: team.threads() };
+        let product = Product { result, start, bias, scale: 1.0, terms: 0..0, threads: workers.threads() };
         self.add(product, [Term { layout, lhs, rhs: Factor::Dense(rhs), mask: None }]);
         // SAFETY: the terms are the same.
-        unsafe { self.execute(team) }
+        unsafe { self.execute(workers) }
     }
 
     fn add(&mut self, product: Product, terms: impl IntoIterator<Item = Term>) {
@@ -207,7 +207,7 @@ impl Gemm {
     }
 
     /// Brings each group's products together, and returns the number of tasks.
-    fn form_groups(&mut self, team: &Team) -> usize {
+    fn form_groups(&mut self, workers: &Workers) -> usize {
         let (mut first, mut tasks) = (0, 0);
         while first < self.products.len() {
             let (mut end, mut shared) = (first + 1, (false, false));
@@ -220,18 +220,18 @@ impl Gemm {
                 }
             }
             let product = &self.products[first];
-            let (terms, leaves) = (self.terms(product), team.kernels.of(self.dtype(product)));
+            let (terms, table) = (self.terms(product), workers.kernels.of(self.dtype(product)));
             let ((shares_lhs, shares_rhs), products) = (shared, end - first);
             // A transposed left operand is packed a panel at a time.
             let transposed = terms.iter().any(|term| term.layout == Layout::Tn);
-            let band = if transposed { leaves.panel_width() } else { leaves.tile_rows };
-            let tiling = Tiling::choose(Work {
+            let band = if transposed { table.panel_width() } else { table.tile_rows };
+            let tiling = Tiling::router_top_k(Work {
                 result: product.result,
                 products,
                 depth: terms.iter().map(Term::depth).sum(),
                 band,
                 transposed,
-                resident_cols: block::resident_cols(leaves, terms, if shares_rhs { 1 } else { products }),
+                resident_cols: block::resident_cols(table, terms, if shares_rhs { 1 } else { products }),
                 threads: product.threads,
             });
             let own = tasks..tasks + tiling.tasks();
@@ -241,9 +241,9 @@ impl Gemm {
         tasks
     }
 
-    unsafe fn execute(&mut self, team: &mut Team) {
-        let (tasks, kernels) = (self.form_groups(team), team.kernels);
+    unsafe fn execute(&mut self, workers: &mut Workers) {
+        let (tasks, kernels) = (self.form_groups(workers), workers.kernels);
         // SAFETY: the caller vouches for the products, and each part of each result belongs to one task.
-        team.run_in_turn(tasks, &|turn, scratch| unsafe { task::compute(self, kernels, turn, scratch) });
+        workers.run_in_turn(tasks, &|turn, scratch| unsafe { task::compute(self, kernels, turn, scratch) });
     }
 }

@@ -11,16 +11,16 @@ use ftc_ir::op::Layout;
 use super::block::{Block, Round, Segment, deepest_segment};
 use super::engine::{Depth, UNIT};
 use super::{Factor, Gemm, Product, Term};
-use crate::backlog::Backlog;
-use crate::leaf::{Ahead, Kernels, Panels, Sums, Words};
+use crate::deferred::DeferredUpdates;
+use crate::microkernels::{Ahead, Kernels, Panels, Sums, Words};
 use crate::pool::Turn;
-use crate::team::Scratch;
 use crate::view::{View, pieces};
+use crate::workers::Scratch;
 
 struct Task<'a> {
     block: Block<'a>,
     kernels: &'a Kernels,
-    backlog: &'a Backlog,
+    deferred: &'a DeferredUpdates,
     /// Each product's f32 sums, side by side.
     sums: View,
     /// Where a band of a left operand is copied to, as it lies or transposed.
@@ -41,7 +41,7 @@ struct Task<'a> {
 /// The op's operands are valid, and no one else uses this task's block of the results.
 pub(super) unsafe fn compute(gemm: &Gemm, kernels: &Kernels, Turn { task, previous }: Turn, mut scratch: Scratch) {
     let block = Block::of_task(gemm, kernels, task).expect("the task is one of the op's");
-    let (leaves, cols, deepest) = (block.leaves, block.cols.len(), deepest_segment(block.leaves));
+    let (table, cols, deepest) = (block.table, block.cols.len(), deepest_segment(block.table));
     // Even a task with no rows packs, since the next one counts on that.
     let is_packed =
         previous.and_then(|task| Block::of_task(gemm, kernels, task)).is_some_and(|last| block.has_panels_of(&last));
@@ -49,11 +49,11 @@ pub(super) unsafe fn compute(gemm: &Gemm, kernels: &Kernels, Turn { task, previo
     let rows = if block.group.tiling.is_resident { block.group.band } else { block.rows.len() };
     let own = Task {
         kernels,
-        backlog: &gemm.backlog,
-        sums: scratch.matrix(DType::F32, rows, block.products.len() * leaves.whole_panels(cols)),
-        row_buffer: scratch.matrix(leaves.packed, block.group.band, deepest),
-        column_buffer: leaves.panels(&mut scratch, 1, deepest),
-        masked: scratch.matrix(leaves.packed, UNIT, cols),
+        deferred: &gemm.deferred,
+        sums: scratch.matrix(DType::F32, rows, block.products.len() * table.whole_panels(cols)),
+        row_buffer: scratch.matrix(table.packed, block.group.band, deepest),
+        column_buffer: table.panels(&mut scratch, 1, deepest),
+        masked: scratch.matrix(table.packed, UNIT, cols),
         decoded: scratch.matrix(gemm.dtype(&block.products[0]), UNIT, deepest),
         partial: scratch.matrix(DType::F32, block.group.band, cols),
         bias: scratch.matrix(DType::F32, 1, cols),
@@ -86,7 +86,7 @@ impl Task<'_> {
         let sources = upcoming.iter().flat_map(|(block, round)| block.rhs_sources(round));
         let mut sources = sources.map(|source| (source, source.rows.div_ceil(band_count.max(1))));
         let sources: [_; Round::MAX_SEGMENTS] = std::array::from_fn(|_| sources.next());
-        let mut share = self.backlog.share(band_count, block.lines_per_band(round));
+        let mut share = self.deferred.share(band_count, block.lines_per_band(round));
         // SAFETY: the caller vouches for the operands and results. All else is this task's scratch, in which packing
         // and multiplying lay out the panels alike.
         unsafe {
@@ -117,7 +117,7 @@ impl Task<'_> {
     #[inline]
     fn sums(&self, band: &Range<usize>, product: usize) -> View {
         let row = if self.block.group.tiling.is_resident { 0 } else { band.start - self.block.rows.start };
-        let col = product * self.block.leaves.whole_panels(self.block.cols.len());
+        let col = product * self.block.table.whole_panels(self.block.cols.len());
         self.sums.cut(row..row + band.len(), col..col + self.block.cols.len())
     }
 
@@ -143,23 +143,23 @@ impl Task<'_> {
     }
 
     unsafe fn pack(&self, round: &Round) {
-        let (block, leaves, mut scratch) = (&self.block, self.block.leaves, self.panels.clone());
+        let (block, table, mut scratch) = (&self.block, self.block.table, self.panels.clone());
         for segment in round.segments() {
             for product in block.distinct(block.group.shares_rhs) {
                 let term = block.term(product, segment);
-                let to = leaves.panels(&mut scratch, block.cols.len(), segment.depth.len());
+                let to = table.panels(&mut scratch, block.cols.len(), segment.depth.len());
                 let (rows, cols) = term.rhs_depth().locate(block.cols.clone(), segment.depth.clone());
                 // SAFETY: the rectangle lies in the operand, and the panels were made for it.
                 unsafe {
                     match (&term.rhs, term.mask_if(Layout::Tn)) {
-                        (Factor::Coded(rhs), _) => leaves.decode(rhs, (rows, cols), term.rhs_depth(), self.decoded, to),
-                        (Factor::Dense(rhs), None) => leaves.pack(rhs.cut(rows, cols), term.rhs_depth(), to),
+                        (Factor::Coded(rhs), _) => table.decode(rhs, (rows, cols), term.rhs_depth(), self.decoded, to),
+                        (Factor::Dense(rhs), None) => table.pack(rhs.cut(rows, cols), term.rhs_depth(), to),
                         (Factor::Dense(rhs), Some(mask)) => {
-                            let packer = self.kernels.of(leaves.packed);
+                            let packer = self.kernels.of(table.packed);
                             packer.pack_staged(self.masked, rows.len(), Depth::DownColumns, to, |first, staged| {
                                 let rows = rows.start + first..rows.start + first + staged.rows;
                                 let mask = mask.cut(rows.clone(), cols.start);
-                                leaves.stage(rhs.cut(rows, cols.clone()), Some(&mask), staged);
+                                table.stage(rhs.cut(rows, cols.clone()), Some(&mask), staged);
                             });
                         }
                     }
@@ -170,14 +170,14 @@ impl Task<'_> {
 
     #[inline]
     unsafe fn words(&self, term: &Term, band: &Range<usize>, depth: &Range<usize>) -> Words {
-        let (leaves, lhs) = (self.block.leaves, term.lhs(band.clone(), depth.clone()));
+        let (table, lhs) = (self.block.table, term.lhs(band.clone(), depth.clone()));
         // SAFETY: the buffers have room for a band of a segment.
         unsafe {
             if term.layout == Layout::Tn {
-                return leaves.transposed_words(lhs, self.column_buffer);
+                return table.transposed_words(lhs, self.column_buffer);
             }
             let mask = term.mask_if(Layout::Nt).map(|mask| mask.cut(band.clone(), depth.start));
-            leaves.words(lhs, mask.as_ref(), self.row_buffer)
+            table.words(lhs, mask.as_ref(), self.row_buffer)
         }
     }
 
@@ -190,7 +190,7 @@ impl Task<'_> {
         panels: &mut Scratch,
         ahead: &mut Ahead,
     ) {
-        let (block, leaves, depth) = (&self.block, self.block.leaves, segment.depth.len());
+        let (block, table, depth) = (&self.block, self.block.table, segment.depth.len());
         let (mut shared_lhs, mut shared_rhs) = (None, None);
         for (number, product) in block.products.iter().enumerate() {
             let term = block.term(product, segment);
@@ -198,7 +198,7 @@ impl Task<'_> {
                 true => (product.result.cut(band.clone(), block.cols.clone()), product.start.is_some()),
                 false => (self.sums(band, number), adds),
             };
-            let rhs = shared_rhs.unwrap_or_else(|| leaves.panels(panels, block.cols.len(), depth));
+            let rhs = shared_rhs.unwrap_or_else(|| table.panels(panels, block.cols.len(), depth));
             // Dropout's scale multiplies the sums, so that masking an operand rounds nothing.
             let factor = term.mask.as_ref().map_or(1.0, |mask| mask.dropout.scale());
             // SAFETY: both operands cover the band to the segment's depth, and the sums have room for whole vectors.
@@ -206,11 +206,11 @@ impl Task<'_> {
                 let lhs = shared_lhs.unwrap_or_else(|| self.words(term, band, &segment.depth));
                 if let Some(mask) = term.mask_if(Layout::Nn) {
                     let (partial, typed) = (self.partial.like(view), &self.kernels.f32.typed);
-                    leaves.multiply(lhs, rhs, depth, Sums { view: partial, factor, adds: false }, ahead);
+                    table.multiply(lhs, rhs, depth, Sums { view: partial, factor, adds: false }, ahead);
                     let merge = if adds { typed.add_into } else { typed.mask };
                     merge(partial, view, Some(&mask.cut(band.clone(), block.cols.start)));
                 } else {
-                    leaves.multiply(lhs, rhs, depth, Sums { view, factor, adds }, ahead);
+                    table.multiply(lhs, rhs, depth, Sums { view, factor, adds }, ahead);
                 }
                 (shared_lhs, shared_rhs) =
                     (block.group.shares_lhs.then_some(lhs), block.group.shares_rhs.then_some(rhs));
@@ -223,7 +223,7 @@ impl Task<'_> {
         // SAFETY: all the views have the band's shape or are one row of it, and the start has the result's type.
         unsafe {
             if let Some(bias) = product.bias {
-                (self.block.leaves.typed.widen)(bias.cut_cols(self.block.cols.clone()), self.bias, None);
+                (self.block.table.typed.widen)(bias.cut_cols(self.block.cols.clone()), self.bias, None);
             }
             let (bias, start) = (product.bias.map(|_| self.bias), product.start.map(cut));
             (self.kernels.of(product.result.dtype).typed.finish)(sums, product.scale, bias, start, cut(product.result));

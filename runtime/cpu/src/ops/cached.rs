@@ -6,9 +6,9 @@ use ftc_ir::DType;
 use ftc_ir::op::{Attention, Cached, Convolve, Scan};
 
 use crate::indices::checked_indices;
-use crate::leaf::Kernels;
-use crate::team::Team;
+use crate::microkernels::Kernels;
 use crate::view::{View, piece, pieces};
+use crate::workers::Workers;
 use crate::{BadIndex, Launch};
 
 /// The keys that a query takes at once.
@@ -16,18 +16,18 @@ const KEYS: usize = 16;
 /// The channels of a task of the convolution or the scan.
 const STRIP: usize = 64;
 
-pub unsafe fn run(team: &mut Team, op: Cached, launch: &Launch) -> Result<(), BadIndex> {
+pub unsafe fn run(workers: &mut Workers, op: Cached, launch: &Launch) -> Result<(), BadIndex> {
     let x = |operand: usize| View::from(&launch.inputs[1 + operand]);
     let [y, cache] = [0, 1].map(|output| View::from(&launch.outputs[output]));
-    let kernels = team.kernels;
+    let kernels = workers.kernels;
     let mut by_strips = |task: &(dyn Fn(Range<usize>) + Sync)| {
         let strips = if y.rows == 0 { 0 } else { y.cols.div_ceil(STRIP) };
-        team.run(strips, &|strip, _| task(piece(y.cols, STRIP, strip)));
+        workers.run(strips, &|strip, _| task(piece(y.cols, STRIP, strip)));
     };
     // SAFETY: these are the op's operands and results, and each task has its own channels of the results.
     unsafe {
         match op {
-            Cached::Attention(op) => attend(team, op, std::array::from_fn(x), cache, y)?,
+            Cached::Attention(op) => attend(workers, op, std::array::from_fn(x), cache, y)?,
             Cached::Convolve(op) => {
                 let (operands, bias) = (std::array::from_fn(x), op.bias.then(|| x(3)));
                 by_strips(&|strip| convolve(kernels, operands, bias, [cache, y], strip));
@@ -61,7 +61,7 @@ unsafe fn store(kernels: &Kernels, floats: &mut [f32], to: View) {
 }
 
 unsafe fn attend(
-    team: &mut Team,
+    workers: &mut Workers,
     op: Attention,
     [q, k, v, positions]: [View; 4],
     cache: View,
@@ -78,8 +78,8 @@ unsafe fn attend(
         // SAFETY: the two have one type and shape, and no task has started.
         unsafe { new.copy_to(all.cut_rows(first..first + new.rows)) }
     }
-    let kernels = team.kernels;
-    team.run(q.rows * op.heads, &|task, _| {
+    let kernels = workers.kernels;
+    workers.run(q.rows * op.heads, &|task, _| {
         let (token, head) = (task / op.heads, task % op.heads);
         let (end, cols) = (first + token + 1, |head| piece(q.cols, op.head_size, head));
         let seen = op.window.map_or(0, |window| end.saturating_sub(window))..end;
@@ -93,15 +93,15 @@ unsafe fn attend(
 
 /// One query, with a softmax that is rescaled whenever its maximum rises.
 unsafe fn attend_once(kernels: &Kernels, scale: f32, [q, keys, values]: [View; 3], out: View) {
-    let leaves = &kernels.of(q.dtype).typed;
+    let table = &kernels.of(q.dtype).typed;
     let (mut top, mut total, mut sums) = (f32::MIN, 0.0, [0.0; Attention::MAX_HEAD_SIZE]);
     let (mut dots, mut wide, sums) = ([0.0; KEYS], [0.0; KEYS * Attention::MAX_HEAD_SIZE], &mut sums[..q.cols]);
     for rows in pieces(0..keys.rows, KEYS) {
         let (dots, [keys, values]) = (&mut dots[..rows.len()], [keys, values].map(|all| all.cut_rows(rows.clone())));
-        // SAFETY: each leaf gets views of one shape, and a dot product for each of their rows.
+        // SAFETY: each microkernel gets views of one shape, and a dot product for each of their rows.
         unsafe {
-            (leaves.dots)(keys, q.repeated(keys.rows), View::column_of(dots));
-            (leaves.widen)(values, staging(&mut wide, values), None);
+            (table.dots)(keys, q.repeated(keys.rows), View::column_of(dots));
+            (table.widen)(values, staging(&mut wide, values), None);
         }
         let before = top;
         top = dots.iter().fold(top, |top, dot| top.max(scale * dot));

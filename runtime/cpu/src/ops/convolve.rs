@@ -6,9 +6,9 @@ use ftc_ir::DType;
 use ftc_ir::op::{Convolve, ConvolveGrad};
 
 use crate::indices::checked_positions;
-use crate::leaf::{Filter, Leaves};
-use crate::team::Team;
+use crate::microkernels::{Filter, KernelTable};
 use crate::view::{View, pieces};
+use crate::workers::Workers;
 use crate::{BadIndex, Launch, Tensor};
 
 /// The weight and the bias, or their gradient sums.
@@ -35,14 +35,14 @@ impl Parameters {
         Self { weight: View::from(&tensors[0]), bias: op.bias.then(|| View::from(&tensors[1])) }
     }
 
-    unsafe fn read(self, leaves: &Leaves, strip: Range<usize>) -> Filter {
+    unsafe fn read(self, table: &KernelTable, strip: Range<usize>) -> Filter {
         let (weight, mut filter) = (self.weight.cut_rows(strip.clone()).flat(), Filter::zeros(self.weight.cols));
         let mut staged: Staged = [0.0; _];
         // SAFETY: each copy is between views of one shape, to f32.
         unsafe {
-            (leaves.typed.widen)(weight, row_of(&mut staged, weight.cols), None);
+            (table.typed.widen)(weight, row_of(&mut staged, weight.cols), None);
             if let Some(bias) = self.bias {
-                (leaves.typed.widen)(bias.cut_cols(strip.clone()), row_of(&mut filter.bias, strip.len()), None);
+                (table.typed.widen)(bias.cut_cols(strip.clone()), row_of(&mut filter.bias, strip.len()), None);
             }
         }
         for ((lag, channel), value) in places(filter.taps, strip.len()).zip(staged) {
@@ -51,52 +51,52 @@ impl Parameters {
         filter
     }
 
-    /// `leaves` are those for f32.
-    unsafe fn add(self, leaves: &Leaves, strip: Range<usize>, mut gradients: Filter) {
+    /// `table` is that for f32.
+    unsafe fn add(self, table: &KernelTable, strip: Range<usize>, mut gradients: Filter) {
         let (weight, mut staged): (_, Staged) = (self.weight.cut_rows(strip.clone()).flat(), [0.0; _]);
         for ((lag, channel), value) in places(gradients.taps, strip.len()).zip(&mut staged) {
             *value = gradients.weights[lag][channel];
         }
         // SAFETY: each addition is between f32 views of one shape, and the strip is this task's alone.
         unsafe {
-            (leaves.typed.add_into)(row_of(&mut staged, weight.cols), weight, None);
+            (table.typed.add_into)(row_of(&mut staged, weight.cols), weight, None);
             if let Some(bias) = self.bias {
-                (leaves.typed.add_into)(row_of(&mut gradients.bias, strip.len()), bias.cut_cols(strip), None);
+                (table.typed.add_into)(row_of(&mut gradients.bias, strip.len()), bias.cut_cols(strip), None);
             }
         }
     }
 }
 
-pub unsafe fn forward(team: &mut Team, op: Convolve, launch: &Launch) -> Result<(), BadIndex> {
+pub unsafe fn forward(workers: &mut Workers, op: Convolve, launch: &Launch) -> Result<(), BadIndex> {
     let [x, positions, y] = [&launch.inputs[0], &launch.inputs[1], &launch.outputs[0]].map(View::from);
-    let (leaves, parameters) = (team.kernels.of(x.dtype), Parameters::new(op, &launch.inputs[2..]));
+    let (table, parameters) = (workers.kernels.of(x.dtype), Parameters::new(op, &launch.inputs[2..]));
     // SAFETY: the positions are an operand of this launch.
     let positions = unsafe { checked_positions(positions) }?;
-    team.split_cols(x, &|channels| {
+    workers.split_cols(x, &|channels| {
         for strip in pieces(channels, Filter::STRIP) {
             let [x, y] = [x, y].map(|whole| whole.cut_cols(strip.clone()));
             // SAFETY: the shapes are the op's, the positions are checked, and the strip is this task's alone.
-            unsafe { (leaves.typed.convolve)(&parameters.read(leaves, strip), x, positions, y) }
+            unsafe { (table.typed.convolve)(&parameters.read(table, strip), x, positions, y) }
         }
     });
     Ok(())
 }
 
-pub unsafe fn backward(team: &mut Team, op: ConvolveGrad, launch: &Launch) -> Result<(), BadIndex> {
+pub unsafe fn backward(workers: &mut Workers, op: ConvolveGrad, launch: &Launch) -> Result<(), BadIndex> {
     let [dy, x, positions] = [0, 1, 2].map(|input| View::from(&launch.inputs[input]));
     let (dx, parameters) = (View::from(&launch.outputs[0]), Parameters::new(op.forward, &launch.inputs[3..]));
     let sums = op.trains.then(|| Parameters::new(op.forward, &launch.outputs[1..]));
-    let (leaves, wide) = (team.kernels.of(x.dtype), &team.kernels.f32);
+    let (table, wide) = (workers.kernels.of(x.dtype), &workers.kernels.f32);
     // SAFETY: the positions are an operand of this launch.
     let positions = unsafe { checked_positions(positions) }?;
-    team.split_cols(x, &|channels| {
+    workers.split_cols(x, &|channels| {
         for strip in pieces(channels, Filter::STRIP) {
             let [dy, x, dx] = [dy, x, dx].map(|whole| whole.cut_cols(strip.clone()));
             let mut gradients = sums.map(|sums| Filter::zeros(sums.weight.cols));
             // SAFETY: the shapes are the op's, the positions are checked, and the strip is this task's alone.
             unsafe {
-                let filter = parameters.read(leaves, strip.clone());
-                (leaves.typed.convolve_grad)(&filter, [dy, x], positions, dx, gradients.as_mut());
+                let filter = parameters.read(table, strip.clone());
+                (table.typed.convolve_grad)(&filter, [dy, x], positions, dx, gradients.as_mut());
                 if let Some((sums, gradients)) = sums.zip(gradients) {
                     sums.add(wide, strip, gradients);
                 }

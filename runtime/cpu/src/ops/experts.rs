@@ -3,13 +3,13 @@
 use std::slice;
 
 use ftc_ir::Scalars;
-use ftc_ir::op::{BalanceLoss, Choose, RoutedKeys};
+use ftc_ir::op::{BalanceLoss, RoutedKeys, RouterTopK};
 
 use super::norm;
 use crate::BadIndex;
 use crate::indices::checked_indices;
-use crate::team::Team;
 use crate::view::View;
+use crate::workers::Workers;
 
 /// # Safety
 ///
@@ -34,7 +34,13 @@ fn standing((expert, logit): (usize, &f32)) -> u64 {
     u64::from(ordered) << 32 | u64::from(!(expert as u32))
 }
 
-fn choose_for_token(op: Choose, logits: &[f32], weights: &mut [f32], choices: &mut [u32], probabilities: &mut [f32]) {
+fn choose_for_token(
+    op: RouterTopK,
+    logits: &[f32],
+    weights: &mut [f32],
+    choices: &mut [u32],
+    probabilities: &mut [f32],
+) {
     let mut last = u64::MAX;
     for (number, choice) in choices.iter_mut().enumerate() {
         let rest = logits.iter().enumerate().map(standing).filter(|standing| number == 0 || *standing < last);
@@ -54,8 +60,13 @@ fn choose_for_token(op: Choose, logits: &[f32], weights: &mut [f32], choices: &m
     }
 }
 
-pub unsafe fn choose(team: &mut Team, op: Choose, logits: View, [weights, choices, probabilities]: [View; 3]) {
-    team.split_rows(logits, &|tokens| {
+pub unsafe fn router_top_k(
+    workers: &mut Workers,
+    op: RouterTopK,
+    logits: View,
+    [weights, choices, probabilities]: [View; 3],
+) {
+    workers.split_rows(logits, &|tokens| {
         for at in tokens {
             // SAFETY: the views have these types and a row for each token, and this token is this task's alone.
             unsafe {
@@ -71,16 +82,17 @@ pub unsafe fn choose(team: &mut Team, op: Choose, logits: View, [weights, choice
     });
 }
 
-pub unsafe fn choose_grad(
-    team: &mut Team,
-    op: Choose,
+pub unsafe fn router_top_k_grad(
+    workers: &mut Workers,
+    op: RouterTopK,
     [dweights, choices, probabilities]: [View; 3],
-    slopes: Option<View>,
+    stats_grad: Option<View>,
     dlogits: View,
 ) -> Result<(), BadIndex> {
-    // SAFETY: both are operands, and the slopes are f32.
-    let (choices, slopes) = unsafe { (checked_indices(choices, dlogits.cols)?, slopes.map(|slopes| row(slopes, 0))) };
-    team.split_rows(dlogits, &|tokens| {
+    // SAFETY: both are operands, and the gradient of the statistics is f32.
+    let (choices, stats_grad) =
+        unsafe { (checked_indices(choices, dlogits.cols)?, stats_grad.map(|stats_grad| row(stats_grad, 0))) };
+    workers.split_rows(dlogits, &|tokens| {
         for at in tokens {
             // SAFETY: the views are f32 with a row for each token, and this token is this task's alone.
             let (dweights, p, dp): (&[f32], &[f32], &mut [f32]) =
@@ -89,8 +101,8 @@ pub unsafe fn choose_grad(
             let (total, weighted) = chosen.clone().fold((0.0, 0.0), |(total, weighted), (expert, dweight)| {
                 (total + p[expert], weighted + p[expert] * dweight)
             });
-            match slopes {
-                Some(slopes) => dp.copy_from_slice(slopes),
+            match stats_grad {
+                Some(stats_grad) => dp.copy_from_slice(stats_grad),
                 None => dp.fill(0.0),
             }
             for (expert, dweight) in chosen {
@@ -135,7 +147,7 @@ unsafe fn checked_routes<'a>(routes: View) -> Result<&'a [[u32; 2]], BadIndex> {
 }
 
 pub unsafe fn dispatch(
-    team: &mut Team,
+    workers: &mut Workers,
     k: usize,
     [x, routes]: [View; 2],
     weights: Option<View>,
@@ -143,8 +155,8 @@ pub unsafe fn dispatch(
 ) -> Result<(), BadIndex> {
     // SAFETY: both are operands, and the weights are f32.
     let (routes, weights) = unsafe { (checked_routes(routes)?, weights.map(|weights| weights.elements::<f32>())) };
-    let blend = team.kernels.of(x.dtype).typed.blend;
-    team.split_rows(result, &|rows| {
+    let blend = workers.kernels.of(x.dtype).typed.blend;
+    workers.split_rows(result, &|rows| {
         for row in rows {
             let pair = routes[row][1] as usize;
             let (from, to) = (x.cut_row(pair / k), result.cut_row(row));
@@ -161,7 +173,7 @@ pub unsafe fn dispatch(
 }
 
 pub unsafe fn combine(
-    team: &mut Team,
+    workers: &mut Workers,
     k: usize,
     [routed, routes]: [View; 2],
     weights: Option<View>,
@@ -169,8 +181,8 @@ pub unsafe fn combine(
 ) -> Result<(), BadIndex> {
     // SAFETY: both are operands, and the weights are f32.
     let (routes, weights) = unsafe { (checked_routes(routes)?, weights.map(|weights| weights.elements::<f32>())) };
-    let blend = team.kernels.of(routed.dtype).typed.blend;
-    team.split_rows(result, &|tokens| {
+    let blend = workers.kernels.of(routed.dtype).typed.blend;
+    workers.split_rows(result, &|tokens| {
         for token in tokens {
             let pairs = token * k..(token + 1) * k;
             // SAFETY: the routes are checked, and the token's row is this task's alone.
@@ -181,13 +193,13 @@ pub unsafe fn combine(
 }
 
 pub unsafe fn combine_weight_grad(
-    team: &mut Team,
+    workers: &mut Workers,
     [dy, routed, routes]: [View; 3],
     result: View,
 ) -> Result<(), BadIndex> {
     // SAFETY: the routes are an operand.
-    let (routes, dots) = (unsafe { checked_routes(routes)? }, team.kernels.of(dy.dtype).typed.dots);
-    team.split_rows(dy, &|tokens| {
+    let (routes, dots) = (unsafe { checked_routes(routes)? }, workers.kernels.of(dy.dtype).typed.dots);
+    workers.split_rows(dy, &|tokens| {
         for token in tokens {
             // SAFETY: the rows have one type and length; the result is f32, and this token is this task's alone.
             unsafe {
@@ -211,24 +223,24 @@ pub unsafe fn keys(k: usize, keys: View, routes: View, result: View) -> Result<(
     Ok(())
 }
 
-pub unsafe fn tally(team: &mut Team, probabilities: View, spans: View, tally: View) {
+pub unsafe fn router_stats(workers: &mut Workers, probabilities: View, spans: View, router_stats: View) {
     let experts = probabilities.cols;
-    // SAFETY: the tally is f32, with two halves as wide as the probabilities.
+    // SAFETY: the statistics are f32, with two halves as wide as the probabilities.
     unsafe {
-        let counts = row_mut::<f32>(tally, 0).iter_mut().zip(spans.elements::<u32>().windows(2));
+        let counts = row_mut::<f32>(router_stats, 0).iter_mut().zip(spans.elements::<u32>().windows(2));
         counts.for_each(|(count, ends)| *count += ends[1].wrapping_sub(ends[0]) as f32);
-        norm::add_column_sums(team, probabilities, None, tally.cut_cols(experts..2 * experts));
+        norm::add_column_sums(workers, probabilities, None, router_stats.cut_cols(experts..2 * experts));
     }
 }
 
-pub unsafe fn balance_loss(op: BalanceLoss, scalars: Scalars, tally: View, loss: View, slopes: View) {
+pub unsafe fn balance_loss(op: BalanceLoss, scalars: Scalars, router_stats: View, loss: View, stats_grad: View) {
     // SAFETY: all are f32 vectors, and the last two are results.
-    let (tally, loss, slopes): (&[f32], &mut [f32], &mut [f32]) =
-        unsafe { (row(tally, 0), row_mut(loss, 0), row_mut(slopes, 0)) };
-    let (counts, sums) = tally.split_at(slopes.len());
+    let (router_stats, loss, stats_grad): (&[f32], &mut [f32], &mut [f32]) =
+        unsafe { (row(router_stats, 0), row_mut(loss, 0), row_mut(stats_grad, 0)) };
+    let (counts, sums) = router_stats.split_at(stats_grad.len());
     let tokens = counts.iter().sum::<f32>() / op.k as f32;
     let weight = op.weight.0 * scalars.loss_weight * scalars.extent.scored as f32 * counts.len() as f32;
     let factor = if tokens == 0.0 { 0.0 } else { weight / (tokens * tokens) };
-    slopes.iter_mut().zip(counts).for_each(|(slope, count)| *slope = factor * count);
-    loss[0] += slopes.iter().zip(sums).map(|(slope, sum)| slope * sum).sum::<f32>();
+    stats_grad.iter_mut().zip(counts).for_each(|(slope, count)| *slope = factor * count);
+    loss[0] += stats_grad.iter().zip(sums).map(|(slope, sum)| slope * sum).sum::<f32>();
 }

@@ -1,14 +1,14 @@
 //! The output head, a chunk of rows at a time, and the loss.
 
-use ftc_ir::op::{HeadScores, Layout};
+use ftc_ir::op::{HeadLogProbs, Layout};
 use ftc_ir::{ALIGNMENT, DType};
 
 use super::norm::add_column_sums;
 use crate::BadIndex;
 use crate::gemm::Gemm;
 use crate::indices::checked_indices;
-use crate::team::Team;
 use crate::view::{View, even_size, pieces};
+use crate::workers::Workers;
 
 /// What the head ops have in common. Each asks for its own part of the work.
 pub struct Head {
@@ -43,14 +43,14 @@ pub struct Gradient {
 }
 
 impl Head {
-    pub unsafe fn sweep(self, team: &mut Team, gemm: &mut Gemm) -> Result<(), BadIndex> {
+    pub unsafe fn sweep(self, workers: &mut Workers, gemm: &mut Gemm) -> Result<(), BadIndex> {
         let Self { chunk, hidden, weight, softmax, gradient, .. } = self;
         // SAFETY: the targets are an operand.
         let targets = unsafe { checked_indices(self.targets, weight.rows)? };
-        let leaves = team.kernels.of(weight.dtype);
+        let table = workers.kernels.of(weight.dtype);
         // Every chunk streams the whole weight, which a short last one would not repay.
         let chunk = even_size(hidden.rows, chunk, 1);
-        let pitch = HeadScores::pitch(weight.rows);
+        let pitch = HeadLogProbs::pitch(weight.rows);
         let logits = View::dense(self.workspace, DType::F32, chunk, pitch);
         let after_logits = self.workspace.wrapping_add((chunk * logits.row_bytes()).next_multiple_of(ALIGNMENT));
         let dlogits = View::dense(after_logits, weight.dtype, chunk, pitch);
@@ -61,14 +61,14 @@ impl Head {
             // SAFETY: the workspace holds a chunk of logits and, if there is a gradient, one of theirs. The targets
             // are checked, and each row is one task's alone.
             unsafe {
-                gemm.single(team, Layout::Nt, [hidden, weight], (None, self.bias), logits);
-                team.split_rows(logits, &|own| {
+                gemm.single(workers, Layout::Nt, [hidden, weight], (None, self.bias), logits);
+                workers.split_rows(logits, &|own| {
                     for (own, row) in own.map(|own| (own, rows.start + own)) {
                         let (logits, target) = (logits.cut_row(own), targets[row] as usize);
                         let lse = match softmax {
                             Softmax::Known(lse) => *lse.row(row),
                             Softmax::Wanted { logp, lse, lead } => {
-                                let exact = (leaves.softmax.log_sum_exp)(logits);
+                                let exact = (table.softmax.log_sum_exp)(logits);
                                 *logp.row(row) = (f64::from(*logits.row::<f32>(0).add(target)) - exact) as f32;
                                 if let Some(lse) = lse {
                                     *lse.row(row) = exact as f32;
@@ -80,17 +80,17 @@ impl Head {
                             }
                         };
                         if let Some(Gradient { dlogp, .. }) = gradient {
-                            (leaves.typed.logits_grad)(logits, lse, target, *dlogp.row(row), dlogits.cut_row(own));
+                            (table.typed.logits_grad)(logits, lse, target, *dlogp.row(row), dlogits.cut_row(own));
                         }
                     }
                 });
                 if let Some(Gradient { dhidden, weight_sum, bias_sum, .. }) = gradient {
-                    gemm.single(team, Layout::Nn, [dlogits, weight], (None, None), dhidden.cut_rows(rows));
+                    gemm.single(workers, Layout::Nn, [dlogits, weight], (None, None), dhidden.cut_rows(rows));
                     if let Some(sum) = weight_sum {
-                        gemm.single(team, Layout::Tn, [dlogits, hidden], (Some(sum), None), sum);
+                        gemm.single(workers, Layout::Tn, [dlogits, hidden], (Some(sum), None), sum);
                     }
                     if let Some(sum) = bias_sum {
-                        add_column_sums(team, dlogits, None, sum);
+                        add_column_sums(workers, dlogits, None, sum);
                     }
                 }
             }

@@ -1,4 +1,4 @@
-//! Drivers of the ops other than matrix products and attention: they deal out the work, and call the leaves.
+//! Drivers of the ops other than matrix products and attention: they deal out the work, and call the microkernels.
 //!
 //! Each needs the views of a sound launch of its op.
 

@@ -5,13 +5,13 @@ use ftc_ir::op::Embed;
 use super::elementwise;
 use crate::BadIndex;
 use crate::indices::checked_indices;
-use crate::team::Team;
 use crate::view::View;
+use crate::workers::Workers;
 
-pub unsafe fn gather(team: &mut Team, table: View, indices: View, result: View) -> Result<(), BadIndex> {
+pub unsafe fn gather(workers: &mut Workers, table: View, indices: View, result: View) -> Result<(), BadIndex> {
     // SAFETY: the indices are an operand.
     let indices = unsafe { checked_indices(indices, table.rows)? };
-    team.split_rows(result, &|rows| {
+    workers.split_rows(result, &|rows| {
         for row in rows {
             // SAFETY: the two rows have one type and length, and the result's is this task's alone.
             unsafe { table.cut_row(indices[row] as usize).copy_to(result.cut_row(row)) }
@@ -22,7 +22,7 @@ pub unsafe fn gather(team: &mut Team, table: View, indices: View, result: View) 
 
 /// Visits the rows in order within each task, so an index may repeat. Rows whose index is `skipped` go nowhere.
 unsafe fn scatter(
-    team: &mut Team,
+    workers: &mut Workers,
     x: View,
     indices: View,
     skipped: Option<u32>,
@@ -31,7 +31,7 @@ unsafe fn scatter(
 ) -> Result<(), BadIndex> {
     // SAFETY: the indices are an operand.
     let indices = unsafe { checked_indices(indices, to.rows)? };
-    team.split_cols(x, &|cols| {
+    workers.split_cols(x, &|cols| {
         for (row, &index) in indices.iter().enumerate().filter(|(_, index)| Some(**index) != skipped) {
             put(x.cut_row(row).cut_cols(cols.clone()), to.cut_row(index as usize).cut_cols(cols.clone()));
         }
@@ -39,18 +39,18 @@ unsafe fn scatter(
     Ok(())
 }
 
-pub unsafe fn embed_grad(team: &mut Team, op: Embed, dy: View, ids: View, sum: View) -> Result<(), BadIndex> {
-    let add_into = team.kernels.of(dy.dtype).typed.add_into;
+pub unsafe fn embed_grad(workers: &mut Workers, op: Embed, dy: View, ids: View, sum: View) -> Result<(), BadIndex> {
+    let add_into = workers.kernels.of(dy.dtype).typed.add_into;
     // SAFETY: the sum is f32, and `scatter` gives each task its own columns.
     unsafe {
-        scatter(team, dy, ids, op.padding, sum.cut_rows(op.first..sum.rows), &|from, to| add_into(from, to, None))
+        scatter(workers, dy, ids, op.padding, sum.cut_rows(op.first..sum.rows), &|from, to| add_into(from, to, None))
     }
 }
 
-pub unsafe fn select_rows_grad(team: &mut Team, dy: View, rows: View, dx: View) -> Result<(), BadIndex> {
+pub unsafe fn select_rows_grad(workers: &mut Workers, dy: View, rows: View, dx: View) -> Result<(), BadIndex> {
     // SAFETY: the two have one type, and `scatter` gives each task its own columns.
     unsafe {
-        elementwise::zero(team, dx);
-        scatter(team, dy, rows, None, dx, &|from, to| from.copy_to(to))
+        elementwise::zero(workers, dx);
+        scatter(workers, dy, rows, None, dx, &|from, to| from.copy_to(to))
     }
 }

@@ -6,9 +6,9 @@ use ftc_ir::DType;
 use ftc_ir::op::{Scan, ScanGrad};
 
 use crate::Launch;
-use crate::leaf::{Chunk, Gradients, Leaves, States, Tile};
-use crate::team::Team;
+use crate::microkernels::{Chunk, Gradients, KernelTable, States, Tile};
 use crate::view::{View, piece};
+use crate::workers::Workers;
 
 const TILE: usize = Scan::TILE;
 const _: () = assert!(ScanGrad::SHARE == TILE, "a share is staged as a row of a tile");
@@ -49,7 +49,7 @@ unsafe fn write_states(from: &States, to: View) {
 
 /// One band of a sound launch, which is one task's alone.
 struct Band<'a> {
-    leaves: &'a Leaves,
+    table: &'a KernelTable,
     /// The scan's.
     operands: [View; 7],
     channels: Range<usize>,
@@ -59,7 +59,7 @@ struct Band<'a> {
 }
 
 impl<'a> Band<'a> {
-    unsafe fn new(leaves: &'a Leaves, operands: [View; 7], checkpoints: View, number: usize) -> Self {
+    unsafe fn new(table: &'a KernelTable, operands: [View; 7], checkpoints: View, number: usize) -> Self {
         let [.., a_log, d] = operands;
         let (channels, states) = (piece(d.cols, TILE, number), a_log.cols);
         let (a_log, d) = (a_log.cut_rows(channels.clone()), d.cut_cols(channels.clone()));
@@ -68,13 +68,13 @@ impl<'a> Band<'a> {
         let logs = staged(&mut logs, a_log);
         // SAFETY: each copy is between views of one shape, to f32.
         unsafe {
-            (leaves.typed.widen)(a_log, logs, None);
+            (table.typed.widen)(a_log, logs, None);
             read_states(logs, &mut chunk.a);
-            (leaves.typed.widen)(d, staged(std::slice::from_mut(&mut chunk.d), d), None);
+            (table.typed.widen)(d, staged(std::slice::from_mut(&mut chunk.d), d), None);
         }
         chunk.a[..states].iter_mut().flat_map(|row| &mut row.0).for_each(|a| *a = -a.exp());
         let checkpoints = checkpoints.cut_cols(piece(checkpoints.cols, states, number));
-        Self { leaves, operands, channels, checkpoints, chunk }
+        Self { table, operands, channels, checkpoints, chunk }
     }
 
     fn chunks(&self) -> impl DoubleEndedIterator<Item = Range<usize>> + use<> {
@@ -83,7 +83,7 @@ impl<'a> Band<'a> {
     }
 
     unsafe fn stage(&mut self, tokens: &Range<usize>) {
-        let ([x, dt, b, c, positions, ..], widen, chunk) = (self.operands, self.leaves.typed.widen, &mut self.chunk);
+        let ([x, dt, b, c, positions, ..], widen, chunk) = (self.operands, self.table.typed.widen, &mut self.chunk);
         let [x, dt] = [x, dt].map(|whole| whole.cut(tokens.clone(), self.channels.clone()));
         let [b, c, positions] = [b, c, positions].map(|whole| whole.cut_rows(tokens.clone()));
         chunk.tokens = tokens.len();
@@ -104,7 +104,7 @@ impl<'a> Band<'a> {
     unsafe fn store(&self, tile: &mut Tile, result: View, tokens: &Range<usize>) {
         let part = result.cut(tokens.clone(), self.channels.clone());
         // SAFETY: the views have one shape, and the part is this band's.
-        unsafe { (self.leaves.exact.narrow)(staged(tile, part), part, None) }
+        unsafe { (self.table.exact.narrow)(staged(tile, part), part, None) }
     }
 }
 
@@ -114,34 +114,34 @@ fn halves(rows: &mut [[f32; ScanGrad::SHARE]], like: View) -> [View; 2] {
     [0, Scan::MAX_STATES].map(|first| whole.cut(0..like.rows, first..first + like.cols))
 }
 
-pub unsafe fn forward(team: &mut Team, operands: [View; 7], y: View, checkpoints: View) {
-    let leaves = team.kernels.of(y.dtype);
+pub unsafe fn forward(workers: &mut Workers, operands: [View; 7], y: View, checkpoints: View) {
+    let table = workers.kernels.of(y.dtype);
     // SAFETY: the views are the op's, and a task writes only its own band's columns.
-    team.run(y.cols.div_ceil(TILE), &|number, _| unsafe {
-        let (mut band, mut tile) = (Band::new(leaves, operands, checkpoints, number), Tile::default());
+    workers.run(y.cols.div_ceil(TILE), &|number, _| unsafe {
+        let (mut band, mut tile) = (Band::new(table, operands, checkpoints, number), Tile::default());
         for tokens in band.chunks() {
             band.stage(&tokens);
-            (leaves.scan.forward)(&mut band.chunk, &mut tile);
+            (table.scan.forward)(&mut band.chunk, &mut tile);
             band.store(&mut tile, y, &tokens);
             write_states(&band.chunk.h, band.checkpoints.cut_rows(tokens));
         }
     });
 }
 
-pub unsafe fn backward(team: &mut Team, op: ScanGrad, launch: &Launch) {
+pub unsafe fn backward(workers: &mut Workers, op: ScanGrad, launch: &Launch) {
     let [dy, checkpoints, operands @ ..] = std::array::from_fn::<_, 9, _>(|input| View::from(&launch.inputs[input]));
     let [dx, ddt, db, dc] = std::array::from_fn(|output| View::from(&launch.outputs[output]));
     let sums = op.trains.then(|| [4, 5].map(|output| View::from(&launch.outputs[output])));
-    let (leaves, bands) = (team.kernels.of(dy.dtype), dy.cols.div_ceil(TILE));
-    let add = team.kernels.f32.typed.add_into;
+    let (table, bands) = (workers.kernels.of(dy.dtype), dy.cols.div_ceil(TILE));
+    let add = workers.kernels.f32.typed.add_into;
     let shares = View::dense(launch.workspace, DType::F32, bands * dy.rows, ScanGrad::SHARE);
     let shares = move |band: usize, tokens: &Range<usize>| {
         shares.cut_rows(band * dy.rows + tokens.start..band * dy.rows + tokens.end)
     };
 
     // SAFETY: the views are the op's, and a task writes only its own band's channels and shares.
-    team.run(bands, &|number, _| unsafe {
-        let (mut band, mut gradients) = (Band::new(leaves, operands, checkpoints, number), Gradients::default());
+    workers.run(bands, &|number, _| unsafe {
+        let (mut band, mut gradients) = (Band::new(table, operands, checkpoints, number), Gradients::default());
         let channels = band.channels.clone();
         let sums = sums.map(|[a_log, d]| (a_log.cut_rows(channels.clone()), d.cut_cols(channels.clone())));
         for tokens in band.chunks().rev() {
@@ -151,8 +151,8 @@ pub unsafe fn backward(team: &mut Team, op: ScanGrad, launch: &Launch) {
                 None => band.chunk.h = States::default(),
             }
             let dy = dy.cut(tokens.clone(), channels.clone());
-            (leaves.typed.widen)(dy, staged(&mut gradients.dy, dy), None);
-            (leaves.scan.backward)(&mut band.chunk, &mut gradients);
+            (table.typed.widen)(dy, staged(&mut gradients.dy, dy), None);
+            (table.scan.backward)(&mut band.chunk, &mut gradients);
             band.store(&mut gradients.dx, dx, &tokens);
             band.store(&mut gradients.ddt, ddt, &tokens);
             let share = shares(number, &tokens);
@@ -168,7 +168,7 @@ pub unsafe fn backward(team: &mut Team, op: ScanGrad, launch: &Launch) {
     });
 
     // SAFETY: the shares are all written, and a task writes only its own rows of the results.
-    team.run(dy.rows.div_ceil(TILE), &|chunk, _| unsafe {
+    workers.run(dy.rows.div_ceil(TILE), &|chunk, _| unsafe {
         let (tokens, mut totals) = (piece(dy.rows, TILE, chunk), [[0.0; ScanGrad::SHARE]; TILE]);
         for band in 0..bands {
             let share = shares(band, &tokens);
@@ -176,7 +176,7 @@ pub unsafe fn backward(team: &mut Team, op: ScanGrad, launch: &Launch) {
         }
         let results = [db, dc].map(|result| result.cut_rows(tokens.clone()));
         for (total, result) in halves(&mut totals, results[0]).into_iter().zip(results) {
-            (leaves.exact.narrow)(total, result, None);
+            (table.exact.narrow)(total, result, None);
         }
     });
 }

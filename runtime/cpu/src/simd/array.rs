@@ -1,4 +1,4 @@
-//! Vectors as plain arrays: the portable level, and a model of the AVX-512 levels for machines without them.
+//! Vectors as plain arrays: the portable ISA, and a model of the AVX-512 ISAs for machines without them.
 
 use std::array;
 use std::ops::{Add, Div, Mul, Sub};
@@ -20,7 +20,7 @@ impl<const N: usize, const PAIRED: bool> Array<N, PAIRED> {
 
     #[inline(always)]
     fn each(lane: impl Fn(usize) -> f32) -> Self {
-        // The model is called, not inlined, or it would take longer to compile than all the real levels.
+        // The model is called, not inlined, or it would take longer to compile than all the real ISAs.
         #[inline(never)]
         fn outlined<const N: usize>(lane: impl Fn(usize) -> f32) -> [f32; N] {
             array::from_fn(lane)

@@ -1,4 +1,4 @@
-//! Functions of vectors that are built from the primitives, and so are the same at every level.
+//! Functions of vectors that are built from the primitives, and so are the same on every ISA.
 
 use std::f32::consts::{FRAC_1_SQRT_2, LN_2, LOG2_E};
 

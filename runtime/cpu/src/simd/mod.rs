@@ -1,7 +1,7 @@
-//! The vector type that every leaf kernel is written over.
+//! The vector type that every microkernel is written over.
 //!
 //! A vector is a row of 32-bit lanes, which each method reads as floats or as integers. Code that is generic over it
-//! must be `#[inline(always)]` all the way up to [`Simd::enter`], or it is compiled without the level's instructions.
+//! must be `#[inline(always)]` all the way up to [`Simd::enter`], or it is compiled without the ISA's instructions.
 
 mod array;
 #[cfg(target_arch = "x86_64")]
@@ -29,7 +29,7 @@ pub const MAX_LANES: usize = 16;
 pub type Table<S> = [S; 4];
 
 /// Methods that take a pointer need it valid for the bytes that they name, and need no alignment. All of them need
-/// the level's instructions, so a type is named only by its table of kernels, which `Level` hands out after detection.
+/// the ISA's instructions, so a type is named only by its table of kernels, which `Isa` hands out after detection.
 pub trait Simd: Copy + Add<Output = Self> + Sub<Output = Self> + Mul<Output = Self> + Div<Output = Self> {
     const LANES: usize;
     /// The rows of a tile of sums, two vectors wide, that fits the registers.
@@ -37,7 +37,7 @@ pub trait Simd: Copy + Add<Output = Self> + Sub<Output = Self> + Mul<Output = Se
     /// Whether [`Simd::dot`] reads a lane as two bf16 values instead of one f32.
     const PAIRED: bool = false;
 
-    /// Runs `kernel` in a function that may use the level's instructions.
+    /// Runs `kernel` in a function that may use the ISA's instructions.
     unsafe fn enter<R>(kernel: impl FnOnce() -> R) -> R;
 
     fn bits(bits: u32) -> Self;
@@ -224,14 +224,14 @@ macro_rules! intrinsics {
     ($(fn $name:ident($($args:tt)*) $(-> $result:ty)? = $body:expr;)*) => {$(
         #[inline(always)]
         fn $name($($args)*) $(-> $result)? {
-            // SAFETY: the machine has the level's instructions, as `Simd` explains.
+            // SAFETY: the machine has the ISA's instructions, as `Simd` explains.
             unsafe { $body }
         }
     )*};
     ($(unsafe fn $name:ident($($args:tt)*) $(-> $result:ty)? = $body:expr;)*) => {$(
         #[inline(always)]
         unsafe fn $name($($args)*) $(-> $result)? {
-            // SAFETY: the machine has the level's instructions, and the caller vouches for the memory.
+            // SAFETY: the machine has the ISA's instructions, and the caller vouches for the memory.
             unsafe { $body }
         }
     )*};

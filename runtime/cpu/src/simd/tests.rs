@@ -1,4 +1,4 @@
-//! Each level's primitives against the plain arrays' of its width, and the functions built on them against scalars.
+//! Each ISA's primitives against the plain arrays' of its width, and the functions built on them against scalars.
 
 use ftc_ir::op::Dropout;
 use half::bf16;

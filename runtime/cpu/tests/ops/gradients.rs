@@ -123,7 +123,7 @@ fn a_split_is_the_gradient_of_a_join() {
 #[test]
 fn choosing_experts() {
     for renormalize in [false, true] {
-        let op = Choose { k: 3, renormalize, balanced: false };
+        let op = RouterTopK { k: 3, renormalize, balanced: false };
         let forward = pass().spread(X, 2.0).to(op);
         assert_derives(&forward, &gradient_of_choice(&forward, op));
     }
@@ -190,7 +190,7 @@ fn scan_across_a_checkpoint() {
 fn head() {
     let (weight, per_row, chunk) = (Type::matrix(F32, 9, 5), per_scored(F32, 1), 3);
     let (operands, bias) = (pass().unit(per_scored(F32, 5)).unit(weight).ids(Rows::Scored, 9), Type::vector(F32, 9));
-    let forward = operands.unit(bias).to(HeadScores { chunk, bias: true });
+    let forward = operands.unit(bias).to(HeadLogProbs { chunk, bias: true });
     let assert_all = |dlogp: &[f32], backward: &Case, gradients: &[Matrix]| {
         assert_gradient(&forward, 0, dlogp, gradients[0].values());
         assert_gradient(&forward, 1, dlogp, &gain(&gradients[1], backward, backward.inputs.len() - 2));

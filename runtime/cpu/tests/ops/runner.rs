@@ -1,6 +1,6 @@
 //! The back ends under test.
 
-use ftc_cpu::{BadIndex, Cpu, Level};
+use ftc_cpu::{BadIndex, Cpu, Isa};
 use ftc_op_suite::case::Case;
 use ftc_op_suite::{BackEnd, Runner};
 use ftc_reference::{self as reference, Array};
@@ -8,12 +8,12 @@ use ftc_reference::{self as reference, Array};
 use crate::stage::Stage;
 
 pub fn with_back_ends(_cases: &[Case], check: impl FnOnce(Vec<BackEnd>)) {
-    let tuned = Level::available().into_iter().map(|level| {
-        let cpu = |threads| Kernels::Tuned(Box::new(Cpu::new(threads, level).expect("an available level")));
+    let tuned = Isa::available().into_iter().map(|isa| {
+        let cpu = |threads| Kernels::Tuned(Box::new(Cpu::new(threads, isa).expect("an available ISA")));
         let runners = (1..=3).map(|threads| Box::new(cpu(threads)) as Box<dyn Runner>).collect();
-        BackEnd { name: format!("{level:?}"), runners }
+        BackEnd { name: format!("{isa:?}"), runners }
     });
-    // The reference is judged too: by its own unrounded results, which tests how it loads and stores.
+    // The reference is found too: by its own unrounded results, which tests how it loads and stores.
     let reference = BackEnd { name: "reference".to_owned(), runners: vec![Box::new(Kernels::Reference)] };
     check([reference].into_iter().chain(tuned).collect());
 }

@@ -166,25 +166,25 @@ fn products(dtype: DType, s: &mut Source) -> Vec<Case> {
 fn experts(dtype: DType, s: &mut Source) -> Vec<Case> {
     let (experts, k) = (5, 2);
     let (x, rows) = (Type::new(dtype, Rows::Tokens, WIDTH), Type::new(dtype, Rows::Routed(k), WIDTH));
-    let op = Choose { k, renormalize: true, balanced: true };
+    let op = RouterTopK { k, renormalize: true, balanced: true };
     let choose = case(op, [s.each(&[Type::new(DType::F32, Rows::Tokens, experts)])]);
     let [weights, choices, probabilities] = [0, 1, 2].map(|output| vec![results(&choose).swap_remove(output)]);
     let sort = case(SortRoutes { experts }, [choices.clone()]);
     let [routes, spans] = [0, 1].map(|output| vec![results(&sort).swap_remove(output)]);
-    let tally = case(Tally, [s.each(&[Tally::ty(experts)]), probabilities.clone(), spans.clone()]);
+    let router_stats = case(RouterStats, [s.each(&[RouterStats::ty(experts)]), probabilities.clone(), spans.clone()]);
 
     let weight = Quantized { matrices: experts, ..Quantized::matrix(scheme(Codebook::Nf4, true), VOCABULARY, WIDTH) };
     let grouped = |layout| Product { grouped: true, ..Product::plain(layout) };
     let coded =
         Product { terms: vec![Term { quantized: Some(weight), ..Term::plain(Layout::Nt) }], ..grouped(Layout::Nt) };
-    let (sum, slopes) = (Type::matrix(DType::F32, experts * 8, WIDTH), Type::vector(DType::F32, experts));
+    let (sum, stats_grad) = (Type::matrix(DType::F32, experts * 8, WIDTH), Type::vector(DType::F32, experts));
     vec![
-        case(ChooseGrad(op), [s.each(&[weights[0].0]), choices, probabilities, s.each(&[slopes])]),
+        case(RouterTopKGrad(op), [s.each(&[weights[0].0]), choices, probabilities, s.each(&[stats_grad])]),
         case(Dispatch { k, weighted: true }, [s.each(&[x]), routes.clone(), weights.clone()]),
         case(Combine { k, weighted: true }, [s.each(&[rows]), routes.clone(), weights]),
         case(CombineWeightGrad { k }, [s.each(&[x, rows]), routes.clone()]),
         case(RoutedKeys { k }, [vec![s.below(Rows::Tokens, u32::MAX)], routes]),
-        case(BalanceLoss { k, weight: 0.3.into() }, [s.each(&[RankLoss::TOTALS]), results(&tally)]),
+        case(BalanceLoss { k, weight: 0.3.into() }, [s.each(&[RankLoss::TOTALS]), results(&router_stats)]),
         case(coded, [spans.clone(), s.each(&[rows]), s.quantized(weight)]),
         case(
             Product { start: Start::Sum, wide: true, ..grouped(Layout::Tn) },
@@ -192,7 +192,7 @@ fn experts(dtype: DType, s: &mut Source) -> Vec<Case> {
         ),
         choose,
         sort,
-        tally,
+        router_stats,
     ]
 }
 
@@ -254,7 +254,7 @@ fn training(dtype: DType, s: &mut Source) -> Vec<Case> {
     let (per_row, sum, chunk) = (Type::new(DType::F32, Rows::Scored, 1), weight.with_dtype(DType::F32), 16);
     let (one, state) = (Type::vector(DType::F32, 1), Type::vector(DType::F32, 4112));
     let scores = case(
-        HeadScores { chunk, bias: false },
+        HeadLogProbs { chunk, bias: false },
         [s.each(&[hidden, weight]), vec![s.below(Rows::Scored, VOCABULARY as u32)]],
     );
     let [beta1, beta2, eps, weight_decay] = [0.9, 0.999, 1e-8, 0.1].map(Into::into);
@@ -269,7 +269,7 @@ fn training(dtype: DType, s: &mut Source) -> Vec<Case> {
             [s.each(&[per_row]), results(&scores).split_off(1), scores.1.clone(), s.each(&[sum])],
         ),
         case(HeadLoss { chunk, bias: false, trains_weight: true }, [scores.1.clone(), s.each(&[sum])]),
-        case(HeadLeads(HeadScores { chunk, bias: false }), [scores.1.clone()]),
+        case(LogitMargins(HeadLogProbs { chunk, bias: false }), [scores.1.clone()]),
         scores,
         case(SftLoss, [s.each(&[RankLoss::TOTALS, per_row])]),
         case(SftLossGrad, [s.each(&[per_row])]),

@@ -8,9 +8,9 @@ use ftc_reference::codec;
 use ftc_reference::{self as reference, Array};
 
 use crate::bench::{Bench, Layout};
+use crate::device_context::DeviceContext;
 use crate::kernels::{self, Step};
 use crate::lowering::bucket;
-use crate::seat::Seat;
 use cases::{Case, SCALARS, Source, cases, scheme};
 
 const FLOATS: [DType; 3] = [DType::F32, DType::Bf16, DType::F16];
@@ -118,8 +118,8 @@ fn check_search(bench: &mut Bench, dtype: DType) -> Result<Option<String>> {
 }
 
 /// An error means that the checks could not be run.
-pub fn check_kernels(seat: &Seat) -> Result<Vec<Check>> {
-    let (mut bench, mut checks) = (Bench::new(seat)?, Vec::new());
+pub fn check_kernels(device_context: &DeviceContext) -> Result<Vec<Check>> {
+    let (mut bench, mut checks) = (Bench::new(device_context)?, Vec::new());
     let all: Vec<_> =
         FLOATS.into_iter().flat_map(|dtype| cases(dtype).into_iter().map(move |case| (dtype, case))).collect();
     let lowered = all.iter().map(|(_, case)| lower(case)).collect::<Result<Vec<_>>>()?;

@@ -15,11 +15,11 @@ pub use memory::QUANTIZED_AT_ONCE;
 
 use crate::Version;
 use crate::device::Device;
+use crate::device_context::DeviceContext;
 use crate::driver::{DeviceMemory, Event, Graph, PinnedMemory, Stream};
 use crate::kernels::Step;
 use crate::lowering::{bucket_of, each_bucket, lower, sum};
 use crate::network::Network;
-use crate::seat::Seat;
 use crate::timer::{KernelTime, Timer};
 
 /// A bucket, as a key.
@@ -75,8 +75,13 @@ fn all_steps(plan: &Plan) -> impl Iterator<Item = Step> {
 
 impl<'a> Gpu<'a> {
     /// Compiles and loads all kernels, and allocates all memory. `network` is needed for a plan of several ranks.
-    pub fn new(seat: &'a Seat, network: Option<&'a Network>, plan: &'a Plan, profile: bool) -> Result<Self> {
-        let (context, mut device) = (&seat.context, Device::new(seat, network)?);
+    pub fn new(
+        device_context: &'a DeviceContext,
+        network: Option<&'a Network>,
+        plan: &'a Plan,
+        profile: bool,
+    ) -> Result<Self> {
+        let (context, mut device) = (&device_context.context, Device::new(device_context, network)?);
         // Loading code may wait for the whole device, which is harmless only while no collective is under way.
         let shard_sum = network.into_iter().flat_map(|_| sum(1));
         device.prepare(all_steps(plan).chain(shard_sum))?;
@@ -87,7 +92,7 @@ impl<'a> Gpu<'a> {
             plan,
             graphs: HashMap::new(),
             // Before CUDA 12.4, a graph took 64 KiB of device memory for each launch in it.
-            graph_room: if seat.cuda < Version(12, 4) { 2 << 10 } else { 32 << 10 },
+            graph_room: if device_context.cuda < Version(12, 4) { 2 << 10 } else { 32 << 10 },
             rehearsed: HashSet::new(),
             capacity: Extent::default(),
             device,

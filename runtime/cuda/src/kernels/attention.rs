@@ -3,7 +3,7 @@
 use ftc_ir::op::Attention;
 
 use super::module::Constants;
-use super::site::{Site, Tensor, arguments, narrowed};
+use super::operands::{OpOperands, Tensor, arguments, narrowed};
 use super::{Argument, Base, Family, Float, Launch, Module, Step, Width, Work};
 
 /// The size of `Query` in `attention_backward.cu`.
@@ -87,9 +87,9 @@ impl Shape {
 }
 
 /// `Attention` in `attention.cuh`, from the operands of the forward op.
-fn settings(site: &Site, op: Attention, operands: &[Tensor]) -> Argument {
-    let (q, k, v, positions) = (operands[0], operands[1], operands[2], operands[3]);
-    let (mask, window) = (site.mask(op.dropout, operands.get(4)), op.window.unwrap_or(usize::MAX).min(q.rows.room));
+fn settings(operands: &OpOperands, op: Attention, inputs: &[Tensor]) -> Argument {
+    let (q, k, v, positions) = (inputs[0], inputs[1], inputs[2], inputs[3]);
+    let (mask, window) = (operands.mask(op.dropout, inputs.get(4)), op.window.unwrap_or(usize::MAX).min(q.rows.room));
     let Attention { heads, kv_heads, head_size, scale, .. } = op;
     arguments![q, k, v, positions, Base::Scalars, q.rows, mask, heads, kv_heads, head_size, window, scale.0].into()
 }
@@ -100,19 +100,20 @@ fn work(op: Attention, products: usize, tensors: &[Tensor]) -> Work {
     Work { flops: products as f64 * op.product_flops(extent), bytes: bytes as f64 }
 }
 
-pub(super) fn forward(site: &Site, op: Attention) -> Vec<Step> {
-    let (q, k, v, out, lse) = (site.inputs[0], site.inputs[1], site.inputs[2], site.outputs[0], site.outputs[1]);
+pub(super) fn forward(operands: &OpOperands, op: Attention) -> Vec<Step> {
+    let (q, k, v, out, lse) =
+        (operands.inputs[0], operands.inputs[1], operands.inputs[2], operands.outputs[0], operands.outputs[1]);
     let shape = Shape::forward(Width::of(op), q.float());
     let (grid, arguments) =
-        ([shape.tiles(q.rows.room) * op.heads, 1], arguments![settings(site, op, &site.inputs), out, lse]);
+        ([shape.tiles(q.rows.room) * op.heads, 1], arguments![settings(operands, op, &operands.inputs), out, lse]);
     vec![shape.launch("attention", grid, arguments, work(op, 2, &[q, k, v, out, lse]))]
 }
 
 /// The workspace, which has room for a row of f32 gradients for each head, holds a `Query` for each.
-pub(super) fn backward(site: &Site, op: Attention) -> Vec<Step> {
-    let [dy, out, lse, q, k, v] = [0, 1, 2, 3, 4, 5].map(|input| site.inputs[input]);
-    let [dq, dk, dv] = [0, 1, 2].map(|output| site.outputs[output]);
-    let (shape, settings) = (Shape::backward(Width::of(op), q.float()), settings(site, op, &site.inputs[3..]));
+pub(super) fn backward(operands: &OpOperands, op: Attention) -> Vec<Step> {
+    let [dy, out, lse, q, k, v] = [0, 1, 2, 3, 4, 5].map(|input| operands.inputs[input]);
+    let [dq, dk, dv] = [0, 1, 2].map(|output| operands.outputs[output]);
+    let (shape, settings) = (Shape::backward(Width::of(op), q.float()), settings(operands, op, &operands.inputs[3..]));
     let (tiles, parts) = (shape.tiles(q.rows.room), op.head_size.div_ceil(shape.channels()));
     vec![
         shape.launch(

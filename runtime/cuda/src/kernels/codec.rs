@@ -3,7 +3,7 @@
 use ftc_ir::op::{Codebook, Quantized, Scheme};
 use ftc_reference::codec;
 
-use super::site::{SWEEP_THREADS, Site, Sweep, Tensor, arguments};
+use super::operands::{OpOperands, SWEEP_THREADS, Sweep, Tensor, arguments};
 use super::{Address, Argument, Base, Float, Step};
 
 /// The vectors that a thread decodes.
@@ -52,14 +52,14 @@ impl From<Coded> for Argument {
     }
 }
 
-pub(super) fn dequantize(site: &Site, weight: Quantized) -> Step {
-    let out = site.outputs[0];
+pub(super) fn dequantize(operands: &OpOperands, weight: Quantized) -> Step {
+    let out = operands.outputs[0];
     let blocks = Sweep::vectors(weight.elements(), out.float().vector()).div_ceil(DECODE_BATCH * SWEEP_THREADS);
-    let arguments = arguments![weight.elements() as u64, Coded::new(weight, &site.inputs), out];
+    let arguments = arguments![weight.elements() as u64, Coded::new(weight, &operands.inputs), out];
     Sweep { blocks: [blocks, weight.matrices], ..Sweep::new(out.float(), blocks) }.launch(
         "dequantize",
         arguments,
-        site.bytes(),
+        operands.bytes(),
     )
 }
 

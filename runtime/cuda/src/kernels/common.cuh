@@ -185,7 +185,7 @@ struct Dropout {
     static constexpr u32 CHANNEL_STRIDE = 0x9e3779b9;
     // Null if there is no dropout.
     const u32* keys;
-    u32 site, block, threshold;
+    u32 operands, block, threshold;
     float scale;
 
     static INLINE u32 mix(u32 x) {
@@ -194,7 +194,7 @@ struct Dropout {
         return x ^ x >> 16;
     }
     INLINE u32 seed(u32 token, u32 head = 0) const {
-        return mix(keys[token] ^ mix(mix(site ^ block << 12) + head + CHANNEL_STRIDE));
+        return mix(keys[token] ^ mix(mix(operands ^ block << 12) + head + CHANNEL_STRIDE));
     }
     INLINE bool keeps(u32 seed, u32 channel) const { return mix(seed + channel * CHANNEL_STRIDE) >= threshold; }
     INLINE float apply(u32 seed, u32 channel, float x) const { return keeps(seed, channel) ? x * scale : 0; }

@@ -20,7 +20,7 @@ INLINE u64 standing(float logit, u32 expert) {
     return u64(bits >> 31 ? ~bits : bits | 0x80000000) << 32 | ~expert;
 }
 
-KERNEL(SWEEP_THREADS) choose(Rows rows, u32 experts, u32 k, u32 renormalize, const float* __restrict__ logits,
+KERNEL(SWEEP_THREADS) router_top_k(Rows rows, u32 experts, u32 k, u32 renormalize, const float* __restrict__ logits,
                              float* weights, u32* choices, float* probabilities) {
     const u64 token = warp_token();
     if (token >= rows.room) return;
@@ -51,8 +51,8 @@ KERNEL(SWEEP_THREADS) choose(Rows rows, u32 experts, u32 k, u32 renormalize, con
         k, [&](u32 choice) { weights[choice] = power(choices[choice]) / total / (renormalize ? chosen / total : 1); });
 }
 
-KERNEL(SWEEP_THREADS) choose_grad(Rows rows, u32 experts, u32 k, u32 renormalize, const float* dweights,
-                                  const u32* choices, const float* p, const float* slopes, float* dlogits,
+KERNEL(SWEEP_THREADS) router_top_k_grad(Rows rows, u32 experts, u32 k, u32 renormalize, const float* dweights,
+                                  const u32* choices, const float* p, const float* stats_grad, float* dlogits,
                                   Scalars* scalars) {
     const u64 token = warp_token();
     if (token >= rows.room) return;
@@ -65,7 +65,7 @@ KERNEL(SWEEP_THREADS) choose_grad(Rows rows, u32 experts, u32 k, u32 renormalize
     const float total = warp_sum(k, [&](u32 choice) { return p[choices[choice]]; });
     const float weighted = warp_sum(k, [&](u32 choice) { return p[choices[choice]] * dweights[choice]; });
     const auto dp = [&](u32 expert) {
-        float sum = slopes ? slopes[expert] : 0;
+        float sum = stats_grad ? stats_grad[expert] : 0;
         ROLLED for (u32 choice = 0; choice < k; choice++) {
             if (choices[choice] == expert)
                 sum += renormalize ? (dweights[choice] - weighted / total) / total : dweights[choice];
@@ -179,22 +179,22 @@ KERNEL(SWEEP_THREADS) routed_keys(Rows rows, u32 k, const u32* keys, const Route
 }
 
 // A block for each expert.
-KERNEL(SWEEP_THREADS) tally(Rows rows, u32 experts, const float* probabilities, const u32* spans, float* tally) {
+KERNEL(SWEEP_THREADS) router_stats(Rows rows, u32 experts, const float* probabilities, const u32* spans, float* router_stats) {
     const u32 expert = blockIdx.x;
     float sum = 0;
     for (u32 token = threadIdx.x; token < rows.live(); token += blockDim.x)
         sum += probabilities[u64(token) * experts + expert];
     sum = reduce_block(sum, Plus());
-    if (threadIdx.x == 0) tally[expert] += spans[expert + 1] - spans[expert], tally[experts + expert] += sum;
+    if (threadIdx.x == 0) router_stats[expert] += spans[expert + 1] - spans[expert], router_stats[experts + expert] += sum;
 }
 
 // One warp.
-KERNEL(SWEEP_THREADS) balance_loss(u32 experts, u32 k, float weight, const float* tally, float* loss, float* slopes,
+KERNEL(SWEEP_THREADS) balance_loss(u32 experts, u32 k, float weight, const float* router_stats, float* loss, float* stats_grad,
                                    const Scalars* scalars) {
-    const float tokens = warp_sum(experts, [&](u32 expert) { return tally[expert]; }) / k;
+    const float tokens = warp_sum(experts, [&](u32 expert) { return router_stats[expert]; }) / k;
     const float factor =
         tokens == 0 ? 0 : weight * scalars->loss_weight * scalars->scored * experts / (tokens * tokens);
     const float total = warp_sum(
-        experts, [&](u32 expert) { return (slopes[expert] = factor * tally[expert]) * tally[experts + expert]; });
+        experts, [&](u32 expert) { return (stats_grad[expert] = factor * router_stats[expert]) * router_stats[experts + expert]; });
     if (lane() == 0) *loss += total;
 }

@@ -4,8 +4,8 @@ use ftc_ir::op::Layout;
 use ftc_ir::{ALIGNMENT, DType};
 
 use super::module::Constants;
+use super::operands::{Mask, Rows, SWEEP_THREADS, Tensor, arguments, narrowed};
 use super::product::{Grouping, Product, Term};
-use super::site::{Mask, Rows, SWEEP_THREADS, Tensor, arguments, narrowed};
 use super::{Address, Argument, Base, Family, Float, Launch, Module, SCRATCH_BYTES, Tiling, Work};
 
 /// In one launch.

@@ -2,14 +2,14 @@
 
 use std::mem::offset_of;
 
-use ftc_ir::op::HeadScores;
+use ftc_ir::op::HeadLogProbs;
 use ftc_ir::op::Layout::{Nn, Nt, Tn};
 use ftc_ir::{ALIGNMENT, DType};
 
 use super::matmul;
 use super::norm::add_column_sums;
+use super::operands::{OpOperands, Rows, Sweep, Tensor, arguments, scalar};
 use super::product::{Product, Term};
-use super::site::{Rows, Site, Sweep, Tensor, arguments, scalar};
 use super::{Address, Base, DeviceScalars, Float, Step};
 
 pub(super) const SOFTMAX_THREADS: usize = 1024;
@@ -31,7 +31,7 @@ impl Head {
     /// `operands` begins with the hidden state, the weight, the targets and the bias if there is one.
     fn lower(&self, operands: &[Tensor], chunk: usize, bias: bool) -> Vec<Step> {
         let (hidden, weight, targets) = (operands[0], operands[1], operands[2]);
-        let (vocabulary, pitch) = (weight.rows.room, HeadScores::pitch(weight.rows.room));
+        let (vocabulary, pitch) = (weight.rows.room, HeadLogProbs::pitch(weight.rows.room));
         let threads = (vocabulary / hidden.float().vector() / 4).next_multiple_of(32).clamp(32, SOFTMAX_THREADS);
         let mut steps = vec![];
         for first in (0..hidden.rows.room).step_by(chunk) {
@@ -77,28 +77,29 @@ impl Head {
     }
 }
 
-pub(super) fn scores(site: &Site, chunk: usize, bias: bool) -> Vec<Step> {
-    Head { log_probs: Some(site.outputs[0]), lse: Some(site.outputs[1]), ..Head::default() }.lower(
-        &site.inputs,
+pub(super) fn scores(operands: &OpOperands, chunk: usize, bias: bool) -> Vec<Step> {
+    Head { log_probs: Some(operands.outputs[0]), lse: Some(operands.outputs[1]), ..Head::default() }.lower(
+        &operands.inputs,
         chunk,
         bias,
     )
 }
 
-pub(super) fn leads(site: &Site, HeadScores { chunk, bias }: HeadScores) -> Vec<Step> {
-    let [log_probs, leads] = [0, 1].map(|output| Some(site.outputs[output]));
-    Head { log_probs, leads, ..Head::default() }.lower(&site.inputs, chunk, bias)
+pub(super) fn leads(operands: &OpOperands, HeadLogProbs { chunk, bias }: HeadLogProbs) -> Vec<Step> {
+    let [log_probs, leads] = [0, 1].map(|output| Some(operands.outputs[output]));
+    Head { log_probs, leads, ..Head::default() }.lower(&operands.inputs, chunk, bias)
 }
 
-pub(super) fn gradients(site: &Site, chunk: usize, bias: bool) -> Vec<Step> {
-    let [hidden_grad, weight_grad, bias_grad] = [0, 1, 2].map(|output| site.outputs.get(output).copied());
-    let given = Some((site.inputs[0], site.inputs[1]));
-    Head { given, hidden_grad, weight_grad, bias_grad, ..Head::default() }.lower(&site.inputs[2..], chunk, bias)
+pub(super) fn gradients(operands: &OpOperands, chunk: usize, bias: bool) -> Vec<Step> {
+    let [hidden_grad, weight_grad, bias_grad] = [0, 1, 2].map(|output| operands.outputs.get(output).copied());
+    let given = Some((operands.inputs[0], operands.inputs[1]));
+    Head { given, hidden_grad, weight_grad, bias_grad, ..Head::default() }.lower(&operands.inputs[2..], chunk, bias)
 }
 
-pub(super) fn loss(site: &Site, chunk: usize, bias: bool) -> Vec<Step> {
-    let [log_probs, hidden_grad, weight_grad, bias_grad] = [0, 1, 2, 3].map(|output| site.outputs.get(output).copied());
-    Head { log_probs, hidden_grad, weight_grad, bias_grad, ..Head::default() }.lower(&site.inputs, chunk, bias)
+pub(super) fn loss(operands: &OpOperands, chunk: usize, bias: bool) -> Vec<Step> {
+    let [log_probs, hidden_grad, weight_grad, bias_grad] =
+        [0, 1, 2, 3].map(|output| operands.outputs.get(output).copied());
+    Head { log_probs, hidden_grad, weight_grad, bias_grad, ..Head::default() }.lower(&operands.inputs, chunk, bias)
 }
 
 /// Adds the f32 values at `x` to `sum`, or subtracts them times the f32 at `weight`.
@@ -106,12 +107,12 @@ pub(super) fn add_total(sum: Tensor, rows: Rows, x: Address, weight: Option<Addr
     Sweep::new(Float::F32, 1).launch("add_total", arguments![rows, x, weight, sum], rows.room * size_of::<f32>())
 }
 
-pub(super) fn sft_loss(site: &Site) -> Step {
-    let (log_probs, weight) = (site.inputs[1], scalar(offset_of!(DeviceScalars, loss_weight)));
-    add_total(site.outputs[0], log_probs.rows, log_probs.address, Some(weight))
+pub(super) fn sft_loss(operands: &OpOperands) -> Step {
+    let (log_probs, weight) = (operands.inputs[1], scalar(offset_of!(DeviceScalars, loss_weight)));
+    add_total(operands.outputs[0], log_probs.rows, log_probs.address, Some(weight))
 }
 
-pub(super) fn sft_loss_grad(site: &Site) -> Step {
-    let out = site.outputs[0];
+pub(super) fn sft_loss_grad(operands: &OpOperands) -> Step {
+    let out = operands.outputs[0];
     Sweep::flat(out).launch("sft_loss_grad", arguments![out.rows, out, Base::Scalars], out.bytes())
 }

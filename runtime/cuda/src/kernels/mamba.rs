@@ -5,7 +5,7 @@ use ftc_ir::{DType, Extent, Type};
 
 use super::module::Constants;
 use super::norm::add_column_sums;
-use super::site::{Rows, Site, Sweep, Tensor, arguments, narrowed};
+use super::operands::{OpOperands, Rows, Sweep, Tensor, arguments, narrowed};
 use super::{Argument, Base, Family, Launch, Module, Step, Work};
 
 const CONVOLVE_THREADS: usize = 128;
@@ -35,13 +35,13 @@ pub(super) fn convolution(op: Convolve, operands: &[Tensor]) -> (Sweep, Vec<Argu
     (Sweep { float: x.float(), blocks, threads: CONVOLVE_THREADS }, fields)
 }
 
-pub(super) fn convolve(site: &Site, op: Convolve) -> Step {
-    let (sweep, op) = convolution(op, &site.inputs);
-    sweep.launch("convolve", arguments![op, site.outputs[0]], site.bytes())
+pub(super) fn convolve(operands: &OpOperands, op: Convolve) -> Step {
+    let (sweep, op) = convolution(op, &operands.inputs);
+    sweep.launch("convolve", arguments![op, operands.outputs[0]], operands.bytes())
 }
 
-pub(super) fn convolve_grad(site: &Site, op: ConvolveGrad) -> Vec<Step> {
-    let (sweep, op) = convolution(op.forward, &site.inputs[1..]);
+pub(super) fn convolve_grad(operands: &OpOperands, op: ConvolveGrad) -> Vec<Step> {
+    let (sweep, op) = convolution(op.forward, &operands.inputs[1..]);
     let (runs, mut used) = (sweep.blocks[0], 0);
     let mut partial = |sum: &Tensor| {
         let mut shares =
@@ -50,10 +50,13 @@ pub(super) fn convolve_grad(site: &Site, op: ConvolveGrad) -> Vec<Step> {
         used += shares.bytes();
         (Tensor { rows: Rows::fixed(1), cols: shares.cols, pitch: shares.cols, ..*sum }, shares)
     };
-    let sums = [1, 2].map(|output| site.outputs.get(output).map(&mut partial));
+    let sums = [1, 2].map(|output| operands.outputs.get(output).map(&mut partial));
     let [weight, bias] = sums.map(|sum| sum.map(|(_, shares)| shares));
-    let first =
-        sweep.launch("convolve_grad", arguments![op, site.inputs[0], site.outputs[0], weight, bias], site.bytes());
+    let first = sweep.launch(
+        "convolve_grad",
+        arguments![op, operands.inputs[0], operands.outputs[0], weight, bias],
+        operands.bytes(),
+    );
     let totals = sums.into_iter().flatten().flat_map(|(sum, shares)| add_column_sums(sum, shares, None));
     [first].into_iter().chain(totals).collect()
 }
@@ -76,21 +79,28 @@ pub(super) fn fields(operands: &[Tensor]) -> Vec<Argument> {
     arguments![x.rows, x.cols, b.cols, x, dt, b, c, positions, a_log, d]
 }
 
-pub(super) fn scan(site: &Site) -> Step {
-    let (y, checkpoints) = (site.outputs[0], site.outputs[1]);
-    launch(y, "scan", y.cols.div_ceil(Scan::TILE), arguments![fields(&site.inputs), y, checkpoints], site.bytes())
+pub(super) fn scan(operands: &OpOperands) -> Step {
+    let (y, checkpoints) = (operands.outputs[0], operands.outputs[1]);
+    launch(
+        y,
+        "scan",
+        y.cols.div_ceil(Scan::TILE),
+        arguments![fields(&operands.inputs), y, checkpoints],
+        operands.bytes(),
+    )
 }
 
-pub(super) fn scan_grad(site: &Site) -> Vec<Step> {
+pub(super) fn scan_grad(operands: &OpOperands) -> Vec<Step> {
     let ([dy, checkpoints], [dx, ddt, db, dc]) =
-        ([0, 1].map(|i| site.inputs[i]), [0, 1, 2, 3].map(|i| site.outputs[i]));
-    let [a_log_sum, d_sum] = [4, 5].map(|output| site.outputs.get(output).copied());
+        ([0, 1].map(|i| operands.inputs[i]), [0, 1, 2, 3].map(|i| operands.outputs[i]));
+    let [a_log_sum, d_sum] = [4, 5].map(|output| operands.outputs.get(output).copied());
     let (tokens, bands) = (dy.rows.room, dy.cols.div_ceil(Scan::TILE));
     let shares = tokens * bands * ScanGrad::SHARE * size_of::<f32>();
-    let by_band = arguments![fields(&site.inputs[2..]), dy, checkpoints, dx, ddt, Base::Workspace, a_log_sum, d_sum];
+    let by_band =
+        arguments![fields(&operands.inputs[2..]), dy, checkpoints, dx, ddt, Base::Workspace, a_log_sum, d_sum];
     let by_token = arguments![dy.rows, bands, db.cols, Base::Workspace, db, dc];
     vec![
-        launch(dy, "scan_grad", bands, by_band, site.bytes() + shares),
+        launch(dy, "scan_grad", bands, by_band, operands.bytes() + shares),
         launch(dy, "scan_totals", tokens.div_ceil(SCAN_THREADS / 32), by_token, shares),
     ]
 }

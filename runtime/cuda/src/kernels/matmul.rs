@@ -11,15 +11,15 @@ use ftc_ir::op::{Layout, MatMul, ProductOperands, Start, TermOperands};
 
 use super::codec::Coded;
 use super::gemm::{self, MAX_TERMS};
+use super::operands::{OpOperands, Rows, Tensor};
 use super::product::{Grouping, Product, Term};
-use super::site::{Rows, Site, Tensor};
 use super::{Factor, LibraryGemm, Step, Work};
 
 /// A term with a fixed size below this waits for memory, and is better off fused.
 const LEAST_LIBRARY_SIZE: usize = 64;
 
 impl Term {
-    fn new(site: &Site, TermOperands { term, lhs, rhs, keys }: TermOperands<Tensor>) -> Self {
+    fn new(operands: &OpOperands, TermOperands { term, lhs, rhs, keys }: TermOperands<Tensor>) -> Self {
         let decoded = term.quantized.map(|weight| Tensor {
             rows: Rows::fixed(weight.rows),
             cols: weight.cols,
@@ -28,7 +28,7 @@ impl Term {
         });
         Self {
             coded: term.quantized.map(|weight| Coded::new(weight, rhs)),
-            mask: keys.map(|keys| site.mask(term.dropout, Some(keys))),
+            mask: keys.map(|keys| operands.mask(term.dropout, Some(keys))),
             ..Self::plain(term.layout, *lhs, decoded.unwrap_or(rhs[0]))
         }
     }
@@ -87,14 +87,14 @@ pub(super) fn lower(products: Vec<Product>) -> Vec<Step> {
     own.chain(library.into_iter().flatten().map(Product::on_library)).collect()
 }
 
-pub(super) fn matmul(site: &Site, op: &MatMul) -> Vec<Step> {
-    let product = |(operands, &out): (ProductOperands<Tensor>, &Tensor)| {
-        let terms: Vec<Term> = operands.terms().map(|term| Term::new(site, term)).collect();
-        let start = if operands.product.start == Start::Sum { Some(out) } else { operands.start.copied() };
-        let (bias, scale) = (operands.bias.copied(), operands.product.scale.0);
+pub(super) fn matmul(operands: &OpOperands, op: &MatMul) -> Vec<Step> {
+    let product = |(own, &out): (ProductOperands<Tensor>, &Tensor)| {
+        let terms: Vec<Term> = own.terms().map(|term| Term::new(operands, term)).collect();
+        let start = if own.product.start == Start::Sum { Some(out) } else { own.start.copied() };
+        let (bias, scale) = (own.bias.copied(), own.product.scale.0);
         let (routed, stacked) = (terms[0].lhs.rows, terms[0].layout == Layout::Tn);
-        let grouping = operands.spans.map(|&spans| Grouping { spans, routed, stacked });
+        let grouping = own.spans.map(|&spans| Grouping { spans, routed, stacked });
         Product { out, start, bias, scale, float: terms[0].lhs.float(), terms, grouping }
     };
-    lower(op.deal(&site.inputs).zip(&site.outputs).map(product).collect())
+    lower(op.split_operands(&operands.inputs).zip(&operands.outputs).map(product).collect())
 }

@@ -19,11 +19,11 @@ mod mamba;
 mod matmul;
 mod module;
 mod norm;
+mod operands;
 mod optimizer;
 mod product;
 mod ranking;
 mod rows;
-mod site;
 mod source;
 mod step;
 
@@ -35,55 +35,55 @@ pub use step::{
     Address, Argument, Base, DeviceScalars, Factor, Launch, LibraryGemm, MAX_SHARED_BYTES, SCRATCH_BYTES, Step, Work,
 };
 
-use site::{Site, Tensor};
+use operands::{OpOperands, Tensor};
 
 /// The steps of a well-typed op, for passes of up to `bucket` rows. `block` is `Scalars::block`.
 pub fn lower(op: &Op, inputs: &[Type], outputs: &[Type], bucket: Extent, block: u32) -> Vec<Step> {
-    let site = &Site::new(inputs, outputs, bucket, block);
+    let operands = &OpOperands::new(inputs, outputs, bucket, block);
     without_empty_grids(match op {
-        Op::Cast(_) => vec![elementwise::cast(site)],
-        Op::Dequantize(op) => vec![codec::dequantize(site, op.weight)],
-        Op::Embed(op) => vec![rows::gather(site, op.first)],
-        Op::SelectRows(_) => vec![rows::gather(site, 0)],
-        Op::EmbedGrad(op) => vec![rows::embed_grad(site, op.0)],
-        Op::SelectRowsGrad(_) => vec![rows::scatter(site)],
-        Op::MatMul(op) => matmul::matmul(site, op),
-        Op::Map(op) => vec![elementwise::map(site, &op.0)],
-        Op::Accumulate(_) => norm::accumulate(site),
-        Op::Dropout(op) => vec![rows::dropout(site, *op)],
-        Op::Norm(op) => vec![norm::forward(site, *op)],
-        Op::NormGrad(op) => vec![norm::input_grad(site, op.norm)],
-        Op::NormWeightGrad(op) => norm::weight_grad(site, op.0),
-        Op::Split(op) => rows::split(site, op),
-        Op::Join(op) => rows::join(site, &op.0),
-        Op::Rope(op) => vec![rows::rope(site, *op)],
-        Op::Attention(op) => attention::forward(site, *op),
-        Op::AttentionGrad(op) => attention::backward(site, op.0),
-        Op::Choose(op) => vec![experts::choose(site, *op)],
-        Op::ChooseGrad(op) => vec![experts::choose_grad(site, op.0)],
-        Op::SortRoutes(op) => vec![experts::sort(site, op.experts)],
-        Op::Dispatch(op) => vec![experts::move_rows(site, "dispatch", op.k)],
-        Op::Combine(op) => vec![experts::move_rows(site, "combine", op.k)],
-        Op::CombineWeightGrad(op) => vec![experts::combine_weight_grad(site, op.k)],
-        Op::RoutedKeys(op) => vec![experts::keys(site, op.k)],
-        Op::Tally(_) => vec![experts::tally(site)],
-        Op::BalanceLoss(op) => vec![experts::balance_loss(site, *op)],
-        Op::Convolve(op) => vec![mamba::convolve(site, *op)],
-        Op::ConvolveGrad(op) => mamba::convolve_grad(site, *op),
-        Op::Scan(_) => vec![mamba::scan(site)],
-        Op::ScanGrad(_) => mamba::scan_grad(site),
-        Op::Cached(op) => cached::lower(site, *op),
-        Op::HeadScores(op) => head::scores(site, op.chunk, op.bias),
-        Op::HeadLeads(op) => head::leads(site, op.0),
-        Op::HeadGrad(op) => head::gradients(site, op.chunk, op.bias),
-        Op::HeadLoss(op) => head::loss(site, op.chunk, op.bias),
-        Op::RankLoss(op) => vec![ranking::loss(site, &op.0)],
-        Op::RankLossGrad(op) => vec![ranking::gradient(site, &op.0)],
-        Op::SftLoss(_) => vec![head::sft_loss(site)],
-        Op::SftLossGrad(_) => vec![head::sft_loss_grad(site)],
-        Op::Zero(_) => vec![elementwise::zero(site)],
-        Op::SquareSum(_) => optimizer::square_sum(site),
-        Op::Update(op) => vec![optimizer::update(site, *op)],
+        Op::Cast(_) => vec![elementwise::cast(operands)],
+        Op::Dequantize(op) => vec![codec::dequantize(operands, op.weight)],
+        Op::Embed(op) => vec![rows::gather(operands, op.first)],
+        Op::SelectRows(_) => vec![rows::gather(operands, 0)],
+        Op::EmbedGrad(op) => vec![rows::embed_grad(operands, op.0)],
+        Op::SelectRowsGrad(_) => vec![rows::scatter(operands)],
+        Op::MatMul(op) => matmul::matmul(operands, op),
+        Op::Map(op) => vec![elementwise::map(operands, &op.0)],
+        Op::Accumulate(_) => norm::accumulate(operands),
+        Op::Dropout(op) => vec![rows::dropout(operands, *op)],
+        Op::Norm(op) => vec![norm::forward(operands, *op)],
+        Op::NormGrad(op) => vec![norm::input_grad(operands, op.norm)],
+        Op::NormWeightGrad(op) => norm::weight_grad(operands, op.0),
+        Op::Split(op) => rows::split(operands, op),
+        Op::Join(op) => rows::join(operands, &op.0),
+        Op::Rope(op) => vec![rows::rope(operands, *op)],
+        Op::Attention(op) => attention::forward(operands, *op),
+        Op::AttentionGrad(op) => attention::backward(operands, op.0),
+        Op::RouterTopK(op) => vec![experts::router_top_k(operands, *op)],
+        Op::RouterTopKGrad(op) => vec![experts::router_top_k_grad(operands, op.0)],
+        Op::SortRoutes(op) => vec![experts::sort(operands, op.experts)],
+        Op::Dispatch(op) => vec![experts::move_rows(operands, "dispatch", op.k)],
+        Op::Combine(op) => vec![experts::move_rows(operands, "combine", op.k)],
+        Op::CombineWeightGrad(op) => vec![experts::combine_weight_grad(operands, op.k)],
+        Op::RoutedKeys(op) => vec![experts::keys(operands, op.k)],
+        Op::RouterStats(_) => vec![experts::router_stats(operands)],
+        Op::BalanceLoss(op) => vec![experts::balance_loss(operands, *op)],
+        Op::Convolve(op) => vec![mamba::convolve(operands, *op)],
+        Op::ConvolveGrad(op) => mamba::convolve_grad(operands, *op),
+        Op::Scan(_) => vec![mamba::scan(operands)],
+        Op::ScanGrad(_) => mamba::scan_grad(operands),
+        Op::Cached(op) => cached::lower(operands, *op),
+        Op::HeadLogProbs(op) => head::scores(operands, op.chunk, op.bias),
+        Op::LogitMargins(op) => head::leads(operands, op.0),
+        Op::HeadGrad(op) => head::gradients(operands, op.chunk, op.bias),
+        Op::HeadLoss(op) => head::loss(operands, op.chunk, op.bias),
+        Op::RankLoss(op) => vec![ranking::loss(operands, &op.0)],
+        Op::RankLossGrad(op) => vec![ranking::gradient(operands, &op.0)],
+        Op::SftLoss(_) => vec![head::sft_loss(operands)],
+        Op::SftLossGrad(_) => vec![head::sft_loss_grad(operands)],
+        Op::Zero(_) => vec![elementwise::zero(operands)],
+        Op::SquareSum(_) => optimizer::square_sum(operands),
+        Op::Update(op) => vec![optimizer::update(operands, *op)],
     })
 }
 

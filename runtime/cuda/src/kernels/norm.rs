@@ -3,7 +3,7 @@
 use ftc_ir::op::Norm;
 use ftc_ir::{DType, Extent, Type};
 
-use super::site::{Rows, SWEEP_THREADS, Site, Sweep, Tensor, arguments};
+use super::operands::{OpOperands, Rows, SWEEP_THREADS, Sweep, Tensor, arguments};
 use super::{Address, Argument, Base, SCRATCH_BYTES, Step};
 
 /// The first half of the scratch memory holds partial column sums, and the second each run's two statistics.
@@ -18,24 +18,25 @@ fn by_runs(op: Norm, x: Tensor, cols: usize) -> (Sweep, Vec<Argument>) {
     (if runs == 1 { Sweep::by_rows(x) } else { by_warps }, arguments![x.rows, runs, cols, op.eps.0, op.centered])
 }
 
-pub(super) fn forward(site: &Site, op: Norm) -> Step {
-    let (x, weight, bias) = (site.inputs[0], site.inputs[1], site.inputs.get(2).copied());
+pub(super) fn forward(operands: &OpOperands, op: Norm) -> Step {
+    let (x, weight, bias) = (operands.inputs[0], operands.inputs[1], operands.inputs.get(2).copied());
     let (sweep, op) = by_runs(op, x, weight.cols);
-    sweep.launch("norm_forward", arguments![op, x, weight, bias, site.outputs[0]], site.bytes())
+    sweep.launch("norm_forward", arguments![op, x, weight, bias, operands.outputs[0]], operands.bytes())
 }
 
-pub(super) fn input_grad(site: &Site, op: Norm) -> Step {
-    let (dy, x, weight, addend) = (site.inputs[0], site.inputs[1], site.inputs[2], site.inputs.get(3).copied());
+pub(super) fn input_grad(operands: &OpOperands, op: Norm) -> Step {
+    let (dy, x, weight, addend) =
+        (operands.inputs[0], operands.inputs[1], operands.inputs[2], operands.inputs.get(3).copied());
     let (sweep, op) = by_runs(op, x, weight.cols);
-    sweep.launch("norm_grad", arguments![op, dy, x, weight, addend, site.outputs[0]], site.bytes())
+    sweep.launch("norm_grad", arguments![op, dy, x, weight, addend, operands.outputs[0]], operands.bytes())
 }
 
-pub(super) fn weight_grad(site: &Site, op: Norm) -> Vec<Step> {
-    let (statistics, sum) = (Address::from(Base::Scratch).plus(HALF_SCRATCH), site.outputs[0]);
-    let rows = SCRATCH_FLOATS / 2 / (site.inputs[1].cols / sum.cols);
+pub(super) fn weight_grad(operands: &OpOperands, op: Norm) -> Vec<Step> {
+    let (statistics, sum) = (Address::from(Base::Scratch).plus(HALF_SCRATCH), operands.outputs[0]);
+    let rows = SCRATCH_FLOATS / 2 / (operands.inputs[1].cols / sum.cols);
     let mut steps = vec![];
-    for first in (0..site.inputs[1].rows.room).step_by(rows) {
-        let [dy, x] = [1, 2].map(|input| site.inputs[input].window(first, rows));
+    for first in (0..operands.inputs[1].rows.room).step_by(rows) {
+        let [dy, x] = [1, 2].map(|input| operands.inputs[input].window(first, rows));
         let (sweep, op) = by_runs(op, x, sum.cols);
         steps.push(sweep.launch("norm_statistics", arguments![op, x, statistics], x.bytes()));
         steps.extend(add_column_sums(sum, dy, Some((x, statistics))));
@@ -43,8 +44,8 @@ pub(super) fn weight_grad(site: &Site, op: Norm) -> Vec<Step> {
     steps
 }
 
-pub(super) fn accumulate(site: &Site) -> Vec<Step> {
-    let (sum, dy) = (site.outputs[0], site.inputs[1]);
+pub(super) fn accumulate(operands: &OpOperands) -> Vec<Step> {
+    let (sum, dy) = (operands.outputs[0], operands.inputs[1]);
     if sum.rows.room == 1 {
         return add_column_sums(sum, dy, None);
     }

@@ -4,7 +4,7 @@ use ftc_ir::op::Layout;
 
 use super::Float;
 use super::codec::Coded;
-use super::site::{Mask, Rows, Tensor};
+use super::operands::{Mask, Rows, Tensor};
 
 #[derive(Clone, Copy, Debug)]
 pub(super) struct Term {

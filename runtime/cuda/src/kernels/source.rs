@@ -2,7 +2,7 @@
 
 use std::fmt::Write;
 
-use super::{Family, Module, attention, cached, codec, formula, gemm, head, mamba, site};
+use super::{Family, Module, attention, cached, codec, formula, gemm, head, mamba, operands};
 
 macro_rules! embedded {
     ($name:literal) => {
@@ -78,7 +78,7 @@ impl Module {
             }
         };
         let mut source = format!("#define ELEMENT {}\n{preamble}", self.float.name());
-        for (name, value) in constants.into_iter().chain([("SWEEP_THREADS", site::SWEEP_THREADS)]) {
+        for (name, value) in constants.into_iter().chain([("SWEEP_THREADS", operands::SWEEP_THREADS)]) {
             let _ = writeln!(source, "[[maybe_unused]] constexpr int {name} = {value};");
         }
         for (name, text) in [embedded!("common.cuh")].iter().chain(files) {

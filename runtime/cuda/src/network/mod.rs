@@ -74,7 +74,7 @@ pub struct Network {
     context: Arc<Context>,
     pub(crate) stream: Stream,
     target: Target,
-    /// The world's, then those of smaller teams. Ending them takes the write lock, so no call ever has a dead one.
+    /// The world's, then those of smaller groups. Ending them takes the write lock, so no call ever has a dead one.
     communicators: RwLock<Vec<Communicator>>,
     bounce: Mutex<host::Bounce>,
     failure: OnceLock<Diagnostic>,
@@ -138,10 +138,10 @@ impl Network {
         if shards == 1 || shards == ranks {
             return Ok(());
         }
-        for (scope, team) in [(Scope::Shards, rank / shards), (Scope::Replicas, rank % shards)] {
+        for (scope, group) in [(Scope::Shards, rank / shards), (Scope::Replicas, rank % shards)] {
             // SAFETY: the world's communicator is live, and a null configuration means its own.
             self.among(Scope::World, |world| unsafe {
-                call!(self.nccl, ncclCommSplit(world, team as i32, rank as i32, &mut raw, null_mut()))
+                call!(self.nccl, ncclCommSplit(world, group as i32, rank as i32, &mut raw, null_mut()))
             })?;
             keep(raw, scope);
         }
@@ -172,7 +172,7 @@ impl Network {
     ) -> Result<()> {
         let (from, to, stream) = (shard as *const c_void, whole as *mut c_void, self.stream.raw());
         // SAFETY: the caller's promise.
-        self.among(scope, |team| unsafe { call!(self.nccl, ncclAllGather(from, to, bytes, BYTES, team, stream)) })
+        self.among(scope, |group| unsafe { call!(self.nccl, ncclAllGather(from, to, bytes, BYTES, group, stream)) })
     }
 
     /// Among `Scope::Shards`, in place: `own` is this rank's piece of `whole`, of `len` values.
@@ -183,8 +183,8 @@ impl Network {
     pub(crate) unsafe fn queue_reduce_scatter(&self, whole: Pointer, own: Pointer, len: usize) -> Result<()> {
         let (from, to, stream) = (whole as *const c_void, own as *mut c_void, self.stream.raw());
         // SAFETY: the caller's promise.
-        self.among(Scope::Shards, |team| unsafe {
-            call!(self.nccl, ncclReduceScatter(from, to, len, F32, SUM, team, stream))
+        self.among(Scope::Shards, |group| unsafe {
+            call!(self.nccl, ncclReduceScatter(from, to, len, F32, SUM, group, stream))
         })
     }
 
@@ -194,8 +194,8 @@ impl Network {
     pub(crate) unsafe fn queue_all_reduce(&self, values: Pointer, len: usize, scope: Scope) -> Result<()> {
         let (values, stream) = (values as *mut c_void, self.stream.raw());
         // SAFETY: the caller's promise.
-        self.among(scope, |team| unsafe {
-            call!(self.nccl, ncclAllReduce(values, values, len, F32, SUM, team, stream))
+        self.among(scope, |group| unsafe {
+            call!(self.nccl, ncclAllReduce(values, values, len, F32, SUM, group, stream))
         })
     }
 }

@@ -41,8 +41,8 @@ fn weights(scheme: Scheme, dtype: DType, len: usize) -> Array {
 #[test]
 fn quantizing_gives_the_bits_of_the_codec() {
     let shapes = [(32, 1), (32, 300), (32, 95), (64, 576), (64, 293), (128, 1151), (4096, 4096 + 77)];
-    with_seat(|seat| {
-        let mut bench = Bench::new(seat).unwrap();
+    with_seat(|device_context| {
+        let mut bench = Bench::new(device_context).unwrap();
         for (codebook, (block, len)) in
             [Codebook::Nf4, Codebook::Fp4].into_iter().flat_map(|book| shapes.map(|shape| (book, shape)))
         {
@@ -68,8 +68,8 @@ fn quantizing_gives_the_bits_of_the_codec() {
 #[test]
 fn the_audit_finds_what_is_not_finite_in_live_rows_only() {
     let (extent, bucket) = (Extent { tokens: 41, scored: 0 }, Extent { tokens: 43, scored: 0 });
-    with_seat(|seat| {
-        let mut bench = Bench::new(seat).unwrap();
+    with_seat(|device_context| {
+        let mut bench = Bench::new(device_context).unwrap();
         for ty in FLOATS.into_iter().flat_map(|dtype| [per_token(dtype, 7), per_token(dtype, 64)]) {
             let live = ty.elements(extent);
             for (at, value) in

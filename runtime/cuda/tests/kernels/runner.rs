@@ -3,7 +3,7 @@
 use std::path::Path;
 
 use ftc_cuda::kernels::{self, Argument, Base, Step};
-use ftc_cuda::{Bench, Cuda, Layout, Seat};
+use ftc_cuda::{Bench, Cuda, DeviceContext, Layout};
 use ftc_ir::op::Op;
 use ftc_ir::{Extent, Type};
 use ftc_op_suite::case::Case;
@@ -19,18 +19,18 @@ pub fn cache() -> &'static Path {
     Path::new(env!("CARGO_TARGET_TMPDIR"))
 }
 
-pub fn with_seat(body: impl FnOnce(&Seat)) {
+pub fn with_seat(body: impl FnOnce(&DeviceContext)) {
     on_sim(&[], || {
         let cuda = Cuda::find().expect("the stand-in has a device");
-        body(&cuda.seats(1, 1, cache()).unwrap()[0]);
+        body(&cuda.device_contexts(1, 1, cache()).unwrap()[0]);
     });
 }
 
 /// Only the ops with a matrix product can tell the two back ends apart.
 pub fn with_back_ends(cases: &[Case], check: impl FnOnce(Vec<BackEnd>)) {
-    with_seat(|seat| {
+    with_seat(|device_context| {
         let back_end = |name: &str, library| {
-            let runner = OnDevice { bench: Bench::new(seat).unwrap(), library };
+            let runner = OnDevice { bench: Bench::new(device_context).unwrap(), library };
             BackEnd { name: name.to_owned(), runners: vec![Box::new(runner)] }
         };
         let multiplies = cases.iter().any(|case| uses_library(&steps(case, true)));

@@ -19,8 +19,8 @@ use ftc_ir::{Diagnostic, Result};
 pub use discovery::{is_in_slurm_shell, refuse_launcher};
 
 use super::failure::{Failure, name_ranks, stall};
-use super::post::{Op, Post};
-use super::team::Topology;
+use super::group::Topology;
+use super::request::{CollectiveRequest, Op};
 use discovery::{Launcher, OTHER_LIBRARY};
 use transfers::{MESSAGE_VALUES, Ring, Transfer};
 use wire::{Break, Header, Wire};
@@ -86,25 +86,25 @@ impl Link {
         })
     }
 
-    /// Performs the collective that this node's ranks have posted. Returns an exchange's messages.
+    /// Performs the collective that this node's ranks have requested. Returns an exchange's messages.
     ///
     /// # Safety
-    /// The posts are lent to this call alone.
-    pub unsafe fn carry(&mut self, posts: &[Post]) -> Round<Vec<Vec<u8>>> {
-        let op = posts[0].op;
+    /// The requests are lent to this call alone.
+    pub unsafe fn carry(&mut self, requests: &[CollectiveRequest]) -> Round<Vec<Vec<u8>>> {
+        let op = requests[0].op;
         let mut mine = Vec::new();
         if op == Op::Exchange {
             // SAFETY: the caller's promise.
-            posts.iter().for_each(|post| pack(&mut mine, unsafe { post.message() }));
+            requests.iter().for_each(|request| pack(&mut mine, unsafe { request.message() }));
         }
         self.round(op, |wire, topology, totals| {
             let packed = agree(wire, topology, Some(op), &mine)?;
             let ring = Ring::new(topology.partners(op.scope()), topology.node);
-            for rank in 0..posts.len() {
-                let team = topology.neighbours(op.scope(), rank);
-                if team.member(0) == rank {
+            for rank in 0..requests.len() {
+                let group = topology.neighbours(op.scope(), rank);
+                if group.member(0) == rank {
                     // SAFETY: the caller's promise.
-                    unsafe { Transfer { wire, ring, posts, team }.perform(op, totals) }?;
+                    unsafe { Transfer { wire, ring, requests, group }.perform(op, totals) }?;
                 }
             }
             Ok(packed.iter().flat_map(|packed| unpack(packed)).collect())

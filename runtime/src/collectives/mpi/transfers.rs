@@ -6,20 +6,20 @@
 use std::ops::Range;
 
 use super::wire::{Break, MESSAGE_BYTES, Wire};
-use crate::collectives::post::{Op, Post, add, spread, sum};
-use crate::collectives::team::{Team, chunks, piece};
+use crate::collectives::group::{ProcessGroup, chunks, piece};
+use crate::collectives::request::{CollectiveRequest, Op, add, spread, sum};
 
 pub const MESSAGE_VALUES: usize = MESSAGE_BYTES / size_of::<f32>();
 
 /// The nodes that take part in a collective.
 #[derive(Clone, Copy)]
 pub struct Ring {
-    nodes: Team,
+    nodes: ProcessGroup,
     me: usize,
 }
 
 impl Ring {
-    pub const fn new(nodes: Team, node: usize) -> Self {
+    pub const fn new(nodes: ProcessGroup, node: usize) -> Self {
         Self { nodes, me: nodes.index_of(node) }
     }
 
@@ -51,22 +51,22 @@ impl Ring {
     }
 }
 
-/// One team's collective, as one of its nodes performs it.
+/// One group's collective, as one of its nodes performs it.
 pub struct Transfer<'a> {
     pub wire: &'a mut Wire,
     pub ring: Ring,
-    pub posts: &'a [Post],
-    /// The team's members on this node. Each node of the ring has as many.
-    pub team: Team,
+    pub requests: &'a [CollectiveRequest],
+    /// The group's members on this node. Each node of the ring has as many.
+    pub group: ProcessGroup,
 }
 
 impl Transfer<'_> {
     /// `totals` is room for one message.
     ///
     /// # Safety
-    /// The posts are lent to this call alone.
+    /// The requests are lent to this call alone.
     pub unsafe fn perform(mut self, op: Op, totals: &mut [f32]) -> Result<(), Break> {
-        // SAFETY: the caller's promise; `op` is that of the posts, so the sums' buffers are f32.
+        // SAFETY: the caller's promise; `op` is that of the requests, so the sums' buffers are f32.
         unsafe {
             match op {
                 Op::AllGather(len) => self.all_gather(len),
@@ -78,23 +78,25 @@ impl Transfer<'_> {
     }
 
     unsafe fn all_gather(&mut self, len: usize) -> Result<(), Break> {
-        let (team, posts) = (self.team, self.posts);
-        for (index, member) in team.members().enumerate() {
+        let (group, requests) = (self.group, self.requests);
+        for (index, member) in group.members().enumerate() {
             for range in chunks(0..len, MESSAGE_BYTES) {
-                // SAFETY: the posts are lent to this thread, and a rank's source and target are distinct.
-                unsafe { self.share::<u8>(posts[member].source(range.clone()), in_whole(team, index, len, &range)) }?;
+                // SAFETY: the requests are lent to this thread, and a rank's source and target are distinct.
+                unsafe {
+                    self.share::<u8>(requests[member].source(range.clone()), in_whole(group, index, len, &range))
+                }?;
             }
         }
         Ok(())
     }
 
     unsafe fn reduce_scatter(&mut self, len: usize, totals: &mut [f32]) -> Result<(), Break> {
-        for (index, member) in self.team.members().enumerate() {
+        for (index, member) in self.group.members().enumerate() {
             for range in chunks(0..len, MESSAGE_VALUES) {
-                // SAFETY: the posts are lent to this thread, and hold f32.
+                // SAFETY: the requests are lent to this thread, and hold f32.
                 unsafe {
-                    let totals = self.reduce(totals, in_whole(self.team, index, len, &range))?;
-                    self.posts[member].accumulate(range.start, totals);
+                    let totals = self.reduce(totals, in_whole(self.group, index, len, &range))?;
+                    self.requests[member].accumulate(range.start, totals);
                 }
             }
         }
@@ -105,7 +107,7 @@ impl Transfer<'_> {
         let nodes = self.ring.nodes.len;
         for range in chunks(0..len, MESSAGE_VALUES * nodes) {
             let owned_by = |node| piece(&range, node, nodes);
-            // SAFETY: the posts are lent to this thread, and hold f32.
+            // SAFETY: the requests are lent to this thread, and hold f32.
             unsafe {
                 let totals = self.reduce(totals, owned_by)?;
                 self.share(totals, owned_by)?;
@@ -114,16 +116,16 @@ impl Transfer<'_> {
         Ok(())
     }
 
-    /// Totals, over the whole team, the range of the sources that this node owns.
+    /// Totals, over the whole group, the range of the sources that this node owns.
     unsafe fn reduce<'t>(
         &mut self,
         totals: &'t mut [f32],
         owned_by: impl Fn(usize) -> Range<usize>,
     ) -> Result<&'t [f32], Break> {
-        let (Ring { nodes, me }, posts, team) = (self.ring, self.posts, self.team);
+        let (Ring { nodes, me }, requests, group) = (self.ring, self.requests, self.group);
         let totals = &mut totals[..owned_by(me).len()];
-        // SAFETY: the posts are lent to this thread, and hold f32.
-        let local_sum = |node: usize, sums: &mut [f32]| unsafe { sum(posts, team, owned_by(node).start, sums) };
+        // SAFETY: the requests are lent to this thread, and hold f32.
+        let local_sum = |node: usize, sums: &mut [f32]| unsafe { sum(requests, group, owned_by(node).start, sums) };
         local_sum(me, totals);
         for (to, from) in self.ring.turns() {
             let sent = owned_by(to).len();
@@ -139,9 +141,9 @@ impl Transfer<'_> {
         mine: &[T],
         owned_by: impl Fn(usize) -> Range<usize>,
     ) -> Result<(), Break> {
-        let (Ring { nodes, me }, posts, team) = (self.ring, self.posts, self.team);
-        // SAFETY: the posts are lent to this thread and hold `T`, and no values lie in a target.
-        let deliver = |node: usize, values: &[T]| unsafe { spread(posts, team, owned_by(node).start, values) };
+        let (Ring { nodes, me }, requests, group) = (self.ring, self.requests, self.group);
+        // SAFETY: the requests are lent to this thread and hold `T`, and no values lie in a target.
+        let deliver = |node: usize, values: &[T]| unsafe { spread(requests, group, owned_by(node).start, values) };
         deliver(me, mine);
         self.wire.outbox(mine.len()).copy_from_slice(mine);
         for (to, from) in self.ring.turns() {
@@ -152,9 +154,14 @@ impl Transfer<'_> {
 }
 
 /// For each node, where `range` of the shard of its member `index` lies in the whole.
-fn in_whole(team: Team, index: usize, shard_len: usize, range: &Range<usize>) -> impl Fn(usize) -> Range<usize> {
+fn in_whole(
+    group: ProcessGroup,
+    index: usize,
+    shard_len: usize,
+    range: &Range<usize>,
+) -> impl Fn(usize) -> Range<usize> {
     move |node| {
-        let shard = (node * team.len + index) * shard_len;
+        let shard = (node * group.len + index) * shard_len;
         shard + range.start..shard + range.end
     }
 }

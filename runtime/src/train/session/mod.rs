@@ -1,7 +1,7 @@
 //! Training step by step, on a program's own batches.
 
-mod crew;
 mod example;
+mod rank_threads;
 
 use std::collections::HashMap;
 use std::fmt;
@@ -14,13 +14,13 @@ use ftc_ir::job::{Cadence, Responses};
 use ftc_ir::units::plural;
 use ftc_ir::{Diagnostic, Plan, Result, Verified};
 
-use super::order::Deal;
+use super::order::MicroBatches;
 use super::passes::Passes;
 use super::schedule;
 use super::trainer::Trainer;
 use crate::{Evaluation, Event, RunOptions, Step};
-use crew::Crew;
 pub use example::{Example, sequence_room};
+use rank_threads::RankThreads;
 
 /// A loaded model that trains on the caller's batches, one step at a time.
 ///
@@ -34,7 +34,7 @@ pub struct Session<'a> {
     options: RunOptions,
     observer: Box<dyn FnMut(Event) + Send + 'a>,
     /// Or why there is none any more.
-    crew: Result<Crew>,
+    rank_threads: Result<RankThreads>,
     done: usize,
     steps: usize,
     /// DPO's reference scores, by the hash of a response with its prompt.
@@ -52,9 +52,9 @@ pub fn start<'a>(
     // The program may change its folder while the session lives.
     let root = Path::new(".").join(root);
     let root = std::path::absolute(&root).map_err(|error| Diagnostic::io("find", &root, &error))?;
-    let crew = Ok(Crew::hire(Arc::clone(&plan), root, options.clone())?);
+    let rank_threads = Ok(RankThreads::hire(Arc::clone(&plan), root, options.clone())?);
     let mut session =
-        Session { plan, options: options.clone(), observer, crew, done: 0, steps, reference: HashMap::new() };
+        Session { plan, options: options.clone(), observer, rank_threads, done: 0, steps, reference: HashMap::new() };
     session.done = session.order(|trainer| trainer.start())?.0;
     Ok(session)
 }
@@ -120,9 +120,9 @@ impl Session<'_> {
             let remedy = "give fewer, or compile with a higher `train.accumulate` or `train.micro_batch`";
             return Err(Diagnostic::new(cause, remedy));
         }
-        let deal = Deal::whole(&plan.training, ranks, split.sequences());
+        let batches = MicroBatches::whole(&plan.training, ranks, split.sequences());
         let (figures, is_time) = self.order(move |trainer| {
-            Ok((trainer.step(step, Passes::new(&split, deal.clone(), step, &[]), false)?, trainer.is_save_due()?))
+            Ok((trainer.step(step, Passes::new(&split, batches.clone(), step, &[]), false)?, trainer.is_save_due()?))
         })?;
         let figures = figures?;
         self.done = step;
@@ -183,10 +183,10 @@ impl Session<'_> {
     ) -> Result<T> {
         // If the observer panics, the ranks go with the unwinding, and no later call meets this one's messages.
         let unwound = Diagnostic::new("the observer has panicked", "start a new session, and resume");
-        let mut crew =
-            std::mem::replace(&mut self.crew, Err(unwound)).inspect_err(|end| self.crew = Err(end.clone()))?;
-        let result = crew.order(&mut *self.observer, work);
-        self.crew = result.as_ref().map(|_| crew).map_err(Clone::clone);
+        let mut rank_threads = std::mem::replace(&mut self.rank_threads, Err(unwound))
+            .inspect_err(|end| self.rank_threads = Err(end.clone()))?;
+        let result = rank_threads.order(&mut *self.observer, work);
+        self.rank_threads = result.as_ref().map(|_| rank_threads).map_err(Clone::clone);
         result
     }
 

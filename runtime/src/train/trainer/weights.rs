@@ -47,7 +47,7 @@ impl Trainer<'_> {
             }
         }
         self.timer = SaveTimer::new(job.options.save_period, Instant::now());
-        let (done_steps, threads, kernels) = (self.saved.unwrap_or(0), job.threads.iter().sum(), job.site.kernels());
+        let (done_steps, threads, kernels) = (self.saved.unwrap_or(0), job.threads.iter().sum(), job.devices.kernels());
         (self.observer)(Event::Started { done_steps, steps: job.steps(), threads, kernels });
         if self.saved.is_none() {
             self.answer_samples(false)?;

@@ -1,7 +1,8 @@
 //! Routing, and the balancing loss.
 
 use ftc_ir::op::{
-    BalanceLoss, Choose, ChooseGrad, Combine, CombineWeightGrad, Dispatch, Op, RoutedKeys, SortRoutes, Tally,
+    BalanceLoss, Combine, CombineWeightGrad, Dispatch, Op, RoutedKeys, RouterStats, RouterTopK, RouterTopKGrad,
+    SortRoutes,
 };
 use ftc_ir::plan::Port;
 use ftc_ir::{DType, DType::F32, Rows, Type};
@@ -25,7 +26,7 @@ const MIXTURES: [(usize, usize, usize, usize); 8] = [
 #[derive(Clone)]
 pub struct Routing {
     pub k: usize,
-    pub choose: Case,
+    pub router_top_k: Case,
     sort: Case,
 }
 
@@ -35,9 +36,9 @@ impl Routing {
         let bias = |i: usize| [1.0, -6.0].get(i % experts).copied().unwrap_or(0.0);
         let logits = Operands::tokens(tokens)
             .floats(per_token(F32, experts), |i, random| (4.0 * random.bell()).round() / 4.0 + bias(i));
-        let choose = logits.to(Choose { k, renormalize: false, balanced: false });
-        let sort = choose.sequel().result_of(&choose, 1).to(SortRoutes { experts });
-        Self { k, choose, sort }
+        let router_top_k = logits.to(RouterTopK { k, renormalize: false, balanced: false });
+        let sort = router_top_k.sequel().result_of(&router_top_k, 1).to(SortRoutes { experts });
+        Self { k, router_top_k, sort }
     }
 
     pub fn rows(&self, dtype: DType, cols: usize) -> Type {
@@ -76,22 +77,22 @@ fn each(case: impl Fn(Routing, usize) -> Case) -> Vec<Case> {
     MIXTURES.map(|(tokens, experts, k, cols)| case(Routing::new(tokens, experts, k), cols)).into()
 }
 
-pub fn choose(_: DType) -> Vec<Case> {
-    both_ways(|&Routing { k, ref choose, .. }, _, renormalize| Case {
-        op: Choose { k, renormalize, balanced: false }.into(),
-        ..choose.clone()
+pub fn router_top_k(_: DType) -> Vec<Case> {
+    both_ways(|&Routing { k, ref router_top_k, .. }, _, renormalize| Case {
+        op: RouterTopK { k, renormalize, balanced: false }.into(),
+        ..router_top_k.clone()
     })
 }
 
-pub fn gradient_of_choice(forward: &Case, op: Choose) -> Case {
+pub fn gradient_of_choice(forward: &Case, op: RouterTopK) -> Case {
     let operands = forward.sequel().unit(per_token(F32, op.k)).result_of(forward, 1).result_of(forward, 2);
-    operands.unit_if(op.balanced, Type::vector(F32, forward.types[0].cols)).to(ChooseGrad(op))
+    operands.unit_if(op.balanced, Type::vector(F32, forward.types[0].cols)).to(RouterTopKGrad(op))
 }
 
 /// All is f32, so the activations' type is free to stand for a setting.
-pub fn choose_grad(dtype: DType) -> Vec<Case> {
+pub fn router_top_k_grad(dtype: DType) -> Vec<Case> {
     both_ways(|routing, _, renormalize| {
-        gradient_of_choice(&routing.choose, Choose { k: routing.k, renormalize, balanced: dtype == F32 })
+        gradient_of_choice(&routing.router_top_k, RouterTopK { k: routing.k, renormalize, balanced: dtype == F32 })
     })
 }
 
@@ -124,26 +125,30 @@ pub fn keys(_: DType) -> Vec<Case> {
 }
 
 fn tally_of(routing: &Routing) -> Case {
-    let start = routing.sort.sequel().floats(Tally::ty(routing.choose.types[0].cols), |_, _| 0.0);
-    routing.spans(start.result_of(&routing.choose, 2)).to(Tally)
+    let start = routing.sort.sequel().floats(RouterStats::ty(routing.router_top_k.types[0].cols), |_, _| 0.0);
+    routing.spans(start.result_of(&routing.router_top_k, 2)).to(RouterStats)
 }
 
-pub fn tally(_: DType) -> Vec<Case> {
+pub fn router_stats(_: DType) -> Vec<Case> {
     each(|routing, _| tally_of(&routing).edited(0, |start| start.fill(2.0)))
 }
 
 pub fn balance_loss(_: DType) -> Vec<Case> {
     each(|routing, _| {
-        let tally = tally_of(&routing);
-        tally.sequel().unit(Port::Loss.ty(0)).result_of(&tally, 0).to(BalanceLoss { k: routing.k, weight: 0.3.into() })
+        let router_stats = tally_of(&routing);
+        router_stats
+            .sequel()
+            .unit(Port::Loss.ty(0))
+            .result_of(&router_stats, 0)
+            .to(BalanceLoss { k: routing.k, weight: 0.3.into() })
     })
 }
 
-pub fn choose_noise(case: &Case, _: usize) -> Option<f64> {
+pub fn router_top_k_noise(case: &Case, _: usize) -> Option<f64> {
     Some(softmax(case, 1, case.types[0].cols))
 }
 
-pub fn choose_grad_noise(case: &Case, _: usize) -> Option<f64> {
+pub fn router_top_k_grad_noise(case: &Case, _: usize) -> Option<f64> {
     Some(2.0 * sum(case.types[2].cols))
 }
 

@@ -23,8 +23,8 @@ const LAYERS: [(usize, usize, usize, usize, usize); 7] = [
 type Layer = (usize, usize, Option<Scheme>, bool);
 
 fn case(dtype: DType, routing: &Routing, layout: Layout, products: &[(Start, &[Layer])]) -> Case {
-    let (mut operands, mut op) = (routing.choose.sequel(), MatMul { products: vec![] });
-    let (tokens, experts) = (operands.scalars.extent.tokens, routing.choose.types[0].cols);
+    let (mut operands, mut op) = (routing.router_top_k.sequel(), MatMul { products: vec![] });
+    let (tokens, experts) = (operands.scalars.extent.tokens, routing.router_top_k.types[0].cols);
     let types = |&(outputs, inputs, ..): &Layer| {
         let (x, y, stack) =
             (routing.rows(dtype, inputs), routing.rows(dtype, outputs), Type::matrix(dtype, experts * outputs, inputs));

@@ -1,6 +1,6 @@
 //! The output head and the loss.
 
-use ftc_ir::op::{HeadGrad, HeadLeads, HeadLoss, HeadScores, Op, SftLoss, SftLossGrad};
+use ftc_ir::op::{HeadGrad, HeadLogProbs, HeadLoss, LogitMargins, Op, SftLoss, SftLossGrad};
 use ftc_ir::{DType, Rows, Type};
 
 use crate::case::{Case, Operands, per_scored, share_of};
@@ -23,9 +23,9 @@ const HEADS: [(usize, usize, usize, usize, f32); 12] = [
 ];
 
 /// Each forward case with its op. Every other one has a bias.
-fn heads(dtype: DType) -> impl Iterator<Item = (Case, HeadScores)> {
+fn heads(dtype: DType) -> impl Iterator<Item = (Case, HeadLogProbs)> {
     HEADS.into_iter().enumerate().map(move |(number, (scored, hidden, vocabulary, chunk, logit))| {
-        let op = HeadScores { chunk, bias: number % 2 == 1 };
+        let op = HeadLogProbs { chunk, bias: number % 2 == 1 };
         // A unit weight gives the hidden state a unit gradient.
         let operands = Operands::new(scored + 3, scored).spread(per_scored(dtype, hidden), logit * share_of(hidden));
         let operands = operands.unit(Type::matrix(dtype, vocabulary, hidden)).ids(Rows::Scored, vocabulary);
@@ -39,8 +39,8 @@ pub fn scores(dtype: DType) -> Vec<Case> {
 
 /// Random targets seldom lead, so in each case's twin the first row's target has the hidden state's signs for weights.
 pub fn leads(dtype: DType) -> Vec<Case> {
-    let twins = |(case, op): (Case, HeadScores)| {
-        let case = Case { op: HeadLeads(op).into(), ..case };
+    let twins = |(case, op): (Case, HeadLogProbs)| {
+        let case = Case { op: LogitMargins(op).into(), ..case };
         let (hidden, width) = (case.inputs[0].to_f32(), case.inputs[0].cols());
         let leading = case.inputs[2].indices().first().map(|target| {
             let signs = hidden[..width].iter().map(|value| value.signum());
@@ -54,7 +54,7 @@ pub fn leads(dtype: DType) -> Vec<Case> {
 }
 
 /// For a frozen and for a trained head: the operands that `start` gives, the forward ones, and the sums.
-fn variants(dtype: DType, start: impl Fn(&Case) -> Operands, op: impl Fn(HeadScores, bool) -> Op) -> Vec<Case> {
+fn variants(dtype: DType, start: impl Fn(&Case) -> Operands, op: impl Fn(HeadLogProbs, bool) -> Op) -> Vec<Case> {
     let cases = heads(dtype).flat_map(|(forward, scores)| {
         [false, true].map(|trains| {
             let sums = forward.types[1..].iter().step_by(2).filter(|_| trains).map(|ty| ty.with_dtype(DType::F32));
@@ -68,11 +68,11 @@ fn variants(dtype: DType, start: impl Fn(&Case) -> Operands, op: impl Fn(HeadSco
 pub fn gradient(dtype: DType) -> Vec<Case> {
     let per_row = per_scored(DType::F32, 1);
     let start = |forward: &Case| forward.sequel().unit(per_row).array(per_row, forward.evaluate().remove(1));
-    variants(dtype, start, |HeadScores { chunk, bias }, trains_weight| HeadGrad { chunk, bias, trains_weight }.into())
+    variants(dtype, start, |HeadLogProbs { chunk, bias }, trains_weight| HeadGrad { chunk, bias, trains_weight }.into())
 }
 
 pub fn fused(dtype: DType) -> Vec<Case> {
-    let op = |HeadScores { chunk, bias }, trains_weight| HeadLoss { chunk, bias, trains_weight }.into();
+    let op = |HeadLogProbs { chunk, bias }, trains_weight| HeadLoss { chunk, bias, trains_weight }.into();
     variants(dtype, Case::sequel, op)
 }
 

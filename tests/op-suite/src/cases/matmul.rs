@@ -215,7 +215,7 @@ pub fn products(dtype: DType) -> Vec<Case> {
 pub fn noise(case: &Case, output: usize) -> Option<f64> {
     let Op::MatMul(op) = &case.op else { panic!("{case} is not a product") };
     let (mut depth, mut narrowed) = (0, 0.0);
-    for term in op.deal(&case.inputs).nth(output)?.terms() {
+    for term in op.split_operands(&case.inputs).nth(output)?.terms() {
         depth += if term.term.layout == Tn { term.lhs.rows() } else { term.lhs.cols() };
         if term.term.dropout.is_some() && term.term.layout != Nn {
             narrowed = narrowing(term.lhs.dtype());

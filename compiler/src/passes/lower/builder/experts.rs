@@ -28,14 +28,17 @@ impl BlockBuilder<'_> {
         let balanced = self.purpose == Purpose::Train && balance > 0.0;
         let [weights, choices, probabilities] = self.graph.emit_all(
             ["weights", "choices", "probabilities"],
-            op::Choose { k, renormalize, balanced },
+            op::RouterTopK { k, renormalize, balanced },
             &[logits],
         );
         let [routes, spans] = self.graph.emit_all(["routes", "spans"], op::SortRoutes { experts }, &[choices]);
         if balanced {
-            let fresh = self.graph.input(Input::Tally, op::Tally::ty(experts), Note::named("tally"));
-            self.tally =
-                Some(self.graph.emit("tally", op::Tally, &[self.tally.unwrap_or(fresh), probabilities, spans]));
+            let fresh = self.graph.input(Input::RouterStats, op::RouterStats::ty(experts), Note::named("router_stats"));
+            self.router_stats = Some(self.graph.emit(
+                "router_stats",
+                op::RouterStats,
+                &[self.router_stats.unwrap_or(fresh), probabilities, spans],
+            ));
             self.inventory.balance = Some(op::BalanceLoss { k, weight: balance.into() });
         }
 

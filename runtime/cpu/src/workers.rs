@@ -1,4 +1,4 @@
-//! The threads of a rank, with their scratch memory and the kernels of their level.
+//! The threads of a rank, with their scratch memory and the kernels of their ISA.
 
 use std::io;
 use std::ops::Range;
@@ -6,11 +6,11 @@ use std::ops::Range;
 use ftc_ir::DType;
 use ftc_ir::plan::host::SCRATCH_PER_THREAD;
 
-use crate::leaf::Kernels;
+use crate::microkernels::Kernels;
 use crate::pool::{Pool, Turn};
 use crate::view::{CACHE_LINE, View, piece};
 
-pub struct Team {
+pub struct Workers {
     pub kernels: &'static Kernels,
     pool: Pool,
     /// Never initialized, so a page costs nothing until a kernel uses it.
@@ -39,7 +39,7 @@ impl Scratch {
     }
 }
 
-impl Team {
+impl Workers {
     /// Elements that are worth a task of their own, in an op that does little with each.
     const GRAIN: usize = 8192;
     /// Spare tasks let the others make up for a thread that falls behind.

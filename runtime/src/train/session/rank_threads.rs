@@ -25,14 +25,14 @@ enum Message {
     Done,
 }
 
-pub struct Crew {
-    /// One for each rank. Closing them sends the ranks home.
+pub struct RankThreads {
+    /// One for each rank. Dropping the senders ends the threads.
     orders: Vec<Sender<Order>>,
     messages: Receiver<Message>,
     thread: Option<JoinHandle<Result<()>>>,
 }
 
-impl Crew {
+impl RankThreads {
     pub fn hire(plan: Arc<Verified>, root: PathBuf, options: RunOptions) -> Result<Self> {
         let (orders, inboxes): (_, Vec<_>) =
             (0..plan.target.ranks).map(|_| channel()).map(|(orders, inbox)| (orders, Mutex::new(inbox))).unzip();
@@ -72,7 +72,7 @@ impl Crew {
     }
 }
 
-impl Drop for Crew {
+impl Drop for RankThreads {
     /// Waits until the memory and the output folder are free.
     fn drop(&mut self) {
         self.orders.clear();
@@ -92,7 +92,7 @@ fn serve(
     let job = &Job::open(plan, root, options, 0, Feed::Caller, &observer)?;
     let served = cluster.run(|collectives| {
         let rank = collectives.rank();
-        job.site.with_executor(collectives, &job.threads, |executor| {
+        job.devices.with_executor(collectives, &job.threads, |executor| {
             let mut trainer = Trainer::new(job, executor, first_only(rank, &observer));
             for order in inboxes[rank].lock().unwrap_or_else(PoisonError::into_inner).iter() {
                 order(rank, &mut trainer)?;

@@ -13,7 +13,7 @@ use super::{PIECE, PIECES, Piece, Reader, Sources};
 use crate::window::runs;
 
 /// Its rows are those of a plain checkpoint: never transposed, and with no marker columns.
-pub struct Seen<'a> {
+pub struct EffectiveWeights<'a> {
     reader: Reader<'a>,
     coded: Option<Coded>,
 }
@@ -25,7 +25,7 @@ struct Coded {
     absmax: Vec<f32>,
 }
 
-impl<'a> Seen<'a> {
+impl<'a> EffectiveWeights<'a> {
     /// `parameter` is not a stack. If it is to be held in 4 bits, this quantizes it on the current thread pool.
     pub fn open(plan: &Plan, sources: &'a Sources, parameter: &'a Parameter) -> Result<Self> {
         let reader = Reader { sources, parameter, seed: plan.training.seed, band: None };

@@ -56,7 +56,7 @@ pub struct Chunk {
     pub trace: Trace,
 }
 
-/// What the leaves work out on the way.
+/// What the microkernels work out on the way.
 #[derive(Default)]
 pub struct Trace {
     step: Tile,

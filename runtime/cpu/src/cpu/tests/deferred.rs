@@ -1,4 +1,4 @@
-//! An update that is put off gives the bits of one that is not, whatever comes between.
+//! An update that is deferred is bit-identical to one that is not, whatever comes between.
 
 use super::*;
 use crate::Tensor;
@@ -16,10 +16,10 @@ struct Model {
 }
 
 impl Model {
-    fn new(threads: usize, level: Level) -> Self {
+    fn new(threads: usize, isa: Isa) -> Self {
         let mut state = [F32, F32, F32, F32, Bf16].map(|dtype| noise(Type::vector(dtype, LEN), 0).1);
         state[3] = Array::from_f32(F32, 1, LEN, &Vec::from_iter(state[3].to_f32().into_iter().map(f32::abs)));
-        Self { cpu: Cpu::new(threads, level).unwrap(), state }
+        Self { cpu: Cpu::new(threads, isa).unwrap(), state }
     }
 
     fn matrix(&mut self, which: usize) -> Tensor {
@@ -32,7 +32,7 @@ impl Model {
         }
     }
 
-    fn launch(&mut self, op: impl Into<Op>, inputs: &[Tensor], outputs: &[Tensor], put_off: bool) {
+    fn launch(&mut self, op: impl Into<Op>, inputs: &[Tensor], outputs: &[Tensor], defer: bool) {
         let extent = Extent { tokens: TOKENS, scored: TOKENS };
         let scalars = Scalars { extent, step: 3, learning_rate: 0.1, gradient_scale: 0.5, ..Scalars::default() };
         let (op, before) = (op.into(), ALLOCATIONS.get());
@@ -41,18 +41,18 @@ impl Model {
         // is when no update is being made.
         unsafe {
             match op {
-                Op::Update(update) if put_off => self.cpu.put_off(update, &launch),
+                Op::Update(update) if defer => self.cpu.defer(update, &launch),
                 _ => self.cpu.run(&launch).unwrap(),
             }
         }
         assert_eq!(ALLOCATIONS.get(), before, "{op} allocated");
     }
 
-    fn update(&mut self, put_off: bool) {
+    fn update(&mut self, defer: bool) {
         let [beta1, beta2, eps, weight_decay] = [0.9, 0.99, 1e-8, 0.1].map(Into::into);
         let adamw = op::AdamW { beta1, beta2, eps, weight_decay, decay_end: LEN / 3 };
         let state = self.state.each_mut().map(Array::tensor);
-        self.launch(op::Update { adamw: Some(adamw), working: Some(Bf16) }, &state[..4], &state, put_off);
+        self.launch(op::Update { adamw: Some(adamw), working: Some(Bf16) }, &state[..4], &state, defer);
     }
 
     fn embed(&mut self) -> Array {
@@ -75,37 +75,37 @@ impl Model {
 }
 
 #[test]
-fn an_update_that_is_put_off_gives_the_same_bits() {
-    for (level, threads) in Level::available().into_iter().flat_map(|level| [(level, 1), (level, 3)]) {
-        let [prompt, late] = [false, true].map(|put_off| {
-            let mut model = Model::new(threads, level);
-            model.update(put_off);
+fn an_update_that_is_deferred_gives_the_same_bits() {
+    for (isa, threads) in Isa::available().into_iter().flat_map(|isa| [(isa, 1), (isa, 3)]) {
+        let [prompt, late] = [false, true].map(|defer| {
+            let mut model = Model::new(threads, isa);
+            model.update(defer);
             let hidden = model.embed();
             let result = model.multiply(hidden.clone());
-            model.update(put_off);
-            model.update(put_off);
-            model.cpu.settle(0..usize::MAX);
+            model.update(defer);
+            model.update(defer);
+            model.cpu.flush(0..usize::MAX);
             (hidden, result, model.state)
         });
-        assert!(prompt == late, "{threads} threads at {level}");
+        assert!(prompt == late, "{threads} threads at {isa}");
     }
 }
 
 #[test]
-fn a_lookup_settles_only_its_rows_and_a_product_makes_more_than_it_reads() {
-    for level in Level::available() {
-        let mut model = Model::new(2, level);
+fn a_lookup_flushes_only_its_rows_and_a_product_makes_more_than_it_reads() {
+    for isa in Isa::available() {
+        let mut model = Model::new(2, isa);
         let all = model.waiting();
         model.update(true);
         assert_eq!(model.waiting(), all);
 
         let hidden = model.embed();
         let after_lookup = model.waiting();
-        assert!((all - 97 * WIDTH..all).contains(&after_lookup), "{level}");
+        assert!((all - 97 * WIDTH..all).contains(&after_lookup), "{isa}");
 
         model.multiply(hidden);
-        assert!(model.waiting() < after_lookup - ROWS * WIDTH - 1000, "{level}");
-        model.cpu.settle(0..usize::MAX);
+        assert!(model.waiting() < after_lookup - ROWS * WIDTH - 1000, "{isa}");
+        model.cpu.flush(0..usize::MAX);
         assert_eq!(model.waiting(), 0);
     }
 }

@@ -16,13 +16,13 @@ pub struct Topology {
 
 /// Ranks or nodes at even distances.
 #[derive(Clone, Copy, Debug)]
-pub struct Team {
+pub struct ProcessGroup {
     first: usize,
     stride: usize,
     pub len: usize,
 }
 
-impl Team {
+impl ProcessGroup {
     pub const fn member(self, index: usize) -> usize {
         self.first + index * self.stride
     }
@@ -59,22 +59,22 @@ impl Topology {
         node * self.per_node..(node + 1) * self.per_node
     }
 
-    /// The members of the team of `rank` who are on its node, by their indices there.
-    pub fn neighbours(&self, scope: Scope, rank: usize) -> Team {
+    /// The members of the group of `rank` who are on its node, by their indices there.
+    pub fn neighbours(&self, scope: Scope, rank: usize) -> ProcessGroup {
         let (local, shards) = (rank % self.per_node, self.shards.min(self.per_node));
-        Self::team(scope, local, shards, self.per_node)
+        Self::group(scope, local, shards, self.per_node)
     }
 
-    /// The nodes over which the teams of this node's ranks are spread.
-    pub fn partners(&self, scope: Scope) -> Team {
-        Self::team(scope, self.node, self.shards.div_ceil(self.per_node), self.nodes())
+    /// The nodes over which the groups of this node's ranks are spread.
+    pub fn partners(&self, scope: Scope) -> ProcessGroup {
+        Self::group(scope, self.node, self.shards.div_ceil(self.per_node), self.nodes())
     }
 
-    const fn team(scope: Scope, member: usize, group: usize, all: usize) -> Team {
+    const fn group(scope: Scope, member: usize, group: usize, all: usize) -> ProcessGroup {
         match scope {
-            Scope::World => Team { first: 0, stride: 1, len: all },
-            Scope::Shards => Team { first: member / group * group, stride: 1, len: group },
-            Scope::Replicas => Team { first: member % group, stride: group, len: all / group },
+            Scope::World => ProcessGroup { first: 0, stride: 1, len: all },
+            Scope::Shards => ProcessGroup { first: member / group * group, stride: 1, len: group },
+            Scope::Replicas => ProcessGroup { first: member % group, stride: group, len: all / group },
         }
     }
 }

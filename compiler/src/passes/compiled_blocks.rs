@@ -33,7 +33,7 @@ pub(crate) struct KindCode {
 
 /// The bodies that a plan may call.
 #[derive(Debug)]
-pub(crate) struct Library {
+pub(crate) struct CompiledBlocks {
     pub lowered: Lowered,
     pub kinds: Vec<KindCode>,
     pub vocabulary: usize,
@@ -45,7 +45,7 @@ pub(crate) struct Library {
     pub max_len: usize,
 }
 
-impl Library {
+impl CompiledBlocks {
     /// Fills `kinds` from `lowered`.
     pub fn compile(mut self, device: &Device) -> Result<Self> {
         for (number, kind) in self.lowered.kinds.iter().enumerate() {
@@ -57,11 +57,12 @@ impl Library {
 
             let (forward, mut training) = (typed(&kind.train)?, BTreeMap::new());
             for block in self.lowered.blocks.iter().filter(|block| block.kind == number) {
-                let downstream = block.wants_input_gradient;
-                if !training.contains_key(&(downstream, Keep::All)) {
-                    let fused = rules::fuse(&differentiate(&forward, &kind.treatments, downstream)?, device)?;
-                    training
-                        .extend(Keep::LEVELS.map(|keep| ((downstream, keep), split(kind, &fused, keep, self.pass))));
+                let wants_grad_input = block.wants_grad_input;
+                if !training.contains_key(&(wants_grad_input, Keep::All)) {
+                    let fused = rules::fuse(&differentiate(&forward, &kind.treatments, wants_grad_input)?, device)?;
+                    training.extend(
+                        Keep::LEVELS.map(|keep| ((wants_grad_input, keep), split(kind, &fused, keep, self.pass))),
+                    );
                 }
             }
             self.kinds.push(KindCode { score, decode, training });
@@ -71,7 +72,7 @@ impl Library {
 
     pub fn training(&self, block: usize, keep: Keep) -> &TrainingCode {
         let block = &self.lowered.blocks[block];
-        &self.kinds[block.kind].training[&(block.wants_input_gradient, keep)]
+        &self.kinds[block.kind].training[&(block.wants_grad_input, keep)]
     }
 }
 
@@ -88,7 +89,7 @@ fn split(kind: &Kind, block: &BlockGraph, keep: Keep, capacity: Extent) -> Train
     }
     let split = recompute::split(block, keep);
     let kept = Kept::new(&split.kept, capacity);
-    let first = if gradients[0].0 == Root::Downstream { "" } else { ", no input gradient" };
+    let first = if gradients[0].0 == Root::GradInput { "" } else { ", no input gradient" };
     let body = |direction: &str, work| {
         Rc::new(bodies::build(
             format!("{}.{direction}[{}{first}]", kind.name, keep.label()),

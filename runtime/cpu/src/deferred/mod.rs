@@ -1,7 +1,7 @@
-//! Optimizer updates that were put off, to be made inside later matrix products.
+//! Optimizer updates that were deferred, to be made inside later matrix products.
 //!
 //! An update does little but wait for memory, which a product leaves idle. So each band of a product fetches a slice
-//! of the backlog as it multiplies, and then updates that slice from the cache. Whatever touches memory first settles
+//! of them as it multiplies, and then updates that slice from the cache. Whatever touches memory first flushes
 //! the elements that wait there. Each element's update stands alone, so no result shows when it was made.
 //!
 //! The elements of all the updates are numbered in one sequence.
@@ -13,15 +13,15 @@ use std::sync::{Mutex, MutexGuard, PoisonError};
 
 use waiting::Waiting;
 
-use crate::leaf::{Ahead, Kernels};
-use crate::team::Team;
+use crate::microkernels::{Ahead, Kernels};
 use crate::update::Update;
 use crate::view::View;
+use crate::workers::Workers;
 
 /// Updates are cut at multiples of this many elements, which are whole cache lines of any float.
 const UNIT: usize = 32;
 
-pub struct Backlog {
+pub struct DeferredUpdates {
     /// Each with the number of its first element. Empty when nothing waits.
     updates: Vec<(usize, Update)>,
     waiting: Mutex<Waiting>,
@@ -35,14 +35,14 @@ pub struct Slice<'a> {
 
 /// What one thread takes on over some bands of a product: a slice for each, while there are any.
 pub struct Share<'a> {
-    backlog: &'a Backlog,
+    deferred: &'a DeferredUpdates,
     per_band: usize,
     bands: usize,
     /// Never more than the remaining bands take, so nothing is held after the last.
     held: Option<Slice<'a>>,
 }
 
-impl Backlog {
+impl DeferredUpdates {
     /// Every launch is compared with each update, so there cannot be many.
     const ROOM: usize = 128;
 
@@ -58,15 +58,15 @@ impl Backlog {
         self.waiting.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
-    /// Takes on an update whose memory is settled, or makes it now if there is no room.
+    /// Takes on an update whose memory is flushed, or makes it now if there is no room.
     ///
     /// # Safety
     ///
-    /// The update's memory is settled before anything else touches it, and is valid while this backlog is used.
-    pub unsafe fn push(&mut self, team: &mut Team, update: Update) {
+    /// The update's memory is flushed before anything else touches it, and is valid while `self` is used.
+    pub unsafe fn push(&mut self, workers: &mut Workers, update: Update) {
         if self.updates.len() == Self::ROOM || self.waiting().is_full() || update.len() == 0 {
             // SAFETY: the caller vouches for the memory.
-            return unsafe { update.run(team, 0..update.len()) };
+            return unsafe { update.run(workers, 0..update.len()) };
         }
         let first = self.updates.last().map_or(0, |(first, last)| first + last.len().next_multiple_of(UNIT));
         self.waiting().push(first..first + update.len());
@@ -92,12 +92,12 @@ impl Backlog {
     }
 
     /// Makes every update that would read or write these addresses.
-    pub fn settle(&mut self, team: &mut Team, addresses: Range<usize>) {
+    pub fn flush(&mut self, workers: &mut Workers, addresses: Range<usize>) {
         for wanted in self.elements_at(addresses) {
             let take = || self.waiting().take(&wanted);
             while let Some(Slice { update, cols }) = take().map(|elements| self.slice(elements)) {
                 // SAFETY: `push` has the memory's owner vouch for it, and these elements no longer wait.
-                unsafe { update.run(team, cols) }
+                unsafe { update.run(workers, cols) }
             }
         }
         if !self.is_empty() && self.waiting().is_empty() {
@@ -107,12 +107,12 @@ impl Backlog {
     }
 
     /// Settles the rows that a lookup reads. The layers' weights are needed before the rest of the table, so that waits.
-    pub fn settle_rows(&mut self, team: &mut Team, table: View, rows: &[u32]) {
+    pub fn flush_rows(&mut self, workers: &mut Workers, table: View, rows: &[u32]) {
         if self.is_empty() || rows.len() > Waiting::ROOM / 2 {
-            return self.settle(team, table.addresses());
+            return self.flush(workers, table.addresses());
         }
         for row in rows.iter().map(|row| *row as usize).filter(|row| *row < table.rows) {
-            self.settle(team, table.cut_row(row).addresses());
+            self.flush(workers, table.cut_row(row).addresses());
         }
         if let Some(elements) = self.elements_at(table.addresses()).next() {
             self.waiting().cursor = elements.end;
@@ -122,7 +122,7 @@ impl Backlog {
     /// For `bands` bands, each of which has the time to fetch `lines` cache lines.
     pub fn share(&self, bands: usize, lines: usize) -> Share<'_> {
         let per_band = self.updates.first().map_or(0, |(_, update)| update.elements_in(lines) / UNIT * UNIT);
-        Share { backlog: self, per_band, bands: if per_band == 0 { 0 } else { bands }, held: None }
+        Share { deferred: self, per_band, bands: if per_band == 0 { 0 } else { bands }, held: None }
     }
 }
 
@@ -131,9 +131,9 @@ impl<'a> Iterator for Share<'a> {
 
     #[inline]
     fn next(&mut self) -> Option<Slice<'a>> {
-        let (backlog, most) = (self.backlog, self.per_band * self.bands);
+        let (deferred, most) = (self.deferred, self.per_band * self.bands);
         self.bands = self.bands.checked_sub(1)?;
-        let claim = || backlog.waiting().take_next(most).map(|elements| backlog.slice(elements));
+        let claim = || deferred.waiting().take_next(most).map(|elements| deferred.slice(elements));
         let Some(Slice { update, cols }) = self.held.take().or_else(claim) else {
             self.bands = 0;
             return None;
@@ -151,9 +151,9 @@ impl Slice<'_> {
 
     /// # Safety
     ///
-    /// The memory of the running op was settled before it began.
+    /// The memory of the running op was flushed before it began.
     pub unsafe fn make(self, kernels: &Kernels) {
-        // SAFETY: `Backlog::push` has the memory's owner vouch for it, and only this slice has these elements.
+        // SAFETY: `DeferredUpdates::push` has the memory's owner vouch for it, and only this slice has these elements.
         unsafe { self.update.apply(kernels, self.cols) }
     }
 }

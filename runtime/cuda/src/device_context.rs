@@ -18,7 +18,7 @@ const CONTEXT_BYTES: usize = 640 << 20;
 
 /// A card that is ready for work.
 #[derive(Clone)]
-pub struct Seat {
+pub struct DeviceContext {
     pub card: Card,
     pub(crate) context: Arc<Context>,
     pub(crate) compiler: Arc<Compiler>,
@@ -30,20 +30,27 @@ pub struct Seat {
 
 impl Cuda {
     /// Opens the first `local` cards, for a job of `ranks`. Cubins are kept under `cache`.
-    pub fn seats(&self, local: usize, ranks: usize, cache: &Path) -> Result<Vec<Seat>> {
+    pub fn device_contexts(&self, local: usize, ranks: usize, cache: &Path) -> Result<Vec<DeviceContext>> {
         self.admit(local, ranks)?;
         let compiler = Arc::new(Compiler::new(self.version.0, cache)?);
-        self.cards[..local].iter().map(|card| self.seat(card, Arc::clone(&compiler))).collect()
+        self.cards[..local].iter().map(|card| self.device_context(card, Arc::clone(&compiler))).collect()
     }
 
-    pub fn seat(&self, card: &Card, compiler: Arc<Compiler>) -> Result<Seat> {
+    pub fn device_context(&self, card: &Card, compiler: Arc<Compiler>) -> Result<DeviceContext> {
         card.check_age()?;
         let (architecture, blas) = (compiler.architecture_for(card, self.version.0)?, Blas::get(self.version.0)?);
-        Ok(Seat { card: card.clone(), context: self.open(card)?, compiler, architecture, blas, cuda: self.version })
+        Ok(DeviceContext {
+            card: card.clone(),
+            context: self.open(card)?,
+            compiler,
+            architecture,
+            blas,
+            cuda: self.version,
+        })
     }
 }
 
-impl Seat {
+impl DeviceContext {
     pub fn free_memory(&self) -> Result<usize> {
         self.context.bind().and_then(|()| self.context.free_memory())
     }

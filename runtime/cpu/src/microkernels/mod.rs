@@ -1,7 +1,8 @@
-//! Leaf kernels: loops over one thread's piece of an op, each written once over [`Simd`].
+//! Microkernels: loops over one thread's piece of an op, each written once over [`Simd`].
 //!
-//! A level is a table of them, so the drivers above are compiled once. Every leaf is unsafe on the same terms: its
-//! views are valid, have the types and shapes that it states, and no other thread uses what it writes.
+//! Each instruction set (ISA) has a table of them, so the drivers above are compiled once. All are unsafe on the same
+//! terms: a microkernel's views are valid, have the types and shapes that it states, and no other thread uses
+//! what it writes.
 
 mod ahead;
 mod convert;
@@ -29,18 +30,18 @@ use half::{bf16, f16};
 pub use optimizer::{Moments, Step};
 pub use pack::Panels;
 pub use scan::{Chunk, Gradients, States, Tile};
-pub use softmax::{Running, Sight, Sights};
+pub use softmax::{KeyRange, KeyRanges, Running};
 pub use tile::{Strip, Sums, Words};
 
 use crate::simd::{Element, Simd};
 use crate::view::View;
 
-/// Declares a table of leaves, and a constructor that compiles each with the instructions of `S`.
+/// Declares a table of microkernels, and a constructor that compiles each with the instructions of `S`.
 macro_rules! table {
     ($(
         $(#[$doc:meta])*
         struct $table:ident<$simd:ident $(, $element:ident)?> {
-            $($name:ident($($arg:ident: $ty:ty),*) $(-> $result:ty)? = $leaf:expr;)*
+            $($name:ident($($arg:ident: $ty:ty),*) $(-> $result:ty)? = $microkernel:expr;)*
         }
     )*) => {$(
         $(#[$doc])*
@@ -51,8 +52,8 @@ macro_rules! table {
         impl $table {
             const fn new<$simd: Simd $(, $element: Element)?>() -> Self {
                 Self {
-                    // SAFETY: a table is reached only through a detected level, and the caller meets the leaf's terms.
-                    $($name: |$($arg),*| unsafe { $simd::enter(#[inline(always)] move || $leaf($($arg),*)) },)*
+                    // SAFETY: only a detected ISA gives a table, and the caller meets the microkernel's terms.
+                    $($name: |$($arg),*| unsafe { $simd::enter(#[inline(always)] move || $microkernel($($arg),*)) },)*
                 }
             }
         }
@@ -60,7 +61,7 @@ macro_rules! table {
 }
 
 table! {
-    /// Leaves whose operands are of type `E`.
+    /// Microkernels whose operands are of type `E`.
     struct Typed<S, E> {
         widen(from: View, to: View, mask: Option<&Mask>) = convert::copy::<S, E, f32>;
         mask(from: View, to: View, mask: Option<&Mask>) = convert::copy::<S, E, E>;
@@ -85,30 +86,30 @@ table! {
         normalize(sums: View, running: &[Running], scale: f32, to: View) = softmax::normalize::<S, E>;
     }
 
-    /// Leaves that make weights of type `E`, whose rounding is the same at every level.
+    /// Microkernels that make weights of type `E`, whose rounding is the same on every ISA.
     struct Exact<S, E> {
         narrow(from: View, to: View, mask: Option<&Mask>) = convert::copy::<S, f32, E>;
         decode(weight: &Coded, first: usize, to: View) = decode::run::<S, E>;
         update(step: &Step) = optimizer::update::<S, E>;
     }
 
-    /// Leaves of the selective scan, which work on f32 copies.
+    /// Microkernels of the selective scan, which work on f32 copies.
     struct Scanning<S> {
         forward(chunk: &mut Chunk, y: &mut Tile) = scan::forward::<S>;
         backward(chunk: &mut Chunk, gradients: &mut Gradients) = scan::backward::<S>;
     }
 
-    /// Leaves that read f32 scores.
+    /// Microkernels that read f32 scores.
     struct Softmax<S> {
         log_sum_exp(logits: View) -> f64 = softmax::log_sum_exp::<S>;
-        weigh(scores: View, sights: &Sights, running: &mut [Running], sums: View, weights: View) = softmax::weigh::<S>;
-        weigh_grad(scores: View, dweights: View, sights: &Sights, rows: [View; 2], weights: View, dscores: View) =
+        weigh(scores: View, key_ranges: &KeyRanges, running: &mut [Running], sums: View, weights: View) = softmax::weigh::<S>;
+        weigh_grad(scores: View, dweights: View, key_ranges: &KeyRanges, rows: [View; 2], weights: View, dscores: View) =
             softmax::weigh_grad::<S>;
     }
 }
 
-/// All the leaves of one level for operands of one type.
-pub struct Leaves {
+/// All the microkernels of one ISA for operands of one type.
+pub struct KernelTable {
     pub lanes: usize,
     pub tile_rows: usize,
     /// What the microkernel multiplies: f32, or pairs of bf16.
@@ -120,7 +121,7 @@ pub struct Leaves {
     pub scan: Scanning,
 }
 
-impl Leaves {
+impl KernelTable {
     const fn new<S: Simd, Unpaired: Simd, E: Element>() -> Self {
         Self {
             lanes: S::LANES,
@@ -136,22 +137,22 @@ impl Leaves {
 }
 
 pub struct Kernels {
-    pub f32: Leaves,
-    bf16: Leaves,
-    f16: Leaves,
+    pub f32: KernelTable,
+    bf16: KernelTable,
+    f16: KernelTable,
 }
 
 impl Kernels {
     /// `ForBf16` is `S`, or `S` with instructions for bf16.
     pub const fn new<S: Simd, ForBf16: Simd>() -> Self {
         Self {
-            f32: Leaves::new::<S, S, f32>(),
-            bf16: Leaves::new::<ForBf16, S, bf16>(),
-            f16: Leaves::new::<S, S, f16>(),
+            f32: KernelTable::new::<S, S, f32>(),
+            bf16: KernelTable::new::<ForBf16, S, bf16>(),
+            f16: KernelTable::new::<S, S, f16>(),
         }
     }
 
-    pub fn of(&self, dtype: DType) -> &Leaves {
+    pub fn of(&self, dtype: DType) -> &KernelTable {
         match dtype {
             DType::F32 => &self.f32,
             DType::Bf16 => &self.bf16,

@@ -3,10 +3,10 @@
 use std::fmt;
 use std::str::FromStr;
 
-use crate::leaf::Kernels;
+use crate::microkernels::Kernels;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub enum Level {
+pub enum Isa {
     /// Plain Rust, for the compiler to vectorize.
     Portable,
     /// AVX2 with FMA.
@@ -21,17 +21,17 @@ pub enum Level {
     EmulatedAvx512Bf16,
 }
 
-impl Level {
+impl Isa {
     const SLOWEST_FIRST: [Self; 6] =
         [Self::EmulatedAvx512, Self::EmulatedAvx512Bf16, Self::Portable, Self::Avx2, Self::Avx512, Self::Avx512Bf16];
 
-    /// The levels that run on this machine, slowest first.
+    /// The ISAs that run on this machine, slowest first.
     pub fn available() -> Vec<Self> {
-        Self::SLOWEST_FIRST.into_iter().filter(|level| level.kernels().is_some()).collect()
+        Self::SLOWEST_FIRST.into_iter().filter(|isa| isa.kernels().is_some()).collect()
     }
 
     pub fn best() -> Self {
-        Self::SLOWEST_FIRST.into_iter().rfind(|level| level.kernels().is_some()).unwrap_or(Self::Portable)
+        Self::SLOWEST_FIRST.into_iter().rfind(|isa| isa.kernels().is_some()).unwrap_or(Self::Portable)
     }
 
     /// The only way to a table of kernels, so that none runs on a machine without its instructions.
@@ -72,23 +72,23 @@ impl Level {
         }
     }
 
-    /// The names of the available levels, for a message.
+    /// The names of the available ISAs, for a message.
     pub(crate) fn choices() -> String {
         Self::available().into_iter().map(Self::name).collect::<Vec<_>>().join(", ")
     }
 }
 
-impl fmt::Display for Level {
+impl fmt::Display for Isa {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.pad(self.name())
     }
 }
 
-impl FromStr for Level {
+impl FromStr for Isa {
     type Err = String;
 
     fn from_str(name: &str) -> Result<Self, String> {
-        let level = Self::SLOWEST_FIRST.into_iter().find(|level| level.name() == name);
-        level.ok_or_else(|| format!("`{name}` is not a kernel level; this machine has {}", Self::choices()))
+        let isa = Self::SLOWEST_FIRST.into_iter().find(|isa| isa.name() == name);
+        isa.ok_or_else(|| format!("`{name}` is not a set of kernels; this machine has {}", Self::choices()))
     }
 }

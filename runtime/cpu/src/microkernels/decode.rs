@@ -15,7 +15,7 @@ use ftc_reference::codec;
 /// The codes in a quad of bytes. Every block is a whole number of such runs.
 const RUN: usize = 2 * QUAD;
 
-/// A 4-bit matrix, or a stack of them. Leaves take one matrix.
+/// A 4-bit matrix, or a stack of them. Microkernels take one matrix.
 #[derive(Clone, Copy, PartialEq)]
 pub struct Coded {
     pub shape: Quantized,

@@ -2,7 +2,7 @@
 
 use std::thread;
 
-use ftc_cuda::{Cuda, Seat};
+use ftc_cuda::{Cuda, DeviceContext};
 use ftc_ir::plan::Device;
 use ftc_ir::{Diagnostic, Result, Verified};
 
@@ -13,17 +13,17 @@ use crate::RunOptions;
 use crate::collectives::{AcrossNodes, Collectives, Introductions};
 use crate::options::Kernels;
 
-pub struct Site<'a> {
+pub struct LocalDevices<'a> {
     plan: &'a Verified,
     options: &'a RunOptions,
     /// One for each of this process's ranks, or none on a CPU.
-    seats: Vec<Seat>,
+    device_contexts: Vec<DeviceContext>,
 }
 
-impl<'a> Site<'a> {
+impl<'a> LocalDevices<'a> {
     /// Checks that this machine's devices and libraries can run `ranks` of the plan's ranks.
     pub fn open(plan: &'a Verified, ranks: usize, options: &'a RunOptions) -> Result<Self> {
-        let seats = match &plan.target.device {
+        let device_contexts = match &plan.target.device {
             Device::Cpu => Vec::new(),
             Device::Cuda { .. } if options.kernels != Kernels::Best => {
                 let cause = format!("the {} kernels are a CPU's, and the plan is for a GPU", options.kernels);
@@ -33,16 +33,19 @@ impl<'a> Site<'a> {
                 let cuda = Cuda::find().map_err(|reason| {
                     Diagnostic::from(reason).within(format!("the plan is for a GPU ({card})")).in_field("target.device")
                 })?;
-                cuda.seats(ranks, plan.target.ranks, &options.cache())?
+                cuda.device_contexts(ranks, plan.target.ranks, &options.cache())?
             }
         };
-        seats.iter().try_for_each(|seat| seat.check_room(plan))?;
-        Ok(Self { plan, options, seats })
+        device_contexts.iter().try_for_each(|device_context| device_context.check_room(plan))?;
+        Ok(Self { plan, options, device_contexts })
     }
 
     /// Names the kernels that run.
     pub fn kernels(&self) -> String {
-        self.seats.first().map_or_else(|| self.options.kernels.to_string(), |seat| format!("CUDA ({})", seat.card.name))
+        self.device_contexts.first().map_or_else(
+            || self.options.kernels.to_string(),
+            |device_context| format!("CUDA ({})", device_context.card.name),
+        )
     }
 
     /// Gives `work` the executor of the rank that `collectives` belongs to. `threads` are those of each local rank.
@@ -54,17 +57,17 @@ impl<'a> Site<'a> {
     ) -> Result<T> {
         let (plan, rank) = (self.plan, collectives.rank());
         let settings = self.options.settings(threads, rank);
-        let Some(seat) = self.seats.get(rank % threads.len()) else {
+        let Some(device_context) = self.device_contexts.get(rank % threads.len()) else {
             return thread::scope(|scope| {
                 let backend = CpuBackend::new(scope, plan, collectives, settings)?;
                 work(Executor::new(plan, collectives, Box::new(backend), settings))
             });
         };
-        seat.join(&plan.target, &Introductions(collectives), self.options.stall_timeout, |network| {
-            let spans_nodes = self.seats.len() < plan.target.ranks;
+        device_context.join(&plan.target, &Introductions(collectives), self.options.stall_timeout, |network| {
+            let spans_nodes = self.device_contexts.len() < plan.target.ranks;
             let across = network.filter(|_| spans_nodes).map(|network| AcrossNodes { local: collectives, network });
             let collectives = across.as_ref().map_or(collectives, |across| across);
-            let backend = CudaBackend::new(plan, seat, network, rank, settings)?;
+            let backend = CudaBackend::new(plan, device_context, network, rank, settings)?;
             // Allocating can hold up all of a process's devices, so it must not meet another rank's collective.
             collectives.exchange(&[])?;
             let value = work(Executor::new(plan, collectives, Box::new(backend), settings))?;

@@ -50,7 +50,7 @@ pub const fn strips<S: Simd>() -> &'static [Microkernel] {
 }
 
 unsafe fn strip<S: Simd, const ROWS: usize>(strip: &Strip, ahead: &mut Ahead) {
-    // SAFETY: the table that holds this is of a detected level, and the tiles cover the vectors of `sums` and no more.
+    // SAFETY: the table that holds this is of a detected ISA, and the tiles cover the vectors of `sums` and no more.
     unsafe {
         S::enter(
             #[inline(always)]

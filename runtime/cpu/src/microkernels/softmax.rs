@@ -13,14 +13,14 @@ use crate::view::{View, pieces};
 
 /// The columns of a band that one query sees, and the dropout seed that makes column 0 channel 0.
 #[derive(Clone, Copy, Default)]
-pub struct Sight {
+pub struct KeyRange {
     pub first: u32,
     pub count: u32,
     pub seed: u32,
 }
 
-pub struct Sights<'a> {
-    pub rows: &'a [Sight],
+pub struct KeyRanges<'a> {
+    pub rows: &'a [KeyRange],
     /// The threshold, and the factor on what is kept.
     pub dropout: Option<(u32, f32)>,
 }
@@ -37,7 +37,7 @@ impl Running {
     pub const EMPTY: Self = Self { max: f32::MIN, sum: 0.0 };
 }
 
-impl Sight {
+impl KeyRange {
     /// `scores` where the query sees the vector at column `at`, and minus infinity elsewhere.
     #[inline(always)]
     fn hide<S: Simd>(self, at: usize, scores: S) -> S {
@@ -84,19 +84,19 @@ unsafe fn store_packed<S: Simd>(value: S, to: View, row: usize, at: usize) {
 ///
 /// Every row of every view has room to end on a whole vector.
 #[inline(always)]
-pub unsafe fn weigh<S: Simd>(scores: View, sights: &Sights, running: &mut [Running], sums: View, weights: View) {
-    let (width, dropout) = (scores.cols.next_multiple_of(S::LANES), sights.dropout);
-    // SAFETY: there is a sight for each row of the views, whose rows have room for whole vectors.
+pub unsafe fn weigh<S: Simd>(scores: View, key_ranges: &KeyRanges, running: &mut [Running], sums: View, weights: View) {
+    let (width, dropout) = (scores.cols.next_multiple_of(S::LANES), key_ranges.dropout);
+    // SAFETY: there is a range of keys for each row of the views, whose rows have room for whole vectors.
     unsafe {
         // All the maxima come first, so that the rows' long chains of latency overlap.
         let mut shrinks = [0.0; MAX_LANES];
-        for (row, (sight, running)) in sights.rows.iter().zip(&mut *running).enumerate() {
+        for (row, (keys, running)) in key_ranges.rows.iter().zip(&mut *running).enumerate() {
             let scores = scores.row::<f32>(row);
             let [mut even, mut odd] = [S::splat(running.max); 2];
             for at in (0..width).step_by(S::LANES) {
                 let mut score = S::load(scores.add(at));
-                if (sight.count as usize) < width {
-                    score = sight.hide(at, score);
+                if (keys.count as usize) < width {
+                    score = keys.hide(at, score);
                     score.store(scores.add(at));
                 }
                 (even, odd) = (odd, score.max(even));
@@ -104,10 +104,10 @@ pub unsafe fn weigh<S: Simd>(scores: View, sights: &Sights, running: &mut [Runni
             let max = max_lanes(even.max(odd)).first();
             (shrinks[row], running.max) = (running.max - max, max);
         }
-        for shrinks in shrinks.chunks_exact_mut(S::LANES).take(sights.rows.len().div_ceil(S::LANES)) {
+        for shrinks in shrinks.chunks_exact_mut(S::LANES).take(key_ranges.rows.len().div_ceil(S::LANES)) {
             exp(S::load(shrinks.as_ptr())).store(shrinks.as_mut_ptr());
         }
-        for (row, ((sight, running), shrink)) in sights.rows.iter().zip(running).zip(shrinks).enumerate() {
+        for (row, ((keys, running), shrink)) in key_ranges.rows.iter().zip(running).zip(shrinks).enumerate() {
             let (max, mut sum) = (S::splat(running.max), S::splat(0.0));
             each_exp(
                 0..width,
@@ -117,7 +117,7 @@ pub unsafe fn weigh<S: Simd>(scores: View, sights: &Sights, running: &mut [Runni
                 |at, mut weight| {
                     sum = sum + weight;
                     if let Some((threshold, _)) = dropout {
-                        let hashes = dropout_hashes::<S>(sight.seed, at);
+                        let hashes = dropout_hashes::<S>(keys.seed, at);
                         weight = hashes.if_below(S::bits(threshold), S::splat(0.0), weight);
                     }
                     store_packed(weight, weights, row, at);
@@ -152,29 +152,29 @@ pub unsafe fn normalize<S: Simd, E: Element>(sums: View, running: &[Running], sc
 pub unsafe fn weigh_grad<S: Simd>(
     scores: View,
     dweights: View,
-    sights: &Sights,
+    key_ranges: &KeyRanges,
     [lse, means]: [View; 2],
     weights: View,
     dscores: View,
 ) {
-    let (width, dropout) = (scores.cols.next_multiple_of(S::LANES), sights.dropout);
-    for (row, &sight) in sights.rows.iter().enumerate() {
+    let (width, dropout) = (scores.cols.next_multiple_of(S::LANES), key_ranges.dropout);
+    for (row, &keys) in key_ranges.rows.iter().enumerate() {
         // SAFETY: both columns have the row.
         let (lse, mean) = unsafe { (*lse.row::<f32>(row), *means.row::<f32>(row)) };
-        // SAFETY: there is a sight for each row of the views, whose rows have room for whole vectors.
+        // SAFETY: there is a range of keys for each row of the views, whose rows have room for whole vectors.
         unsafe {
             each_exp(
                 0..width,
                 #[inline(always)]
                 |at| {
                     let score = S::load(scores.row::<f32>(row).add(at));
-                    (if (sight.count as usize) < width { sight.hide(at, score) } else { score }) - S::splat(lse)
+                    (if (keys.count as usize) < width { keys.hide(at, score) } else { score }) - S::splat(lse)
                 },
                 #[inline(always)]
                 |at, probability| {
                     let (mut weight, mut dweight) = (probability, S::load(dweights.row::<f32>(row).add(at)));
                     if let Some((threshold, scale)) = dropout {
-                        let hashes = dropout_hashes::<S>(sight.seed, at);
+                        let hashes = dropout_hashes::<S>(keys.seed, at);
                         let factor = hashes.if_below(S::bits(threshold), S::splat(0.0), S::splat(scale));
                         (weight, dweight) = (weight * factor, dweight * factor);
                     }
@@ -190,7 +190,7 @@ pub unsafe fn weigh_grad<S: Simd>(
 #[inline(always)]
 unsafe fn read_logits<S: Simd>(from: *const f32, count: usize) -> S {
     // SAFETY: the caller vouches for `count` logits.
-    Sight { first: 0, count: count as u32, seed: 0 }.hide(0, unsafe { S::read(from, count) })
+    KeyRange { first: 0, count: count as u32, seed: 0 }.hide(0, unsafe { S::read(from, count) })
 }
 
 /// Of one row. The row after it is fetched meanwhile, since a chunk of logits is too large for the cache.

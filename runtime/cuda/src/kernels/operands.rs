@@ -1,4 +1,4 @@
-//! An op's place in a plan, and the parts that its launches are put together from.
+//! An op's operands on the device, and the parts that its launches are put together from.
 
 use std::mem::offset_of;
 
@@ -124,13 +124,13 @@ impl Tensor {
     }
 }
 
-pub(super) struct Site {
+pub(super) struct OpOperands {
     pub inputs: Vec<Tensor>,
     pub outputs: Vec<Tensor>,
     pub block: u32,
 }
 
-impl Site {
+impl OpOperands {
     pub fn new(inputs: &[Type], outputs: &[Type], bucket: Extent, block: u32) -> Self {
         let tensors = |types: &[Type], base: fn(usize) -> Base| {
             types.iter().enumerate().map(|(index, &ty)| Tensor::new(base(index), ty, bucket)).collect()

@@ -5,7 +5,7 @@ use std::{fmt, ptr};
 
 use ftc_ir::plan::Scope;
 
-use super::team::{Team, chunks, piece};
+use super::group::{ProcessGroup, chunks, piece};
 
 /// Elements summed at a time, few enough to stay in the first-level cache.
 const TILE: usize = 4096;
@@ -47,19 +47,19 @@ impl fmt::Display for Op {
     }
 }
 
-/// A rank's buffers for one collective. They are *lent* from when all of the node's ranks have posted the same op
+/// A rank's buffers for one collective. They are *lent* from when all of the node's ranks have requested the same op
 /// until the work is done: all that time their owner waits, and cannot be called away.
 #[derive(Clone, Copy)]
-pub struct Post {
+pub struct CollectiveRequest {
     pub op: Op,
     source: *const [u8],
     target: *mut [u8],
 }
 
 // SAFETY: the pointers are to plain bytes, and only unsafe functions that require them to be lent follow them.
-unsafe impl Send for Post {}
+unsafe impl Send for CollectiveRequest {}
 
-impl Post {
+impl CollectiveRequest {
     pub fn new(op: Op, source: &[u8], target: &mut [u8]) -> Self {
         Self { op, source, target }
     }
@@ -114,39 +114,39 @@ pub fn add(sums: &mut [f32], values: &[f32]) {
     }
 }
 
-/// Sets `sums` to the total of the team's sources from `start` on, in rank order.
+/// Sets `sums` to the total of the group's sources from `start` on, in rank order.
 ///
 /// # Safety
-/// As for [`Post::source`], for each member.
-pub unsafe fn sum(posts: &[Post], team: Team, start: usize, sums: &mut [f32]) {
+/// As for [`CollectiveRequest::source`], for each member.
+pub unsafe fn sum(requests: &[CollectiveRequest], group: ProcessGroup, start: usize, sums: &mut [f32]) {
     let range = start..start + sums.len();
     // SAFETY: the caller's promise.
-    let source = |index: usize| unsafe { posts[team.member(index)].source(range.clone()) };
+    let source = |index: usize| unsafe { requests[group.member(index)].source(range.clone()) };
     sums.copy_from_slice(source(0));
-    (1..team.len).for_each(|index| add(sums, source(index)));
+    (1..group.len).for_each(|index| add(sums, source(index)));
 }
 
-/// Writes `values` into each of the team's targets.
+/// Writes `values` into each of the group's targets.
 ///
 /// # Safety
-/// As for [`Post::write`], for each member.
-pub unsafe fn spread<T: Copy>(posts: &[Post], team: Team, start: usize, values: &[T]) {
+/// As for [`CollectiveRequest::write`], for each member.
+pub unsafe fn spread<T: Copy>(requests: &[CollectiveRequest], group: ProcessGroup, start: usize, values: &[T]) {
     // SAFETY: the caller's promise.
-    team.members().for_each(|member| unsafe { posts[member].write(start, values) });
+    group.members().for_each(|member| unsafe { requests[member].write(start, values) });
 }
 
-/// The part of `posts[me]` in a collective whose team is all on this node. Returns an exchange's messages.
+/// The part of `requests[me]` in a collective whose group is all on this node. Returns an exchange's messages.
 ///
 /// # Safety
-/// The posts are lent, and all that uses them meanwhile is one such call for each rank.
-pub unsafe fn take_part(posts: &[Post], team: Team, me: usize) -> Vec<Vec<u8>> {
-    let (mine, index) = (&posts[me], team.index_of(me));
+/// The requests are lent, and all that uses them meanwhile is one such call for each rank.
+pub unsafe fn take_part(requests: &[CollectiveRequest], group: ProcessGroup, me: usize) -> Vec<Vec<u8>> {
+    let (mine, index) = (&requests[me], group.index_of(me));
     let mut tile = [0.0; TILE];
     match mine.op {
         Op::AllGather(len) => {
-            for (index, member) in team.members().enumerate() {
+            for (index, member) in group.members().enumerate() {
                 // SAFETY: sources are only read, and each rank writes only its own target.
-                unsafe { mine.write(index * len, posts[member].message()) };
+                unsafe { mine.write(index * len, requests[member].message()) };
             }
         }
         Op::ReduceScatter(len) => {
@@ -154,23 +154,23 @@ pub unsafe fn take_part(posts: &[Post], team: Team, me: usize) -> Vec<Vec<u8>> {
                 let tile = &mut tile[..range.len()];
                 // SAFETY: the buffers are f32, sources are only read, and each rank writes only its own target.
                 unsafe {
-                    sum(posts, team, index * len + range.start, tile);
+                    sum(requests, group, index * len + range.start, tile);
                     mine.accumulate(range.start, tile);
                 }
             }
         }
-        Op::AllReduce(len, _) if team.len > 1 => {
-            for range in chunks(piece(&(0..len), index, team.len), TILE) {
+        Op::AllReduce(len, _) if group.len > 1 => {
+            for range in chunks(piece(&(0..len), index, group.len), TILE) {
                 let tile = &mut tile[..range.len()];
                 // SAFETY: the buffers are f32, and this rank alone reads and writes its piece of each.
                 unsafe {
-                    sum(posts, team, range.start, tile);
-                    spread(posts, team, range.start, tile);
+                    sum(requests, group, range.start, tile);
+                    spread(requests, group, range.start, tile);
                 }
             }
         }
         // SAFETY: an exchange writes nothing.
-        Op::Exchange => return posts.iter().map(|post| unsafe { post.message() }.to_vec()).collect(),
+        Op::Exchange => return requests.iter().map(|request| unsafe { request.message() }.to_vec()).collect(),
         Op::AllReduce(..) | Op::Finish | Op::Leave => {}
     }
     Vec::new()
