@@ -4,6 +4,7 @@ mod deferred;
 
 use std::alloc::{self, GlobalAlloc, System};
 use std::cell::Cell;
+use std::io::{self, Write};
 
 use ftc_ir::DType::{Bf16, F16, F32, Index, Route, U8};
 use ftc_ir::op::{self, Codebook, Dequantize, Dropout, Layout, Product, Quantized, Scheme, Term};
@@ -157,13 +158,17 @@ fn long_sums_keep_their_precision() {
 }
 
 #[test]
-fn levels_are_named_and_checked() {
+fn instruction_sets_are_named_and_those_that_this_cpu_lacks_are_reported() {
     let available = Isa::available();
     assert_eq!(available.last(), Some(&Isa::best()));
     assert!(available.iter().all(|isa| isa.to_string().parse() == Ok(*isa)));
     assert!("mmx".parse::<Isa>().unwrap_err().contains("portable"));
     for isa in [Isa::Portable, Isa::Avx2, Isa::Avx512, Isa::Avx512Bf16] {
         assert_eq!(Cpu::new(1, isa).is_ok(), available.contains(&isa));
+        if !available.contains(&isa) {
+            // The harness would hide `eprintln!` in a test that passes.
+            writeln!(io::stderr(), "NOT TESTED: the {isa} kernels, whose instructions this CPU lacks").unwrap();
+        }
     }
     assert!(Cpu::new(0, Isa::Portable).is_err());
 }
