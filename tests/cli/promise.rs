@@ -77,9 +77,7 @@ impl Bench {
         assert!(peak <= budget, "`{name}` plans {peak} bytes, of a budget of {budget}");
         assert!(resident <= planned, "`{name}` took {resident} bytes, and planned {planned}");
         tally.memory(resident as f64 / planned as f64);
-        let trained = Trained::read(&self.folder.path(name));
-        assert_eq!(summary["steps"], trained.run.steps.len());
-        trained
+        Trained::read(&self.folder.path(name), summary["steps"].as_u64().unwrap() as usize)
     }
 
     fn plain(&self, job: &Job, tally: &mut Tally) -> Result<Plain, String> {

@@ -197,7 +197,8 @@ mod tests {
 
     /// Checks each gradient of the fused graph along one direction, and returns how many there are.
     fn check_gradients(kind: &Kind) -> usize {
-        const STEP: f32 = 2e-3;
+        // A step that crosses a ReLU's corner or changes a router's choice measures no slope, so one must fit.
+        const STEPS: [f32; 3] = [2e-3, 5e-4, 1e-4];
         let forward = assign_types(&kind.train, DType::F32, &kind.treatments).unwrap();
         let both = fuse(&differentiate(&forward, &kind.treatments, true).unwrap(), &Device::Cpu).unwrap();
         let (inputs, (root, result)) = (Inputs::default(), forward.roots[0]);
@@ -218,12 +219,12 @@ mod tests {
                     grad_output.clone(),
                 )
             };
-            let measured = (loss(STEP) - loss(-STEP)) / f64::from(2.0 * STEP);
+            let measured = STEPS.map(|step| (loss(step) - loss(-step)) / f64::from(2.0 * step));
             let len = gradient.len();
             let derived = dot(gradient, direction(len)) - dot(start, direction(len));
             assert!(
-                (measured - derived).abs() < 2e-3 * (1.0 + derived.abs()),
-                "{}, {root:?}: {measured} vs {derived}",
+                measured.iter().any(|slope| (slope - derived).abs() < 2e-3 * (1.0 + derived.abs())),
+                "{}, {root:?}: {measured:?} vs {derived}",
                 kind.name
             );
         }

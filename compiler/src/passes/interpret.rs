@@ -38,7 +38,8 @@ impl Inputs<'_> {
     pub fn array(&self, input: Input, ty: Type) -> Array {
         let (rows, len) = (EXTENT.rows(ty.rows), ty.elements(EXTENT));
         let key = match input {
-            Input::Port(Port::Ids) => return Array::from_indices(&[3, 1, 4, 1, 5, 2, 6]),
+            // Not 0 or 1: as in PyTorch, the row of a padding token takes no gradient.
+            Input::Port(Port::Ids) => return Array::from_indices(&[3, 2, 4, 2, 5, 7, 6]),
             Input::Port(Port::Positions) => return Array::from_indices(&[0, 1, 2, 3, 0, 1, 2]),
             Input::Port(Port::DropoutKeys) => return Array::from_indices(&[11, 22, 33, 44, 55, 66, 77]),
             Input::Port(Port::ScoredRows) => return Array::from_indices(&[0, 2, 4, 5]),

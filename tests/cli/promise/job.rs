@@ -35,10 +35,10 @@ impl Job {
         }
         let precision = random.pick(&Precision::ALL);
         let mut settings = vec![format!("objective: {objective}"), format!("precision: {}", precision.name)];
-        settings.extend(method(&model, random));
+        let added = Vec::from_iter((0..random.pick(&[0, 0, 0, 1, 3, 17])).map(|number| format!("<{number}>")));
+        settings.extend(method(&model, !added.is_empty(), random));
         settings.extend(training(random));
 
-        let added = Vec::from_iter((0..random.pick(&[0, 0, 0, 1, 3, 17])).map(|number| format!("<{number}>")));
         settings.push(format!("model.add_tokens: {added:?}"));
         if random.one_in(8) {
             settings.push(format!("model.dropout: {}", random.pick(&["0.0", "0.1"])));
@@ -74,7 +74,7 @@ fn modules(model: &Model, keep: impl Fn(&Parameter) -> bool) -> Vec<&str> {
 }
 
 /// Now and then these contradict each other or the model, as a user's do.
-fn method(model: &Model, random: &mut Random) -> Vec<String> {
+fn method(model: &Model, adds_tokens: bool, random: &mut Random) -> Vec<String> {
     if random.one_in(4) {
         return vec!["adapter: Full".to_owned()];
     }
@@ -88,19 +88,22 @@ fn method(model: &Model, random: &mut Random) -> Vec<String> {
     if experts && random.one_in(3) {
         targets = modules(model, |weight| weight.experts().is_some());
     }
-    if random.one_in(5) {
-        targets.extend(random.some_of(&modules(model, |weight| !in_layer(weight) && weight.shape.len() == 2), 2));
+    let dora = !experts && random.one_in(3);
+    // The embedding and the head take a LoRA with neither of these.
+    let on_tables = !dora && !adds_tokens && random.one_in(2);
+    if on_tables {
+        let is_table = |weight: &Parameter| !in_layer(weight) && weight.shape.len() == 2;
+        targets.extend(random.some_of(&modules(model, is_table), 2));
     }
     let train_also = match random.below(4) {
         0 => random.some_of(&all, 3),
-        1 => random.some_of(&outside, 2),
+        1 if !on_tables => random.some_of(&outside, 2),
         _ => Vec::new(),
     };
     let (rank, dropout, rslora) = (random.pick(&[1, 2, 3, 8, 17]), random.pick(&[0.0, 0.2]), random.one_in(4));
     let adapter = format!(
         "adapter: Lora(rank: {rank}, alpha: 4.0, dropout: {dropout:?}, rslora: {rslora}, targets: {targets:?}, \
-         train_also: {train_also:?}, experts: {experts}, dora: {})",
-        !experts && random.one_in(3)
+         train_also: {train_also:?}, experts: {experts}, dora: {dora})"
     );
     let Some(format) = random.pick(&[None, None, Some("Nf4"), Some("Fp4")]) else { return vec![adapter] };
     let (block, double) = (random.pick(&[32, 64, 64, 256, 4096]), random.one_in(2));

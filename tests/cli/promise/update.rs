@@ -60,9 +60,8 @@ pub struct Trained {
 }
 
 impl Trained {
-    pub fn read(output: &Path) -> Self {
-        let run = Run::read(output);
-        Self { masters: masters(output, run.steps.len()), run }
+    pub fn read(output: &Path, steps: usize) -> Self {
+        Self { masters: masters(output, steps), run: Run::read_with_skipped_steps(output) }
     }
 
     /// Each exported tensor must be a parameter, or one expert of one, rounded at most once.
@@ -105,7 +104,7 @@ impl Plain {
             assert!(gap <= slack, "{what} is off by {gap:e}, and rounding allows {slack:e}");
             worst = worst.max(gap / slack);
         };
-        for key in ["lr", "tokens"] {
+        for key in ["step", "lr", "tokens"] {
             assert_eq!(plain.run.column(key), other.run.column(key), "{key}");
         }
         for key in ["loss", "grad_norm"] {

@@ -42,10 +42,17 @@ pub struct Run {
 impl Run {
     /// Checks that the steps count up from 1, once each.
     pub fn read(output: &Path) -> Self {
+        let run = Self::read_with_skipped_steps(output);
+        assert!(run.steps.iter().zip(1..).all(|(line, step)| line["step"] == step), "{:?}", run.steps);
+        run
+    }
+
+    /// A step with no trained token logs no line.
+    pub fn read_with_skipped_steps(output: &Path) -> Self {
         let metrics = std::fs::read_to_string(output.join("metrics.jsonl")).unwrap();
         let lines = metrics.lines().map(|line| serde_json::from_str::<Value>(line).unwrap());
         let (steps, evaluations): (Vec<_>, Vec<_>) = lines.partition(|line| line.get("loss").is_some());
-        assert!(steps.iter().zip(1..).all(|(line, step)| line["step"] == step), "{metrics}");
+        assert!(steps.is_sorted_by(|a, b| a["step"].as_u64() < b["step"].as_u64()), "{metrics}");
         let evaluation = |line: Value| (line["step"].as_u64().unwrap(), line["eval_loss"].as_f64().unwrap());
         let files = ["adapter/adapter_model.safetensors", "model/model.safetensors"].map(|file| output.join(file));
         let tensors = files.iter().filter(|file| file.exists()).flat_map(|file| read_tensors(file)).collect();
