@@ -160,8 +160,8 @@ fn a_profile_counts_the_steps_after_the_second_and_changes_nothing() {
     let profile = folder.profile("timed");
     assert_eq!((&profile["steps"], &profile["ops"]["attention"]["launches"]), (&2.into(), &6.into()));
     assert!(profile["ops"]["attention"]["flops"].as_f64().unwrap() > 0.0);
-    assert!(profile["ops"]["sgd, put off"]["launches"].as_u64().unwrap() > 0);
-    assert!(profile["ops"]["updates that were put off"]["launches"].as_u64().unwrap() > 0);
+    assert!(profile["ops"]["sgd, deferred"]["launches"].as_u64().unwrap() > 0);
+    assert!(profile["ops"]["updates that were deferred"]["launches"].as_u64().unwrap() > 0);
     assert!(profile["ops"]["wait for a transfer"]["launches"].as_u64().unwrap() > 0);
 
     folder.train_with("timed", &job, &["--profile", "--resume"]);

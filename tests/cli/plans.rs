@@ -101,7 +101,8 @@ fn a_layer_can_be_followed_through_the_passes() {
     let spec = folder.write_spec("job", &job);
     let down_projection = |pass| {
         let graphs = folder.ftc(&["explain", &spec, "--after", pass]).succeeded().stdout;
-        let lines = graphs.lines().filter(|line| line.contains("down_proj")).map(|line| format!("{line}\n"));
+        let is_of_it = |line: &&str| ["down_proj", " output:", " d.mlp.gated:"].iter().any(|name| line.contains(name));
+        let lines = graphs.lines().filter(is_of_it).map(|line| format!("{line}\n"));
         format!("after {pass}\n{}", String::from_iter(lines))
     };
     snapshot("passes", &["lower", "assign-types", "differentiate", "fuse"].map(down_projection).join("\n"));

@@ -38,7 +38,7 @@ impl Cpu {
         self.workers.run(count, &|index, _| f(index));
     }
 
-    /// Whether some update that was put off may still wait.
+    /// Whether some update that was deferred may still wait.
     pub fn is_behind(&self) -> bool {
         !self.gemm.deferred.is_empty()
     }

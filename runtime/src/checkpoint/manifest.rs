@@ -186,8 +186,9 @@ mod tests {
         let mut stored = stored;
         stored["evaluations"] = json!({"last": [3, 2.5], "best": [2, 1.5], "misses": 1, "pending": false});
         let provenance = json!({
-            "base": {"Folder": "m"}, "weights": "00", "all_weights": "11", "quantization": null, "precision": "f32",
-            "lora": null, "objective": "sft", "steps": null, "eval_loss": null, "spec": "", "serving": null,
+            "base": {"Folder": "m"}, "weights": "00", "all_weights": "11", "start": null, "quantization": null,
+            "precision": "f32", "lora": null, "objective": "sft", "steps": null, "eval_loss": null, "spec": "",
+            "serving": null,
         });
         stored["description"] = json!({"provenance": provenance, "files": {"config.json": "22"}});
         assert_eq!(json!(Manifest::deserialize(&stored).unwrap()), stored);

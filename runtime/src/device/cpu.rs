@@ -195,7 +195,7 @@ impl Backend for CpuBackend<'_> {
         for (index, instruction) in body.instructions.iter().enumerate() {
             let waits = self.update_that_waits(call, instruction).is_some();
             let describe = || match stopwatch::work(body, instruction, scalars.extent) {
-                Span { name, .. } if waits => Span { name: format!("{name}, put off"), ..Span::default() },
+                Span { name, .. } if waits => Span { name: format!("{name}, deferred"), ..Span::default() },
                 span => span,
             };
             self.timed(|own| own.launch(call, index, scalars), describe)?;

@@ -80,7 +80,7 @@ trait Backend: BufferAccess {
     /// Ends a program, even one that failed: no transfer runs afterwards, and events count from 0 again.
     fn end(&mut self) -> Result<()>;
 
-    /// Makes any update that was put off. No result depends on this, only where the time goes.
+    /// Makes any update that was deferred. No result depends on this, only where the time goes.
     fn catch_up(&mut self) {}
 
     /// Fills a buffer with NaNs from `offset` on.

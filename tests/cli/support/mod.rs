@@ -204,7 +204,7 @@ impl Folder {
         let [totals, trace] = ["profile", "trace"].map(|file| self.read_json(&format!("{name}/{file}.json")));
         let (ops, events) = (totals["ops"].as_object().unwrap(), trace["traceEvents"].as_array().unwrap());
         // How much of an update is still to make at each point follows the step's tokens.
-        let is_fixed = |name: &str| name != "updates that were put off";
+        let is_fixed = |name: &str| name != "updates that were deferred";
         let launches: u64 =
             ops.iter().filter(|(name, _)| is_fixed(name)).map(|(_, op)| op["launches"].as_u64().unwrap()).sum();
         let traced = events.iter().filter(|event| is_fixed(event["name"].as_str().unwrap())).count();

@@ -17,7 +17,7 @@ pub struct Workload {
     pub op: Op,
     pub inputs: Vec<Input>,
     pub tokens: usize,
-    /// Whether the update of as many weights as it has was put off, for it to make.
+    /// Whether the update of as many weights as it has was deferred, for it to make.
     pub beside_update: bool,
 }
 
