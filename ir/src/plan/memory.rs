@@ -8,7 +8,7 @@ use crate::DType;
 /// Host memory outside the arenas. The compiler counts these amounts and the runtime stays within them.
 pub mod host {
     /// Code, stacks, the plan and the allocator's slack, for one rank.
-    pub const PROCESS: usize = 44 << 20;
+    pub const PROCESS: usize = 48 << 20;
     /// The threads that take the norms which DoRA starts from.
     pub const NORMS: usize = 16 << 20;
     /// Staging for loading and saving, for one rank, beside one f32 for each block of the largest 4-bit tensor.
