@@ -267,6 +267,14 @@ mod tests {
     }
 
     #[test]
+    fn a_head_with_a_lora_and_a_frozen_bias_matches_finite_differences() {
+        let config =
+            r#"{"model_type": "gptj", "vocab_size": 9, "n_embd": 8, "n_layer": 1, "n_head": 2, "rotary_dim": 2}"#;
+        let kinds = kinds_of(config, r#"adapter: Lora(rank: 2, targets: ["lm_head"])"#);
+        assert_eq!(check_gradients(kinds.last().unwrap()), 3);
+    }
+
+    #[test]
     fn an_operand_that_gets_no_gradient_is_an_error() {
         let (mut graph, note) = (Graph::default(), || Note::named("table"));
         let x = graph.input(Input::Hidden, Type::new(DType::F32, Rows::Tokens, 4), note());

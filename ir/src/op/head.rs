@@ -5,7 +5,7 @@
 //! as in SFT, [`HeadLoss`] does both in one sweep.
 
 use super::typing::{exactly, expect, float, indices, require, table};
-use super::{Definition, Tape, Typing, settings, text};
+use super::{Definition, Tape, Typing, Zero, settings, text};
 use crate::{ALIGNMENT, DType, Extent, Rows, Type};
 
 settings! {
@@ -119,13 +119,19 @@ impl Definition for HeadLogProbs {
     fn gradient(&self, tape: &mut dyn Tape) -> Option<()> {
         let (Self { chunk, bias }, inputs) = (*self, tape.inputs());
         let parameters = if bias { &[1, 3][..] } else { &[1] };
-        let sums: Vec<_> = parameters.iter().filter_map(|input| tape.sum(*input)).collect();
-        (sums.is_empty() || sums.len() == parameters.len()).then_some(())?;
+        let parameters = if parameters.iter().any(|input| tape.wants(*input)) { parameters } else { &[] };
+        // The op sums both gradients or neither. That of a frozen bias beside a LoRA goes to a temporary.
+        let sum = |&input: &usize| {
+            tape.sum(input).unwrap_or_else(|| tape.emit(Zero(inputs[input].ty.with_dtype(DType::F32)).into(), &[]))
+        };
+        let sums = Vec::from_iter(parameters.iter().map(sum));
         let operands = [&[tape.grad_output(), tape.output().sibling(1, PER_ROW)], &inputs[..], &sums].concat();
         let gradients = tape.emit(HeadGrad { chunk, bias, trains_weight: !sums.is_empty() }.into(), &operands);
         tape.send(0, gradients);
         for (number, (input, sum)) in parameters.iter().zip(sums).enumerate() {
-            tape.set_sum(*input, gradients.sibling(1 + number, sum.ty));
+            if tape.wants(*input) {
+                tape.set_sum(*input, gradients.sibling(1 + number, sum.ty));
+            }
         }
         Some(())
     }
