@@ -3,6 +3,7 @@
 use std::collections::BTreeSet;
 
 use ftc_ir::Diagnostic;
+use ftc_ir::graph::External;
 use ftc_ir::plan::{Decision, Device, Explanation, Group, Plan};
 use ftc_ir::units::{bytes, duration, plural};
 
@@ -23,7 +24,7 @@ pub(crate) fn annotated_groups(compiled: &CompiledBlocks, chosen: &Candidate) ->
     for block in &compiled.lowered.blocks {
         let routine = &compiled.kinds[block.kind].score;
         for (binding, variable) in routine.slots.iter().zip(&routine.body.variables) {
-            let Binding::Parameter(number, form) = *binding else { continue };
+            let Binding::External(External::Parameter(number, form), _) = *binding else { continue };
             let group = &mut groups[chosen.layout.member(block.tensors[number], form).group.0];
             if group.rules.is_empty() {
                 group.rules.clone_from(&variable.rules);

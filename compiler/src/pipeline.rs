@@ -140,6 +140,7 @@ fn settle(job: &Job) -> Result<Settled> {
     let compiled = CompiledBlocks {
         lowered,
         kinds: Vec::new(),
+        flows: Vec::new(),
         vocabulary: added.vocabulary(),
         compute: spec.compute_dtype(),
         adamw: adamw(&spec.train.optimizer),

@@ -6,11 +6,11 @@ use petgraph::visit::{Dfs, EdgeRef, Reversed};
 
 use crate::Type;
 use crate::op::Op;
-pub use crate::value::{Form, Input, NodeId, Value};
+pub use crate::value::{External, Form, Name, NodeId, Value};
 
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub enum Source {
-    Input(Input),
+    Input(External),
     Op(Op),
 }
 
@@ -51,7 +51,7 @@ pub struct Graph {
 
 impl Graph {
     /// The value of `input`, which is added if it is new.
-    pub fn input(&mut self, input: Input, ty: Type, note: Note) -> Value {
+    pub fn input(&mut self, input: External, ty: Type, note: Note) -> Value {
         let source = Source::Input(input);
         let known = self.ids().find(|id| self[*id].source == source);
         let node = known.unwrap_or_else(|| self.add(source, vec![ty], note));

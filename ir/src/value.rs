@@ -1,4 +1,4 @@
-//! The values of a graph, and what enters it from outside. Ops' gradients are written over these.
+//! The values of a graph, and what lies outside it. Ops' gradients are written over these.
 
 use petgraph::graph::NodeIndex;
 
@@ -38,20 +38,28 @@ pub enum Form {
     Gradient,
 }
 
-/// What enters a block from outside.
+/// The name of a value that passes between blocks.
+pub type Name = &'static str;
+
+/// What lies outside a block, for it to read or write.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
-pub enum Input {
-    /// The previous block's result.
-    Hidden,
-    /// The gradient of this block's result.
-    GradOutput,
-    /// What the routers of the earlier blocks have added up for the balancing loss.
-    RouterStats,
-    /// That loss's gradient with respect to a token's probability of each expert.
-    RouterStatsGrad,
+pub enum External {
+    /// A block reads what the nearest block before it wrote under the name.
+    Named(Name),
+    /// A block reads the gradient that the nearest block after it wrote.
+    GradOf(Name),
     /// What one of the block's ops keeps of a reply's earlier tokens.
     Cache(usize),
     Port(Port),
     /// One of the block's parameters, by its number there.
     Parameter(usize, Form),
+}
+
+impl External {
+    /// The residual stream.
+    pub const HIDDEN: Name = "hidden";
+
+    pub const fn is_gradient(self) -> bool {
+        matches!(self, Self::GradOf(_) | Self::Parameter(_, Form::Gradient))
+    }
 }

@@ -1,6 +1,6 @@
 //! What blocks are written against. Lowering implements it, so no family can see the job's precision or adapter.
 
-use ftc_ir::graph::{Graph, Value};
+use ftc_ir::graph::{External, Graph, Name, Value};
 use ftc_ir::op::{Dropout, Op, Split};
 use ftc_ir::plan::Port;
 
@@ -16,8 +16,11 @@ pub(crate) trait Builder {
     /// Declares a module, for the spec's lists and `sharding.wrap` to name.
     fn module(&mut self, name: &str, class: &'static str);
 
-    /// The previous block's result.
-    fn hidden(&mut self, width: usize) -> Value;
+    /// What the nearest earlier block gave out under `name`: a row for each token. Gradients flow back through it.
+    fn input(&mut self, name: Name, width: usize) -> Value;
+
+    /// Gives a value out to the later blocks, beside the block's result.
+    fn output(&mut self, name: Name, value: Value);
 
     /// Not for `Port::Logits`, the one port whose type depends on the vocabulary.
     fn port(&mut self, port: Port) -> Value;
@@ -49,6 +52,11 @@ pub(crate) type Expert<'a> = &'a dyn Fn(&mut dyn Builder, Value) -> Value;
 impl dyn Builder + '_ {
     pub fn emit(&mut self, name: &str, op: impl Into<Op>, operands: &[Value]) -> Value {
         self.graph().emit(name, op, operands)
+    }
+
+    /// The previous block's result.
+    pub fn hidden(&mut self, width: usize) -> Value {
+        self.input(External::HIDDEN, width)
     }
 
     pub fn linear(&mut self, name: &str, x: Value, outputs: usize, bias: bool) -> Value {

@@ -2,9 +2,9 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use ftc_ir::graph::{Form, Graph, Input, NodeId, Source, Value};
-use ftc_ir::op::Op;
-use ftc_ir::plan::{Access, Body, Home, Instruction, Operand, Port, Variable};
+use ftc_ir::graph::{External, Form, Graph, NodeId, Source, Value};
+use ftc_ir::op::{Cast, Op};
+use ftc_ir::plan::{Access, Body, Home, Instruction, Operand, Variable};
 use ftc_ir::{Extent, Type};
 
 use super::allocate::{Lifetime, aligned, allocate};
@@ -15,17 +15,16 @@ use super::{BlockGraph, Root};
 /// What a call binds a slot to.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) enum Binding {
-    Input,
-    Output,
-    GradOutput,
-    GradInput,
-    RouterStats,
-    RouterStatsGrad,
-    Cache(usize),
-    Port(Port),
-    Parameter(usize, Form),
+    External(External, Side),
     /// At this offset in what the block keeps.
     Kept(usize),
+}
+
+/// Tells what a block takes in from what it gives out under the same name. A change in place is made to the first.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) enum Side {
+    In,
+    Out,
 }
 
 /// A body, and the meaning of each of its slots.
@@ -57,7 +56,7 @@ struct Draft<'a> {
     block: &'a BlockGraph,
     kept: &'a Kept,
     /// The roots that this body is to deliver.
-    roots: &'a [(Root, Value)],
+    roots: &'a [Root],
     variables: Vec<(Variable, Option<Binding>)>,
     current: BTreeMap<Value, Operand>,
     instructions: Vec<Instruction>,
@@ -66,7 +65,7 @@ struct Draft<'a> {
 pub(crate) fn build(
     name: String,
     block: &BlockGraph,
-    (nodes, roots): (&[NodeId], &[(Root, Value)]),
+    (nodes, roots): (&[NodeId], &[Root]),
     kept: &Kept,
     capacity: Extent,
 ) -> Routine {
@@ -77,7 +76,12 @@ pub(crate) fn build(
     {
         draft.emit(step);
     }
+    roots.iter().for_each(|root| draft.deliver(*root));
     draft.finish(name, capacity)
+}
+
+fn output(roots: &[Root], value: Value) -> Option<Binding> {
+    roots.iter().find(|(_, root)| *root == value).map(|(root, _)| Binding::External(*root, Side::Out))
 }
 
 fn strings(rules: &[&str]) -> Vec<String> {
@@ -86,9 +90,9 @@ fn strings(rules: &[&str]) -> Vec<String> {
 
 fn variable_name(graph: &Graph, value: Value) -> String {
     let suffix = match graph[value.node].source {
-        Source::Input(Input::Parameter(_, Form::Codes)) => ".codes",
-        Source::Input(Input::Parameter(_, Form::Scales)) => ".scales",
-        Source::Input(Input::Parameter(_, Form::NestedScales)) => ".nested",
+        Source::Input(External::Parameter(_, Form::Codes)) => ".codes",
+        Source::Input(External::Parameter(_, Form::Scales)) => ".scales",
+        Source::Input(External::Parameter(_, Form::NestedScales)) => ".nested",
         Source::Input(_) | Source::Op(_) => "",
     };
     graph.name(value) + suffix
@@ -108,40 +112,40 @@ impl Draft<'_> {
 
     fn read(&mut self, value: Value) -> Operand {
         self.current.get(&value).copied().unwrap_or_else(|| {
-            let binding = match self.block.graph[value.node].source {
-                Source::Input(Input::Hidden) => Binding::Input,
-                Source::Input(Input::GradOutput) => Binding::GradOutput,
-                Source::Input(Input::RouterStats) => Binding::RouterStats,
-                Source::Input(Input::RouterStatsGrad) => Binding::RouterStatsGrad,
-                Source::Input(Input::Cache(number)) => Binding::Cache(number),
-                Source::Input(Input::Port(port)) => Binding::Port(port),
-                Source::Input(Input::Parameter(number, form)) => Binding::Parameter(number, form),
-                Source::Op(_) => Binding::Kept(self.kept.offsets[&value]),
+            let binding = match (&self.block.graph[value.node].source, self.kept.offsets.get(&value)) {
+                (Source::Input(input), _) => Binding::External(*input, Side::In),
+                (Source::Op(_), Some(offset)) => Binding::Kept(*offset),
+                (Source::Op(_), None) => output(&self.block.roots, value).expect("the forward call gave it out"),
             };
             self.declare(value, Some((binding, Access::Read)))
         })
     }
 
     fn write(&mut self, value: Value) -> Operand {
-        let root = self.roots.iter().find(|(_, root)| *root == value).and_then(|(root, _)| match root {
-            Root::Hidden => Some(Binding::Output),
-            Root::GradInput => Some(Binding::GradInput),
-            Root::Port(port) => Some(Binding::Port(*port)),
-            Root::Gradient(_) | Root::RouterStats => None,
-        });
-        let binding = root.or_else(|| self.kept.offsets.get(&value).map(|offset| Binding::Kept(*offset)));
+        let binding = output(self.roots, value).or_else(|| self.kept.offsets.get(&value).copied().map(Binding::Kept));
         self.declare(value, binding.map(|binding| (binding, Access::Write)))
     }
 
+    /// Copies a root to its slot if no op has left it there: it is an input, or another root's value too.
+    fn deliver(&mut self, (root, value): Root) {
+        let from = self.operand(value);
+        if !matches!(self.variables[from].1, Some(Binding::External(holder, _)) if holder == root) {
+            let to = self.declare(value, Some((Binding::External(root, Side::Out), Access::Write)));
+            let (op, inputs, outputs) = (Cast(value.ty.dtype).into(), vec![from], vec![to]);
+            self.instructions.push(Instruction { op, inputs, outputs, workspace: 0, rules: Vec::new() });
+        }
+    }
+
+    /// Copies are made here, after the e-graph, whose hash-consing would merge them into one long-lived buffer.
+    fn operand(&mut self, value: Value) -> Operand {
+        if let Some(copy) = Step::of(&self.block.graph, value.node).filter(|copy| is_copy(&copy.op)) {
+            self.emit(copy);
+        }
+        self.read(value)
+    }
+
     fn emit(&mut self, step: Step) {
-        let operand = |input: &Value| {
-            // Copies are made here, after the e-graph, whose hash-consing would merge them into one long-lived buffer.
-            if let Some(copy) = Step::of(&self.block.graph, input.node).filter(|copy| is_copy(&copy.op)) {
-                self.emit(copy);
-            }
-            self.read(*input)
-        };
-        let inputs: Vec<Operand> = step.inputs.iter().map(operand).collect();
+        let inputs: Vec<Operand> = step.inputs.iter().map(|input| self.operand(*input)).collect();
         let result = |(output, value): (usize, &Value)| match step.op.overwrites(output) {
             Some(input) => {
                 if let Home::Slot(access) = &mut self.variables[inputs[input]].0.home {

@@ -1,6 +1,6 @@
 //! Gives each op that mixes tokens a cache, so that decoding reads only the tokens that are new.
 
-use ftc_ir::graph::{Graph, Input, Note, Source, Value};
+use ftc_ir::graph::{External, Graph, Note, Source, Value};
 use ftc_ir::op::Cached;
 
 use super::BlockGraph;
@@ -18,7 +18,7 @@ pub(crate) fn add_caches(block: &BlockGraph, room: usize) -> BlockGraph {
             Source::Op(op) if let Some(cached) = Cached::of(op) => {
                 let ty = cached.cache(&Vec::from_iter(operands.iter().map(|operand| operand.ty)), room);
                 let name = format!("{}.cache", old.name(old.value(id, 0)));
-                operands.insert(0, graph.input(Input::Cache(caches), ty, Note::named(&name)));
+                operands.insert(0, graph.input(External::Cache(caches), ty, Note::named(&name)));
                 caches += 1;
                 note.names.truncate(1);
                 graph.push(cached.into(), &operands, note)

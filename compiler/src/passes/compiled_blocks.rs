@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 use std::rc::Rc;
 
+use ftc_ir::graph::External;
 use ftc_ir::op::AdamW;
 use ftc_ir::plan::Device;
 use ftc_ir::{DType, Extent, Result};
@@ -10,9 +11,10 @@ use ftc_ir::{DType, Extent, Result};
 use super::bodies::{self, Kept, Routine};
 use super::cache::add_caches;
 use super::differentiate::differentiate;
+use super::gradient_flow::{GradientFlow, gradient_flows};
 use super::lower::{Kind, Lowered};
 use super::recompute::{self, Keep};
-use super::{BlockGraph, Root, rules};
+use super::{BlockGraph, rules};
 
 /// A block's part in a training pass.
 #[derive(Debug)]
@@ -27,8 +29,8 @@ pub(crate) struct TrainingCode {
 pub(crate) struct KindCode {
     pub score: Rc<Routine>,
     pub decode: Rc<Routine>,
-    /// By whether the input's gradient is wanted, and by level.
-    training: BTreeMap<(bool, Keep), TrainingCode>,
+    /// For each way that gradients flow through blocks of the kind, the code at each level.
+    training: BTreeMap<GradientFlow, [TrainingCode; Keep::LEVELS.len()]>,
 }
 
 /// The bodies that a plan may call.
@@ -36,6 +38,8 @@ pub(crate) struct KindCode {
 pub(crate) struct CompiledBlocks {
     pub lowered: Lowered,
     pub kinds: Vec<KindCode>,
+    /// For each block.
+    pub flows: Vec<GradientFlow>,
     pub vocabulary: usize,
     pub compute: DType,
     /// `None` for SGD.
@@ -46,8 +50,9 @@ pub(crate) struct CompiledBlocks {
 }
 
 impl CompiledBlocks {
-    /// Fills `kinds` from `lowered`.
+    /// Fills `kinds` and `flows` from `lowered`.
     pub fn compile(mut self, device: &Device) -> Result<Self> {
+        self.flows = gradient_flows(&self.lowered)?;
         for (number, kind) in self.lowered.kinds.iter().enumerate() {
             let typed = |graph| rules::assign_types(graph, self.compute, &kind.treatments);
             let fused = |graph| rules::fuse(&typed(graph)?, device);
@@ -56,13 +61,12 @@ impl CompiledBlocks {
             let decode = one_call(format!("{}.decode", kind.name), &cached, self.decode);
 
             let (forward, mut training) = (typed(&kind.train)?, BTreeMap::new());
-            for block in self.lowered.blocks.iter().filter(|block| block.kind == number) {
-                let wants_grad_input = block.wants_grad_input;
-                if !training.contains_key(&(wants_grad_input, Keep::All)) {
-                    let fused = rules::fuse(&differentiate(&forward, &kind.treatments, wants_grad_input)?, device)?;
-                    training.extend(
-                        Keep::LEVELS.map(|keep| ((wants_grad_input, keep), split(kind, &fused, keep, self.pass))),
-                    );
+            for (_, flow) in self.lowered.blocks.iter().zip(&self.flows).filter(|(block, _)| block.kind == number) {
+                if !training.contains_key(flow) {
+                    let fused = rules::fuse(&differentiate(&forward, &kind.treatments, flow)?, device)?;
+                    let variant = variant(flow, training.keys());
+                    training
+                        .insert(flow.clone(), Keep::LEVELS.map(|keep| split(kind, &variant, &fused, keep, self.pass)));
                 }
             }
             self.kinds.push(KindCode { score, decode, training });
@@ -71,8 +75,7 @@ impl CompiledBlocks {
     }
 
     pub fn training(&self, block: usize, keep: Keep) -> &TrainingCode {
-        let block = &self.lowered.blocks[block];
-        &self.kinds[block.kind].training[&(block.wants_grad_input, keep)]
+        &self.kinds[self.lowered.blocks[block].kind].training[&self.flows[block]][keep as usize]
     }
 }
 
@@ -80,19 +83,27 @@ fn one_call(name: String, block: &BlockGraph, capacity: Extent) -> Rc<Routine> {
     Rc::new(bodies::build(name, block, (&recompute::whole(block), &block.roots), &Kept::default(), capacity))
 }
 
-fn split(kind: &Kind, block: &BlockGraph, keep: Keep, capacity: Extent) -> TrainingCode {
+/// What tells the names of a flow's bodies from those of the kind's `earlier` flows.
+fn variant<'a>(flow: &GradientFlow, earlier: impl Iterator<Item = &'a GradientFlow>) -> String {
+    let first = if flow.wanted.is_empty() { ", no input gradient" } else { "" };
+    match earlier.filter(|other| other.wanted.is_empty() == flow.wanted.is_empty()).count() {
+        0 => first.to_owned(),
+        others => format!("{first}, variant {}", others + 1),
+    }
+}
+
+fn split(kind: &Kind, variant: &str, block: &BlockGraph, keep: Keep, capacity: Extent) -> TrainingCode {
     let [result, gradients] = block.roots_by_direction();
-    if result[0].0 != Root::Hidden || gradients.is_empty() {
+    if matches!(result[0].0, External::Port(_)) || gradients.is_empty() {
         let purpose = if gradients.is_empty() { "forward" } else { "train" };
         let forward = one_call(format!("{}.{purpose}", kind.name), block, capacity);
         return TrainingCode { forward, backward: None, kept_bytes: 0 };
     }
     let split = recompute::split(block, keep);
     let kept = Kept::new(&split.kept, capacity);
-    let first = if gradients[0].0 == Root::GradInput { "" } else { ", no input gradient" };
     let body = |direction: &str, work| {
         Rc::new(bodies::build(
-            format!("{}.{direction}[{}{first}]", kind.name, keep.label()),
+            format!("{}.{direction}[{}{variant}]", kind.name, keep.label()),
             block,
             work,
             &kept,

@@ -2,52 +2,53 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use ftc_ir::graph::{Form, Graph, Input, NodeId, Note, Source, Value};
-use ftc_ir::op::{Accumulate, Cast, Map, Op, Tape, Zero};
-use ftc_ir::{DType, Diagnostic, Result, Type};
+use ftc_ir::graph::{External, Form, Graph, NodeId, Note, Source, Value};
+use ftc_ir::op::{Accumulate, Cast, Effect, Map, Op, Sum, Tape, Zero};
+use ftc_ir::{DType, Diagnostic, Result};
 
+use super::BlockGraph;
+use super::gradient_flow::{GradientFlow, named, requires_grad};
 use super::lower::Treatment;
-use super::{BlockGraph, Root};
 
-/// Adds the gradient sums of the block's trainable parameters and, if `wants_grad_input`, the gradient of its input.
-pub(crate) fn differentiate(
-    block: &BlockGraph,
-    treatments: &[Treatment],
-    wants_grad_input: bool,
-) -> Result<BlockGraph> {
+/// Adds the gradient sums of the block's trainable parameters, and the gradients of the inputs that `flow` wants.
+pub(crate) fn differentiate(block: &BlockGraph, treatments: &[Treatment], flow: &GradientFlow) -> Result<BlockGraph> {
     let forward = &block.graph;
-    let mut active: Vec<bool> = Vec::new();
-    for node in forward.ids() {
-        active.push(match forward[node].source {
-            Source::Input(Input::Hidden) => wants_grad_input,
-            Source::Input(Input::Parameter(number, _)) => treatments[number] == Treatment::Trained,
-            Source::Input(
-                Input::GradOutput | Input::RouterStats | Input::RouterStatsGrad | Input::Cache(_) | Input::Port(_),
-            ) => false,
-            Source::Op(_) => forward.operands(node).iter().any(|operand| active[operand.node.index()]),
-        });
+    let mut tape = Reverse {
+        graph: forward.clone(),
+        active: requires_grad(forward, treatments, &flow.wanted),
+        node: NodeId::default(),
+        served: BTreeSet::new(),
+        gradients: BTreeMap::new(),
+        sums: BTreeMap::new(),
+    };
+    // A name means what the block writes under it, or else what it reads.
+    let values = BTreeMap::from_iter(block.inputs().chain(block.roots.iter().copied()).filter_map(named));
+    for name in &flow.arriving {
+        let value = values[name];
+        let gradient = tape.graph.input(External::GradOf(name), value.ty, tape.gradient_note(value));
+        tape.add_gradient(value, gradient);
     }
-
-    let (root, result) = block.roots[0];
-    let (gradients, sums) = (BTreeMap::new(), BTreeMap::new());
-    let mut tape =
-        Reverse { graph: forward.clone(), active, node: result.node, served: BTreeSet::new(), gradients, sums };
-    if root == Root::Hidden {
-        let grad_output = tape.graph.input(Input::GradOutput, result.ty, tape.gradient_note(result));
-        tape.gradients.insert(result, grad_output);
-    }
-    for node in forward.ids().rev() {
-        let reached = node == result.node || forward.results(node).any(|value| tape.gradients.contains_key(&value));
-        if let (Source::Op(op), true) = (&forward[node].source, reached && tape.active[node.index()]) {
+    for node in forward.ids().rev().filter(|node| tape.active[node.index()]).collect::<Vec<_>>() {
+        if let Source::Op(op) = &forward[node].source
+            && (loss_input(op).is_some() || forward.results(node).any(|value| tape.gradients.contains_key(&value)))
+        {
             tape.differentiate(node, op)?;
         }
     }
 
-    let hidden = tape.gradients.iter().find(|(value, _)| forward[value.node].source == Source::Input(Input::Hidden));
     let mut roots = block.roots.clone();
-    roots.extend(hidden.map(|(_, gradient)| (Root::GradInput, *gradient)));
-    roots.extend(tape.sums.iter().map(|(number, sum)| (Root::Gradient(*number), *sum)));
+    for (name, value) in block.inputs().filter_map(named).filter(|(name, _)| flow.wanted.contains(name)) {
+        let (root, gradient) = (External::GradOf(name), tape.gradient_or_zeros(value));
+        // One that goes on as it came needs no work.
+        roots.extend((tape.graph[gradient.node].source != Source::Input(root)).then_some((root, gradient)));
+    }
+    roots.extend(tape.sums.iter().map(|(number, sum)| (External::Parameter(*number, Form::Gradient), *sum)));
     Ok(BlockGraph { graph: tape.graph, roots })
+}
+
+/// The input that holds the loss so far, if the op adds to it. Differentiation starts from every such op.
+fn loss_input(op: &Op) -> Option<usize> {
+    if let Effect::Add(input, Sum::Loss { .. }) = op.effect(0) { Some(input) } else { None }
 }
 
 struct Reverse {
@@ -65,7 +66,7 @@ struct Reverse {
 
 impl Reverse {
     fn differentiate(&mut self, node: NodeId, op: &Op) -> Result<()> {
-        (self.node, self.served) = (node, BTreeSet::new());
+        (self.node, self.served) = (node, BTreeSet::from_iter(loss_input(op)));
         op.gradient(self).ok_or_else(|| Diagnostic::bug(format!("{op} has no gradient")))?;
         let mut inputs = self.inputs().into_iter().enumerate();
         match inputs.find(|(input, _)| self.wants(*input) && !self.served.contains(input)) {
@@ -78,9 +79,24 @@ impl Reverse {
         Note { backward: true, ..Note::named(&format!("d.{}", self.graph.name(of))) }
     }
 
+    fn gradient_or_zeros(&mut self, value: Value) -> Value {
+        let known = self.gradients.get(&value).copied();
+        known.unwrap_or_else(|| self.graph.push(Zero(value.ty).into(), &[], self.gradient_note(value)))
+    }
+
+    fn add_gradient(&mut self, value: Value, gradient: Value) {
+        let note = self.gradient_note(value);
+        self.graph.name_if_unnamed(gradient, &note.names[0]);
+        let total = match self.gradients.get(&value) {
+            Some(&earlier) => self.graph.push(Map::add().into(), &[earlier, gradient], note),
+            None => gradient,
+        };
+        self.gradients.insert(value, total);
+    }
+
     fn parameter(&self, value: Value) -> Option<usize> {
         match self.graph[value.node].source {
-            Source::Input(Input::Parameter(number, _)) => Some(number),
+            Source::Input(External::Parameter(number, _)) => Some(number),
             Source::Input(_) | Source::Op(_) => None,
         }
     }
@@ -100,13 +116,7 @@ impl Tape for Reverse {
     }
 
     fn grad_of_output(&mut self, output: usize) -> Value {
-        let value = self.graph.value(self.node, output);
-        let known = self.gradients.get(&value).copied();
-        known.unwrap_or_else(|| self.graph.push(Zero(value.ty).into(), &[], self.gradient_note(value)))
-    }
-
-    fn outside(&mut self, input: Input, ty: Type) -> Value {
-        self.graph.input(input, ty, Note { backward: true, ..Note::named(&format!("{input:?}").to_lowercase()) })
+        self.gradient_or_zeros(self.graph.value(self.node, output))
     }
 
     fn emit(&mut self, op: Op, inputs: &[Value]) -> Value {
@@ -127,13 +137,7 @@ impl Tape for Reverse {
             return (self as &mut dyn Tape).accumulate(input, Accumulate, &[gradient]);
         }
         self.served.insert(input);
-        let note = self.gradient_note(value);
-        self.graph.name_if_unnamed(gradient, &note.names[0]);
-        let total = match self.gradients.get(&value) {
-            Some(&earlier) => self.graph.push(Map::add().into(), &[earlier, gradient], note),
-            None => gradient,
-        };
-        self.gradients.insert(value, total);
+        self.add_gradient(value, gradient);
     }
 
     fn detach(&mut self, input: usize) {
@@ -144,7 +148,7 @@ impl Tape for Reverse {
         let value = self.wants(input).then(|| self.inputs()[input])?;
         let (ty, note) = (value.ty.with_dtype(DType::F32), self.gradient_note(value));
         let Some(number) = self.parameter(value) else { return Some(self.graph.push(Zero(ty).into(), &[], note)) };
-        let start = self.graph.input(Input::Parameter(number, Form::Gradient), ty, note);
+        let start = self.graph.input(External::Parameter(number, Form::Gradient), ty, note);
         Some(*self.sums.entry(number).or_insert(start))
     }
 
@@ -163,10 +167,10 @@ impl Tape for Reverse {
 
 #[cfg(test)]
 mod tests {
-    use ftc_ir::Rows;
     use ftc_ir::formula::Formula;
     use ftc_ir::op::{Layout, Norm, Product, Rope};
     use ftc_ir::plan::{Device, Port};
+    use ftc_ir::{Rows, Type};
 
     use super::*;
     use crate::model::Architecture;
@@ -200,24 +204,26 @@ mod tests {
         // A step that crosses a ReLU's corner or changes a router's choice measures no slope, so one must fit.
         const STEPS: [f32; 3] = [2e-3, 5e-4, 1e-4];
         let forward = assign_types(&kind.train, DType::F32, &kind.treatments).unwrap();
-        let both = fuse(&differentiate(&forward, &kind.treatments, true).unwrap(), &Device::Cpu).unwrap();
-        let (inputs, (root, result)) = (Inputs::default(), forward.roots[0]);
-        let grad_output =
-            if root == Root::Hidden { inputs.array(Input::GradOutput, result.ty).to_f32() } else { vec![1.0] };
+        let wanted = forward.inputs().filter_map(named).map(|(name, _)| name).collect();
+        let arriving = forward.roots.iter().copied().filter_map(named).map(|(name, _)| name).collect();
+        let both = differentiate(&forward, &kind.treatments, &GradientFlow { wanted, arriving }).unwrap();
+        let (both, inputs) = (fuse(&both, &Device::Cpu).unwrap(), Inputs::default());
+        let grad_outputs = Vec::from_iter(forward.roots.iter().flat_map(|(root, result)| match root {
+            External::Named(name) => inputs.array(External::GradOf(name), result.ty).to_f32(),
+            _ => vec![1.0, 0.0, 0.0],
+        }));
 
-        for ((root, gradient), (_, value)) in inputs.run(&both).into_iter().zip(&both.roots).skip(1) {
+        for ((root, gradient), (_, value)) in inputs.run(&both).into_iter().zip(&both.roots).skip(forward.roots.len()) {
             let (input, start) = match root {
-                Root::Gradient(number) => (
-                    Input::Parameter(number, Form::Dense),
-                    inputs.array(Input::Parameter(number, Form::Gradient), value.ty).to_f32(),
-                ),
-                _ => (Input::Hidden, Vec::new()),
+                External::Parameter(number, _) => {
+                    (External::Parameter(number, Form::Dense), inputs.array(root, value.ty).to_f32())
+                }
+                External::GradOf(name) => (External::Named(name), Vec::new()),
+                _ => unreachable!(),
             };
             let loss = |step| {
-                dot(
-                    Inputs { treatments: &[], nudge: Some((input, step)) }.run(&forward).remove(0).1,
-                    grad_output.clone(),
-                )
+                let results = Inputs { treatments: &[], nudge: Some((input, step)) }.run(&forward);
+                dot(results.into_iter().flat_map(|(_, values)| values), grad_outputs.clone())
             };
             let measured = STEPS.map(|step| (loss(step) - loss(-step)) / f64::from(2.0 * step));
             let len = gradient.len();
@@ -228,7 +234,7 @@ mod tests {
                 kind.name
             );
         }
-        both.roots.len() - 1
+        both.roots.len() - forward.roots.len()
     }
 
     #[test]
@@ -252,16 +258,16 @@ mod tests {
     #[test]
     fn weights_that_are_computed_or_are_an_operand_of_a_formula_get_their_gradients() {
         let (mut graph, note) = (Graph::default(), || Note::named("input"));
-        let x = graph.input(Input::Hidden, Type::new(DType::F32, Rows::Tokens, 4), note());
+        let x = graph.input(External::Named(External::HIDDEN), Type::new(DType::F32, Rows::Tokens, 4), note());
         let [gain, offset, weight] = [(0, 1), (1, 1), (2, 4)].map(|(number, rows)| {
-            graph.input(Input::Parameter(number, Form::Abstract), Type::matrix(DType::F32, rows, 4), note())
+            graph.input(External::Parameter(number, Form::Abstract), Type::matrix(DType::F32, rows, 4), note())
         });
         let shifted = || Formula::new("shifted", |[w]| [1.0 + w]);
         let [offset, weight] = [offset, weight].map(|stored| graph.emit("weight", shifted(), &[stored]));
         let x = graph.emit("scaled", Formula::new("mul", |[x, gain]| [x * gain]), &[x, gain]);
         let x = graph.emit("normed", Norm { eps: 1e-5.into(), centered: false }, &[x, offset]);
         let y = graph.emit("y", Product::plain(Layout::Nt), &[x, weight]);
-        let train = BlockGraph { graph, roots: vec![(Root::Hidden, y)] };
+        let train = BlockGraph { graph, roots: vec![(External::Named(External::HIDDEN), y)] };
         let kind = Kind { train, treatments: vec![Treatment::Trained; 3], ..kinds("adapter: Full").remove(0) };
         assert_eq!(check_gradients(&kind), 4);
     }
@@ -277,11 +283,13 @@ mod tests {
     #[test]
     fn an_operand_that_gets_no_gradient_is_an_error() {
         let (mut graph, note) = (Graph::default(), || Note::named("table"));
-        let x = graph.input(Input::Hidden, Type::new(DType::F32, Rows::Tokens, 4), note());
-        let table = graph.input(Input::Parameter(0, Form::Dense), Type::matrix(DType::F32, 8, 4), note());
-        let positions = graph.input(Input::Port(Port::Positions), Port::Positions.ty(0), note());
+        let x = graph.input(External::Named(External::HIDDEN), Type::new(DType::F32, Rows::Tokens, 4), note());
+        let table = graph.input(External::Parameter(0, Form::Dense), Type::matrix(DType::F32, 8, 4), note());
+        let positions = graph.input(External::Port(Port::Positions), Port::Positions.ty(0), note());
         let y = graph.emit("y", Rope { head_size: 4, interleaved: false, inverse: false }, &[x, table, positions]);
-        let error = differentiate(&BlockGraph { graph, roots: vec![(Root::Hidden, y)] }, &[Treatment::Trained], true);
+        let flow = GradientFlow { arriving: [External::HIDDEN].into(), ..GradientFlow::default() };
+        let block = BlockGraph { graph, roots: vec![(External::Named(External::HIDDEN), y)] };
+        let error = differentiate(&block, &[Treatment::Trained], &flow);
         assert!(error.unwrap_err().cause.contains("rope gives no gradient to `table`"));
     }
 

@@ -1,10 +1,13 @@
 //! The graphs of a model's blocks as text, part of the way through the compiler.
 
+use std::collections::BTreeMap;
+
 use ftc_ir::graph::{Source, Value};
 use ftc_ir::plan::Device;
 use ftc_ir::{DType, Result};
 
 use super::differentiate::differentiate;
+use super::gradient_flow::gradient_flows;
 use super::lower::Lowered;
 use super::{BlockGraph, rules};
 
@@ -29,14 +32,15 @@ impl GraphPass {
 /// The training graph of each kind of block, as its last block has it.
 pub(crate) fn after(last: GraphPass, lowered: &Lowered, compute: DType, device: &Device) -> Result<String> {
     let mut texts = Vec::new();
-    for (number, kind) in lowered.kinds.iter().enumerate() {
-        let wants_grad_input = lowered.blocks.iter().any(|block| block.kind == number && block.wants_grad_input);
+    let flows = gradient_flows(lowered)?;
+    let last_flows = BTreeMap::from_iter(lowered.blocks.iter().map(|block| block.kind).zip(&flows));
+    for (kind, flow) in lowered.kinds.iter().zip(last_flows.into_values()) {
         let mut block = kind.train.clone();
         for (_, pass) in GraphPass::ALL.into_iter().filter(|(_, pass)| *pass <= last) {
             block = match pass {
                 GraphPass::Lower => block,
                 GraphPass::AssignTypes => rules::assign_types(&block, compute, &kind.treatments)?,
-                GraphPass::Differentiate => differentiate(&block, &kind.treatments, wants_grad_input)?,
+                GraphPass::Differentiate => differentiate(&block, &kind.treatments, flow)?,
                 GraphPass::Fuse => rules::fuse(&block, device)?,
             };
         }

@@ -3,14 +3,14 @@
 use std::collections::BTreeMap;
 use std::hash::{DefaultHasher, Hash, Hasher};
 
-use ftc_ir::graph::{Form, Input, Source, Value};
+use ftc_ir::graph::{External, Form, Source, Value};
 use ftc_ir::op::{Dequantize, Dropout};
 use ftc_ir::plan::Port;
 use ftc_ir::{DType, Extent, Scalars, Type};
 use ftc_reference::{Array, evaluate};
 
+use super::BlockGraph;
 use super::lower::Treatment;
-use super::{BlockGraph, Root};
 
 const EXTENT: Extent = Extent { tokens: 7, scored: 4 };
 
@@ -19,7 +19,7 @@ const EXTENT: Extent = Extent { tokens: 7, scored: 4 };
 pub(super) struct Inputs<'a> {
     pub treatments: &'a [Treatment],
     /// Moves one input by this multiple of [`direction`].
-    pub nudge: Option<(Input, f32)>,
+    pub nudge: Option<(External, f32)>,
 }
 
 /// Numbers in `[-1, 1)` that bf16 holds exactly.
@@ -35,16 +35,18 @@ pub(super) fn direction(len: usize) -> impl Iterator<Item = f32> {
 }
 
 impl Inputs<'_> {
-    pub fn array(&self, input: Input, ty: Type) -> Array {
+    pub fn array(&self, input: External, ty: Type) -> Array {
         let (rows, len) = (EXTENT.rows(ty.rows), ty.elements(EXTENT));
         let key = match input {
             // Not 0 or 1: as in PyTorch, the row of a padding token takes no gradient.
-            Input::Port(Port::Ids) => return Array::from_indices(&[3, 2, 4, 2, 5, 7, 6]),
-            Input::Port(Port::Positions) => return Array::from_indices(&[0, 1, 2, 3, 0, 1, 2]),
-            Input::Port(Port::DropoutKeys) => return Array::from_indices(&[11, 22, 33, 44, 55, 66, 77]),
-            Input::Port(Port::ScoredRows) => return Array::from_indices(&[0, 2, 4, 5]),
-            Input::Port(Port::Targets) => return Array::from_indices(&[1, 1, 2, 6]),
-            Input::Parameter(number, Form::Abstract) if let Treatment::Quantized(weight) = self.treatments[number] => {
+            External::Port(Port::Ids) => return Array::from_indices(&[3, 2, 4, 2, 5, 7, 6]),
+            External::Port(Port::Positions) => return Array::from_indices(&[0, 1, 2, 3, 0, 1, 2]),
+            External::Port(Port::DropoutKeys) => return Array::from_indices(&[11, 22, 33, 44, 55, 66, 77]),
+            External::Port(Port::ScoredRows) => return Array::from_indices(&[0, 2, 4, 5]),
+            External::Port(Port::Targets) => return Array::from_indices(&[1, 1, 2, 6]),
+            External::Parameter(number, Form::Abstract)
+                if let Treatment::Quantized(weight) = self.treatments[number] =>
+            {
                 let parts = [
                     (Form::Codes, Some(weight.codes())),
                     (Form::Scales, Some(weight.scales())),
@@ -52,12 +54,12 @@ impl Inputs<'_> {
                 ];
                 let (arrays, types): (Vec<_>, Vec<_>) = parts
                     .into_iter()
-                    .filter_map(|(form, ty)| Some((self.array(Input::Parameter(number, form), ty?), ty?)))
+                    .filter_map(|(form, ty)| Some((self.array(External::Parameter(number, form), ty?), ty?)))
                     .unzip();
                 let decode = Dequantize { weight, dtype: DType::F32 }.into();
                 return evaluate(&decode, &types, &Vec::from_iter(&arrays), Scalars::default()).remove(0);
             }
-            Input::Parameter(number, Form::Abstract | Form::Master) => Input::Parameter(number, Form::Dense),
+            External::Parameter(number, Form::Abstract | Form::Master) => External::Parameter(number, Form::Dense),
             other => other,
         };
         if ty.dtype == DType::Route {
@@ -78,7 +80,7 @@ impl Inputs<'_> {
     }
 
     /// The value of each root.
-    pub fn run(&self, block: &BlockGraph) -> Vec<(Root, Vec<f32>)> {
+    pub fn run(&self, block: &BlockGraph) -> Vec<(External, Vec<f32>)> {
         let (graph, mut values) = (&block.graph, BTreeMap::<Value, Array>::new());
         let scalars = Scalars { extent: EXTENT, loss_weight: 0.25, ..Scalars::default() };
         for node in graph.ids() {

@@ -6,6 +6,7 @@ pub(crate) mod cache;
 pub(crate) mod compiled_blocks;
 pub(crate) mod differentiate;
 pub(crate) mod dump;
+pub(crate) mod gradient_flow;
 #[cfg(test)]
 mod interpret;
 pub(crate) mod layout;
@@ -16,34 +17,29 @@ pub(crate) mod schedule;
 pub(crate) mod siblings;
 pub(crate) mod wrap;
 
-use ftc_ir::graph::{Graph, Value};
-use ftc_ir::plan::Port;
+use ftc_ir::graph::{External, Graph, Source, Value};
 
-/// What a block gives back.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Root {
-    /// The next block's input.
-    Hidden,
-    /// The routers' new statistics.
-    RouterStats,
-    /// The gradient of this block's input.
-    GradInput,
-    /// A parameter's new gradient sum.
-    Gradient(usize),
-    Port(Port),
-}
+/// A value that a block gives back, and where it goes.
+pub(crate) type Root = (External, Value);
 
 #[derive(Clone, Debug)]
 pub(crate) struct BlockGraph {
     pub graph: Graph,
-    /// The forward result comes first, and the gradients last.
-    pub roots: Vec<(Root, Value)>,
+    /// The block's main result comes first, and the gradients last.
+    pub roots: Vec<Root>,
 }
 
 impl BlockGraph {
+    /// What it reads from outside.
+    pub fn inputs(&self) -> impl Iterator<Item = (External, Value)> {
+        self.graph.ids().filter_map(|node| match self.graph[node].source {
+            Source::Input(input) => Some((input, self.graph.value(node, 0))),
+            Source::Op(_) => None,
+        })
+    }
+
     /// The roots of the forward pass, and those of the backward pass.
-    pub fn roots_by_direction(&self) -> [&[(Root, Value)]; 2] {
-        let backward = self.roots.iter().position(|(root, _)| matches!(root, Root::GradInput | Root::Gradient(_)));
-        self.roots.split_at(backward.unwrap_or(self.roots.len())).into()
+    pub fn roots_by_direction(&self) -> [&[Root]; 2] {
+        self.roots.split_at(self.roots.partition_point(|(root, _)| !root.is_gradient())).into()
     }
 }

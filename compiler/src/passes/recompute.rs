@@ -62,13 +62,13 @@ fn ops_for(graph: &Graph, roots: impl Iterator<Item = NodeId>) -> Vec<NodeId> {
 }
 
 pub(crate) fn split(block: &BlockGraph, keep: Keep) -> Split {
-    let (graph, result) = (&block.graph, block.roots[0].1);
+    let graph = &block.graph;
     let [forward, backward] =
         block.roots_by_direction().map(|roots| ops_for(graph, roots.iter().map(|(_, value)| value.node)));
     let mut split = Split { forward, kept: BTreeSet::new(), backward: Vec::new() };
     for node in backward {
         if !split.forward.contains(&node) {
-            split.compute(graph, node, keep, result);
+            split.compute(block, node, keep);
         }
     }
     split
@@ -76,13 +76,16 @@ pub(crate) fn split(block: &BlockGraph, keep: Keep) -> Split {
 
 impl Split {
     /// Appends `node` to the backward ops, after whatever it needs redone. Redoing late keeps the frame small.
-    fn compute(&mut self, graph: &Graph, node: NodeId, keep: Keep, result: Value) {
-        for operand in graph.operands(node) {
-            let Source::Op(op) = &graph[operand.node].source else { continue };
-            if self.forward.contains(&operand.node) && keep.holds(op) && operand != result {
+    fn compute(&mut self, block: &BlockGraph, node: NodeId, keep: Keep) {
+        let [outputs, _] = block.roots_by_direction();
+        // What the block gave out is still there to read.
+        for operand in block.graph.operands(node).into_iter().filter(|x| outputs.iter().all(|(_, output)| output != x))
+        {
+            let Source::Op(op) = &block.graph[operand.node].source else { continue };
+            if self.forward.contains(&operand.node) && keep.holds(op) {
                 self.kept.insert(operand);
             } else if !self.backward.contains(&operand.node) {
-                self.compute(graph, operand.node, keep, result);
+                self.compute(block, operand.node, keep);
             }
         }
         self.backward.push(node);

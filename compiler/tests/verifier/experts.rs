@@ -58,15 +58,7 @@ fn the_statistics_are_cleared_and_then_taken_once_when_whole() {
         let copy: Call = call(&mut plan.programs.train, index).clone();
         plan.programs.train.commands.insert(after + 1, Command::Call(copy));
     };
-    rejects(&EXPERTS, "`routers.stats` has not been written", |plan| plan.programs.train.commands.remove(first - 1));
-    rejects(&EXPERTS, "`routers.stats_grad` has not been written", |plan| {
-        let index = balance_call(plan);
-        plan.programs.train.commands.remove(index)
-    });
+    rejects(&EXPERTS, "router_stats` has not been written", |plan| plan.programs.train.commands.remove(first - 1));
     rejects(&EXPERTS, "no fresh statistics", |plan| again(plan, balance_call(plan), balance_call(plan)));
-    rejects(&EXPERTS, "`routers.stats` is added to after it was reduced", |plan| {
-        let index = balance_call(plan);
-        let early = plan.programs.train.commands.remove(index);
-        plan.programs.train.commands.insert(first + 1, early);
-    });
+    rejects(&EXPERTS, "router_stats` is added to after it was reduced", |plan| again(plan, first, balance_call(plan)));
 }

@@ -1,7 +1,7 @@
 //! The mixers of tokens as decoding runs them: a cache stands for the tokens of the earlier passes.
 
 use super::typing::{expect, require, table};
-use super::{Attention, Convolve, Definition, Op, Scan, Typing, settings, text};
+use super::{Attention, Convolve, Definition, Effect, Op, Scan, Typing, settings, text};
 use crate::{DType, Extent, Type};
 
 settings! {
@@ -67,8 +67,8 @@ impl Definition for Cached {
         Ok(vec![result, cache])
     }
 
-    fn overwrites(&self, output: usize) -> Option<usize> {
-        (output == 1).then_some(0)
+    fn effect(&self, output: usize) -> Effect {
+        if output == 1 { Effect::Cache(0) } else { Effect::Write }
     }
 
     fn flops(&self, inputs: &[Type], extent: Extent) -> f64 {

@@ -1,7 +1,7 @@
 //! Changes of representation: casts between floats, and the decoding of 4-bit weights.
 
 use super::typing::{exactly, expect, float, require};
-use super::{Definition, Tape, Typing, settings, text};
+use super::{Definition, Effect, Tape, Typing, settings, text};
 use crate::{DType, Type};
 
 settings! {
@@ -143,6 +143,10 @@ impl Definition for Cast {
             "there is no cast between 16-bit types",
         )?;
         Ok(vec![float("the result of a cast", float("the operand of a cast", x)?.with_dtype(self.0))?])
+    }
+
+    fn effect(&self, _output: usize) -> Effect {
+        Effect::Convert(0)
     }
 
     fn gradient(&self, tape: &mut dyn Tape) -> Option<()> {

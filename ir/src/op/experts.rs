@@ -7,8 +7,7 @@
 //! The tables are of type [`DType::Route`]. Kernels only ever gather by them, and check every entry that they follow.
 
 use super::typing::{exactly, expect, float, indices, require, spans, with_optional};
-use super::{Definition, Tape, Typing, settings, text};
-use crate::value::Input;
+use super::{Definition, Effect, Join, Split, Sum, Tape, Typing, Zero, settings, text};
 use crate::{DType, Real, Rows, Type};
 
 settings! {
@@ -23,7 +22,8 @@ settings! {
         pub balanced: bool,
     }
 
-    /// `(dweights, choices, probabilities, [stats_grad]) -> dlogits`. The last is from [`BalanceLoss`].
+    /// `(dweights, choices, probabilities, [stats_grad]) -> dlogits`. The last is the gradient of every token's
+    /// probabilities.
     pub struct RouterTopKGrad(pub RouterTopK);
 
     /// `(choices) -> (routes, spans)`: a stable sort of the pairs by expert.
@@ -60,7 +60,7 @@ settings! {
     /// each expert's probabilities, over all the layers of a pass.
     pub struct RouterStats;
 
-    /// `(loss, stats) -> (loss + Σ grad · summed probabilities, grad)`. Only the first of the totals changes.
+    /// `(loss, stats) -> (loss + Σ slopes · summed probabilities, slopes)`. Only the first of the totals changes.
     ///
     /// This is the Switch Transformer's loss, pooled over the layers as `transformers` does. With `n` for the tokens of
     /// all layers, an expert's slope is `weight · share · experts · count / n²`. The pass's `share` of its step is
@@ -138,8 +138,7 @@ impl Definition for RouterTopK {
         let (weights, logits) = (tape.output(), tape.inputs()[0].ty);
         let choices = weights.sibling(1, weights.ty.with_dtype(DType::Route));
         let mut operands = vec![tape.grad_output(), choices, weights.sibling(2, logits)];
-        operands
-            .extend(self.balanced.then(|| tape.outside(Input::RouterStatsGrad, Type::vector(DType::F32, logits.cols))));
+        operands.extend(self.balanced.then(|| tape.grad_of_output(2)));
         tape.derive(0, RouterTopKGrad(*self), &operands);
         Some(())
     }
@@ -232,12 +231,20 @@ impl Definition for RouterStats {
         Ok(vec![router_stats])
     }
 
-    fn overwrites(&self, _output: usize) -> Option<usize> {
-        Some(0)
+    fn effect(&self, _output: usize) -> Effect {
+        Effect::Add(0, Sum::Statistics)
     }
 
     fn keeps_f32(&self, _input: usize) -> bool {
         true
+    }
+
+    fn gradient(&self, tape: &mut dyn Tape) -> Option<()> {
+        let (dy, experts) = (tape.grad_output(), tape.inputs()[1].ty.cols);
+        let halves = tape.emit(Split { widths: vec![experts; 2] }.into(), &[dy]);
+        tape.send(0, dy);
+        tape.send(1, halves.sibling(1, halves.ty));
+        Some(())
     }
 }
 
@@ -251,7 +258,18 @@ impl Definition for BalanceLoss {
         Ok(vec![loss, Type::vector(DType::F32, experts)])
     }
 
-    fn overwrites(&self, output: usize) -> Option<usize> {
-        (output == 0).then_some(0)
+    fn effect(&self, output: usize) -> Effect {
+        if output == 0 { Effect::Add(0, Sum::Loss { statistics: Some(1) }) } else { Effect::Write }
+    }
+
+    fn keeps_f32(&self, _input: usize) -> bool {
+        true
+    }
+
+    fn gradient(&self, tape: &mut dyn Tape) -> Option<()> {
+        let half = Type::vector(DType::F32, tape.inputs()[1].ty.cols / 2);
+        let halves = [tape.emit(Zero(half).into(), &[]), tape.output().sibling(1, half)];
+        tape.derive(1, Join(Split { widths: vec![half.cols; 2] }), &halves);
+        Some(())
     }
 }

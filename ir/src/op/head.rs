@@ -5,7 +5,7 @@
 //! as in SFT, [`HeadLoss`] does both in one sweep.
 
 use super::typing::{exactly, expect, float, indices, require, table};
-use super::{Definition, Tape, Typing, Zero, settings, text};
+use super::{Definition, Effect, Sum, Tape, Typing, Zero, settings, text};
 use crate::{ALIGNMENT, DType, Extent, Rows, Type};
 
 settings! {
@@ -159,8 +159,8 @@ impl Definition for HeadGrad {
         check_head(self.chunk, self.bias, self.trains_weight, operands)
     }
 
-    fn overwrites(&self, output: usize) -> Option<usize> {
-        (output >= 1).then_some(output + 4 + usize::from(self.bias))
+    fn effect(&self, output: usize) -> Effect {
+        if output >= 1 { Effect::Add(output + 4 + usize::from(self.bias), Sum::Gradient) } else { Effect::Write }
     }
 
     fn flops(&self, inputs: &[Type], extent: Extent) -> f64 {
@@ -177,8 +177,8 @@ impl Definition for HeadLoss {
         Ok([vec![PER_ROW], check_head(self.chunk, self.bias, self.trains_weight, inputs)?].concat())
     }
 
-    fn overwrites(&self, output: usize) -> Option<usize> {
-        (output >= 2).then_some(output + 1 + usize::from(self.bias))
+    fn effect(&self, output: usize) -> Effect {
+        if output >= 2 { Effect::Add(output + 1 + usize::from(self.bias), Sum::Gradient) } else { Effect::Write }
     }
 
     fn flops(&self, inputs: &[Type], extent: Extent) -> f64 {
@@ -198,8 +198,8 @@ impl Definition for SftLoss {
         Ok(vec![loss])
     }
 
-    fn overwrites(&self, _output: usize) -> Option<usize> {
-        Some(0)
+    fn effect(&self, _output: usize) -> Effect {
+        Effect::LOSS
     }
 
     fn keeps_f32(&self, _input: usize) -> bool {

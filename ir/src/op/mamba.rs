@@ -3,7 +3,7 @@
 //! Both treat each channel by itself, and restart where `positions` says that a record starts.
 
 use super::typing::{exactly, expect, float, indices, require, with_optional};
-use super::{Definition, Op, Tape, Typing, settings, text};
+use super::{Definition, Effect, Op, Sum, Tape, Typing, settings, text};
 use crate::value::Value;
 use crate::{DType, Extent, Rows, Type};
 
@@ -112,8 +112,8 @@ impl Definition for ConvolveGrad {
         Ok([&operands[..1], sums].concat())
     }
 
-    fn overwrites(&self, output: usize) -> Option<usize> {
-        (output >= 1).then_some(output + 2 + self.forward.parameters())
+    fn effect(&self, output: usize) -> Effect {
+        if output >= 1 { Effect::Add(output + 2 + self.forward.parameters(), Sum::Gradient) } else { Effect::Write }
     }
 
     fn workspace(&self, inputs: &[Type], capacity: Extent) -> usize {
@@ -168,8 +168,8 @@ impl Definition for ScanGrad {
         Ok([&forward[..4], sums].concat())
     }
 
-    fn overwrites(&self, output: usize) -> Option<usize> {
-        (output >= 4).then_some(output + 5)
+    fn effect(&self, output: usize) -> Effect {
+        if output >= 4 { Effect::Add(output + 5, Sum::Gradient) } else { Effect::Write }
     }
 
     /// For each token, every band's share, so that they can be added in a fixed order.

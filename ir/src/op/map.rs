@@ -3,7 +3,7 @@
 use serde::{Deserialize, Serialize};
 
 use super::typing::{exactly, float, require};
-use super::{Definition, Op, Tape, Typing, settings, text};
+use super::{Definition, Effect, Op, Sum, Tape, Typing, settings, text};
 use crate::formula::{Formula, Gradient};
 use crate::{DType, Rows, Type};
 
@@ -90,8 +90,8 @@ impl Definition for Accumulate {
         if fits { Ok(vec![sum]) } else { Err(format!("the sum is {sum}, which cannot take {dy}")) }
     }
 
-    fn overwrites(&self, _output: usize) -> Option<usize> {
-        Some(0)
+    fn effect(&self, _output: usize) -> Effect {
+        Effect::Add(0, Sum::Gradient)
     }
 
     fn keeps_f32(&self, input: usize) -> bool {

@@ -10,7 +10,7 @@
 use serde::{Deserialize, Serialize};
 
 use super::typing::{expect, float, require, spans};
-use super::{Cast, Definition, Dropout, Quantized, Tape, Typing, settings, text};
+use super::{Cast, Definition, Dropout, Effect, Quantized, Sum, Tape, Typing, settings, text};
 use crate::{DType, Extent, Real, Rows, Type};
 
 settings! {
@@ -234,9 +234,11 @@ impl Definition for MatMul {
         self.split_operands(inputs).map(|product| product.infer()).collect()
     }
 
-    fn overwrites(&self, output: usize) -> Option<usize> {
-        let sums = self.products.get(output)?.start == Start::Sum;
-        sums.then(|| self.products[..output].iter().map(Product::operands).sum())
+    fn effect(&self, output: usize) -> Effect {
+        match self.products.get(output).map(|product| product.start) {
+            Some(Start::Sum) => Effect::Add(self.products[..output].iter().map(Product::operands).sum(), Sum::Gradient),
+            _ => Effect::Write,
+        }
     }
 
     fn flops(&self, inputs: &[Type], extent: Extent) -> f64 {

@@ -7,6 +7,7 @@ mod cached;
 mod columns;
 mod convert;
 mod dropout;
+mod effect;
 mod experts;
 mod head;
 mod mamba;
@@ -27,6 +28,7 @@ pub use cached::*;
 pub use columns::*;
 pub use convert::*;
 pub use dropout::*;
+pub use effect::*;
 pub use experts::*;
 pub use head::*;
 pub use mamba::*;
@@ -37,7 +39,7 @@ pub use optimizer::*;
 pub use ranking::*;
 pub use rows::*;
 
-use crate::value::{Input, Value};
+use crate::value::Value;
 use crate::{Extent, Type};
 
 /// The output types, or why the operands do not fit.
@@ -47,9 +49,8 @@ pub type Typing = Result<Vec<Type>, String>;
 pub trait Definition: fmt::Display {
     fn infer(&self, inputs: &[Type]) -> Typing;
 
-    /// The input that `output` replaces in place. No other output may share memory with an input.
-    fn overwrites(&self, _output: usize) -> Option<usize> {
-        None
+    fn effect(&self, _output: usize) -> Effect {
+        Effect::Write
     }
 
     /// Whether a float input stays f32 in every precision.
@@ -74,6 +75,13 @@ pub trait Definition: fmt::Display {
     }
 }
 
+impl dyn Definition + '_ {
+    /// The input that `output` replaces in place.
+    pub fn overwrites(&self, output: usize) -> Option<usize> {
+        self.effect(output).overwrites()
+    }
+}
+
 /// What differentiation shows an op of its place in the graph. A float input that wants a gradient must be given one,
 /// by `send` or `set_sum`, or be detached.
 pub trait Tape {
@@ -81,10 +89,8 @@ pub trait Tape {
     fn output(&self) -> Value;
     /// The gradient of the op's first output.
     fn grad_output(&self) -> Value;
-    /// The gradient of any output: zeros if nothing depends on it.
+    /// The gradient of any output: zeros if nothing depends on it, and one row if only the sum of its rows is used.
     fn grad_of_output(&mut self, output: usize) -> Value;
-    /// Something from outside the block that only its backward pass reads.
-    fn outside(&mut self, input: Input, ty: Type) -> Value;
     fn emit(&mut self, op: Op, inputs: &[Value]) -> Value;
     /// Whether an input is a trainable parameter, or depends on one.
     fn wants(&self, input: usize) -> bool;

@@ -3,7 +3,7 @@
 //! Each run of channels as long as the weight is normalized by itself: a whole row, or one head of it.
 
 use super::typing::{exactly, expect, float, require, with_optional};
-use super::{Accumulate, Definition, Tape, Typing, settings, text};
+use super::{Accumulate, Definition, Effect, Sum, Tape, Typing, settings, text};
 use crate::{DType, Real, Type};
 
 settings! {
@@ -80,7 +80,7 @@ impl Definition for NormWeightGrad {
         Ok(vec![sum])
     }
 
-    fn overwrites(&self, _output: usize) -> Option<usize> {
-        Some(0)
+    fn effect(&self, _output: usize) -> Effect {
+        Effect::Add(0, Sum::Gradient)
     }
 }

@@ -3,7 +3,7 @@
 use ordered_float::OrderedFloat;
 
 use super::typing::{SCALAR, exactly, expect, float, require};
-use super::{Definition, Typing, settings, text};
+use super::{Definition, Effect, Sum, Typing, settings, text};
 use crate::{DType, Type};
 
 settings! {
@@ -50,6 +50,10 @@ impl Definition for Zero {
         let [] = exactly(inputs)?;
         Ok(vec![float("the result", self.0)?])
     }
+
+    fn effect(&self, _output: usize) -> Effect {
+        Effect::Clear
+    }
 }
 
 impl Definition for SquareSum {
@@ -60,8 +64,8 @@ impl Definition for SquareSum {
         Ok(vec![sum])
     }
 
-    fn overwrites(&self, _output: usize) -> Option<usize> {
-        Some(0)
+    fn effect(&self, _output: usize) -> Effect {
+        Effect::Add(0, Sum::SquaredNorm)
     }
 }
 
@@ -81,7 +85,7 @@ impl Definition for Update {
         Ok(inputs.iter().copied().chain(working).collect())
     }
 
-    fn overwrites(&self, output: usize) -> Option<usize> {
-        (output < self.states()).then_some(output)
+    fn effect(&self, output: usize) -> Effect {
+        if output < self.states() { Effect::Optimize(output) } else { Effect::Write }
     }
 }

@@ -8,7 +8,7 @@ use std::ops::Range;
 use serde::{Deserialize, Serialize};
 
 use super::typing::{exactly, expect, indices, require};
-use super::{Definition, Tape, Typing, text};
+use super::{Definition, Effect, Tape, Typing, text};
 use crate::formula::{Expr, Formula};
 use crate::{DType, Real, Rows, Type};
 
@@ -173,8 +173,8 @@ impl Definition for RankLoss {
         RankLossGrad(self.0.clone()).infer(&operands).map(|_| vec![totals])
     }
 
-    fn overwrites(&self, _output: usize) -> Option<usize> {
-        Some(0)
+    fn effect(&self, _output: usize) -> Effect {
+        Effect::LOSS
     }
 
     fn keeps_f32(&self, _input: usize) -> bool {

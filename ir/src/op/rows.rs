@@ -1,7 +1,7 @@
 //! Ops that pick rows by index. Kernels check each index against the rows that exist.
 
 use super::typing::{exactly, expect, float, indices, require, table};
-use super::{Definition, Tape, Typing, settings, text};
+use super::{Definition, Effect, Sum, Tape, Typing, settings, text};
 use crate::{DType, Rows, Type};
 
 settings! {
@@ -53,8 +53,8 @@ impl Definition for EmbedGrad {
         Ok(vec![sum])
     }
 
-    fn overwrites(&self, _output: usize) -> Option<usize> {
-        Some(0)
+    fn effect(&self, _output: usize) -> Effect {
+        Effect::Add(0, Sum::Gradient)
     }
 }
 

@@ -8,7 +8,7 @@ use super::Phase;
 use super::fault::{Checked, ensure, reject};
 use super::memory::address;
 use super::ranges::clash;
-use crate::op::{Cached, Op};
+use crate::op::{Cached, Effect};
 use crate::plan::{BufferId, BufferKind, Call, Command, Instruction, Program};
 use crate::{Plan, text};
 
@@ -53,12 +53,14 @@ impl Caches<'_> {
     }
 
     fn instruction(&mut self, call: &Call, Instruction { op, inputs, outputs, .. }: &Instruction) -> Checked {
-        let cached = matches!(op, Op::Cached(_));
-        ensure!(self.decoding || !cached, Caches, "this program must not run `{op}`");
+        let own = (0..outputs.len()).find_map(|output| match op.effect(output) {
+            Effect::Cache(input) => Some(&inputs[input]),
+            _ => None,
+        });
+        ensure!(self.decoding || own.is_none(), Caches, "this program must not run `{op}`");
         ensure!(!self.decoding || Cached::of(op).is_none(), Caches, "`{op}` sees no token of an earlier pass");
 
         let cache = |operand: &usize| call.bindings.get(*operand).map(|place| place.0).filter(|id| self.is_cache(id));
-        let own = inputs.first().filter(|_| cached);
         if let Some(other) = inputs.iter().chain(outputs).filter(|operand| Some(*operand) != own).find_map(cache) {
             reject!(Caches, "`{op}` uses `{}`, which is not its cache", self.plan.buffers[other.0].name);
         }

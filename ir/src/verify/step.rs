@@ -8,7 +8,7 @@ use super::body::Interface;
 use super::fault::{Checked, ensure, reject};
 use super::memory::Owner;
 use super::parameters::Piece;
-use crate::op::Op;
+use crate::op::{Effect, Sum};
 use crate::plan::{BufferId, BufferKind, Call, Instruction, Operand, Place, Port, Transfer};
 use crate::{DType, Extent, Plan, Type};
 
@@ -108,36 +108,35 @@ impl<'a> Step<'a> {
 
     fn effect(&mut self, instruction: &Instruction, slot: &dyn Fn(Operand) -> Option<Bound>) -> Checked {
         let Instruction { op, inputs, outputs, .. } = instruction;
-        if let Op::Update(update) = op {
+        if let Effect::Optimize(_) = op.effect(0) {
             let Some(operands) = outputs.iter().map(|output| slot(*output)).collect::<Option<Vec<_>>>() else {
                 reject!(Update, "the optimizer works on a temporary");
             };
-            let (state, working) = operands.split_at(update.states());
+            let (state, working) = operands.split_at(inputs.len());
             return self.update(state, working.first());
         }
         for (index, output) in outputs.iter().enumerate() {
             let Some(result) = slot(*output) else { continue };
-            let whole = |operand| slot(operand).filter(|bound| self.is_whole(*bound)).map(|bound| bound.buffer);
-            if matches!(op, Op::SquareSum(_)) {
-                self.count(result.buffer, whole(inputs[1]))?;
-            } else if matches!(op, Op::RouterStats(_)) {
-                ensure!(
-                    self.owners[result.buffer.0].is_none(),
-                    Reduction,
-                    "the routers' statistics last for only one pass"
-                );
-                self.add_to(result.buffer, Phase::Train)?;
-            } else if matches!(op, Op::BalanceLoss(_)) && index == 0 {
-                self.close_router_stats(whole(inputs[1]))?;
-                self.accumulate(result, true)?;
-            } else if op.overwrites(index).is_some() && !matches!(op, Op::Cached(_)) {
-                self.accumulate(result, matches!(op, Op::SftLoss(_) | Op::RankLoss(_)))?;
-            } else if matches!(op, Op::Zero(_)) && self.is_whole(result) {
-                self.replace(result.buffer, Holds::Zeros)?;
-            } else {
-                let cast = matches!(op, Op::Cast(_)) && self.is_whole(result);
-                let source = cast.then(|| whole(inputs[0])).flatten();
-                self.replace(result.buffer, source.map_or(Holds::Other, |source| self.weights_in(source)))?;
+            let whole =
+                |input: usize| slot(inputs[input]).filter(|bound| self.is_whole(*bound)).map(|bound| bound.buffer);
+            match op.effect(index) {
+                Effect::Add(_, Sum::Gradient) => self.accumulate(result, false)?,
+                Effect::Add(_, Sum::Statistics) => {
+                    ensure!(self.owners[result.buffer.0].is_none(), Reduction, "statistics last for only one pass");
+                    self.add_to(result.buffer, Phase::Train)?;
+                }
+                Effect::Add(_, Sum::Loss { statistics }) => {
+                    statistics.map(whole).map_or(Ok(()), |statistics| self.close_statistics(statistics))?;
+                    self.accumulate(result, true)?;
+                }
+                Effect::Add(_, Sum::SquaredNorm) => self.count(result.buffer, whole(inputs.len() - 1))?,
+                Effect::Clear if self.is_whole(result) => self.replace(result.buffer, Holds::Zeros)?,
+                Effect::Convert(input) if self.is_whole(result) => {
+                    self.replace(result.buffer, whole(input).map_or(Holds::Other, |source| self.weights_in(source)))?;
+                }
+                Effect::Write | Effect::Clear | Effect::Convert(_) | Effect::Cache(_) | Effect::Optimize(_) => {
+                    self.replace(result.buffer, Holds::Other)?;
+                }
             }
         }
         Ok(())

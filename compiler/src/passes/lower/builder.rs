@@ -5,7 +5,7 @@ mod experts;
 mod parameters;
 mod vocabulary;
 
-use ftc_ir::graph::{Graph, Input, Note, Value};
+use ftc_ir::graph::{External, Graph, Name, Note, Value};
 use ftc_ir::op::{self, Layout, Product};
 use ftc_ir::plan::{Origin, Port};
 use ftc_ir::{DType, Rows, Type};
@@ -23,10 +23,10 @@ pub(super) struct BlockBuilder<'a> {
     inventory: &'a mut Inventory,
     tensors: Vec<usize>,
     dropout_sites: u32,
-    root: Root,
+    /// Where the block's main result goes, and its other results.
+    root: External,
+    outputs: Vec<Root>,
     routing: Option<experts::Routing>,
-    router_stats: Option<Value>,
-    leads: Option<Value>,
 }
 
 impl<'a> BlockBuilder<'a> {
@@ -38,26 +38,21 @@ impl<'a> BlockBuilder<'a> {
         sizes: &'a Sizes,
         inventory: &'a mut Inventory,
     ) -> (BlockGraph, Vec<usize>) {
-        let (graph, module, tensors, root) = (Graph::default(), block.module.as_str(), Vec::new(), Root::Hidden);
         let mut builder = Self {
-            graph,
-            module,
+            graph: Graph::default(),
+            module: &block.module,
             purpose,
             policy,
             sizes,
             inventory,
-            tensors,
+            tensors: Vec::new(),
             dropout_sites: 0,
-            root,
+            root: External::Named(External::HIDDEN),
+            outputs: Vec::new(),
             routing: None,
-            router_stats: None,
-            leads: None,
         };
         let result = (block.build)(&mut builder);
-        let roots = [(builder.root, result)]
-            .into_iter()
-            .chain(builder.router_stats.map(|router_stats| (Root::RouterStats, router_stats)));
-        let roots = roots.chain(builder.leads.map(|leads| (Root::Port(Port::LogitMargins), leads)));
+        let roots = [(builder.root, result)].into_iter().chain(builder.outputs);
         (BlockGraph { graph: builder.graph, roots: roots.collect() }, builder.tensors)
     }
 
@@ -94,12 +89,17 @@ impl Builder for BlockBuilder<'_> {
         self.declare(name, class, TakesLora::Never);
     }
 
-    fn hidden(&mut self, width: usize) -> Value {
-        self.graph.input(Input::Hidden, Type::new(DType::F32, Rows::Tokens, width), Note::named("input"))
+    fn input(&mut self, name: Name, width: usize) -> Value {
+        self.graph.input(External::Named(name), Type::new(DType::F32, Rows::Tokens, width), Note::named(name))
+    }
+
+    fn output(&mut self, name: Name, value: Value) {
+        self.outputs.retain(|(root, _)| *root != External::Named(name));
+        self.outputs.push((External::Named(name), value));
     }
 
     fn port(&mut self, port: Port) -> Value {
-        self.graph.input(Input::Port(port), port.ty(0), Note::named(port.name()))
+        self.graph.input(External::Port(port), port.ty(0), Note::named(port.name()))
     }
 
     fn weight(&mut self, module: &str, part: &str, shape: &[usize]) -> Value {
@@ -160,7 +160,7 @@ impl Builder for BlockBuilder<'_> {
         };
         let offsets = bias.then(|| self.table(&module, "bias", &[vocabulary]).stored);
         if self.purpose == Purpose::Decode {
-            self.root = Root::Port(Port::Logits);
+            self.root = External::Port(Port::Logits);
             let product = Product { wide: true, bias, ..Product::plain(Layout::Nt) };
             return self.graph.emit(Port::Logits.name(), product, &[offsets.as_slice(), &[x, weight]].concat());
         }
@@ -168,17 +168,19 @@ impl Builder for BlockBuilder<'_> {
         let scores = op::HeadLogProbs { chunk: self.sizes.head_chunk, bias };
         if self.purpose == Purpose::Score {
             let names = [Port::LogProbs, Port::LogitMargins].map(Port::name);
-            let [log_probs, leads] = self.graph.emit_all(names, op::LogitMargins(scores), &operands);
-            (self.root, self.leads) = (Root::Port(Port::LogProbs), Some(leads));
+            let [log_probs, margins] = self.graph.emit_all(names, op::LogitMargins(scores), &operands);
+            self.root = External::Port(Port::LogProbs);
+            self.outputs.push((External::Port(Port::LogitMargins), margins));
             return log_probs;
         }
         let log_probs = self.graph.emit(Port::LogProbs.name(), scores, &operands);
-        self.root = Root::Port(Port::Loss);
+        self.root = External::Port(Port::Loss);
         if let Some(ranking) = self.policy.spec.ranking() {
             let operands = [self.port(Port::Loss), log_probs, self.port(Port::Responses), self.port(Port::Scores)];
             return self.graph.emit(Port::Loss.name(), op::RankLoss(ranking), &operands);
         }
         let loss = self.port(Port::Loss);
-        self.graph.emit(Port::Loss.name(), op::SftLoss, &[loss, log_probs])
+        let loss = self.graph.emit(Port::Loss.name(), op::SftLoss, &[loss, log_probs]);
+        self.with_balance_loss(loss)
     }
 }

@@ -8,14 +8,14 @@ mod policy;
 use std::collections::HashMap;
 use std::ops::Range;
 
-use ftc_ir::graph::{Graph, Source, Value};
+use ftc_ir::graph::{Source, Value};
 use ftc_ir::plan::{Origin, Parameter, StoredAs};
 use ftc_ir::{Diagnostic, Result, job, op};
 
 use builder::BlockBuilder;
 use policy::Policy;
 
-use super::BlockGraph;
+use super::{BlockGraph, Root};
 use crate::model::Architecture;
 use crate::spec::Spec;
 
@@ -90,8 +90,6 @@ pub(crate) struct Block {
     pub kind: usize,
     /// The tensor behind each parameter of the kind's graphs.
     pub tensors: Vec<usize>,
-    /// Whether an earlier block has anything to train.
-    pub wants_grad_input: bool,
 }
 
 /// The tensors and modules that building the blocks comes upon.
@@ -99,8 +97,8 @@ pub(crate) struct Block {
 pub(crate) struct Inventory {
     pub tensors: Vec<Tensor>,
     pub modules: Vec<Module>,
-    /// The routers' loss, if they have one.
-    pub balance: Option<op::BalanceLoss>,
+    /// The routers' loss, if they have one, and their number of experts.
+    pub balance: Option<(op::BalanceLoss, usize)>,
     by_name: HashMap<String, usize>,
 }
 
@@ -135,13 +133,13 @@ pub(crate) fn lower(architecture: &Architecture, spec: &Spec, sizes: &Sizes) -> 
     }));
 
     let mut kinds: Vec<(&str, Outline, Kind)> = Vec::new();
-    let (mut blocks, mut trains) = (Vec::new(), false);
+    let mut blocks = Vec::new();
     for definition in &architecture.blocks {
         let build =
             |purpose, inventory: &mut Inventory| BlockBuilder::run(definition, purpose, &policy, sizes, inventory);
         let (train, tensors) = build(Purpose::Train, &mut inventory);
         let treatments: Vec<_> = tensors.iter().map(|tensor| inventory.tensors[*tensor].treatment).collect();
-        let outline = outline(&train.graph);
+        let outline = outline(&train);
         let same = |(base, nodes, kind): &(&str, Outline, Kind)| {
             *base == definition.kind && *nodes == outline && kind.treatments == treatments
         };
@@ -155,8 +153,7 @@ pub(crate) fn lower(architecture: &Architecture, spec: &Spec, sizes: &Sizes) -> 
             kinds.len() - 1
         });
         let label = if definition.module.is_empty() { definition.kind } else { &definition.module };
-        blocks.push(Block { label: label.to_owned(), kind, tensors, wants_grad_input: trains });
-        trains |= kinds[kind].2.treatments.contains(&Treatment::Trained);
+        blocks.push(Block { label: label.to_owned(), kind, tensors });
     }
     let adapter = policy.confirm(&inventory.modules)?;
     policy.confirm_experts(&inventory)?;
@@ -164,14 +161,12 @@ pub(crate) fn lower(architecture: &Architecture, spec: &Spec, sizes: &Sizes) -> 
     Ok(Lowered { inventory, kinds: kinds.into_iter().map(|(.., kind)| kind).collect(), blocks, adapter, warnings })
 }
 
-/// Each node's name, op and operands: all that tells two graphs apart.
-type Outline = Vec<(String, Source, Vec<Value>)>;
+/// Each node's name, op and operands, and the roots: all that tells two graphs apart.
+type Outline = (Vec<(String, Source, Vec<Value>)>, Vec<Root>);
 
-fn outline(graph: &Graph) -> Outline {
-    graph
-        .ids()
-        .map(|node| (graph.name(graph.value(node, 0)), graph[node].source.clone(), graph.operands(node)))
-        .collect()
+fn outline(BlockGraph { graph, roots }: &BlockGraph) -> Outline {
+    let node = |node| (graph.name(graph.value(node, 0)), graph[node].source.clone(), graph.operands(node));
+    (graph.ids().map(node).collect(), roots.clone())
 }
 
 /// A module's or tensor's name, then the name of each module around it, ending with the model's empty one.

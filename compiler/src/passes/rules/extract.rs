@@ -10,11 +10,11 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use egg::Id;
-use ftc_ir::graph::{Form, Graph, Input, Note, Value};
+use ftc_ir::graph::{External, Form, Graph, Note, Value};
 use ftc_ir::{Diagnostic, Extent, Result, Type};
 
 use super::language::{EGraph, Entry, Kind};
-use crate::passes::{BlockGraph, Root};
+use crate::passes::BlockGraph;
 
 /// Costs are in bytes moved, for a pass of this length.
 const PASS: Extent = Extent { tokens: 1024, scored: 1024 };
@@ -40,7 +40,7 @@ struct Extractor<'a> {
     classes: BTreeMap<Id, Class<'a>>,
 }
 
-pub(super) fn extract(egraph: &EGraph, roots: &[(Root, Id)]) -> Result<BlockGraph> {
+pub(super) fn extract(egraph: &EGraph, roots: &[(External, Id)]) -> Result<BlockGraph> {
     let mut extractor = Extractor::new(egraph);
     let outputs: Vec<Id> = roots.iter().map(|(_, class)| egraph.find(*class)).collect();
     extractor.descend(&outputs);
@@ -65,7 +65,7 @@ fn cost(egraph: &EGraph, entry: &Entry) -> u128 {
             LAUNCH + moved + (op.flops(&inputs, PASS) / FLOPS_PER_BYTE) as u128
         }
         // Masters may be sharded where weights are not, so a pass reads the working copy even when both are f32.
-        Kind::Input(Input::Parameter(_, Form::Master), _) => 1,
+        Kind::Input(External::Parameter(_, Form::Master), _) => 1,
         Kind::Input(..) | Kind::Result(_) | Kind::Open(..) | Kind::Untyped(_) | Kind::Wanted(_) => 0,
     }
 }
@@ -167,10 +167,10 @@ impl<'a> Extractor<'a> {
         value
     }
 
-    fn parameter_names(&self, input: Input) -> Option<Vec<String>> {
-        let Input::Parameter(number, _) = input else { return None };
+    fn parameter_names(&self, input: External) -> Option<Vec<String>> {
+        let External::Parameter(number, _) = input else { return None };
         let opens =
-            |entry: &&Entry| matches!(entry.node.kind, Kind::Open(Input::Parameter(open, _), _) if open == number);
+            |entry: &&Entry| matches!(entry.node.kind, Kind::Open(External::Parameter(open, _), _) if open == number);
         self.egraph.analysis.entries.iter().find(opens).map(|entry| entry.note.names.clone())
     }
 }

@@ -4,24 +4,24 @@ use std::cell::RefCell;
 use std::collections::BTreeMap;
 
 use egg::{Analysis, DidMerge, Id, Language};
-use ftc_ir::graph::{Input, Note, Source, Value};
+use ftc_ir::graph::{External, Note, Source, Value};
 use ftc_ir::op::Op;
 use ftc_ir::{DType, Type};
 
 use super::saturate::Directed;
+use crate::passes::BlockGraph;
 use crate::passes::lower::Treatment;
-use crate::passes::{BlockGraph, Root};
 
 pub(super) type EGraph = egg::EGraph<Node, Context>;
 
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub(super) enum Kind {
-    Input(Input, Type),
+    Input(External, Type),
     Op(Op),
     /// One result of an op that has several.
     Result(usize),
     /// An input whose dtype or storage is still open.
-    Open(Input, Type),
+    Open(External, Type),
     /// An op whose operands' dtypes are still open.
     Untyped(Op),
     /// The operand, which is wanted in this dtype.
@@ -131,14 +131,15 @@ pub(super) enum Stage {
 }
 
 /// Returns the e-graph of a block, and the class of each root.
-pub(super) fn enter(block: &BlockGraph, stage: Stage, context: Context) -> (EGraph, Vec<(Root, Id)>) {
+pub(super) fn enter(block: &BlockGraph, stage: Stage, context: Context) -> (EGraph, Vec<(External, Id)>) {
     let (graph, mut egraph) = (&block.graph, EGraph::new(context));
     let mut classes: BTreeMap<Value, Id> = BTreeMap::new();
     for id in graph.ids() {
         let node = &graph[id];
         let kind = match (node.source.clone(), stage) {
-            (Source::Input(input @ (Input::Port(_) | Input::RouterStats)), _)
-            | (Source::Input(input), Stage::Typed) => Kind::Input(input, node.types[0]),
+            (Source::Input(input @ External::Port(_)), _) | (Source::Input(input), Stage::Typed) => {
+                Kind::Input(input, node.types[0])
+            }
             (Source::Input(input), Stage::Lowered) => Kind::Open(input, node.types[0]),
             (Source::Op(op), Stage::Lowered) => Kind::Untyped(op),
             (Source::Op(op), Stage::Typed) => Kind::Op(op),
@@ -172,7 +173,7 @@ impl Expr {
         Self::New(Kind::Op(op.into()), operands.iter().map(Self::from).collect())
     }
 
-    pub const fn input(input: Input, ty: Type) -> Self {
+    pub const fn input(input: External, ty: Type) -> Self {
         Self::New(Kind::Input(input, ty), Vec::new())
     }
 

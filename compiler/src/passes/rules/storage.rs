@@ -2,9 +2,9 @@
 //!
 //! An open node stands for "this value as the job holds it", so equating it with its typed form is exact.
 
-use ftc_ir::graph::{Form, Input};
+use ftc_ir::graph::{External, Form};
 use ftc_ir::op::{Cast, Dequantize, Op};
-use ftc_ir::{DType, Type};
+use ftc_ir::{DType, Rows, Type};
 
 use super::language::{Equalities, Expr, Kind, Node, Rule, View, rule};
 use crate::passes::lower::Treatment;
@@ -14,7 +14,7 @@ pub(super) const RULES: &[Rule] = &[
     rule("store-constant", store_constant, "a computed table stays f32"),
     rule("split-4bit", split_4bit, "a 4-bit weight is integer codes and scales, apart from every float"),
     rule("split-master", split_master, "a trainable weight has an f32 master, so that small updates survive"),
-    rule("type-hidden", type_hidden, "blocks pass activations in the compute type"),
+    rule("type-hidden", type_hidden, "blocks pass activations in the compute type, and sums in f32"),
     rule("type-op", type_op, "an op takes floats in the compute type, but statistics in f32, and ids as they are"),
     rule("insert-cast", insert_cast, "an operand of another type is cast"),
     rule("drop-exact-cast", drop_exact_cast, "an operand of the wanted type needs no cast"),
@@ -24,18 +24,18 @@ pub(super) const RULES: &[Rule] = &[
 
 /// An open parameter's number, type and treatment.
 fn parameter(view: &View, node: &Node) -> Option<(usize, Type, Treatment)> {
-    let Kind::Open(Input::Parameter(number, Form::Abstract), ty) = node.kind else { return None };
+    let Kind::Open(External::Parameter(number, Form::Abstract), ty) = node.kind else { return None };
     Some((number, ty, view.job().treatments[number]))
 }
 
 fn store_frozen(view: &View, node: &Node) -> Option<Equalities> {
     let (number, ty, Treatment::Frozen) = parameter(view, node)? else { return None };
-    Expr::input(Input::Parameter(number, Form::Dense), ty.with_dtype(view.job().compute)).replaces()
+    Expr::input(External::Parameter(number, Form::Dense), ty.with_dtype(view.job().compute)).replaces()
 }
 
 fn store_constant(view: &View, node: &Node) -> Option<Equalities> {
     let (number, ty, Treatment::Constant) = parameter(view, node)? else { return None };
-    Expr::input(Input::Parameter(number, Form::Dense), ty).replaces()
+    Expr::input(External::Parameter(number, Form::Dense), ty).replaces()
 }
 
 fn split_4bit(view: &View, node: &Node) -> Option<Equalities> {
@@ -45,18 +45,18 @@ fn split_4bit(view: &View, node: &Node) -> Option<Equalities> {
         (Form::Scales, Some(weight.scales())),
         (Form::NestedScales, weight.nested()),
     ];
-    let parts = parts.into_iter().filter_map(|(form, ty)| Some(Expr::input(Input::Parameter(number, form), ty?)));
+    let parts = parts.into_iter().filter_map(|(form, ty)| Some(Expr::input(External::Parameter(number, form), ty?)));
     Expr::New(Kind::Op(Dequantize { weight, dtype: DType::F32 }.into()), parts.collect()).replaces()
 }
 
 fn split_master(view: &View, node: &Node) -> Option<Equalities> {
     let (number, ty, Treatment::Trained) = parameter(view, node)? else { return None };
-    Expr::input(Input::Parameter(number, Form::Master), ty).replaces()
+    Expr::input(External::Parameter(number, Form::Master), ty).replaces()
 }
 
 fn type_hidden(view: &View, node: &Node) -> Option<Equalities> {
-    let Kind::Open(Input::Hidden, ty) = node.kind else { return None };
-    Expr::input(Input::Hidden, ty.with_dtype(view.job().compute)).replaces()
+    let Kind::Open(input @ External::Named(_), ty) = node.kind else { return None };
+    Expr::input(input, if ty.rows == Rows::Tokens { ty.with_dtype(view.job().compute) } else { ty }).replaces()
 }
 
 fn type_op(view: &View, node: &Node) -> Option<Equalities> {
@@ -93,8 +93,8 @@ fn cast_in_decoding(view: &View, node: &Node) -> Option<Equalities> {
 fn working_copy(view: &View, node: &Node) -> Option<Equalities> {
     let (Kind::Wanted(dtype) | Kind::Op(Op::Cast(Cast(dtype)))) = node.kind else { return None };
     view.find(node.children[0], |inner| {
-        let Kind::Input(Input::Parameter(number, Form::Master), ty) = inner.kind else { return None };
+        let Kind::Input(External::Parameter(number, Form::Master), ty) = inner.kind else { return None };
         (dtype == view.job().compute).then_some(())?;
-        Expr::input(Input::Parameter(number, Form::Dense), ty.with_dtype(dtype)).replaces()
+        Expr::input(External::Parameter(number, Form::Dense), ty.with_dtype(dtype)).replaces()
     })
 }

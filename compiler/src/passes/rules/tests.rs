@@ -1,7 +1,7 @@
 //! Each rule fires, declines a near miss, and keeps the value.
 
 use ftc_ir::formula::activations::SILU;
-use ftc_ir::graph::{Form, Graph, Input, Note, Source, Value};
+use ftc_ir::graph::{External, Form, Graph, Note, Source, Value};
 use ftc_ir::op::{
     Cast, Codebook, Dequantize, Dropout, HeadGrad, HeadLogProbs, Layout, Map, Norm, NormGrad, Op, Product, Quantized,
     Scheme, SftLossGrad, Start,
@@ -12,9 +12,9 @@ use ftc_ir::{DType, Rows, Type};
 use super::language::{Context, Rule, Stage, enter};
 use super::saturate::{Directed, saturate};
 use super::{assign_types, fuse, rewrite, storage};
+use crate::passes::BlockGraph;
 use crate::passes::interpret::Inputs;
 use crate::passes::lower::Treatment;
-use crate::passes::{BlockGraph, Root};
 
 const WIDTH: usize = 8;
 const FOUR_BIT: Quantized =
@@ -28,13 +28,13 @@ const NORM_GRAD: NormGrad = NormGrad { norm: NORM, addend: false };
 struct Sketch(std::cell::RefCell<Graph>);
 
 impl Sketch {
-    fn input(&self, input: Input, ty: Type) -> Value {
+    fn input(&self, input: External, ty: Type) -> Value {
         self.0.borrow_mut().input(input, ty, Note::named("input"))
     }
 
     fn fresh(&self, form: Form, ty: Type) -> Value {
         let number = self.0.borrow().ids().count();
-        self.input(Input::Parameter(number, form), ty)
+        self.input(External::Parameter(number, form), ty)
     }
 
     fn x(&self) -> Value {
@@ -50,7 +50,7 @@ impl Sketch {
     }
 
     fn port(&self, port: Port) -> Value {
-        self.input(Input::Port(port), port.ty(0))
+        self.input(External::Port(port), port.ty(0))
     }
 
     fn op(&self, op: impl Into<Op>, operands: &[Value]) -> Value {
@@ -97,7 +97,11 @@ type Draw = fn(&Sketch) -> Vec<Value>;
 
 fn block(draw: impl FnOnce(&Sketch) -> Vec<Value>) -> BlockGraph {
     let sketch = Sketch::default();
-    let roots = draw(&sketch).into_iter().enumerate().map(|(number, value)| (Root::Gradient(number), value)).collect();
+    let roots = draw(&sketch)
+        .into_iter()
+        .enumerate()
+        .map(|(number, value)| (External::Parameter(number, Form::Gradient), value))
+        .collect();
     BlockGraph { graph: sketch.0.into_inner(), roots }
 }
 
@@ -225,15 +229,15 @@ fn a_deep_residual_chain_extracts_in_linear_size() {
 
 /// A lowered linear layer behind a norm. Parameter 0 is the layer's weight.
 fn lowered_linear(s: &Sketch) -> Vec<Value> {
-    let x = s.input(Input::Hidden, Type::new(DType::F32, Rows::Tokens, WIDTH));
-    let scale = s.input(Input::Parameter(1, Form::Abstract), Type::vector(DType::F32, WIDTH));
-    let weight = s.input(Input::Parameter(0, Form::Abstract), Type::matrix(DType::F32, WIDTH, WIDTH));
+    let x = s.input(External::Named(External::HIDDEN), Type::new(DType::F32, Rows::Tokens, WIDTH));
+    let scale = s.input(External::Parameter(1, Form::Abstract), Type::vector(DType::F32, WIDTH));
+    let weight = s.input(External::Parameter(0, Form::Abstract), Type::matrix(DType::F32, WIDTH, WIDTH));
     vec![s.op(Product::plain(Layout::Nt), &[s.op(NORM, &[x, scale]), weight])]
 }
 
 /// A lowered lookup in parameter 0, which takes no hidden state.
 fn lowered_embedding(s: &Sketch) -> Vec<Value> {
-    let table = s.input(Input::Parameter(0, Form::Abstract), Type::matrix(DType::F32, WIDTH, WIDTH));
+    let table = s.input(External::Parameter(0, Form::Abstract), Type::matrix(DType::F32, WIDTH, WIDTH));
     vec![s.op(ftc_ir::op::Embed::default(), &[table, s.port(Port::Ids)])]
 }
 
@@ -291,7 +295,7 @@ fn a_trained_weight_is_read_as_its_working_copy_and_ids_are_never_cast() {
         let inputs = std::collections::BTreeSet::from_iter(inputs);
         assert_eq!(
             inputs,
-            [(Input::Parameter(0, Form::Dense), compute), (Input::Port(Port::Ids), DType::Index)].into()
+            [(External::Parameter(0, Form::Dense), compute), (External::Port(Port::Ids), DType::Index)].into()
         );
         assert_eq!(ops(&typed), ["embed"]);
     }

@@ -7,11 +7,11 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::rc::Rc;
 
 use ftc_ir::DType;
-use ftc_ir::graph::Form;
-use ftc_ir::plan::{BufferId, BufferKind, Call, Command, GroupId, Place, Port, Space, Transfer};
+use ftc_ir::graph::{External, Form};
+use ftc_ir::plan::{BufferId, BufferKind, Call, Command, GroupId, Place, Space, Transfer};
 
 use super::Scheduler;
-use crate::passes::bodies::{Binding, Routine};
+use crate::passes::bodies::{Binding, Routine, Side};
 use crate::passes::compiled_blocks::KindCode;
 use crate::passes::recompute::Keep;
 
@@ -38,10 +38,22 @@ struct Fetch {
 struct Present {
     weights: BTreeMap<GroupId, BufferId>,
     gradients: BTreeMap<GroupId, BufferId>,
-    /// By the block that writes them, and as what.
-    activations: BTreeMap<(usize, Binding), BufferId>,
-    /// The routers' statistics, from the first router until the balancing loss turns them into their gradient.
-    balance: Option<BufferId>,
+    /// Named values and their gradients, each with the block that writes it.
+    named: BTreeMap<(External, isize), BufferId>,
+    /// By block.
+    kept: BTreeMap<usize, BufferId>,
+}
+
+impl Present {
+    /// The buffer that a block's slot for a named value or its gradient means, if it has been written.
+    fn find(&self, external: External, side: Side, block: isize) -> Option<BufferId> {
+        let found = match (side, external.is_gradient()) {
+            (Side::Out, _) => self.named.get_key_value(&(external, block)),
+            (Side::In, false) => self.named.range(..(external, block)).next_back(),
+            (Side::In, true) => self.named.range((external, block + 1)..).next(),
+        };
+        found.filter(|((written, _), _)| *written == external).map(|(_, buffer)| *buffer)
+    }
 }
 
 impl<'a> Scheduler<'a> {
@@ -66,7 +78,7 @@ impl<'a> Scheduler<'a> {
     fn visit(&self, block: usize, routine: &'a Rc<Routine>, kept_bytes: usize) -> Visit<'a> {
         let mut visit = Visit { block, routine, kept_bytes, fetched: BTreeSet::new(), scattered: BTreeSet::new() };
         for binding in &routine.slots {
-            let Binding::Parameter(number, form) = *binding else { continue };
+            let Binding::External(External::Parameter(number, form), _) = *binding else { continue };
             let id = self.layout.member(self.compiled.lowered.blocks[block].tensors[number], form).group;
             let group = &self.layout.groups[id.0];
             if form == Form::Gradient && self.layout.placement.shards() > 1 {
@@ -101,9 +113,6 @@ impl<'a> Scheduler<'a> {
                 });
             }
             self.call_block(visit, &mut present);
-            if visit.block + 1 == self.compiled.lowered.blocks.len() {
-                present.balance = present.balance.and_then(|router_stats| self.balance_loss(router_stats));
-            }
 
             let finished = &visit.scattered - visits.get(at + 1).map_or(&nothing, |after| &after.scattered);
             if !finished.is_empty() {
@@ -116,16 +125,6 @@ impl<'a> Scheduler<'a> {
             }
         }
         self.wait(reducing);
-    }
-
-    /// Every router's gradient depends on all the routers' choices, so this comes between forward and backward.
-    fn balance_loss(&mut self, router_stats: BufferId) -> Option<BufferId> {
-        let (op, bytes) = (self.compiled.lowered.inventory.balance?, self.buffers[router_stats.0].bytes / 2);
-        let stats_grad =
-            self.transient("routers.stats_grad".to_owned(), BufferKind::Activations, Some(DType::F32), bytes);
-        let slots = [("loss", self.port(Port::Loss)), ("router_stats", router_stats), ("stats_grad", stats_grad)];
-        self.call_op("balance_loss", op, &slots, 2, "routers");
-        Some(stats_grad)
     }
 
     /// One path for offloading and sharding: a copy to the device if need be, then a gather if need be.
@@ -154,36 +153,32 @@ impl<'a> Scheduler<'a> {
         let block = &self.compiled.lowered.blocks[visit.block];
         let mut bindings = Vec::with_capacity(slots.len());
         for (binding, variable) in slots.iter().zip(&body.variables) {
-            let hidden = (Some(variable.ty.dtype), variable.ty.bytes(body.capacity));
-            let mut activation = |writer: usize, role: Binding, suffix: &str, (dtype, bytes)| {
-                *present.activations.entry((writer, role)).or_insert_with(|| {
-                    self.transient(format!("{}.{suffix}", block.label), BufferKind::Activations, dtype, bytes)
-                })
-            };
+            let (dtype, bytes) = (Some(variable.ty.dtype), variable.ty.bytes(body.capacity));
+            let name = |suffix: &str| format!("{}.{suffix}", block.label);
             bindings.push(match *binding {
-                Binding::Input => Place(activation(visit.block - 1, Binding::Output, "input", hidden), 0),
-                Binding::Output => Place(activation(visit.block, Binding::Output, "output", hidden), 0),
-                Binding::GradOutput => Place(activation(visit.block + 1, Binding::GradInput, "d.output", hidden), 0),
-                Binding::GradInput => Place(activation(visit.block, Binding::GradInput, "d.input", hidden), 0),
                 Binding::Kept(at) => {
-                    Place(activation(visit.block, Binding::Kept(0), "kept", (None, visit.kept_bytes)), at)
+                    let new = || self.transient(name("kept"), BufferKind::Activations, None, visit.kept_bytes);
+                    Place(*present.kept.entry(visit.block).or_insert_with(new), at)
                 }
-                Binding::RouterStats | Binding::RouterStatsGrad => {
-                    let cleared = || {
-                        let router_stats =
-                            self.transient("routers.stats".to_owned(), BufferKind::Activations, hidden.0, hidden.1);
-                        self.zero(router_stats);
-                        router_stats
-                    };
-                    Place(*present.balance.get_or_insert_with(cleared), 0)
+                Binding::External(external @ (External::Named(value) | External::GradOf(value)), side) => {
+                    let buffer = present.find(external, side, visit.block as isize).unwrap_or_else(|| {
+                        let name = name(&if external.is_gradient() { format!("d.{value}") } else { value.to_owned() });
+                        let buffer = self.transient(name, BufferKind::Activations, dtype, bytes);
+                        // Only a sum is read before any block has written it.
+                        if side == Side::In {
+                            self.zero(buffer);
+                        }
+                        present.named.insert((external, visit.block as isize - isize::from(side == Side::In)), buffer);
+                        buffer
+                    });
+                    Place(buffer, 0)
                 }
                 // `place_caches` gives it its size.
-                Binding::Cache(_) => Place(
-                    self.transient(format!("{}.{}", block.label, variable.name), BufferKind::Cache, hidden.0, 0),
-                    0,
-                ),
-                Binding::Port(port) => Place(self.port(port), 0),
-                Binding::Parameter(number, form) => {
+                Binding::External(External::Cache(_), _) => {
+                    Place(self.transient(name(&variable.name), BufferKind::Cache, dtype, 0), 0)
+                }
+                Binding::External(External::Port(port), _) => Place(self.port(port), 0),
+                Binding::External(External::Parameter(number, form), _) => {
                     let member = self.layout.member(block.tensors[number], form);
                     let group = &self.layout.groups[member.group.0];
                     let (moved, resting) = match &group.state {

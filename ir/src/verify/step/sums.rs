@@ -47,15 +47,11 @@ impl Step<'_> {
         Ok(())
     }
 
-    /// The balancing loss takes the routers' statistics once, after the last router has added to them.
-    pub(super) fn close_router_stats(&mut self, router_stats: Option<BufferId>) -> Checked {
-        let open = |router_stats: &BufferId| {
-            self.holds[router_stats.0] == Holds::Partial && self.owners[router_stats.0].is_none()
-        };
-        let Some(router_stats) = router_stats.filter(open) else {
-            reject!(Reduction, "the balancing loss has no fresh statistics")
-        };
-        self.holds[router_stats.0] = Holds::Total;
+    /// A loss takes statistics once, after the last block has added to them.
+    pub(super) fn close_statistics(&mut self, statistics: Option<BufferId>) -> Checked {
+        let open = |sum: &BufferId| self.holds[sum.0] == Holds::Partial && self.owners[sum.0].is_none();
+        let Some(statistics) = statistics.filter(open) else { reject!(Reduction, "the loss has no fresh statistics") };
+        self.holds[statistics.0] = Holds::Total;
         Ok(())
     }
 

@@ -1,12 +1,14 @@
 //! Routing. Between dispatch and combine, a linear layer is a stack with a matrix for each expert.
 
-use ftc_ir::graph::{Input, Note, Value};
+use ftc_ir::graph::{External, Name, Note, Value};
 use ftc_ir::op::{self, Layout, Product};
 use ftc_ir::plan::Port;
 
 use super::BlockBuilder;
 use crate::model::{Builder, Expert, Router};
 use crate::passes::lower::Purpose;
+
+const ROUTER_STATS: Name = "router_stats";
 
 /// The tables of the experts that are being built.
 #[derive(Clone, Copy)]
@@ -33,13 +35,10 @@ impl BlockBuilder<'_> {
         );
         let [routes, spans] = self.graph.emit_all(["routes", "spans"], op::SortRoutes { experts }, &[choices]);
         if balanced {
-            let fresh = self.graph.input(Input::RouterStats, op::RouterStats::ty(experts), Note::named("router_stats"));
-            self.router_stats = Some(self.graph.emit(
-                "router_stats",
-                op::RouterStats,
-                &[self.router_stats.unwrap_or(fresh), probabilities, spans],
-            ));
-            self.inventory.balance = Some(op::BalanceLoss { k, weight: balance.into() });
+            let operands = [self.router_stats(experts), probabilities, spans];
+            let stats = self.graph.emit(ROUTER_STATS, op::RouterStats, &operands);
+            self.output(ROUTER_STATS, stats);
+            self.inventory.balance = Some((op::BalanceLoss { k, weight: balance.into() }, experts));
         }
 
         let rows = self.graph.emit("dispatched", op::Dispatch { k, weighted: false }, &[x, routes]);
@@ -47,6 +46,19 @@ impl BlockBuilder<'_> {
         let rows = expert(self, rows);
         self.routing = None;
         self.graph.emit("combined", op::Combine { k, weighted: true }, &[rows, routes, weights])
+    }
+
+    /// What the routers so far have added up for the balancing loss.
+    fn router_stats(&mut self, experts: usize) -> Value {
+        let name = External::Named(ROUTER_STATS);
+        let own = self.outputs.iter().find(|(root, _)| *root == name).map(|(_, stats)| *stats);
+        own.unwrap_or_else(|| self.graph.input(name, op::RouterStats::ty(experts), Note::named(ROUTER_STATS)))
+    }
+
+    pub(super) fn with_balance_loss(&mut self, loss: Value) -> Value {
+        let Some((op, experts)) = self.inventory.balance else { return loss };
+        let operands = [loss, self.router_stats(experts)];
+        self.graph.emit_all([Port::Loss.name(), "balance_slopes"], op, &operands)[0]
     }
 
     /// The product of `x` and a weight, with each row's own expert if the rows are routed.

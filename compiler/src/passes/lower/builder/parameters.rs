@@ -1,6 +1,6 @@
 //! The tensors behind a block's parameters, each entered in the inventory once.
 
-use ftc_ir::graph::{Form, Input, Note, Value};
+use ftc_ir::graph::{External, Form, Note, Value};
 use ftc_ir::plan::{Origin, StoredAs};
 use ftc_ir::{DType, Type, op};
 
@@ -47,6 +47,6 @@ impl BlockBuilder<'_> {
             self.tensors.push(index);
             self.tensors.len() - 1
         });
-        self.graph.input(Input::Parameter(number, Form::Abstract), ty, note)
+        self.graph.input(External::Parameter(number, Form::Abstract), ty, note)
     }
 }
