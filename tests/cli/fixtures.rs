@@ -2,23 +2,8 @@
 
 use std::collections::BTreeSet;
 use std::fs;
-use std::path::Path;
 
-use serde_json::Value;
-
-use crate::support::{Folder, Run, copy_tree, read_tensors, repository};
-
-/// PyTorch's own f32 results are up to 1e-6 from its f64 ones.
-const TOLERANCE: f64 = 2e-5;
-
-fn expected(case: &Path, found: &Run) -> Run {
-    let metrics: Value = serde_json::from_slice(&fs::read(case.join("expected.json")).unwrap()).unwrap();
-    Run {
-        steps: metrics["steps"].as_array().unwrap().clone(),
-        evaluations: Vec::from_iter(metrics["eval_loss"].as_f64().map(|loss| (found.steps.len() as u64, loss))),
-        tensors: read_tensors(&case.join("expected.safetensors")),
-    }
-}
+use crate::support::{Folder, copy_tree, pytorch, repository};
 
 /// Runs the case of this name, with underscores for dashes, on the tuned kernels and on the reference.
 fn check(name: &str) {
@@ -27,8 +12,7 @@ fn check(name: &str) {
     let case = folder.path(&name.replace('_', "-"));
     for flags in [&["--poison"][..], &["--kernels", "reference", "--overwrite"]] {
         folder.ftc(&[&["run", case.join("job.ron").to_str().unwrap()], flags].concat()).succeeded();
-        let found = Run::read(&case.join("out"));
-        expected(&case, &found).assert_close(&found, TOLERANCE, &format!("{name} with {flags:?}"));
+        pytorch::assert_matches(&case, &format!("{name} with {flags:?}"));
     }
 }
 
@@ -50,6 +34,8 @@ macro_rules! fixtures {
 }
 
 fixtures! {
+    dpo_bf16 full_tied_adamw_bf16 lora_gqa_sgd_bf16 nf4_double_bf16
+
     added_tokens added_tokens_bias added_tokens_tied dora dora_gpt2 dora_nf4 dpo dpo_apo_zero dpo_hinge dpo_ipo
     dpo_smoothed_with_sft fp4_odd_sizes full_sharded full_tied_adamw gpt_neo_full gpt_neox_parallel
     gpt_neox_sequential gpt2_full gpt2_lora gpt2_nf4 gptj_full jamba_full jamba_qlora lora_gqa_sgd lora_subset_rslora

@@ -22,8 +22,8 @@ use self::job::Job;
 use self::model::Model;
 use self::split::Split;
 use self::tally::Tally;
-use self::update::{Plain, Trained, masters};
-use crate::support::{Folder, Output, Random, copy_tree};
+use self::update::{Plain, Trained};
+use crate::support::{Folder, Output, Random, copy_tree, masters};
 
 /// Neighbouring seeds split one job in different ways, and so share its plain run.
 const SPLITS_PER_JOB: u32 = 3;

@@ -1,28 +1,50 @@
 //! A GPU trains as the CPU does.
 
 use std::fs;
+use std::path::{Path, PathBuf};
 
 use serde_json::json;
 
 use crate::machine::{F32_TOLERANCE, FOUR_GPUS, Machine, wide_job};
-use crate::support::{Folder, Run, copy_tree, model, repository};
+use crate::support::{Folder, Run, copy_tree, model, pytorch, repository};
 
 const ADAMW: &str = "train.optimizer: AdamW(lr: 0.01, eps: 1e-3, weight_decay: 0.1)";
 
-#[test]
-fn every_fixture_matches_its_run_on_the_cpu() {
-    let folder = &Folder::empty();
+/// A copy of the fixtures, and those of its cases that are in bf16, or those that are not.
+fn fixtures(in_bf16: bool) -> (Folder, Vec<PathBuf>) {
+    let folder = Folder::empty();
     copy_tree(&repository().join("tests/fixtures"), &folder.path(""));
     let cases = fs::read_dir(folder.path("")).unwrap().map(|entry| entry.unwrap().path());
-    let cases: Vec<_> = cases.filter(|path| path.is_dir()).collect();
+    let cases: Vec<_> = cases.filter(|path| path.is_dir() && pytorch::f32_twin(path).is_some() == in_bf16).collect();
     assert!(!cases.is_empty(), "fixtures are missing");
+    (folder, cases)
+}
+
+fn run_on_gpu(folder: &Folder, case: &Path) {
+    let [spec, plan] = ["job.ron", "gpu.plan"].map(|name| case.join(name).display().to_string());
+    let gpu = Machine { folder, variables: &[] };
+    gpu.ftc(&["compile", &spec, "--device", "gpu", "-o", &plan]).succeeded();
+    assert!(gpu.ftc(&["run", &plan, "--overwrite"]).succeeded().stderr.contains("CUDA"));
+}
+
+#[test]
+fn every_f32_fixture_matches_its_run_on_the_cpu() {
+    let (folder, cases) = fixtures(false);
     for case in cases {
-        let [spec, plan] = ["job.ron", "gpu.plan"].map(|name| case.join(name).display().to_string());
+        let spec = case.join("job.ron").display().to_string();
         folder.ftc(&["run", &spec]).succeeded();
-        let (on_cpu, gpu) = (Run::read(&case.join("out")), Machine { folder, variables: &[] });
-        gpu.ftc(&["compile", &spec, "--device", "gpu", "-o", &plan]).succeeded();
-        assert!(gpu.ftc(&["run", &plan, "--overwrite"]).succeeded().stderr.contains("CUDA"));
+        let on_cpu = Run::read(&case.join("out"));
+        run_on_gpu(&folder, &case);
         on_cpu.assert_close(&Run::read(&case.join("out")), F32_TOLERANCE, &spec);
+    }
+}
+
+#[test]
+fn every_bf16_fixture_matches_pytorch() {
+    let (folder, cases) = fixtures(true);
+    for case in cases {
+        run_on_gpu(&folder, &case);
+        pytorch::assert_matches(&case, &case.display().to_string());
     }
 }
 

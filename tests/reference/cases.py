@@ -104,6 +104,7 @@ class Case:
     router_loss: float = 0.0
     # None is SFT.
     objective: Objective | None = None
+    precision: Literal["F32", "Bf16"] = "F32"
 
     @property
     def model_source(self) -> str:
@@ -121,7 +122,7 @@ class Case:
 Spec(
     model: (source: "{self.model_source}"{added}{router_loss}),{quantize}
     adapter: {self.lora.ron() if self.lora else "Full"},
-    precision: F32,{objective}
+    precision: {self.precision},{objective}
     data: (source: "records.jsonl"{evaluation}, shuffle: false),
     train: (
         epochs: {self.epochs},
@@ -426,3 +427,13 @@ CASES = [
     rope("yarn", old_spelling=False, factor=4.0, original_max_position_embeddings=64, beta_fast=4.0, beta_slow=0.5),
     *METHODS,
 ]
+
+
+def in_bf16(name: str) -> Case:
+    """The same job, records and start, so that the two show how far bf16 moves PyTorch's own results."""
+    (case,) = (case for case in CASES if case.name == name)
+    model = case if isinstance(case.model, Model) else case.model
+    return replace(case, name=f"{name}-bf16", about=f"{name} in bf16.", model=model, precision="Bf16")
+
+
+CASES += [in_bf16(name) for name in ("lora-gqa-sgd", "nf4-double", "full-tied-adamw", "dpo")]

@@ -1,4 +1,4 @@
-"""Remakes tests/fixtures: tiny jobs, and what transformers, PEFT and bitsandbytes make of them in f32 on a CPU."""
+"""Remakes tests/fixtures: tiny jobs, and what transformers, PEFT and bitsandbytes make of them on a CPU."""
 
 import copy
 import json
@@ -14,6 +14,7 @@ import bitsandbytes.functional as bnb
 import peft
 import torch
 import transformers
+from accelerate.utils import convert_outputs_to_fp32
 from safetensors.torch import load_file, save_file
 
 import experts
@@ -159,6 +160,20 @@ def write_start(case: Case, lora: Lora, folder: Path) -> None:
     write_json(folder / "start/adapter_config.json", saved)
 
 
+def mix_precision(network: Any) -> None:
+    """As FSDP's `param_dtype` does, and ftc: the masters stay in f32, and the model runs on bf16 copies of them."""
+    for module in network.modules():
+        if hasattr(module, "compute_dtype"):
+            module.compute_dtype = torch.bfloat16
+    plain = copy.copy(network)
+
+    def forward(**batch: Any) -> Any:
+        copies = {name: weight.bfloat16() for name, weight in plain.named_parameters() if weight.is_floating_point()}
+        return torch.func.functional_call(plain, copies, kwargs=batch)
+
+    network.forward = convert_outputs_to_fp32(forward)
+
+
 def trainable(network: Any) -> dict[str, Any]:
     return {name: weight for name, weight in network.named_parameters() if weight.requires_grad}
 
@@ -230,7 +245,9 @@ def write_case(case: Case, folder: Path) -> None:
     if case.lora:
         write_start(case, case.lora, folder)
         network = peft.PeftModel.from_pretrained(network, folder / "start", is_trainable=True)
-    draw, vocabulary = random.Random(case.name), network.config.vocab_size
+    if case.precision == "Bf16":
+        mix_precision(network)
+    draw, vocabulary = random.Random(case.name.removesuffix("-bf16")), network.config.vocab_size
     records: list[Any]
     if case.objective:
         if isinstance(case.model, Model):

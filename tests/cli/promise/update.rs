@@ -1,12 +1,8 @@
 //! Whether two runs made the same update, to within rounding.
 
-use std::collections::BTreeMap;
-use std::fs;
 use std::path::Path;
 
-use serde_json::Value;
-
-use crate::support::Run;
+use crate::support::{Masters, Run, masters};
 
 #[derive(Clone, Copy)]
 pub struct Precision {
@@ -28,30 +24,6 @@ impl Precision {
         Self { name: "Bf16", roundoff: 1.0 / 256.0 },
         Self { name: "F16", roundoff: 1.0 / 2048.0 },
     ];
-}
-
-/// The trainable parameters in f32, by name. A whole model's export is rounded, which could hide an update.
-type Masters = BTreeMap<String, Vec<f32>>;
-
-/// From the checkpoint of a step.
-pub fn masters(output: &Path, step: usize) -> Masters {
-    let checkpoint = output.join(format!("checkpoints/step-{step}"));
-    let manifest = fs::read_to_string(checkpoint.join("manifest")).unwrap();
-    let manifest: Value = manifest.split_once('\n').unwrap().1.parse().unwrap();
-    let number = |value: &Value| value.as_u64().unwrap() as usize;
-    let mut masters = Masters::new();
-    for (shard, pieces) in manifest["shards"].as_array().unwrap().iter().enumerate() {
-        let file = fs::read(checkpoint.join(format!("shard-{shard}.bin"))).unwrap();
-        let mut rest = file.as_chunks().0;
-        for piece in pieces.as_array().unwrap() {
-            let [start, end] = ["start", "end"].map(|key| number(&piece["elements"][key]));
-            let values = masters.entry(piece["parameter"].as_str().unwrap().to_owned()).or_default();
-            assert_eq!(values.len(), start, "{piece}");
-            values.extend(rest[..end - start].iter().map(|bytes| f32::from_le_bytes(*bytes)));
-            rest = &rest[(end - start) * number(&manifest["states"])..];
-        }
-    }
-    masters
 }
 
 pub struct Trained {

@@ -2,6 +2,7 @@
 
 pub mod jobs;
 pub mod model;
+pub mod pytorch;
 mod results;
 
 use std::collections::BTreeMap;
@@ -14,7 +15,7 @@ use tempfile::TempDir;
 
 pub use jobs::FOUNDING_JOBS;
 pub use model::{Random, VOCABULARY, ranked_records};
-pub use results::{Run, Tensors, read_tensors, write_tensors};
+pub use results::{Masters, Run, Tensors, masters, read_tensors, write_tensors};
 
 pub fn repository() -> &'static Path {
     Path::new(env!("CARGO_MANIFEST_DIR"))

@@ -30,6 +30,30 @@ pub fn write_tensors(file: &Path, tensors: &Tensors) {
     writer.finish().unwrap();
 }
 
+/// The trainable parameters in f32, by name. A whole model's export is rounded, which could hide an update.
+pub type Masters = BTreeMap<String, Vec<f32>>;
+
+/// From the checkpoint of a step.
+pub fn masters(output: &Path, step: usize) -> Masters {
+    let checkpoint = output.join(format!("checkpoints/step-{step}"));
+    let manifest = std::fs::read_to_string(checkpoint.join("manifest")).unwrap();
+    let manifest: Value = manifest.split_once('\n').unwrap().1.parse().unwrap();
+    let number = |value: &Value| value.as_u64().unwrap() as usize;
+    let mut masters = Masters::new();
+    for (shard, pieces) in manifest["shards"].as_array().unwrap().iter().enumerate() {
+        let file = std::fs::read(checkpoint.join(format!("shard-{shard}.bin"))).unwrap();
+        let mut rest = file.as_chunks().0;
+        for piece in pieces.as_array().unwrap() {
+            let [start, end] = ["start", "end"].map(|key| number(&piece["elements"][key]));
+            let values = masters.entry(piece["parameter"].as_str().unwrap().to_owned()).or_default();
+            assert_eq!(values.len(), start, "{piece}");
+            values.extend(rest[..end - start].iter().map(|bytes| f32::from_le_bytes(*bytes)));
+            rest = &rest[(end - start) * number(&manifest["states"])..];
+        }
+    }
+    masters
+}
+
 pub struct Run {
     /// The training lines of `metrics.jsonl`.
     pub steps: Vec<Value>,
@@ -73,25 +97,42 @@ impl Run {
         assert!(!self.tensors.is_empty() && self.tensors == other.tensors, "the exports differ: {context}");
     }
 
+    /// Asserts the same in all that precision has no part in: the rates, to within `tolerance`, the counts and shapes.
+    #[track_caller]
+    pub fn assert_same_form(&self, other: &Self, tolerance: f64, context: &str) {
+        assert_near("lr", &self.column("lr"), &other.column("lr"), tolerance, context);
+        assert_eq!(self.column("tokens"), other.column("tokens"), "{context}");
+        assert_eq!(self.evaluations.len(), other.evaluations.len(), "evaluations: {context}");
+        assert!(!self.tensors.is_empty() && self.tensors.keys().eq(other.tensors.keys()), "other tensors: {context}");
+        for (name, (shape, _)) in &self.tensors {
+            assert_eq!(*shape, other.tensors[name].0, "{name}: {context}");
+        }
+    }
+
     /// Asserts the same to within `tolerance`, relative to each column's and each tensor's size.
     #[track_caller]
     pub fn assert_close(&self, other: &Self, tolerance: f64, context: &str) {
-        let check = |what: &str, a: Vec<f64>, b: Vec<f64>| {
-            let norm = |values: &mut dyn Iterator<Item = f64>| values.map(|x| x * x).sum::<f64>().sqrt();
-            let (gap, size) = (norm(&mut a.iter().zip(&b).map(|(a, b)| a - b)), norm(&mut a.iter().copied()));
-            assert!(a.len() == b.len() && gap <= tolerance * size, "{what} is off by {gap} of {size}: {context}");
-        };
-        for key in ["loss", "grad_norm", "lr"] {
-            check(key, self.column(key), other.column(key));
+        self.assert_same_form(other, tolerance, context);
+        for key in ["loss", "grad_norm"] {
+            assert_near(key, &self.column(key), &other.column(key), tolerance, context);
         }
-        assert_eq!(self.column("tokens"), other.column("tokens"), "{context}");
-        let losses = |run: &Self| run.evaluations.iter().map(|(_, loss)| *loss).collect();
-        check("eval_loss", losses(self), losses(other));
-        assert!(!self.tensors.is_empty() && self.tensors.keys().eq(other.tensors.keys()), "other tensors: {context}");
-        for (name, (shape, values)) in &self.tensors {
-            let widen = |values: &[f32]| values.iter().copied().map(f64::from).collect();
-            assert_eq!(*shape, other.tensors[name].0, "{name}: {context}");
-            check(name, widen(values), widen(&other.tensors[name].1));
+        let losses = |run: &Self| Vec::from_iter(run.evaluations.iter().map(|(_, loss)| *loss));
+        assert_near("eval_loss", &losses(self), &losses(other), tolerance, context);
+        for (name, (_, values)) in &self.tensors {
+            let widen = |values: &[f32]| Vec::from_iter(values.iter().copied().map(f64::from));
+            assert_near(name, &widen(values), &widen(&other.tensors[name].1), tolerance, context);
         }
     }
+}
+
+pub fn distance(a: &[f64], b: &[f64]) -> f64 {
+    assert_eq!(a.len(), b.len());
+    a.iter().zip(b).map(|(a, b)| (a - b).powi(2)).sum::<f64>().sqrt()
+}
+
+#[track_caller]
+fn assert_near(what: &str, a: &[f64], b: &[f64], tolerance: f64, context: &str) {
+    assert_eq!(a.len(), b.len(), "{what}: {context}");
+    let (gap, size) = (distance(a, b), a.iter().map(|x| x * x).sum::<f64>().sqrt());
+    assert!(gap <= tolerance * size, "{what} is off by {gap} of {size}: {context}");
 }
