@@ -129,7 +129,7 @@ impl Spec {
             return error.at(place);
         }
         match (locate(&self.text, field), field.clone()) {
-            (Some(line), field) => error.at(format!("{}:{line}, {field}", self.file)).showing(&self.text, line),
+            (Some((line, span)), field) => error.at(format!("{}:{line}, {field}", self.file)).showing(&self.text, span),
             (None, field) => error.at(format!("{}, {field}", self.file)),
         }
     }

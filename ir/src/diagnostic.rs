@@ -1,8 +1,10 @@
 //! The one error type: what is wrong, where, and what to do about it.
 
 use std::fmt;
+use std::ops::Range;
 use std::path::Path;
 
+use annotate_snippets::{AnnotationKind, Group, Level, Renderer, Snippet};
 use serde::{Deserialize, Serialize};
 
 pub type Result<T, E = Diagnostic> = std::result::Result<T, E>;
@@ -21,16 +23,16 @@ pub struct Diagnostic {
     pub place: Option<String>,
     /// The spec field at fault, such as `adapter.targets`.
     pub field: Option<String>,
-    /// The line of the spec that `place` names.
+    /// The line of the spec that `place` names, as it is shown.
     #[doc(hidden)]
     #[serde(skip)]
-    pub line: Option<Box<str>>,
+    pub excerpt: Option<Box<str>>,
 }
 
 impl Diagnostic {
     #[doc(hidden)]
     pub fn new(cause: impl Into<String>, remedy: impl Into<String>) -> Self {
-        Self { cause: cause.into(), remedy: remedy.into(), place: None, field: None, line: None }
+        Self { cause: cause.into(), remedy: remedy.into(), place: None, field: None, excerpt: None }
     }
 
     /// A failed file operation; `action` completes "cannot …".
@@ -60,15 +62,26 @@ impl Diagnostic {
         self
     }
 
-    /// Shows line `number`, from 1, of `text` below the place.
+    /// Shows the line of `text` on which `span` ends, with the span underlined.
     #[doc(hidden)]
     #[must_use]
-    pub fn showing(mut self, text: &str, number: usize) -> Self {
-        const WIDTH: usize = 160;
-        let line = text.lines().nth(number.saturating_sub(1)).map(str::trim).filter(|line| !line.is_empty());
-        self.line = line.map(|line| match line.char_indices().nth(WIDTH) {
-            Some((end, _)) => format!("{}…", &line[..end]).into(),
-            None => line.into(),
+    pub fn showing(mut self, text: &str, span: Range<usize>) -> Self {
+        const MOST_MARKED: usize = 60;
+        const MOST_SHOWN: usize = 500;
+        let start = text[..span.end].rfind('\n').map_or(0, |newline| newline + 1);
+        let (before, marked) = text[start..span.end].split_at(span.start.saturating_sub(start));
+        // The renderer shortens a line by its width, and not always within the span.
+        let before = &before[before.floor_char_boundary(before.len().saturating_sub(MOST_SHOWN))..];
+        let marked = &marked[..marked.floor_char_boundary(MOST_MARKED)];
+        let after = text[span.start.max(start) + marked.len()..].lines().next().unwrap_or_default();
+        // Escapes are longer than what they stand for, so they come before the span is measured.
+        let [before, marked, after] = [before, marked, &after[..after.floor_char_boundary(MOST_SHOWN)]].map(printable);
+        let annotation = AnnotationKind::Primary.span(before.len()..before.len() + marked.len());
+        let line = before + &marked + &after;
+        self.excerpt = (!line.trim().is_empty()).then(|| {
+            let number = 1 + text[..start].matches('\n').count();
+            let snippet = Snippet::source(line).line_start(number).annotation(annotation);
+            Renderer::plain().render(&[Group::with_level(Level::ERROR).element(snippet)]).into()
         });
         self
     }
@@ -102,8 +115,8 @@ impl fmt::Display for Diagnostic {
         if let Some(place) = self.place.as_ref().or(self.field.as_ref()) {
             write!(f, "\n  --> {}", printable(place))?;
         }
-        if let Some(line) = &self.line {
-            write!(f, "\n   |  {}", printable(line))?;
+        for line in self.excerpt.iter().flat_map(|excerpt| excerpt.lines()) {
+            write!(f, "\n  {line}")?;
         }
         write!(f, "\n  help: {}", printable(&self.remedy).replace('\n', "\n        "))
     }
@@ -135,4 +148,30 @@ pub fn nearest<'a>(word: &str, candidates: impl IntoIterator<Item = &'a str>) ->
         .filter(|(likeness, _)| *likeness >= 0.5)
         .reduce(|best, next| if next.0 > best.0 { next } else { best })
         .map(|(_, candidate)| candidate)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn excerpt(text: &str, word: &str) -> String {
+        let start = text.find(word).unwrap();
+        Diagnostic::new("", "").showing(text, start..start + word.len()).excerpt.unwrap().into()
+    }
+
+    #[test]
+    fn the_underline_stays_in_place_past_escapes_and_wide_letters() {
+        let shown = excerpt("a\r\n\"\u{1b}[2J\u{9b}\u{202e}魚\", lr: 0\r\nb", "lr");
+        assert_eq!(shown, format!("  |\n2 | \"\\u001b[2J\\u009b\\u202e魚\", lr: 0\n  | {}^^", " ".repeat(27)));
+    }
+
+    #[test]
+    fn a_long_line_is_cut_around_the_span() {
+        for padding in ["a", "é魚 ", "\u{200b}", "\u{1b}", "\t", " "].map(|letters| letters.repeat(10_000)) {
+            let text = format!("{padding}lr{padding}");
+            for shown in [excerpt(&text, "lr"), excerpt(&text, &format!("lr{padding}"))] {
+                assert!(shown.contains("lr") && shown.contains("^^") && shown.len() < 2000, "{shown}");
+            }
+        }
+    }
 }

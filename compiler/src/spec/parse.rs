@@ -1,7 +1,7 @@
 //! From RON text to a [`Spec`], and from a field's name back to its place in the text.
 
 use ftc_ir::{Diagnostic, Result, nearest, units};
-use ron::error::{Error, SpannedError};
+use ron::error::{Error, Position, SpannedError};
 use ron::extensions::Extensions;
 
 use super::Spec;
@@ -19,11 +19,17 @@ impl Spec {
         check_size(text).map_err(|error| error.at(file))?;
         let text = text.trim_start_matches('\u{feff}');
         read(text).map_err(|error| {
-            let ron::error::Position { line, col } = error.span.end;
-            let before: String = text.lines().nth(line - 1).unwrap_or_default().chars().take(col - 1).collect();
-            explain(&error, before.trim_end()).at(format!("{file}:{line}")).showing(text, line)
+            let [start, end] = [error.span.start, error.span.end].map(|position| offset(text, position));
+            let before = text[..end].rsplit('\n').next().unwrap_or_default().trim_end();
+            explain(&error, before).at(format!("{file}:{}", error.span.end.line)).showing(text, start..end)
         })
     }
+}
+
+/// `ron` counts lines and characters from 1.
+fn offset(text: &str, Position { line, col }: Position) -> usize {
+    let start: usize = text.split_inclusive('\n').take(line - 1).map(str::len).sum();
+    text[start..].char_indices().nth(col - 1).map_or(text.len(), |(at, _)| start + at)
 }
 
 pub(super) fn check_size(text: &str) -> Result<()> {

@@ -1,4 +1,6 @@
-//! Scans a spec's text for its comments and its fields' lines, of which `ron` keeps no trace.
+//! Scans a spec's text for its comments and its fields' places, of which `ron` keeps no trace.
+
+use std::ops::Range;
 
 /// The text cut into comments, quoted values, names and single other characters.
 fn tokens(mut rest: &str) -> impl Iterator<Item = &str> {
@@ -82,11 +84,11 @@ pub(super) fn compact(value: &str) -> String {
     kept
 }
 
-/// The line, from 1, that sets a field such as `train.optimizer.lr`, or else the nearest table around it.
-pub fn locate(text: &str, field: &str) -> Option<usize> {
+/// The line, from 1, and the bytes that name a field such as `train.optimizer.lr`, or else the nearest table around it.
+pub fn locate(text: &str, field: &str) -> Option<(usize, Range<usize>)> {
     let wanted: Vec<&str> = field.split('.').collect();
     let (mut path, mut best) = (Vec::new(), (0, None));
-    let (mut line, mut name) = (1, ("", 1));
+    let (mut at, mut name) = (0, ("", 0));
     for token in tokens(text) {
         match (token, path.last_mut()) {
             ("(", _) => path.push(""),
@@ -94,15 +96,15 @@ pub fn locate(text: &str, field: &str) -> Option<usize> {
             (":", Some(key)) if name.0.starts_with(|c: char| c.is_ascii_alphabetic()) => {
                 *key = name.0;
                 if wanted.starts_with(&path) && path.len() > best.0 {
-                    best = (path.len(), Some(name.1));
+                    best = (path.len(), Some(name.1..name.1 + name.0.len()));
                 }
             }
-            _ if !is_comment(token) && !is_space(token) => name = (token, line),
+            _ if !is_comment(token) && !is_space(token) => name = (token, at),
             _ => {}
         }
-        line += token.matches('\n').count();
+        at += token.len();
     }
-    best.1
+    best.1.map(|span| (1 + text[..span.start].matches('\n').count(), span))
 }
 
 #[cfg(test)]
@@ -119,7 +121,8 @@ mod tests {
     #[test]
     fn fields_are_found_past_strings_and_comments() {
         let text = "Spec(\n// train: (\nmodel: (source: \"a\\\") train: (\"),\ntrain: (\noptimizer: AdamW(\nlr: 0)))";
-        let lines = ["train.optimizer.lr", "train.clip", "model.source", "data.source"].map(|f| locate(text, f));
-        assert_eq!(lines, [Some(6), Some(4), Some(3), None]);
+        let find = |field| locate(text, field).map(|(line, span)| (line, &text[span]));
+        let places = ["train.optimizer.lr", "train.clip", "model.source", "data.source"].map(find);
+        assert_eq!(places, [Some((6, "lr")), Some((4, "train")), Some((3, "source")), None]);
     }
 }
