@@ -1,4 +1,4 @@
-//! The op suite: every op on a back end, against the reference kernels.
+//! The op suite: every op on a back end, against the reference kernels. `ftc doctor` runs its [`quick_cases`].
 //!
 //! A new op needs a row in the table below, with cases in `cases/`. A new back end needs a [`Runner`], and a test
 //! binary that calls [`op_suite!`].
@@ -8,6 +8,7 @@ pub mod cases;
 mod checks;
 mod random;
 mod runner;
+mod scope;
 mod tolerance;
 
 use ftc_ir::DType;
@@ -19,6 +20,7 @@ use cases::{
 };
 use checks::{past_its_row, past_operand};
 pub use runner::{BackEnd, Runner};
+use scope::Scope;
 use tolerance::{A_FORMULA, A_SUM_OF_COLUMNS, A_SUM_OF_SCORED, A_SUM_OF_TOKENS, A_TRANSCENDENTAL, EXACT};
 
 /// The types that activations may have.
@@ -39,13 +41,18 @@ macro_rules! table {
             }
         }
 
+        /// A few small cases of every row.
+        pub fn quick_cases(dtype: DType) -> Vec<Case> {
+            [$($cases(dtype, Scope::Quick)),*].into_iter().flatten().collect()
+        }
+
         /// For each row, its cases in every type, and its checks.
         pub mod table {
             $(pub mod $row {
                 use crate::*;
 
                 pub fn cases() -> Vec<Case> {
-                    let cases: Vec<Case> = FLOATS.into_iter().flat_map($cases).collect();
+                    let cases: Vec<Case> = FLOATS.into_iter().flat_map(|dtype| $cases(dtype, Scope::Full)).collect();
                     assert!(!cases.is_empty() && cases.iter().all(|case| row_of(&case.op) == stringify!($row)));
                     cases
                 }

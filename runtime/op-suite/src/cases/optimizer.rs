@@ -4,24 +4,25 @@ use ftc_ir::op::{AdamW, SquareSum, Update, Zero};
 use ftc_ir::{DType, Type};
 
 use crate::case::{Case, Operands, per_scored, per_token};
+use crate::scope::{Scope, Sizes};
 
-const LENGTHS: [usize; 6] = [1, 7, 64, 1031, 16_385, 150_001];
+const LENGTHS: Sizes<usize> = Sizes { quick: &[4112], more: &[1, 7, 64, 1031, 16_385, 150_001] };
 
-pub fn zero(dtype: DType) -> Vec<Case> {
+pub fn zero(dtype: DType, scope: Scope) -> Vec<Case> {
     let types =
-        LENGTHS.map(|len| Type::vector(dtype, len)).into_iter().chain([per_token(dtype, 3), per_scored(dtype, 3)]);
+        LENGTHS.of(scope).map(|len| Type::vector(dtype, len)).chain([per_token(dtype, 3), per_scored(dtype, 3)]);
     types.map(|ty| Operands::new(7, 0).to(Zero(ty))).collect()
 }
 
-pub fn square_sum(dtype: DType) -> Vec<Case> {
+pub fn square_sum(dtype: DType, scope: Scope) -> Vec<Case> {
     let deviation = if dtype == DType::F32 { 1.0 } else { 0.01 };
     let sum = Operands::tokens(0).floats(Type::vector(DType::F32, 1), |_, _| 0.75);
-    LENGTHS.map(|len| sum.clone().spread(Type::vector(DType::F32, len), deviation).to(SquareSum)).into()
+    LENGTHS.of(scope).map(|len| sum.clone().spread(Type::vector(DType::F32, len), deviation).to(SquareSum)).collect()
 }
 
-pub fn update(dtype: DType) -> Vec<Case> {
+pub fn update(dtype: DType, scope: Scope) -> Vec<Case> {
     let mut cases = vec![];
-    for (len, working) in LENGTHS.into_iter().flat_map(|len| [(len, None), (len, Some(dtype))]) {
+    for (len, working) in LENGTHS.of(scope).flat_map(|len| [(len, None), (len, Some(dtype))]) {
         let state = Type::vector(DType::F32, len);
         // Some weights have no gradient, as the rows of unseen tokens do.
         let operands = Operands::tokens(0).unit(state).floats(state, |i, random| (i % 5).min(1) as f32 * random.bell());

@@ -5,51 +5,60 @@ use ftc_ir::op::{Codebook, Dequantize, Dropout, Layout, MatMul, Op, Product, Qua
 use ftc_ir::{DType, Type};
 
 use crate::case::{Case, Operands, per_token, share_of};
+use crate::scope::{Scope, Sizes};
 use crate::tolerance::{narrowing, sum};
 
 pub const SCHEMES: [Scheme; 6] = [
     Scheme { codebook: Codebook::Nf4, block: 64, double: true },
+    Scheme { codebook: Codebook::Fp4, block: 64, double: false },
     Scheme { codebook: Codebook::Nf4, block: 32, double: false },
     Scheme { codebook: Codebook::Nf4, block: 128, double: false },
     Scheme { codebook: Codebook::Fp4, block: 32, double: true },
-    Scheme { codebook: Codebook::Fp4, block: 64, double: false },
     Scheme { codebook: Codebook::Fp4, block: 4096, double: true },
 ];
 
-/// `(tokens, outputs, inputs)` of a linear layer. Each layout puts a different one in the depth.
-const LAYERS: [(usize, usize, usize); 25] = [
-    (0, 5, 7),
-    (1, 1, 1),
-    (2, 3, 5),
-    (1, 67, 131),
-    (13, 33, 1),
-    (7, 17, 33),
-    (6, 16, 64),
-    (24, 96, 192),
-    (25, 65, 129),
-    (9, 40, 72),
-    (49, 31, 258),
-    (67, 16, 576),
-    (67, 576, 8),
-    (5, 19, 1031),
-    (3, 4099, 17),
-    (1031, 9, 19),
-    (37, 13, 2051),
-    (1, 577, 1088),
-    (641, 193, 5),
-    (13, 641, 65),
-    (769, 65, 33),
-    (73, 193, 385),
-    (523, 16, 136),
-    (131, 136, 264),
-    (9, 72, 1032),
-];
+/// `(tokens, outputs, inputs)` of a linear layer. Each layout puts a different one in the depth. Of the quick ones,
+/// the first is large enough for cuBLASLt and the square tiles, and the second is an adapter's.
+const LAYERS: Sizes<(usize, usize, usize)> = Sizes {
+    quick: &[(71, 72, 64), (71, 8, 64)],
+    more: &[
+        (0, 5, 7),
+        (1, 1, 1),
+        (2, 3, 5),
+        (1, 67, 131),
+        (13, 33, 1),
+        (7, 17, 33),
+        (6, 16, 64),
+        (24, 96, 192),
+        (25, 65, 129),
+        (9, 40, 72),
+        (49, 31, 258),
+        (67, 16, 576),
+        (67, 576, 8),
+        (5, 19, 1031),
+        (3, 4099, 17),
+        (1031, 9, 19),
+        (37, 13, 2051),
+        (1, 577, 1088),
+        (641, 193, 5),
+        (13, 641, 65),
+        (769, 65, 33),
+        (73, 193, 385),
+        (523, 16, 136),
+        (131, 136, 264),
+        (9, 72, 1032),
+    ],
+};
 
-pub fn dequantize(dtype: DType) -> Vec<Case> {
+/// `(matrices, rows, columns)`.
+const STACKS: Sizes<(usize, usize, usize)> = Sizes {
+    quick: &[(1, 72, 64)],
+    more: &[(1, 1, 1), (1, 3, 7), (1, 2, 64), (1, 17, 33), (1, 129, 131), (1, 257, 1031), (3, 3, 7), (2, 130, 128)],
+};
+
+pub fn dequantize(dtype: DType, scope: Scope) -> Vec<Case> {
     let cases = SCHEMES.into_iter().flat_map(|scheme| {
-        let sizes =
-            [(1, 1, 1), (1, 3, 7), (1, 2, 64), (1, 17, 33), (1, 129, 131), (1, 257, 1031), (3, 3, 7), (2, 130, 128)];
-        sizes.map(|(matrices, rows, cols)| {
+        STACKS.of(scope).map(move |(matrices, rows, cols)| {
             let weight = Quantized { scheme, matrices, rows, cols };
             Operands::tokens(0).quantized(weight, 1.0).to(Dequantize { weight, dtype })
         })
@@ -138,9 +147,9 @@ fn case(dtype: DType, tokens: usize, products: &[(Epilogue, Vec<Layer>)]) -> Cas
 }
 
 /// Every size in every layout: plain, with dropout and an epilogue, and in two schemes, which take turns.
-fn single_terms(dtype: DType) -> Vec<Case> {
+fn single_terms(dtype: DType, scope: Scope) -> Vec<Case> {
     let mut cases = vec![];
-    for (turn, (tokens, outputs, inputs)) in LAYERS.into_iter().enumerate() {
+    for (turn, (tokens, outputs, inputs)) in LAYERS.of(scope).enumerate() {
         for layout in [Nt, Nn, Tn] {
             let layer = Layer::new(layout, outputs, inputs);
             let mut variants = vec![(BARE, layer), (SUMMED, layer), (EVERYTHING, layer.dropped(1))];
@@ -205,11 +214,12 @@ fn crowds(dtype: DType) -> [Case; 2] {
     [case(dtype, 11, &products), case(dtype, 11, &[((Start::Zero, false, 0.2, false), terms)])]
 }
 
-pub fn products(dtype: DType) -> Vec<Case> {
+pub fn products(dtype: DType, scope: Scope) -> Vec<Case> {
     let blocks = [(0, 8, 4, 2), (1, 64, 32, 8), (11, 21, 7, 3), (53, 192, 64, 16), (71, 197, 65, 5)];
     let blocks =
         blocks.into_iter().flat_map(|block| [None, Some(SCHEMES[0])].map(|scheme| fused(dtype, block, scheme)));
-    [single_terms(dtype), every_epilogue(dtype), crowds(dtype).into()].into_iter().chain(blocks).flatten().collect()
+    let more = scope.if_full(|| [every_epilogue(dtype), crowds(dtype).into()].into_iter().chain(blocks).flatten());
+    single_terms(dtype, scope).into_iter().chain(more).collect()
 }
 
 pub fn noise(case: &Case, output: usize) -> Option<f64> {

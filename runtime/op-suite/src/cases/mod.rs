@@ -1,4 +1,5 @@
-//! The cases of each row, for activations of one type. Sizes are empty, prime, or one past a vector, tile or cache block.
+//! The cases of each row, for activations of one type. The quick sizes are aligned, as a model's are. The others are
+//! empty, prime, or one past a vector, tile or cache block.
 //!
 //! Beside an op's cases stand its noise and its least bad index, where no common one fits.
 

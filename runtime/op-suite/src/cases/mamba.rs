@@ -3,35 +3,42 @@
 use ftc_ir::op::{Convolve, ConvolveGrad, Op, Scan, ScanGrad};
 use ftc_ir::{DType, Rows, Type};
 
-use super::attention::positions;
+use super::attention::{RECORDS, positions};
 use crate::case::{Case, Operands, per_token, share_of};
+use crate::scope::{Scope, Sizes};
 use crate::tolerance::{FORMULA, TRANSCENDENTAL, sum};
 
 /// `(records' lengths, channels, taps or states)`.
-type Shape = (&'static [usize], usize, usize);
+pub(super) type Shape = (&'static [usize], usize, usize);
 
 /// Records start just before, on and just after the ends of runs and chunks.
-const CONVOLUTIONS: [Shape; 8] = [
-    (&[], 8, 4),
-    (&[1], 1, 1),
-    (&[1, 2, 3, 9], 12, 4),
-    (&[7, 4], 21, 2),
-    (&[31, 1, 1, 32, 33], 20, 4),
-    (&[34, 30], 67, 3),
-    (&[3, 600], 8, 4),
-    (&[5, 40], 1092, 4),
-];
+const CONVOLUTIONS: Sizes<Shape> = Sizes {
+    quick: &[(RECORDS, 64, Convolve::MAX_TAPS)],
+    more: &[
+        (&[], 8, 4),
+        (&[1], 1, 1),
+        (&[1, 2, 3, 9], 12, 4),
+        (&[7, 4], 21, 2),
+        (&[31, 1, 1, 32, 33], 20, 4),
+        (&[34, 30], 67, 3),
+        (&[3, 600], 8, 4),
+        (&[5, 40], 1092, 4),
+    ],
+};
 
-const SCANS: [Shape; 8] = [
-    (&[], 8, 4),
-    (&[1], 1, 1),
-    (&[1, 2, 3, 9], 12, 8),
-    (&[32], 32, 16),
-    (&[31, 1, 1, 32, 33], 9, 5),
-    (&[70], 33, 3),
-    (&[64, 3, 70], 100, 16),
-    (&[3, 400], 16, 16),
-];
+const SCANS: Sizes<Shape> = Sizes {
+    quick: &[(RECORDS, 64, Scan::MAX_STATES)],
+    more: &[
+        (&[], 8, 4),
+        (&[1], 1, 1),
+        (&[1, 2, 3, 9], 12, 8),
+        (&[32], 32, 16),
+        (&[31, 1, 1, 32, 33], 9, 5),
+        (&[70], 33, 3),
+        (&[64, 3, 70], 100, 16),
+        (&[3, 400], 16, 16),
+    ],
+};
 
 pub fn convolution(dtype: DType, (records, channels, taps): Shape, bias: bool) -> Case {
     let positions = positions(records);
@@ -40,8 +47,8 @@ pub fn convolution(dtype: DType, (records, channels, taps): Shape, bias: bool) -
     operands.unit_if(bias, Type::vector(dtype, channels)).to(Convolve { bias })
 }
 
-pub fn convolve(dtype: DType) -> Vec<Case> {
-    CONVOLUTIONS.into_iter().flat_map(|shape| [true, false].map(|bias| convolution(dtype, shape, bias))).collect()
+pub fn convolve(dtype: DType, scope: Scope) -> Vec<Case> {
+    CONVOLUTIONS.of(scope).flat_map(|shape| [true, false].map(|bias| convolution(dtype, shape, bias))).collect()
 }
 
 /// Some states fade within a token, and some outlast several chunks.
@@ -53,11 +60,11 @@ pub fn selective_scan(dtype: DType, (records, channels, states): Shape) -> Case 
     operands.unit(Type::vector(dtype, channels)).to(Scan)
 }
 
-pub fn scan(dtype: DType) -> Vec<Case> {
+pub fn scan(dtype: DType, scope: Scope) -> Vec<Case> {
     // Where a bare `exp` in the softplus gives infinity or 0.
     let extreme = selective_scan(dtype, (&[9], 4, 2)).edited(1, |dt| dt[8..10].copy_from_slice(&[100.0, -100.0]));
     let extreme = extreme.edited(0, |x| x[8] = 0.01);
-    SCANS.into_iter().map(|shape| selective_scan(dtype, shape)).chain([extreme]).collect()
+    SCANS.of(scope).map(|shape| selective_scan(dtype, shape)).chain(scope.if_full(|| [extreme])).collect()
 }
 
 /// The gradient of a forward case of either op, for a random `dy`.
@@ -76,12 +83,12 @@ fn gradients(forward: &[Case]) -> Vec<Case> {
     forward.iter().map(|case| gradient_of(case, true)).chain(frozen).collect()
 }
 
-pub fn convolve_grad(dtype: DType) -> Vec<Case> {
-    gradients(&convolve(dtype))
+pub fn convolve_grad(dtype: DType, scope: Scope) -> Vec<Case> {
+    gradients(&convolve(dtype, scope))
 }
 
-pub fn scan_grad(dtype: DType) -> Vec<Case> {
-    gradients(&scan(dtype))
+pub fn scan_grad(dtype: DType, scope: Scope) -> Vec<Case> {
+    gradients(&scan(dtype, scope))
 }
 
 /// Also of the gradient, whose later results are the parameters' sums.

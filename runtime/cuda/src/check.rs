@@ -1,19 +1,16 @@
 //! Compares every kernel, on a real card, with the CPU's reference. It looks for faults, not for the last bit.
 
-mod cases;
-
-use ftc_ir::op::Codebook;
-use ftc_ir::{DType, Diagnostic, Extent, Result, Type};
-use ftc_reference::codec;
-use ftc_reference::{self as reference, Array};
+use ftc_ir::op::{Cast, Codebook, Scheme};
+use ftc_ir::{DType, Extent, Result, Scalars, Type};
+use ftc_op_suite::case::{Case, Operands};
+use ftc_op_suite::{FLOATS, quick_cases};
+use ftc_reference::{Array, codec};
 
 use crate::bench::{Bench, Layout};
 use crate::device_context::DeviceContext;
 use crate::kernels::{self, Step};
 use crate::lowering::bucket;
-use cases::{Case, SCALARS, Source, cases, scheme};
 
-const FLOATS: [DType; 3] = [DType::F32, DType::Bf16, DType::F16];
 /// A NaN in every float type. Results, and operands' rows beyond the count, start as these.
 const POISON: u8 = 0xff;
 
@@ -30,17 +27,21 @@ const fn tolerance(dtype: DType) -> f32 {
     if dtype.size() == 4 { 2e-5 } else { 2e-2 }
 }
 
-fn room() -> Extent {
-    bucket(SCALARS.extent, Extent { tokens: usize::MAX, scored: usize::MAX })
+fn room(scalars: Scalars) -> Extent {
+    bucket(scalars.extent, Extent { tokens: usize::MAX, scored: usize::MAX })
 }
 
-/// A case's result types, and its steps: as they run, and again with our own GEMM if the library has a part.
-fn lower((op, operands): &Case) -> Result<(Vec<Type>, Vec<Vec<Step>>)> {
-    let inputs: Vec<_> = operands.iter().map(|(ty, _)| *ty).collect();
-    let outputs = op.infer(&inputs).map_err(Diagnostic::bug)?;
-    let steps = kernels::lower(op, &inputs, &outputs, room(), SCALARS.block);
+/// A case's steps: as they run, and again with our own GEMM if the library has a part.
+fn lower(case: &Case) -> Vec<Vec<Step>> {
+    let steps = kernels::lower(&case.op, &case.types, &case.outputs(), room(case.scalars), case.scalars.block);
     let own: Vec<_> = steps.iter().flat_map(Step::launches).cloned().map(Step::Kernel).collect();
-    Ok((outputs, if own == steps { vec![steps] } else { vec![steps, own] }))
+    if own == steps { vec![steps] } else { vec![steps, own] }
+}
+
+/// The operand of a kernel that is no op's.
+fn random(ty: Type) -> (Array, Scalars) {
+    let mut case = Operands::tokens(0).unit(ty).to(Cast(ty.dtype));
+    (case.inputs.remove(0), case.scalars)
 }
 
 fn padded(bytes: &[u8], len: usize) -> Vec<u8> {
@@ -60,26 +61,26 @@ fn compare(found: &[u8], wanted: &Array, tolerance: f32) -> Option<String> {
     Some(format!("element [{}, {}] is {}, not {}", at / cols, at % cols, found[at], wanted[at]))
 }
 
-fn check_op(bench: &mut Bench, dtype: DType, case @ (op, operands): &Case) -> Result<Option<String>> {
-    let (types, arrays): (Vec<_>, Vec<_>) = operands.iter().map(|(ty, array)| (*ty, array)).unzip();
-    let ((outputs, variants), wanted) = (lower(case)?, reference::evaluate(op, &types, &arrays, SCALARS));
+fn check_op(bench: &mut Bench, dtype: DType, case: &Case) -> Result<Option<String>> {
+    let (Case { op, types, .. }, room) = (case, room(case.scalars));
+    let (outputs, wanted) = (case.outputs(), case.evaluate());
     // A producer leaves zeros beyond the count, and the host leaves anything.
-    let staged = |(ty, array): &(Type, Array)| {
+    let staged = |(ty, array): (&Type, &Array)| {
         let mut bytes = array.bytes().to_vec();
-        bytes.resize(ty.bytes(room()), if ty.dtype.is_float() { 0 } else { POISON });
+        bytes.resize(ty.bytes(room), if ty.dtype.is_float() { 0 } else { POISON });
         bytes
     };
-    let blank = outputs.iter().map(|ty| vec![POISON; ty.bytes(room())]);
-    let start: Vec<_> = operands.iter().map(staged).chain(blank).collect();
+    let blank = outputs.iter().map(|ty| vec![POISON; ty.bytes(room)]);
+    let start: Vec<_> = types.iter().zip(&case.inputs).map(staged).chain(blank).collect();
     let layout = Layout {
         inputs: (0..types.len()).collect(),
         outputs: (0..outputs.len()).map(|output| op.overwrites(output).unwrap_or(types.len() + output)).collect(),
-        workspace_bytes: op.workspace(&types, room()),
+        workspace_bytes: op.workspace(types, room),
     };
-    for steps in variants {
+    for steps in lower(case) {
         let mut buffers = start.clone();
         // SAFETY: the op accepts the types, and every size is that of the bucket which the steps are for.
-        if unsafe { bench.run(&steps, SCALARS, &mut buffers, &layout) }?.is_err() {
+        if unsafe { bench.run(&steps, case.scalars, &mut buffers, &layout) }?.is_err() {
             return Ok(Some("a good index was refused".to_owned()));
         }
         let mut results = layout.outputs.iter().zip(&wanted);
@@ -92,24 +93,25 @@ fn check_op(bench: &mut Bench, dtype: DType, case @ (op, operands): &Case) -> Re
 
 fn check_quantizing(bench: &mut Bench, dtype: DType, codebook: Codebook) -> Result<Option<String>> {
     const LEN: usize = 1001;
-    let (scheme, (_, weights)) = (scheme(codebook, false), Source(0).floats(Type::vector(dtype, LEN)));
+    let (scheme, (weights, scalars)) =
+        (Scheme { codebook, block: 64, double: false }, random(Type::vector(dtype, LEN)));
     let (mut codes, mut absmax) = (vec![0; LEN.div_ceil(2)], vec![0f32; LEN.div_ceil(scheme.block)]);
     codec::quantize(scheme, &weights.to_f32(), &mut codes, &mut absmax);
     let wanted = [weights.bytes(), &codes, bytemuck::cast_slice(&absmax)];
     let mut buffers = [wanted[0].to_vec(), vec![POISON; wanted[1].len()], vec![POISON; wanted[2].len()]];
     let layout = Layout { inputs: vec![0], outputs: vec![1, 2], workspace_bytes: 0 };
     // SAFETY: the buffers have the sizes that the CPU's codec has just accepted.
-    _ = unsafe { bench.run(&kernels::quantize(scheme, dtype, LEN), SCALARS, &mut buffers, &layout) }?;
+    _ = unsafe { bench.run(&kernels::quantize(scheme, dtype, LEN), scalars, &mut buffers, &layout) }?;
     Ok((buffers != wanted).then(|| "the codes or scales differ from the CPU's".to_owned()))
 }
 
 fn check_search(bench: &mut Bench, dtype: DType) -> Result<Option<String>> {
     let (ty, layout) = (Type::vector(dtype, 100), Layout { inputs: vec![0], outputs: vec![1], workspace_bytes: 0 });
-    let (_, values) = Source(0).floats(ty);
+    let (values, scalars) = random(ty);
     for finite in [100, 99] {
         let mut buffers = [padded(&values.bytes()[..finite * dtype.size()], values.bytes().len()), vec![0; 4]];
         // SAFETY: the buffers are the tensor and a `u32`.
-        _ = unsafe { bench.run(&kernels::not_finite(ty, room()), SCALARS, &mut buffers, &layout) }?;
+        _ = unsafe { bench.run(&kernels::not_finite(ty, scalars.extent), scalars, &mut buffers, &layout) }?;
         if (buffers[1] == [0; 4]) != (finite == ty.cols) {
             return Ok(Some(format!("wrong about a tensor with {finite} finite values of {}", ty.cols)));
         }
@@ -121,14 +123,13 @@ fn check_search(bench: &mut Bench, dtype: DType) -> Result<Option<String>> {
 pub fn check_kernels(device_context: &DeviceContext) -> Result<Vec<Check>> {
     let (mut bench, mut checks) = (Bench::new(device_context)?, Vec::new());
     let all: Vec<_> =
-        FLOATS.into_iter().flat_map(|dtype| cases(dtype).into_iter().map(move |case| (dtype, case))).collect();
-    let lowered = all.iter().map(|(_, case)| lower(case)).collect::<Result<Vec<_>>>()?;
-    bench.prepare(lowered.into_iter().flat_map(|(_, variants)| variants.concat()))?;
+        FLOATS.into_iter().flat_map(|dtype| quick_cases(dtype).into_iter().map(move |case| (dtype, case))).collect();
+    bench.prepare(all.iter().flat_map(|(_, case)| lower(case).concat()))?;
     let mut record = |name: String, outcome: Result<Option<String>>| {
         outcome.map_err(|error| error.within(&name)).map(|fault| checks.push(Check { name, fault }))
     };
     for (dtype, case) in &all {
-        record(format!("{} in {dtype}", case.0), check_op(&mut bench, *dtype, case))?;
+        record(format!("{} in {dtype}", case.op), check_op(&mut bench, *dtype, case))?;
     }
     for dtype in FLOATS {
         for codebook in [Codebook::Nf4, Codebook::Fp4] {
@@ -148,7 +149,7 @@ mod tests {
 
     #[test]
     fn the_cases_reach_every_module() {
-        let steps = FLOATS.into_iter().flat_map(cases).flat_map(|case| lower(&case).unwrap().1.concat());
+        let steps = FLOATS.into_iter().flat_map(quick_cases).flat_map(|case| lower(&case).concat());
         let reached: BTreeSet<_> =
             steps.flat_map(|step| step.launches().to_vec()).map(|launch| launch.module).collect();
         let all = Module::all().into_iter().filter(|module| FLOATS.map(Float::of).contains(&module.float));
@@ -158,7 +159,7 @@ mod tests {
 
     #[test]
     fn the_cases_reach_every_row_of_the_op_suite() {
-        let reached: BTreeSet<_> = cases(DType::Bf16).iter().map(|(op, _)| ftc_op_suite::row_of(op)).collect();
+        let reached: BTreeSet<_> = quick_cases(DType::Bf16).iter().map(|case| ftc_op_suite::row_of(&case.op)).collect();
         let missing = Vec::from_iter(ftc_op_suite::ROWS.iter().filter(|row| !reached.contains(*row)));
         assert!(missing.is_empty(), "`ftc doctor` has no case for {missing:?}");
     }

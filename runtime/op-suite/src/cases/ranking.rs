@@ -1,9 +1,10 @@
-//! RRHF, and losses on pairs.
+//! RRHF, and losses on pairs. All their cases are quick.
 
 use ftc_ir::op::{RankLoss, RankLossGrad, Ranking};
 use ftc_ir::{DType, Rows, Type};
 
 use crate::case::{Case, Operands};
+use crate::scope::Scope;
 use crate::tolerance::{TRANSCENDENTAL, sum};
 
 /// RRHF, DPO, and a loss that reads all that is known of both responses.
@@ -49,11 +50,11 @@ fn cases(dtype: DType, with_totals: bool) -> Vec<Case> {
     objectives().map(case).into()
 }
 
-pub fn loss(dtype: DType) -> Vec<Case> {
+pub fn loss(dtype: DType, _: Scope) -> Vec<Case> {
     cases(dtype, true)
 }
 
-pub fn gradient(dtype: DType) -> Vec<Case> {
+pub fn gradient(dtype: DType, _: Scope) -> Vec<Case> {
     cases(dtype, false)
 }
 

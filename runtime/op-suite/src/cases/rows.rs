@@ -4,30 +4,38 @@ use ftc_ir::op::{Embed, EmbedGrad, Op, SelectRows, SelectRowsGrad};
 use ftc_ir::{DType, Rows, Type};
 
 use crate::case::{Case, Operands, per_scored, per_token};
+use crate::scope::{Scope, Sizes};
 
 /// `(tokens, vocabulary, columns)`. Small vocabularies make ids repeat.
-const TABLES: [(usize, usize, usize); 7] =
-    [(0, 5, 8), (1, 1, 1), (7, 3, 17), (37, 101, 64), (523, 7, 131), (67, 257, 1031), (41, 5, 1032)];
+const TABLES: Sizes<(usize, usize, usize)> = Sizes {
+    quick: &[(71, 72, 64)],
+    more: &[(0, 5, 8), (1, 1, 1), (7, 3, 17), (37, 101, 64), (523, 7, 131), (67, 257, 1031), (41, 5, 1032)],
+};
 
 /// `(tokens, scored, columns)`.
-const SELECTIONS: [(usize, usize, usize); 7] =
-    [(0, 0, 8), (5, 0, 9), (1, 1, 1), (7, 7, 17), (9, 1, 16), (37, 13, 64), (523, 211, 259)];
+const SELECTIONS: Sizes<(usize, usize, usize)> = Sizes {
+    quick: &[(71, 19, 64)],
+    more: &[(0, 0, 8), (5, 0, 9), (1, 1, 1), (7, 7, 17), (9, 1, 16), (37, 13, 64), (523, 211, 259)],
+};
 
 /// Each table whole, and with rows before the first and an id for padding.
-fn tables(case: impl Fn(Embed, (usize, usize, usize)) -> Case) -> Vec<Case> {
+fn tables(scope: Scope, case: impl Fn(Embed, (usize, usize, usize)) -> Case) -> Vec<Case> {
     let ops = [Embed::default(), Embed { first: 2, padding: Some(1) }];
-    ops.into_iter().flat_map(|op| TABLES.map(|sizes| case(op, sizes))).collect()
+    ops.into_iter()
+        .flat_map(|op| TABLES.of(scope).map(move |sizes| (op, sizes)))
+        .map(|(op, sizes)| case(op, sizes))
+        .collect()
 }
 
-pub fn embed(dtype: DType) -> Vec<Case> {
-    tables(|op, (tokens, vocabulary, cols)| {
+pub fn embed(dtype: DType, scope: Scope) -> Vec<Case> {
+    tables(scope, |op, (tokens, vocabulary, cols)| {
         let table = Type::matrix(dtype, op.first + vocabulary, cols);
         Operands::tokens(tokens).unit(table).ids(Rows::Tokens, vocabulary).to(op)
     })
 }
 
-pub fn embed_grad(dtype: DType) -> Vec<Case> {
-    tables(|op, (tokens, vocabulary, cols)| {
+pub fn embed_grad(dtype: DType, scope: Scope) -> Vec<Case> {
+    tables(scope, |op, (tokens, vocabulary, cols)| {
         let sum = Operands::tokens(tokens).unit(Type::matrix(DType::F32, op.first + vocabulary, cols));
         sum.unit(per_token(dtype, cols)).ids(Rows::Tokens, vocabulary).to(EmbedGrad(op))
     })
@@ -39,14 +47,18 @@ fn selection(tokens: usize, scored: usize, operand: Type) -> Operands {
     Operands::new(tokens, scored).unit(operand).indices(Rows::Scored, &rows)
 }
 
-pub fn select(dtype: DType) -> Vec<Case> {
-    SELECTIONS.map(|(tokens, scored, cols)| selection(tokens, scored, per_token(dtype, cols)).to(SelectRows)).into()
+pub fn select(dtype: DType, scope: Scope) -> Vec<Case> {
+    SELECTIONS
+        .of(scope)
+        .map(|(tokens, scored, cols)| selection(tokens, scored, per_token(dtype, cols)).to(SelectRows))
+        .collect()
 }
 
-pub fn select_grad(dtype: DType) -> Vec<Case> {
+pub fn select_grad(dtype: DType, scope: Scope) -> Vec<Case> {
     SELECTIONS
+        .of(scope)
         .map(|(tokens, scored, cols)| selection(tokens, scored, per_scored(dtype, cols)).to(SelectRowsGrad))
-        .into()
+        .collect()
 }
 
 pub fn no_such_id(case: &Case, _row: usize) -> usize {

@@ -8,19 +8,23 @@ use ftc_ir::plan::Port;
 use ftc_ir::{DType, DType::F32, Rows, Type};
 
 use crate::case::{Case, Operands, per_token, share_of};
+use crate::scope::{Scope, Sizes};
 use crate::tolerance::{softmax, sum};
 
 /// `(tokens, experts, k, columns)`.
-const MIXTURES: [(usize, usize, usize, usize); 8] = [
-    (0, 4, 2, 8),
-    (1, 1, 1, 1),
-    (7, 2, 2, 17),
-    (3, 8, 1, 64),
-    (37, 5, 3, 40),
-    (9, 67, 35, 16),
-    (263, 16, 2, 5),
-    (19, 128, 8, 259),
-];
+const MIXTURES: Sizes<(usize, usize, usize, usize)> = Sizes {
+    quick: &[(71, 5, 2, 64)],
+    more: &[
+        (0, 4, 2, 8),
+        (1, 1, 1, 1),
+        (7, 2, 2, 17),
+        (3, 8, 1, 64),
+        (37, 5, 3, 40),
+        (9, 67, 35, 16),
+        (263, 16, 2, 5),
+        (19, 128, 8, 259),
+    ],
+};
 
 /// The routing of a pass: the cases that choose its experts and sort its pairs.
 #[derive(Clone)]
@@ -65,20 +69,20 @@ impl Routing {
 }
 
 /// Each mixture, with each of two settings.
-fn both_ways(case: impl Fn(&Routing, usize, bool) -> Case) -> Vec<Case> {
-    let cases = MIXTURES.into_iter().flat_map(|(tokens, experts, k, cols)| {
+fn both_ways(scope: Scope, case: impl Fn(&Routing, usize, bool) -> Case) -> Vec<Case> {
+    let cases = MIXTURES.of(scope).flat_map(|(tokens, experts, k, cols)| {
         let routing = Routing::new(tokens, experts, k);
         [false, true].map(|setting| case(&routing, cols, setting))
     });
     cases.collect()
 }
 
-fn each(case: impl Fn(Routing, usize) -> Case) -> Vec<Case> {
-    MIXTURES.map(|(tokens, experts, k, cols)| case(Routing::new(tokens, experts, k), cols)).into()
+fn each(scope: Scope, case: impl Fn(Routing, usize) -> Case) -> Vec<Case> {
+    MIXTURES.of(scope).map(|(tokens, experts, k, cols)| case(Routing::new(tokens, experts, k), cols)).collect()
 }
 
-pub fn router_top_k(_: DType) -> Vec<Case> {
-    both_ways(|&Routing { k, ref router_top_k, .. }, _, renormalize| Case {
+pub fn router_top_k(_: DType, scope: Scope) -> Vec<Case> {
+    both_ways(scope, |&Routing { k, ref router_top_k, .. }, _, renormalize| Case {
         op: RouterTopK { k, renormalize, balanced: false }.into(),
         ..router_top_k.clone()
     })
@@ -90,38 +94,38 @@ pub fn gradient_of_choice(forward: &Case, op: RouterTopK) -> Case {
 }
 
 /// All is f32, so the activations' type is free to stand for a setting.
-pub fn router_top_k_grad(dtype: DType) -> Vec<Case> {
-    both_ways(|routing, _, renormalize| {
+pub fn router_top_k_grad(dtype: DType, scope: Scope) -> Vec<Case> {
+    both_ways(scope, |routing, _, renormalize| {
         gradient_of_choice(&routing.router_top_k, RouterTopK { k: routing.k, renormalize, balanced: dtype == F32 })
     })
 }
 
-pub fn sort(_: DType) -> Vec<Case> {
-    each(|routing, _| routing.sort)
+pub fn sort(_: DType, scope: Scope) -> Vec<Case> {
+    each(scope, |routing, _| routing.sort)
 }
 
-pub fn dispatch(dtype: DType) -> Vec<Case> {
-    both_ways(|routing, cols, weighted| {
+pub fn dispatch(dtype: DType, scope: Scope) -> Vec<Case> {
+    both_ways(scope, |routing, cols, weighted| {
         routing.moving(per_token(dtype, cols), weighted).to(Dispatch { k: routing.k, weighted })
     })
 }
 
-pub fn combine(dtype: DType) -> Vec<Case> {
-    both_ways(|routing, cols, weighted| {
+pub fn combine(dtype: DType, scope: Scope) -> Vec<Case> {
+    both_ways(scope, |routing, cols, weighted| {
         routing.moving(routing.rows(dtype, cols), weighted).to(Combine { k: routing.k, weighted })
     })
 }
 
-pub fn combine_weight_grad(dtype: DType) -> Vec<Case> {
-    each(|routing, cols| {
+pub fn combine_weight_grad(dtype: DType, scope: Scope) -> Vec<Case> {
+    each(scope, |routing, cols| {
         let operands =
             routing.sort.sequel().spread(per_token(dtype, cols), share_of(cols)).unit(routing.rows(dtype, cols));
         routing.routes(operands).to(CombineWeightGrad { k: routing.k })
     })
 }
 
-pub fn keys(_: DType) -> Vec<Case> {
-    each(|routing, _| routing.keys())
+pub fn keys(_: DType, scope: Scope) -> Vec<Case> {
+    each(scope, |routing, _| routing.keys())
 }
 
 fn tally_of(routing: &Routing) -> Case {
@@ -129,12 +133,12 @@ fn tally_of(routing: &Routing) -> Case {
     routing.spans(start.result_of(&routing.router_top_k, 2)).to(RouterStats)
 }
 
-pub fn router_stats(_: DType) -> Vec<Case> {
-    each(|routing, _| tally_of(&routing).edited(0, |start| start.fill(2.0)))
+pub fn router_stats(_: DType, scope: Scope) -> Vec<Case> {
+    each(scope, |routing, _| tally_of(&routing).edited(0, |start| start.fill(2.0)))
 }
 
-pub fn balance_loss(_: DType) -> Vec<Case> {
-    each(|routing, _| {
+pub fn balance_loss(_: DType, scope: Scope) -> Vec<Case> {
+    each(scope, |routing, _| {
         let router_stats = tally_of(&routing);
         router_stats
             .sequel()

@@ -7,17 +7,21 @@ use ftc_ir::{DType, Type};
 use super::experts::Routing;
 use super::matmul::SCHEMES;
 use crate::case::{Case, share_of};
+use crate::scope::{Scope, Sizes};
 
 /// `(tokens, experts, k, outputs, inputs)`.
-const LAYERS: [(usize, usize, usize, usize, usize); 7] = [
-    (0, 3, 2, 5, 7),
-    (1, 1, 1, 1, 1),
-    (5, 4, 2, 3, 5),
-    (21, 2, 2, 33, 17),
-    (13, 70, 3, 8, 24),
-    (19, 3, 1, 96, 192),
-    (150, 4, 2, 131, 65),
-];
+const LAYERS: Sizes<(usize, usize, usize, usize, usize)> = Sizes {
+    quick: &[(71, 5, 2, 72, 64)],
+    more: &[
+        (0, 3, 2, 5, 7),
+        (1, 1, 1, 1, 1),
+        (5, 4, 2, 3, 5),
+        (21, 2, 2, 33, 17),
+        (13, 70, 3, 8, 24),
+        (19, 3, 1, 96, 192),
+        (150, 4, 2, 131, 65),
+    ],
+};
 
 /// `(outputs, inputs, scheme, dropout)`.
 type Layer = (usize, usize, Option<Scheme>, bool);
@@ -57,9 +61,9 @@ fn case(dtype: DType, routing: &Routing, layout: Layout, products: &[(Start, &[L
     operands.to(op)
 }
 
-pub fn products(dtype: DType) -> Vec<Case> {
+pub fn products(dtype: DType, scope: Scope) -> Vec<Case> {
     let mut cases = vec![];
-    for (turn, (tokens, experts, k, outputs, inputs)) in LAYERS.into_iter().enumerate() {
+    for (turn, (tokens, experts, k, outputs, inputs)) in LAYERS.of(scope).enumerate() {
         let routing = Routing::new(tokens, experts, k);
         let mut add = |layout, products: &[(Start, &[Layer])]| cases.push(case(dtype, &routing, layout, products));
         let (plain, dropped) = ((outputs, inputs, None, false), (outputs, inputs, None, true));

@@ -4,27 +4,34 @@ use ftc_ir::op::{Attention, AttentionGrad, Dropout, Op, Rope};
 use ftc_ir::{DType, Rows, Type};
 
 use crate::case::{Case, Operands, per_token, share_of};
+use crate::scope::{Scope, Sizes};
 use crate::tolerance::{narrowing, softmax};
+
+/// Two records, the first longer than a GPU's tile of attention and two of a scan's chunks.
+pub(super) const RECORDS: &[usize] = &[67, 4];
 
 pub(super) fn positions(records: &[usize]) -> Vec<u32> {
     records.iter().flat_map(|&len| 0..len as u32).collect()
 }
 
 /// `(records' lengths, heads, head size, rotated channels)`.
-const ROTATIONS: [(&[usize], usize, usize, usize); 9] = [
-    (&[], 2, 8, 8),
-    (&[1], 1, 2, 2),
-    (&[3, 1, 5], 3, 8, 8),
-    (&[7, 11], 2, 20, 20),
-    (&[7, 4], 3, 21, 6),
-    (&[5, 13], 2, 128, 34),
-    (&[3, 2], 1, 256, 256),
-    (&[131, 1, 67], 9, 64, 64),
-    (&[5, 2], 11, 128, 48),
-];
+const ROTATIONS: Sizes<(&[usize], usize, usize, usize)> = Sizes {
+    quick: &[(RECORDS, 2, 32, 32)],
+    more: &[
+        (&[], 2, 8, 8),
+        (&[1], 1, 2, 2),
+        (&[3, 1, 5], 3, 8, 8),
+        (&[7, 11], 2, 20, 20),
+        (&[7, 4], 3, 21, 6),
+        (&[5, 13], 2, 128, 34),
+        (&[3, 2], 1, 256, 256),
+        (&[131, 1, 67], 9, 64, 64),
+        (&[5, 2], 11, 128, 48),
+    ],
+};
 
-pub fn rope(dtype: DType) -> Vec<Case> {
-    let cases = ROTATIONS.into_iter().flat_map(|(records, heads, head_size, rotated)| {
+pub fn rope(dtype: DType, scope: Scope) -> Vec<Case> {
+    let cases = ROTATIONS.of(scope).flat_map(|(records, heads, head_size, rotated)| {
         let (positions, longest) = (positions(records), records.iter().copied().max().unwrap_or(1));
         // Any table will do, and a scaled one is no pure rotation anyway.
         let operands = Operands::tokens(positions.len()).unit(per_token(dtype, heads * head_size));
@@ -36,31 +43,35 @@ pub fn rope(dtype: DType) -> Vec<Case> {
     cases.collect()
 }
 
-/// `(records' lengths, heads, key and value heads, head size, window)`.
-type Shape = (&'static [usize], usize, usize, usize, Option<usize>);
+/// `(records' lengths, heads, key and value heads, head size, window)`. A GPU has kernels for three widths
+/// of head.
+pub(super) type Shape = (&'static [usize], usize, usize, usize, Option<usize>);
 
-const SHAPES: [Shape; 20] = [
-    (&[], 2, 1, 8, None),
-    (&[1], 1, 1, 1, None),
-    (&[1, 1, 1], 2, 2, 8, None),
-    (&[5, 1, 9, 2], 4, 2, 8, None),
-    (&[7, 4], 2, 1, 3, Some(3)),
-    (&[17, 33], 3, 1, 20, None),
-    (&[19, 6], 2, 2, 20, Some(1)),
-    (&[16, 32, 64], 2, 1, 16, Some(16)),
-    (&[65, 3, 31], 6, 2, 64, None),
-    (&[3, 131], 1, 1, 33, Some(usize::MAX)),
-    (&[129, 47], 2, 1, 64, Some(65)),
-    (&[37, 49], 2, 1, 128, None),
-    (&[2, 67], 2, 2, 256, Some(37)),
-    (&[23], 1, 1, 255, None),
-    (&[97, 2], 10, 2, 8, None),
-    (&[257, 11], 6, 2, 64, None),
-    (&[7, 523], 2, 1, 8, Some(259)),
-    (&[769], 1, 1, 20, None),
-    (&[139, 163], 2, 1, 80, None),
-    (&[101, 13], 2, 1, 192, None),
-];
+const SHAPES: Sizes<Shape> = Sizes {
+    quick: &[(RECORDS, 2, 1, 64, Some(20)), (RECORDS, 2, 1, 128, None), (RECORDS, 2, 1, 160, None)],
+    more: &[
+        (&[], 2, 1, 8, None),
+        (&[1], 1, 1, 1, None),
+        (&[1, 1, 1], 2, 2, 8, None),
+        (&[5, 1, 9, 2], 4, 2, 8, None),
+        (&[7, 4], 2, 1, 3, Some(3)),
+        (&[17, 33], 3, 1, 20, None),
+        (&[19, 6], 2, 2, 20, Some(1)),
+        (&[16, 32, 64], 2, 1, 16, Some(16)),
+        (&[65, 3, 31], 6, 2, 64, None),
+        (&[3, 131], 1, 1, 33, Some(usize::MAX)),
+        (&[129, 47], 2, 1, 64, Some(65)),
+        (&[37, 49], 2, 1, 128, None),
+        (&[2, 67], 2, 2, 256, Some(37)),
+        (&[23], 1, 1, 255, None),
+        (&[97, 2], 10, 2, 8, None),
+        (&[257, 11], 6, 2, 64, None),
+        (&[7, 523], 2, 1, 8, Some(259)),
+        (&[769], 1, 1, 20, None),
+        (&[139, 163], 2, 1, 80, None),
+        (&[101, 13], 2, 1, 192, None),
+    ],
+};
 
 pub fn attend(dtype: DType, (records, heads, kv_heads, head_size, window): Shape, rate: Option<f32>) -> Case {
     let (positions, kv) = (positions(records), per_token(dtype, kv_heads * head_size));
@@ -83,12 +94,12 @@ fn extreme_scores(dtype: DType) -> [Case; 3] {
     [|_| 18.0, |_| -18.0, |token| token as f32 / 8.0].map(|key| first_channels(&case, 1, key))
 }
 
-fn ordinary(dtype: DType) -> impl Iterator<Item = Case> {
-    SHAPES.into_iter().flat_map(move |shape| [None, Some(0.25)].map(|rate| attend(dtype, shape, rate)))
+fn ordinary(dtype: DType, scope: Scope) -> impl Iterator<Item = Case> {
+    SHAPES.of(scope).flat_map(move |shape| [None, Some(0.25)].map(|rate| attend(dtype, shape, rate)))
 }
 
-pub fn forward(dtype: DType) -> Vec<Case> {
-    ordinary(dtype).chain(extreme_scores(dtype)).collect()
+pub fn forward(dtype: DType, scope: Scope) -> Vec<Case> {
+    ordinary(dtype, scope).chain(scope.if_full(|| extreme_scores(dtype))).collect()
 }
 
 /// The gradient of a forward case, for a random `dy`.
@@ -100,10 +111,10 @@ pub fn gradient_of(forward: &Case) -> Case {
     Case { exponent: forward.exponent, ..operands.all_of(forward).to(AttentionGrad(op)) }
 }
 
-pub fn backward(dtype: DType) -> Vec<Case> {
+pub fn backward(dtype: DType, scope: Scope) -> Vec<Case> {
     // Large keys magnify the scores' gradients, which cancel; rounded to bf16 they would not, and no bound would be tight.
-    let extremes = extreme_scores(dtype).into_iter().filter(|_| dtype == DType::F32);
-    ordinary(dtype).chain(extremes).map(|forward| gradient_of(&forward)).collect()
+    let extremes = scope.if_full(|| extreme_scores(dtype)).filter(|_| dtype == DType::F32);
+    ordinary(dtype, scope).chain(extremes).map(|forward| gradient_of(&forward)).collect()
 }
 
 pub fn forward_noise(case: &Case, output: usize) -> Option<f64> {

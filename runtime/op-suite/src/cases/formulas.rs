@@ -7,6 +7,7 @@ use ftc_ir::{DType, Type};
 
 use super::elementwise::shaped;
 use crate::case::{Case, Operands, per_token};
+use crate::scope::Scope;
 
 /// Around and far beyond where `exp` overflows.
 const EXTREMES: [f32; 11] = [0.0, 1e-20, 17.0, -17.0, 87.0, -87.0, 89.0, -89.0, 200.0, -200.0, -1e30];
@@ -32,11 +33,28 @@ fn at_values(formula: &Formula, dtype: DType, operand: usize, values: &[f32]) ->
 }
 
 fn in_every_shape(formula: &Formula, dtype: DType) -> Vec<Case> {
-    shaped(dtype, |operands, x| (0..formula.inputs).fold(operands, |operands, _| operands.unit(x)).to(formula.clone()))
+    let case =
+        |operands: Operands, x| (0..formula.inputs).fold(operands, |operands, _| operands.unit(x)).to(formula.clone());
+    shaped(dtype, Scope::Full, case)
 }
 
-fn all(dtype: DType) -> impl Iterator<Item = Case> {
-    let mut cases = shaped(dtype, |operands, x| operands.unit(x).unit(Type::vector(dtype, x.cols)).to(Map::add()));
+/// A GPU compiles each formula, so the quick cases have few, with many functions each.
+fn combined(dtype: DType) -> [Case; 2] {
+    let primitives = Formula::new("primitives", |[a, b]| {
+        [Unary::ALL.into_iter().fold(a / (b + 2.0), |sum, function| sum + (b + 1.5).unary(function))]
+    });
+    let activations = Formula::new("activations", |[a, b]| {
+        [ACTIVATIONS.iter().fold(b, |sum, function| sum + (function.apply)(a) * b)]
+    });
+    [primitives, activations.gradient(&[0, 1]).formula].map(|formula| {
+        let operand =
+            |operands: Operands, _| operands.floats(per_token(dtype, 64), |_, random| random.between(-1.0, 1.0));
+        (0..formula.inputs).fold(Operands::tokens(71), operand).to(formula)
+    })
+}
+
+fn one_by_one(dtype: DType) -> Vec<Case> {
+    let mut cases = vec![];
     for function in Unary::ALL {
         let formula = Formula::new(format!("{function:?}"), |[x]| [x.unary(function)]);
         let values = if [Unary::Log, Unary::Sqrt].contains(&function) { POSITIVE } else { EXTREMES };
@@ -55,17 +73,22 @@ fn all(dtype: DType) -> impl Iterator<Item = Case> {
             cases.push(at_values(formula, dtype, *operand, &EXTREMES));
         }
     }
-    cases.into_iter()
+    cases
+}
+
+fn all(dtype: DType, scope: Scope) -> impl Iterator<Item = Case> {
+    let sums = shaped(dtype, scope, |operands, x| operands.unit(x).unit(Type::vector(dtype, x.cols)).to(Map::add()));
+    sums.into_iter().chain(combined(dtype)).chain(scope.if_full(move || one_by_one(dtype)))
 }
 
 fn has_exact_formula(case: &Case) -> bool {
     matches!(&case.op, ftc_ir::op::Op::Map(Map(formula)) if is_exact(formula))
 }
 
-pub fn exact(dtype: DType) -> Vec<Case> {
-    all(dtype).filter(has_exact_formula).collect()
+pub fn exact(dtype: DType, scope: Scope) -> Vec<Case> {
+    all(dtype, scope).filter(has_exact_formula).collect()
 }
 
-pub fn inexact(dtype: DType) -> Vec<Case> {
-    all(dtype).filter(|case| !has_exact_formula(case)).collect()
+pub fn inexact(dtype: DType, scope: Scope) -> Vec<Case> {
+    all(dtype, scope).filter(|case| !has_exact_formula(case)).collect()
 }

@@ -4,27 +4,31 @@ use ftc_ir::op::{HeadGrad, HeadLogProbs, HeadLoss, LogitMargins, Op, SftLoss, Sf
 use ftc_ir::{DType, Rows, Type};
 
 use crate::case::{Case, Operands, per_scored, share_of};
+use crate::scope::{Scope, Sizes};
 use crate::tolerance::{narrowing, softmax, sum};
 
 /// `(scored rows, hidden size, vocabulary, chunk, the logits' deviation)`. At 40, `exp` of a bare logit overflows.
-const HEADS: [(usize, usize, usize, usize, f32); 12] = [
-    (0, 8, 11, 4, 2.0),
-    (1, 1, 1, 1, 2.0),
-    (1, 20, 257, 64, 2.0),
-    (5, 7, 3, 1, 2.0),
-    (16, 32, 64, 8, 2.0),
-    (23, 17, 101, 7, 2.0),
-    (13, 24, 131, 5, 40.0),
-    (67, 65, 1031, 32, 2.0),
-    (7, 1031, 37, 3, 2.0),
-    (11, 16, 8209, 4, 2.0),
-    (263, 33, 259, 257, 2.0),
-    (37, 64, 264, 16, 2.0),
-];
+const HEADS: Sizes<(usize, usize, usize, usize, f32)> = Sizes {
+    quick: &[(19, 64, 72, 16, 2.0)],
+    more: &[
+        (0, 8, 11, 4, 2.0),
+        (1, 1, 1, 1, 2.0),
+        (1, 20, 257, 64, 2.0),
+        (5, 7, 3, 1, 2.0),
+        (16, 32, 64, 8, 2.0),
+        (23, 17, 101, 7, 2.0),
+        (13, 24, 131, 5, 40.0),
+        (67, 65, 1031, 32, 2.0),
+        (7, 1031, 37, 3, 2.0),
+        (11, 16, 8209, 4, 2.0),
+        (263, 33, 259, 257, 2.0),
+        (37, 64, 264, 16, 2.0),
+    ],
+};
 
 /// Each forward case with its op. Every other one has a bias.
-fn heads(dtype: DType) -> impl Iterator<Item = (Case, HeadLogProbs)> {
-    HEADS.into_iter().enumerate().map(move |(number, (scored, hidden, vocabulary, chunk, logit))| {
+fn heads(dtype: DType, scope: Scope) -> impl Iterator<Item = (Case, HeadLogProbs)> {
+    HEADS.of(scope).enumerate().map(move |(number, (scored, hidden, vocabulary, chunk, logit))| {
         let op = HeadLogProbs { chunk, bias: number % 2 == 1 };
         // A unit weight gives the hidden state a unit gradient.
         let operands = Operands::new(scored + 3, scored).spread(per_scored(dtype, hidden), logit * share_of(hidden));
@@ -33,12 +37,12 @@ fn heads(dtype: DType) -> impl Iterator<Item = (Case, HeadLogProbs)> {
     })
 }
 
-pub fn scores(dtype: DType) -> Vec<Case> {
-    heads(dtype).map(|(case, _)| case).collect()
+pub fn scores(dtype: DType, scope: Scope) -> Vec<Case> {
+    heads(dtype, scope).map(|(case, _)| case).collect()
 }
 
 /// Random targets seldom lead, so in each case's twin the first row's target has the hidden state's signs for weights.
-pub fn leads(dtype: DType) -> Vec<Case> {
+pub fn leads(dtype: DType, scope: Scope) -> Vec<Case> {
     let twins = |(case, op): (Case, HeadLogProbs)| {
         let case = Case { op: LogitMargins(op).into(), ..case };
         let (hidden, width) = (case.inputs[0].to_f32(), case.inputs[0].cols());
@@ -50,12 +54,17 @@ pub fn leads(dtype: DType) -> Vec<Case> {
         });
         leading.into_iter().chain([case])
     };
-    heads(dtype).flat_map(twins).collect()
+    heads(dtype, scope).flat_map(twins).collect()
 }
 
 /// For a frozen and for a trained head: the operands that `start` gives, the forward ones, and the sums.
-fn variants(dtype: DType, start: impl Fn(&Case) -> Operands, op: impl Fn(HeadLogProbs, bool) -> Op) -> Vec<Case> {
-    let cases = heads(dtype).flat_map(|(forward, scores)| {
+fn variants(
+    dtype: DType,
+    scope: Scope,
+    start: impl Fn(&Case) -> Operands,
+    op: impl Fn(HeadLogProbs, bool) -> Op,
+) -> Vec<Case> {
+    let cases = heads(dtype, scope).flat_map(|(forward, scores)| {
         [false, true].map(|trains| {
             let sums = forward.types[1..].iter().step_by(2).filter(|_| trains).map(|ty| ty.with_dtype(DType::F32));
             let operands = sums.fold(start(&forward).all_of(&forward), Operands::unit);
@@ -65,32 +74,35 @@ fn variants(dtype: DType, start: impl Fn(&Case) -> Operands, op: impl Fn(HeadLog
     cases.collect()
 }
 
-pub fn gradient(dtype: DType) -> Vec<Case> {
+pub fn gradient(dtype: DType, scope: Scope) -> Vec<Case> {
     let per_row = per_scored(DType::F32, 1);
     let start = |forward: &Case| forward.sequel().unit(per_row).array(per_row, forward.evaluate().remove(1));
-    variants(dtype, start, |HeadLogProbs { chunk, bias }, trains_weight| HeadGrad { chunk, bias, trains_weight }.into())
+    variants(dtype, scope, start, |HeadLogProbs { chunk, bias }, trains_weight| {
+        HeadGrad { chunk, bias, trains_weight }.into()
+    })
 }
 
-pub fn fused(dtype: DType) -> Vec<Case> {
+pub fn fused(dtype: DType, scope: Scope) -> Vec<Case> {
     let op = |HeadLogProbs { chunk, bias }, trains_weight| HeadLoss { chunk, bias, trains_weight }.into();
-    variants(dtype, Case::sequel, op)
+    variants(dtype, scope, Case::sequel, op)
 }
 
 /// The loss is f32 at every precision, so the type only varies the rows.
-fn scored_rows(dtype: DType) -> [Operands; 5] {
-    [0, 1, 7, 67, 4099].map(|scored| scored * dtype.size() / 2).map(|scored| Operands::new(scored + 2, scored))
+fn scored_rows(dtype: DType, scope: Scope) -> impl Iterator<Item = Operands> {
+    const SCORED: Sizes<usize> = Sizes { quick: &[67], more: &[0, 1, 7, 4099] };
+    SCORED.of(scope).map(move |scored| scored * dtype.size() / 2).map(|scored| Operands::new(scored + 2, scored))
 }
 
-pub fn sft_loss(dtype: DType) -> Vec<Case> {
+pub fn sft_loss(dtype: DType, scope: Scope) -> Vec<Case> {
     let case = |operands: Operands| {
         let loss = operands.unit(ftc_ir::op::RankLoss::TOTALS);
         loss.floats(per_scored(DType::F32, 1), |_, random| random.between(-9.0, 0.0)).to(SftLoss)
     };
-    scored_rows(dtype).map(case).into()
+    scored_rows(dtype, scope).map(case).collect()
 }
 
-pub fn sft_loss_grad(dtype: DType) -> Vec<Case> {
-    scored_rows(dtype).map(|operands| operands.unit(per_scored(DType::F32, 1)).to(SftLossGrad)).into()
+pub fn sft_loss_grad(dtype: DType, scope: Scope) -> Vec<Case> {
+    scored_rows(dtype, scope).map(|operands| operands.unit(per_scored(DType::F32, 1)).to(SftLossGrad)).collect()
 }
 
 /// `weight` is the number of that operand.

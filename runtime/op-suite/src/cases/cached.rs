@@ -1,0 +1,82 @@
+//! The mixers of tokens with a cache, at the start of a record and further on.
+
+use ftc_ir::DType;
+use ftc_ir::op::{Cached, Op};
+use ftc_reference::Array;
+
+use super::attention::{self, attend};
+use super::mamba::{self, convolution, selective_scan};
+use crate::case::{Case, Operands};
+use crate::scope::{Scope, Sizes};
+use crate::tolerance::softmax;
+
+/// The cached form of a case of one record, whose tokens start at position `first`, with a random cache.
+fn resumed(plain: &Case, first: u32, spare_rows: usize) -> Case {
+    let (op, tokens) = (Cached::of(&plain.op).expect("a mixer"), plain.scalars.extent.tokens);
+    let cache = op.cache(&plain.types, first as usize + tokens + spare_rows);
+    let mut case = Operands::tokens(tokens).unit(cache).all_of(plain).to(op);
+    let positions = case.types.iter().position(|ty| ty.dtype == DType::Index).expect("the positions");
+    case.inputs[positions] = Array::from_indices(&Vec::from_iter((first..).take(tokens)));
+    case
+}
+
+/// `(shape, first position, spare rows)`.
+const ATTENTIONS: Sizes<(attention::Shape, u32, usize)> = Sizes {
+    quick: &[((&[71], 4, 1, 16, Some(40)), 5, 0)],
+    more: &[
+        ((&[], 2, 1, 8, None), 0, 3),
+        ((&[1], 1, 1, 1, None), 0, 0),
+        ((&[5], 4, 2, 8, None), 0, 2),
+        ((&[1], 6, 2, 20, None), 67, 0),
+        ((&[7], 2, 1, 3, Some(3)), 1, 5),
+        ((&[3], 2, 2, 64, Some(65)), 131, 1),
+        ((&[35], 1, 1, 33, Some(usize::MAX)), 31, 0),
+        ((&[2], 2, 1, 256, None), 259, 4),
+    ],
+};
+
+/// `(shape, bias, first position)`.
+const CONVOLUTIONS: Sizes<(mamba::Shape, bool, u32)> = Sizes {
+    quick: &[((&[71], 64, 4), true, 5)],
+    more: &[
+        ((&[], 8, 4), true, 0),
+        ((&[1], 1, 1), false, 0),
+        ((&[2], 12, 4), true, 0),
+        ((&[1], 21, 4), false, 2),
+        ((&[1], 67, 2), true, 9),
+        ((&[35], 261, 3), true, 1),
+    ],
+};
+
+/// `(shape, first position)`.
+const SCANS: Sizes<(mamba::Shape, u32)> = Sizes {
+    quick: &[((&[71], 64, 16), 5)],
+    more: &[((&[], 8, 4), 0), ((&[1], 1, 1), 0), ((&[3], 12, 8), 0), ((&[1], 67, 16), 1), ((&[35], 261, 5), 9)],
+};
+
+pub fn attention(dtype: DType, scope: Scope) -> Vec<Case> {
+    let case = |(shape, first, spare_rows)| resumed(&attend(dtype, shape, None), first, spare_rows);
+    // Scores near 120, where a bare `exp` gives infinity.
+    let extreme = case(((&[2][..], 1, 1, 9, None), 40, 0));
+    let extreme = extreme.edited(1, |q| q.iter_mut().step_by(9).for_each(|q| *q = 16.0));
+    let extreme = extreme.edited(0, |cache| cache.iter_mut().step_by(18).skip(20).for_each(|key| *key = 18.0));
+    ATTENTIONS.of(scope).map(case).chain(scope.if_full(|| [Case { exponent: 120.0, ..extreme }])).collect()
+}
+
+pub fn convolve(dtype: DType, scope: Scope) -> Vec<Case> {
+    CONVOLUTIONS.of(scope).map(|(shape, bias, first)| resumed(&convolution(dtype, shape, bias), first, 0)).collect()
+}
+
+pub fn scan(dtype: DType, scope: Scope) -> Vec<Case> {
+    SCANS.of(scope).map(|(shape, first)| resumed(&selective_scan(dtype, shape), first, 0)).collect()
+}
+
+/// The cache, which is the second result, only takes copies.
+pub fn attention_noise(case: &Case, output: usize) -> Option<f64> {
+    let Op::Cached(Cached::Attention(op)) = case.op else { panic!("{case} is not cached attention") };
+    (output == 0).then(|| softmax(case, op.head_size, case.inputs[0].rows()))
+}
+
+pub fn convolve_noise(case: &Case, output: usize) -> Option<f64> {
+    mamba::convolve_noise(case, output).filter(|_| output == 0)
+}
