@@ -219,7 +219,7 @@ fn assemble(job: &Job, settled: &Settled, chosen: &Candidate) -> Plan {
             shape: tensor.shape.clone(),
             origin: tensor.origin.clone(),
             trainable: tensor.treatment == Treatment::Trained,
-            storage: *storage,
+            storage: storage.clone(),
         });
     Plan {
         root: ".".to_owned(),

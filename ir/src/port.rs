@@ -32,43 +32,93 @@ pub enum Port {
     Logits,
 }
 
+/// The programs, in an order in which they can run.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Phase {
+    Prepare,
+    Train,
+    Reduce,
+    Update,
+    Score,
+    Decode,
+}
+
+impl Phase {
+    pub const ALL: [Self; 6] = [Self::Prepare, Self::Train, Self::Reduce, Self::Update, Self::Score, Self::Decode];
+    /// Those that take tokens through the model.
+    pub const PASSES: [Self; 3] = [Self::Train, Self::Score, Self::Decode];
+}
+
+struct Row {
+    port: Port,
+    name: &'static str,
+    /// With no columns if it has one for each token of the vocabulary.
+    ty: Type,
+    read_by: &'static [Phase],
+    written_by: &'static [Phase],
+}
+
+const fn row(port: Port, name: &'static str, ty: Type, read_by: &'static [Phase], written_by: &'static [Phase]) -> Row {
+    Row { port, name, ty, read_by, written_by }
+}
+
+/// In the order of the variants.
+#[rustfmt::skip]
+const TABLE: [Row; 12] = {
+    use DType::{F32, Index};
+    use Phase::{Decode, Prepare, Reduce, Score, Train, Update};
+    use Rows::{Scored, Tokens};
+    [
+        row(Port::Ids,          "ids",           Type::new(Index, Tokens, 1), &Phase::PASSES,           &[]),
+        row(Port::Positions,    "positions",     Type::new(Index, Tokens, 1), &Phase::PASSES,           &[]),
+        row(Port::DropoutKeys,  "dropout_keys",  Type::new(Index, Tokens, 1), &[Train],                 &[]),
+        row(Port::ScoredRows,   "scored_rows",   Type::new(Index, Scored, 1), &Phase::PASSES,           &[]),
+        row(Port::Targets,      "targets",       Type::new(Index, Scored, 1), &[Train, Score],          &[]),
+        row(Port::Responses,    "responses",     Type::new(Index, Scored, 1), &[Train],                 &[]),
+        row(Port::Scores,       "scores",        Type::new(F32, Scored, 1),   &[Train],                 &[]),
+        row(Port::Loss,         "loss",          Type::vector(F32, 3),        &[Train, Reduce, Update], &[Prepare, Train, Update]),
+        row(Port::SquaredNorm,  "squared_norm",  Type::vector(F32, 1),        &[Update],                &[Reduce]),
+        row(Port::LogProbs,     "log_probs",     Type::new(F32, Scored, 1),   &[],                      &[Score]),
+        row(Port::LogitMargins, "logit_margins", Type::new(F32, Scored, 1),   &[],                      &[Score]),
+        row(Port::Logits,       "logits",        Type::new(F32, Scored, 0),   &[],                      &[Decode]),
+    ]
+};
+
 impl Port {
-    /// Those that the host fills.
-    pub const FEEDS: [Self; 7] =
-        [Self::Ids, Self::Positions, Self::DropoutKeys, Self::ScoredRows, Self::Targets, Self::Responses, Self::Scores];
-    pub const RESULTS: [Self; 5] = [Self::Loss, Self::SquaredNorm, Self::LogProbs, Self::LogitMargins, Self::Logits];
+    pub fn all() -> impl Iterator<Item = Self> {
+        TABLE.iter().map(|row| row.port)
+    }
+
+    pub const fn name(self) -> &'static str {
+        TABLE[self as usize].name
+    }
 
     pub const fn ty(self, vocabulary: usize) -> Type {
-        match self {
-            Self::Ids | Self::Positions | Self::DropoutKeys => Type::new(DType::Index, Rows::Tokens, 1),
-            Self::ScoredRows | Self::Targets | Self::Responses => Type::new(DType::Index, Rows::Scored, 1),
-            Self::Loss => Type::vector(DType::F32, 3),
-            Self::SquaredNorm => Type::vector(DType::F32, 1),
-            Self::LogProbs | Self::LogitMargins | Self::Scores => Type::new(DType::F32, Rows::Scored, 1),
-            Self::Logits => Type::new(DType::F32, Rows::Scored, vocabulary),
-        }
+        let ty = TABLE[self as usize].ty;
+        if ty.cols == 0 { Type { cols: vocabulary, ..ty } } else { ty }
+    }
+
+    /// Whether it is filled when the program starts.
+    pub fn is_read_by(self, phase: Phase) -> bool {
+        TABLE[self as usize].read_by.contains(&phase)
+    }
+
+    /// Whether the program must leave it filled.
+    pub fn is_written_by(self, phase: Phase) -> bool {
+        TABLE[self as usize].written_by.contains(&phase)
     }
 
     /// The size of the buffer, given the capacities of a training pass and of decoding.
     pub fn bytes(self, vocabulary: usize, pass: Extent, decode: Extent) -> usize {
         let ty = self.ty(vocabulary);
-        if self == Self::Logits { ty.bytes(decode) } else { ty.bytes(pass).max(ty.bytes(decode)) }
+        if self.is_written_by(Phase::Decode) { ty.bytes(decode) } else { ty.bytes(pass).max(ty.bytes(decode)) }
     }
+}
 
-    pub const fn name(self) -> &'static str {
-        match self {
-            Self::Ids => "ids",
-            Self::Positions => "positions",
-            Self::DropoutKeys => "dropout_keys",
-            Self::ScoredRows => "scored_rows",
-            Self::Targets => "targets",
-            Self::Responses => "responses",
-            Self::Scores => "scores",
-            Self::Loss => "loss",
-            Self::SquaredNorm => "squared_norm",
-            Self::LogProbs => "log_probs",
-            Self::LogitMargins => "logit_margins",
-            Self::Logits => "logits",
-        }
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn the_table_is_in_the_order_of_the_variants() {
+        assert!(super::Port::all().map(|port| port as usize).eq(0..super::TABLE.len()));
     }
 }

@@ -3,6 +3,7 @@
 use petgraph::graph::NodeIndex;
 
 use crate::Type;
+use crate::op::Part;
 use crate::port::Port;
 
 pub type NodeId = NodeIndex;
@@ -31,9 +32,8 @@ pub enum Form {
     Master,
     /// The floats that kernels read: a frozen weight, or the working copy of a master.
     Dense,
-    Codes,
-    Scales,
-    NestedScales,
+    /// One array of a quantized weight.
+    Part(Part),
     /// A trainable parameter's f32 gradient sum.
     Gradient,
 }

@@ -89,13 +89,10 @@ fn strings(rules: &[&str]) -> Vec<String> {
 }
 
 fn variable_name(graph: &Graph, value: Value) -> String {
-    let suffix = match graph[value.node].source {
-        Source::Input(External::Parameter(_, Form::Codes)) => ".codes",
-        Source::Input(External::Parameter(_, Form::Scales)) => ".scales",
-        Source::Input(External::Parameter(_, Form::NestedScales)) => ".nested",
-        Source::Input(_) | Source::Op(_) => "",
-    };
-    graph.name(value) + suffix
+    match graph[value.node].source {
+        Source::Input(External::Parameter(_, Form::Part(part))) => format!("{}.{}", graph.name(value), part.name()),
+        Source::Input(_) | Source::Op(_) => graph.name(value),
+    }
 }
 
 impl Draft<'_> {

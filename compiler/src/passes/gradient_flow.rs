@@ -70,7 +70,7 @@ mod tests {
     use ftc_ir::op::Map;
 
     use super::*;
-    use crate::model::Architecture;
+    use crate::model::{Architecture, Builder};
     use crate::passes::lower::{Sizes, lower};
     use crate::{Config, Spec};
 
@@ -80,7 +80,7 @@ mod tests {
             "num_hidden_layers": 4, "num_attention_heads": 2}"#;
         let mut architecture = Architecture::read(&Config::parse(config, "config")?)?;
         for (layer, block) in architecture.blocks[1..=4].iter_mut().enumerate() {
-            block.build = Box::new(move |b| {
+            block.build = std::rc::Rc::new(move |b: &mut dyn Builder| {
                 let x = b.hidden(8);
                 let y = b.linear("o_proj", x, 8, false);
                 if layer == writer {

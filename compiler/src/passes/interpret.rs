@@ -47,15 +47,8 @@ impl Inputs<'_> {
             External::Parameter(number, Form::Abstract)
                 if let Treatment::Quantized(weight) = self.treatments[number] =>
             {
-                let parts = [
-                    (Form::Codes, Some(weight.codes())),
-                    (Form::Scales, Some(weight.scales())),
-                    (Form::NestedScales, weight.nested()),
-                ];
-                let (arrays, types): (Vec<_>, Vec<_>) = parts
-                    .into_iter()
-                    .filter_map(|(form, ty)| Some((self.array(External::Parameter(number, form), ty?), ty?)))
-                    .unzip();
+                let part = |(part, ty)| (self.array(External::Parameter(number, Form::Part(part)), ty), ty);
+                let (arrays, types): (Vec<_>, Vec<_>) = weight.parts().map(part).unzip();
                 let decode = Dequantize { weight, dtype: DType::F32 }.into();
                 return evaluate(&decode, &types, &Vec::from_iter(&arrays), Scalars::default()).remove(0);
             }

@@ -1,6 +1,9 @@
 //! Lays each unit's tensors out in flat groups, one for each dtype and role, and gives the groups their buffers.
 
+use std::collections::BTreeMap;
+
 use ftc_ir::graph::Form;
+use ftc_ir::op::{Quantized, Scheme};
 use ftc_ir::plan::{Buffer, BufferId, BufferKind, Group, GroupId, Member, Role, Space, State, Storage, Strategy};
 use ftc_ir::{ALIGNMENT, DType};
 
@@ -72,21 +75,14 @@ impl Layout {
     }
 
     pub fn member(&self, tensor: usize, form: Form) -> Member {
-        match (self.storage[tensor], form) {
-            (Storage::Dense(member), _) => member,
-            (Storage::Quantized { scales, .. }, Form::Scales) => scales,
-            (Storage::Quantized { nested: Some(nested), .. }, Form::NestedScales) => nested,
-            (Storage::Quantized { codes, .. }, _) => codes,
-        }
+        let storage = &self.storage[tensor];
+        let part = if let Form::Part(part) = form { storage.part(part) } else { None };
+        part.unwrap_or(storage.members()[0])
     }
 
-    /// Pieces that the group's length must divide into.
-    fn pieces(&self, role: Role) -> usize {
-        if role == Role::Trainable || (self.placement.shards_weights() && travels(role)) {
-            self.placement.shards()
-        } else {
-            1
-        }
+    /// Pieces that the length of a group that `travels` must divide into.
+    const fn pieces(&self, role: Role) -> usize {
+        if matches!(role, Role::Trainable) || self.placement.shards_weights() { self.placement.shards() } else { 1 }
     }
 
     fn add_dense(&mut self, tensors: &[Tensor], unit: (usize, &Unit), treatment: Treatment, role: Role) {
@@ -98,52 +94,51 @@ impl Layout {
         // Matrices decay and vectors do not, so with matrices first the optimizer needs only one boundary.
         let is_vector = |tensor: &usize| tensors[*tensor].shape.len() == 1;
         members.sort_by_key(is_vector);
-        let (starts, len) = end_to_end(members.iter().map(|tensor| tensors[*tensor].elements()), self.pieces(role));
-        let group = self.add_group(unit, role, if role == Role::Constants { DType::F32 } else { self.compute }, len);
+        let (travels, lengths) = (role != Role::Constants, members.iter().map(|tensor| tensors[*tensor].elements()));
+        let (starts, len) = end_to_end(lengths, if travels { self.pieces(role) } else { 1 });
+        let group = self.add_group(unit, (role, travels), if travels { self.compute } else { DType::F32 }, len);
         self.decay_ends[group.0] = members.iter().position(is_vector).map_or(len, |first| starts[first]);
         for (tensor, start) in members.into_iter().zip(starts) {
             self.storage[tensor] = Storage::Dense(Member { group, start });
         }
     }
 
-    /// Codes and scales are laid out in step, by blocks, so any cut between shards falls between blocks in both.
+    /// The parts are laid out in step, by blocks, so any cut between shards falls between blocks in all of them.
     fn add_quantized(&mut self, tensors: &[Tensor], unit: (usize, &Unit)) {
-        let quantized = |tensor: &usize| match tensors[*tensor].treatment {
-            Treatment::Quantized(weight) => Some((*tensor, weight)),
-            Treatment::Frozen | Treatment::Trained | Treatment::Constant => None,
-        };
-        let members: Vec<_> = unit.1.tensors.iter().filter_map(quantized).collect();
-        let Some(scheme) = members.first().map(|(_, weight)| weight.scheme) else { return };
-        let (starts, blocks) =
-            end_to_end(members.iter().map(|(_, weight)| weight.scales().cols), self.pieces(Role::Codes));
-        let (nested_starts, nested_len) =
-            end_to_end(members.iter().map(|(_, w)| w.nested().map_or(0, |ty| ty.cols)), 1);
-
-        let block_bytes = scheme.block / 2;
-        let codes = self.add_group(unit, Role::Codes, DType::U8, blocks * block_bytes);
-        let scales = self.add_group(unit, Role::Scales, scheme.scale_dtype(), blocks);
-        let nested = scheme.double.then(|| self.add_group(unit, Role::NestedScales, DType::F32, nested_len));
-        for (((tensor, weight), start), nested_start) in members.into_iter().zip(starts).zip(nested_starts) {
-            self.storage[tensor] = Storage::Quantized {
-                weight,
-                codes: Member { group: codes, start: start * block_bytes },
-                scales: Member { group: scales, start },
-                nested: nested.map(|group| Member { group, start: nested_start }),
-            };
+        let mut by_scheme = BTreeMap::<Scheme, Vec<(usize, Quantized)>>::new();
+        for tensor in &unit.1.tensors {
+            if let Treatment::Quantized(weight) = tensors[*tensor].treatment {
+                by_scheme.entry(weight.scheme).or_default().push((*tensor, weight));
+                self.storage[*tensor] = Storage::Quantized { weight, parts: Vec::new() };
+            }
+        }
+        for (scheme, members) in by_scheme {
+            for format in scheme.parts() {
+                let (role, each) = (Role::Part(format.part), format.per_block.unwrap_or(1));
+                let lengths = members.iter().map(|(_, weight)| weight.matrices * weight.stride(format) / each);
+                let (starts, len) = end_to_end(lengths, format.per_block.map_or(1, |_| self.pieces(role)));
+                let group = self.add_group(unit, (role, format.per_block.is_some()), format.dtype, len * each);
+                for ((tensor, _), start) in members.iter().zip(starts) {
+                    if let Storage::Quantized { parts, .. } = &mut self.storage[*tensor] {
+                        parts.push(Member { group, start: start * each });
+                    }
+                }
+            }
         }
     }
 
+    /// A group that `travels` is sharded and offloaded with the rest. The others are tiny, and stay whole on a device.
     fn add_group(
         &mut self,
         (unit, Unit { name, .. }): (usize, &Unit),
-        role: Role,
+        (role, travels): (Role, bool),
         dtype: DType,
         len: usize,
     ) -> GroupId {
         let name = format!("{name}/{}", role.name());
         let shard_len = len / self.placement.shards();
-        let sharded = self.placement.shards_weights() && travels(role);
-        let space = if self.placement.offload && travels(role) { Space::Host } else { Space::Device };
+        let sharded = self.placement.shards_weights() && travels;
+        let space = if self.placement.offload && travels { Space::Host } else { Space::Device };
         let mut buffer = |part: &str, kind, dtype: DType, space, len: usize| {
             let (name, bytes) = (format!("{name}{part}"), len * dtype.size());
             self.buffers.push(Buffer { name, kind, dtype: Some(dtype), space, offset: 0, bytes });
@@ -169,9 +164,4 @@ impl Layout {
         self.decay_ends.push(0);
         GroupId(self.groups.len() - 1)
     }
-}
-
-/// Whether a group is sharded and offloaded with the rest. The others are tiny, and stay whole on every device.
-const fn travels(role: Role) -> bool {
-    !matches!(role, Role::NestedScales | Role::Constants)
 }

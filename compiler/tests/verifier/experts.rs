@@ -60,5 +60,7 @@ fn the_statistics_are_cleared_and_then_taken_once_when_whole() {
     };
     rejects(&EXPERTS, "router_stats` has not been written", |plan| plan.programs.train.commands.remove(first - 1));
     rejects(&EXPERTS, "no fresh statistics", |plan| again(plan, balance_call(plan), balance_call(plan)));
-    rejects(&EXPERTS, "router_stats` is added to after it was reduced", |plan| again(plan, first, balance_call(plan)));
+    rejects(&EXPERTS, "router_stats` is added to after it was reduced", |plan| {
+        again(plan, balance_call(plan) - 1, balance_call(plan));
+    });
 }

@@ -1,7 +1,7 @@
 //! The job, the buffers, the groups and the parameters.
 
 use ftc_ir::job::{Cadence, DataFacts, SplitFacts};
-use ftc_ir::op::Quantized;
+use ftc_ir::op::{Part, Quantized};
 use ftc_ir::plan::{Buffer, BufferId, BufferKind, Member, Origin, Parameter, Port, Role, Space, Storage, Strategy};
 use ftc_ir::{ALIGNMENT, DType, Plan};
 
@@ -20,10 +20,10 @@ fn is_quantized(parameter: &Parameter) -> bool {
     matches!(parameter.storage, Storage::Quantized { .. })
 }
 
-/// The first 4-bit weight, its codes and its nested scales.
-fn quantized(plan: &mut Plan) -> (&mut Quantized, &mut Member, &mut Option<Member>) {
+/// The first 4-bit weight, and its parts.
+fn quantized(plan: &mut Plan) -> (&mut Quantized, &mut Vec<Member>) {
     match &mut parameter(plan, is_quantized).storage {
-        Storage::Quantized { weight, codes, nested, .. } => (weight, codes, nested),
+        Storage::Quantized { weight, parts } => (weight, parts),
         Storage::Dense(_) => unreachable!(),
     }
 }
@@ -109,8 +109,10 @@ fn ports_stand_once_with_their_sizes() {
 
 #[test]
 fn groups_have_one_dtype_and_integers_never_train() {
-    rejects(&SINGLE, "a trainable group cannot be u8", |plan| group(plan, Role::Codes).role = Role::Trainable);
-    rejects(&SINGLE, "a codes group cannot be bf16", |plan| group(plan, Role::Codes).dtype = DType::Bf16);
+    rejects(&SINGLE, "a trainable group cannot be u8", |plan| {
+        group(plan, Role::Part(Part::Codes)).role = Role::Trainable
+    });
+    rejects(&SINGLE, "a codes group cannot be bf16", |plan| group(plan, Role::Part(Part::Codes)).dtype = DType::Bf16);
     rejects(&SINGLE, "does not hold f32 … in group", |plan| group(plan, Role::Frozen).dtype = DType::F32);
     rejects(&SINGLE, "the group is empty", |plan| group(plan, Role::Frozen).len = 0);
     rejects(&SINGLE, "there is no unit 99", |plan| group(plan, Role::Frozen).unit = 99);
@@ -118,9 +120,12 @@ fn groups_have_one_dtype_and_integers_never_train() {
 
 #[test]
 fn groups_are_sharded_and_offloaded_as_the_target_says() {
-    rejects(&SHARDED, "one dtype … bytes, not", |plan| group(plan, Role::Codes).sharded = false);
-    rejects(&SHARDED, "2 equal, aligned shards", |plan| group(plan, Role::Codes).len += 2);
-    rejects(&SHARDED, "nested_scales must be whole", |plan| group(plan, Role::NestedScales).sharded = true);
+    rejects(&SHARDED, "one dtype … bytes, not", |plan| group(plan, Role::Part(Part::Codes)).sharded = false);
+    rejects(&SHARDED, "2 equal, aligned shards", |plan| group(plan, Role::Part(Part::Codes)).len += 2);
+    rejects(&SHARDED, "nested_scales must be whole", |plan| {
+        let nested = group(plan, Role::Part(Part::NestedScales));
+        (nested.sharded, nested.len) = (true, 2 * nested.len);
+    });
     rejects(&SHARDED, "GradOp does not shard weights", |plan| plan.target.strategy = Strategy::GradOp);
     rejects(&OFFLOADED, "the target does not offload", |plan| plan.target.offload = false);
 }
@@ -144,9 +149,9 @@ fn optimizer_state_lies_beside_its_shard() {
 fn parameters_lie_aligned_and_apart_in_their_groups() {
     rejects(&SINGLE, "two parameters are called", |plan| plan.parameters[1].name = plan.parameters[0].name.clone());
     rejects(&SINGLE, "the shape is [] … in parameter", |plan| plan.parameters[0].shape.clear());
-    rejects(&SINGLE, "there is no group 99", |plan| quantized(plan).1.group.0 = 99);
-    rejects(&SINGLE, "inside its buffer … ends at element", |plan| quantized(plan).1.start = usize::MAX - 63);
-    rejects(&SINGLE, "aligned: it starts at element", |plan| quantized(plan).1.start += 1);
+    rejects(&SINGLE, "there is no group 99", |plan| quantized(plan).1[0].group.0 = 99);
+    rejects(&SINGLE, "inside its buffer … ends at element", |plan| quantized(plan).1[0].start = usize::MAX - 63);
+    rejects(&SINGLE, "aligned: it starts at element", |plan| quantized(plan).1[0].start += 1);
     rejects(&SINGLE, "is not for bf16 frozen", |plan| parameter(plan, |known| known.trainable).trainable = false);
     rejects(&SINGLE, "and twin overlap", |plan| {
         let twin = Parameter { name: "twin".into(), ..parameter(plan, |known| known.trainable).clone() };
@@ -165,10 +170,10 @@ fn four_bit_weights_match_their_parts() {
     });
     rejects(&SINGLE, "and the codes are of", |plan| quantized(plan).0.rows -= 1);
     rejects(&SINGLE, "no block has 0", |plan| quantized(plan).0.scheme.block = 0);
-    rejects(&SINGLE, "nested scales go with", |plan| *quantized(plan).2 = None);
+    rejects(&SINGLE, "it has 2 parts", |plan| quantized(plan).1.pop());
     rejects(&SHARDED, "parts a block's codes from its scale", |plan| {
-        let shard = group(plan, Role::Codes).len / 2;
-        quantized(plan).1.start = shard - ALIGNMENT;
+        let shard = group(plan, Role::Part(Part::Codes)).len / 2;
+        quantized(plan).1[0].start = shard - ALIGNMENT;
     });
 }
 

@@ -2,7 +2,7 @@
 
 use super::typing::{exactly, expect, float, require};
 use super::{Definition, Effect, Tape, Typing, settings, text};
-use crate::{DType, Type};
+use crate::{DType, Extent, Type};
 
 settings! {
     /// `(x) -> x`, rounded to nearest even.
@@ -22,11 +22,17 @@ settings! {
         pub double: bool,
     }
 
-    /// A matrix held as 4-bit codes. It takes [`Quantized::operands`] operands:
-    ///
-    /// - codes: element `2i` is the high nibble of byte `i`;
-    /// - scales: one for each block, f32, or bytes if doubly quantized;
-    /// - if doubly quantized, f32 nested scales: one for each 256 scales, then the scales' mean.
+    /// One of the arrays that a quantized weight is stored as.
+    pub enum Part {
+        /// Element `2i` is the high nibble of byte `i`.
+        Codes,
+        /// One for each block: f32, or bytes if doubly quantized.
+        Scales,
+        /// An f32 for each 256 scales, then the scales' mean.
+        NestedScales,
+    }
+
+    /// A matrix held as 4-bit codes. It takes an operand for each of its scheme's [`Scheme::parts`].
     ///
     /// In a stack, each matrix is quantized by itself. They follow each other in every operand, each from a new block.
     pub struct Quantized {
@@ -70,8 +76,30 @@ impl Scheme {
         format!("{name}(block: {}, double_quant: {})", self.block, self.double)
     }
 
-    pub const fn scale_dtype(self) -> DType {
-        if self.double { DType::U8 } else { DType::F32 }
+    /// The table that layout, loading and the verifier all follow. Another format is other rows of it.
+    pub fn parts(self) -> impl Iterator<Item = PartFormat> + Clone {
+        let format = |part, dtype, per_block| PartFormat { part, dtype, per_block };
+        let codes = format(Part::Codes, DType::U8, Some(self.block / 2));
+        let scales = format(Part::Scales, if self.double { DType::U8 } else { DType::F32 }, Some(1));
+        [codes, scales].into_iter().chain(self.double.then_some(format(Part::NestedScales, DType::F32, None)))
+    }
+}
+
+#[derive(Clone, Copy, Debug)]
+pub struct PartFormat {
+    pub part: Part,
+    pub dtype: DType,
+    /// Its elements for each block of weights. A part with none is tiny, and is never sharded or offloaded.
+    pub per_block: Option<usize>,
+}
+
+impl Part {
+    pub const fn name(self) -> &'static str {
+        match self {
+            Self::Codes => "codes",
+            Self::Scales => "scales",
+            Self::NestedScales => "nested_scales",
+        }
     }
 }
 
@@ -85,19 +113,28 @@ impl Quantized {
         Self { matrices: 1, ..self }
     }
 
-    /// The elements from one matrix to the next in each operand.
-    pub const fn strides(self) -> [usize; 3] {
-        let blocks = self.blocks();
-        [blocks.saturating_mul(self.scheme.block / 2), blocks, blocks.div_ceil(Scheme::NESTED_BLOCK) + 1]
+    /// The elements from one matrix to the next in a part.
+    pub fn stride(self, format: PartFormat) -> usize {
+        let nested = || self.blocks().div_ceil(Scheme::NESTED_BLOCK) + 1;
+        format.per_block.map_or_else(nested, |each| self.blocks().saturating_mul(each))
     }
 
-    /// The elements of an operand in the first `matrices`.
-    const fn before(self, operand: usize, matrices: usize) -> usize {
-        self.strides()[operand].saturating_mul(matrices)
+    /// Each part with its type, in the order of the operands.
+    pub fn parts(self) -> impl Iterator<Item = (Part, Type)> + Clone {
+        self.scheme.parts().map(move |format| {
+            // The codes end with the last weight, even inside a block.
+            let last = if format.part == Part::Codes { self.elements().div_ceil(2) } else { self.stride(format) };
+            let len = self.stride(format).saturating_mul(self.matrices.saturating_sub(1)).saturating_add(last);
+            (format.part, Type::vector(format.dtype, len))
+        })
     }
 
-    pub const fn operands(self) -> usize {
-        2 + self.scheme.double as usize
+    pub fn nested(self) -> Option<Type> {
+        self.parts().find(|(part, _)| *part == Part::NestedScales).map(|(_, ty)| ty)
+    }
+
+    pub fn operands(self) -> usize {
+        self.scheme.parts().count()
     }
 
     pub const fn elements(self) -> usize {
@@ -108,19 +145,8 @@ impl Quantized {
         self.elements().div_ceil(self.scheme.block)
     }
 
-    pub const fn codes(self) -> Type {
-        Type::vector(
-            DType::U8,
-            self.before(0, self.matrices.saturating_sub(1)).saturating_add(self.elements().div_ceil(2)),
-        )
-    }
-
-    pub const fn scales(self) -> Type {
-        Type::vector(self.scheme.scale_dtype(), self.before(1, self.matrices))
-    }
-
-    pub fn nested(self) -> Option<Type> {
-        self.scheme.double.then(|| Type::vector(DType::F32, self.before(2, self.matrices)))
+    pub fn bytes(self) -> usize {
+        self.parts().map(|(_, ty)| ty.bytes(Extent::default())).fold(0, usize::saturating_add)
     }
 
     /// The type of the matrix that `parts` decode to.
@@ -128,9 +154,9 @@ impl Quantized {
         require(Scheme::BLOCKS.contains(&self.scheme.block), "the block size is not one of 32, 64, … 4096")?;
         require((1..=super::RouterTopK::MAX_EXPERTS).contains(&self.matrices), "the stack is empty or too deep")?;
         require(parts.len() == self.operands(), "a 4-bit weight has the wrong number of parts")?;
-        expect("the codes", parts[0], self.codes())?;
-        expect("the scales", parts[1], self.scales())?;
-        self.nested().map_or(Ok(()), |nested| expect("the nested scales", parts[2], nested))?;
+        self.parts()
+            .zip(parts)
+            .try_for_each(|((part, ty), found)| expect(&format!("the part {}", part.name()), *found, ty))?;
         float("the decoded weight", Type::matrix(dtype, self.rows.saturating_mul(self.matrices), self.cols))
     }
 }

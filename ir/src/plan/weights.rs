@@ -6,7 +6,7 @@ use serde::{Deserialize, Serialize};
 
 use super::BufferId;
 use crate::DType;
-use crate::op::Quantized;
+use crate::op::{Part, Quantized};
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Parameter {
@@ -35,14 +35,13 @@ impl Parameter {
         (0..self.experts().unwrap_or(1)).map(|expert| {
             let Some(experts) = self.experts() else { return self.clone() };
             let skip = |member: Member, stride: usize| Member { start: member.start + expert * stride, ..member };
-            let storage = match self.storage {
-                Storage::Dense(member) => Storage::Dense(skip(member, self.elements() / experts)),
-                Storage::Quantized { weight, codes, scales, nested } => Storage::Quantized {
-                    weight: weight.one(),
-                    codes: skip(codes, weight.strides()[0]),
-                    scales: skip(scales, weight.strides()[1]),
-                    nested: nested.map(|nested| skip(nested, weight.strides()[2])),
-                },
+            let storage = match &self.storage {
+                Storage::Dense(member) => Storage::Dense(skip(*member, self.elements() / experts)),
+                Storage::Quantized { weight, parts } => {
+                    let parts = parts.iter().zip(weight.scheme.parts());
+                    let parts = parts.map(|(member, format)| skip(*member, weight.stride(format))).collect();
+                    Storage::Quantized { weight: weight.one(), parts }
+                }
             };
             let name = self.name.replace(Self::EVERY_EXPERT, &expert.to_string());
             Self { name, shape: self.shape[1..].to_vec(), storage, ..self.clone() }
@@ -114,16 +113,32 @@ pub enum Origin {
     },
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Storage {
     Dense(Member),
-    /// The codes and scales of a block are always in the same shard; nested scales are never sharded.
+    /// A place for each of the weight's parts, in their order. All that belongs to a block is in the same shard.
     Quantized {
         weight: Quantized,
-        codes: Member,
-        scales: Member,
-        nested: Option<Member>,
+        parts: Vec<Member>,
     },
+}
+
+impl Storage {
+    pub fn members(&self) -> &[Member] {
+        match self {
+            Self::Dense(member) => std::slice::from_ref(member),
+            Self::Quantized { parts, .. } => parts,
+        }
+    }
+
+    pub const fn quantized(&self) -> Option<Quantized> {
+        if let Self::Quantized { weight, .. } = self { Some(*weight) } else { None }
+    }
+
+    pub fn part(&self, wanted: Part) -> Option<Member> {
+        let mut parts = self.quantized()?.scheme.parts().zip(self.members());
+        parts.find(|(format, _)| format.part == wanted).map(|(_, member)| *member)
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
@@ -148,9 +163,8 @@ pub struct Unit {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 pub enum Role {
     Frozen,
-    Codes,
-    Scales,
-    NestedScales,
+    /// One part of each quantized weight.
+    Part(Part),
     /// Tables that are computed, not loaded.
     Constants,
     Trainable,
@@ -160,9 +174,7 @@ impl Role {
     pub const fn name(self) -> &'static str {
         match self {
             Self::Frozen => "frozen",
-            Self::Codes => "codes",
-            Self::Scales => "scales",
-            Self::NestedScales => "nested_scales",
+            Self::Part(part) => part.name(),
             Self::Constants => "constants",
             Self::Trainable => "trainable",
         }

@@ -2,7 +2,7 @@
 
 use super::layout::{columns, comment, commented, indent, named, section};
 use super::repeats::{Entry, collapse};
-use crate::plan::{Device, Group, Storage};
+use crate::plan::{Device, Group};
 use crate::units::{bytes, count, plural};
 use crate::{Plan, Type};
 
@@ -57,11 +57,7 @@ fn group_row(plan: &Plan, group: &Group) -> [String; 5] {
 fn members(plan: &Plan) -> Vec<Vec<[String; 2]>> {
     let mut placed = Vec::new();
     for parameter in &plan.parameters {
-        let members = match parameter.storage {
-            Storage::Dense(member) => [Some(member), None, None],
-            Storage::Quantized { codes, scales, nested, .. } => [Some(codes), Some(scales), nested],
-        };
-        placed.extend(members.into_iter().flatten().map(|member| (member, parameter)));
+        placed.extend(parameter.storage.members().iter().map(|member| (*member, parameter)));
     }
     placed.sort_by_key(|(member, _)| member.start);
     let mut groups = vec![Vec::new(); plan.groups.len()];

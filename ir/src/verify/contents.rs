@@ -30,12 +30,9 @@ impl<'a> Contents<'a> {
         self.transient = SpanMap::default();
         for (filled, owner) in self.filled.iter_mut().zip(self.owners) {
             *filled = match owner {
-                Some(Owner::Group(_) | Owner::Port(Port::Loss)) => *filled,
-                Some(Owner::Port(Port::SquaredNorm)) => phase == Phase::Update,
-                Some(Owner::Port(Port::Ids | Port::Positions | Port::ScoredRows)) => phase.is_pass(),
-                Some(Owner::Port(Port::Targets)) => matches!(phase, Phase::Train | Phase::Score),
-                Some(Owner::Port(Port::DropoutKeys | Port::Responses | Port::Scores)) => phase == Phase::Train,
-                Some(Owner::Port(Port::LogProbs | Port::LogitMargins | Port::Logits)) | None => false,
+                Some(Owner::Group(_)) => *filled,
+                Some(Owner::Port(port)) => port.is_read_by(phase),
+                None => false,
             };
         }
     }
@@ -53,14 +50,8 @@ impl<'a> Contents<'a> {
     }
 
     pub fn end(&self, phase: Phase) -> Checked {
-        let results: &[Port] = match phase {
-            Phase::Prepare | Phase::Train | Phase::Update => &[Port::Loss],
-            Phase::Reduce => &[Port::SquaredNorm],
-            Phase::Score => &[Port::LogProbs, Port::LogitMargins],
-            Phase::Decode => &[Port::Logits],
-        };
-        for result in results {
-            let written = self.plan.port(*result).is_some_and(|id| self.filled[id.0]);
+        for result in Port::all().filter(|port| port.is_written_by(phase)) {
+            let written = self.plan.port(result).is_some_and(|id| self.filled[id.0]);
             ensure!(written, Ports, "port {} has not been written", result.name());
         }
         Ok(())

@@ -73,7 +73,7 @@ fn ports(plan: &Plan) -> Checked {
     let (train, score) = (plan.programs.train.capacity, plan.programs.score.capacity);
     let pass = Extent { tokens: train.tokens.max(score.tokens), scored: train.scored.max(score.scored) };
     let vocabulary = plan.model.vocabulary;
-    for port in Port::FEEDS.into_iter().chain(Port::RESULTS) {
+    for port in Port::all() {
         let mut entries = plan.ports.iter().filter(|(known, _)| *known == port);
         let (Some((_, id)), None) = (entries.next(), entries.next()) else {
             reject!(Ports, "port {} does not stand exactly once", port.name());

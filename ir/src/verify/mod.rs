@@ -17,6 +17,7 @@ mod streams;
 mod weights;
 
 use crate::plan::{Command, Program};
+use crate::port::Phase;
 use crate::{Plan, Result, text};
 use body::Interface;
 use contents::Contents;
@@ -63,26 +64,6 @@ impl std::ops::Deref for Verified {
 /// The error names the first rule that the plan breaks and quotes the instruction or command at fault.
 pub fn verify(plan: &Plan) -> Result<()> {
     Ok(check(plan)?)
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-enum Phase {
-    Prepare,
-    Train,
-    Reduce,
-    Update,
-    Score,
-    Decode,
-}
-
-impl Phase {
-    /// In the order of `Programs::named`, which is an order in which they can run.
-    const ALL: [Self; 6] = [Self::Prepare, Self::Train, Self::Reduce, Self::Update, Self::Score, Self::Decode];
-
-    /// Whether the program takes tokens through the model.
-    const fn is_pass(self) -> bool {
-        matches!(self, Self::Train | Self::Score | Self::Decode)
-    }
 }
 
 fn check(plan: &Plan) -> Checked {

@@ -4,7 +4,8 @@ use std::collections::BTreeSet;
 
 use super::fault::{Checked, ensure, find, reject};
 use super::ranges::{Span, clash};
-use crate::op::{Quantized, RouterTopK, Scheme};
+use super::weights::resident;
+use crate::op::{RouterTopK, Scheme};
 use crate::plan::{Member, Origin, Parameter, Role, Storage};
 use crate::{ALIGNMENT, DType, Extent, Plan, Type};
 
@@ -40,9 +41,9 @@ pub(super) fn check(plan: &Plan) -> Checked<Vec<Vec<Piece>>> {
     Ok(pieces)
 }
 
-type Part = (Member, Span, Type);
+type Placed = (Member, Span, Type);
 
-fn parts(plan: &Plan, parameter: &Parameter) -> Checked<Vec<Part>> {
+fn parts(plan: &Plan, parameter: &Parameter) -> Checked<Vec<Placed>> {
     let shape = &parameter.shape;
     let Some(&cols) = shape.last().filter(|_| !shape.contains(&0)) else {
         reject!(Parameters, "the shape is {shape:?}");
@@ -70,23 +71,27 @@ fn parts(plan: &Plan, parameter: &Parameter) -> Checked<Vec<Part>> {
             }
             Ok(vec![part(plan, member, role, Type::matrix(dtype, parameter.elements() / cols, cols))?])
         }
-        Storage::Quantized { weight, codes, scales, nested } => {
+        Storage::Quantized { weight, ref parts } => {
             let loaded = !parameter.trainable && parameter.origin == Origin::Checkpoint;
             ensure!(loaded, Parameters, "only a frozen weight from the checkpoint can be 4-bit");
             ensure!(Scheme::BLOCKS.contains(&weight.scheme.block), Parameters, "no block has {}", weight.scheme.block);
             let coded = [weight.matrices, weight.rows, weight.cols];
             let stacked = if parameter.experts().is_some() { shape.clone() } else { [&[1], &shape[..]].concat() };
             ensure!(stacked == coded, Parameters, "the shape is {shape:?}, and the codes are of {coded:?}");
-            ensure!(nested.is_some() == weight.scheme.double, Parameters, "nested scales go with double quantization");
-            let mut parts = vec![
-                part(plan, codes, Role::Codes, weight.codes())?,
-                part(plan, scales, Role::Scales, weight.scales())?,
-            ];
-            same_shards(plan, weight, [parts[0], parts[1]])?;
-            if let Some((nested, ty)) = nested.zip(weight.nested()) {
-                parts.push(part(plan, nested, Role::NestedScales, ty)?);
+            let (has, needs) = (parts.len(), weight.operands());
+            ensure!(has == needs, Parameters, "it has {has} parts, and {} has {needs}", weight.scheme);
+            let placed =
+                parts.iter().zip(weight.parts()).map(|(member, (own, ty))| part(plan, *member, Role::Part(own), ty));
+            let placed = placed.collect::<Checked<Vec<_>>>()?;
+            let mut blocked = Vec::new();
+            for (part, format) in placed.iter().zip(weight.scheme.parts()) {
+                match format.per_block {
+                    Some(each) => blocked.push((*part, each)),
+                    None => resident(plan, &plan.groups[part.0.group.0])?,
+                }
             }
-            Ok(parts)
+            blocked.windows(2).try_for_each(|pair| same_shards(plan, [pair[0], pair[1]]))?;
+            Ok(placed)
         }
     }
 }
@@ -121,7 +126,7 @@ fn added_rows(plan: &Plan, parameter: &Parameter) -> Checked {
     Ok(())
 }
 
-fn part(plan: &Plan, member: Member, role: Role, ty: Type) -> Checked<Part> {
+fn part(plan: &Plan, member: Member, role: Role, ty: Type) -> Checked<Placed> {
     let group = find(&plan.groups, member.group.0, "group")?;
     let fits = group.role == role && group.dtype == ty.dtype;
     ensure!(fits, Groups, "group {} is not for {} {}", group.name, ty.dtype, role.name());
@@ -133,21 +138,21 @@ fn part(plan: &Plan, member: Member, role: Role, ty: Type) -> Checked<Part> {
     Ok((member, span, ty))
 }
 
-/// Each cut between shards must fall between blocks, and after as many blocks of codes as scales.
-fn same_shards(plan: &Plan, weight: Quantized, parts: [Part; 2]) -> Checked {
-    let [codes, scales] = parts.map(|(member, span, _)| {
-        let group = &plan.groups[member.group.0];
-        (span, group.len / if group.sharded { plan.target.shards() } else { 1 })
-    });
-    let sharded = parts.map(|(member, ..)| plan.groups[member.group.0].sharded);
-    ensure!(sharded[0] == sharded[1], Parameters, "only one of its codes and its scales is sharded");
+/// Each cut between shards must fall between the same two blocks in both parts, given their elements for a block.
+fn same_shards(plan: &Plan, parts: [(Placed, usize); 2]) -> Checked {
+    let sharded = parts.map(|((member, ..), _)| plan.groups[member.group.0].sharded);
+    ensure!(sharded[0] == sharded[1], Parameters, "only some of its parts are sharded");
+    let shards = if sharded[0] { plan.target.shards() } else { 1 };
+    let parts = parts.map(|((member, span, _), each)| (span, plan.groups[member.group.0].len / shards, each));
 
-    let first = |(span, shard): (Span, usize)| span.start / shard;
-    let last = |(span, shard): (Span, usize)| (span.end - 1) / shard;
-    let before = |(span, shard): (Span, usize), cut: usize| (cut * shard).clamp(span.start, span.end) - span.start;
-    for cut in first(codes).min(first(scales)) + 1..=last(codes).max(last(scales)) {
-        let wanted = before(scales, cut).saturating_mul(weight.scheme.block / 2).min(weight.codes().cols);
-        ensure!(before(codes, cut) == wanted, Parameters, "shard {cut} parts a block's codes from its scale");
+    let first = parts.map(|(span, shard, _)| span.start / shard).into_iter().min().unwrap_or(0);
+    let last = parts.map(|(span, shard, _)| (span.end - 1) / shard).into_iter().max().unwrap_or(0);
+    for cut in first + 1..=last {
+        let [a, b] = parts.map(|(span, shard, each)| {
+            let at = (cut * shard).clamp(span.start, span.end);
+            (at == span.end || (at - span.start).is_multiple_of(each)).then_some((at - span.start).div_ceil(each))
+        });
+        ensure!(a.is_some() && a == b, Parameters, "shard {cut} parts a block's codes from its scale");
     }
     Ok(())
 }

@@ -97,7 +97,7 @@ impl<'a> Step<'a> {
                     let fits = bound.offset == 0 && bound.ty == port.ty(self.plan.model.vocabulary);
                     ensure!(fits, Ports, "slot `{}` is not the whole of port {}", used.variable.name, port.name());
                 }
-                (_, Holds::Weights { group, .. }) if used.reads && self.phase.is_pass() => {
+                (_, Holds::Weights { group, .. }) if used.reads && Phase::PASSES.contains(&self.phase) => {
                     self.parameter_at(group, bound, self.plan.groups[group].dtype)?;
                 }
                 _ => {}

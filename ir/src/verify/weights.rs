@@ -15,9 +15,8 @@ fn role(group: &Group) -> Checked {
     let Group { role, dtype, .. } = *group;
     let fits = match role {
         Role::Frozen | Role::Constants | Role::Trainable => dtype.is_float(),
-        Role::Codes => dtype == DType::U8,
-        Role::Scales => matches!(dtype, DType::U8 | DType::F32),
-        Role::NestedScales => dtype == DType::F32,
+        // `parameters` holds each part to the dtype of its format.
+        Role::Part(_) => matches!(dtype, DType::U8 | DType::F32),
     };
     ensure!(fits, Groups, "a {} group cannot be {dtype}", role.name());
     ensure!(group.len > 0, Groups, "the group is empty");
@@ -37,8 +36,9 @@ fn buffers(plan: &Plan, group: &Group) -> Checked {
     find(&plan.units, group.unit, "unit")?;
     let (weights, target) = (find(&plan.buffers, group.weights.0, "buffer")?, &plan.target);
     let on_host = weights.space == Space::Host;
-    let resident = matches!(group.role, Role::NestedScales | Role::Constants);
-    ensure!(!(resident && (group.sharded || on_host)), Groups, "{} must be whole and on the device", group.role.name());
+    if group.role == Role::Constants {
+        resident(plan, group)?;
+    }
     let shards_weights = matches!(target.strategy, Strategy::Full | Strategy::Hybrid { .. });
     ensure!(shards_weights || !group.sharded, Groups, "{} does not shard weights", target.strategy);
     ensure!(target.offload || !on_host, Groups, "the weights are on the host, and the target does not offload");
@@ -53,6 +53,11 @@ fn buffers(plan: &Plan, group: &Group) -> Checked {
         reject!(Groups, "{difference}");
     }
     group.state.as_ref().map_or(Ok(()), |state| optimizer_state(plan, group, state))
+}
+
+pub(super) fn resident(plan: &Plan, group: &Group) -> Checked {
+    ensure!(!group.sharded && !plan.offloads(group), Groups, "{} must be whole and on the device", group.role.name());
+    Ok(())
 }
 
 fn optimizer_state(plan: &Plan, group: &Group, state: &State) -> Checked {

@@ -161,14 +161,15 @@ impl Operands {
 
     /// The parts of a 4-bit matrix. They are drawn, not encoded, so that every code and scale byte turns up.
     pub fn quantized(self, weight: Quantized, deviation: f32) -> Self {
-        let codes = self.bytes(weight.codes());
+        let types = Vec::from_iter(weight.parts().map(|(_, ty)| ty));
+        let codes = self.bytes(types[0]);
         let Some(nested) = weight.nested() else {
-            return codes.floats(weight.scales(), |_, random| deviation * random.between(1.0, 3.0));
+            return codes.floats(types[1], |_, random| deviation * random.between(1.0, 3.0));
         };
         let scale = |i: usize, random: &mut Random| {
-            if (i + 1).is_multiple_of(weight.strides()[2]) { 1.9 } else { random.between(0.5, 1.5) }
+            if (i + 1).is_multiple_of(nested.cols / weight.matrices) { 1.9 } else { random.between(0.5, 1.5) }
         };
-        codes.bytes(weight.scales()).floats(nested, |i, random| deviation * scale(i, random))
+        codes.bytes(types[1]).floats(nested, |i, random| deviation * scale(i, random))
     }
 
     fn bytes(mut self, ty: Type) -> Self {

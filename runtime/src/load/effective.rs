@@ -74,7 +74,7 @@ impl<'a> EffectiveWeights<'a> {
 impl Coded {
     fn stored(files: &TensorFiles, name: &str, weight: Quantized) -> Result<Self> {
         check_tables(files, name, weight)?;
-        let (mut codes, mut absmax) = (vec![0; weight.codes().cols], vec![0.0; weight.blocks()]);
+        let (mut codes, mut absmax) = (vec![0; weight.elements().div_ceil(2)], vec![0.0; weight.blocks()]);
         files.read_four_bit(name, FourBitPart::Codes, 0, &mut codes)?;
         let Some(nested) = weight.nested() else {
             files.read_four_bit(name, FourBitPart::Scales, 0, cast_slice_mut(&mut absmax))?;
@@ -89,7 +89,7 @@ impl Coded {
     fn quantized(reader: Reader, weight: Quantized, precision: DType) -> Result<Self> {
         const ROUND: usize = PIECE * PIECES;
         let block = weight.scheme.block;
-        let (mut codes, mut absmax) = (vec![0; weight.codes().cols], vec![0.0; weight.blocks()]);
+        let (mut codes, mut absmax) = (vec![0; weight.elements().div_ceil(2)], vec![0.0; weight.blocks()]);
         let rounds = codes.par_chunks_mut(ROUND / 2).zip(absmax.par_chunks_mut(ROUND / block)).enumerate();
         rounds.try_for_each(|(round, (codes, absmax))| -> Result<()> {
             let elements = round * ROUND..weight.elements().min((round + 1) * ROUND);

@@ -14,20 +14,18 @@ use crate::window::runs;
 const TABLE_TOLERANCE: f32 = 1e-6;
 
 impl Loader<'_, '_> {
-    /// `members` are the places of the codes, the scales and the nested scales.
+    /// `members` are the places of its parts.
     pub(super) fn copy_four_bit(
         &mut self,
         (files, name): (&TensorFiles, &str),
         weight: Quantized,
-        members: [Option<Member>; 3],
+        members: &[Member],
     ) -> Result<()> {
         check_tables(files, name, weight)?;
         let parts = [FourBitPart::Codes, FourBitPart::Scales, FourBitPart::NestedScales];
-        let types = [Some(weight.codes()), Some(weight.scales()), weight.nested()];
         let mut bytes = Vec::new();
-        for ((part, member), ty) in parts.into_iter().zip(members).zip(types) {
-            let Some((member, ty)) = member.zip(ty) else { continue };
-            let window = self.window(member, ty.cols);
+        for ((part, member), (_, ty)) in parts.into_iter().zip(members).zip(weight.parts()) {
+            let window = self.window(*member, ty.cols);
             for run in runs(window.held.clone(), PIECE * PIECES) {
                 bytes.resize(run.len() * ty.dtype.size(), 0);
                 files.read_four_bit(name, part, run.start * ty.dtype.size(), &mut bytes)?;

@@ -103,7 +103,7 @@ impl Loader<'_, '_> {
     /// Quantizes this rank's blocks. Gives the tensor's scales, with zeros for the other blocks.
     fn codes(&mut self, reader: Reader, weight: Quantized, member: Member) -> Result<Vec<f32>> {
         let (block, precision) = (weight.scheme.block, self.executor.plan().model.precision);
-        let window = self.window(member, weight.codes().cols);
+        let window = self.window(member, weight.elements().div_ceil(2));
         let mut absmax = vec![0.0; weight.blocks()];
         let held = 2 * window.held.start..(2 * window.held.end).min(weight.elements());
         if self.executor.quantizer().is_some() {
@@ -161,14 +161,15 @@ impl Loader<'_, '_> {
                 self.norms(reader, weight, member)?
             }
             Storage::Dense(member) => self.dense(reader, member)?,
-            Storage::Quantized { weight, codes, scales, nested } => {
+            Storage::Quantized { weight, ref parts } => {
                 let is_coded =
                     |(files, name): &(&TensorFiles, &str)| files.info(name).is_some_and(|it| it.four_bit.is_some());
                 if let Some(source) = reader.sources.find(reader.parameter).filter(is_coded) {
-                    return self.copy_four_bit(source, weight, [Some(codes), Some(scales), nested]);
+                    return self.copy_four_bit(source, weight, parts);
                 }
+                let (codes, scales) = (parts[0], parts[1]);
                 let mut absmax = self.codes(reader, weight, codes)?;
-                let Some((nested, nested_type)) = nested.zip(weight.nested()) else {
+                let Some((nested, nested_type)) = parts.get(2).copied().zip(weight.nested()) else {
                     return self.keep(scales, &absmax);
                 };
                 // Every scale's byte depends on the mean of all. Adding zeros is exact, so any rank count agrees.

@@ -53,7 +53,7 @@ pub fn spoiled_parameter<'p>(executor: &Executor<'p>) -> Result<Option<&'p str>>
     let (plan, mut values) = (executor.plan(), vec![0f32; CHUNK]);
     let mut mine = None;
     'search: for (index, parameter) in plan.parameters.iter().enumerate() {
-        let (Storage::Dense(member), true) = (parameter.storage, parameter.trainable) else { continue };
+        let (&Storage::Dense(member), true) = (&parameter.storage, parameter.trainable) else { continue };
         let window = Window::of(plan, member, parameter.elements(), executor.shard());
         for chunk in runs(window.held.clone(), CHUNK) {
             let values = &mut values[..chunk.len()];

@@ -40,12 +40,7 @@ fn store_constant(view: &View, node: &Node) -> Option<Equalities> {
 
 fn split_4bit(view: &View, node: &Node) -> Option<Equalities> {
     let (number, _, Treatment::Quantized(weight)) = parameter(view, node)? else { return None };
-    let parts = [
-        (Form::Codes, Some(weight.codes())),
-        (Form::Scales, Some(weight.scales())),
-        (Form::NestedScales, weight.nested()),
-    ];
-    let parts = parts.into_iter().filter_map(|(form, ty)| Some(Expr::input(External::Parameter(number, form), ty?)));
+    let parts = weight.parts().map(|(part, ty)| Expr::input(External::Parameter(number, Form::Part(part)), ty));
     Expr::New(Kind::Op(Dequantize { weight, dtype: DType::F32 }.into()), parts.collect()).replaces()
 }
 

@@ -73,12 +73,8 @@ impl Sketch {
     }
 
     fn decoded(&self, dtype: DType) -> Value {
-        let parts = [
-            (Form::Codes, FOUR_BIT.codes()),
-            (Form::Scales, FOUR_BIT.scales()),
-            (Form::NestedScales, FOUR_BIT.nested().unwrap()),
-        ];
-        self.op(Dequantize { weight: FOUR_BIT, dtype }, &parts.map(|(form, ty)| self.fresh(form, ty)))
+        let parts = Vec::from_iter(FOUR_BIT.parts().map(|(part, ty)| self.fresh(Form::Part(part), ty)));
+        self.op(Dequantize { weight: FOUR_BIT, dtype }, &parts)
     }
 
     /// A head's log-probabilities and gradients, with the row weights that `objective` gives.

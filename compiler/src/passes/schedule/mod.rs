@@ -75,7 +75,7 @@ impl<'a> Scheduler<'a> {
             buffers.push(Buffer { name, kind: BufferKind::Port, dtype, space: Space::Device, offset: 0, bytes });
             (port, BufferId(buffers.len() - 1))
         };
-        let ports = Port::FEEDS.into_iter().chain(Port::RESULTS).map(port).collect();
+        let ports = Port::all().map(port).collect();
 
         let mut memory = Memory::default();
         for buffer in &mut buffers {

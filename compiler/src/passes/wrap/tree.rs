@@ -78,9 +78,7 @@ impl Tree {
             let bytes = match tensor.treatment {
                 Treatment::Constant => continue,
                 Treatment::Frozen => tensor.elements() * compute.size(),
-                Treatment::Quantized(weight) => {
-                    weight.codes().cols + weight.scales().cols * weight.scheme.scale_dtype().size()
-                }
+                Treatment::Quantized(weight) => weight.bytes(),
                 Treatment::Trained => tensor.elements() * (compute.size() + DType::F32.size()),
             };
             match *owners.entry(index).or_insert(block) {

@@ -86,7 +86,7 @@ impl Linear {
             return self.dense(layout, lhs, rows, cols);
         }
         let weight = Quantized::matrix(Scheme { codebook: Codebook::Nf4, block: 64, double: true }, rows, cols);
-        let parts = [weight.codes(), weight.scales()].into_iter().chain(weight.nested()).map(Input::from);
+        let parts = weight.parts().map(|(_, ty)| ty).map(Input::from);
         (Term { quantized: Some(weight), ..Term::plain(layout) }, [lhs].into_iter().chain(parts).collect())
     }
 

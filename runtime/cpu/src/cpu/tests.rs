@@ -84,7 +84,7 @@ fn decoding_while_packing_is_decoding_first() {
         // Several rounds and blocks, in rows that are whole blocks, whole runs, and neither.
         for (rows, cols) in [(1616, 256), (208, 1632), (811, 803)] {
             let weight = Quantized::matrix(scheme, rows, cols);
-            let parts = [weight.codes(), weight.scales(), weight.nested().unwrap()].map(|ty| noise(ty, 0));
+            let parts = Vec::from_iter(weight.parts().map(|(_, ty)| noise(ty, 0)));
             let decoded = run(isa, Dequantize { weight, dtype }, &parts, 0);
             for (layout, depth) in [(Layout::Nt, cols), (Layout::Nn, rows)] {
                 let x = [noise(Type::new(dtype, Rows::Tokens, depth), 3)];

@@ -32,10 +32,14 @@ impl Coded {
     }
 
     pub fn matrix(self, index: usize) -> Self {
-        let (shape, strides) = (self.shape.one(), self.shape.strides());
-        let part = |view: View, stride: usize| view.cut_cols(index * stride..view.cols.min((index + 1) * stride));
-        let nested = self.nested.map(|(map, nested)| (map, part(nested, strides[2])));
-        Self { shape, codes: part(self.codes, strides[0]), scales: part(self.scales, strides[1]), nested }
+        let (shape, mut strides) =
+            (self.shape.one(), self.shape.scheme.parts().map(|format| self.shape.stride(format)));
+        let mut part = |view: View| {
+            let stride = strides.next().unwrap_or(0);
+            view.cut_cols(index * stride..view.cols.min((index + 1) * stride))
+        };
+        let (codes, scales) = (part(self.codes), part(self.scales));
+        Self { shape, codes, scales, nested: self.nested.map(|(map, nested)| (map, part(nested))) }
     }
 
     /// Whether [`down`] and [`across`] apply, to any rectangle that is cut at multiples of 32 or at the edges.

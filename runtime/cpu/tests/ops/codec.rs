@@ -40,7 +40,7 @@ fn the_tables_are_the_same() {
 #[test]
 fn codes_and_scales_are_the_same() {
     for (name, weight) in samples() {
-        let (mut codes, mut absmax) = (vec![0; weight.codes().cols], vec![0.0; weight.blocks()]);
+        let (mut codes, mut absmax) = (vec![0; weight.elements().div_ceil(2)], vec![0.0; weight.blocks()]);
         codec::quantize(weight.scheme, &floats("values")[..weight.cols], &mut codes, &mut absmax);
         assert_eq!(codes, bytes(&format!("{name}.codes")), "{name}");
         assert_eq!(absmax, floats(&format!("{name}.absmax")), "{name}");
@@ -67,7 +67,7 @@ fn compressed_scales_are_the_same_but_for_rounding() {
 fn decoding_is_the_same() {
     for (name, weight) in samples() {
         let names: &[_] = if weight.scheme.double { &["codes", "bytes", "nested"] } else { &["codes", "absmax"] };
-        let types: Vec<_> = [weight.codes(), weight.scales()].into_iter().chain(weight.nested()).collect();
+        let types: Vec<_> = weight.parts().map(|(_, ty)| ty).collect();
         let parts = names.iter().zip(&types);
         let parts: Vec<_> =
             parts.map(|(part, ty)| Array::from_bytes(ty.dtype, 1, ty.cols, bytes(&format!("{name}.{part}")))).collect();

@@ -36,7 +36,8 @@ pub(super) struct Coded {
 impl Coded {
     pub fn new(weight @ Quantized { scheme, .. }: Quantized, parts: &[Tensor]) -> Self {
         let address = |part: usize| parts.get(part).map(|part| part.address);
-        let mean = parts.get(2).map(|nested| nested.address.plus((weight.strides()[2] - 1) * size_of::<f32>()));
+        let mean =
+            parts.get(2).map(|nested| nested.address.plus((nested.cols / weight.matrices - 1) * size_of::<f32>()));
         Self {
             parts: [address(0), address(1), address(2), mean],
             block_bits: scheme.block.ilog2(),
