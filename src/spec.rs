@@ -118,7 +118,8 @@ impl Spec {
         let files =
             ModelFiles::locate(&self.root, &wanted.source, wanted.revision.as_deref())?.with_tokens(&wanted.add_tokens);
         let file = files.config()?;
-        Ok(BaseModel { files, config: Config::parse(&file.text, &file.place)?, fingerprint: file.fingerprint })
+        let config = Config::parse(&file.text, &file.place)?.with_stored_head(|head| files.holds(head))?;
+        Ok(BaseModel { files, config, fingerprint: file.fingerprint })
     }
 
     /// Points an error about a field at the line that sets it.

@@ -6,7 +6,7 @@ use std::path::Path;
 use ftc_ir::job::ModelSource;
 use ftc_ir::{Diagnostic, Result};
 
-use crate::file_names::{ADAPTER_CONFIG, CONFIG, GENERATION_CONFIG, TOKENIZER_FILE, text_files};
+use crate::file_names::{ADAPTER_CONFIG, CONFIG, GENERATION_CONFIG, PROCESSOR_FILES, TOKENIZER_FILE, text_files};
 use crate::files;
 use crate::model::ModelFiles;
 use crate::text::TextCodec;
@@ -15,7 +15,7 @@ use crate::text::TextCodec;
 const MODEL_CONFIG: &str = ".ftc-config.json";
 
 pub(crate) fn names() -> impl Iterator<Item = &'static str> {
-    text_files().chain([CONFIG, MODEL_CONFIG, GENERATION_CONFIG, ADAPTER_CONFIG])
+    text_files().chain([CONFIG, MODEL_CONFIG, GENERATION_CONFIG, ADAPTER_CONFIG]).chain(PROCESSOR_FILES)
 }
 
 /// Turns the folder of a model's and an adapter's files into an adapter's description.
@@ -58,6 +58,11 @@ pub fn copy_for_model(from: &Path, to: &Path) -> Result<ModelFiles> {
 pub fn untie_head(folder: &Path) -> Result<()> {
     let mut config = files::read_object(&folder.join(CONFIG))?;
     config.insert("tie_word_embeddings".to_owned(), false.into());
+    // LFM2's own key takes precedence, and some readers of a multimodal model look in its language model's config.
+    config.get_mut("tie_embedding").into_iter().for_each(|tied| *tied = false.into());
+    if let Some(text) = config.get_mut("text_config").and_then(|text| text.as_object_mut()) {
+        text.insert("tie_word_embeddings".to_owned(), false.into());
+    }
     files::write_json(&folder.join(CONFIG), &config.into())
 }
 

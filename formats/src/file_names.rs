@@ -23,3 +23,9 @@ pub const OLDER_TEXT_FILES: [&str; 4] = [ADDED_TOKENS_FILE, MERGES_FILE, SENTENC
 pub fn text_files() -> impl Iterator<Item = &'static str> {
     TEXT_FILES.into_iter().chain(OLDER_TEXT_FILES)
 }
+
+/// Where a multimodal model's processor kept its chat template before there was a [`TEMPLATE_FILE`].
+pub const PROCESSOR_TEMPLATE_FILE: &str = "chat_template.json";
+/// How a multimodal model prepares images, videos and sound.
+pub const PROCESSOR_FILES: [&str; 4] =
+    ["processor_config.json", "preprocessor_config.json", "video_preprocessor_config.json", PROCESSOR_TEMPLATE_FILE];

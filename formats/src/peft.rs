@@ -58,6 +58,13 @@ fn expert_settings(dialect: &Dialect, adapter: &Adapter) -> Object {
     settings.into_iter().map(|(key, value)| (key.to_owned(), value)).collect()
 }
 
+/// A list would match a multimodal model's towers too, so there it is a pattern that stays in the language model.
+fn targets(dialect: &Dialect, adapter: &Adapter) -> Value {
+    let Some(module) = &dialect.language_model else { return json!(adapter.target_modules) };
+    let [module, ends] = [module.clone(), adapter.target_modules.join("|")].map(|names| names.replace('.', r"\."));
+    json!(format!(r"(?={module}\.|lm_head$)(.*\.)?({ends})"))
+}
+
 /// The alpha that gives the adapter's scale as `alpha / rank`, which is the only rule that llama.cpp knows.
 fn plain_alpha(adapter: &Adapter) -> f64 {
     adapter.alpha * if adapter.rslora { (adapter.rank as f64).sqrt() } else { 1.0 }
@@ -129,7 +136,7 @@ pub fn write_config(
         "use_dora": adapter.dora,
         "fan_in_fan_out": adapter.fan_in_fan_out,
         "bias": "none",
-        "target_modules": adapter.target_modules,
+        "target_modules": targets(dialect, adapter),
         "modules_to_save": Some(saved).filter(|modules| !modules.is_empty()),
         "inference_mode": true,
     });

@@ -22,12 +22,13 @@ const ONE_STEP: [&str; 3] = ["train.steps: 1", r#"data.eval_source: "records.jso
 
 #[test]
 fn every_dropout_of_a_config_acts_in_training_alone_and_gives_way_to_the_spec() {
-    let families: [(&str, &[&str]); 5] = [
+    let families: [(&str, &[&str]); 6] = [
         ("gpt2-full", &["embd_pdrop", "attn_pdrop", "resid_pdrop"]),
         ("gptj-full", &["embd_pdrop", "attn_pdrop", "resid_pdrop"]),
         ("gpt-neo-full", &["embed_dropout", "attention_dropout", "resid_dropout"]),
         ("gpt-neox-parallel", &["hidden_dropout", "attention_dropout"]),
         ("opt-postnorm-projected", &["dropout", "attention_dropout"]),
+        ("phi3-short", &["resid_pdrop", "attention_dropout"]),
     ];
     for (fixture, keys) in families {
         let calm = job(fixture, &json!({})).train("run", &ONE_STEP);
@@ -129,10 +130,59 @@ fn variants_that_ftc_lacks_are_refused() {
         ("jamba-full", json!({"mamba_d_state": 64})),
         ("jamba-full", json!({"mamba_dt_rank": "wide"})),
         ("jamba-full", json!({"attn_layer_offset": 3})),
-        ("mistral-window", json!({"layer_types": ["full_attention"]})),
         ("qwen2-window", json!({"use_sliding_window": false})),
+        ("mistral-window", json!({"model_type": "gemma3n"})),
+        ("mistral-window", json!({"model_type": "dbrx", "num_local_experts": 4})),
+        ("mistral-window", json!({"per_layer_config": {"0": {"sliding_window": 3}}})),
+        ("gemma2-full", json!({"use_bidirectional_attention": true})),
+        ("gemma2-full", json!({"sliding_window": null})),
+        ("gemma3-vision-full", json!({"text_config": {"model_type": "llama"}})),
+        ("gemma3-vision-full", json!({"text_config": null})),
+        ("gemma4-experts-full", json!({"num_kv_shared_layers": 1})),
+        ("gemma4-experts-full", json!({"per_layer_config": {"1": {"intermediate_size": 4}}})),
+        ("gemma4-experts-full", json!({"per_layer_config": {"1": {"head_dim": 1024}}})),
+        ("gemma4-experts-full", json!({"hidden_size_per_layer_input": 4})),
+        ("lfm2-full", json!({"conv_L_cache": 5})),
+        ("phi3-short", json!({"rope_scaling": {"type": "su", "short_factor": [1.0], "long_factor": [1.0]}})),
     ];
     let error =
         |(fixture, changes)| format!("## {changes}\n{}\n", job(fixture, &changes).refuse(&["data.max_len: 48"]));
     snapshot("errors-families", &cases.map(error).concat());
+}
+
+#[test]
+fn what_peft_or_a_sigmoid_router_lacks_is_refused() {
+    for (fixture, setting, cause) in [
+        ("lfm2-moe-full", "model.router_loss: 0.1", "no balancing loss"),
+        ("lfm2-moe-full", "adapter: Lora(experts: true)", "PEFT could not load"),
+        ("gemma4-experts-full", "adapter: Lora(experts: true)", "PEFT could not load"),
+    ] {
+        let refusal = job(fixture, &json!({})).refuse(&[setting]);
+        assert!(refusal.contains(cause), "{refusal}");
+    }
+}
+
+/// In bf16 the cap on logits has a path of its own, on which they must not be rounded.
+#[test]
+fn a_reply_s_logits_are_capped_in_f32() {
+    let folder = job("gemma2-full", &json!({}));
+    let plan = folder.ftc(&["explain", &folder.write_spec("job", &["precision: Bf16"])]).succeeded().stdout;
+    let line = plan.lines().find(|line| line.contains("= cap")).unwrap_or_else(|| panic!("{plan}"));
+    assert!(line.contains("f32[") && !line.contains("bf16"), "{line}");
+}
+
+/// Its embedding's one constant is converted, and kept for the gradient.
+#[test]
+fn a_constant_that_fills_its_group_can_be_kept() {
+    let settings = [
+        "adapter: Full",
+        "precision: Bf16",
+        "train.recompute: Never",
+        r#"sharding.wrap: Classes(["GraniteDecoderLayer"])"#,
+        "target.ranks: 2",
+    ];
+    let folder = job("granite-full", &json!({"hidden_size": 256, "head_dim": 8}));
+    fs::remove_file(folder.path("model/model.safetensors")).unwrap();
+    let plan = folder.ftc(&["explain", &folder.write_spec("job", &settings)]).succeeded().stdout;
+    assert!(plan.contains("embedding.backward[keep all"), "{plan}");
 }

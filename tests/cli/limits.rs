@@ -74,7 +74,7 @@ fn a_model_past_a_limit_is_refused() {
         (json!({"hidden_size": wide + 1}), "from 1 to 1048576"),
         (json!({"intermediate_size": wide + 1}), "from 1 to 1048576"),
         (json!({"num_attention_heads": wide + 1}), "from 1 to 1048576"),
-        (json!({"head_dim": 258}), "at most 256"),
+        (json!({"head_dim": 514}), "at most 512"),
         (json!({"vocab_size": (1 << 22) + 1}), "from 1 to 4194304"),
         (json!({"model_type": "mixtral", "num_local_experts": 1025}), "from 1 to 1024"),
         (json!({"model_type": "jamba", "mamba_d_state": 17}), "above 16"),

@@ -22,6 +22,7 @@ mod jamba;
 mod jobs;
 mod limits;
 mod merge;
+mod multimodal;
 mod nodes;
 mod objectives;
 mod outputs;

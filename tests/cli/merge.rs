@@ -9,7 +9,7 @@ use crate::support::{Folder, Output, Run, Tensors, copy_tree, model, read_tensor
 const EVAL: &str = r#"data.eval_source: "records.jsonl""#;
 
 /// The loss of the model in the folder `model`, as it stands.
-fn plain_loss(folder: &Folder, model: &str, records: &str) -> f64 {
+pub fn plain_loss(folder: &Folder, model: &str, records: &str) -> f64 {
     let settings = [("model.source", model), ("data.source", records), ("data.eval_source", records)];
     let settings = settings.map(|(field, path)| format!("{field}: {path:?}"));
     let spec = folder.write_spec("plain", &[&settings.each_ref().map(String::as_str)[..], &["adapter: Full"]].concat());
@@ -17,7 +17,7 @@ fn plain_loss(folder: &Folder, model: &str, records: &str) -> f64 {
 }
 
 #[track_caller]
-fn merge(folder: &Folder, output: &str, flags: &[&str]) -> Tensors {
+pub fn merge(folder: &Folder, output: &str, flags: &[&str]) -> Tensors {
     folder.ftc(&[&["merge", "job.ron", "-o", output], flags].concat()).succeeded();
     let shards = folder.list(output).into_iter().filter(|name| name.ends_with(".safetensors"));
     shards.flat_map(|name| read_tensors(&folder.path(output).join(name))).collect()
@@ -34,7 +34,8 @@ fn every_kind_of_result_merges_to_the_model_that_was_trained() {
     let others = ["lora-subset-rslora", "qwen3-moe-qlora-experts", "jamba-qlora", "pickle-legacy-shards"];
     let methods = ["dora", "dora-nf4", "dora-gpt2", "lora-tables", "lora-tables-tied"];
     let full = ["gpt-neox-parallel", "full-tied-adamw"];
-    for case in [&four_bits[..], &transposed, &whole_tensors, &others, &methods, &full].concat() {
+    let families = ["gemma4-small-lora", "gemma4-experts-full", "mistral3-vision-lora", "lfm2-moe-full", "phi3-long"];
+    for case in [&four_bits[..], &transposed, &whole_tensors, &others, &methods, &full, &families].concat() {
         let [spec, merged, records] = ["job.ron", "merged", "records.jsonl"].map(|name| format!("{case}/{name}"));
         let text = fs::read_to_string(folder.path(&spec)).unwrap();
         folder.write(&spec, text.replace("shuffle: false", r#"eval_source: "records.jsonl", shuffle: false"#));

@@ -28,7 +28,7 @@ use crate::support::{Folder, Output, Random, copy_tree, masters};
 /// Neighbouring seeds split one job in different ways, and so share its plain run.
 const SPLITS_PER_JOB: u32 = 3;
 /// One job of each family.
-const CASES: u32 = 12 * SPLITS_PER_JOB;
+const CASES: u32 = 16 * SPLITS_PER_JOB;
 
 impl Random {
     fn one_in(&mut self, odds: usize) -> bool {

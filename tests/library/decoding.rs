@@ -52,3 +52,23 @@ fn experts_agree_with_the_whole_text() {
 fn mamba_agrees_with_the_whole_text() {
     agrees_with_the_whole_text("jamba-full");
 }
+
+#[test]
+fn caps_agree_with_the_whole_text() {
+    agrees_with_the_whole_text("gemma2-full");
+}
+
+#[test]
+fn shared_keys_and_an_input_for_each_layer_agree_with_the_whole_text() {
+    agrees_with_the_whole_text("gemma4-small-lora");
+}
+
+#[test]
+fn growing_queries_agree_with_the_whole_text() {
+    agrees_with_the_whole_text("mistral3-vision-lora");
+}
+
+#[test]
+fn a_gated_convolution_agrees_with_the_whole_text() {
+    agrees_with_the_whole_text("lfm2-moe-full");
+}

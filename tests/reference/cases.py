@@ -24,6 +24,8 @@ class Model:
     pickled: Literal["zip", "legacy"] | None = None
     # As on the hub: the tensors lack their outermost prefix, and these buffers lie among them.
     published_buffers: tuple[str, ...] = ()
+    # Keys as published configs have them, in place of those that transformers saves. None removes a key.
+    published_keys: dict[str, Any] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -309,6 +311,239 @@ EXPERTS = [
     ),
 ]
 
+SLIDING_THEN_FULL = ["sliding_attention", "full_attention"]
+TOWER = {"hidden_size": 4, "intermediate_size": 4, "num_hidden_layers": 1, "num_attention_heads": 1}
+
+
+def recent(family: str, layers: int, **config: Any) -> Model:
+    """Its default special tokens would lie outside the vocabulary."""
+    return like_llama(family, layers, **{"pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 2, **config})
+
+
+def gemma(family: str, layers: int, **config: Any) -> Model:
+    """So many norms of so few channels would magnify rounding, but for the large eps."""
+    return recent(family, layers, **{"head_dim": 8, "sliding_window": 5, "rms_norm_eps": 0.1, **config})
+
+
+def gemma4(family: str, layers: int, **config: Any) -> Model:
+    kinds = {"layer_types": SLIDING_THEN_FULL * (layers // 2), "global_head_dim": 16}
+    return gemma(family, layers, **{**kinds, "final_logit_softcapping": 3.0, **config})
+
+
+def multimodal(family: str, text: Model, **config: Any) -> Model:
+    return Model({"text_config": {**text.config, "model_type": text.family}, **config}, family=family)
+
+
+def published(model: Model, **keys: Any) -> Model:
+    return replace(model, published_keys=keys)
+
+
+def phi3(**rope: Any) -> Model:
+    factors = {"short_factor": [1.0, 1.3, 2.0], "long_factor": [1.5, 4.0, 9.0]}
+    parameters = {"rope_type": "longrope", "rope_theta": 100.0, "partial_rotary_factor": 0.75, **factors, **rope}
+    trained = rope["original_max_position_embeddings"]
+    return recent("phi3", 1, rope_parameters=parameters, original_max_position_embeddings=trained, sliding_window=9)
+
+
+def lfm2(family: str, **config: Any) -> Model:
+    return recent(family, 2, layer_types=["full_attention", "conv"], **config)
+
+
+YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 64}
+SLOW = Sgd(0.02)
+
+RECENT_FAMILIES = [
+    Case(
+        "gemma2-full",
+        "Gemma 2, with caps so low that they bend most scores and logits.",
+        gemma("gemma2", 2, query_pre_attn_scalar=3, attn_logit_softcapping=2.0, final_logit_softcapping=3.0),
+        lora=None,
+        optimizer=SLOW,
+    ),
+    Case(
+        "gemma3-published",
+        "Gemma 3 with the keys of its published configs, whose scaling is for the full layers only.",
+        published(
+            gemma("gemma3_text", 2, query_pre_attn_scalar=12),
+            layer_types=None,
+            rope_parameters=None,
+            sliding_window_pattern=2,
+            rope_theta=2000.0,
+            rope_local_base_freq=50.0,
+            rope_scaling={"rope_type": "linear", "factor": 4.0},
+        ),
+        Lora(rank=2),
+        optimizer=SLOW,
+    ),
+    Case(
+        "gemma3-vision-full",
+        "A multimodal Gemma 3, whose tower comes through unchanged.",
+        multimodal(
+            "gemma3",
+            gemma("gemma3_text", 1, query_pre_attn_scalar=12),
+            vision_config={**TOWER, "image_size": 4, "patch_size": 2},
+            mm_tokens_per_image=4,
+        ),
+        lora=None,
+        optimizer=SLOW,
+    ),
+    Case(
+        "gemma4-small-lora",
+        "A multimodal Gemma 4 with an input for each layer, and late layers that use earlier keys and values.",
+        multimodal(
+            "gemma4",
+            gemma4(
+                "gemma4_text",
+                4,
+                intermediate_size=8,
+                hidden_size_per_layer_input=4,
+                vocab_size_per_layer_input=53,
+                num_kv_shared_layers=2,
+                use_double_wide_mlp=True,
+            ),
+        ),
+        Lora(rank=2),
+        optimizer=SLOW,
+    ),
+    Case(
+        "gemma4-experts-full",
+        "Gemma 4 with experts, which are saved fused, and with the keys' layer for the values.",
+        gemma4(
+            "gemma4_text",
+            2,
+            hidden_size_per_layer_input=0,
+            attention_k_eq_v=True,
+            num_global_key_value_heads=2,
+            enable_moe_block=True,
+            num_experts=3,
+            top_k_experts=2,
+            moe_intermediate_size=4,
+        ),
+        lora=None,
+        optimizer=SLOW,
+    ),
+    Case(
+        "gemma4-unified-published",
+        "The unified Gemma 4, with the keys that its published config has for the full layers.",
+        published(
+            gemma4("gemma4_unified_text", 2, attention_k_eq_v=True, num_global_key_value_heads=2),
+            per_layer_config=None,
+            global_head_dim=16,
+            num_global_key_value_heads=2,
+        ),
+        Lora(rank=2),
+        optimizer=SLOW,
+    ),
+    Case(
+        "phi3-short",
+        "Phi-3 within the length that it was trained for, with a partial rope.",
+        phi3(original_max_position_embeddings=256, factor=4.0),
+        Lora(rank=2),
+    ),
+    Case(
+        "phi3-long",
+        "Phi-3 on records that are all beyond that length.",
+        phi3(original_max_position_embeddings=1, attention_factor=1.2),
+        Lora(rank=2, targets=("qkv_proj",)),
+    ),
+    Case(
+        "smollm3-window",
+        "SmolLM3, whose second layer has a window and no rope.",
+        published(
+            recent("smollm3", 2, no_rope_layer_interval=2, use_sliding_window=True, sliding_window=5),
+            no_rope_layers=None,
+            layer_types=None,
+        ),
+        Lora(rank=2),
+    ),
+    Case(
+        "granite-full",
+        "Granite's four factors.",
+        recent(
+            "granite",
+            1,
+            embedding_multiplier=3.0,
+            attention_multiplier=0.2,
+            residual_multiplier=0.4,
+            logits_scaling=2.5,
+        ),
+        lora=None,
+    ),
+    Case("olmo2-full", "OLMo 2.", recent("olmo2", 1, rms_norm_eps=0.1), lora=None),
+    Case(
+        "olmo3-published",
+        "OLMo 3 with the keys of its published config, whose YaRN is for the full layers only.",
+        published(
+            recent("olmo3", 2, rms_norm_eps=0.1, sliding_window=5, layer_types=SLIDING_THEN_FULL),
+            rope_parameters=None,
+            rope_theta=1000.0,
+            rope_scaling=YARN,
+        ),
+        Lora(rank=2),
+    ),
+    Case(
+        "ministral-published",
+        "Ministral, whose published config calls it a Mistral.",
+        published(
+            recent("ministral", 2, head_dim=8, sliding_window=5, layer_types=SLIDING_THEN_FULL), model_type="mistral"
+        ),
+        Lora(rank=2),
+    ),
+    Case(
+        "mistral3-vision-lora",
+        "A multimodal Ministral 3, whose queries grow every 8 positions. Only its files say that its head is not tied.",
+        published(
+            multimodal(
+                "mistral3",
+                recent(
+                    "ministral3",
+                    1,
+                    head_dim=8,
+                    rope_parameters={
+                        **YARN,
+                        "factor": 32.0,
+                        "original_max_position_embeddings": 8,
+                        "llama_4_scaling_beta": 0.3,
+                    },
+                ),
+                vision_config={**TOWER, "model_type": "pixtral", "image_size": 4, "patch_size": 2},
+                tie_word_embeddings=False,
+            ),
+            tie_word_embeddings=None,
+        ),
+        Lora(rank=2),
+    ),
+    Case(
+        "cohere2-full",
+        "Cohere 2, with a layer of each kind.",
+        recent("cohere2", 2, sliding_window=5, layer_types=SLIDING_THEN_FULL, logit_scale=0.7),
+        lora=None,
+    ),
+    Case(
+        "qwen2-moe-full",
+        "Qwen2-MoE with its shared expert and its balancing loss, and a window in the first layer.",
+        recent(
+            "qwen2_moe", 1, shared_expert_intermediate_size=6, use_sliding_window=True, sliding_window=5, **QWEN3_MOE
+        ),
+        lora=None,
+        router_loss=0.2,
+    ),
+    Case(
+        "lfm2-full",
+        "LFM2, with biases around its convolution, and an MLP whose width is derived.",
+        lfm2("lfm2", conv_bias=True, block_ffn_dim_multiplier=0.8, block_multiple_of=5),
+        lora=None,
+        optimizer=SLOW,
+    ),
+    Case(
+        "lfm2-moe-full",
+        "LFM2 with sigmoid routers, whose biases steer the choice and do not train.",
+        lfm2("lfm2_moe", num_dense_layers=1, routed_scaling_factor=1.5, **QWEN3_MOE),
+        lora=None,
+        optimizer=SLOW,
+    ),
+]
+
 # With a tokenizer, for records of text.
 RRHF = Case("rrhf", "RRHF.", llama(16, 24, 1, (2, 1)), Lora(rank=2), records=4, objective=Rrhf(0.7, 0.5))
 
@@ -337,6 +572,7 @@ METHODS = [
 CASES = [
     *FAMILIES,
     *EXPERTS,
+    *RECENT_FAMILIES,
     LORA,
     FULL,
     Case(

@@ -44,16 +44,25 @@ def pickle_model(folder: Path, zipped: bool) -> None:
     write_json(folder / "pytorch_model.bin.index.json", {"metadata": {}, "weight_map": files})
 
 
+def auto_class(config: Any) -> Any:
+    """A multimodal model is loaded whole, as it is served."""
+    is_multimodal = config.get_text_config() is not config
+    return transformers.AutoModelForImageTextToText if is_multimodal else transformers.AutoModelForCausalLM
+
+
 def write_model(model: Model, folder: Path) -> None:
     """The weights are large enough that attention is far from uniform, and no bias is 0 nor any norm's weight 1."""
     settings = transformers.AutoConfig.for_model(model.family, **copy.deepcopy(model.config))
-    network = transformers.AutoModelForCausalLM.from_config(settings)
+    network = auto_class(settings).from_config(settings)
     torch.manual_seed(model.seed)
     for name, weight in network.named_parameters():
         if weight.ndim >= 2:
             torch.nn.init.normal_(weight, std=1.3 * weight.shape[-1] ** -0.5)
         else:
-            torch.nn.init.normal_(weight, mean=float(name.endswith("weight")), std=0.2)
+            torch.nn.init.normal_(weight, mean=float(name.endswith(("weight", "scale"))), std=0.2)
+    for name, buffer in network.named_buffers():
+        if name.endswith(("layer_scalar", "expert_bias")):
+            buffer += 0.2 * torch.randn_like(buffer)
     network.to(getattr(torch, model.dtype))
     network.save_pretrained(folder, max_shard_size=model.shard_bytes, save_original_format=not model.fused)
     (folder / "generation_config.json").unlink()
@@ -61,6 +70,9 @@ def write_model(model: Model, folder: Path) -> None:
         tensors = {name.split(".", 1)[1]: tensor for name, tensor in load_file(folder / "model.safetensors").items()}
         tensors.update({name: torch.ones(1, 1, 2, 2) for name in model.published_buffers})
         save_file(tensors, folder / "model.safetensors", metadata={"format": "pt"})
+    if keys := model.published_keys:
+        config = json.loads((folder / "config.json").read_text()) | keys
+        write_json(folder / "config.json", {key: it for key, it in config.items() if it is not None or key not in keys})
     if model.old_spelling:
         config = json.loads((folder / "config.json").read_text())
         scaling = config.pop("rope_parameters")
@@ -96,7 +108,11 @@ def load_model(source: Path, quantize: Quantize | None, **settings: Any) -> Any:
             bnb_4bit_compute_dtype=torch.float32,
             **settings,
         )
-    return transformers.AutoModelForCausalLM.from_pretrained(source, dtype=torch.float32, device_map="cpu", **options)
+    config = transformers.AutoConfig.from_pretrained(source)
+    # The default kernel leaves out the cap.
+    if getattr(config, "attn_logit_softcapping", None):
+        options["attn_implementation"] = "eager"
+    return auto_class(config).from_pretrained(source, dtype=torch.float32, device_map="cpu", **options)
 
 
 def save_quantized(folder: Path, quantize: Quantize | None, saved: Saved) -> None:
@@ -135,13 +151,18 @@ def write_start(case: Case, lora: Lora, folder: Path) -> None:
     """An adapter as if part trained: B is not zero, and the modules saved whole differ from the base's."""
     base = load_base(case, folder)
     tables = [base.get_input_embeddings()] + [base.get_output_embeddings()] * (not base.config.tie_word_embeddings)
-    new_ids = list(range(base.config.vocab_size - case.added_tokens, base.config.vocab_size))
+    vocabulary = base.config.get_text_config().vocab_size
+    new_ids = list(range(vocabulary - case.added_tokens, vocabulary))
     new_rows = {name: new_ids for name, module in base.named_modules() if module in tables and new_ids}
+    targets: str | list[str] = "all-linear" if lora.targets == ("all-linear",) else list(lora.targets)
+    if base.config.get_text_config() is not base.config:
+        linear = [name for name, module in base.named_modules() if isinstance(module, torch.nn.Linear)]
+        targets = [name for name in linear if "language_model." in name]
     config = peft.LoraConfig(
         task_type="CAUSAL_LM",
         r=lora.rank,
         lora_alpha=lora.alpha,
-        target_modules="all-linear" if lora.targets == ("all-linear",) else list(lora.targets),
+        target_modules=targets,
         use_rslora=lora.rslora,
         use_dora=lora.dora,
         trainable_token_indices=new_rows or None,
@@ -247,7 +268,7 @@ def write_case(case: Case, folder: Path) -> None:
         network = peft.PeftModel.from_pretrained(network, folder / "start", is_trainable=True)
     if case.precision == "Bf16":
         mix_precision(network)
-    draw, vocabulary = random.Random(case.name.removesuffix("-bf16")), network.config.vocab_size
+    draw, vocabulary = random.Random(case.name.removesuffix("-bf16")), network.config.get_text_config().vocab_size
     records: list[Any]
     if case.objective:
         if isinstance(case.model, Model):

@@ -1,8 +1,9 @@
 //! What blocks are written against. Lowering implements it, so no family can see the job's precision or adapter.
 
+use ftc_ir::formula::Formula;
 use ftc_ir::graph::{External, Graph, Name, Value};
-use ftc_ir::op::{Dropout, Op, Split};
-use ftc_ir::plan::Port;
+use ftc_ir::op::{Dropout, Layout, Map, Op, Product, Scoring, Split};
+use ftc_ir::plan::{Origin, Port};
 
 /// Builds one block's graph. Names are relative to the block's module.
 ///
@@ -28,8 +29,11 @@ pub(crate) trait Builder {
     /// The checkpoint's tensor `module.part`, which is never quantized or adapted.
     fn weight(&mut self, module: &str, part: &str, shape: &[usize]) -> Value;
 
-    /// The cosines and sines of each position.
-    fn angles(&mut self, frequencies: &[f32], amplitude: f32) -> Value;
+    /// A tensor of the checkpoint that is not a parameter, and so never trains.
+    fn buffer(&mut self, name: &str, shape: &[usize]) -> Value;
+
+    /// A computed table. All blocks share the one of this name.
+    fn constant(&mut self, name: &str, shape: &[usize], origin: Origin) -> Value;
 
     /// A new dropout site and its keys, if this graph drops anything. `rate` is the config's.
     fn dropout(&mut self, rate: f64) -> Option<(Dropout, Value)>;
@@ -39,12 +43,13 @@ pub(crate) trait Builder {
 
     fn project(&mut self, linear: Linear, name: &str, x: Value, outputs: usize, bias: bool) -> Value;
 
-    /// Sends each token through the experts that the router `name` chooses for it, and gives the weighted sum.
+    /// Sends each token through the experts that its router chooses, and gives the weighted sum. `scores` are the
+    /// operands of `RouterTopK`.
     /// `expert` builds one of them, under a name with `Parameter::EVERY_EXPERT` for its number.
-    fn routed(&mut self, name: &str, router: Router, x: Value, expert: Expert) -> Value;
+    fn routed(&mut self, router: Router, scores: &[Value], x: Value, expert: Expert) -> Value;
 
-    /// The output head, and whatever the job makes of its logits.
-    fn head(&mut self, name: &str, x: Value, vocabulary: usize, bias: bool) -> Value;
+    /// The output head, and whatever the job makes of its logits. A `cap` makes each `z` into `cap · tanh(z / cap)`.
+    fn head(&mut self, name: &str, x: Value, vocabulary: usize, bias: bool, cap: Option<f64>) -> Value;
 }
 
 pub(crate) type Expert<'a> = &'a dyn Fn(&mut dyn Builder, Value) -> Value;
@@ -61,6 +66,28 @@ impl dyn Builder + '_ {
 
     pub fn linear(&mut self, name: &str, x: Value, outputs: usize, bias: bool) -> Value {
         self.project(Linear::Plain, name, x, outputs, bias)
+    }
+
+    pub fn ones(&mut self, width: usize) -> Value {
+        self.constant(&format!("ones_{width}"), &[width], Origin::Filled(1.0))
+    }
+
+    pub fn zeros(&mut self, width: usize) -> Value {
+        self.constant(&format!("zeros_{width}"), &[width], Origin::Filled(0.0))
+    }
+
+    /// One column, `width` times side by side.
+    pub fn repeated(&mut self, name: &str, column: Value, width: usize) -> Value {
+        let ones = self.ones(width);
+        self.emit(name, Product::plain(Layout::Nn), &[column, ones])
+    }
+
+    pub fn product_of(&mut self, name: &str, factors: [Value; 2]) -> Value {
+        self.emit(name, Formula::new("mul", |[a, b]| [a * b]), &factors)
+    }
+
+    pub fn scaled(&mut self, name: &str, x: Value, factor: f64) -> Value {
+        if factor == 1.0 { x } else { self.emit(name, Map::scale(factor), &[x]) }
     }
 
     /// Deals the columns of `x` out in rounds, as [`Split`] does.
@@ -85,12 +112,14 @@ pub(crate) enum Linear {
     Conv1D,
     /// A plain one whose weight its owner reads directly in `transformers`, so that PEFT would ignore a LoRA on it.
     Bypassed,
+    /// A plain one that chooses or weighs experts. It is small and sensitive, so it is never quantized.
+    Gate,
 }
 
 impl Linear {
     pub const fn class(self) -> &'static str {
         match self {
-            Self::Plain | Self::Bypassed => "Linear",
+            Self::Plain | Self::Bypassed | Self::Gate => "Linear",
             Self::Conv1D => "Conv1D",
         }
     }
@@ -101,6 +130,7 @@ pub(crate) struct Router {
     pub experts: usize,
     /// The experts that each token chooses.
     pub k: usize,
+    pub scoring: Scoring,
     /// Whether a token's weights are scaled to a sum of 1.
     pub renormalize: bool,
     /// The config's weight on the balancing loss.

@@ -3,6 +3,8 @@
 use ftc_ir::{Diagnostic, Result, python_json};
 use serde_json::{Map, Value};
 
+use super::wrapper::{TEXT_CONFIG, Wrapper};
+
 const RESTORE: &str = "correct it, or restore the model's original config.json";
 
 #[derive(Clone, Debug)]
@@ -10,6 +12,8 @@ pub struct Config {
     keys: Map<String, Value>,
     file: String,
     synonyms: &'static [(&'static str, &'static str)],
+    /// The multimodal model whose `text_config` this is.
+    pub(super) wrapper: Option<&'static Wrapper>,
 }
 
 impl Config {
@@ -29,7 +33,7 @@ impl Config {
             };
             Diagnostic::new(cause, RESTORE).at(format!("{file}:{}", error.line().max(1)))
         })?;
-        Ok(Self { keys, file: file.to_owned(), synonyms: &[] })
+        Ok(Self { keys, file: file.to_owned(), synonyms: &[], wrapper: None })
     }
 
     /// Fills in the keys that are missing from `defaults`, a JSON object. A key that is null stays so.
@@ -37,6 +41,26 @@ impl Config {
         let mut keys: Map<_, _> = serde_json::from_str(defaults).expect("a family's defaults are a JSON object");
         keys.extend(self.keys.clone());
         Self { keys, file: self.file.clone(), ..*self }
+    }
+
+    /// With one key replaced. A null stands for none.
+    pub(super) fn with(&self, key: &str, value: impl Into<Value>) -> Self {
+        let mut config = self.clone();
+        config.keys.insert(key.to_owned(), value.into());
+        config
+    }
+
+    /// With a default, in JSON, that takes the place of a null too.
+    pub(super) fn or(&self, key: &str, default: &str) -> Self {
+        let default = || serde_json::from_str::<Value>(default).expect("a family's default is JSON");
+        if self.has(key) { self.clone() } else { self.with(key, default()) }
+    }
+
+    /// With all the keys of `other` in place of its own.
+    pub(super) fn overlaid(&self, other: &Self) -> Self {
+        let mut config = self.clone();
+        config.keys.extend(other.keys.clone());
+        config
     }
 
     /// Pairs each usual key with the family's own, which is read where the usual one is absent.
@@ -49,11 +73,14 @@ impl Config {
     }
 
     pub fn vocabulary(&self) -> Result<Option<usize>> {
-        self.size("vocab_size", Self::MAX_VOCABULARY)
+        self.table(TEXT_CONFIG)?.as_ref().unwrap_or(self).size("vocab_size", Self::MAX_VOCABULARY)
     }
 
     /// The longest sequence that the model was made for.
     pub fn position_limit(&self) -> Result<Option<usize>> {
+        if let Some(text) = self.table(TEXT_CONFIG)? {
+            return text.position_limit();
+        }
         let key =
             ["max_position_embeddings", "n_positions", "max_sequence_length"].into_iter().find(|key| self.has(key));
         key.map_or(Ok(None), |key| self.size(key, usize::MAX))
@@ -82,6 +109,13 @@ impl Config {
         self.needed(key, |key| self.size(key, Self::MAX_WIDTH))
     }
 
+    /// A size that a model may well have above `most`, though ftc cannot.
+    pub(super) fn limited(&self, key: &str, most: usize) -> Result<usize> {
+        let size = self.width(key)?;
+        self.refuse(size > most, &format!("a model whose `{key}` is {size}, which is above {most}"))?;
+        Ok(size)
+    }
+
     pub(super) fn is_on(&self, key: &str) -> Result<bool> {
         Ok(self.flag(key)? == Some(true))
     }
@@ -92,6 +126,34 @@ impl Config {
             let kinds = value.as_array().filter(|kinds| kinds.len() == depth)?;
             kinds.iter().map(|kind| (kind == first || kind == second).then(|| kind == second)).collect()
         })
+    }
+
+    /// Each layer's window. `slides` says which layers have one, unless `layer_types` does.
+    pub(super) fn windows(&self, depth: usize, slides: impl Fn(usize) -> bool) -> Result<Vec<Option<usize>>> {
+        let listed = self.layer_kinds("layer_types", depth, ["full_attention", "sliding_attention"])?;
+        let window = || self.needed("sliding_window", |key| self.size(key, usize::MAX));
+        let sliding = listed.unwrap_or_else(|| (0..depth).map(slides).collect());
+        sliding.into_iter().map(|sliding| sliding.then(window).transpose()).collect()
+    }
+
+    /// A number of things, which may be none.
+    pub(super) fn count(&self, key: &str, most: usize) -> Result<usize> {
+        let wanted = format!("a whole number from 0 to {most}");
+        let count = self.read(key, &wanted, |value| usize::try_from(value.as_u64()?).ok().filter(|it| *it <= most))?;
+        Ok(count.unwrap_or(0))
+    }
+
+    /// The layers that a list names by number.
+    pub(super) fn layer_numbers(&self, key: &str) -> Result<Option<Vec<i64>>> {
+        self.read(key, "a list of layers' numbers", |value| value.as_array()?.iter().map(Value::as_i64).collect())
+    }
+
+    pub(super) fn factor(&self, key: &str) -> Result<f64> {
+        self.needed(key, |key| self.positive(key))
+    }
+
+    pub(super) fn keys(&self) -> impl Iterator<Item = &str> {
+        self.keys.keys().map(String::as_str)
     }
 
     pub(super) fn has(&self, key: &str) -> bool {
@@ -141,6 +203,12 @@ impl Config {
     pub(super) fn table(&self, key: &str) -> Result<Option<Self>> {
         let keys = self.read(key, "an object", Value::as_object)?.filter(|keys| !keys.is_empty());
         Ok(keys.map(|keys| Self { keys: keys.clone(), file: self.file.clone(), ..*self }))
+    }
+}
+
+impl From<Config> for Value {
+    fn from(config: Config) -> Self {
+        config.keys.into()
     }
 }
 

@@ -1,8 +1,9 @@
 //! GPT-NeoX and Pythia: a rope on part of each head, Q, K and V from one layer, and usually parallel branches.
 
 use ftc_ir::Result;
+use ftc_ir::dialect::RopeKeys;
 
-use super::blocks::{Decoder, Embedding, HEAD, Mlp, Qkv, SelfAttention, Wiring};
+use super::blocks::{Decoder, Embedding, HEAD, Mlp, Qkv, SelfAttention};
 use super::{Architecture, Config, Rotary};
 
 const DEFAULTS: &str = r#"{
@@ -14,13 +15,13 @@ const ROPE_KEYS: [&str; 2] = ["rotary_emb_base", "rotary_pct"];
 
 pub(super) fn describe(config: &Config) -> Result<Architecture> {
     let config = &config.with_defaults(DEFAULTS);
-    let eps = config.needed("layer_norm_eps", |key| config.positive(key))?;
+    let eps = config.factor("layer_norm_eps")?;
     let mut decoder = Decoder::with_layer_norms(config, "GPTNeoXForCausalLM", ("gpt_neox", "GPTNeoXModel"), eps)?;
     let dropout = Some(config.rate("hidden_dropout")?);
     decoder.embedding = Embedding { name: "gpt_neox.embed_in", dropout, ..decoder.embedding };
     (decoder.stack, decoder.last_norm) = ("gpt_neox.layers", Some("gpt_neox.final_layer_norm"));
-    decoder.wiring = if config.is_on("use_parallel_residual")? { Wiring::Parallel } else { Wiring::PreNorm };
-    decoder.dropout = dropout;
+    decoder.wiring[1].parallel = config.is_on("use_parallel_residual")?;
+    decoder.residual.dropout = dropout;
 
     let attention = SelfAttention::ungrouped(config, "GPTNeoXAttention", "attention_dropout")?;
     let rotary = Some(Rotary::partial(config, attention.head_size, ROPE_KEYS)?);
@@ -28,11 +29,12 @@ pub(super) fn describe(config: &Config) -> Result<Architecture> {
         SelfAttention { name: "attention", qkv: Qkv::ByHead("query_key_value"), output: "dense", rotary, ..attention };
     let attention = attention.biased(config.is_on("attention_bias")?);
     decoder.dialect.ignored = attention.saved_masks();
-    decoder.dialect.rope_keys = Some(ROPE_KEYS.map(str::to_owned));
+    decoder.dialect.rope_keys = RopeKeys::Renamed(ROPE_KEYS.map(str::to_owned));
+    decoder.dialect.renamed = vec![[HEAD, "embed_out"].map(str::to_owned)];
     let names = ["mlp.dense_h_to_4h", "mlp.dense_4h_to_h"];
     let mlp = Mlp::read(config, Some("GPTNeoXMLP"), names, ["intermediate_size", "hidden_act"])?;
     for _ in 0..decoder.depth {
         decoder.layer("GPTNeoXLayer", attention.clone(), mlp);
     }
-    Ok(Architecture { renamed: vec![(HEAD, "embed_out")], ..decoder.finish("gpt_neox") })
+    Ok(decoder.finish("gpt_neox"))
 }

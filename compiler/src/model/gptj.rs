@@ -14,7 +14,7 @@ pub(super) fn describe(config: &Config) -> Result<Architecture> {
     let config = &config.with_defaults(DEFAULTS).with_synonyms(gpt2::SYNONYMS);
     config.refuse(config.is_on("tie_word_embeddings")?, "a GPT-J with `tie_word_embeddings`")?;
     let mut decoder = Decoder::gpt(config, ["GPTJForCausalLM", "GPTJModel"], ["embd_pdrop", "resid_pdrop"])?;
-    (decoder.wiring, decoder.layer_norms, decoder.head_bias) = (Wiring::Parallel, ["ln_1"; 2], true);
+    (decoder.wiring[1], decoder.head_bias) = (Wiring { parallel: true, ..decoder.wiring[0] }, true);
 
     let attention = SelfAttention::ungrouped(config, "GPTJAttention", "attn_pdrop")?;
     let rotary = Rotary::interleaved(config, attention.head_size, config.width("rotary_dim")?)?;

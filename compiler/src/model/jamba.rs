@@ -19,7 +19,7 @@ const MAMBA_LAYER: &str = "JambaMambaDecoderLayer";
 pub(super) fn describe(config: &Config) -> Result<Architecture> {
     let config = &config.with_defaults(DEFAULTS);
     let mut decoder = Decoder::read(config, ["JambaForCausalLM", "JambaModel", "JambaRMSNorm"])?;
-    (decoder.layer_norms[1], decoder.last_norm) = ("pre_ff_layernorm", Some("model.final_layernorm"));
+    (decoder.wiring[1].before, decoder.last_norm) = (Some("pre_ff_layernorm"), Some("model.final_layernorm"));
     let attention = SelfAttention::read(config, "JambaAttention")?;
     let mamba = Mamba::read(config, "JambaMambaMixer", &decoder)?;
     let mlp = GatedMlp { name: "feed_forward", ..GatedMlp::read(config, "JambaMLP")? };

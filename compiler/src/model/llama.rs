@@ -5,7 +5,7 @@ use ftc_ir::Result;
 use super::blocks::{Decoder, GatedMlp, SelfAttention};
 use super::{Architecture, Config};
 
-const DEFAULTS: &str = r#"{
+pub(super) const DEFAULTS: &str = r#"{
     "vocab_size": 32000, "hidden_size": 4096, "intermediate_size": 11008, "num_hidden_layers": 32,
     "num_attention_heads": 32, "rms_norm_eps": 1e-6
 }"#;

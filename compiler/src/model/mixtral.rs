@@ -23,10 +23,9 @@ pub(super) fn describe(config: &Config) -> Result<Architecture> {
     let attention = SelfAttention::read(config, "MixtralAttention")?.rotated(config)?;
     let window = config.size("sliding_window", usize::MAX)?;
     let classes = ["MixtralSparseMoeBlock", "MixtralTopKRouter", "MixtralExperts"];
-    let experts =
-        Experts::new(GatedMlp::read(config, classes[2])?, classes, Router::read(config, "num_experts", true)?);
-    let experts = Experts { name: "block_sparse_moe", layers: ["w1", "w3", "w2"], ..experts };
-    let names = ExpertNames { block: experts.name.to_owned(), layers: experts.layers.map(str::to_owned) };
+    let mlp = GatedMlp { name: "block_sparse_moe", layers: ["w1", "w3", "w2"], ..GatedMlp::read(config, classes[2])? };
+    let experts = Experts::new(mlp, classes, Router::read(config, "num_experts", true)?);
+    let names = ExpertNames { block: ["mlp", mlp.name].map(str::to_owned), layers: mlp.layers.map(str::to_owned) };
     decoder.dialect.experts = Some(names);
     for _ in 0..decoder.depth {
         decoder.layer("MixtralDecoderLayer", attention.windowed(window), experts);

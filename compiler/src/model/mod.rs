@@ -3,48 +3,79 @@
 
 mod blocks;
 mod builder;
+mod cohere2;
 mod config;
+mod gemma2;
+mod gemma3;
+mod gemma4;
 mod gpt2;
 mod gpt_neo;
 mod gpt_neox;
 mod gptj;
+mod granite;
 mod jamba;
+mod lfm2;
+mod lfm2_moe;
 mod llama;
+mod ministral;
+mod ministral3;
 mod mistral;
 mod mixtral;
+mod olmo2;
+mod olmo3;
 mod opt;
+mod phi3;
 mod quantization;
 mod qwen2;
+mod qwen2_moe;
 mod qwen3;
 mod qwen3_moe;
 mod rotary;
+mod smollm3;
+mod wrapper;
 
 use std::rc::Rc;
 
 use ftc_ir::dialect::Dialect;
-use ftc_ir::graph::Value;
-use ftc_ir::{Result, nearest};
+use ftc_ir::graph::{Name, Value};
+use ftc_ir::{Diagnostic, Result, nearest};
 
 pub(crate) use builder::{Builder, Expert, Linear, Router};
 pub use config::Config;
 use rotary::Rotary;
+use wrapper::{WRAPPERS, Wrapper};
 
 type Family = fn(&Config) -> Result<Architecture>;
 
 /// By `model_type`.
 pub(crate) const FAMILIES: &[(&str, Family)] = &[
+    ("cohere2", cohere2::describe),
+    ("gemma2", gemma2::describe),
+    ("gemma3_text", gemma3::describe),
+    ("gemma4_text", gemma4::describe),
+    ("gemma4_unified_text", gemma4::unified),
     ("gpt2", gpt2::describe),
     ("gpt_neo", gpt_neo::describe),
     ("gpt_neox", gpt_neox::describe),
     ("gptj", gptj::describe),
+    ("granite", granite::describe),
     ("jamba", jamba::describe),
+    ("lfm2", lfm2::describe),
+    ("lfm2_moe", lfm2_moe::describe),
     ("llama", llama::describe),
+    ("ministral", ministral::describe),
+    ("ministral3", ministral3::describe),
     ("mistral", mistral::describe),
     ("mixtral", mixtral::describe),
+    ("olmo2", olmo2::describe),
+    ("olmo3", olmo3::describe),
     ("opt", opt::describe),
+    ("phi3", phi3::describe),
     ("qwen2", qwen2::describe),
+    ("qwen2_moe", qwen2_moe::describe),
     ("qwen3", qwen3::describe),
     ("qwen3_moe", qwen3_moe::describe),
+    ("smollm3", smollm3::describe),
 ];
 
 /// A model as a chain of blocks: an embedding, the layers, and a head.
@@ -59,8 +90,8 @@ pub(crate) struct Architecture {
     pub containers: Vec<(&'static str, &'static str)>,
     /// Modules that use another's weight, each with that other.
     pub ties: Vec<(&'static str, &'static str)>,
-    /// Modules that have another name in checkpoints, each with that name.
-    pub renamed: Vec<(&'static str, &'static str)>,
+    /// Whether PEFT can load an adapter of its experts.
+    pub adapts_experts: bool,
     pub dialect: Dialect,
 }
 
@@ -72,28 +103,46 @@ pub(crate) struct BlockDefinition {
     pub kind: &'static str,
     /// The module that the block's names are relative to; empty for the model itself.
     pub module: String,
+    /// A name that it reads, and the name that this stands for. So blocks can each read their own value and be one kind.
+    pub alias: Option<[Name; 2]>,
     pub build: Rc<Build>,
 }
 
 impl BlockDefinition {
     fn new(kind: &'static str, module: impl Into<String>, build: impl Fn(&mut dyn Builder) -> Value + 'static) -> Self {
-        Self { kind, module: module.into(), build: Rc::new(build) }
+        Self { kind, module: module.into(), alias: None, build: Rc::new(build) }
     }
 }
 
 impl Architecture {
     pub fn read(config: &Config) -> Result<Self> {
-        let names: Vec<_> = FAMILIES.iter().map(|(name, _)| *name).collect();
-        let supported = format!("choose a model whose `model_type` is one of: {}", names.join(", "));
-        let Some(model_type) = config.text("model_type")? else {
-            return Err(config.fault("the config has no `model_type`", supported));
-        };
-        let Some((_, describe)) = FAMILIES.iter().find(|(name, _)| *name == model_type) else {
-            let hint = nearest(model_type, names).map(|name| format!("did you mean `{name}`? If not, "));
-            let cause = format!("ftc does not know the architecture `{model_type}`");
-            return Err(config.fault(cause, hint.unwrap_or_default() + &supported));
+        let text = Wrapper::of(config)?.map(|wrapper| wrapper.language_model(config)).transpose()?;
+        let config = text.as_ref().unwrap_or(config);
+        let model_type = config.text("model_type")?;
+        let Some((family, describe)) = FAMILIES.iter().find(|(name, _)| Some(*name) == model_type) else {
+            return Err(unknown(config, model_type));
         };
         config.refuse(config.flag("is_causal")? == Some(false), "a model whose `is_causal` is false")?;
+        let is_uneven = config.table("per_layer_config")?.is_some() && !family.starts_with("gemma4");
+        config.refuse(is_uneven, "a model of this family with a `per_layer_config`")?;
         describe(config)
     }
+}
+
+fn unknown(config: &Config, model_type: Option<&str>) -> Diagnostic {
+    let wrappers = WRAPPERS.iter().map(|wrapper| wrapper.model_type);
+    let mut names = Vec::from_iter(FAMILIES.iter().map(|(name, _)| *name).chain(wrappers));
+    names.sort_unstable();
+    let supported = format!("choose a model whose `model_type` is one of: {}", names.join(", "));
+    let Some(model_type) = model_type else { return config.fault("the config has no `model_type`", supported) };
+    // A relative's name starts alike, as `gemma3n` does. Most other models are nearest to one of two families.
+    let shared = |name: &&str| name.bytes().zip(model_type.bytes()).take_while(|(a, b)| a == b).count();
+    let most = names.iter().map(shared).max().filter(|most| *most >= 3);
+    let relatives = names.iter().copied().filter(|name| most.is_none_or(|most| shared(name) == most));
+    let usual = if config.keys().any(|key| key.ends_with("_experts")) { "mixtral" } else { "llama" };
+    let near = nearest(model_type, relatives.clone()).or(most.and(relatives.clone().next())).unwrap_or(usual);
+    config.fault(
+        format!("ftc does not know the architecture `{model_type}`; the nearest that it has is `{near}`"),
+        supported,
+    )
 }

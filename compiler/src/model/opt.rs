@@ -30,12 +30,14 @@ pub(super) fn describe(config: &Config) -> Result<Architecture> {
         positions: Some(Positions { name, class, first: 2, ..Positions::read(config)? }),
         ..decoder.embedding.padded(config)?
     };
-    (decoder.stack, decoder.layer_norms) = ("model.decoder.layers", ["self_attn_layer_norm", "final_layer_norm"]);
+    decoder.stack = "model.decoder.layers";
     let before = config.is_on("do_layer_norm_before")?;
-    decoder.wiring = if before { Wiring::PreNorm } else { Wiring::PostNorm };
+    let wiring =
+        |norm| if before { Wiring::pre_norm(norm) } else { Wiring { on_sum: Some(norm), ..Wiring::default() } };
+    decoder.wiring = ["self_attn_layer_norm", "final_layer_norm"].map(wiring);
     decoder.last_norm =
         (before && !config.is_on("_remove_final_layer_norm")?).then_some("model.decoder.final_layer_norm");
-    decoder.dropout = Some(config.rate("dropout")?);
+    decoder.residual.dropout = Some(config.rate("dropout")?);
 
     let bias = config.is_on("enable_bias")?;
     let attention = SelfAttention::ungrouped(config, "OPTAttention", "attention_dropout")?.biased(bias);

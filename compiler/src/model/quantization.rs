@@ -4,7 +4,7 @@ use ftc_ir::Result;
 use ftc_ir::op::{Codebook, Scheme};
 use serde_json::Value;
 
-use super::Config;
+use super::{Config, Wrapper};
 
 /// A config does not give the block, which only the tensors tell. transformers always uses this one.
 const BLOCK: usize = 64;
@@ -30,7 +30,10 @@ impl Config {
             other => return refusal(&format!("as `{other}`")),
         };
         let names = |value: &Value| value.as_array()?.iter().map(|name| name.as_str().map(str::to_owned)).collect();
-        let skip = settings.read("llm_int8_skip_modules", "a list of names", names)?.unwrap_or_default();
+        let skip: Vec<String> = settings.read("llm_int8_skip_modules", "a list of names", names)?.unwrap_or_default();
+        // Older versions of transformers had the checkpoint's names in memory too.
+        let dialect = Wrapper::of(self)?.map(Wrapper::dialect).unwrap_or_default();
+        let skip = skip.iter().map(|name| dialect.name_in_memory(name)).collect();
         Ok(Some((Scheme { codebook, block: BLOCK, double: settings.is_on("bnb_4bit_use_double_quant")? }, skip)))
     }
 }

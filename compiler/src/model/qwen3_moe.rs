@@ -23,15 +23,18 @@ pub(super) fn describe(config: &Config) -> Result<Architecture> {
     let router = Router::read(config, "num_local_experts", config.is_on("norm_topk_prob")?)?;
     let expert = GatedMlp { inner: config.width("moe_intermediate_size")?, ..mlp };
     let experts = Experts::new(expert, ["Qwen3MoeSparseMoeBlock", "Qwen3MoeTopKRouter", "Qwen3MoeExperts"], router);
-    let period = config.size("decoder_sparse_step", usize::MAX)?.unwrap_or(1);
-    let dense: Option<Vec<i64>> = config.read("mlp_only_layers", "a list of layers' numbers", |value| {
-        value.as_array()?.iter().map(serde_json::Value::as_i64).collect()
-    })?;
-    for layer in 0..decoder.depth {
-        match (layer + 1).is_multiple_of(period) && !dense.iter().flatten().any(|dense| *dense == layer as i64) {
+    for sparse in sparse_layers(config, decoder.depth)? {
+        match sparse {
             true => decoder.layer(LAYER, attention.windowed(window), experts),
             false => decoder.layer(LAYER, attention.windowed(window), mlp),
         }
     }
     Ok(decoder.finish("qwen3_moe"))
+}
+
+/// Whether each layer has experts.
+pub(super) fn sparse_layers(config: &Config, depth: usize) -> Result<Vec<bool>> {
+    let period = config.size("decoder_sparse_step", usize::MAX)?.unwrap_or(1);
+    let dense = config.layer_numbers("mlp_only_layers")?.unwrap_or_default();
+    Ok((0..depth).map(|layer| (layer + 1).is_multiple_of(period) && !dense.contains(&(layer as i64))).collect())
 }

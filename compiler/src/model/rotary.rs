@@ -1,11 +1,13 @@
 //! Rotary position embeddings. `libm` gives their frequencies the same bits on every machine.
 
 use std::f64::consts::TAU;
+use std::num::NonZeroUsize;
 
 use ftc_ir::Result;
 use ftc_ir::graph::Value;
 use ftc_ir::op::Rope;
-use ftc_ir::plan::Port;
+use ftc_ir::plan::{Origin, Port};
+use serde_json::Value as Json;
 
 use super::{Builder, Config};
 
@@ -13,16 +15,34 @@ const THETA: f64 = 10_000.0;
 
 #[derive(Clone, Debug)]
 pub(crate) struct Rotary {
+    /// Of its table, among those of the model.
+    name: &'static str,
     head_size: usize,
     /// Whether a pair is two neighbours, and not one channel from each half of those that turn.
-    interleaved: bool,
+    pub interleaved: bool,
     /// Radians per position, for each pair of channels.
     frequencies: Vec<f32>,
     /// A factor on both cosine and sine.
     amplitude: f32,
+    /// LongRoPE's trained length, and the frequencies for a job whose records may be longer.
+    beyond: Option<(usize, Vec<f32>)>,
+    /// The slope and period of a factor on the queries, which grows with the position.
+    growth: Option<(f32, NonZeroUsize)>,
 }
 
 impl Rotary {
+    const fn new(head_size: usize, frequencies: Vec<f32>, amplitude: f32) -> Self {
+        Self {
+            name: "rotary_angles",
+            head_size,
+            interleaved: false,
+            frequencies,
+            amplitude,
+            beyond: None,
+            growth: None,
+        }
+    }
+
     /// Llama's, on whole heads: `rope_theta` with `rope_scaling`, or the `rope_parameters` that replaced them.
     pub fn read(config: &Config, head_size: usize) -> Result<Self> {
         let rotary = Self::partial(config, head_size, ["rope_theta", "partial_rotary_factor"])?;
@@ -34,15 +54,44 @@ impl Rotary {
         Ok(rotary)
     }
 
+    /// That of the full layers, then that of the sliding ones, where `rope_parameters` has a table for each.
+    ///
+    /// The older `rope_scaling` is for the full layers only. `thetas` are the bases where a table gives none.
+    pub fn for_each_kind(config: &Config, head_sizes: [usize; 2], thetas: [f64; 2]) -> Result<[Self; 2]> {
+        let [full, sliding] = [0, 1].map(|kind| Self::of_kind(config, head_sizes[kind], kind == 1, thetas[kind]));
+        Ok([full?, sliding?])
+    }
+
+    fn of_kind(config: &Config, head_size: usize, sliding: bool, theta: f64) -> Result<Self> {
+        let kind = if sliding { "sliding_attention" } else { "full_attention" };
+        let own = config.table("rope_parameters")?.map(|tables| tables.table(kind)).transpose()?.flatten();
+        let table = match (own, config.table("rope_scaling")?.filter(|_| !sliding)) {
+            (Some(own), Some(scaling)) => Some(own.overlaid(&scaling)),
+            (own, scaling) => own.or(scaling),
+        };
+        let config = config.with("rope_scaling", Json::Null).with("original_max_position_embeddings", Json::Null);
+        let rotary = Self::read(&config.with("rope_parameters", table).with("rope_theta", theta), head_size)?;
+        Ok(if sliding { Self { name: "sliding_rotary_angles", ..rotary } } else { rotary })
+    }
+
+    /// With Llama 4's factor on the queries, if the rope's table has its slope. All channels must turn.
+    pub fn with_growing_queries(self, config: &Config) -> Result<Self> {
+        let Some(rope) = settings(config)? else { return Ok(self) };
+        let Some(slope) = rope.number("llama_4_scaling_beta")? else { return Ok(self) };
+        config.require(slope.abs() < 1e30, format!("`llama_4_scaling_beta` is {slope}"))?;
+        let period = rope.needed("original_max_position_embeddings", |key| rope.size(key, usize::MAX))?;
+        Ok(Self { growth: NonZeroUsize::new(period).map(|period| (slope as f32, period)), ..self })
+    }
+
     /// GPT-J's, which has no settings but the `channels` of each head that it turns.
     pub fn interleaved(config: &Config, head_size: usize, channels: usize) -> Result<Self> {
         let frequencies = plain_frequencies(config, head_size, channels, THETA)?;
-        Ok(Self { head_size, interleaved: true, frequencies, amplitude: 1.0 })
+        Ok(Self { interleaved: true, ..Self::new(head_size, frequencies, 1.0) })
     }
 
     /// On a share of each head. The keys give the base and that share where the rope's own table does not.
     pub fn partial(config: &Config, head_size: usize, [base, share]: [&str; 2]) -> Result<Self> {
-        let table = config.table("rope_scaling")?.or(config.table("rope_parameters")?);
+        let table = settings(config)?;
         let rope = table.as_ref().unwrap_or(config);
         let setting = |inner: &str, outer: &str| -> Result<_> {
             Ok(table.as_ref().map_or(Ok(None), |table| table.positive(inner))?.or(config.positive(outer)?))
@@ -51,7 +100,10 @@ impl Rotary {
             setting(key, key)?
                 .ok_or_else(|| config.fault(format!("the rope scaling lacks `{key}`"), "add it to the config"))
         };
-        let channels = (head_size as f64 * setting("partial_rotary_factor", share)?.unwrap_or(1.0)) as usize;
+        let kind = if table.is_some() { rope.text("rope_type")?.or(rope.text("type")?) } else { None };
+        let turning = (head_size as f64 * setting("partial_rotary_factor", share)?.unwrap_or(1.0)) as usize;
+        // Its pairs span the whole head, and those past its share stand still.
+        let channels = if kind == Some("proportional") { head_size } else { turning };
         let theta = setting("rope_theta", base)?.unwrap_or(THETA);
         let plain = plain_frequencies(config, head_size, channels, theta)?;
         let trained_length = || match config.positive("original_max_position_embeddings")? {
@@ -66,8 +118,9 @@ impl Rotary {
             };
             plain.iter().copied().map(f64::from).enumerate().map(blend).collect()
         };
+        let extension = |length| needed("factor").or_else(|_| needed("max_position_embeddings").map(|it| it / length));
 
-        let kind = if table.is_some() { rope.text("rope_type")?.or(rope.text("type")?) } else { None };
+        let mut beyond = None;
         let (frequencies, amplitude) = match kind.unwrap_or("default") {
             "default" => (plain.clone(), 1.0),
             "linear" => (slowed(needed("factor")?, &|_, _| 1.0), 1.0),
@@ -78,26 +131,77 @@ impl Rotary {
             }
             "yarn" => {
                 let length = trained_length()?;
-                let factor =
-                    needed("factor").or_else(|_| needed("max_position_embeddings").map(|longest| longest / length))?;
+                let factor = extension(length)?;
                 let (first, last) = yarn_ramp(rope, channels as f64, theta, length)?;
                 (slowed(factor, &|pair, _| (pair as f64 - first) / (last - first)), yarn_amplitude(rope, factor)?)
             }
+            "longrope" => {
+                let length = trained_length()?;
+                beyond = Some((length as usize, divided(rope, "long_factor", &plain)?));
+                let usual = (1.0 + libm::log(extension(length)?.max(1.0)) / libm::log(length)).sqrt();
+                (divided(rope, "short_factor", &plain)?, rope.positive("attention_factor")?.unwrap_or(usual))
+            }
+            "proportional" => {
+                let mut frequencies = slowed(rope.positive("factor")?.unwrap_or(1.0), &|_, _| 1.0);
+                frequencies.iter_mut().skip(turning / 2).for_each(|frequency| *frequency = 0.0);
+                (frequencies, 1.0)
+            }
             other => {
-                let remedy = "use a model whose rope type is default, linear, llama3 or yarn";
+                let remedy = "use a model whose rope type is default, linear, llama3, yarn, longrope or proportional";
                 return Err(config.fault(format!("ftc does not know the rope type `{other}`"), remedy));
             }
         };
         let amplitude = amplitude as f32;
-        let finite = frequencies.iter().chain([&amplitude]).all(|number| number.is_finite());
+        let finite = frequencies
+            .iter()
+            .chain(beyond.iter().flat_map(|(_, long)| long))
+            .chain([&amplitude])
+            .all(|number| number.is_finite());
         config.require(finite, "the rope settings give angles that are not finite")?;
-        Ok(Self { head_size, interleaved: false, frequencies, amplitude })
+        Ok(Self { beyond, ..Self::new(head_size, frequencies, amplitude) })
     }
 
-    pub fn build(&self, b: &mut dyn Builder, name: &str, x: Value) -> Value {
-        let operands = [x, b.angles(&self.frequencies, self.amplitude), b.port(Port::Positions)];
+    pub fn queries(&self, b: &mut dyn Builder, name: &str, x: Value) -> Value {
+        match self.growth.filter(|(_, period)| period.get() < b.max_len()) {
+            None => self.keys(b, name, x),
+            growth => self.turn(b, name, x, "query_rotary_angles", growth),
+        }
+    }
+
+    pub fn keys(&self, b: &mut dyn Builder, name: &str, x: Value) -> Value {
+        self.turn(b, name, x, self.name, None)
+    }
+
+    fn turn(
+        &self,
+        b: &mut dyn Builder,
+        name: &str,
+        x: Value,
+        table: &str,
+        growth: Option<(f32, NonZeroUsize)>,
+    ) -> Value {
+        let long = self.beyond.as_ref().filter(|(length, _)| b.max_len() > *length);
+        let frequencies = long.map_or(&self.frequencies, |(_, frequencies)| frequencies).clone();
+        let shape = [b.max_len(), 2 * frequencies.len()];
+        let angles = b.constant(table, &shape, Origin::RopeTable { frequencies, amplitude: self.amplitude, growth });
+        let operands = [x, angles, b.port(Port::Positions)];
         b.emit(name, Rope { head_size: self.head_size, interleaved: self.interleaved, inverse: false }, &operands)
     }
+}
+
+/// The rope's own table of settings, under its older or its newer key.
+pub(super) fn settings(config: &Config) -> Result<Option<Config>> {
+    Ok(config.table("rope_scaling")?.or(config.table("rope_parameters")?))
+}
+
+/// Each frequency over its entry in the list `key`.
+fn divided(rope: &Config, key: &str, frequencies: &[f32]) -> Result<Vec<f32>> {
+    rope.needed(key, |key| {
+        rope.read(key, &format!("a list of {} numbers", frequencies.len()), |value| {
+            let factors = value.as_array().filter(|factors| factors.len() == frequencies.len())?;
+            factors.iter().zip(frequencies).map(|(factor, plain)| Some(plain / factor.as_f64()? as f32)).collect()
+        })
+    })
 }
 
 fn plain_frequencies(config: &Config, head_size: usize, channels: usize, theta: f64) -> Result<Vec<f32>> {

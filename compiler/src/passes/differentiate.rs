@@ -265,7 +265,7 @@ mod tests {
         let shifted = || Formula::new("shifted", |[w]| [1.0 + w]);
         let [offset, weight] = [offset, weight].map(|stored| graph.emit("weight", shifted(), &[stored]));
         let x = graph.emit("scaled", Formula::new("mul", |[x, gain]| [x * gain]), &[x, gain]);
-        let x = graph.emit("normed", Norm { eps: 1e-5.into(), centered: false }, &[x, offset]);
+        let x = graph.emit("normed", Norm { eps: 1e-5.into(), centered: false, plus_one: false }, &[x, offset]);
         let y = graph.emit("y", Product::plain(Layout::Nt), &[x, weight]);
         let train = BlockGraph { graph, roots: vec![(External::Named(External::HIDDEN), y)] };
         let kind = Kind { train, treatments: vec![Treatment::Trained; 3], ..kinds("adapter: Full").remove(0) };

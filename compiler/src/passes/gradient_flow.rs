@@ -42,7 +42,7 @@ pub(crate) fn gradient_flows(lowered: &Lowered) -> Result<Vec<GradientFlow>> {
         let kind = &lowered.kinds[block.kind];
         let mut wanted = BTreeSet::new();
         for (name, value) in kind.train.inputs().filter_map(named) {
-            match written.get(name) {
+            match written.get(block.outer_name(name)) {
                 Some(&(ty, trains)) if ty == value.ty => wanted.extend(Some(name).filter(|_| trains)),
                 // A sum starts from zeros.
                 None if matches!(value.ty.rows, Rows::Fixed(_)) => {}
@@ -59,8 +59,9 @@ pub(crate) fn gradient_flows(lowered: &Lowered) -> Result<Vec<GradientFlow>> {
     for (block, GradientFlow { wanted, arriving }) in lowered.blocks.iter().zip(&mut flows).rev() {
         let BlockGraph { roots, .. } = &lowered.kinds[block.kind].train;
         let outputs = roots.iter().copied().filter_map(named).map(|(name, _)| name);
-        *arriving = outputs.chain(wanted.iter().copied()).filter(|name| pending.remove(name)).collect();
-        pending.extend(wanted.iter().copied());
+        *arriving =
+            outputs.chain(wanted.iter().copied()).filter(|name| pending.remove(block.outer_name(name))).collect();
+        pending.extend(wanted.iter().map(|name| block.outer_name(name)));
     }
     Ok(flows)
 }

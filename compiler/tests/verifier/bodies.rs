@@ -52,11 +52,11 @@ fn settings_fit_the_operands_that_they_index() {
     let (is_embed, is_norm) = (|op: &Op| matches!(op, Op::Embed(_)), |op: &Op| matches!(op, Op::Norm(_)));
     let put = |op: Op| move |body: &mut Body, at: usize| body.instructions[at].op = op;
     rejects_body(is_embed, "the first row is past", put(Embed { first: usize::MAX, padding: None }.into()));
-    rejects_body(is_norm, "takes 3 operands", put(Norm { eps: 1.0.into(), centered: true }.into()));
+    rejects_body(is_norm, "takes 3 operands", put(Norm { eps: 1.0.into(), centered: true, plus_one: false }.into()));
     rejects_body(
         is_head,
         "wrong number of operands",
-        put(HeadLoss { chunk: 1, bias: true, trains_weight: false }.into()),
+        put(HeadLoss { chunk: 1, bias: true, cap: None, trains_weight: false }.into()),
     );
     rejects_body(is_norm, "not a whole number of runs", |body, at| {
         let weight = body.instructions[at].inputs[1];

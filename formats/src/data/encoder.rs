@@ -138,6 +138,7 @@ impl<'a> Encoder<'a> {
         outcome.footprint = footprint::of_long_row(&value, row.bytes);
         let renamed = |index: usize| self.renamed[index].store(true, Ordering::Relaxed);
         let mut fields = keys::fields(value, columns, renamed, &mut outcome.unread_keys)?;
+        keys::refuse_media(&fields)?;
         let records = match responses {
             Responses::One => vec![(Record::from_fields(&mut fields, *drop_system)?, 0.0)],
             Responses::Pair | Responses::Ranked { .. } => ranked::responses(&mut fields, *responses, *drop_system)?,

@@ -53,6 +53,23 @@ const LISTS: [&str; 16] = [
     "response_ids",
 ];
 
+/// Where data sets keep what is not text.
+const MEDIA: [&str; 8] = ["image", "images", "pixel_values", "video", "videos", "audio", "audios", "input_features"];
+
+/// Refuses a record with images or sound: its text alone would teach the model to describe what it cannot perceive.
+pub fn refuse_media(fields: &Object) -> Result<()> {
+    let is_empty = |value: &Value| value.as_array().is_some_and(Vec::is_empty) || value == "";
+    let Some(key) = MEDIA.into_iter().find(|key| fields.get(*key).is_some_and(|value| !is_empty(value))) else {
+        return Ok(());
+    };
+    Err(Diagnostic::new(
+        format!("the record has `{key}`, and ftc trains on text only"),
+        format!(
+            "remove such records; to train on their text alone, write `columns: {{\"{key}\": \"unused\"}}` in `data`"
+        ),
+    ))
+}
+
 pub fn make_a_record(keys: &[String]) -> bool {
     SHAPES.iter().any(|shape| shape.iter().all(|needed| keys.iter().any(|key| key == needed)))
 }

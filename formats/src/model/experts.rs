@@ -1,12 +1,11 @@
-//! The fused layout of experts, which transformers 5 holds in memory and can save, read as the default layout.
+//! The fused layout of experts, which transformers 5 holds in memory and can save, to and from the default layout.
+
+use std::collections::BTreeMap;
 
 use ftc_ir::dialect::Dialect;
 use ftc_ir::op::RouterTopK;
 
 use crate::tensors::TensorFiles;
-
-/// What holds a layer's router and experts in memory.
-const BLOCK: &str = "mlp";
 
 /// Each fused tensor, and the layers that it holds for each expert.
 pub(crate) fn fused(dialect: &Dialect) -> [(&'static str, Vec<&str>); 2] {
@@ -18,17 +17,58 @@ pub(crate) fn fused(dialect: &Dialect) -> [(&'static str, Vec<&str>); 2] {
 /// The name that a router has in memory. Any other name stays as it is.
 pub(crate) fn router_in_memory(dialect: &Dialect, name: &str) -> String {
     match &dialect.experts {
-        Some(names) if !name.contains(".experts.") => name.replace(&format!("{}.", names.block), &format!("{BLOCK}.")),
+        Some(names) if !name.contains(".experts.") => {
+            name.replace(&format!("{}.", names.block[1]), &format!("{}.", names.block[0]))
+        }
         _ => name.to_owned(),
     }
 }
 
+/// A tensor of a checkpoint, and the matrices that follow each other in it.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Stored<T> {
+    pub name: String,
+    pub shape: Vec<usize>,
+    pub parts: Vec<T>,
+}
+
+/// What a family's checkpoints hold for tensors of these names in memory and these shapes: the inverse of loading.
+pub fn as_stored<T>(dialect: &Dialect, tensors: impl IntoIterator<Item = (String, Vec<usize>, T)>) -> Vec<Stored<T>> {
+    let (mut stored, mut stacks) = (Vec::new(), BTreeMap::<_, (Vec<usize>, BTreeMap<_, _>)>::new());
+    for (name, shape, part) in tensors {
+        let name = dialect.stored_name(&name);
+        match fused_place(dialect, &name).filter(|_| dialect.fused_experts) {
+            Some((stack, place)) => drop(stacks.entry(stack).or_insert((shape, BTreeMap::new())).1.insert(place, part)),
+            None => stored.push(Stored { name, shape, parts: vec![part] }),
+        }
+    }
+    for (name, (one, parts)) in stacks {
+        let [experts, layers] = parts.keys().next_back().map_or([0; 2], |last| last.map(|number| number + 1));
+        stored.push(Stored {
+            name,
+            shape: vec![experts, layers * one[0], one[1]],
+            parts: parts.into_values().collect(),
+        });
+    }
+    stored
+}
+
+/// The fused tensor that holds an expert's matrix, and the numbers of that expert and layer in it.
+fn fused_place(dialect: &Dialect, name: &str) -> Option<(String, [usize; 2])> {
+    let (expert, layer) = name.strip_suffix(".weight")?.rsplit_once('.')?;
+    let (module, number) = expert.rsplit_once('.').filter(|(module, _)| module.ends_with(".experts"))?;
+    fused(dialect).into_iter().find_map(|(tail, layers)| {
+        Some((format!("{module}.{tail}"), [number.parse().ok()?, layers.iter().position(|own| *own == layer)?]))
+    })
+}
+
 /// Shows fused tensors as a matrix for each expert and layer. One of another shape stays, for the caller to name.
 pub(super) fn unfuse(files: &mut TensorFiles, dialect: &Dialect) {
-    let (known, block) = (fused(dialect), dialect.experts.as_ref().map_or(BLOCK, |names| &names.block));
+    let (known, blocks) =
+        (fused(dialect), dialect.experts.as_ref().map(|names| names.block.each_ref().map(|it| format!(".{it}."))));
     for name in files.names().map(str::to_owned).collect::<Vec<_>>() {
         let Some(shape) = files.info(&name).map(|info| info.shape.clone()) else { continue };
-        let renamed = name.replacen(&format!(".{BLOCK}."), &format!(".{block}."), 1);
+        let renamed = blocks.as_ref().map_or_else(|| name.clone(), |[own, stored]| name.replacen(own, stored, 1));
         let fused = renamed.rsplit_once('.').filter(|(module, _)| module.ends_with(".experts"));
         let fused = fused.and_then(|(module, tail)| Some((module, &known.iter().find(|(name, _)| *name == tail)?.1)));
         match (fused, &shape[..]) {

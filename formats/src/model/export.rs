@@ -2,12 +2,12 @@
 
 use std::path::Path;
 
-use ftc_ir::dialect::Dialect;
+use ftc_ir::dialect::{Dialect, RopeKeys};
 use ftc_ir::{DType, Diagnostic, Result};
 use serde_json::{Value, json};
 
-use super::ModelFiles;
-use crate::file_names::{CONFIG, GENERATION_CONFIG};
+use super::{ModelFiles, TEXT_CONFIG};
+use crate::file_names::{CONFIG, GENERATION_CONFIG, PROCESSOR_FILES};
 use crate::files::{self, Object};
 
 /// Rope settings that transformers 4 reads from the top level, and 5 from `rope_parameters`.
@@ -32,7 +32,12 @@ impl ModelFiles {
         };
         let mut config = files::read_object(&self.config_path()?)?;
         config.shift_remove("quantization_config");
-        config.extend(grown.map(|size| ("vocab_size".to_owned(), size.into())));
+        if let Some(text) = config.get_mut(TEXT_CONFIG).and_then(Value::as_object_mut) {
+            ["dtype", "torch_dtype"].into_iter().for_each(|key| replace(text, key, name));
+            grown.into_iter().for_each(|size| grow(text, size));
+        } else {
+            grown.into_iter().for_each(|size| grow(&mut config, size));
+        }
         config.insert("dtype".into(), name.into());
         config.insert("torch_dtype".into(), name.into());
         spell_rope_both_ways(&mut config, dialect);
@@ -47,6 +52,11 @@ impl ModelFiles {
         files::write_json(&dest.join(CONFIG), &config.into())
     }
 
+    /// The names that the files of its processor may have, if it is multimodal.
+    pub(crate) fn processor_files(&self) -> Result<&'static [&'static str]> {
+        Ok(if self.is_multimodal()? { &PROCESSOR_FILES } else { &[] })
+    }
+
     /// Copies content only: a file in the hub's cache is a link, and may be read-only.
     pub(crate) fn copy(&self, name: &str, dest: &Path) -> Result<()> {
         let Some(path) = self.file(name)? else { return Ok(()) };
@@ -54,11 +64,27 @@ impl ModelFiles {
     }
 }
 
+/// Changes a key only if it is there.
+fn replace(config: &mut Object, key: &str, value: impl Into<Value>) {
+    if let Some(old) = config.get_mut(key) {
+        *old = value.into();
+    }
+}
+
+fn grow(config: &mut Object, vocabulary: usize) {
+    config.insert("vocab_size".to_owned(), vocabulary.into());
+    replace(config, "vocab_size_per_layer_input", vocabulary);
+}
+
 fn spell_rope_both_ways(config: &mut Object, dialect: &Dialect) {
+    let older_keys = match &dialect.rope_keys {
+        RopeKeys::Usual => TOP_LEVEL_ROPE,
+        RopeKeys::Renamed(keys) => keys.each_ref().map(String::as_str),
+        RopeKeys::Unrelated => return,
+    };
     let table = |key: &str| config.get(key).and_then(Value::as_object).filter(|table| !table.is_empty()).cloned();
     let mut rope = table("rope_scaling").or_else(|| table("rope_parameters")).unwrap_or_default();
-    let own = dialect.rope_keys.as_ref().map(|keys| keys.each_ref().map(String::as_str));
-    let spellings = TOP_LEVEL_ROPE.into_iter().zip(own.unwrap_or(TOP_LEVEL_ROPE));
+    let spellings = TOP_LEVEL_ROPE.into_iter().zip(older_keys);
     for (key, older) in spellings.clone() {
         if let Some(value) = config.get(older).filter(|value| !value.is_null()) {
             rope.entry(key).or_insert_with(|| value.clone());

@@ -15,9 +15,12 @@ use crate::file_names::{ADAPTER_CONFIG, CONFIG};
 #[cfg(feature = "hub")]
 use crate::hub::{HubSettings, Snapshot};
 use crate::{Progress, files};
+pub use experts::{Stored, as_stored};
 pub use shards::{SHARD_BYTES, ShardWriter, Shards};
 
 const MOST_CONFIG_BYTES: usize = 4 << 20;
+/// In a multimodal model's config, the key of its language model's.
+const TEXT_CONFIG: &str = "text_config";
 /// The name of a model's weights when they are in one file.
 const WEIGHTS_FILE: &str = "model.safetensors";
 
@@ -173,6 +176,19 @@ impl ModelFiles {
     /// A small JSON file; empty if the model has none.
     pub(crate) fn settings(&self, name: &str) -> Result<files::Object> {
         self.file(name)?.map_or_else(|| Ok(files::Object::new()), |path| files::read_object(&path))
+    }
+
+    /// The settings in `config.json`, with those of a multimodal model's language model where it has none of its own.
+    pub(crate) fn language_settings(&self) -> Result<files::Object> {
+        let mut config = self.settings(CONFIG)?;
+        let mut settings = config.get(TEXT_CONFIG).and_then(|text| text.as_object()).cloned().unwrap_or_default();
+        config.retain(|key, value| !value.is_null() || !settings.contains_key(key));
+        settings.extend(config);
+        Ok(settings)
+    }
+
+    pub(crate) fn is_multimodal(&self) -> Result<bool> {
+        Ok(self.settings(CONFIG)?.get(TEXT_CONFIG).is_some_and(|text| text.is_object()))
     }
 
     fn at_hand(&self, name: &str) -> Option<PathBuf> {

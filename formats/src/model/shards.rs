@@ -2,18 +2,18 @@
 
 use std::path::{Path, PathBuf};
 
-use ftc_ir::{DType, Diagnostic, Result};
+use ftc_ir::{Diagnostic, Result};
 use serde_json::json;
 
 use super::WEIGHTS_FILE;
 use crate::Progress;
 use crate::files::{self, Object};
-use crate::tensors::TensorWriter;
+use crate::tensors::{Dtype, Element, TensorWriter};
 
 /// Well within what the hub and file systems take.
 pub const SHARD_BYTES: usize = 5_000_000_000;
 
-type Table = Vec<(String, Vec<usize>, DType)>;
+type Table = Vec<(String, Vec<usize>, Dtype)>;
 
 /// As a [`TensorWriter`], over as many files as it takes.
 #[derive(Debug)]
@@ -31,13 +31,13 @@ impl ShardWriter {
     /// A file holds at most `limit` bytes of tensors, or a single one that is larger.
     pub fn create(
         folder: &Path,
-        tensors: &[(impl AsRef<str>, impl AsRef<[usize]>, DType)],
+        tensors: &[(impl AsRef<str>, impl AsRef<[usize]>, impl Element)],
         limit: usize,
     ) -> Result<Self> {
         let (mut tables, mut filled, mut total) = (Vec::<Table>::new(), 0, 0);
         for (name, shape, dtype) in tensors {
-            let bytes = shape.as_ref().iter().product::<usize>() * dtype.size();
-            let entry = (name.as_ref().to_owned(), shape.as_ref().to_vec(), *dtype);
+            let bytes = dtype.bytes(shape.as_ref());
+            let entry = (name.as_ref().to_owned(), shape.as_ref().to_vec(), dtype.stored());
             match tables.last_mut() {
                 Some(table) if filled + bytes <= limit => table.push(entry),
                 _ => {
@@ -117,7 +117,7 @@ mod tests {
     fn shards_are_filled_in_order_and_a_changed_byte_is_found() {
         let folder = tempfile::tempdir().unwrap();
         let sizes = [("large", 9), ("a", 2), ("b", 3), ("c", 1)];
-        let mut writer = ShardWriter::create(folder.path(), &sizes.map(|(name, n)| (name, [n], DType::U8)), 5).unwrap();
+        let mut writer = ShardWriter::create(folder.path(), &sizes.map(|(name, n)| (name, [n], Dtype::U8)), 5).unwrap();
         sizes.iter().for_each(|(_, size)| writer.write(&vec![7; *size]).unwrap());
         let shards = writer.finish().unwrap();
         let file = |number: usize| format!("model-0000{number}-of-00003.safetensors");

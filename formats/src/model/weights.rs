@@ -34,11 +34,20 @@ impl ModelFiles {
         Ok(Some(self.open_weights(dialect, &|_| ())?.into_table()))
     }
 
+    /// Whether the weights have this tensor, as far as their index or the files on this machine tell.
+    pub fn holds(&self, tensor: &str) -> Result<bool> {
+        match self.settings(LAYOUTS[1])?.get("weight_map") {
+            Some(places) => Ok(places.get(tensor).is_some()),
+            None => Ok(self.tensor_table(&Dialect::default())?.is_some_and(|table| table.contains_key(tensor))),
+        }
+    }
+
     /// The weights, downloaded if need be. The files that an export copies come with them, so that the end of a run
     /// needs no network.
     pub fn weights(&self, dialect: &Dialect, progress: &dyn Fn(Progress)) -> Result<TensorFiles> {
         let weights = self.open_weights(dialect, progress)?;
-        self.fetch_all(&Vec::from_iter(text_files().chain([CONFIG, GENERATION_CONFIG])), &|_| ())?;
+        let small = text_files().chain([CONFIG, GENERATION_CONFIG]).chain(self.processor_files()?.iter().copied());
+        self.fetch_all(&Vec::from_iter(small), &|_| ())?;
         Ok(weights)
     }
 

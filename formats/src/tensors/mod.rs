@@ -10,7 +10,7 @@ use std::ops::Range;
 pub use reader::{FourBit, FourBitPart, TensorFiles};
 /// The type that a tensor is stored in.
 pub use safetensors::Dtype;
-pub use writer::TensorWriter;
+pub use writer::{Element, TensorWriter};
 
 const AGAIN: &str = "delete the file, then copy or download it again";
 

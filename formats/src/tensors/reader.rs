@@ -137,6 +137,12 @@ impl TensorFiles {
         }
     }
 
+    /// Fills `out` with a tensor's bytes as they are stored, from byte `first` on.
+    pub fn read_bytes(&self, name: &str, first: usize, out: &mut [u8]) -> Result<()> {
+        let tensor = self.tensors.get(name).filter(|tensor| first.saturating_add(out.len()) <= tensor.bytes);
+        self.read_stored(tensor.ok_or_else(|| Diagnostic::bug(format!("`{name}` has no such bytes")))?, first, out)
+    }
+
     /// Tells checkpoints apart without reading them whole. It does not depend on how they are cut into files.
     pub fn sample_fingerprint(&self) -> Result<String> {
         let mut hasher = blake3::Hasher::new();

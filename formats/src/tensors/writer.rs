@@ -23,14 +23,14 @@ pub struct TensorWriter {
 
 impl TensorWriter {
     /// `tensors` gives each one's name, shape and type, in the order in which their bytes will come.
-    pub fn create(path: &Path, tensors: &[(impl AsRef<str>, impl AsRef<[usize]>, DType)]) -> Result<Self> {
+    pub fn create(path: &Path, tensors: &[(impl AsRef<str>, impl AsRef<[usize]>, impl Element)]) -> Result<Self> {
         let mut declared = 0;
         let mut table = Vec::with_capacity(tensors.len());
         for (name, shape, dtype) in tensors {
             let start = declared;
-            declared += shape.as_ref().iter().product::<usize>() * dtype.size();
+            declared += dtype.bytes(shape.as_ref());
             let info =
-                TensorInfo { dtype: stored(*dtype), shape: shape.as_ref().to_vec(), data_offsets: (start, declared) };
+                TensorInfo { dtype: dtype.stored(), shape: shape.as_ref().to_vec(), data_offsets: (start, declared) };
             table.push((name.as_ref().to_owned(), info));
         }
         let format = HashMap::from([("format".to_owned(), "pt".to_owned())]);
@@ -79,12 +79,29 @@ impl TensorWriter {
     }
 }
 
-fn stored(dtype: DType) -> Dtype {
-    match dtype {
-        DType::F32 => Dtype::F32,
-        DType::Bf16 => Dtype::BF16,
-        DType::F16 => Dtype::F16,
-        DType::Index | DType::Route => Dtype::U32,
-        DType::U8 => Dtype::U8,
+/// A type that a tensor can be written in: one of ftc's, or any that a file has held.
+pub trait Element: Copy {
+    fn stored(self) -> Dtype;
+
+    fn bytes(self, shape: &[usize]) -> usize {
+        shape.iter().product::<usize>() * self.stored().bitsize() / 8
+    }
+}
+
+impl Element for Dtype {
+    fn stored(self) -> Dtype {
+        self
+    }
+}
+
+impl Element for DType {
+    fn stored(self) -> Dtype {
+        match self {
+            Self::F32 => Dtype::F32,
+            Self::Bf16 => Dtype::BF16,
+            Self::F16 => Dtype::F16,
+            Self::Index | Self::Route => Dtype::U32,
+            Self::U8 => Dtype::U8,
+        }
     }
 }

@@ -12,8 +12,8 @@ use serde_json::{Value, json};
 use super::vocabulary::{LISTED, Vocabulary, add, prefix_space, read};
 use super::{TextCodec, source, token_ids};
 use crate::file_names::{
-    CONFIG, GENERATION_CONFIG, SETTINGS_FILE, SPECIAL_TOKENS_FILE, TEMPLATE_FILE, TOKENIZER_FILE, TOOL_TEMPLATE_FILE,
-    text_files,
+    CONFIG, GENERATION_CONFIG, PROCESSOR_TEMPLATE_FILE, SETTINGS_FILE, SPECIAL_TOKENS_FILE, TEMPLATE_FILE,
+    TOKENIZER_FILE, TOOL_TEMPLATE_FILE, text_files,
 };
 use crate::files::{self, Object};
 use crate::model::ModelFiles;
@@ -42,7 +42,7 @@ impl ModelFiles {
         settings.entry("model_input_names").or_insert(json!(["input_ids", "attention_mask"]));
         settings.extend(prefix_space(&tokenizer).map(|is_added| ("add_prefix_space".to_owned(), is_added.into())));
         // What the model's own class took for granted, or what only config.json says.
-        let config = self.settings(CONFIG)?;
+        let config = self.language_settings()?;
         for role in ["bos_token", "eos_token"] {
             let text = token_ids(&config, &format!("{role}_id")).first().and_then(|id| tokenizer.id_to_token(*id));
             let is_special = |text: &String| tokenizer.get_added_vocabulary().is_special_token(text);
@@ -63,6 +63,7 @@ pub fn export(model: &ModelFiles, root: &Path, data: &Data, dest: &Path) -> Resu
     let recipe = &data.recipe;
     model.copy_tokenizer(dest)?;
     model.copy_generation_config(dest)?;
+    model.processor_files()?.iter().try_for_each(|name| model.copy(name, dest))?;
     let sources = source::templates(model, root, recipe.chat_template.as_deref())?;
     let mut sources = sources.map(|source| Some(source::with_defaults(&source?, &recipe.template_arguments)));
     let mut is_changed = recipe.chat_template.is_some() || !recipe.template_arguments.is_empty();
@@ -83,7 +84,7 @@ pub fn export(model: &ModelFiles, root: &Path, data: &Data, dest: &Path) -> Resu
 /// Makes the token that ends a reply end generation. Gives the tokenizer's former EOS, if that token has replaced it.
 fn stop_at_end_of_turn(codec: &TextCodec, model: &ModelFiles, dest: &Path) -> Result<Option<String>> {
     let Some((end, text)) = codec.end_of_turn().and_then(|id| Some((id, codec.marker(id)?))) else { return Ok(None) };
-    let [config, generation] = [model.settings(CONFIG)?, model.settings(GENERATION_CONFIG)?];
+    let [config, generation] = [model.language_settings()?, model.settings(GENERATION_CONFIG)?];
     let own = token_ids(if generation.contains_key(EOS_ID) { &generation } else { &config }, EOS_ID);
     if own.contains(&end) && !generation.is_empty() {
         return Ok(None);
@@ -112,6 +113,7 @@ fn stop_at_end_of_turn(codec: &TextCodec, model: &ModelFiles, dest: &Path) -> Re
 /// Tools differ in which of a folder's templates they take, so no other stays.
 fn replace_templates(sources: source::Templates, dest: &Path) -> Result<()> {
     edit(&dest.join(SETTINGS_FILE), |settings| drop(settings.shift_remove("chat_template")))?;
+    crate::owned::remove_file(&dest.join(PROCESSOR_TEMPLATE_FILE))?;
     for (source, name) in sources.into_iter().zip([TEMPLATE_FILE, TOOL_TEMPLATE_FILE]) {
         let path = dest.join(name);
         match source {

@@ -37,7 +37,7 @@ pub use vocabulary::{NewRows, new_rows, special_rows};
 use vocabulary::{Roles, Vocabulary};
 pub(crate) use windows::WINDOW;
 
-use crate::file_names::{CONFIG, GENERATION_CONFIG, OLDER_TEXT_FILES, TEXT_FILES, TOKENIZER_FILE};
+use crate::file_names::{GENERATION_CONFIG, OLDER_TEXT_FILES, TEXT_FILES, TOKENIZER_FILE};
 use crate::files::{self, Object};
 use crate::model::ModelFiles;
 use crate::panics::tokenizing;
@@ -72,7 +72,7 @@ impl TextCodec {
         arguments: &BTreeMap<String, String>,
     ) -> Result<Self> {
         let (tokenizer, opening, mut special) = load_tokenizer(model)?;
-        let config = model.settings(CONFIG)?;
+        let config = model.language_settings()?;
         let mut special_id = |name: &str| {
             let named = special.iter().rfind(|(key, _)| key == name).and_then(|(_, text)| tokenizer.token_to_id(text));
             named.or_else(|| {

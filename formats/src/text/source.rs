@@ -6,7 +6,7 @@ use std::path::Path;
 use ftc_ir::{Diagnostic, Result};
 use serde_json::Value;
 
-use crate::file_names::{SETTINGS_FILE, TEMPLATE_FILE, TOOL_TEMPLATE_FILE};
+use crate::file_names::{PROCESSOR_TEMPLATE_FILE, SETTINGS_FILE, TEMPLATE_FILE, TOOL_TEMPLATE_FILE};
 use crate::files::{self, Object};
 use crate::model::ModelFiles;
 
@@ -95,6 +95,10 @@ fn from_model(model: &ModelFiles, settings: &Object) -> Result<(Option<String>, 
             let find =
                 |name: &str| Some(named.iter().find(|entry| entry["name"] == name)?["template"].as_str()?.to_owned());
             (find("default"), find("tool_use"))
+        }
+        _ if model.is_multimodal()? => {
+            let processor = model.settings(PROCESSOR_TEMPLATE_FILE)?;
+            (processor.get("chat_template").and_then(Value::as_str).map(str::to_owned), None)
         }
         _ => (None, None),
     })

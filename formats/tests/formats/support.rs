@@ -16,7 +16,7 @@ use serde_json::{Value, json};
 use tempfile::TempDir;
 use tokenizers::pre_tokenizers::byte_level::ByteLevel;
 
-pub static USUAL: Dialect = Dialect { transposed: Vec::new(), ignored: Vec::new(), experts: None, rope_keys: None };
+pub static USUAL: std::sync::LazyLock<Dialect> = std::sync::LazyLock::new(Dialect::default);
 
 pub const VOCABULARY: usize = 300;
 /// The special tokens, from id 0.

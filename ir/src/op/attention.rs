@@ -3,8 +3,8 @@
 //! `positions` gives each token's place in its record, so token `t` belongs to the record that starts at row
 //! `t - positions[t]`. Heads lie side by side in a row.
 
-use super::typing::{exactly, expect, float, indices, require, table, with_optional};
-use super::{Definition, Dropout, Tape, Typing, settings, text};
+use super::typing::{check_cap, exactly, expect, float, indices, require, table, with_optional};
+use super::{Definition, Dropout, Tape, Typing, cap_text, settings, text};
 use crate::{ALIGNMENT, DType, Extent, Real, Rows, Type};
 
 settings! {
@@ -29,6 +29,8 @@ settings! {
         pub kv_heads: usize,
         pub head_size: usize,
         pub scale: Real,
+        /// Makes a scaled score `s` into `cap · tanh(s / cap)`.
+        pub cap: Option<Real>,
         /// How many tokens a token sees, itself included.
         pub window: Option<usize>,
         pub dropout: Option<Dropout>,
@@ -43,7 +45,7 @@ text! {
     Attention: |op| {
         let window = op.window.map(|window| format!(", window {window}")).unwrap_or_default();
         let dropout = op.dropout.map(|dropout| format!(", {dropout}")).unwrap_or_default();
-        format!("attention<{}/{} heads of {}{window}{dropout}>", op.heads, op.kv_heads, op.head_size)
+        format!("attention<{}/{} heads of {}{}{window}{dropout}>", op.heads, op.kv_heads, op.head_size, cap_text(op.cap))
     };
     AttentionGrad: |_| "attention_grad";
 }
@@ -71,7 +73,7 @@ impl Definition for Rope {
 }
 
 impl Attention {
-    pub const MAX_HEAD_SIZE: usize = 256;
+    pub const MAX_HEAD_SIZE: usize = 512;
 
     /// One product of scores over the causal half, for a pass that is a single record.
     pub fn product_flops(&self, extent: Extent) -> f64 {
@@ -83,7 +85,8 @@ impl Attention {
 impl Definition for Attention {
     fn infer(&self, inputs: &[Type]) -> Typing {
         let ([q, k, v, positions], keys) = with_optional(inputs, self.dropout.is_some())?;
-        require((1..=Self::MAX_HEAD_SIZE).contains(&self.head_size), "the head size is not from 1 to 256")?;
+        require((1..=Self::MAX_HEAD_SIZE).contains(&self.head_size), "the head size is not from 1 to 512")?;
+        check_cap(self.cap)?;
         require(self.heads > 0 && self.heads.is_multiple_of(self.kv_heads), "the heads do not form equal groups")?;
         require(self.window != Some(0), "the window is empty")?;
         let heads = |count: usize| Type::new(q.dtype, Rows::Tokens, count.saturating_mul(self.head_size));

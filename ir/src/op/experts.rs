@@ -7,23 +7,38 @@
 //! The tables are of type [`DType::Route`]. Kernels only ever gather by them, and check every entry that they follow.
 
 use super::typing::{exactly, expect, float, indices, require, spans, with_optional};
-use super::{Definition, Effect, Join, Split, Sum, Tape, Typing, Zero, settings, text};
+use super::{Accumulate, Definition, Effect, Join, Split, Sum, Tape, Typing, Zero, settings, text};
 use crate::{DType, Real, Rows, Type};
 
 settings! {
-    /// `(logits) -> (weights, choices, probabilities)`: a softmax over the experts, and its `k` largest.
+    /// `(logits, [a value for each expert]) -> (weights, choices, probabilities)`: the `k` likeliest experts.
     ///
-    /// Choices descend by their logits in the total order of floats, and a tie goes to the lower expert.
+    /// Choices descend in the total order of floats, and a tie goes to the lower expert.
     pub struct RouterTopK {
         pub k: usize,
+        pub scoring: Scoring,
         /// Scales a token's weights to a sum of 1.
         pub renormalize: bool,
         /// Whether the probabilities count in the balancing loss.
         pub balanced: bool,
     }
 
-    /// `(dweights, choices, probabilities, [stats_grad]) -> dlogits`. The last is the gradient of every token's
-    /// probabilities.
+    /// How a router's logits become probabilities.
+    pub enum Scoring {
+        /// Experts are chosen by their logits.
+        Softmax,
+        /// The same, with a gain for each expert that multiplies its weight last.
+        ScaledSoftmax,
+        /// Experts are chosen by their probability plus their bias, which has no other effect. A NaN comes first.
+        Sigmoid {
+            /// Added to the sum that renormalizing divides by.
+            eps: Real,
+        },
+    }
+
+    /// `(dweights, choices, probabilities, [gains], [stats_grad]) -> (dlogits, [each token's share of dgains])`.
+    ///
+    /// `stats_grad` is the gradient of every token's probabilities.
     pub struct RouterTopKGrad(pub RouterTopK);
 
     /// `(choices) -> (routes, spans)`: a stable sort of the pairs by expert.
@@ -76,7 +91,12 @@ const fn weighted(weighted: bool) -> &'static str {
 }
 
 text! {
-    RouterTopK: |op| format!("router_top_k<{}{}>", op.k, if op.renormalize { ", renormalized" } else { "" });
+    Scoring: |scoring| match scoring {
+        Scoring::Softmax => "",
+        Scoring::ScaledSoftmax => ", scaled",
+        Scoring::Sigmoid { .. } => ", sigmoid",
+    };
+    RouterTopK: |op| format!("router_top_k<{}{}{}>", op.k, op.scoring, if op.renormalize { ", renormalized" } else { "" });
     RouterTopKGrad: |_| "router_top_k_grad";
     SortRoutes: |_| "sort_routes";
     Dispatch: |op| format!("dispatch{}", weighted(op.weighted));
@@ -89,6 +109,20 @@ text! {
 
 impl RouterTopK {
     pub const MAX_EXPERTS: usize = 1024;
+}
+
+impl Scoring {
+    pub const fn is_sigmoid(self) -> bool {
+        matches!(self, Self::Sigmoid { .. })
+    }
+
+    pub const fn has_gains(self) -> bool {
+        matches!(self, Self::ScaledSoftmax)
+    }
+
+    pub const fn eps(self) -> f32 {
+        if let Self::Sigmoid { eps } = self { eps.0 } else { 0.0 }
+    }
 }
 
 impl RoutedKeys {
@@ -122,12 +156,21 @@ fn check_routes(k: usize, found: Type) -> Result<(), String> {
     expect("the routes", found, routes(k))
 }
 
-impl Definition for RouterTopK {
-    fn infer(&self, inputs: &[Type]) -> Typing {
-        let [logits] = exactly(inputs)?;
+impl RouterTopK {
+    fn results(self, logits: Type, per_expert: &[Type]) -> Typing {
         expect("the logits", logits, per_token(DType::F32, logits.cols))?;
         check_counts(self.k, logits.cols)?;
+        require(!(self.balanced && self.scoring.is_sigmoid()), "only a softmax is balanced")?;
+        let wanted = Type::vector(DType::F32, logits.cols);
+        per_expert.iter().try_for_each(|found| expect("the experts' values", *found, wanted))?;
         Ok(vec![per_token(DType::F32, self.k), per_token(DType::Route, self.k), logits])
+    }
+}
+
+impl Definition for RouterTopK {
+    fn infer(&self, inputs: &[Type]) -> Typing {
+        let ([logits], per_expert) = with_optional(inputs, self.scoring != Scoring::Softmax)?;
+        self.results(logits, per_expert.as_slice())
     }
 
     fn keeps_f32(&self, _input: usize) -> bool {
@@ -138,22 +181,28 @@ impl Definition for RouterTopK {
         let (weights, logits) = (tape.output(), tape.inputs()[0].ty);
         let choices = weights.sibling(1, weights.ty.with_dtype(DType::Route));
         let mut operands = vec![tape.grad_output(), choices, weights.sibling(2, logits)];
+        operands.extend(self.scoring.has_gains().then(|| tape.inputs()[1]));
         operands.extend(self.balanced.then(|| tape.grad_of_output(2)));
-        tape.derive(0, RouterTopKGrad(*self), &operands);
+        let gradients = tape.emit(RouterTopKGrad(*self).into(), &operands);
+        tape.send(0, gradients);
+        match self.scoring {
+            Scoring::Softmax => {}
+            Scoring::ScaledSoftmax => tape.accumulate(1, Accumulate, &[gradients.sibling(1, logits)]),
+            Scoring::Sigmoid { .. } => tape.detach(1),
+        }
         Some(())
     }
 }
 
 impl Definition for RouterTopKGrad {
     fn infer(&self, inputs: &[Type]) -> Typing {
-        let ([dweights, choices, probabilities], stats_grad) = with_optional(inputs, self.0.balanced)?;
-        let results = self.0.infer(&[probabilities])?;
+        let (&[dweights, choices, probabilities], rest) = inputs.split_first_chunk().ok_or("has too few operands")?;
+        let gains = usize::from(self.0.scoring.has_gains());
+        require(rest.len() == gains + usize::from(self.0.balanced), "has the wrong number of operands")?;
+        let results = self.0.results(probabilities, rest)?;
         expect("the weights' gradient", dweights, results[0])?;
         expect("the choices", choices, results[1])?;
-        stats_grad.map_or(Ok(()), |stats_grad| {
-            expect("the statistics' gradient", stats_grad, Type::vector(DType::F32, probabilities.cols))
-        })?;
-        Ok(vec![probabilities])
+        Ok(vec![probabilities; 1 + gains])
     }
 }
 

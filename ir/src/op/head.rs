@@ -4,9 +4,9 @@
 //! loss and row weights, and the head's gradient recomputes the chunks. Where the row weights are known beforehand,
 //! as in SFT, [`HeadLoss`] does both in one sweep.
 
-use super::typing::{exactly, expect, float, indices, require, table};
-use super::{Definition, Effect, Sum, Tape, Typing, Zero, settings, text};
-use crate::{ALIGNMENT, DType, Extent, Rows, Type};
+use super::typing::{check_cap, exactly, expect, float, indices, require, table};
+use super::{Definition, Effect, Sum, Tape, Typing, Zero, cap_text, settings, text};
+use crate::{ALIGNMENT, DType, Extent, Real, Rows, Type};
 
 settings! {
     /// `(hidden, weight, targets, [bias]) -> (log p(target), log-sum-exp)`, both f32, from f32 logits.
@@ -14,6 +14,8 @@ settings! {
         /// Rows whose logits exist at one time.
         pub chunk: usize,
         pub bias: bool,
+        /// Makes a logit `z` into `cap · tanh(z / cap)`.
+        pub cap: Option<Real>,
     }
 
     /// `(hidden, weight, targets, [bias]) -> (log p(target), lead)`, for evaluation.
@@ -28,6 +30,7 @@ settings! {
     pub struct HeadGrad {
         pub chunk: usize,
         pub bias: bool,
+        pub cap: Option<Real>,
         pub trains_weight: bool,
     }
 
@@ -36,6 +39,7 @@ settings! {
     pub struct HeadLoss {
         pub chunk: usize,
         pub bias: bool,
+        pub cap: Option<Real>,
         pub trains_weight: bool,
     }
 
@@ -47,24 +51,25 @@ settings! {
 }
 
 text! {
-    HeadLogProbs: |op| format!("head_log_probs<{}>", chunks(op.chunk, op.bias));
-    LogitMargins: |LogitMargins(op)| format!("logit_margins<{}>", chunks(op.chunk, op.bias));
-    HeadGrad: |op| format!("head_grad<{}>", chunks(op.chunk, op.bias));
-    HeadLoss: |op| format!("head_loss<{}>", chunks(op.chunk, op.bias));
+    HeadLogProbs: |op| format!("head_log_probs<{}>", chunks(op.chunk, op.bias, op.cap));
+    LogitMargins: |LogitMargins(op)| format!("logit_margins<{}>", chunks(op.chunk, op.bias, op.cap));
+    HeadGrad: |op| format!("head_grad<{}>", chunks(op.chunk, op.bias, op.cap));
+    HeadLoss: |op| format!("head_loss<{}>", chunks(op.chunk, op.bias, op.cap));
     SftLoss: |_| "sft_loss";
     SftLossGrad: |_| "sft_loss_grad";
 }
 
-fn chunks(chunk: usize, bias: bool) -> String {
-    format!("chunks of {chunk}{}", if bias { ", bias" } else { "" })
+fn chunks(chunk: usize, bias: bool, cap: Option<Real>) -> String {
+    format!("chunks of {chunk}{}{}", if bias { ", bias" } else { "" }, cap_text(cap))
 }
 
 const PER_ROW: Type = Type::new(DType::F32, Rows::Scored, 1);
 
 /// Checks `(hidden, weight, targets, [bias], [sums])`, and returns the types of `(dhidden, [sums])`.
-fn check_head(chunk: usize, bias: bool, trains: bool, operands: &[Type]) -> Typing {
+fn check_head(HeadLogProbs { chunk, bias, cap }: HeadLogProbs, trains: bool, operands: &[Type]) -> Typing {
     let (&[hidden, weight, targets], rest) = operands.split_first_chunk().ok_or("has too few operands")?;
     require(chunk > 0, "the chunk is empty")?;
+    check_cap(cap)?;
     require(float("the hidden state", hidden)?.rows == Rows::Scored, "the head takes scored rows only")?;
     let vocabulary = table("the weight", weight)?;
     expect("the weight", weight, Type::matrix(hidden.dtype, vocabulary, hidden.cols))?;
@@ -87,6 +92,18 @@ impl HeadLogProbs {
     }
 }
 
+impl HeadGrad {
+    pub const fn scores(self) -> HeadLogProbs {
+        HeadLogProbs { chunk: self.chunk, bias: self.bias, cap: self.cap }
+    }
+}
+
+impl HeadLoss {
+    pub const fn scores(self) -> HeadLogProbs {
+        HeadLogProbs { chunk: self.chunk, bias: self.bias, cap: self.cap }
+    }
+}
+
 /// One chunk of logits in `dtype`.
 fn chunk_bytes(chunk: usize, weight: Type, dtype: DType, capacity: Extent) -> usize {
     let logits = Type::matrix(dtype, chunk.min(capacity.scored), HeadLogProbs::pitch(capacity.rows(weight.rows)));
@@ -104,7 +121,7 @@ fn sweep_flops(weight: Type, extent: Extent) -> f64 {
 
 impl Definition for HeadLogProbs {
     fn infer(&self, inputs: &[Type]) -> Typing {
-        check_head(self.chunk, self.bias, false, inputs)?;
+        check_head(*self, false, inputs)?;
         Ok(vec![PER_ROW, PER_ROW])
     }
 
@@ -117,7 +134,7 @@ impl Definition for HeadLogProbs {
     }
 
     fn gradient(&self, tape: &mut dyn Tape) -> Option<()> {
-        let (Self { chunk, bias }, inputs) = (*self, tape.inputs());
+        let (Self { chunk, bias, cap }, inputs) = (*self, tape.inputs());
         let parameters = if bias { &[1, 3][..] } else { &[1] };
         let parameters = if parameters.iter().any(|input| tape.wants(*input)) { parameters } else { &[] };
         // The op sums both gradients or neither. That of a frozen bias beside a LoRA goes to a temporary.
@@ -126,7 +143,7 @@ impl Definition for HeadLogProbs {
         };
         let sums = Vec::from_iter(parameters.iter().map(sum));
         let operands = [&[tape.grad_output(), tape.output().sibling(1, PER_ROW)], &inputs[..], &sums].concat();
-        let gradients = tape.emit(HeadGrad { chunk, bias, trains_weight: !sums.is_empty() }.into(), &operands);
+        let gradients = tape.emit(HeadGrad { chunk, bias, cap, trains_weight: !sums.is_empty() }.into(), &operands);
         tape.send(0, gradients);
         for (number, (input, sum)) in parameters.iter().zip(sums).enumerate() {
             if tape.wants(*input) {
@@ -156,7 +173,7 @@ impl Definition for HeadGrad {
         let (&[dlogp, lse], operands) = inputs.split_first_chunk().ok_or("has too few operands")?;
         expect("the row weights", dlogp, PER_ROW)?;
         expect("the log-sum-exp", lse, PER_ROW)?;
-        check_head(self.chunk, self.bias, self.trains_weight, operands)
+        check_head(self.scores(), self.trains_weight, operands)
     }
 
     fn effect(&self, output: usize) -> Effect {
@@ -174,7 +191,7 @@ impl Definition for HeadGrad {
 
 impl Definition for HeadLoss {
     fn infer(&self, inputs: &[Type]) -> Typing {
-        Ok([vec![PER_ROW], check_head(self.chunk, self.bias, self.trains_weight, inputs)?].concat())
+        Ok([vec![PER_ROW], check_head(self.scores(), self.trains_weight, inputs)?].concat())
     }
 
     fn effect(&self, output: usize) -> Effect {

@@ -8,10 +8,12 @@ use crate::value::Value;
 use crate::{DType, Extent, Rows, Type};
 
 settings! {
-    /// `(x, positions, weight, [bias]) -> silu(bias + Σ weight[channel, taps - 1 - lag] · x[token - lag])`, over the
-    /// lags that stay in the token's record.
+    /// `(x, positions, weight, [bias]) -> bias + Σ weight[channel, taps - 1 - lag] · x[token - lag]`, over the lags
+    /// that stay in the token's record.
     pub struct Convolve {
         pub bias: bool,
+        /// Whether SiLU is applied to the sum.
+        pub silu: bool,
     }
 
     /// `(dy, x, positions, weight, [bias], [a sum for each parameter]) -> (dx, [sums])`.
@@ -41,7 +43,7 @@ settings! {
 }
 
 text! {
-    Convolve: |_| "convolve";
+    Convolve: |op| if op.silu { "convolve" } else { "convolve<no activation>" };
     ConvolveGrad: |_| "convolve_grad";
     Scan: |_| "scan";
     ScanGrad: |_| "scan_grad";

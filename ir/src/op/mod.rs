@@ -165,6 +165,10 @@ impl fmt::Display for Op {
     }
 }
 
+fn cap_text(cap: Option<crate::Real>) -> String {
+    cap.map(|cap| format!(", cap {cap}")).unwrap_or_default()
+}
+
 /// Declares an op's settings with the traits that e-graphs and plan files need.
 macro_rules! settings {
     ($($item:item)*) => {

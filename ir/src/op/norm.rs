@@ -12,6 +12,8 @@ settings! {
         pub eps: Real,
         /// Makes it a layer norm, which has a bias and takes whole rows only.
         pub centered: bool,
+        /// The factor is `1 + weight`, summed in f32, since 16 bits would lose most of a small weight.
+        pub plus_one: bool,
     }
 
     /// `(dy, x, weight, [addend]) -> dx + addend`.
@@ -25,12 +27,21 @@ settings! {
 }
 
 text! {
-    Norm: |op| format!("{}<{:e}>", op.name(), op.eps.0);
+    Norm: |op| format!("{}<{:e}{}>", op.name(), op.eps.0, if op.plus_one { ", 1 + weight" } else { "" });
     NormGrad: |op| format!("{}_grad{}", op.norm.name(), if op.addend { "_add" } else { "" });
     NormWeightGrad: |op| format!("{}_weight_grad", op.0.name());
 }
 
 impl Norm {
+    pub fn rms(eps: f32) -> Self {
+        Self { eps: eps.into(), centered: false, plus_one: false }
+    }
+
+    /// What is added to each element of the weight.
+    pub const fn offset(self) -> f32 {
+        if self.plus_one { 1.0 } else { 0.0 }
+    }
+
     const fn name(self) -> &'static str {
         if self.centered { "layer_norm" } else { "rms_norm" }
     }

@@ -1,6 +1,6 @@
 //! Where each parameter lives: units, their flat groups, and a tensor's place in a group.
 
-use std::collections::BTreeMap;
+use std::num::NonZeroUsize;
 
 use serde::{Deserialize, Serialize};
 
@@ -69,8 +69,6 @@ impl Parameter {
 /// How a parameter differs in a checkpoint of the whole model.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct StoredAs {
-    /// Those of its names that checkpoints spell otherwise, each with that spelling.
-    pub renamed: BTreeMap<String, String>,
     /// Only a 4-bit weight can be.
     pub transposed: bool,
     /// Its shape in the base model, if it has a row for each token and the job adds or teaches tokens.
@@ -80,22 +78,20 @@ pub struct StoredAs {
     pub grown_from: Option<Vec<usize>>,
 }
 
-impl StoredAs {
-    pub fn name<'a>(&'a self, name: &'a str) -> &'a str {
-        self.renamed.get(name).map_or(name, String::as_str)
-    }
-}
-
 /// Where the starting values come from. `Adapter::init_from` takes precedence for trainable parameters.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub enum Origin {
     /// The base model's tensor of this name.
     Checkpoint,
+    /// The same for a tensor that is not a parameter in `transformers`. It stays f32, and never trains.
+    Buffer,
     /// Uniform in `±bound`, as a function of the seed, the name and the element's index.
     Uniform {
         bound: f32,
     },
     Zeros,
+    /// A constant with this value in every element.
+    Filled(f32),
     /// A square matrix with ones on its diagonal.
     Identity,
     /// The norm of each output's weights in the parameter `weight`, as the run sees them.
@@ -110,7 +106,20 @@ pub enum Origin {
     RopeTable {
         frequencies: Vec<f32>,
         amplitude: f32,
+        /// With `(slope, period)`, row `p` has the further factor `1 + slope · ln(1 + ⌊p / period⌋)`.
+        growth: Option<(f32, NonZeroUsize)>,
     },
+}
+
+impl Origin {
+    /// Whether the base model's files hold it.
+    pub const fn is_stored(&self) -> bool {
+        matches!(self, Self::Checkpoint | Self::Buffer)
+    }
+
+    pub const fn is_constant(&self) -> bool {
+        matches!(self, Self::Buffer | Self::Filled(_) | Self::Identity | Self::RopeTable { .. })
+    }
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -165,7 +174,7 @@ pub enum Role {
     Frozen,
     /// One part of each quantized weight.
     Part(Part),
-    /// Tables that are computed, not loaded.
+    /// Computed tables, and a checkpoint's buffers.
     Constants,
     Trainable,
 }

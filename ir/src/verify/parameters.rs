@@ -61,7 +61,7 @@ fn parts(plan: &Plan, parameter: &Parameter) -> Checked<Vec<Placed>> {
                 let fits = shape.len() == 2 && cols == 2 * frequencies.len();
                 ensure!(fits, Parameters, "{} frequencies do not fill the shape {shape:?}", frequencies.len());
             }
-            if matches!(parameter.origin, Origin::RopeTable { .. } | Origin::Identity) {
+            if parameter.origin.is_constant() {
                 ensure!(
                     dtype == DType::F32 && !parameter.trainable,
                     Parameters,

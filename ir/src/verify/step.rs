@@ -9,7 +9,7 @@ use super::fault::{Checked, ensure, reject};
 use super::memory::Owner;
 use super::parameters::Piece;
 use crate::op::{Effect, Sum};
-use crate::plan::{BufferId, BufferKind, Call, Instruction, Operand, Place, Port, Transfer};
+use crate::plan::{BufferId, BufferKind, Call, Instruction, Operand, Place, Port, Role, Transfer};
 use crate::{DType, Extent, Plan, Type};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -132,7 +132,12 @@ impl<'a> Step<'a> {
                 Effect::Add(_, Sum::SquaredNorm) => self.count(result.buffer, whole(inputs.len() - 1))?,
                 Effect::Clear if self.is_whole(result) => self.replace(result.buffer, Holds::Zeros)?,
                 Effect::Convert(input) if self.is_whole(result) => {
-                    self.replace(result.buffer, whole(input).map_or(Holds::Other, |source| self.weights_in(source)))?;
+                    // Constants have no working copy: a block converts one for itself, and may keep that.
+                    let new = match whole(input).map_or(Holds::Other, |source| self.weights_in(source)) {
+                        Holds::Weights { group, .. } if self.plan.groups[group].role == Role::Constants => Holds::Other,
+                        source => source,
+                    };
+                    self.replace(result.buffer, new)?;
                 }
                 Effect::Write | Effect::Clear | Effect::Convert(_) | Effect::Cache(_) | Effect::Optimize(_) => {
                     self.replace(result.buffer, Holds::Other)?;

@@ -3,7 +3,7 @@
 use std::io::{self, ErrorKind};
 use std::ops::Range;
 
-use ftc_ir::op::{self, HeadGrad, HeadLogProbs, HeadLoss, LogitMargins, Op, RouterTopKGrad};
+use ftc_ir::op::{self, HeadLogProbs, LogitMargins, Op, RouterTopKGrad};
 
 use crate::gemm::Gemm;
 use crate::microkernels::Coded;
@@ -89,8 +89,9 @@ impl Cpu {
         // A sum that a result replaces is reached as that result.
         let x = |input: usize| View::from(&launch.inputs[input]);
         let y = |output: usize| View::from(&launch.outputs[output]);
-        let head = |chunk, bias: bool, first: usize, softmax, gradient| Head {
+        let head = |HeadLogProbs { chunk, bias, cap }, first: usize, softmax, gradient| Head {
             chunk,
+            cap: cap.map(|cap| cap.0),
             hidden: x(first),
             weight: x(first + 1),
             targets: x(first + 2),
@@ -125,9 +126,13 @@ impl Cpu {
                 Op::Rope(op) => elementwise::rope(workers, op, [0, 1, 2].map(x), y(0))?,
                 Op::Attention(op) => attention::forward(workers, op, launch)?,
                 Op::AttentionGrad(op) => attention::backward(workers, op, launch)?,
-                Op::RouterTopK(op) => experts::router_top_k(workers, op, x(0), [0, 1, 2].map(y)),
+                Op::RouterTopK(op) => {
+                    experts::router_top_k(workers, op, x(0), launch.inputs.get(1).map(View::from), [0, 1, 2].map(y));
+                }
                 Op::RouterTopKGrad(RouterTopKGrad(op)) => {
-                    experts::router_top_k_grad(workers, op, [0, 1, 2].map(x), op.balanced.then(|| x(3)), y(0))?;
+                    let (gains, stats_grad) =
+                        (op.scoring.has_gains().then(|| [x(3), y(1)]), op.balanced.then(|| x(launch.inputs.len() - 1)));
+                    experts::router_top_k_grad(workers, op, [0, 1, 2].map(x), gains, stats_grad, y(0))?;
                 }
                 Op::SortRoutes(_) => experts::sort(x(0), y(0), y(1))?,
                 Op::Dispatch(op) => experts::dispatch(workers, op.k, [0, 1].map(x), op.weighted.then(|| x(2)), y(0))?,
@@ -141,23 +146,23 @@ impl Cpu {
                 Op::Scan(_) => scan::forward(workers, std::array::from_fn(x), y(0), y(1)),
                 Op::ScanGrad(op) => scan::backward(workers, op, launch),
                 Op::Cached(op) => cached::run(workers, op, launch)?,
-                Op::HeadLogProbs(HeadLogProbs { chunk, bias }) => {
+                Op::HeadLogProbs(op) => {
                     let softmax = Softmax::Wanted { logp: y(0), lse: Some(y(1)), lead: None };
-                    head(chunk, bias, 0, softmax, None).sweep(workers, gemm)?;
+                    head(op, 0, softmax, None).sweep(workers, gemm)?;
                 }
-                Op::LogitMargins(LogitMargins(HeadLogProbs { chunk, bias })) => {
+                Op::LogitMargins(LogitMargins(op)) => {
                     let softmax = Softmax::Wanted { logp: y(0), lse: None, lead: Some(y(1)) };
-                    head(chunk, bias, 0, softmax, None).sweep(workers, gemm)?;
+                    head(op, 0, softmax, None).sweep(workers, gemm)?;
                 }
-                Op::HeadGrad(HeadGrad { chunk, bias, .. }) => {
+                Op::HeadGrad(op) => {
                     let gradient = head_gradient(x(0), 0);
-                    head(chunk, bias, 2, Softmax::Known(x(1)), Some(gradient)).sweep(workers, gemm)?;
+                    head(op.scores(), 2, Softmax::Known(x(1)), Some(gradient)).sweep(workers, gemm)?;
                 }
-                Op::HeadLoss(HeadLoss { chunk, bias, .. }) => {
+                Op::HeadLoss(op) => {
                     let mut dlogp = [-scalars.loss_weight];
                     let dlogp = View::column_of(&mut dlogp).repeated(x(0).rows);
                     let gradient = head_gradient(dlogp, 1);
-                    head(chunk, bias, 0, Softmax::Wanted { logp: y(0), lse: None, lead: None }, Some(gradient))
+                    head(op.scores(), 0, Softmax::Wanted { logp: y(0), lse: None, lead: None }, Some(gradient))
                         .sweep(workers, gemm)?;
                 }
                 Op::SftLoss(_) => head::sft_loss(scalars.loss_weight, x(1), y(0)),

@@ -75,7 +75,7 @@ impl<'a> Pass<'a> {
 
     fn score(&self, query: &Query, key: usize) -> f64 {
         let (q, k) = (&self.q.row(query.token)[query.cols.clone()], &self.k.row(key)[query.kv_cols.clone()]);
-        f64::from(self.op.scale.0) * dot(q, k)
+        pointwise::capped(self.op.cap, f64::from(self.op.scale.0) * dot(q, k))
     }
 
     fn masked(&self, query: &Query, key: usize, x: f64) -> f64 {
@@ -107,9 +107,10 @@ impl<'a> Pass<'a> {
             let mean_dp = dot(dy, out);
             for key in seen.clone() {
                 let [k, v] = [&self.k, &self.v].map(|x| &x.row(key)[kv_cols.clone()]);
-                let p = (self.score(&query, key) - lse[(*token, *head)]).exp();
+                let score = self.score(&query, key);
+                let p = (score - lse[(*token, *head)]).exp();
                 let dp = self.masked(&query, key, dot(dy, v));
-                let ddot = f64::from(self.op.scale.0) * p * (dp - mean_dp);
+                let ddot = f64::from(self.op.scale.0) * pointwise::cap_slope(self.op.cap, score) * p * (dp - mean_dp);
                 add_scaled(&mut dq.row_mut(*token)[cols.clone()], ddot, k);
                 add_scaled(&mut dk.row_mut(key)[kv_cols.clone()], ddot, q);
                 add_scaled(&mut dv.row_mut(key)[kv_cols.clone()], self.masked(&query, key, p), dy);

@@ -1,16 +1,17 @@
 //! The mixers of tokens with a cache, one token at a time.
 
-use ftc_ir::op::{Attention, Cached};
+use ftc_ir::op::{Attention, Cached, Convolve};
 
 use crate::BadIndex;
 use crate::matrix::{add_scaled, dot, log_sum_exp};
+use crate::pointwise::capped;
 use crate::{Array, Matrix, mamba};
 
 pub(crate) fn run(op: Cached, inputs: &[&Array]) -> Result<Vec<Matrix>, BadIndex> {
     let (mut cache, operands) = (inputs[0].matrix(), &inputs[1..]);
     let result = match op {
         Cached::Attention(op) => attend(op, &mut cache, operands)?,
-        Cached::Convolve(_) => convolve(&mut cache, operands),
+        Cached::Convolve(op) => convolve(op, &mut cache, operands),
         Cached::Scan => mamba::Scan::new(operands).resume(&mut cache),
     };
     Ok(vec![result, cache])
@@ -28,7 +29,8 @@ fn attend(op: Attention, cache: &mut Matrix, operands: &[&Array]) -> Result<Matr
         for head in 0..op.heads {
             let (cols, shared) = (head * op.head_size..(head + 1) * op.head_size, head / (op.heads / op.kv_heads));
             let cached = |row: usize, head: usize| &cache.row(row)[head * op.head_size..][..op.head_size];
-            let score = |row| f64::from(op.scale.0) * dot(&q.row(token)[cols.clone()], cached(row, shared));
+            let score =
+                |row| capped(op.cap, f64::from(op.scale.0) * dot(&q.row(token)[cols.clone()], cached(row, shared)));
             let scores: Vec<f64> = seen.clone().map(score).collect();
             let lse = log_sum_exp(&scores);
             for (row, score) in seen.clone().zip(scores) {
@@ -43,7 +45,7 @@ fn attend(op: Attention, cache: &mut Matrix, operands: &[&Array]) -> Result<Matr
     Ok(out)
 }
 
-fn convolve(recent: &mut Matrix, operands: &[&Array]) -> Matrix {
+fn convolve(op: Convolve, recent: &mut Matrix, operands: &[&Array]) -> Matrix {
     let (x, positions, weight) = (operands[0].matrix(), operands[1].indices(), operands[2].matrix());
     let (taps, mut sums) = (weight.cols(), x.map(|_| 0.0));
     for (token, position) in positions.iter().enumerate() {
@@ -58,5 +60,5 @@ fn convolve(recent: &mut Matrix, operands: &[&Array]) -> Matrix {
         }
     }
     let bias = operands.get(3).map_or_else(|| Matrix::zeros(1, x.cols()), |bias| bias.matrix());
-    sums.plus_row(&bias).map(|z| z / (1.0 + (-z).exp()))
+    sums.plus_row(&bias).map(|z| if op.silu { z / (1.0 + (-z).exp()) } else { z })
 }

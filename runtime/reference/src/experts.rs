@@ -9,41 +9,57 @@ use crate::BadIndex;
 use crate::matrix::{Matrix, add_scaled, dot, log_sum_exp};
 use crate::{Array, rows};
 
-pub(crate) fn router_top_k(op: RouterTopK, logits: &Matrix) -> Vec<Matrix> {
-    let tokens = logits.rows();
+pub(crate) fn router_top_k(op: RouterTopK, inputs: &[&Array]) -> Vec<Matrix> {
+    let (logits, per_expert) = (inputs[0].matrix(), inputs.get(1).map(|values| values.matrix()));
+    let (tokens, own) = (logits.rows(), |expert| per_expert.as_ref().map_or(0.0, |values| values[(0, expert)]));
     let (mut weights, mut choices) = (Matrix::zeros(tokens, op.k), Matrix::zeros(tokens, op.k));
     let mut probabilities = logits.clone();
     for token in 0..tokens {
-        let row = logits.row(token);
-        let lse = log_sum_exp(row);
-        probabilities.row_mut(token).iter_mut().for_each(|logit| *logit = (*logit - lse).exp());
-        let mut order = Vec::from_iter(0..row.len());
-        order.sort_by(|a, b| row[*b].total_cmp(&row[*a]));
-        let chosen = order[..op.k].iter().map(|expert| probabilities[(token, *expert)]);
-        let total = if op.renormalize { chosen.clone().sum() } else { 1.0 };
-        for (choice, probability) in chosen.enumerate() {
-            (weights[(token, choice)], choices[(token, choice)]) = (probability / total, order[choice] as f64);
+        let (p, mut ranked) = (probabilities.row_mut(token), logits.row(token).to_vec());
+        if op.scoring.is_sigmoid() {
+            p.iter_mut().for_each(|logit| *logit = 1.0 / (1.0 + (-*logit).exp()));
+            let biased = p.iter().enumerate().map(|(expert, p)| p + own(expert));
+            ranked = biased.map(|sum| if sum.is_nan() { f64::NAN } else { sum }).collect();
+        } else {
+            let lse = log_sum_exp(p);
+            p.iter_mut().for_each(|logit| *logit = (*logit - lse).exp());
+        }
+        let mut order = Vec::from_iter(0..p.len());
+        order.sort_by(|a, b| ranked[*b].total_cmp(&ranked[*a]));
+        let total = order[..op.k].iter().map(|expert| p[*expert]).sum::<f64>() + f64::from(op.scoring.eps());
+        for (choice, &expert) in order[..op.k].iter().enumerate() {
+            let gain = if op.scoring.has_gains() { own(expert) } else { 1.0 };
+            weights[(token, choice)] = gain * if op.renormalize { p[expert] / total } else { p[expert] };
+            choices[(token, choice)] = expert as f64;
         }
     }
     vec![weights, choices, probabilities]
 }
 
-pub(crate) fn router_top_k_grad(op: RouterTopK, inputs: &[&Array]) -> Result<Matrix, BadIndex> {
+pub(crate) fn router_top_k_grad(op: RouterTopK, inputs: &[&Array]) -> Result<Vec<Matrix>, BadIndex> {
     let (dweights, choices, probabilities) = (inputs[0].matrix(), inputs[1].indices(), inputs[2].matrix());
     rows::check(choices, probabilities.cols())?;
-    let stats_grad = inputs.get(3).map_or(Matrix::zeros(1, probabilities.cols()), |stats_grad| stats_grad.matrix());
-    let mut dlogits = probabilities.clone();
+    let gains = op.scoring.has_gains().then(|| inputs[3].matrix());
+    let stats_grad =
+        if op.balanced { inputs[inputs.len() - 1].matrix() } else { Matrix::zeros(1, probabilities.cols()) };
+    let (mut dlogits, mut dgains) = (probabilities.clone(), probabilities.map(|_| 0.0));
     for (token, choices) in choices.chunks(op.k).enumerate() {
-        let (p, dweights, mut dp) = (probabilities.row(token), dweights.row(token), stats_grad.row(0).to_vec());
-        let chosen: Vec<f64> = choices.iter().map(|expert| p[*expert as usize]).collect();
-        let total: f64 = chosen.iter().sum();
-        for (expert, dweight) in choices.iter().zip(dweights) {
-            let renormalized = dweight / total - dot(dweights, &chosen) / (total * total);
-            dp[*expert as usize] += if op.renormalize { renormalized } else { *dweight };
+        let (p, mut dp) = (probabilities.row(token), stats_grad.row(0).to_vec());
+        let choices = Vec::from_iter(choices.iter().map(|expert| *expert as usize));
+        let chosen: Vec<f64> = choices.iter().map(|expert| p[*expert]).collect();
+        let total = chosen.iter().sum::<f64>() + f64::from(op.scoring.eps());
+        let gain = |choice: usize| gains.as_ref().map_or(1.0, |gains| gains[(0, choices[choice])]);
+        let dunscaled = Vec::from_iter((0..op.k).map(|choice| dweights[(token, choice)] * gain(choice)));
+        for (choice, &expert) in choices.iter().enumerate() {
+            let renormalized = dunscaled[choice] / total - dot(&dunscaled, &chosen) / (total * total);
+            dp[expert] += if op.renormalize { renormalized } else { dunscaled[choice] };
+            dgains[(token, expert)] += dweights[(token, choice)] * p[expert] / if op.renormalize { total } else { 1.0 };
         }
-        dlogits.row_mut(token).iter_mut().zip(&dp).for_each(|(own, slope)| *own *= slope - dot(p, &dp));
+        for (own, slope) in dlogits.row_mut(token).iter_mut().zip(&dp) {
+            *own *= if op.scoring.is_sigmoid() { slope * (1.0 - *own) } else { slope - dot(p, &dp) };
+        }
     }
-    Ok(dlogits)
+    Ok([dlogits].into_iter().chain(gains.map(|_| dgains)).collect())
 }
 
 pub(crate) fn sort(experts: usize, choices: &[u32]) -> Result<Vec<Matrix>, BadIndex> {

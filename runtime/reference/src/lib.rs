@@ -98,8 +98,8 @@ pub fn unrounded(op: &Op, inputs: &[&Array], scalars: Scalars) -> Result<Vec<Mat
         Op::Rope(op) => vec![attention::rope(*op, &x(0), &rows::gather(&x(1), indices(2))?)],
         Op::Attention(op) => attention::Pass::new(*op, inputs, scalars.block)?.forward(),
         Op::AttentionGrad(op) => attention::Pass::new(op.0, &inputs[3..], scalars.block)?.backward(&x(0), &x(1), &x(2)),
-        Op::RouterTopK(op) => experts::router_top_k(*op, &x(0)),
-        Op::RouterTopKGrad(op) => vec![experts::router_top_k_grad(op.0, inputs)?],
+        Op::RouterTopK(op) => experts::router_top_k(*op, inputs),
+        Op::RouterTopKGrad(op) => experts::router_top_k_grad(op.0, inputs)?,
         Op::SortRoutes(op) => experts::sort(op.experts, indices(0))?,
         Op::Dispatch(op) => vec![experts::dispatch(op.k, inputs)?],
         Op::Combine(op) => vec![experts::combine(op.k, inputs)?],
@@ -112,11 +112,11 @@ pub fn unrounded(op: &Op, inputs: &[&Array], scalars: Scalars) -> Result<Vec<Mat
         Op::Scan(_) => mamba::Scan::new(inputs).forward(),
         Op::ScanGrad(_) => mamba::Scan::new(&inputs[2..]).backward(&x(0), &x(1)),
         Op::Cached(op) => cached::run(*op, inputs)?,
-        Op::HeadLogProbs(op) => head::Head::new(inputs, op.bias)?.scores().into(),
-        Op::LogitMargins(op) => head::Head::new(inputs, op.0.bias)?.leads().into(),
-        Op::HeadGrad(op) => head::Head::new(&inputs[2..], op.bias)?.gradients(&x(0), &x(1)),
+        Op::HeadLogProbs(op) => head::Head::new(inputs, op.bias, op.cap)?.scores().into(),
+        Op::LogitMargins(op) => head::Head::new(inputs, op.0.bias, op.0.cap)?.leads().into(),
+        Op::HeadGrad(op) => head::Head::new(&inputs[2..], op.bias, op.cap)?.gradients(&x(0), &x(1)),
         Op::HeadLoss(op) => {
-            let head = head::Head::new(inputs, op.bias)?;
+            let head = head::Head::new(inputs, op.bias, op.cap)?;
             let [logp, lse] = head.scores();
             let gradients = head.gradients(&logp.map(|_| -loss_weight), &lse);
             [logp].into_iter().chain(gradients).collect()

@@ -17,6 +17,7 @@ fn added<const N: usize>(sums: &[&Array], gradients: [Matrix; N]) -> impl Iterat
 }
 
 pub(crate) struct Convolution<'a> {
+    silu: bool,
     x: Matrix,
     positions: &'a [u32],
     weight: Matrix,
@@ -31,7 +32,7 @@ impl<'a> Convolution<'a> {
             return Err(BadIndex);
         }
         let bias = if op.bias { inputs[3].matrix() } else { Matrix::zeros(1, x.cols()) };
-        Ok(Self { x, positions, weight, bias, sums: &inputs[3 + usize::from(op.bias)..] })
+        Ok(Self { silu: op.silu, x, positions, weight, bias, sums: &inputs[3 + usize::from(op.bias)..] })
     }
 
     /// The elements of the weight and of `x` that each term of one result multiplies.
@@ -47,11 +48,12 @@ impl<'a> Convolution<'a> {
     }
 
     pub fn forward(&self) -> Matrix {
-        self.before_silu().map(|z| z * sigmoid(z))
+        self.before_silu().map(|z| if self.silu { z * sigmoid(z) } else { z })
     }
 
     pub fn backward(&self, dy: &Matrix) -> Vec<Matrix> {
-        let dz = dy.zip(&self.before_silu(), |dy, z| dy * sigmoid(z) * (1.0 + z * sigmoid(-z)));
+        let dz =
+            dy.zip(&self.before_silu(), |dy, z| if self.silu { dy * sigmoid(z) * (1.0 + z * sigmoid(-z)) } else { dy });
         let [mut dx, mut dweight] = [&self.x, &self.weight].map(|of| of.map(|_| 0.0));
         for token in 0..dz.rows() {
             for channel in 0..dz.cols() {

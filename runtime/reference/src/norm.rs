@@ -22,19 +22,19 @@ fn normalized(op: Norm, x: &Matrix, run: usize) -> (Matrix, Vec<f64>) {
     (Matrix::from_fn(x.rows(), run, |row, col| x[(row, col)] / roots[row]), roots)
 }
 
-fn weighted(x: &Matrix, weight: &Matrix) -> Matrix {
-    Matrix::from_fn(x.rows(), x.cols(), |row, col| x[(row, col)] * weight[(0, col)])
+fn weighted(op: Norm, x: &Matrix, weight: &Matrix) -> Matrix {
+    Matrix::from_fn(x.rows(), x.cols(), |row, col| x[(row, col)] * (weight[(0, col)] + f64::from(op.offset())))
 }
 
 /// Without the bias.
 pub(crate) fn forward(op: Norm, x: &Matrix, weight: &Matrix) -> Matrix {
-    reshaped(&weighted(&normalized(op, x, weight.cols()).0, weight), x.cols())
+    reshaped(&weighted(op, &normalized(op, x, weight.cols()).0, weight), x.cols())
 }
 
 /// With `n` the normalized run and `dn = dy · weight`: `dx = (dn - n · mean(dn · n)) / root`, centered as `x` was.
 pub(crate) fn input_gradient(op: Norm, dy: &Matrix, x: &Matrix, weight: &Matrix) -> Matrix {
     let run = weight.cols();
-    let ((n, roots), dn) = (normalized(op, x, run), weighted(&reshaped(dy, run), weight));
+    let ((n, roots), dn) = (normalized(op, x, run), weighted(op, &reshaped(dy, run), weight));
     let means: Vec<f64> = (0..n.rows()).map(|row| dot(dn.row(row), n.row(row)) / run as f64).collect();
     let dx = Matrix::from_fn(n.rows(), run, |row, col| (dn[(row, col)] - n[(row, col)] * means[row]) / roots[row]);
     reshaped(&centered(op, dx), x.cols())

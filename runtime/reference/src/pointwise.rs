@@ -23,3 +23,13 @@ pub(crate) fn masked(op: Dropout, row_seed: u32, channel: usize, x: f64) -> f64 
 pub(crate) fn dropout(op: Dropout, x: &Matrix, keys: &[u32], block: u32) -> Matrix {
     Matrix::from_fn(x.rows(), x.cols(), |row, col| masked(op, op.row_seed(keys[row], block, 0), col, x[(row, col)]))
 }
+
+/// `cap · tanh(x / cap)`, if there is a cap.
+pub(crate) fn capped(cap: Option<ftc_ir::Real>, x: f64) -> f64 {
+    cap.map_or(x, |cap| f64::from(cap.0) * (x / f64::from(cap.0)).tanh())
+}
+
+/// The derivative of [`capped`] where it gives `y`.
+pub(crate) fn cap_slope(cap: Option<ftc_ir::Real>, y: f64) -> f64 {
+    cap.map_or(1.0, |cap| 1.0 - (y / f64::from(cap.0)).powi(2))
+}

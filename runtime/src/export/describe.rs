@@ -3,7 +3,7 @@
 use std::path::Path;
 
 use ftc_formats::model::ModelFiles;
-use ftc_formats::{peft, text};
+use ftc_formats::{description, peft, text};
 use ftc_ir::job::Adapter;
 use ftc_ir::{DType, Plan, Result};
 
@@ -11,9 +11,18 @@ use crate::load;
 
 /// Writes all that goes beside a whole model's weights of type `dtype`, but its card.
 pub fn describe_model(plan: &Plan, model: &ModelFiles, root: &Path, folder: &Path, dtype: DType) -> Result<()> {
+    write_config(plan, model, folder, dtype)?;
+    text::export(model, root, &plan.data, folder)
+}
+
+pub fn write_config(plan: &Plan, model: &ModelFiles, folder: &Path, dtype: DType) -> Result<()> {
     let grown = Some(plan.model.vocabulary).filter(|size| *size != plan.model.added.stored_rows);
     model.write_config(folder, &plan.model.dialect, dtype, grown)?;
-    text::export(model, root, &plan.data, folder)
+    // A multimodal model's config may have left this to its files.
+    if plan.model.dialect.language_model.is_some() && plan.parameters.iter().all(|it| it.aliases.is_empty()) {
+        description::untie_head(folder)?;
+    }
+    Ok(())
 }
 
 /// Writes all that goes beside an adapter's weights, but its card.

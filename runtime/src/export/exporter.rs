@@ -5,14 +5,15 @@ use std::path::{Path, PathBuf};
 
 use bytemuck::cast_slice_mut;
 use ftc_formats::card::{Contents, Provenance};
-use ftc_formats::model::{SHARD_BYTES, ShardWriter};
-use ftc_formats::tensors::{TensorFiles, TensorWriter};
+use ftc_formats::model::{SHARD_BYTES, ShardWriter, Stored, as_stored};
+use ftc_formats::tensors::{Element, TensorFiles, TensorWriter};
 use ftc_formats::{owned, peft};
 use ftc_ir::plan::{Parameter, Scope, Storage, host};
 use ftc_ir::{DType, Diagnostic, Plan, Result};
 
 use crate::device::{BufferAccess, Executor};
 use crate::halves::encode;
+use crate::load::Carried;
 use crate::window::{Window, runs};
 
 /// Elements at a time. Each is staged as gathered, as rounded, and as read back.
@@ -37,16 +38,17 @@ pub fn gather(executor: &Executor, tensor: &Parameter, first: usize, values: &mu
 }
 
 /// Of the tensors in the plan's export.
-pub fn weight_bytes(plan: &Plan) -> usize {
-    let Exporter { tensors, dtype, .. } = Exporter::new(plan, &|_, _, _| Ok(()));
-    tensors.iter().map(|(_, tensor)| tensor.elements() * dtype.size()).sum()
+pub fn weight_bytes(plan: &Plan, carried: Carried) -> usize {
+    let Exporter { tensors, dtype, is_adapter, .. } = Exporter::new(plan, &|_, _, _| Ok(()));
+    let own: usize = tensors.iter().map(|tensor| dtype.bytes(&tensor.shape)).sum();
+    own + if is_adapter { 0 } else { carried.bytes(dtype) }
 }
 
 pub struct Exporter<'a> {
     is_adapter: bool,
     read: Read<'a>,
-    /// In the file's order, under the file's names.
-    tensors: Vec<(String, Parameter)>,
+    /// In the file's order.
+    tensors: Vec<Stored<Parameter>>,
     dtype: DType,
 }
 
@@ -54,13 +56,17 @@ impl<'a> Exporter<'a> {
     pub fn new(plan: &Plan, read: Read<'a>) -> Self {
         let trained = plan.parameters.iter().filter(|parameter| parameter.trainable).flat_map(Parameter::unstacked);
         if plan.adapter.is_none() {
-            let tensors =
-                trained.map(|parameter| (parameter.stored_as.name(&parameter.name).to_owned(), parameter)).collect();
+            let tensors = as_stored(&plan.model.dialect, trained.map(|it| (it.name.clone(), it.shape.clone(), it)));
             return Self { is_adapter: false, read, tensors, dtype: plan.model.precision };
         }
         let tensors = trained.flat_map(|parameter| {
             let names = std::iter::once(&parameter.name).chain(&parameter.aliases);
-            names.map(|name| (peft::key(&plan.model.dialect, name), parameter.clone())).collect::<Vec<_>>()
+            let keys = names.map(|name| peft::key(&plan.model.dialect, name));
+            Vec::from_iter(keys.map(|name| Stored {
+                name,
+                shape: parameter.shape.clone(),
+                parts: vec![parameter.clone()],
+            }))
         });
         Self { is_adapter: true, read, tensors: tensors.collect(), dtype: DType::F32 }
     }
@@ -68,11 +74,14 @@ impl<'a> Exporter<'a> {
     /// Shows `visit` every tensor's bytes, a chunk at a time.
     fn sweep(&self, mut visit: impl FnMut(&str, Range<usize>, &[u8]) -> Result<()>) -> Result<()> {
         let (mut values, mut rounded) = (vec![0.0; CHUNK], vec![0; CHUNK]);
-        for (name, parameter) in &self.tensors {
-            for chunk in runs(0..parameter.elements(), CHUNK) {
-                let (values, rounded) = (&mut values[..chunk.len()], &mut rounded[..chunk.len()]);
-                (self.read)(parameter, chunk.start, values)?;
-                visit(name, chunk, encode(self.dtype, values, rounded))?;
+        for Stored { name, parts, .. } in &self.tensors {
+            for (number, parameter) in parts.iter().enumerate() {
+                let before = number * parameter.elements();
+                for chunk in runs(0..parameter.elements(), CHUNK) {
+                    let (values, rounded) = (&mut values[..chunk.len()], &mut rounded[..chunk.len()]);
+                    (self.read)(parameter, chunk.start, values)?;
+                    visit(name, before + chunk.start..before + chunk.end, encode(self.dtype, values, rounded))?;
+                }
             }
         }
         Ok(())
@@ -84,21 +93,25 @@ impl<'a> Exporter<'a> {
     }
 
     /// Gives the files that it wrote.
-    fn write_weights(&self, folder: &Path) -> Result<Vec<PathBuf>> {
-        let table: Vec<_> = self.tensors.iter().map(|(name, parameter)| (name, &parameter.shape, self.dtype)).collect();
+    fn write_weights(&self, folder: &Path, carried: Carried) -> Result<Vec<PathBuf>> {
         if !self.is_adapter {
-            let mut writer = ShardWriter::create(folder, &table, SHARD_BYTES)?;
-            self.sweep(|_, _, bytes| writer.write(bytes))?;
-            return Ok(writer.finish()?.paths());
+            let fill = |writer: &mut ShardWriter| self.sweep(|_, _, bytes| writer.write(bytes));
+            let shards = carried.write_beside((&self.tensors, self.dtype), (folder, SHARD_BYTES), fill)?;
+            // The second sweep sees only the trained tensors.
+            if carried.bytes(self.dtype) > 0 {
+                shards.read_back(&|_| ())?;
+            }
+            return Ok(shards.paths());
         }
+        let table = Vec::from_iter(self.tensors.iter().map(|tensor| (&tensor.name, &tensor.shape, self.dtype)));
         let path = folder.join(peft::WEIGHTS_FILE);
         let mut writer = TensorWriter::create(&path, &table)?;
         self.sweep(|_, _, bytes| writer.write(bytes))?;
         writer.finish().map(|_| vec![path])
     }
 
-    fn write_and_check(&self, folder: &Path) -> Result<()> {
-        let files = self.write_weights(folder)?;
+    fn write_and_check(&self, folder: &Path, carried: Carried) -> Result<()> {
+        let files = self.write_weights(folder, carried)?;
         let (file, mut stored, mut rounded) = (TensorFiles::open(files)?, vec![0.0; CHUNK], vec![0; CHUNK]);
         self.sweep(|name, chunk, bytes| {
             file.read_f32(name, chunk.start, &mut stored[..chunk.len()])?;
@@ -111,9 +124,9 @@ impl<'a> Exporter<'a> {
     }
 
     /// Adds the weights, the card and the mark to the description in `folder`.
-    pub fn write(&self, folder: &Path, provenance: &Provenance) -> Result<()> {
+    pub fn write(&self, folder: &Path, provenance: &Provenance, carried: Carried) -> Result<()> {
         provenance.write_card(folder, if self.is_adapter { Contents::Adapter } else { Contents::Model })?;
-        self.write_and_check(folder)?;
+        self.write_and_check(folder, carried)?;
         owned::write_mark(folder, owned::EXPORT_MARK, serde_json::json!(provenance))
     }
 }

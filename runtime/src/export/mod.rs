@@ -17,7 +17,7 @@ use ftc_ir::{Diagnostic, Plan, Result, Verified};
 
 use crate::device::Executor;
 use crate::event::{Event, Observer};
-use crate::load;
+use crate::load::{self, Carried, Sources};
 use crate::options::Checkpoint;
 pub use describe::describe_model;
 pub use destination::{Destination, Kind};
@@ -61,8 +61,7 @@ pub fn recorded(output: &Path) -> Option<Provenance> {
 /// Writes the description of the plan's result from the model's and the spec's files, as they are now.
 pub fn describe(plan: &Plan, model: &ModelFiles, root: &Path, folder: &Path) -> Result<()> {
     let Some(adapter) = &plan.adapter else { return describe_model(plan, model, root, folder, plan.model.precision) };
-    let grown = (plan.model.vocabulary != plan.model.added.stored_rows).then_some(plan.model.vocabulary);
-    model.write_config(folder, &plan.model.dialect, plan.model.precision, grown)?;
+    describe::write_config(plan, model, folder, plan.model.precision)?;
     describe::describe_adapter(plan, adapter, model, root, folder)?;
     description::hide_model_config(folder)
 }
@@ -77,7 +76,7 @@ pub fn assist(executor: &Executor) -> Result<()> {
 pub fn export(
     executor: &Executor,
     root: &Path,
-    (provenance, described): (&Provenance, &Path),
+    (provenance, described, carried): (&Provenance, &Path, Carried),
     resumed: bool,
     observer: Observer,
 ) -> Result<()> {
@@ -88,7 +87,7 @@ pub fn export(
     owned::new_draft(&draft)?;
     let installed = description::copy(described, &draft).and_then(|()| {
         Exporter::new(plan, &|tensor, first, values| gather(executor, tensor, first, values))
-            .write(&draft, provenance)?;
+            .write(&draft, provenance, carried)?;
         match resumed && owned::is_installed(&draft, &real, EXPORT_MARK) {
             true => Ok(Vec::new()),
             false => owned::install(&draft, &real, EXPORT_MARK),
@@ -114,6 +113,11 @@ pub fn export_checkpoint(
     let store = trained::store(&root.join(&plan.output.dir));
     let best = plan.training.patience.map(|_| Checkpoint::Best).filter(|best| store.locate(*best).is_ok());
     let saved = trained::open(&store, options.checkpoint.or(best).unwrap_or(Checkpoint::Last), plan, observer)?;
+    let saved = Arc::new(saved);
+    // Most models are whole in a checkpoint, and can be exported where their base is gone.
+    let base = plan.adapter.is_none().then(|| load::open_model(plan, root));
+    let base = base.filter(|base| base.is_ok() || load::needs_base(plan)).transpose()?;
+    let sources = base.map(|base| Sources::of_checkpoint(plan, &base, Arc::clone(&saved), observer)).transpose()?;
     let destination = Destination::claim(plan, root, folder, Kind::EXPORT, options.overwrite)?;
     let draft = destination.draft();
     match saved.description() {
@@ -124,6 +128,6 @@ pub fn export_checkpoint(
         true => Err(Diagnostic::new("the export was stopped, and has written nothing", "run it again")),
         false => saved.read(tensor, first, values),
     })
-    .write(&draft, &saved.provenance(plan))?;
+    .write(&draft, &saved.provenance(plan), sources.as_ref().map(Sources::carried).unwrap_or_default())?;
     destination.commit(observer).map(|()| saved.step())
 }

@@ -2,6 +2,7 @@
 
 mod added;
 mod band;
+mod carried;
 mod effective;
 mod four_bit;
 mod names;
@@ -21,9 +22,10 @@ use ftc_ir::{DType, Diagnostic, Result};
 use ftc_reference::codec;
 
 pub use added::trained_rows;
+pub use carried::Carried;
 pub use effective::EffectiveWeights;
 pub use names::check_weights;
-pub use sources::{Sources, check_adapter, open_model, outlived_start, starting_adapter};
+pub use sources::{Sources, check_adapter, needs_base, open_model, outlived_start, starting_adapter};
 pub use unlearned::{check_unlearned, unlearned_tokens};
 
 use self::reader::{Piece, Reader};

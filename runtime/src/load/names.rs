@@ -34,7 +34,7 @@ pub enum Kind {
 impl Kind {
     fn may_hold(self, parameter: &Parameter) -> bool {
         match self {
-            Self::Model | Self::Export => parameter.origin == Origin::Checkpoint,
+            Self::Model | Self::Export => parameter.origin.is_stored(),
             Self::Adapter => parameter.trainable,
         }
     }
@@ -51,8 +51,9 @@ impl Kind {
                 // A checkpoint of the bare model, with no head, leaves the outermost module off its names.
                 let bare =
                     names.clone().filter_map(|name| Some(name.split_once('.')?.1).filter(|rest| rest.contains('.')));
-                let renamed = parameter.stored_as.renamed.values();
-                renamed.chain(names).map(String::as_str).chain(bare).map(str::to_owned).collect()
+                let renamed = names.clone().map(|name| dialect.stored_name(name)).zip(names.clone());
+                let renamed = renamed.filter_map(|(stored, name)| (stored != *name).then_some(stored));
+                renamed.chain(names.cloned()).chain(bare.map(str::to_owned)).collect()
             }
             Self::Adapter => names.map(|name| peft::key(dialect, name)).collect(),
         }
@@ -80,17 +81,8 @@ impl Kind {
         }
     }
 
-    pub fn resolve(
-        self,
-        dialect: &Dialect,
-        parameters: &[Parameter],
-        table: &BTreeMap<String, TensorInfo>,
-    ) -> Result<Names> {
-        self.divide(dialect, parameters, table).map(|(names, _)| names)
-    }
-
     /// Also gives the tensors that lie outside the language model.
-    fn divide<'a>(
+    pub fn resolve<'a>(
         self,
         dialect: &Dialect,
         parameters: &[Parameter],
@@ -101,8 +93,8 @@ impl Kind {
         let surplus =
             table.keys().map(String::as_str).filter(|name| !known.contains(*name) && !self.ignores(dialect, name));
         let modules = Modules::new(parameters.clone(), &known, table);
-        let (outside, unused): (Vec<_>, Vec<_>) =
-            surplus.partition(|name| self != Self::Adapter && modules.exclude(name));
+        let (outside, unused): (Vec<_>, Vec<_>) = surplus
+            .partition(|name| self != Self::Adapter && (dialect.never_calls(name) || modules.exclude(dialect, name)));
         let mut unused = unused.into_iter();
         let mut names = Names::new();
         for parameter in parameters {
@@ -176,9 +168,13 @@ impl<'a> Modules<'a> {
     }
 
     /// Whether the model is whole without this tensor, which is none of its own.
-    fn exclude(&self, name: &str) -> bool {
+    fn exclude(&self, dialect: &Dialect, name: &str) -> bool {
         let unknown = holders(name).find(|module| !self.all.contains(module)).unwrap_or(name);
+        let holds_towers = |parent: &str| {
+            dialect.language_model.as_ref().is_some_and(|own| parent.is_empty() || holders(own).any(|it| it == parent))
+        };
         match unknown.rsplit_once('.').unwrap_or(("", unknown)) {
+            (parent, _) if holds_towers(parent) => true,
             (parent, own) if self.bodies.contains(parent) => EXTRAS.iter().any(|start| own.starts_with(start)),
             ("", _) => true,
             _ => self.table.contains_key(&format!("{unknown}.{MTP_TENSOR}")),
@@ -187,10 +183,12 @@ impl<'a> Modules<'a> {
 }
 
 /// Checks that a checkpoint with these tensors holds the plan's base model. Returns a warning that names the tensors
-/// outside that model, such as a value head, if there are any.
+/// outside that model, such as a value head, if there are any and the model is not multimodal.
 pub fn check_weights(plan: &Plan, table: &BTreeMap<String, TensorInfo>) -> Result<Option<Diagnostic>> {
-    let (_, outside) = Kind::Model.divide(&plan.model.dialect, &plan.tensors(), table)?;
-    Ok(passed_over(&outside))
+    let (_, outside) = Kind::Model.resolve(&plan.model.dialect, &plan.tensors(), table)?;
+    let dialect = &plan.model.dialect;
+    let unexpected = outside.into_iter().filter(|name| dialect.language_model.is_none() && !dialect.never_calls(name));
+    Ok(passed_over(&Vec::from_iter(unexpected)))
 }
 
 fn passed_over(tensors: &[&str]) -> Option<Diagnostic> {
@@ -199,7 +197,8 @@ fn passed_over(tensors: &[&str]) -> Option<Diagnostic> {
     let more = if tensors.len() > MOST_NAMED { ", …" } else { "" };
     let count = units::plural(tensors.len(), "tensor");
     let cause = format!("the weights have {count} outside the language model: {}{more}", named.join(", "));
-    let remedy = "ftc does not load, train or export such tensors; to keep them, copy them into the exported model";
+    let remedy =
+        "ftc does not load or train such tensors, and copies them unchanged into a merged or fully trained model";
     (!tensors.is_empty()).then(|| Diagnostic::new(cause, remedy).in_field("model.source"))
 }
 
@@ -228,7 +227,7 @@ mod tests {
         let info = |len: usize| TensorInfo::new(vec![len], Dtype::F32);
         let table = tensors.iter().map(|(name, len)| ((*name).to_owned(), info(*len))).collect();
         let dialect = Dialect { ignored: vec!["attn.bias".to_owned()], ..Dialect::default() };
-        Ok(kind.resolve(&dialect, &parameters, &table)?.into_values().flatten().collect())
+        Ok(kind.resolve(&dialect, &parameters, &table)?.0.into_values().flatten().collect())
     }
 
     #[test]

@@ -57,10 +57,11 @@ impl Reader<'_> {
             return source.read(self.parameter, self.seed, first, values);
         }
         match &self.parameter.origin {
-            Origin::Checkpoint | Origin::NewRows { .. } | Origin::OutputNorms { .. } => {
+            Origin::Checkpoint | Origin::Buffer | Origin::NewRows { .. } | Origin::OutputNorms { .. } => {
                 return Err(Diagnostic::bug(format!("`{}` has no source", self.parameter.name)));
             }
             Origin::Zeros => values.fill(0.0),
+            Origin::Filled(value) => values.fill(*value),
             Origin::Identity => {
                 let stride = self.parameter.shape[0] + 1;
                 (first..).zip(values).for_each(|(index, value)| *value = f32::from(index % stride == 0));
@@ -71,12 +72,14 @@ impl Reader<'_> {
                     .zip(values)
                     .for_each(|(index, value)| *value = (2.0 * random.unit(index) - 1.0) * bound);
             }
-            Origin::RopeTable { frequencies, amplitude } => {
+            Origin::RopeTable { frequencies, amplitude, growth } => {
                 let count = frequencies.len();
                 for (index, value) in (first..).zip(values) {
                     let (position, column) = (index / (2 * count), index % (2 * count));
                     let angle = position as f32 * frequencies[column % count];
-                    *value = amplitude * if column < count { libm::cosf(angle) } else { libm::sinf(angle) };
+                    let grown =
+                        growth.map_or(1.0, |(slope, period)| 1.0 + slope * libm::log1pf((position / period) as f32));
+                    *value = grown * amplitude * if column < count { libm::cosf(angle) } else { libm::sinf(angle) };
                 }
             }
         }

@@ -14,6 +14,7 @@ use half::bf16;
 
 use super::PIECE;
 use super::added::{Growth, Table, trained_rows};
+use super::carried::Carried;
 use super::names::{Kind, Names, TABLE_COPY};
 use crate::checkpoint::{self, Identity, Saved, Store};
 use crate::event::Observer;
@@ -23,6 +24,8 @@ use crate::window::runs;
 struct Source {
     files: TensorFiles,
     names: Names,
+    /// The tensors that no run changes, nor holds as parameters: those outside the language model, and its buffers.
+    carried: Vec<String>,
     /// The files' sizes and times when they were opened.
     modified: Vec<(u64, i64, i64)>,
 }
@@ -30,8 +33,11 @@ struct Source {
 impl Source {
     fn new(plan: &Plan, kind: Kind, files: TensorFiles) -> Result<Self> {
         let table = files.names().filter_map(|name| Some((name.to_owned(), files.info(name)?.clone()))).collect();
-        let names = kind.resolve(&plan.model.dialect, &plan.tensors(), &table)?;
-        let source = Self { names, modified: files.modified()?, files };
+        let (names, outside) = kind.resolve(&plan.model.dialect, &plan.tensors(), &table)?;
+        let buffers = plan.parameters.iter().filter(|parameter| parameter.origin == Origin::Buffer);
+        let buffers = buffers.filter_map(|buffer| names.get(&buffer.name)?.first().cloned());
+        let carried = outside.into_iter().map(str::to_owned).chain(buffers).collect();
+        let source = Self { names, carried, modified: files.modified()?, files };
         for names in source.names.values() {
             names[1..].iter().try_for_each(|copy| source.check_tied(kind, &names[0], copy, table[copy].elements()))?;
         }
@@ -130,7 +136,15 @@ impl Sources {
         let overlay = Overlay::Checkpoint(saved);
         match plan.adapter {
             Some(_) => Self::under(overlay, plan, model, observer),
-            None => Ok(Self { base: None, overlay, growths: BTreeMap::new() }),
+            None => {
+                let has_more = |table| {
+                    Kind::Model.resolve(&plan.model.dialect, &plan.tensors(), &table).is_ok_and(|it| !it.1.is_empty())
+                };
+                let is_needed = needs_base(plan)
+                    || model.tensor_table(&plan.model.dialect).is_ok_and(|table| table.is_some_and(has_more));
+                let base = is_needed.then(|| Source::model(plan, Kind::Model, model, observer)).transpose()?;
+                Ok(Self { base, overlay, growths: BTreeMap::new() })
+            }
         }
     }
 
@@ -198,6 +212,11 @@ impl Sources {
         Some(Assembled::Table(Table { files, name, growth }))
     }
 
+    /// What a whole trained model takes over from the base as it is.
+    pub fn carried(&self) -> Carried<'_> {
+        Carried(self.base.as_ref().map(|base| (&base.files, &base.carried[..])))
+    }
+
     /// Of a sample of the base model's weights.
     pub fn fingerprint(&self) -> Result<String> {
         self.base.as_ref().map_or(Ok(String::new()), |base| base.files.sample_fingerprint())
@@ -232,6 +251,11 @@ impl Sources {
         }
         Ok(())
     }
+}
+
+/// Whether the model has more than its parameters, so that not even a checkpoint of them all is the whole of it.
+pub fn needs_base(plan: &Plan) -> bool {
+    plan.model.dialect.language_model.is_some() || plan.parameters.iter().any(|it| it.origin == Origin::Buffer)
 }
 
 /// The folder that the plan's adapter starts from.

@@ -8,7 +8,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 
 use ftc_formats::card::{Contents, Provenance};
-use ftc_formats::model::{ModelFiles, SHARD_BYTES, ShardWriter};
+use ftc_formats::model::{ModelFiles, SHARD_BYTES, as_stored};
 use ftc_formats::{description, owned};
 use ftc_ir::plan::{Origin, Parameter, Storage};
 use ftc_ir::{DType, Diagnostic, Plan, Result, Verified};
@@ -123,20 +123,21 @@ fn write_weights(
         let aliases = tensor.aliases.iter().filter(|_| comes_untied(plan, tensor));
         kept.extend(std::iter::once(&tensor.name).chain(aliases).map(|name| (name.as_str(), tensor)));
     }
-    let entries = kept
-        .iter()
-        .map(|(name, tensor)| (tensor.stored_as.name(name).to_owned(), EffectiveWeights::shape(tensor), dtype));
-    let mut writer = ShardWriter::create(folder, &Vec::from_iter(entries), options.shard_bytes)?;
     let (mut done, total) = (0, kept.iter().map(|(_, tensor)| (tensor.plain_elements() * dtype.size()) as u64).sum());
-    for tensor in kept {
-        Trained::open(plan, sources, tensor, &by_name, options.onto_original)?.stream(dtype, |bytes| {
-            if options.stop.load(Ordering::Relaxed) {
-                return Err(Diagnostic::new("the merge was stopped, and has written nothing", "run it again"));
-            }
-            done += bytes.len() as u64;
-            observer(Event::Progress { what: "merging weights".to_owned(), done, total });
-            writer.write(bytes)
-        })?;
-    }
-    writer.finish()?.read_back(&|progress| observer(progress.into()))
+    let kept =
+        kept.into_iter().map(|(name, tensor)| (name.to_owned(), EffectiveWeights::shape(tensor), (name, tensor)));
+    let stored = as_stored(&plan.model.dialect, kept);
+    let shards = sources.carried().write_beside((&stored, dtype), (folder, options.shard_bytes), |writer| {
+        stored.iter().flat_map(|stored| &stored.parts).try_for_each(|tensor| {
+            Trained::open(plan, sources, *tensor, &by_name, options.onto_original)?.stream(dtype, |bytes| {
+                if options.stop.load(Ordering::Relaxed) {
+                    return Err(Diagnostic::new("the merge was stopped, and has written nothing", "run it again"));
+                }
+                done += bytes.len() as u64;
+                observer(Event::Progress { what: "merging weights".to_owned(), done, total });
+                writer.write(bytes)
+            })
+        })
+    })?;
+    shards.read_back(&|progress| observer(progress.into()))
 }

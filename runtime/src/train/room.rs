@@ -64,7 +64,7 @@ pub fn check(job: &Job, done: usize) -> Result<Option<Diagnostic>> {
     let (present, evaluations) = (store.sizes(), before_last(plan.training.evaluate));
     let usage = Usage {
         checkpoint: plan.trainable_parameters() * states * size_of::<f32>() + description,
-        export: export::weight_bytes(plan) + description,
+        export: export::weight_bytes(plan, job.sources.carried()) + description,
         present: present.iter().sum(),
         resumed: if job.options.resume { present.len() } else { 0 },
         saves: usize::from(done < steps) + before_last(plan.output.save) + evaluations,

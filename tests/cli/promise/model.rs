@@ -1,16 +1,16 @@
-//! A model of any family, at awkward sizes. Its weights follow its plan's table, so no tensor is named here.
+//! A model of one of many families, at awkward sizes. Its weights follow its plan's table, so no tensor is named here.
 
 use std::fs;
 
 use ftc_ir::Plan;
-use ftc_ir::plan::{Origin, Parameter};
+use ftc_ir::plan::Parameter;
 use serde_json::{Value, json};
 
 use super::Bench;
 use crate::support::{Random, Tensors, write_tensors};
 
-/// Each `model_type`, with some classes that all its models have.
-const FAMILIES: [(&str, &[&str]); 12] = [
+/// The `model_type`s that between them have every kind of block, with classes that all their models have.
+const FAMILIES: [(&str, &[&str]); 16] = [
     ("llama", &["LlamaDecoderLayer", "LlamaAttention", "LlamaMLP", "LlamaRMSNorm", "LlamaModel"]),
     ("mistral", &["MistralDecoderLayer", "MistralAttention", "MistralMLP", "MistralRMSNorm"]),
     ("mixtral", &["MixtralDecoderLayer", "MixtralSparseMoeBlock", "MixtralExperts", "MixtralTopKRouter"]),
@@ -23,6 +23,10 @@ const FAMILIES: [(&str, &[&str]); 12] = [
     ("gpt_neo", &["GPTNeoBlock", "GPTNeoAttention", "GPTNeoSelfAttention", "GPTNeoMLP", "LayerNorm"]),
     ("gpt_neox", &["GPTNeoXLayer", "GPTNeoXAttention", "GPTNeoXMLP", "LayerNorm"]),
     ("opt", &["OPTDecoderLayer", "OPTAttention", "OPTDecoder", "OPTLearnedPositionalEmbedding", "LayerNorm"]),
+    ("gemma2", &["Gemma2DecoderLayer", "Gemma2Attention", "Gemma2MLP", "Gemma2RMSNorm"]),
+    ("gemma4_text", &["Gemma4TextDecoderLayer", "Gemma4TextAttention", "Gemma4TextMLP", "Gemma4RMSNorm"]),
+    ("lfm2_moe", &["Lfm2MoeDecoderLayer", "Lfm2MoeShortConv", "Lfm2MoeSparseMoeBlock", "Lfm2MoeRMSNorm"]),
+    ("qwen2_moe", &["Qwen2MoeDecoderLayer", "Qwen2MoeSparseMoeBlock", "Qwen2MoeMLP", "Qwen2MoeExperts"]),
 ];
 /// Every so many jobs, one has arenas that outweigh the plan's fixed reserves. It shares no factor with the families.
 const LARGE_EVERY: u32 = 125;
@@ -50,7 +54,7 @@ impl Model {
             Ok(_) => Plan::from_bytes(&fs::read(bench.folder.path("table.plan")).unwrap()).unwrap().parameters,
             Err(_) => Vec::new(),
         };
-        parameters.retain(|parameter| parameter.origin == Origin::Checkpoint);
+        parameters.retain(|parameter| parameter.origin.is_stored());
         if !parameters.is_empty() {
             let tensors = parameters.iter().flat_map(Parameter::unstacked).map(|tensor| weights(&tensor, random));
             write_tensors(&bench.folder.path("model/model.safetensors"), &tensors.collect::<Tensors>());
@@ -71,7 +75,7 @@ fn weights(tensor: &Parameter, random: &mut Random) -> (String, (Vec<usize>, Vec
         _ => (0.0, (*tensor.shape.iter().max().unwrap() as f32 / 3.0).sqrt().recip()),
     };
     let values = (0..tensor.elements()).map(|_| mean + spread * random.signed()).collect();
-    (tensor.stored_as.name(&tensor.name).to_owned(), (tensor.shape.clone(), values))
+    (tensor.name.clone(), (tensor.shape.clone(), values))
 }
 
 fn config(family: &str, vocabulary: usize, is_large: bool, random: &mut Random) -> Value {
@@ -90,13 +94,15 @@ fn config(family: &str, vocabulary: usize, is_large: bool, random: &mut Random) 
         "pad_token_id": random.pick(&[None, Some(1)]),
     });
     let grouped = json!({"num_key_value_heads": kv_heads, "head_dim": head_size});
-    for keys in [own_keys(family, [head_size, inner, layers], random), if is_gpt { json!({}) } else { grouped }] {
+    for keys in
+        [own_keys(family, [head_size, inner, layers, vocabulary], random), if is_gpt { json!({}) } else { grouped }]
+    {
         config.as_object_mut().unwrap().extend(keys.as_object().unwrap().clone());
     }
     config
 }
 
-fn own_keys(family: &str, [head_size, inner, layers]: [usize; 3], random: &mut Random) -> Value {
+fn own_keys(family: &str, [head_size, inner, layers, vocabulary]: [usize; 4], random: &mut Random) -> Value {
     let [a, b, c] = [(); 3].map(|()| random.one_in(2));
     let [attention, residual, embedding] = [(); 3].map(|()| random.pick(&[0.0, 0.0, 0.2]));
     let (window, activation) = (random.pick(&[1, 3, 8, 33]), random.pick(&["gelu", "gelu_new", "relu", "silu"]));
@@ -147,6 +153,27 @@ fn own_keys(family: &str, [head_size, inner, layers]: [usize; 3], random: &mut R
         "opt" => json!({
             "attention_dropout": attention, "dropout": residual, "ffn_dim": inner, "activation_function": activation,
             "do_layer_norm_before": a, "enable_bias": b, "word_embed_proj_dim": c.then(|| random.pick(&[3, 12, 17])),
+        }),
+        "gemma2" => json!({
+            "attention_dropout": attention, "attention_bias": a, "sliding_window": window, "rms_norm_eps": 0.1,
+            "attn_logit_softcapping": b.then_some(2.0), "final_logit_softcapping": c.then_some(3.0),
+        }),
+        "gemma4_text" => json!({
+            "attention_dropout": attention, "sliding_window": window, "global_head_dim": head_size + 2,
+            "layer_types": &["full_attention", "sliding_attention", "full_attention"][..layers], "rms_norm_eps": 1.0,
+            "num_kv_shared_layers": usize::from(a && layers > 1), "attention_k_eq_v": b, "enable_moe_block": c,
+            "num_experts": experts, "top_k_experts": chosen, "moe_intermediate_size": 7, "final_logit_softcapping": 3.0,
+            "hidden_size_per_layer_input": random.pick(&[0, 3, 8]), "vocab_size_per_layer_input": vocabulary,
+        }),
+        "lfm2_moe" => json!({
+            "layer_types": &["conv", "full_attention", "conv"][..layers], "num_dense_layers": random.below(layers),
+            "conv_L_cache": 1 + random.below(4), "conv_bias": a, "use_expert_bias": b, "norm_topk_prob": c,
+            "num_experts": experts, "num_experts_per_tok": chosen, "moe_intermediate_size": random.pick(&[1, 7, 16]),
+        }),
+        "qwen2_moe" => json!({
+            "attention_dropout": attention, "qkv_bias": a, "norm_topk_prob": b, "use_sliding_window": c,
+            "sliding_window": window, "num_experts": experts, "num_experts_per_tok": chosen,
+            "moe_intermediate_size": random.pick(&[1, 7, 16]), "shared_expert_intermediate_size": inner,
         }),
         other => unreachable!("{other} has no keys"),
     }

@@ -72,6 +72,7 @@ pub fn write_sized(folder: &Folder, [width, inner, layers]: [usize; 3], changes:
 /// Gives the model a tokenizer whose words are `w0`, `w1` and so on, one for each of its tokens.
 pub fn write_numbered_words(folder: &Folder) {
     let config = folder.read_json("model/config.json");
+    let config = config.get("text_config").unwrap_or(&config);
     let words = Value::from_iter((0..config["vocab_size"].as_u64().unwrap()).map(|id| (format!("w{id}"), id)));
     let model = json!({"type": "WordLevel", "vocab": words, "unk_token": "w0"});
     let tokenizer = json!({"version": "1.0", "pre_tokenizer": {"type": "Whitespace"}, "model": model});

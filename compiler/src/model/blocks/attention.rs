@@ -1,7 +1,7 @@
 //! Causal self-attention with grouped queries.
 
 use ftc_ir::Result;
-use ftc_ir::graph::Value;
+use ftc_ir::graph::{Name, Value};
 use ftc_ir::op::Attention;
 use ftc_ir::plan::Port;
 
@@ -12,10 +12,29 @@ use crate::model::{Builder, Config, Linear, Rotary};
 #[derive(Clone, Copy, Debug)]
 pub(crate) enum Qkv {
     Separate,
+    /// The layer of the keys gives the values too.
+    KeysAsValues,
+    /// An earlier layer gave out the keys and values, ready for use, under these names.
+    Shared([Name; 2]),
     /// One layer gives all the queries, then the keys, then the values.
     Thirds(&'static str),
     /// One layer gives a query, a key and a value for each head in turn.
     ByHead(&'static str),
+}
+
+/// The norms of the queries and of the keys.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct QkNorm {
+    pub norm: Norm,
+    pub names: [&'static str; 2],
+    /// Whether each head is normalized by itself.
+    pub by_head: bool,
+}
+
+impl QkNorm {
+    pub const fn by_head(norm: Norm) -> Self {
+        Self { norm, names: ["q_norm", "k_norm"], by_head: true }
+    }
 }
 
 #[derive(Clone, Debug)]
@@ -24,15 +43,20 @@ pub(crate) struct SelfAttention {
     pub class: &'static str,
     pub linear: Linear,
     pub qkv: Qkv,
+    /// The names under which it gives out its keys and values to later layers.
+    pub shares: Option<[Name; 2]>,
     pub output: &'static str,
     pub heads: usize,
     pub kv_heads: usize,
     pub head_size: usize,
-    /// Of each head's query and key.
-    pub head_norm: Option<Norm>,
+    pub qk_norm: Option<QkNorm>,
+    /// On each head's value, with no weight.
+    pub value_norm: Option<Norm>,
     pub rotary: Option<Rotary>,
     /// The factor on the scores.
     pub scale: f64,
+    /// Makes a scaled score `s` into `cap · tanh(s / cap)`.
+    pub cap: Option<f64>,
     /// How many tokens a token sees, itself included.
     pub window: Option<usize>,
     pub qkv_bias: bool,
@@ -75,13 +99,16 @@ impl SelfAttention {
             class,
             linear: Linear::Plain,
             qkv: Qkv::Separate,
+            shares: None,
             output: "o_proj",
             heads,
             kv_heads,
             head_size,
-            head_norm: None,
+            qk_norm: None,
+            value_norm: None,
             rotary: None,
             scale: 1.0 / (head_size as f64).sqrt(),
+            cap: None,
             window: None,
             qkv_bias: false,
             output_bias: false,
@@ -100,7 +127,7 @@ impl SelfAttention {
     }
 
     pub fn with_head_norms(self, decoder: &Decoder) -> Self {
-        Self { head_norm: Some(decoder.norm), ..self }
+        Self { qk_norm: Some(QkNorm::by_head(decoder.norm())), ..self }
     }
 
     pub fn windowed(&self, window: Option<usize>) -> Self {
@@ -117,7 +144,8 @@ impl SelfAttention {
         let (dropout, keys) = b.dropout(self.dropout).unzip();
         let (scale, window) = ((self.scale as f32).into(), self.window.filter(|window| *window < b.max_len()));
         let operands = [&[q, k, v, b.port(Port::Positions)], keys.as_slice()].concat();
-        b.emit(self.name, Attention { heads, kv_heads, head_size, scale, window, dropout }, &operands)
+        let cap = self.cap.map(|cap| (cap as f32).into());
+        b.emit(self.name, Attention { heads, kv_heads, head_size, scale, cap, window, dropout }, &operands)
     }
 }
 
@@ -131,17 +159,33 @@ impl Branch for SelfAttention {
             let all = project(b, part, widths.iter().sum());
             b.split(["query", "key", "value"].map(within), all, runs)
         };
-        let [mut q, mut k, v] = match self.qkv {
+        let [mut q, mut k, mut v] = match self.qkv {
             Qkv::Thirds(part) => fused(part, widths),
             Qkv::ByHead(part) => fused(part, [self.head_size; 3]),
             Qkv::Separate => std::array::from_fn(|at| project(b, ["q_proj", "k_proj", "v_proj"][at], widths[at])),
+            Qkv::KeysAsValues => {
+                let [q, k] = [0, 1].map(|at| project(b, ["q_proj", "k_proj"][at], widths[at]));
+                [q, k, k]
+            }
+            Qkv::Shared([keys, values]) => {
+                [project(b, "q_proj", widths[0]), b.input(keys, widths[1]), b.input(values, widths[2])]
+            }
         };
-        if let Some(norm) = self.head_norm {
-            [q, k] = [("q_norm", q), ("k_norm", k)].map(|(part, x)| norm.in_runs(b, &within(part), x, self.head_size));
+        let has_own_keys = !matches!(self.qkv, Qkv::Shared(_));
+        if let Some(QkNorm { norm, names, by_head }) = self.qk_norm {
+            let mut normed =
+                |part, x: Value| norm.in_runs(b, &within(part), x, if by_head { self.head_size } else { x.ty.cols });
+            q = normed(names[0], q);
+            k = if has_own_keys { normed(names[1], k) } else { k };
+        }
+        if let Some(norm) = self.value_norm.filter(|_| has_own_keys) {
+            v = norm.unweighted(b, &within("v_norm"), v, self.head_size);
         }
         if let Some(rotary) = &self.rotary {
-            (q, k) = (rotary.build(b, &within("q"), q), rotary.build(b, &within("k"), k));
+            q = rotary.queries(b, &within("q"), q);
+            k = if has_own_keys { rotary.keys(b, &within("k"), k) } else { k };
         }
+        self.shares.into_iter().flatten().zip([k, v]).for_each(|(name, value)| b.output(name, value));
         let mixed = self.mix(b, [q, k, v]);
         b.project(self.linear, &within(self.output), mixed, x.ty.cols, self.output_bias)
     }

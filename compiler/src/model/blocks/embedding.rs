@@ -3,7 +3,7 @@
 use ftc_ir::Result;
 use ftc_ir::graph::Value;
 use ftc_ir::op::{Embed, Map};
-use ftc_ir::plan::Port;
+use ftc_ir::plan::{Origin, Port};
 
 use crate::model::{Builder, Config};
 
@@ -13,6 +13,8 @@ pub(crate) struct Embedding {
     pub vocabulary: usize,
     /// The token whose row takes no gradient from its lookups.
     pub padding: Option<u32>,
+    /// On each row. It is rounded to the type of the weights first, as Gemma's is.
+    pub factor: f64,
     pub narrow: Option<Narrow>,
     pub positions: Option<Positions>,
     /// Its rate, if the family has dropout here.
@@ -52,7 +54,15 @@ impl Positions {
 impl Embedding {
     pub fn read(config: &Config) -> Result<Self> {
         let vocabulary = config.needed("vocab_size", |_| config.vocabulary())?;
-        Ok(Self { name: "model.embed_tokens", vocabulary, padding: None, narrow: None, positions: None, dropout: None })
+        Ok(Self {
+            name: "model.embed_tokens",
+            vocabulary,
+            padding: None,
+            factor: 1.0,
+            narrow: None,
+            positions: None,
+            dropout: None,
+        })
     }
 
     /// As in PyTorch, a negative id counts from the end; early Llama conversions have -1.
@@ -67,6 +77,10 @@ impl Embedding {
     pub fn build(self, b: &mut dyn Builder, width: usize) -> Value {
         let own_width = self.narrow.map_or(width, |narrow| narrow.width);
         let mut x = b.embed(self.name, self.vocabulary, own_width, self.padding);
+        if self.factor != 1.0 {
+            let factor = b.constant(&format!("{}_factor", self.name), &[own_width], Origin::Filled(self.factor as f32));
+            x = b.product_of(&format!("{}.scaled", self.name), [x, factor]);
+        }
         if let Some(narrow) = self.narrow {
             x = b.linear(narrow.inward, x, width, false);
         }

@@ -2,7 +2,7 @@
 
 use ftc_ir::Result;
 use ftc_ir::graph::Value;
-use ftc_ir::op::RouterTopK;
+use ftc_ir::op::{Layout, Product, RouterTopK, Scoring};
 use ftc_ir::plan::Parameter;
 
 use super::{Branch, GatedMlp};
@@ -19,39 +19,50 @@ impl Router {
             false => 0.0,
         };
         config.require((0.0..1e37).contains(&balance), format!("`router_aux_loss_coef` is {balance}"))?;
-        Ok(Self { experts, k, renormalize, balance })
+        Ok(Self { experts, k, scoring: Scoring::Softmax, renormalize, balance })
     }
 }
 
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Experts {
-    pub name: &'static str,
     pub router_name: &'static str,
     /// Of the whole block, of its router and of its experts.
     pub classes: [&'static str; 3],
-    /// Of an expert's gate, up and down layers.
-    pub layers: [&'static str; 3],
-    pub inner: usize,
+    /// What each expert is like. Its name is the whole block's.
+    pub mlp: GatedMlp,
     pub router: Router,
+    /// The buffer that steers a sigmoid router's choice.
+    pub bias: Option<&'static str>,
+    /// On the result.
+    pub factor: f64,
 }
 
 impl Experts {
     /// Experts that are each like `mlp`, and stand in its place, behind a router called `gate`.
     pub const fn new(mlp: GatedMlp, classes: [&'static str; 3], router: Router) -> Self {
-        Self { name: mlp.name, router_name: "gate", classes, layers: GatedMlp::LAYERS, inner: mlp.inner, router }
+        Self { router_name: "gate", classes, mlp, router, bias: None, factor: 1.0 }
     }
 }
 
 impl Branch for Experts {
     fn build(&self, b: &mut dyn Builder, x: Value) -> Value {
-        let ([block, router, experts], name) = (self.classes, self.name);
-        b.module(name, block);
-        b.module(&format!("{name}.experts"), experts);
-        let expert = format!("{name}.experts.{}", Parameter::EVERY_EXPERT);
-        let router_name = format!("{name}.{}", self.router_name);
-        b.module(&router_name, router);
-        b.routed(&router_name, self.router, x, &|b, rows| {
-            GatedMlp::layers(b, &expert, self.layers, rows, self.inner, false)
-        })
+        let ([block, router, experts], count) = (self.classes, self.router.experts);
+        let within = |part: &str| format!("{}.{part}", self.mlp.name);
+        b.module(self.mlp.name, block);
+        b.module(&within("experts"), experts);
+        let router_name = &within(self.router_name);
+        b.module(router_name, router);
+        let weight = b.weight(router_name, "weight", &[count, x.ty.cols]);
+        // Rounded logits would often tie, and so favour the lower experts.
+        let mut scores = vec![b.emit(router_name, Product { wide: true, ..Product::plain(Layout::Nt) }, &[x, weight])];
+        if self.router.scoring.is_sigmoid() {
+            scores.push(match self.bias {
+                Some(bias) => b.buffer(&within(bias), &[count]),
+                None => b.zeros(count),
+            });
+        }
+        let expert = within(&format!("experts.{}", Parameter::EVERY_EXPERT));
+        let combined = b.routed(self.router, &scores, x, &|b, rows| self.mlp.build_in(b, &expert, rows));
+        b.scaled(&within("scaled"), combined, self.factor)
     }
 }

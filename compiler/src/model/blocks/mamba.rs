@@ -3,10 +3,10 @@
 use ftc_ir::Result;
 use ftc_ir::formula::activations::SILU;
 use ftc_ir::graph::Value;
-use ftc_ir::op::{Convolve, Scan};
+use ftc_ir::op::Scan;
 use ftc_ir::plan::Port;
 
-use super::{Branch, Decoder, Norm};
+use super::{Branch, Convolution, Decoder, Norm};
 use crate::model::{Builder, Config, Linear};
 
 const NAME: &str = "mamba";
@@ -18,41 +18,24 @@ pub(crate) struct Mamba {
     norm: Norm,
     channels: usize,
     states: usize,
-    taps: usize,
+    convolution: Convolution,
     /// The width from which each channel's step is projected.
     step_rank: usize,
-    convolution_bias: bool,
     projection_bias: bool,
 }
 
 impl Mamba {
     pub fn read(config: &Config, class: &'static str, decoder: &Decoder) -> Result<Self> {
-        let limited = |key: &str, most: usize| -> Result<usize> {
-            let size = config.width(key)?;
-            config.refuse(size > most, &format!("a model whose `{key}` is {size}, which is above {most}"))?;
-            Ok(size)
-        };
         let automatic = matches!(config.text("mamba_dt_rank"), Ok(Some("auto")));
         Ok(Self {
             class,
-            norm: decoder.norm,
-            channels: decoder.width * limited("mamba_expand", Config::MAX_WIDTH / decoder.width)?,
-            states: limited("mamba_d_state", Scan::MAX_STATES)?,
-            taps: limited("mamba_d_conv", Convolve::MAX_TAPS)?,
+            norm: decoder.norm(),
+            channels: decoder.width * config.limited("mamba_expand", Config::MAX_WIDTH / decoder.width)?,
+            states: config.limited("mamba_d_state", Scan::MAX_STATES)?,
+            convolution: Convolution::read(config, ["mamba_d_conv", "mamba_conv_bias"], true)?,
             step_rank: if automatic { decoder.width.div_ceil(16) } else { config.width("mamba_dt_rank")? },
-            convolution_bias: config.is_on("mamba_conv_bias")?,
             projection_bias: config.is_on("mamba_proj_bias")?,
         })
-    }
-
-    /// With its activation.
-    fn convolve(&self, b: &mut dyn Builder, name: &str, x: Value) -> Value {
-        let Self { channels, taps, convolution_bias: bias, .. } = *self;
-        b.module(name, "Conv1d");
-        let weight = b.weight(name, "weight", &[channels, 1, taps]);
-        let mut operands = vec![x, b.port(Port::Positions), weight];
-        operands.extend(bias.then(|| b.weight(name, "bias", &[channels])));
-        b.emit(name, Convolve { bias }, &operands)
     }
 }
 
@@ -62,7 +45,7 @@ impl Branch for Mamba {
         b.module(NAME, self.class);
         let both = b.linear(&within("in_proj"), input, 2 * channels, self.projection_bias);
         let [x, gate] = b.split(["x", "gate"].map(within), both, [channels; 2]);
-        let x = self.convolve(b, &within("conv1d"), x);
+        let x = self.convolution.build(b, &within("conv1d"), x);
 
         let names = ["dt", "b", "c"].map(within);
         let steering = b.linear(&within("x_proj"), x, step_rank + 2 * states, false);

@@ -7,38 +7,49 @@ use ftc_ir::graph::Value;
 use super::Branch;
 use crate::model::{Builder, Config, Linear};
 
-/// `down(silu(gate(x)) · up(x))`.
+/// The activation that a key of the config names.
+fn activation(config: &Config, key: &str) -> Result<Option<Activation>> {
+    let Some(name) = config.text(key)? else { return Ok(None) };
+    ACTIVATIONS.iter().find(|known| known.config_names.contains(&name)).map(|known| Some(*known)).ok_or_else(|| {
+        let names = Vec::from_iter(ACTIVATIONS.iter().map(|known| known.config_names)).concat().join(", ");
+        let remedy = format!("use a model whose `{key}` is one of: {names}");
+        config.fault(format!("ftc does not have the activation `{name}`"), remedy)
+    })
+}
+
+/// `down(f(gate(x)) · up(x))`.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct GatedMlp {
     pub name: &'static str,
     pub class: &'static str,
+    /// Of the gate, up and down layers. If the first two are the same, one layer gives the gate and then the other.
+    pub layers: [&'static str; 3],
     pub inner: usize,
     pub bias: bool,
+    pub activation: Activation,
 }
 
 impl GatedMlp {
-    pub const LAYERS: [&str; 3] = ["gate_proj", "up_proj", "down_proj"];
-
     pub fn read(config: &Config, class: &'static str) -> Result<Self> {
-        if let Some(activation) = config.text("hidden_act")?.filter(|name| !SILU.config_names.contains(name)) {
-            let cause = format!("ftc has no gated MLP with the activation `{activation}`");
-            return Err(config.fault(cause, "use a model whose `hidden_act` is `silu`"));
-        }
-        Ok(Self { name: "mlp", class, inner: config.width("intermediate_size")?, bias: false })
+        Self::activated_by(config, class, "hidden_act")
     }
 
-    /// The gate, up and down layers, under these names in the module `name`.
-    pub fn layers(
-        b: &mut dyn Builder,
-        name: &str,
-        [gate, up, down]: [&str; 3],
-        x: Value,
-        inner: usize,
-        bias: bool,
-    ) -> Value {
-        let within = |part: &str| format!("{name}.{part}");
-        let [gate, up] = [gate, up].map(|part| b.linear(&within(part), x, inner, bias));
-        let gated = b.emit(&within("gated"), SILU.gated(), &[gate, up]);
+    pub fn activated_by(config: &Config, class: &'static str, key: &str) -> Result<Self> {
+        let (activation, inner) = (activation(config, key)?.unwrap_or(SILU), config.width("intermediate_size")?);
+        Ok(Self { name: "mlp", class, layers: ["gate_proj", "up_proj", "down_proj"], inner, bias: false, activation })
+    }
+
+    /// Its layers, in the module `name`.
+    pub fn build_in(&self, b: &mut dyn Builder, name: &str, x: Value) -> Value {
+        let (Self { layers: [gate, up, down], inner, bias, .. }, within) =
+            (*self, |part: &str| format!("{name}.{part}"));
+        let operands = if gate == up {
+            let both = b.linear(&within(gate), x, 2 * inner, bias);
+            b.split(["gate", "up"].map(within), both, [inner; 2])
+        } else {
+            [gate, up].map(|part| b.linear(&within(part), x, inner, bias))
+        };
+        let gated = b.emit(&within("gated"), self.activation.gated(), &operands);
         b.linear(&within(down), gated, x.ty.cols, bias)
     }
 }
@@ -46,7 +57,7 @@ impl GatedMlp {
 impl Branch for GatedMlp {
     fn build(&self, b: &mut dyn Builder, x: Value) -> Value {
         b.module(self.name, self.class);
-        Self::layers(b, self.name, Self::LAYERS, x, self.inner, self.bias)
+        self.build_in(b, self.name, x)
     }
 }
 
@@ -71,12 +82,7 @@ impl Mlp {
         keys: [&str; 2],
     ) -> Result<Self> {
         let inner = config.size(keys[0], Config::MAX_WIDTH)?.unwrap_or(4 * config.width("hidden_size")?);
-        let name = config.needed(keys[1], |key| config.text(key))?;
-        let Some(&activation) = ACTIVATIONS.iter().find(|known| known.config_names.contains(&name)) else {
-            let names = Vec::from_iter(ACTIVATIONS.iter().map(|known| known.config_names)).concat().join(", ");
-            let remedy = format!("use a model whose `{}` is one of: {names}", keys[1]);
-            return Err(config.fault(format!("ftc does not have the activation `{name}`"), remedy));
-        };
+        let activation = config.needed(keys[1], |key| activation(config, key))?;
         Ok(Self { class, linear: Linear::Plain, names, inner, bias: true, activation })
     }
 }

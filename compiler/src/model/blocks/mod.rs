@@ -1,24 +1,36 @@
 //! The parts that families are put together from. Names and classes are those of `transformers`.
 
 mod attention;
+mod convolution;
 mod decoder;
 mod embedding;
 mod experts;
+mod layer;
 mod mamba;
 mod mlp;
+mod norm;
 
 use ftc_ir::graph::Value;
 
 use super::Builder;
 
-pub(super) use attention::{Qkv, SelfAttention};
-pub(super) use decoder::{Decoder, HEAD, Norm, Wiring};
+pub(super) use attention::{QkNorm, Qkv, SelfAttention};
+pub(super) use convolution::{Convolution, GatedConvolution};
+pub(super) use decoder::{Decoder, HEAD};
 pub(super) use embedding::{Embedding, Narrow, Positions};
 pub(super) use experts::Experts;
+pub(super) use layer::{Residual, Step, Wiring};
 pub(super) use mamba::Mamba;
 pub(super) use mlp::{GatedMlp, Mlp};
+pub(super) use norm::Norm;
 
 /// One branch of a layer: a mixer of tokens or a feed-forward network. Its result is as wide as `x`.
 pub(super) trait Branch {
     fn build(&self, b: &mut dyn Builder, x: Value) -> Value;
+}
+
+impl<F: Fn(&mut dyn Builder, Value) -> Value> Branch for F {
+    fn build(&self, b: &mut dyn Builder, x: Value) -> Value {
+        self(b, x)
+    }
 }

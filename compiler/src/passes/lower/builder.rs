@@ -5,6 +5,7 @@ mod experts;
 mod parameters;
 mod vocabulary;
 
+use ftc_ir::formula::Formula;
 use ftc_ir::graph::{External, Graph, Name, Note, Value};
 use ftc_ir::op::{self, Layout, Product};
 use ftc_ir::plan::{Origin, Port};
@@ -106,9 +107,12 @@ impl Builder for BlockBuilder<'_> {
         self.parameter(self.stored(&self.full_name(module), part, shape, None))
     }
 
-    fn angles(&mut self, frequencies: &[f32], amplitude: f32) -> Value {
-        let origin = Origin::RopeTable { frequencies: frequencies.to_vec(), amplitude };
-        self.made("rotary_angles".to_owned(), &[self.sizes.max_len, 2 * frequencies.len()], origin, Treatment::Constant)
+    fn buffer(&mut self, name: &str, shape: &[usize]) -> Value {
+        self.made(self.full_name(name), shape, Origin::Buffer, Treatment::Constant)
+    }
+
+    fn constant(&mut self, name: &str, shape: &[usize], origin: Origin) -> Value {
+        self.made(name.to_owned(), shape, origin, Treatment::Constant)
     }
 
     fn dropout(&mut self, rate: f64) -> Option<(op::Dropout, Value)> {
@@ -129,11 +133,11 @@ impl Builder for BlockBuilder<'_> {
     fn project(&mut self, linear: Linear, name: &str, x: Value, outputs: usize, bias: bool) -> Value {
         let takes_lora = if linear == Linear::Bypassed { TakesLora::Never } else { TakesLora::Always };
         let (module, inputs) = (self.declare(name, linear.class(), takes_lora), x.ty.cols);
-        let scheme = self.policy.scheme(&module);
+        let scheme = self.policy.scheme(&module).filter(|_| linear != Linear::Gate);
         // Floats stay as the checkpoint has them, but blocks of codes always run along the inputs.
         let (layout, shape) = match (linear, scheme) {
             (Linear::Conv1D, None) => (Layout::Nn, [inputs, outputs]),
-            (Linear::Plain | Linear::Bypassed, _) | (_, Some(_)) => (Layout::Nt, [outputs, inputs]),
+            (Linear::Plain | Linear::Bypassed | Linear::Gate, _) | (_, Some(_)) => (Layout::Nt, [outputs, inputs]),
         };
         let mut weight = self.stored(&module, "weight", &shape, scheme);
         weight.stored_as.transposed = linear == Linear::Conv1D && layout == Layout::Nt;
@@ -147,11 +151,11 @@ impl Builder for BlockBuilder<'_> {
         }
     }
 
-    fn routed(&mut self, name: &str, router: Router, x: Value, expert: Expert) -> Value {
-        self.through_experts(name, router, x, expert)
+    fn routed(&mut self, router: Router, scores: &[Value], x: Value, expert: Expert) -> Value {
+        self.through_experts(router, scores, x, expert)
     }
 
-    fn head(&mut self, name: &str, x: Value, vocabulary: usize, bias: bool) -> Value {
+    fn head(&mut self, name: &str, x: Value, vocabulary: usize, bias: bool, cap: Option<f64>) -> Value {
         let module = self.declare(name, "Linear", TakesLora::IfNamed);
         let table = self.table(self.policy.owner(&module), "weight", &[vocabulary, x.ty.cols]);
         let (x, weight) = match self.policy.table_adapter(&module) {
@@ -162,10 +166,12 @@ impl Builder for BlockBuilder<'_> {
         if self.purpose == Purpose::Decode {
             self.root = External::Port(Port::Logits);
             let product = Product { wide: true, bias, ..Product::plain(Layout::Nt) };
-            return self.graph.emit(Port::Logits.name(), product, &[offsets.as_slice(), &[x, weight]].concat());
+            let logits = self.graph.emit(Port::Logits.name(), product, &[offsets.as_slice(), &[x, weight]].concat());
+            let capped = |cap: f64| Formula::new("cap", |[z]| [2.0 * cap * (2.0 / cap * z).sigmoid() - cap]);
+            return cap.map_or(logits, |cap| self.graph.emit(Port::Logits.name(), capped(cap), &[logits]));
         }
         let operands = [&[x, weight, self.port(Port::Targets)], offsets.as_slice()].concat();
-        let scores = op::HeadLogProbs { chunk: self.sizes.head_chunk, bias };
+        let scores = op::HeadLogProbs { chunk: self.sizes.head_chunk, bias, cap: cap.map(|cap| (cap as f32).into()) };
         if self.purpose == Purpose::Score {
             let names = [Port::LogProbs, Port::LogitMargins].map(Port::name);
             let [log_probs, margins] = self.graph.emit_all(names, op::LogitMargins(scores), &operands);

@@ -8,7 +8,7 @@ mod policy;
 use std::collections::HashMap;
 use std::ops::Range;
 
-use ftc_ir::graph::{Source, Value};
+use ftc_ir::graph::{Name, Source, Value};
 use ftc_ir::plan::{Origin, Parameter, StoredAs};
 use ftc_ir::{Diagnostic, Result, job, op};
 
@@ -25,7 +25,7 @@ pub(crate) enum Treatment {
     Frozen,
     Quantized(op::Quantized),
     Trained,
-    /// A computed f32 table.
+    /// An f32 table that is computed, or a checkpoint's buffer.
     Constant,
 }
 
@@ -90,6 +90,14 @@ pub(crate) struct Block {
     pub kind: usize,
     /// The tensor behind each parameter of the kind's graphs.
     pub tensors: Vec<usize>,
+    alias: Option<[Name; 2]>,
+}
+
+impl Block {
+    /// What other blocks call a value that the kind's graphs call `name`.
+    pub fn outer_name(&self, name: Name) -> Name {
+        self.alias.filter(|[own, _]| *own == name).map_or(name, |[_, outer]| outer)
+    }
 }
 
 /// The tensors and modules that building the blocks comes upon.
@@ -153,7 +161,7 @@ pub(crate) fn lower(architecture: &Architecture, spec: &Spec, sizes: &Sizes) -> 
             kinds.len() - 1
         });
         let label = if definition.module.is_empty() { definition.kind } else { &definition.module };
-        blocks.push(Block { label: label.to_owned(), kind, tensors });
+        blocks.push(Block { label: label.to_owned(), kind, tensors, alias: definition.alias });
     }
     let adapter = policy.confirm(&inventory.modules)?;
     policy.confirm_experts(&inventory)?;

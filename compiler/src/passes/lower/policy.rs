@@ -17,7 +17,9 @@ use crate::spec::{Lora, Quantize, Spec};
 pub(super) struct Policy<'a> {
     pub spec: &'a Spec,
     pub ties: &'a [(&'static str, &'static str)],
-    pub renamed: &'a [(&'static str, &'static str)],
+    /// Whether the model has towers, whose modules an adapter's short names would match too.
+    has_towers: bool,
+    adapts_experts: bool,
     targets: Entries<'a>,
     train_also: Entries<'a>,
     skip: [Entries<'a>; 2],
@@ -41,11 +43,19 @@ fn unmatched(field: &str, entry: &str, what: &str, choices: &[&str]) -> Diagnost
 }
 
 impl<'p> Policy<'p> {
-    pub fn new(spec: &'p Spec, Architecture { ties, renamed, .. }: &'p Architecture) -> Self {
+    pub fn new(spec: &'p Spec, Architecture { ties, dialect, adapts_experts, .. }: &'p Architecture) -> Self {
         let targets = Entries::new(spec.lora().map_or(&[], |lora| &lora.targets));
         let train_also = Entries::new(spec.lora().map_or(&[], |lora| &lora.train_also));
         let skip = spec.unquantized().map(Entries::new);
-        Self { spec, ties, renamed, targets, train_also, skip }
+        Self {
+            spec,
+            ties,
+            has_towers: dialect.language_model.is_some(),
+            adapts_experts: *adapts_experts,
+            targets,
+            train_also,
+            skip,
+        }
     }
 
     fn is_target(&self, linear: &str) -> bool {
@@ -112,6 +122,9 @@ impl<'p> Policy<'p> {
             let expanded = self.expand(entry, matched.get(entry.as_str()).map_or(&[], Vec::as_slice), modules)?;
             target_modules.extend(expanded.into_iter().filter(|name| names.insert(*name)).map(str::to_owned));
         }
+        let whole = modules.iter().filter(|module| self.train_also.matches(&module.name));
+        let modules_to_save =
+            if self.has_towers { whole.map(|module| module.name.clone()).collect() } else { lora.train_also.clone() };
         Ok(Some(job::Adapter {
             rank: lora.rank,
             alpha: lora.alpha,
@@ -120,7 +133,7 @@ impl<'p> Policy<'p> {
             dora: lora.dora,
             fan_in_fan_out: modules.iter().any(|module| module.class == Linear::Conv1D.class()),
             target_modules,
-            modules_to_save: lora.train_also.clone(),
+            modules_to_save,
             expert_layers: self.adapted_expert_layers(modules).into_iter().map(str::to_owned).collect(),
             init_from: lora.init_from.clone(),
         }))

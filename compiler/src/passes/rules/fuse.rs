@@ -161,15 +161,15 @@ fn add_in_norm(view: &View, node: &Node) -> Option<Equalities> {
 }
 
 fn head_with_loss(view: &View, node: &Node) -> Option<Equalities> {
-    let &Op::HeadGrad(HeadGrad { chunk, bias, trains_weight }) = node.op()? else { return None };
+    let &Op::HeadGrad(HeadGrad { chunk, bias, cap, trains_weight }) = node.op()? else { return None };
     let (&[row_weights, lse], operands) = node.children.split_first_chunk()?;
-    let scores = view.lookup(Kind::Op(HeadLogProbs { chunk, bias }.into()), &operands[..3 + usize::from(bias)])?;
+    let scores = view.lookup(Kind::Op(HeadLogProbs { chunk, bias, cap }.into()), &operands[..3 + usize::from(bias)])?;
     let log_probs = view.lookup(Kind::Result(0), &[scores])?;
     let own_scores = view.same(log_probs, view.operands(row_weights, SftLossGrad)?[0])
         && view.same(lse, view.lookup(Kind::Result(1), &[scores])?);
     own_scores.then_some(())?;
 
-    let fused = Expr::op(HeadLoss { chunk, bias, trains_weight }, operands);
+    let fused = Expr::op(HeadLoss { chunk, bias, cap, trains_weight }, operands);
     let gradients = view.lookup(node.kind.clone(), &node.children)?;
     let mut equalities = vec![(Some(log_probs), fused.result(0))];
     if trains_weight {

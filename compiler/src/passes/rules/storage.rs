@@ -57,7 +57,10 @@ fn type_hidden(view: &View, node: &Node) -> Option<Equalities> {
 fn type_op(view: &View, node: &Node) -> Option<Equalities> {
     let Kind::Untyped(op) = &node.kind else { return None };
     let operand = |(input, class): (usize, &egg::Id)| {
-        let dtype = if op.keeps_f32(input) { DType::F32 } else { view.job().compute };
+        // A formula of a wide product alone, such as the cap on logits, stays as wide.
+        let wide = |inner: &Node| matches!(inner.op()?, Op::MatMul(it) if it.products[0].wide).then_some(());
+        let is_wide = matches!(op, Op::Map(_)) && node.children.len() == 1 && view.find(*class, wide).is_some();
+        let dtype = if is_wide || op.keeps_f32(input) { DType::F32 } else { view.job().compute };
         let wanted = Expr::New(Kind::Wanted(dtype), vec![Expr::from(class)]);
         Some(if view.ty(*class)?.dtype.is_float() { wanted } else { class.into() })
     };

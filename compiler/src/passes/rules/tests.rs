@@ -20,7 +20,7 @@ const WIDTH: usize = 8;
 const FOUR_BIT: Quantized =
     Quantized::matrix(Scheme { codebook: Codebook::Nf4, block: 32, double: true }, WIDTH, WIDTH);
 const DROPOUT: Dropout = Dropout { rate: ordered_float::OrderedFloat(0.3), site: 1 };
-const NORM: Norm = Norm { eps: ordered_float::OrderedFloat(1e-5), centered: false };
+const NORM: Norm = Norm { eps: ordered_float::OrderedFloat(1e-5), centered: false, plus_one: false };
 const NORM_GRAD: NormGrad = NormGrad { norm: NORM, addend: false };
 
 /// A graph under construction. Each call for an operand gives a new one.
@@ -81,10 +81,12 @@ impl Sketch {
     fn head(&self, objective: fn(&Self, Value) -> Value) -> Vec<Value> {
         let hidden = self.fresh(Form::Dense, Type::new(DType::F32, Rows::Scored, WIDTH));
         let (operands, sum) = ([hidden, self.w(), self.port(Port::Targets)], self.w());
-        let scores = self.op(HeadLogProbs { chunk: 3, bias: false }, &operands);
+        let scores = self.op(HeadLogProbs { chunk: 3, bias: false, cap: None }, &operands);
         let before = [objective(self, scores), scores.sibling(1, scores.ty)];
-        let gradients = self
-            .op(HeadGrad { chunk: 3, bias: false, trains_weight: true }, &[&before[..], &operands, &[sum]].concat());
+        let gradients = self.op(
+            HeadGrad { chunk: 3, bias: false, cap: None, trains_weight: true },
+            &[&before[..], &operands, &[sum]].concat(),
+        );
         vec![scores, gradients, gradients.sibling(1, sum.ty)]
     }
 }

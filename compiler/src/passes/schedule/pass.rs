@@ -161,6 +161,9 @@ impl<'a> Scheduler<'a> {
                     Place(*present.kept.entry(visit.block).or_insert_with(new), at)
                 }
                 Binding::External(external @ (External::Named(value) | External::GradOf(value)), side) => {
+                    let value = block.outer_name(value);
+                    let external =
+                        if external.is_gradient() { External::GradOf(value) } else { External::Named(value) };
                     let buffer = present.find(external, side, visit.block as isize).unwrap_or_else(|| {
                         let name = name(&if external.is_gradient() { format!("d.{value}") } else { value.to_owned() });
                         let buffer = self.transient(name, BufferKind::Activations, dtype, bytes);

@@ -155,7 +155,15 @@ fn plain(op: impl Into<Op>, types: &[Type]) -> Built {
 }
 
 fn attention(backward: bool) -> Built {
-    let op = op::Attention { heads: 9, kv_heads: 3, head_size: 64, scale: 0.125.into(), window: None, dropout: None };
+    let op = op::Attention {
+        heads: 9,
+        kv_heads: 3,
+        head_size: 64,
+        scale: 0.125.into(),
+        cap: None,
+        window: None,
+        dropout: None,
+    };
     let (q, kv, positions) = (per_token(Bf16, QKV[0]), per_token(Bf16, QKV[1]), per_token(Index, 1));
     if backward {
         plain(op::AttentionGrad(op), &[q, q, per_token(F32, op.heads), q, kv, kv, positions])
@@ -169,7 +177,8 @@ fn mamba() -> [Built; 4] {
     const CHANNELS: usize = 8192;
     let (x, mix, positions) = (per_token(Bf16, CHANNELS), per_token(Bf16, 16), per_token(Index, 1));
     let ([filter, a_log], row) = ([4, 16].map(|cols| Type::matrix(Bf16, CHANNELS, cols)), Type::vector(Bf16, CHANNELS));
-    let (forward, checkpoints) = (op::Convolve { bias: true }, per_token(F32, CHANNELS / op::Scan::TILE * 16));
+    let (forward, checkpoints) =
+        (op::Convolve { bias: true, silu: true }, per_token(F32, CHANNELS / op::Scan::TILE * 16));
     [
         plain(forward, &[x, positions, filter, row]),
         plain(op::ConvolveGrad { forward, trains: false }, &[x, x, positions, filter, row]),
@@ -181,7 +190,7 @@ fn mamba() -> [Built; 4] {
 fn head(chunk: usize, trains_weight: bool) -> Built {
     let (hidden, weight) = (Type::new(Bf16, Rows::Scored, HIDDEN), Type::matrix(Bf16, VOCABULARY, HIDDEN));
     let types = [hidden, weight, Type::new(Index, Rows::Scored, 1), weight.with_dtype(F32)];
-    plain(op::HeadLoss { chunk, bias: false, trains_weight }, &types[..3 + usize::from(trains_weight)])
+    plain(op::HeadLoss { chunk, bias: false, cap: None, trains_weight }, &types[..3 + usize::from(trains_weight)])
 }
 
 pub fn adamw() -> op::Update {
@@ -195,7 +204,7 @@ pub fn all() -> Vec<Workload> {
     let (bf16, dropout) = (Linear { quantized: false, ..nf4 }, Linear { dropout: true, ..nf4 });
     let f32 = Linear { dtype: F32, ..bf16 };
     let (x, inner, scale) = (per_token(Bf16, HIDDEN), per_token(Bf16, INNER), Type::vector(Bf16, HIDDEN));
-    let (norm, angles) = (op::Norm { eps: 1e-5.into(), centered: false }, Type::matrix(F32, 512, 64));
+    let (norm, angles) = (op::Norm { eps: 1e-5.into(), centered: false, plus_one: false }, Type::matrix(F32, 512, 64));
     let state = Type::vector(F32, 1 << 22);
     let [convolve, convolve_grad, scan, scan_grad] = mamba();
     let table: Vec<(&str, &[usize], Built)> = vec![

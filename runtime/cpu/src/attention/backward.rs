@@ -38,7 +38,8 @@ pub unsafe fn backward(workers: &mut Workers, op: AttentionGrad, launch: &Launch
     let workspace = View::dense(launch.workspace, DType::F32, (heads + 2 * kv_heads) * tokens, op.padded_head_size());
     let sums = [(0, heads), (heads, kv_heads), (heads + kv_heads, kv_heads)]
         .map(|(first, count)| workspace.cut(first * tokens..(first + count) * tokens, 0..op.0.head_size));
-    let diagonals = (0..tokens).map(|query| query / BLOCK - pass.first_key(query) / BLOCK + 1).max().unwrap_or(0);
+    let block = pass.fitted(BLOCK);
+    let diagonals = (0..tokens).map(|query| query / block - pass.first_key(query) / block + 1).max().unwrap_or(0);
     let means = View::dense(workspace.address(workspace.rows, 0), DType::F32, tokens, heads);
     workers.split_rows(dy, &|rows| {
         let [dy, out] = [dy, out].map(|matrix| matrix.cut_rows(rows.clone()).in_rows_of(op.0.head_size));
@@ -48,9 +49,9 @@ pub unsafe fn backward(workers: &mut Workers, op: AttentionGrad, launch: &Launch
     let gradient = Gradient { pass, dy, lse, means, sums };
 
     for diagonal in 0..diagonals {
-        let blocks = tokens.div_ceil(BLOCK) - diagonal;
+        let blocks = tokens.div_ceil(block) - diagonal;
         workers.run(kv_heads * blocks, &|task, scratch| {
-            let [queries, keys] = [diagonal, 0].map(|offset| piece(tokens, BLOCK, task % blocks + offset));
+            let [queries, keys] = [diagonal, 0].map(|offset| piece(tokens, block, task % blocks + offset));
             // SAFETY: the launch is sound, and no other task of this diagonal has these queries or keys of this head.
             unsafe { gradient.add_block(task / blocks, queries, keys, scratch) }
         });
@@ -82,17 +83,17 @@ impl Gradient<'_> {
 
     unsafe fn add_block(&self, kv_head: usize, queries: Range<usize>, keys: Range<usize>, mut scratch: Scratch) {
         let (pass, [dq, dk, dv]) = (&self.pass, self.sums);
-        let (table, size) = (pass.table, pass.op.head_size);
+        let (table, size, block) = (pass.table, pass.op.head_size, pass.fitted(BLOCK));
         // The main diagonal comes first and reaches every query and key, so it starts the sums.
         let adds = queries != keys;
         let Some((keys, queries)) = pass.seen(queries.clone(), &keys).zip(self.seeing(&queries, &keys)) else { return };
 
-        let [keys_across, values_across] = [(); 2].map(|()| table.panels(&mut scratch, BLOCK, size));
-        let [keys_down, q_down, dy_down] = [(); 3].map(|()| table.panels(&mut scratch, size, BLOCK));
-        let [scores, dweights] = [(); 2].map(|()| scratch.matrix(DType::F32, table.tile_rows, BLOCK));
-        let [weights, dscores] = [(); 2].map(|()| scratch.matrix(table.packed, BLOCK, BLOCK));
+        let [keys_across, values_across] = [(); 2].map(|()| table.panels(&mut scratch, block, size));
+        let [keys_down, q_down, dy_down] = [(); 3].map(|()| table.panels(&mut scratch, size, block));
+        let [scores, dweights] = [(); 2].map(|()| scratch.matrix(DType::F32, table.tile_rows, block));
+        let [weights, dscores] = [(); 2].map(|()| scratch.matrix(table.packed, block, block));
         let row_buffer = scratch.matrix(table.packed, table.tile_rows, size + 1);
-        let column_buffer = table.panels(&mut scratch, 1, BLOCK);
+        let column_buffer = table.panels(&mut scratch, 1, block);
         let mut ahead = Ahead::new();
         let rows_of = |some: &Range<usize>| some.start - queries.start..some.end - queries.start;
         let cols_of = |some: &Range<usize>| some.start - keys.start..some.end - keys.start;
@@ -129,6 +130,7 @@ impl Gradient<'_> {
                     };
                     across(pass.q, keys_across, scores, pass.op.scale.0);
                     across(self.dy, values_across, dweights, 1.0);
+                    band.cap.into_iter().for_each(|cap| (table.softmax.cap)(scores, cap));
                     let rows = [self.lse.cut(own.clone(), head..head + 1), self.means.cut(own.clone(), head..head + 1)];
                     let (weights, dscores) = (weights.cut_cols(cols.clone()), dscores.cut_cols(cols.clone()));
                     (table.softmax.weigh_grad)(scores, dweights, &band.key_ranges(), rows, weights, dscores);

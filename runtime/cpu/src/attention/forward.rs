@@ -25,7 +25,7 @@ pub unsafe fn forward(workers: &mut Workers, op: Attention, launch: &Launch) -> 
     let pass = unsafe { Pass::new(op, launch.inputs, launch.scalars.block, workers.kernels)? };
     let [out, lse] = [0, 1].map(|output| View::from(&launch.outputs[output]));
     let (blocks, group) = (pass.tokens().div_ceil(QUERIES), pass.group(0).len());
-    let heads = even_size(group, HEADS, 1);
+    let heads = even_size(group, pass.fitted(HEADS), 1);
     let parts = group.div_ceil(heads);
     workers.run(op.kv_heads * parts * blocks, &|task, scratch| {
         // Late queries see the most keys, so they go first.
@@ -47,12 +47,12 @@ impl Pass<'_> {
         [out, lse]: [View; 2],
         mut scratch: Scratch,
     ) {
-        let (table, size) = (self.table, self.op.head_size);
-        let key_panels = table.panels(&mut scratch, KEYS, size);
-        let value_panels = table.panels(&mut scratch, size, KEYS);
+        let (table, size, block) = (self.table, self.op.head_size, self.fitted(KEYS));
+        let key_panels = table.panels(&mut scratch, block, size);
+        let value_panels = table.panels(&mut scratch, size, block);
         let buffer = scratch.matrix(table.packed, table.tile_rows, size + 1);
-        let scores = scratch.matrix(DType::F32, table.tile_rows, KEYS);
-        let weights = scratch.matrix(table.packed, table.tile_rows, KEYS);
+        let scores = scratch.matrix(DType::F32, table.tile_rows, block);
+        let weights = scratch.matrix(table.packed, table.tile_rows, block);
         // These two have a row for each query of each head.
         let sums = scratch.matrix(DType::F32, heads.len() * queries.len(), size);
         let mut running = [Running::EMPTY; HEADS * QUERIES];
@@ -65,10 +65,10 @@ impl Pass<'_> {
         // and a band's keys lie in the block that was packed.
         unsafe {
             sums.clear();
-            for keys in pieces(seen.clone(), KEYS) {
+            for keys in pieces(seen.clone(), block) {
                 table.pack(self.head(self.k, kv_head, keys.clone()), Depth::AlongRows, key_panels);
                 table.pack(self.head(self.v, kv_head, keys.clone()), Depth::DownColumns, value_panels);
-                let mut next_keys = pieces(keys.end..seen.end.min(keys.end + KEYS), KEYS.div_ceil(band_count));
+                let mut next_keys = pieces(keys.end..seen.end.min(keys.end + block), block.div_ceil(band_count));
                 let bands =
                     heads.clone().flat_map(|head| pieces(queries.clone(), table.tile_rows).map(move |own| (head, own)));
                 for (head, own) in bands {
@@ -88,6 +88,7 @@ impl Pass<'_> {
                     let sums = Sums { view: sums.cut_rows(rows.clone()), factor: 1.0, adds: true };
                     let q = table.words(self.head(self.q, head, own), None, buffer);
                     table.multiply(q, table.skip(key_panels, skipped, 0), size, scores, &mut ahead);
+                    band.cap.into_iter().for_each(|cap| (table.softmax.cap)(scores.view, cap));
                     (table.softmax.weigh)(scores.view, &band.key_ranges(), &mut running[rows], sums.view, weights);
                     let values = table.skip(value_panels, 0, skipped);
                     table.multiply(Words::of_rows(weights), values, band.keys.len(), sums, &mut ahead);

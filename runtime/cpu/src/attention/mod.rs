@@ -38,11 +38,12 @@ struct Band {
     key_ranges: [KeyRange; MAX_TILE_ROWS],
     rows: usize,
     dropout: Option<(u32, f32)>,
+    cap: Option<f32>,
 }
 
 impl Band {
     fn key_ranges(&self) -> KeyRanges<'_> {
-        KeyRanges { rows: &self.key_ranges[..self.rows], dropout: self.dropout }
+        KeyRanges { rows: &self.key_ranges[..self.rows], dropout: self.dropout, cap: self.cap }
     }
 
     /// The band's corner of a matrix for scores.
@@ -66,6 +67,11 @@ impl<'a> Pass<'a> {
 
     fn tokens(&self) -> usize {
         self.positions.len()
+    }
+
+    /// A block's size, which for heads of over 256 channels must be less to fit the scratch memory.
+    fn fitted(&self, size: usize) -> usize {
+        size / self.op.head_size.div_ceil(256)
     }
 
     /// The query heads that read one key and value head.
@@ -110,6 +116,6 @@ impl<'a> Pass<'a> {
             }
         }
         let dropout = self.op.dropout.map(|dropout| (dropout.threshold(), dropout.scale()));
-        Some(Band { keys, key_ranges, rows: queries.len(), dropout })
+        Some(Band { keys, key_ranges, rows: queries.len(), dropout, cap: self.op.cap.map(|cap| cap.0) })
     }
 }

@@ -108,7 +108,15 @@ fn the_largest_blocks_fit_the_scratch_memory() {
         assert!(dw.to_f32().iter().all(|x| x.is_finite()));
 
         let head_size = op::Attention::MAX_HEAD_SIZE;
-        let op = op::Attention { heads: 4, kv_heads: 1, head_size, scale: 0.1.into(), window: None, dropout: None };
+        let op = op::Attention {
+            heads: 4,
+            kv_heads: 1,
+            head_size,
+            scale: 0.1.into(),
+            cap: None,
+            window: None,
+            dropout: None,
+        };
         let types = [(dtype, 4 * head_size), (dtype, head_size), (dtype, head_size), (Index, 1)];
         let operands = types.map(|(dtype, cols)| noise(Type::new(dtype, Rows::Tokens, cols), 96));
         let results = run(isa, op, &operands, 96);
@@ -153,7 +161,7 @@ fn long_sums_keep_their_precision() {
     let error = |found: &Operand, wanted: f64| (f64::from(found.1.to_f32()[0]) / wanted - 1.0).abs();
     for isa in Isa::available() {
         assert!(error(&run(isa, op::SquareSum, &operands, 0)[0], wanted) < 1e-7, "{isa}");
-        assert!(error(&run(isa, HeadLogProbs { chunk: 1, bias: false }, &head, 1)[1], lse) < 1e-7, "{isa}");
+        assert!(error(&run(isa, HeadLogProbs { chunk: 1, bias: false, cap: None }, &head, 1)[1], lse) < 1e-7, "{isa}");
     }
 }
 

@@ -14,6 +14,7 @@ type Row = [f32; Filter::STRIP];
 /// The parameters of a strip, or their gradients.
 pub struct Filter {
     pub taps: usize,
+    pub silu: bool,
     /// By how many tokens each looks back.
     pub weights: [Row; TAPS],
     pub bias: Row,
@@ -23,10 +24,10 @@ impl Filter {
     pub const STRIP: usize = 256;
 
     pub const fn zeros(taps: usize) -> Self {
-        Self { taps, weights: [[0.0; Self::STRIP]; TAPS], bias: [0.0; Self::STRIP] }
+        Self { taps, silu: false, weights: [[0.0; Self::STRIP]; TAPS], bias: [0.0; Self::STRIP] }
     }
 
-    /// The sum that `silu` is applied to, and the values of `x` in it, by lag. Those from before the record are zero.
+    /// The sum before any activation, and the values of `x` in it, by lag. Those from before the record are zero.
     #[inline(always)]
     unsafe fn apply<S: Simd, E: Element>(&self, x: View, token: Token, at: usize, count: usize) -> (S, [S; TAPS]) {
         let (mut sum, mut window) = (get::<S>(&self.bias, at), [S::splat(0.0); TAPS]);
@@ -38,6 +39,12 @@ impl Filter {
             }
         }
         (sum, window)
+    }
+
+    /// The result for a sum, and its derivative.
+    #[inline(always)]
+    fn activate<S: Simd>(&self, sum: S) -> (S, S) {
+        if self.silu { silu(sum) } else { (sum, S::splat(1.0)) }
     }
 
     #[inline(always)]
@@ -72,7 +79,7 @@ pub unsafe fn forward<S: Simd, E: Element>(filter: &Filter, x: View, positions: 
         let token = filter.token(positions, row);
         // SAFETY: the vector lies in both views.
         for_vectors!(S, x.cols, |at, count| unsafe {
-            silu(filter.apply::<S, E>(x, token, at, count).0).0.write(y.row::<E>(row).add(at), count)
+            filter.activate(filter.apply::<S, E>(x, token, at, count).0).0.write(y.row::<E>(row).add(at), count)
         });
     }
 }
@@ -93,7 +100,7 @@ pub unsafe fn backward<S: Simd, E: Element>(
         // SAFETY: the vector lies in every view.
         for_vectors!(S, x.cols, |at, count| unsafe {
             let (sum, window) = filter.apply::<S, E>(x, token, at, count);
-            let dsum = S::read(dy.row::<E>(row).add(at), count) * silu(sum).1;
+            let dsum = S::read(dy.row::<E>(row).add(at), count) * filter.activate(sum).1;
             dsum.mul_add(get(&filter.weights[0], at), get(&owed[0], at)).write(dx.row::<E>(row).add(at), count);
             for lag in 1..TAPS {
                 let (earlier, weight) = (get(&owed[lag], at), get(&filter.weights[lag], at));

@@ -82,7 +82,7 @@ table! {
         convolve(filter: &Filter, x: View, positions: &[u32], y: View) = convolve::forward::<S, E>;
         convolve_grad(filter: &Filter, operands: [View; 2], positions: &[u32], dx: View, sums: Option<&mut Filter>) =
             convolve::backward::<S, E>;
-        logits_grad(logits: View, lse: f32, target: usize, dlogp: f32, to: View) = softmax::logits_grad::<S, E>;
+        logits_grad(logits: View, cap: Option<f32>, lse: f32, target: usize, dlogp: f32, to: View) = softmax::logits_grad::<S, E>;
         normalize(sums: View, running: &[Running], scale: f32, to: View) = softmax::normalize::<S, E>;
     }
 
@@ -101,6 +101,7 @@ table! {
 
     /// Microkernels that read f32 scores.
     struct Softmax<S> {
+        cap(scores: View, cap: f32) = softmax::cap::<S>;
         log_sum_exp(logits: View) -> f64 = softmax::log_sum_exp::<S>;
         weigh(scores: View, key_ranges: &KeyRanges, running: &mut [Running], sums: View, weights: View) = softmax::weigh::<S>;
         weigh_grad(scores: View, dweights: View, key_ranges: &KeyRanges, rows: [View; 2], weights: View, dscores: View) =

@@ -14,6 +14,13 @@ unsafe fn deviations<S: Simd, E: Element>(from: *const E, count: usize, mean: S)
     if count == S::LANES { all } else { S::lane_numbers().if_below(S::bits(count as u32), all, S::splat(0.0)) }
 }
 
+/// Up to a vector of the weight, as it multiplies.
+#[inline(always)]
+unsafe fn factors<S: Simd, E: Element>(op: Norm, weight: *const E, count: usize) -> S {
+    // SAFETY: the caller vouches for `count` elements.
+    unsafe { S::read(weight, count) + S::splat(op.offset()) }
+}
+
 /// What to take from a row, and the factor that then brings it to a mean square of one.
 ///
 /// The squares are of the deviations, since a mean far above their size would drown them in those of the elements.
@@ -50,7 +57,7 @@ pub unsafe fn forward<S: Simd, E: Element>(op: Norm, x: View, weight: View, bias
             let (mean, factor) = (S::splat(mean as f32), S::splat(factor as f32));
             for_vectors!(S, x.cols, |at, count| {
                 let normal = (S::read(x.row::<E>(row).add(at), count) - mean) * factor;
-                let mut y = normal * S::read(weight.row::<E>(0).add(at), count);
+                let mut y = normal * factors::<S, E>(op, weight.row::<E>(0).add(at), count);
                 if let Some(bias) = bias {
                     y = y + S::read(bias.row::<E>(0).add(at), count);
                 }
@@ -74,7 +81,7 @@ pub unsafe fn backward<S: Simd, E: Element>(op: Norm, dy: View, x: View, weight:
                 cols,
                 #[inline(always)]
                 |at, count, sum| {
-                    let weighted = S::read(dy.add(at), count) * S::read(weight.add(at), count);
+                    let weighted = S::read(dy.add(at), count) * factors::<S, E>(op, weight.add(at), count);
                     weighted.mul_add(S::read(x.add(at), count) - mean, sum)
                 },
             );
@@ -83,13 +90,15 @@ pub unsafe fn backward<S: Simd, E: Element>(op: Norm, dy: View, x: View, weight:
                 shared = total::<S>(
                     cols,
                     #[inline(always)]
-                    |at, count, sum| S::read(dy.add(at), count).mul_add(S::read(weight.add(at), count), sum),
+                    |at, count, sum| {
+                        S::read(dy.add(at), count).mul_add(factors::<S, E>(op, weight.add(at), count), sum)
+                    },
                 );
             }
             let shared = S::splat((shared / cols as f64) as f32);
             let pull = S::splat((-factor.powi(3) * along / cols as f64) as f32);
             for_vectors!(S, cols, |at, count| {
-                let weighted = S::read(dy.add(at), count) * S::read(weight.add(at), count) - shared;
+                let weighted = S::read(dy.add(at), count) * factors::<S, E>(op, weight.add(at), count) - shared;
                 let mut dx = weighted.mul_add(S::splat(factor as f32), (S::read(x.add(at), count) - mean) * pull);
                 if let Some(addend) = addend {
                     dx = dx + S::read(addend.row::<E>(row).add(at), count);

@@ -7,7 +7,7 @@ use std::ops::Range;
 use half::bf16;
 
 use super::ahead::prefetch;
-use crate::simd::math::{dropout_hashes, exp, exps, max_lanes, sum_lanes};
+use crate::simd::math::{dropout_hashes, exp, exps, max_lanes, sum_lanes, tanh};
 use crate::simd::{Element, MAX_LANES, Simd, for_vectors};
 use crate::view::{View, pieces};
 
@@ -23,6 +23,8 @@ pub struct KeyRanges<'a> {
     pub rows: &'a [KeyRange],
     /// The threshold, and the factor on what is kept.
     pub dropout: Option<(u32, f32)>,
+    /// That which the scores have been put under.
+    pub cap: Option<f32>,
 }
 
 /// A softmax so far: the largest score, and the sum of exponentials measured from it.
@@ -77,6 +79,27 @@ unsafe fn store_packed<S: Simd>(value: S, to: View, row: usize, at: usize) {
             value.store(to.row::<f32>(row).add(at))
         }
     }
+}
+
+/// Makes each score `s` into `cap · tanh(s / cap)`.
+#[inline(always)]
+pub unsafe fn cap<S: Simd>(scores: View, cap: f32) {
+    let (inverse, cap) = (S::splat(cap.recip()), S::splat(cap));
+    for row in (0..scores.rows).map(|row| scores.row::<f32>(row)) {
+        // SAFETY: each vector lies in the row.
+        for_vectors!(S, scores.cols, |at, count| unsafe {
+            (tanh(S::read(row.add(at), count) * inverse) * cap).write(row.add(at), count)
+        });
+    }
+}
+
+/// Turns the gradient of up to a vector of `scores` into that of the scores before any cap.
+#[inline(always)]
+unsafe fn through_cap<S: Simd>(gradient: S, cap: Option<f32>, scores: *const f32, count: usize) -> S {
+    let Some(cap) = cap else { return gradient };
+    // SAFETY: the caller vouches for `count` scores.
+    let share = unsafe { S::read(scores, count) } * S::splat(cap.recip());
+    gradient * (S::splat(1.0) - share * share)
 }
 
 /// Takes a band of scores into each row's running softmax. Writes the band's unnormalized `weights`, cleared by
@@ -179,7 +202,8 @@ pub unsafe fn weigh_grad<S: Simd>(
                         (weight, dweight) = (weight * factor, dweight * factor);
                     }
                     store_packed(weight, weights, row, at);
-                    store_packed(probability * (dweight - S::splat(mean)), dscores, row, at);
+                    let (dscore, score) = (probability * (dweight - S::splat(mean)), scores.row::<f32>(row).add(at));
+                    store_packed(through_cap(dscore, key_ranges.cap, score, S::LANES), dscores, row, at);
                 },
             );
         }
@@ -223,9 +247,17 @@ pub unsafe fn log_sum_exp<S: Simd>(logits: View) -> f64 {
     }
 }
 
-/// `to = dlogp · (one-hot(target) - softmax(logits))`, for one row, in which the target lies.
+/// `to = dlogp · (one-hot(target) - softmax(logits))`, for one row, in which the target lies. With a `cap`, which
+/// the logits are under, it is the gradient of the logits before that.
 #[inline(always)]
-pub unsafe fn logits_grad<S: Simd, E: Element>(logits: View, lse: f32, target: usize, dlogp: f32, to: View) {
+pub unsafe fn logits_grad<S: Simd, E: Element>(
+    logits: View,
+    cap: Option<f32>,
+    lse: f32,
+    target: usize,
+    dlogp: f32,
+    to: View,
+) {
     let (len, logits, next, to) = (logits.cols, logits.row::<f32>(0), to.row::<E>(1), to.row::<E>(0));
     // SAFETY: the target and each vector lie in both rows.
     unsafe {
@@ -237,10 +269,12 @@ pub unsafe fn logits_grad<S: Simd, E: Element>(logits: View, lse: f32, target: u
             #[inline(always)]
             |at, probability| {
                 prefetch(next.wrapping_add(at).addr());
-                E::store(probability * factor, to.add(at));
+                E::store(through_cap(probability * factor, cap, logits.add(at), S::LANES), to.add(at));
             },
         );
-        (exp(S::read(logits.add(whole), len - whole) - lses) * factor).write(to.add(whole), len - whole);
-        S::splat(-dlogp * (*logits.add(target) - lse).exp_m1()).write(to.add(target), 1);
+        let rest = exp(S::read(logits.add(whole), len - whole) - lses) * factor;
+        through_cap(rest, cap, logits.add(whole), len - whole).write(to.add(whole), len - whole);
+        let own = S::splat(-dlogp * (*logits.add(target) - lse).exp_m1());
+        through_cap(own, cap, logits.add(target), 1).write(to.add(target), 1);
     }
 }

@@ -30,7 +30,7 @@ pub unsafe fn run(workers: &mut Workers, op: Cached, launch: &Launch) -> Result<
             Cached::Attention(op) => attend(workers, op, std::array::from_fn(x), cache, y)?,
             Cached::Convolve(op) => {
                 let (operands, bias) = (std::array::from_fn(x), op.bias.then(|| x(3)));
-                by_strips(&|strip| convolve(kernels, operands, bias, [cache, y], strip));
+                by_strips(&|strip| convolve(kernels, op, operands, bias, [cache, y], strip));
             }
             Cached::Scan => {
                 let operands = std::array::from_fn(x);
@@ -86,13 +86,13 @@ unsafe fn attend(
         let [keys, values] = [keys, values].map(|all| all.cut(seen.clone(), cols(head / (op.heads / op.kv_heads))));
         let [q, out] = [q, out].map(|all| all.cut_row(token).cut_cols(cols(head)));
         // SAFETY: the cache is only read from here on, and this head of this token is the task's alone.
-        unsafe { attend_once(kernels, op.scale.0, [q, keys, values], out) }
+        unsafe { attend_once(kernels, op, [q, keys, values], out) }
     });
     Ok(())
 }
 
 /// One query, with a softmax that is rescaled whenever its maximum rises.
-unsafe fn attend_once(kernels: &Kernels, scale: f32, [q, keys, values]: [View; 3], out: View) {
+unsafe fn attend_once(kernels: &Kernels, op: Attention, [q, keys, values]: [View; 3], out: View) {
     let table = &kernels.of(q.dtype).typed;
     let (mut top, mut total, mut sums) = (f32::MIN, 0.0, [0.0; Attention::MAX_HEAD_SIZE]);
     let (mut dots, mut wide, sums) = ([0.0; KEYS], [0.0; KEYS * Attention::MAX_HEAD_SIZE], &mut sums[..q.cols]);
@@ -103,12 +103,16 @@ unsafe fn attend_once(kernels: &Kernels, scale: f32, [q, keys, values]: [View; 3
             (table.dots)(keys, q.repeated(keys.rows), View::column_of(dots));
             (table.widen)(values, staging(&mut wide, values), None);
         }
+        for dot in &mut *dots {
+            *dot *= op.scale.0;
+            *dot = op.cap.map_or(*dot, |cap| cap.0 * (*dot / cap.0).tanh());
+        }
         let before = top;
-        top = dots.iter().fold(top, |top, dot| top.max(scale * dot));
+        top = dots.iter().fold(top, |top, dot| top.max(*dot));
         let fade = (before - top).exp();
         sums.iter_mut().chain([&mut total]).for_each(|sum| *sum *= fade);
         for (dot, value) in dots.iter().zip(wide.chunks_exact(q.cols)) {
-            let weight = (scale * dot - top).exp();
+            let weight = (dot - top).exp();
             total += weight;
             sums.iter_mut().zip(value).for_each(|(sum, value)| *sum += weight * value);
         }
@@ -120,6 +124,7 @@ unsafe fn attend_once(kernels: &Kernels, scale: f32, [q, keys, values]: [View; 3
 
 unsafe fn convolve(
     kernels: &Kernels,
+    op: Convolve,
     [x, positions, weight]: [View; 3],
     bias: Option<View>,
     results: [View; 2],
@@ -142,7 +147,9 @@ unsafe fn convolve(
             for (channel, z) in row[..width].iter_mut().enumerate() {
                 let term = |lag: usize| weight[(channel + 1) * taps - 1 - lag] * recent[lag * width + channel];
                 *z += (0..taps).map(term).sum::<f32>();
-                *z /= 1.0 + (-*z).exp();
+                if op.silu {
+                    *z /= 1.0 + (-*z).exp();
+                }
             }
             store(kernels, &mut row, y.cut_row(token));
         }

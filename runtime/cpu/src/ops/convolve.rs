@@ -16,6 +16,7 @@ use crate::{BadIndex, Launch, Tensor};
 struct Parameters {
     weight: View,
     bias: Option<View>,
+    silu: bool,
 }
 
 /// Room for a strip of the weight in f32, laid out as it is stored.
@@ -32,11 +33,12 @@ fn places(taps: usize, channels: usize) -> impl Iterator<Item = (usize, usize)> 
 
 impl Parameters {
     fn new(op: Convolve, tensors: &[Tensor]) -> Self {
-        Self { weight: View::from(&tensors[0]), bias: op.bias.then(|| View::from(&tensors[1])) }
+        Self { weight: View::from(&tensors[0]), bias: op.bias.then(|| View::from(&tensors[1])), silu: op.silu }
     }
 
     unsafe fn read(self, table: &KernelTable, strip: Range<usize>) -> Filter {
-        let (weight, mut filter) = (self.weight.cut_rows(strip.clone()).flat(), Filter::zeros(self.weight.cols));
+        let (weight, mut filter) =
+            (self.weight.cut_rows(strip.clone()).flat(), Filter { silu: self.silu, ..Filter::zeros(self.weight.cols) });
         let mut staged: Staged = [0.0; _];
         // SAFETY: each copy is between views of one shape, to f32.
         unsafe {

@@ -27,36 +27,50 @@ unsafe fn row_mut<'a, E>(view: View, row: usize) -> &'a mut [E] {
     unsafe { slice::from_raw_parts_mut(view.cut_row(row).row(0), view.cols) }
 }
 
-/// One number that orders a token's experts: by logit in the total order of floats, then the lower first.
-fn standing((expert, logit): (usize, &f32)) -> u64 {
-    let bits = logit.to_bits();
+/// One number that orders a token's experts: by key in the total order of floats, then the lower first.
+fn standing((expert, key): (usize, f32)) -> u64 {
+    let bits = key.to_bits();
     let ordered = if bits >> 31 == 0 { bits | 1 << 31 } else { !bits };
     u64::from(ordered) << 32 | u64::from(!(expert as u32))
 }
 
+/// Fills `choices` with the experts whose `keys` are the largest.
+fn choose(keys: impl Iterator<Item = f32> + Clone, choices: &mut [u32]) {
+    let mut last = u64::MAX;
+    for (number, choice) in choices.iter_mut().enumerate() {
+        let rest = keys.clone().enumerate().map(standing).filter(|standing| number == 0 || *standing < last);
+        last = rest.fold(0, u64::max);
+        *choice = !(last as u32);
+    }
+}
+
 fn choose_for_token(
     op: RouterTopK,
-    logits: &[f32],
+    [logits, per_expert]: [&[f32]; 2],
     weights: &mut [f32],
     choices: &mut [u32],
     probabilities: &mut [f32],
 ) {
-    let mut last = u64::MAX;
-    for (number, choice) in choices.iter_mut().enumerate() {
-        let rest = logits.iter().enumerate().map(standing).filter(|standing| number == 0 || *standing < last);
-        last = rest.fold(0, u64::max);
-        *choice = !(last as u32);
-    }
-    let largest = logits[choices[0] as usize];
-    probabilities.iter_mut().zip(logits).for_each(|(probability, logit)| *probability = (logit - largest).exp());
     let normalize = |values: &mut [f32]| {
-        let factor = values.iter().copied().map(f64::from).sum::<f64>().recip() as f32;
+        let factor = (values.iter().copied().map(f64::from).sum::<f64>() + f64::from(op.scoring.eps())).recip() as f32;
         values.iter_mut().for_each(|value| *value *= factor);
     };
-    normalize(probabilities);
-    weights.iter_mut().zip(choices).for_each(|(weight, choice)| *weight = probabilities[*choice as usize]);
+    if op.scoring.is_sigmoid() {
+        probabilities.iter_mut().zip(logits).for_each(|(p, logit)| *p = 1.0 / (1.0 + (-logit).exp()));
+        let biased = probabilities.iter().zip(per_expert).map(|(p, bias)| p + bias);
+        choose(biased.map(|sum| if sum.is_nan() { f32::NAN } else { sum }), choices);
+    } else {
+        choose(logits.iter().copied(), choices);
+        let largest = logits[choices[0] as usize];
+        probabilities.iter_mut().zip(logits).for_each(|(probability, logit)| *probability = (logit - largest).exp());
+        normalize(probabilities);
+    }
+    weights.iter_mut().zip(&*choices).for_each(|(weight, choice)| *weight = probabilities[*choice as usize]);
     if op.renormalize {
         normalize(weights);
+    }
+    if op.scoring.has_gains() {
+        weights.iter_mut().zip(choices).for_each(|(weight, choice)| *weight *= per_expert[*choice as usize]);
     }
 }
 
@@ -64,6 +78,7 @@ pub unsafe fn router_top_k(
     workers: &mut Workers,
     op: RouterTopK,
     logits: View,
+    per_expert: Option<View>,
     [weights, choices, probabilities]: [View; 3],
 ) {
     workers.split_rows(logits, &|tokens| {
@@ -72,7 +87,7 @@ pub unsafe fn router_top_k(
             unsafe {
                 choose_for_token(
                     op,
-                    row(logits, at),
+                    [row(logits, at), per_expert.map_or(&[], |values| row(values, 0))],
                     row_mut(weights, at),
                     row_mut(choices, at),
                     row_mut(probabilities, at),
@@ -82,10 +97,12 @@ pub unsafe fn router_top_k(
     });
 }
 
+/// `gains` comes with the result for its gradient.
 pub unsafe fn router_top_k_grad(
     workers: &mut Workers,
     op: RouterTopK,
     [dweights, choices, probabilities]: [View; 3],
+    gains: Option<[View; 2]>,
     stats_grad: Option<View>,
     dlogits: View,
 ) -> Result<(), BadIndex> {
@@ -97,16 +114,30 @@ pub unsafe fn router_top_k_grad(
             // SAFETY: the views are f32 with a row for each token, and this token is this task's alone.
             let (dweights, p, dp): (&[f32], &[f32], &mut [f32]) =
                 unsafe { (row(dweights, at), row(probabilities, at), row_mut(dlogits, at)) };
-            let chosen = choices[at * op.k..][..op.k].iter().map(|expert| *expert as usize).zip(dweights);
-            let (total, weighted) = chosen.clone().fold((0.0, 0.0), |(total, weighted), (expert, dweight)| {
-                (total + p[expert], weighted + p[expert] * dweight)
-            });
+            // SAFETY: so are the gains, which are one row, and their gradient.
+            let gains = gains.map(|[gains, dgains]| unsafe { (row::<f32>(gains, 0), row_mut::<f32>(dgains, at)) });
+            let (gains, dgains) = gains.unzip();
+            let scaled = choices[at * op.k..][..op.k].iter().map(|expert| *expert as usize).zip(dweights);
+            let chosen = scaled.clone().map(|(expert, dweight)| (expert, dweight * gains.map_or(1.0, |it| it[expert])));
+            let (total, weighted) =
+                chosen.clone().fold((op.scoring.eps(), 0.0), |(total, weighted), (expert, dweight)| {
+                    (total + p[expert], weighted + p[expert] * dweight)
+                });
+            if let Some(dgains) = dgains {
+                dgains.fill(0.0);
+                let divisor = if op.renormalize { total } else { 1.0 };
+                scaled.for_each(|(expert, dweight)| dgains[expert] += dweight * p[expert] / divisor);
+            }
             match stats_grad {
                 Some(stats_grad) => dp.copy_from_slice(stats_grad),
                 None => dp.fill(0.0),
             }
             for (expert, dweight) in chosen {
-                dp[expert] += if op.renormalize { (dweight - weighted / total) / total } else { *dweight };
+                dp[expert] += if op.renormalize { (dweight - weighted / total) / total } else { dweight };
+            }
+            if op.scoring.is_sigmoid() {
+                dp.iter_mut().zip(p).for_each(|(dp, p)| *dp *= p * (1.0 - p));
+                continue;
             }
             let mean: f32 = p.iter().zip(&*dp).map(|(p, dp)| p * dp).sum();
             dp.iter_mut().zip(p).for_each(|(dp, p)| *dp = p * (*dp - mean));

@@ -13,6 +13,7 @@ use crate::workers::Workers;
 /// What the head ops have in common. Each asks for its own part of the work.
 pub struct Head {
     pub chunk: usize,
+    pub cap: Option<f32>,
     pub hidden: View,
     pub weight: View,
     pub targets: View,
@@ -44,7 +45,7 @@ pub struct Gradient {
 
 impl Head {
     pub unsafe fn sweep(self, workers: &mut Workers, gemm: &mut Gemm) -> Result<(), BadIndex> {
-        let Self { chunk, hidden, weight, softmax, gradient, .. } = self;
+        let Self { chunk, cap, hidden, weight, softmax, gradient, .. } = self;
         // SAFETY: the targets are an operand.
         let targets = unsafe { checked_indices(self.targets, weight.rows)? };
         let table = workers.kernels.of(weight.dtype);
@@ -65,6 +66,7 @@ impl Head {
                 workers.split_rows(logits, &|own| {
                     for (own, row) in own.map(|own| (own, rows.start + own)) {
                         let (logits, target) = (logits.cut_row(own), targets[row] as usize);
+                        cap.into_iter().for_each(|cap| (table.softmax.cap)(logits, cap));
                         let lse = match softmax {
                             Softmax::Known(lse) => *lse.row(row),
                             Softmax::Wanted { logp, lse, lead } => {
@@ -80,7 +82,7 @@ impl Head {
                             }
                         };
                         if let Some(Gradient { dlogp, .. }) = gradient {
-                            (table.typed.logits_grad)(logits, lse, target, *dlogp.row(row), dlogits.cut_row(own));
+                            (table.typed.logits_grad)(logits, cap, lse, target, *dlogp.row(row), dlogits.cut_row(own));
                         }
                     }
                 });

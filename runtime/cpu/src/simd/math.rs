@@ -63,6 +63,18 @@ pub fn sigmoid<S: Simd>(x: S) -> S {
     S::splat(1.0) / (S::splat(1.0) + exp(S::splat(0.0) - S::splat(-89.0).max(x)))
 }
 
+/// Near 0 it is a series, since `1 - e^-2|x|` has lost its digits there.
+#[inline(always)]
+pub fn tanh<S: Simd>(x: S) -> S {
+    let (one, sign) = (S::splat(1.0), x.and(S::splat(-0.0)));
+    let (size, mut series) = (x.xor(sign), S::splat(0.0));
+    for coefficient in [62.0 / 2835.0, -17.0 / 315.0, 2.0 / 15.0, -1.0 / 3.0, 1.0] {
+        series = series.mul_add(x * x, S::splat(coefficient));
+    }
+    let small = exp(size * S::splat(-2.0));
+    size.if_below(S::splat(0.25), series * x, ((one - small) / (one + small)).xor(sign))
+}
+
 /// `silu(x)` and its derivative.
 #[inline(always)]
 pub fn silu<S: Simd>(x: S) -> (S, S) {

@@ -3,7 +3,7 @@
 use ftc_ir::op::*;
 use ftc_ir::{DType::F32, Rows, Type};
 use ftc_op_suite::case::{Case, Operands, per_scored, per_token};
-use ftc_op_suite::cases::experts::{Routing, gradient_of_choice};
+use ftc_op_suite::cases::experts::{Routing, choice, gradient_of_choice, scorings};
 use ftc_op_suite::cases::{attention, mamba, ranking};
 use ftc_reference::Matrix;
 
@@ -101,8 +101,10 @@ fn each_layout_masks_the_same_elements() {
 
 #[test]
 fn norms() {
-    for (centered, weight) in [(false, VECTOR), (false, Type::vector(F32, 3)), (true, VECTOR)] {
-        let norm = Norm { eps: 0.3.into(), centered };
+    for (centered, plus_one, weight) in
+        [(false, false, VECTOR), (false, true, Type::vector(F32, 3)), (true, false, VECTOR)]
+    {
+        let norm = Norm { eps: 0.3.into(), centered, plus_one };
         let forward = pass().unit(X).unit(weight).unit_if(centered, weight).to(norm);
         let operands = forward.sequel().unit(X).one_of(&forward, 0).one_of(&forward, 1);
         assert_derives(&forward, &operands.clone().to(NormGrad { norm, addend: false }));
@@ -122,10 +124,16 @@ fn a_split_is_the_gradient_of_a_join() {
 
 #[test]
 fn choosing_experts() {
-    for renormalize in [false, true] {
-        let op = RouterTopK { k: 3, renormalize, balanced: false };
-        let forward = pass().spread(X, 2.0).to(op);
-        assert_derives(&forward, &gradient_of_choice(&forward, op));
+    for (scoring, renormalize) in scorings().into_iter().flat_map(|scoring| [(scoring, false), (scoring, true)]) {
+        let op = RouterTopK { k: 3, scoring, renormalize, balanced: false };
+        let forward = choice(pass().spread(X, 2.0), X.cols, op);
+        let backward = gradient_of_choice(&forward, op);
+        let (dy, gradients) = (backward.inputs[0].to_f32(), backward.unrounded());
+        assert_gradient(&forward, 0, &dy, gradients[0].values());
+        if let Some(shares) = gradients.get(1) {
+            let total = |expert| shares.values().iter().skip(expert).step_by(X.cols).sum();
+            assert_gradient(&forward, 1, &dy, &Vec::from_iter((0..X.cols).map(total)));
+        }
     }
 }
 
@@ -158,7 +166,9 @@ fn rope() {
 fn attention() {
     for (window, rate) in [(None, None), (Some(3), None), (None, Some(0.3)), (Some(3), Some(0.3))] {
         let forward = attention::attend(F32, (&[2, 1, 6], 4, 2, 3, window), rate);
-        assert_derives(&forward, &attention::gradient_of(&forward));
+        for forward in [attention::capped(forward.clone(), 1.5), forward] {
+            assert_derives(&forward, &attention::gradient_of(&forward));
+        }
     }
 }
 
@@ -177,7 +187,9 @@ fn assert_derives_together(forward: &Case) {
 #[test]
 fn convolution() {
     for (taps, bias) in [(4, true), (2, false)] {
-        assert_derives_together(&mamba::convolution(F32, (&[2, 1, 6], 3, taps), bias));
+        let forward = mamba::convolution(F32, (&[2, 1, 6], 3, taps), bias);
+        assert_derives_together(&forward);
+        assert_derives_together(&mamba::without_silu(forward));
     }
 }
 
@@ -188,21 +200,26 @@ fn scan_across_a_checkpoint() {
 
 #[test]
 fn head() {
+    [None, Some(2.0.into())].into_iter().for_each(head_under);
+}
+
+fn head_under(cap: Option<ftc_ir::Real>) {
     let (weight, per_row, chunk) = (Type::matrix(F32, 9, 5), per_scored(F32, 1), 3);
     let (operands, bias) = (pass().unit(per_scored(F32, 5)).unit(weight).ids(Rows::Scored, 9), Type::vector(F32, 9));
-    let forward = operands.unit(bias).to(HeadLogProbs { chunk, bias: true });
+    let forward = operands.unit(bias).to(HeadLogProbs { chunk, bias: true, cap });
     let assert_all = |dlogp: &[f32], backward: &Case, gradients: &[Matrix]| {
         assert_gradient(&forward, 0, dlogp, gradients[0].values());
         assert_gradient(&forward, 1, dlogp, &gain(&gradients[1], backward, backward.inputs.len() - 2));
         assert_gradient(&forward, 3, dlogp, &gain(&gradients[2], backward, backward.inputs.len() - 1));
     };
     let operands = forward.sequel().unit(per_row).array(per_row, forward.evaluate().remove(1)).all_of(&forward);
-    let backward = operands.unit(weight).unit(bias).to(HeadGrad { chunk, bias: true, trains_weight: true });
+    let backward = operands.unit(weight).unit(bias).to(HeadGrad { chunk, bias: true, cap, trains_weight: true });
     assert_all(&backward.inputs[0].to_f32(), &backward, &backward.unrounded());
 
     let fused = forward.sequel().all_of(&forward).unit(weight).unit(bias).to(HeadLoss {
         chunk,
         bias: true,
+        cap,
         trains_weight: true,
     });
     assert_eq!(fused.unrounded()[0], forward.unrounded()[0]);

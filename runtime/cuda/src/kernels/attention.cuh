@@ -12,6 +12,7 @@ struct Attention {
     Dropout dropout;
     u32 heads, kv_heads, head_size, window;
     float scale;
+    Cap cap;
 
     // Even a bad position gives a row that exists.
     INLINE u32 record_start(u32 token) const { return token - min(positions[token], token); }
@@ -28,6 +29,11 @@ struct Attention {
     // A seed for which the channel is the key's row in the pass, rather than its position in the record.
     INLINE u32 seed(u32 token, u32 head) const {
         return dropout.seed(token, head) - record_start(token) * Dropout::CHANNEL_STRIDE;
+    }
+
+    // Scales them too.
+    template <class S> INLINE void cap_scores(S& scores) const {
+        scores.each([&](int strip, int place) { scores(strip, place) = cap.bend(scores(strip, place) * scale); });
     }
 
     // Where a head of a token starts, in a matrix of `count` heads.
@@ -61,6 +67,18 @@ struct Attention {
         });
     }
 };
+
+// SLICES neighbouring warps have the same rows, since one warp's registers cannot hold results of the widest heads.
+constexpr int SLICE = WIDTH / SLICES;
+INLINE u32 row_group() { return warp() / SLICES; }
+INLINE u32 slice() { return SLICES == 1 ? 0 : warp() % SLICES; }
+
+// Where a warp may stage its results, which all warps must ask together: in the rows that it alone has read, if any.
+template <int ROWS> INLINE T* staging_for_results(T* own_rows) {
+    static_assert(WARPS * Tile<ROWS, SLICE>::SIZE * sizeof(T) <= SHARED_BYTES);
+    if (SLICES > 1) __syncthreads();
+    return SLICES == 1 ? own_rows : reinterpret_cast<T*>(shared_memory) + warp() * Tile<ROWS, SLICE>::SIZE;
+}
 
 // A block's head, and its tile of `ROWS` queries. The last tiles come first, since they see the most keys.
 template <int ROWS> struct QueryTile {

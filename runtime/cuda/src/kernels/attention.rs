@@ -3,7 +3,7 @@
 use ftc_ir::op::Attention;
 
 use super::module::Constants;
-use super::operands::{OpOperands, Tensor, arguments, narrowed};
+use super::operands::{self, OpOperands, Tensor, arguments, narrowed};
 use super::{Argument, Base, Family, Float, Launch, Module, Step, Width, Work};
 
 /// The size of `Query` in `attention_backward.cu`.
@@ -14,46 +14,57 @@ pub(super) struct Shape {
     module: Module,
     width: usize,
     warps: usize,
+    /// The warps that have the same rows. Each makes all their scores, and its own slice of the results' channels.
+    slices: usize,
     /// Of 16 rows each, for a warp. With two, a fragment of keys serves twice, and shared memory keeps up with an H100.
     strips: usize,
     /// Rows of the streaming side in a tile.
     step: usize,
+    /// For each streaming tile. With two, the next arrives during the work on the last.
+    buffers: usize,
     shared_bytes: usize,
 }
 
 impl Shape {
     pub fn forward(width: Width, float: Float) -> Self {
-        let (warps, strips, step) = match (float, width) {
-            (Float::F32, _) => (4, 1, 16),
-            (Float::Bf16 | Float::F16, Width::Narrow) => (4, 2, 64),
-            (Float::Bf16 | Float::F16, Width::Usual) => (4, 2, 48),
-            (Float::Bf16 | Float::F16, Width::Broad) => (4, 1, 32),
+        let (warps, slices, strips, step) = match (float, width) {
+            (Float::F32, Width::Broadest) => (4, 4, 1, 16),
+            (Float::F32, _) => (4, 1, 1, 16),
+            (Float::Bf16 | Float::F16, Width::Narrow) => (4, 1, 2, 64),
+            (Float::Bf16 | Float::F16, Width::Usual) => (4, 1, 2, 48),
+            (Float::Bf16 | Float::F16, Width::Broad) => (4, 1, 1, 32),
+            (Float::Bf16 | Float::F16, Width::Broadest) => (8, 2, 1, 16),
         };
         let (module, width) = (Module { family: Family::Attention(width), float }, width.channels());
+        let shared_bytes = float.tile_bytes(16 * warps / slices * strips + 2 * step, width);
+        Self { module, width, warps, slices, strips, step, buffers: 1, shared_bytes }
+    }
+
+    pub fn backward(width: Width, float: Float) -> Self {
+        let (warps, slices, step, buffers) = match (float, width) {
+            (Float::F32, Width::Narrow | Width::Usual) => (4, 1, 8, 2),
+            (Float::F32, Width::Broad) => (2, 1, 8, 2),
+            (Float::F32, Width::Broadest) => (4, 4, 8, 1),
+            (Float::Bf16 | Float::F16, Width::Narrow) => (4, 1, 64, 2),
+            (Float::Bf16 | Float::F16, Width::Usual) => (4, 1, 32, 2),
+            (Float::Bf16 | Float::F16, Width::Broad) => (3, 1, 16, 2),
+            (Float::Bf16 | Float::F16, Width::Broadest) => (8, 4, 16, 1),
+        };
+        let (module, width) = (Module { family: Family::AttentionGrad(width), float }, width.channels());
+        let tiles = float.tile_bytes(2 * 16 * warps / slices + 2 * buffers * step, width);
         Self {
             module,
             width,
             warps,
-            strips,
+            slices,
+            strips: 1,
             step,
-            shared_bytes: float.tile_bytes(16 * warps * strips + 2 * step, width),
+            buffers,
+            shared_bytes: tiles + buffers * step * QUERY_BYTES,
         }
     }
 
-    pub fn backward(width: Width, float: Float) -> Self {
-        let (warps, step) = match (float, width) {
-            (Float::F32, Width::Narrow | Width::Usual) => (4, 8),
-            (Float::F32, Width::Broad) => (2, 8),
-            (Float::Bf16 | Float::F16, Width::Narrow) => (4, 64),
-            (Float::Bf16 | Float::F16, Width::Usual) => (4, 32),
-            (Float::Bf16 | Float::F16, Width::Broad) => (3, 16),
-        };
-        let (module, width) = (Module { family: Family::AttentionGrad(width), float }, width.channels());
-        let shared_bytes = float.tile_bytes(2 * 16 * warps + 4 * step, width) + 2 * step * QUERY_BYTES;
-        Self { module, width, warps, strips: 1, step, shared_bytes }
-    }
-
-    /// Those of the keys' and values' gradients that one block makes.
+    /// Those of the keys' and values' gradients that one warp makes.
     fn channels(&self) -> usize {
         self.width.min(128)
     }
@@ -63,14 +74,16 @@ impl Shape {
             ("WIDTH", self.width),
             ("CHANNELS", self.channels()),
             ("WARPS", self.warps),
+            ("SLICES", self.slices),
             ("STRIPS", self.strips),
             ("STEP", self.step),
+            ("BUFFERS", self.buffers),
             ("SHARED_BYTES", self.shared_bytes),
         ]
     }
 
     fn tiles(&self, tokens: usize) -> usize {
-        tokens.div_ceil(16 * self.warps * self.strips)
+        tokens.div_ceil(16 * self.warps / self.slices * self.strips)
     }
 
     fn launch(&self, entry: &'static str, grid: [usize; 2], arguments: Vec<Argument>, work: Work) -> Step {
@@ -90,8 +103,9 @@ impl Shape {
 fn settings(operands: &OpOperands, op: Attention, inputs: &[Tensor]) -> Argument {
     let (q, k, v, positions) = (inputs[0], inputs[1], inputs[2], inputs[3]);
     let (mask, window) = (operands.mask(op.dropout, inputs.get(4)), op.window.unwrap_or(usize::MAX).min(q.rows.room));
-    let Attention { heads, kv_heads, head_size, scale, .. } = op;
-    arguments![q, k, v, positions, Base::Scalars, q.rows, mask, heads, kv_heads, head_size, window, scale.0].into()
+    let Attention { heads, kv_heads, head_size, scale, cap, .. } = op;
+    let cap = operands::cap(cap);
+    arguments![q, k, v, positions, Base::Scalars, q.rows, mask, heads, kv_heads, head_size, window, scale.0, cap].into()
 }
 
 fn work(op: Attention, products: usize, tensors: &[Tensor]) -> Work {
@@ -106,7 +120,7 @@ pub(super) fn forward(operands: &OpOperands, op: Attention) -> Vec<Step> {
     let shape = Shape::forward(Width::of(op), q.float());
     let (grid, arguments) =
         ([shape.tiles(q.rows.room) * op.heads, 1], arguments![settings(operands, op, &operands.inputs), out, lse]);
-    vec![shape.launch("attention", grid, arguments, work(op, 2, &[q, k, v, out, lse]))]
+    vec![shape.launch("attention", grid, arguments, work(op, 1 + shape.slices, &[q, k, v, out, lse]))]
 }
 
 /// The workspace, which has room for a row of f32 gradients for each head, holds a `Query` for each.
@@ -114,19 +128,19 @@ pub(super) fn backward(operands: &OpOperands, op: Attention) -> Vec<Step> {
     let [dy, out, lse, q, k, v] = [0, 1, 2, 3, 4, 5].map(|input| operands.inputs[input]);
     let [dq, dk, dv] = [0, 1, 2].map(|output| operands.outputs[output]);
     let (shape, settings) = (Shape::backward(Width::of(op), q.float()), settings(operands, op, &operands.inputs[3..]));
-    let (tiles, parts) = (shape.tiles(q.rows.room), op.head_size.div_ceil(shape.channels()));
+    let (tiles, parts) = (shape.tiles(q.rows.room), op.head_size.div_ceil(shape.channels() * shape.slices));
     vec![
         shape.launch(
             "attention_grad_queries",
             [tiles * op.heads, 1],
             arguments![settings.clone(), dy, out, lse, Base::Workspace, dq],
-            work(op, 3, &[dy, out, lse, q, k, v, dq]),
+            work(op, 1 + 2 * shape.slices, &[dy, out, lse, q, k, v, dq]),
         ),
         shape.launch(
             "attention_grad_keys",
             [tiles * op.kv_heads, parts],
             arguments![settings, dy, Base::Workspace, dk, dv],
-            work(op, 2 + 2 * parts, &[dy, q, k, v, dk, dv]),
+            work(op, 2 + 2 * parts * shape.slices, &[dy, q, k, v, dk, dv]),
         ),
     ]
 }

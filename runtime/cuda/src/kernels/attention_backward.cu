@@ -1,9 +1,9 @@
 // Attention's gradient in two sweeps, one by queries and one by keys. Both make the scores again, which costs 7
 // products where atomic sums would cost 5; in return each result has one owner, and its bits never vary.
 //
-// A warp holds 16 rows of one side. The other side streams past, STEP rows at a time, through two buffers.
+// A warp holds 16 rows of one side. The other side streams past, STEP rows at a time, through BUFFERS buffers.
 
-constexpr int THREADS = 32 * WARPS, ROWS = 16 * WARPS;
+constexpr int THREADS = 32 * WARPS, ROWS = 16 * WARPS / SLICES;
 using Held = Tile<ROWS, WIDTH>;
 using Streamed = Tile<STEP, WIDTH>;
 using Scores = Sums<1, STEP / 8>;
@@ -17,12 +17,12 @@ struct alignas(16) Query {
     u32 first_key, seed;
 };
 
-static_assert((2 * Held::SIZE + 4 * Streamed::SIZE) * sizeof(T) + 2 * STEP * sizeof(Query) <= SHARED_BYTES);
+static_assert(2 * (Held::SIZE + BUFFERS * Streamed::SIZE) * sizeof(T) + BUFFERS * STEP * sizeof(Query) <= SHARED_BYTES);
 
 INLINE Held held(int which) { return {reinterpret_cast<T*>(shared_memory) + which * Held::SIZE}; }
-INLINE Streamed streamed(int which, u32 turn) { return {held(2).data + (turn % 2 * 2 + which) * Streamed::SIZE}; }
+INLINE Streamed streamed(int which, u32 turn) { return {held(2).data + (turn % BUFFERS * 2 + which) * Streamed::SIZE}; }
 INLINE Query* streamed_queries(u32 turn) {
-    return reinterpret_cast<Query*>(held(2).data + 4 * Streamed::SIZE) + turn % 2 * STEP;
+    return reinterpret_cast<Query*>(held(2).data + 2 * BUFFERS * Streamed::SIZE) + turn % BUFFERS * STEP;
 }
 
 struct Pair {
@@ -39,18 +39,26 @@ struct Softmax {
     template <class F> INLINE Softmax(const Attention& op, u32 warp_row, u32 turn, F pair) {
         multiply<WIDTH, ALONG, ALONG>(weights, held(0).from(warp_row, 0), streamed(0, turn));
         multiply<WIDTH, ALONG, ALONG>(gradients, held(1).from(warp_row, 0), streamed(1, turn));
-        const auto differentiate = [&](auto mask) {
+        const auto differentiate = [&](auto mask, auto slope, float factor) {
             Scores::each([&](int strip, int place) {
                 const auto [query, token, key] = pair(strip, place);
                 const bool seen = query.first_key <= key && key <= token;
-                const float weight = seen ? power_of_2(weights(strip, place) * (op.scale * LOG2_E) - query.lse) : 0;
+                const float score = weights(strip, place), weight = seen ? power_of_2(score * factor - query.lse) : 0;
                 const float kept = mask(query.seed, key);
                 weights(strip, place) = weight * kept;
-                gradients(strip, place) = weight * (gradients(strip, place) * kept - query.mean);
+                gradients(strip, place) = weight * (gradients(strip, place) * kept - query.mean) * slope(score);
             });
         };
-        if (op.dropout.keys) differentiate([&](u32 seed, u32 key) { return op.dropout.apply(seed, key, 1); });
-        else differentiate([](u32, u32) { return 1.0f; });
+        const auto dropped = [&](u32 seed, u32 key) { return op.dropout.keys ? op.dropout.apply(seed, key, 1) : 1; };
+        const auto one = [](auto...) { return 1.0f; };
+        if (op.cap.limit > 0) {
+            op.cap_scores(weights);
+            differentiate(dropped, [&](float score) { return op.cap.slope(score); }, LOG2_E);
+        } else if (op.dropout.keys) {
+            differentiate(dropped, one, op.scale * LOG2_E);
+        } else {
+            differentiate(one, one, op.scale * LOG2_E);
+        }
     }
 };
 
@@ -71,11 +79,13 @@ INLINE Query describe(const Attention& op, u32 token, u32 head, const T* dy, con
             op.dropout.keys ? op.seed(token, head) : 0};
 }
 
-KERNEL(THREADS) attention_grad_queries(const __grid_constant__ Attention op, const T* dy, const T* out,
-                                       const float* lse, Query* notes, T* dq) {
+// Only one block of the widest heads fits a multiprocessor. Told so, the compiler does not spill to make room for two.
+KERNEL(THREADS, SLICES > 1 ? 1 : 0)
+attention_grad_queries(const __grid_constant__ Attention op, const T* dy, const T* out, const float* lse, Query* notes,
+                       T* dq) {
     const QueryTile<ROWS> tile(op);
-    const u32 warp_row = 16 * warp(), warp_token = tile.first + warp_row;
-    Sums<1, WIDTH / 8> sums = {};
+    const u32 warp_row = 16 * row_group(), warp_token = tile.first + warp_row, channel = slice() * SLICE;
+    Sums<1, SLICE / 8> sums = {};
 
     if (tile.first < tile.end) {
         const auto fetch = [&](u32 key) {
@@ -87,28 +97,33 @@ KERNEL(THREADS) attention_grad_queries(const __grid_constant__ Attention op, con
         u32 key = op.first_key(tile.first) / STEP * STEP;
         op.fetch<THREADS>(held(0), op.q, tile.first, tile.end, tile.head, op.heads);
         op.fetch<THREADS>(held(1), dy, tile.first, tile.end, tile.head, op.heads);
-        fetch(key);
+        if (BUFFERS > 1) fetch(key);
 
         Query queries[2];
         UNROLL for (int strip = 0; strip < 2; strip++) {
             const u32 token = warp_token + Scores::row(strip);
             queries[strip] = describe(op, tile.live(token), tile.head, dy, out, lse);
-            if (token < tile.end && lane() % 4 == 0) notes[u64(tile.head) * op.tokens.room + token] = queries[strip];
+            if (token < tile.end && channel == 0 && lane() % 4 == 0)
+                notes[u64(tile.head) * op.tokens.room + token] = queries[strip];
         }
 
         ROLLED for (; key < tile.end; key += STEP) {
+            if (BUFFERS == 1) {
+                __syncthreads();
+                fetch(key);
+            }
             await_copies();
             __syncthreads();
-            if (key + STEP < tile.end) fetch(key + STEP);
+            if (BUFFERS > 1 && key + STEP < tile.end) fetch(key + STEP);
             if (warp_token >= tile.end || key >= warp_token + 16 || key + STEP <= earliest) continue;
             Softmax softmax(op, warp_row, key / STEP, [&](int strip, int place) {
                 return Pair{queries[strip], warp_token + Scores::row(strip), key + Scores::col(place)};
             });
-            multiply_held(sums, softmax.gradients, streamed(0, key / STEP));
+            multiply_held(sums, softmax.gradients, streamed(0, key / STEP).from(0, channel));
         }
     }
     sums.each([&](int strip, int place) { sums(strip, place) *= op.scale; });
-    op.store(sums, held(0).at(warp_row, 0), dq, warp_token, tile.head, op.heads);
+    op.store(sums, staging_for_results<16>(held(0).at(warp_row, 0)), dq, warp_token, tile.head, op.heads, channel);
 }
 
 // The first token after `key` that sees neither it nor any before it.
@@ -122,13 +137,13 @@ INLINE u32 end_of_queries(const Attention& op, u32 key, u32 live) {
     return low;
 }
 
-// A block takes all the query heads of its group in turn. It makes CHANNELS channels of both gradients, which is what
-// registers hold. Queries beyond the run arrive as zeros, and add nothing.
+// A block takes all the query heads of its group in turn. A warp makes CHANNELS channels of both gradients, which is
+// what registers hold. Queries beyond the run arrive as zeros, and add nothing.
 KERNEL(THREADS) attention_grad_keys(const __grid_constant__ Attention op, const T* dy, const Query* notes, T* dk,
                                     T* dv) {
     const u32 kv_head = blockIdx.x % op.kv_heads, first = blockIdx.x / op.kv_heads * ROWS,
-              channel = blockIdx.y * CHANNELS;
-    const u32 live = op.tokens.live(), warp_row = 16 * warp(), warp_key = first + warp_row,
+              channel = (blockIdx.y * SLICES + slice()) * CHANNELS;
+    const u32 live = op.tokens.live(), warp_row = 16 * row_group(), warp_key = first + warp_row,
               group = op.heads / op.kv_heads;
     Sums<1, CHANNELS / 8> key_sums = {}, value_sums = {};
 
@@ -139,24 +154,28 @@ KERNEL(THREADS) attention_grad_keys(const __grid_constant__ Attention op, const 
                   turns = (end - first + STEP - 1) / STEP * group;
         // Where the next fetch is from, and the first token of the last one.
         u32 head = kv_head * group, next = first, fetched = first;
-        ROLLED for (u32 turn = 0; turn <= turns; turn++) {
+        const auto fetch = [&](u32 turn) {
+            op.fetch<THREADS>(streamed(0, turn), op.q, next, end, head, op.heads);
+            op.fetch<THREADS>(streamed(1, turn), dy, next, end, head, op.heads);
+            if (threadIdx.x < STEP) {
+                const Query* note = notes + u64(head) * op.tokens.room + next + threadIdx.x;
+                copy_async(streamed_queries(turn) + threadIdx.x, note, next + threadIdx.x < end ? sizeof(Query) : 0);
+            }
+            commit_copies();
+            fetched = next, next += STEP;
+            if (next >= end) next = first, head++;
+        };
+        ROLLED for (u32 turn = BUFFERS == 1; turn <= turns; turn++) {
+            if (BUFFERS == 1) {
+                __syncthreads();
+                fetch(turn - 1);
+            }
             const u32 token = fetched;
             if (turn > 0) {
                 await_copies();
                 __syncthreads();
             }
-            if (turn < turns) {
-                op.fetch<THREADS>(streamed(0, turn), op.q, next, end, head, op.heads);
-                op.fetch<THREADS>(streamed(1, turn), dy, next, end, head, op.heads);
-                if (threadIdx.x < STEP) {
-                    const Query* note = notes + u64(head) * op.tokens.room + next + threadIdx.x;
-                    copy_async(streamed_queries(turn) + threadIdx.x, note,
-                               next + threadIdx.x < end ? sizeof(Query) : 0);
-                }
-                commit_copies();
-                fetched = next, next += STEP;
-                if (next >= end) next = first, head++;
-            }
+            if (BUFFERS > 1 && turn < turns) fetch(turn);
             if (turn == 0 || warp_key >= live || token + STEP <= warp_key) continue;
             const Query* queries = streamed_queries(turn - 1);
             if (queries[0].first_key >= warp_key + 16) continue;
@@ -168,6 +187,6 @@ KERNEL(THREADS) attention_grad_keys(const __grid_constant__ Attention op, const 
         }
     }
     key_sums.each([&](int strip, int place) { key_sums(strip, place) *= op.scale; });
-    op.store(key_sums, held(0).at(warp_row, 0), dk, warp_key, kv_head, op.kv_heads, channel);
-    op.store(value_sums, held(1).at(warp_row, 0), dv, warp_key, kv_head, op.kv_heads, channel);
+    op.store(key_sums, staging_for_results<16>(held(0).at(warp_row, 0)), dk, warp_key, kv_head, op.kv_heads, channel);
+    op.store(value_sums, staging_for_results<16>(held(1).at(warp_row, 0)), dv, warp_key, kv_head, op.kv_heads, channel);
 }

@@ -1,14 +1,14 @@
 // Flash attention. A warp keeps the output of 16 · STRIPS queries in registers, with each one's largest score and sum
 // so far. Values arrive while the scores are made, and the next keys while the values are mixed.
 
-constexpr int THREADS = 32 * WARPS, WARP_ROWS = 16 * STRIPS, ROWS = WARPS * WARP_ROWS;
+constexpr int THREADS = 32 * WARPS, WARP_ROWS = 16 * STRIPS, ROWS = WARPS / SLICES * WARP_ROWS;
 using Queries = Tile<ROWS, WIDTH>;
 using Keys = Tile<STEP, WIDTH>;
 using Scores = Sums<STRIPS, STEP / 8>;
 static_assert((Queries::SIZE + 2 * Keys::SIZE) * sizeof(T) <= SHARED_BYTES);
 
 struct Softmax {
-    Sums<STRIPS, WIDTH / 8> mixed = {};
+    Sums<STRIPS, SLICE / 8> mixed = {};
     // In units of ln 2. A thread's sums cover only its own columns until the end.
     float largest[2 * STRIPS], sum[2 * STRIPS] = {};
 
@@ -26,7 +26,7 @@ struct Softmax {
             top = reduce_lanes<4>(top, Larger());
             const float shrink = power_of_2(largest[strip] - top);
             largest[strip] = top, sum[strip] *= shrink;
-            UNROLL for (int place = 0; place < WIDTH / 4; place++)
+            UNROLL for (int place = 0; place < SLICE / 4; place++)
                 mixed(strip, place) *= shrink;
             UNROLL for (int place = 0; place < STEP / 4; place++) {
                 scores(strip, place) = power_of_2(scores(strip, place) - top);
@@ -40,7 +40,7 @@ KERNEL(THREADS, 1) attention(const __grid_constant__ Attention op, T* out, float
     const Queries queries = {reinterpret_cast<T*>(shared_memory)};
     const Keys keys = {queries.data + Queries::SIZE}, values = {keys.data + Keys::SIZE};
     const QueryTile<ROWS> tile(op);
-    const u32 warp_row = warp() * WARP_ROWS, warp_token = tile.first + warp_row;
+    const u32 warp_row = row_group() * WARP_ROWS, warp_token = tile.first + warp_row, channel = slice() * SLICE;
     Softmax softmax;
 
     if (tile.first < tile.end) {
@@ -67,7 +67,12 @@ KERNEL(THREADS, 1) attention(const __grid_constant__ Attention op, T* out, float
             commit_copies();
             if (!seen) continue;
 
-            scores.each([&](int strip, int place) { scores(strip, place) *= op.scale * LOG2_E; });
+            float factor = op.scale * LOG2_E;
+            if (op.cap.limit > 0) {
+                op.cap_scores(scores);
+                factor = LOG2_E;
+            }
+            scores.each([&](int strip, int place) { scores(strip, place) *= factor; });
             if (key < common || key + STEP - 1 > warp_token) {
                 UNROLL for (int strip = 0; strip < 2 * STRIPS; strip++) {
                     const u32 token = tile.live(warp_token + scores.row(strip)), first = op.first_key(token);
@@ -86,19 +91,20 @@ KERNEL(THREADS, 1) attention(const __grid_constant__ Attention op, T* out, float
                         scores(strip, place) = kept >> place & 1 ? scores(strip, place) : 0;
                 }
             }
-            multiply_held(softmax.mixed, scores, values);
+            multiply_held(softmax.mixed, scores, values.from(0, channel));
         }
     }
 
     UNROLL for (int strip = 0; strip < 2 * STRIPS; strip++) {
         const u32 token = warp_token + Scores::row(strip);
         const float sum = reduce_lanes<4>(softmax.sum[strip], Plus()), factor = __fdividef(op.dropout.scale, sum);
-        UNROLL for (int place = 0; place < WIDTH / 4; place++)
+        UNROLL for (int place = 0; place < SLICE / 4; place++)
             softmax.mixed(strip, place) *= factor;
-        if (lane() % 4 == 0 && token < op.tokens.room) {
+        if (channel == 0 && lane() % 4 == 0 && token < op.tokens.room) {
             lse[u64(token) * op.heads + tile.head] =
                 token < tile.end ? (softmax.largest[strip] + log2f(sum)) * LN_2 : 0;
         }
     }
-    op.store(softmax.mixed, queries.at(warp_row, 0), out, warp_token, tile.head, op.heads);
+    T* staging = staging_for_results<WARP_ROWS>(queries.at(warp_row, 0));
+    op.store(softmax.mixed, staging, out, warp_token, tile.head, op.heads, channel);
 }

@@ -11,16 +11,19 @@ KERNEL(SWEEP_THREADS) cache_keys(Rows rows, u32 cols, u32 room, const T* k, cons
     copy_row(v + row_offset(cols), cache + cols, cols);
 }
 
-// A block has one head of one token, and a thread for each channel at least. It takes as many keys at a time as it has
-// threads: each thread scores one key, and then adds up one channel of their values.
+// A block has one head of one token, and makes a channel for each of its threads. It takes as many keys at a time as it
+// has threads: each thread scores one key, and then adds up one channel of their values.
 KERNEL(SWEEP_THREADS) cached_attention(Rows rows, u32 heads, u32 kv_heads, u32 head_size, u32 window, u32 room,
-                                       float scale, const T* q, const u32* positions, const T* cache, T* out) {
-    __shared__ float query[SWEEP_THREADS], weights[SWEEP_THREADS];
-    const u32 token = blockIdx.x / heads, head = blockIdx.x % heads, channel = threadIdx.x;
+                                       float scale, Cap cap, const T* q, const u32* positions, const T* cache, T* out) {
+    __shared__ float query[MAX_HEAD_SIZE], weights[SWEEP_THREADS];
+    const u32 token = blockIdx.x / heads, head = blockIdx.x % heads, channel = blockIdx.y * blockDim.x + threadIdx.x;
     const bool owns = channel < head_size;
     q += row_offset(head_size), out += row_offset(head_size);
-    if (token >= rows.live() || positions[token] >= room) return clear_row(out, head_size);
-    if (owns) query[channel] = widen(q[channel]);
+    if (token >= rows.live() || positions[token] >= room) {
+        if (owns) out[channel] = narrow<T>(0);
+        return;
+    }
+    for (u32 i = threadIdx.x; i < head_size; i += blockDim.x) query[i] = widen(q[i]);
     __syncthreads();
 
     const u32 end = positions[token] + 1, cols = kv_heads * head_size;
@@ -34,7 +37,7 @@ KERNEL(SWEEP_THREADS) cached_attention(Rows rows, u32 heads, u32 kv_heads, u32 h
             const T* key = tile + u64(threadIdx.x) * 2 * cols;
             float dot = 0;
             for (u32 i = 0; i < head_size; i++) dot += query[i] * widen(key[i]);
-            score = scale * dot;
+            score = cap(scale * dot);
         }
         const float before = top;
         top = max(top, reduce_block(score, Larger()));
@@ -57,8 +60,10 @@ KERNEL(SWEEP_THREADS) cached_convolve(Convolution op, T* cache, T* y) {
     UNROLL for (int lag = 0; lag < MAX_TAPS - 1; lag++) {
         if (live > 0 && lag + 1 < op.taps && lag < op.positions[0]) filter.window[lag] = {widen(cache[filter.at(lag)])};
     }
-    for (u32 token = 0; token < op.rows.room; token++)
-        y[filter.at(token)] = narrow<T>(token < live ? Silu(filter.shift(token, op.positions[token])[0]).value : 0);
+    for (u32 token = 0; token < op.rows.room; token++) {
+        const float sum = token < live ? filter.shift(token, op.positions[token])[0] : 0;
+        y[filter.at(token)] = narrow<T>(Activation(op.silu, sum).value);
+    }
     UNROLL for (int lag = 0; lag < MAX_TAPS; lag++) {
         if (live > 0 && lag < op.taps) filter.window[lag].store(cache + filter.at(lag));
     }

@@ -3,13 +3,11 @@
 use ftc_ir::op::{Attention, Cached, Scan};
 
 use super::module::Constants;
-use super::operands::{OpOperands, SWEEP_THREADS, Sweep, arguments};
+use super::operands::{self, OpOperands, SWEEP_THREADS, Sweep, arguments};
 use super::{Base, Step, mamba};
 
-const _: () = assert!(Attention::MAX_HEAD_SIZE <= SWEEP_THREADS, "a block has a thread for each channel of a head");
-
 pub(super) fn constants() -> Constants {
-    vec![("MAX_STATES", Scan::MAX_STATES)]
+    vec![("MAX_STATES", Scan::MAX_STATES), ("MAX_HEAD_SIZE", Attention::MAX_HEAD_SIZE)]
 }
 
 pub(super) fn lower(operands: &OpOperands, op: Cached) -> Vec<Step> {
@@ -28,13 +26,30 @@ pub(super) fn lower(operands: &OpOperands, op: Cached) -> Vec<Step> {
     }
 }
 
-fn attend(operands: &OpOperands, Attention { heads, kv_heads, head_size, scale, window, .. }: Attention) -> Vec<Step> {
+fn attend(
+    operands: &OpOperands,
+    Attention { heads, kv_heads, head_size, scale, cap, window, .. }: Attention,
+) -> Vec<Step> {
     let [cache, q, k, v, positions] = std::array::from_fn(|input| operands.inputs[input]);
     let (room, out) = (cache.rows.room, operands.outputs[0]);
     let window = window.map_or(room, |window| window.min(room));
     let store = arguments![k.rows, k.cols, room, k, v, positions, cache, Base::Scalars];
-    let attend = arguments![q.rows, heads, kv_heads, head_size, window, room, scale.0, q, positions, cache, out];
-    let by_heads = Sweep { threads: head_size.next_multiple_of(32), ..Sweep::new(q.float(), q.rows.room * heads) };
+    let attend = arguments![
+        q.rows,
+        heads,
+        kv_heads,
+        head_size,
+        window,
+        room,
+        scale.0,
+        operands::cap(cap),
+        q,
+        positions,
+        cache,
+        out
+    ];
+    let threads = head_size.next_multiple_of(32).min(SWEEP_THREADS);
+    let by_heads = Sweep { float: q.float(), blocks: [q.rows.room * heads, head_size.div_ceil(threads)], threads };
     vec![
         Sweep::by_rows(k).launch("cache_keys", store, 4 * k.bytes()),
         by_heads.launch("cached_attention", attend, 2 * q.bytes() + cache.bytes()),

@@ -153,6 +153,22 @@ INLINE float power_of_2(float x) {
 }
 INLINE float exponential(float x) { return power_of_2(x * LOG2_E); }
 
+// Makes a score `s` into `limit · tanh(s / limit)`. A limit of 0 stands for no cap.
+struct Cap {
+    float limit, inverse;
+
+    // Near 0 it is a series, since `1 - e^-2|x|` has lost its digits there.
+    INLINE float bend(float score) const {
+        const float x = score * inverse, square = x * x, small = power_of_2(fabsf(x) * (-2 * LOG2_E));
+        const float series =
+            1 + square * (-1 / 3.f + square * (2 / 15.f + square * (-17 / 315.f + square * (62 / 2835.f))));
+        return fabsf(x) < 0.25f ? score * series : copysignf(limit, x) * __fdividef(1 - small, 1 + small);
+    }
+    INLINE float operator()(float score) const { return limit > 0 ? bend(score) : score; }
+    // The derivative where the result is `capped`.
+    INLINE float slope(float capped) const { return limit > 0 ? 1 - capped * inverse * (capped * inverse) : 1; }
+};
+
 struct Plus {
     static constexpr float IDENTITY = 0;
     template <class U> INLINE U operator()(U a, U b) const { return a + b; }

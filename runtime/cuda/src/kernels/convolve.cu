@@ -1,14 +1,16 @@
-// Mamba's causal convolution. A thread takes a few channels through a run of tokens, with its window in registers.
+// The causal convolution. A thread takes a few channels through a run of tokens, with its window in registers.
 
-struct Silu {
+// SiLU, or nothing.
+struct Activation {
     float value, slope;
 
-    INLINE Silu(float x) : value(x * Sigmoid(x)), slope(Sigmoid(x) + value * Sigmoid(-x)) {}
+    INLINE Activation(bool silu, float x)
+        : value(silu ? x * Sigmoid(x) : x), slope(silu ? Sigmoid(x) + value * Sigmoid(-x) : 1) {}
 };
 
 struct Convolution {
     Rows rows;
-    u32 channels, taps;
+    u32 channels, taps, silu;
     const T* x;
     const u32* positions;
     const T* weight;
@@ -41,7 +43,7 @@ template <class V> struct Filter {
         }
     }
 
-    // Moves on to `token`, and returns the sum that silu is applied to.
+    // Moves on to `token`, and returns the sum before any activation.
     INLINE V advance(u32 token, u32 position) {
         if (position > token) op.scalars->refuse_index();
         return shift(token, position);
@@ -69,12 +71,12 @@ template <class F> INLINE void across_runs(const Convolution& op, F body) {
     });
 }
 
-KERNEL(CONVOLVE_THREADS) convolve(Convolution op, T* __restrict__ y) {
+KERNEL(CONVOLVE_THREADS, 1) convolve(Convolution op, T* __restrict__ y) {
     across_runs(op, [&](auto zeros, auto& filter, u32 first, u32 live_end, u32 end) {
 #pragma unroll 4
         for (u32 token = first; token < live_end; token++) {
             const auto sum = filter.advance(token, op.positions[token]);
-            zeros.of([&](int i) { return Silu(sum[i]).value; }).store(y + filter.at(token));
+            zeros.of([&](int i) { return Activation(op.silu, sum[i]).value; }).store(y + filter.at(token));
         }
         ROLLED for (u32 token = live_end; token < end; token++) zeros.store(y + filter.at(token));
     });
@@ -95,7 +97,7 @@ KERNEL(CONVOLVE_THREADS) convolve_grad(Convolution op, const T* __restrict__ dy,
                 const u32 position = op.positions[token];
                 const V sum = filter.advance(token, position), gradients = V::load(dy + filter.at(token));
                 UNROLL for (int i = 0; i < V::WIDTH; i++) {
-                    const float dsum = gradients[i] * Silu(sum[i]).slope, own = token < end ? dsum : 0;
+                    const float dsum = gradients[i] * Activation(op.silu, sum[i]).slope, own = token < end ? dsum : 0;
                     dbias[i] += own;
                     UNROLL for (int lag = 0; lag < MAX_TAPS; lag++) {
                         if (lag <= position) owed[lag][i] += dsum * filter.weights[lag][i];

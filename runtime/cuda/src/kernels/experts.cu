@@ -14,28 +14,43 @@ template <class F> INLINE float warp_sum(u32 count, F term) {
     return reduce_lanes<32>(sum, Plus());
 }
 
-// One number that orders a token's experts: by logit in the total order of floats, then the lower first.
-INLINE u64 standing(float logit, u32 expert) {
-    const u32 bits = __float_as_uint(logit);
+// One number that orders a token's experts: by key in the total order of floats, then the lower first.
+INLINE u64 standing(float key, u32 expert) {
+    const u32 bits = __float_as_uint(key);
     return u64(bits >> 31 ? ~bits : bits | 0x80000000) << 32 | ~expert;
 }
 
-KERNEL(SWEEP_THREADS) router_top_k(Rows rows, u32 experts, u32 k, u32 renormalize, const float* __restrict__ logits,
-                             float* weights, u32* choices, float* probabilities) {
+// `ftc_ir::op::RouterTopK`.
+struct Router {
+    Rows rows;
+    u32 experts, k, renormalize, sigmoid;
+    float eps;
+    // May be null.
+    const float* gains;
+
+    INLINE float gain(u32 expert) const { return gains ? gains[expert] : 1; }
+};
+
+// Only a sigmoid has `biases`.
+KERNEL(SWEEP_THREADS) router_top_k(Router op, const float* __restrict__ logits, const float* biases, float* weights,
+                                   u32* choices, float* probabilities) {
     const u64 token = warp_token();
-    if (token >= rows.room) return;
+    const u32 experts = op.experts, k = op.k;
+    if (token >= op.rows.room) return;
     logits += token * experts, probabilities += token * experts, weights += token * k, choices += token * k;
-    if (token >= rows.live()) {
+    if (token >= op.rows.live()) {
         across_warp(k, [&](u32 choice) { weights[choice] = 0, choices[choice] = 0; });
         return across_warp(experts, [&](u32 expert) { probabilities[expert] = 0; });
     }
-    float largest = 0, chosen = 0;
-    const auto power = [&](u32 expert) { return exponential(logits[expert] - largest); };
+    float largest = 0, chosen = op.eps;
+    const auto power = [&](u32 expert) {
+        return op.sigmoid ? Sigmoid(logits[expert]) : exponential(logits[expert] - largest);
+    };
     u64 last = 0;
     ROLLED for (u32 choice = 0; choice < k; choice++) {
         u64 best = 0;
         across_warp(experts, [&](u32 expert) {
-            const u64 own = standing(logits[expert], expert);
+            const u64 own = standing(op.sigmoid ? power(expert) + biases[expert] : logits[expert], expert);
             if (choice == 0 || own < last) best = max(best, own);
         });
         last = reduce_lanes<32>(best, Larger());
@@ -44,36 +59,50 @@ KERNEL(SWEEP_THREADS) router_top_k(Rows rows, u32 experts, u32 k, u32 renormaliz
         chosen += power(expert);
         if (choice % 32 == lane()) choices[choice] = expert;
     }
-    const float total = warp_sum(experts, power);
+    const float total = op.sigmoid ? 1 : warp_sum(experts, power);
     across_warp(experts, [&](u32 expert) { probabilities[expert] = power(expert) / total; });
-    // By way of the probabilities, so that a NaN among any of the logits reaches the weights.
-    across_warp(
-        k, [&](u32 choice) { weights[choice] = power(choices[choice]) / total / (renormalize ? chosen / total : 1); });
+    // By way of the probabilities, so that a NaN among any of a softmax's logits reaches the weights.
+    across_warp(k, [&](u32 choice) {
+        const u32 expert = choices[choice];
+        weights[choice] = power(expert) / total / (op.renormalize ? chosen / total : 1) * op.gain(expert);
+    });
 }
 
-KERNEL(SWEEP_THREADS) router_top_k_grad(Rows rows, u32 experts, u32 k, u32 renormalize, const float* dweights,
-                                  const u32* choices, const float* p, const float* stats_grad, float* dlogits,
-                                  Scalars* scalars) {
+// `stats_grad` may be null, and `dgains` is where there are no gains.
+KERNEL(SWEEP_THREADS) router_top_k_grad(Router op, const float* dweights, const u32* choices, const float* p,
+                                        const float* stats_grad, float* dlogits, float* dgains, Scalars* scalars) {
     const u64 token = warp_token();
-    if (token >= rows.room) return;
+    const u32 experts = op.experts, k = op.k;
+    if (token >= op.rows.room) return;
     p += token * experts, dlogits += token * experts, dweights += token * k, choices += token * k;
-    const bool live = token < rows.live(),
+    const bool live = token < op.rows.live(),
                bad = live && warp_sum(k, [&](u32 choice) { return choices[choice] >= experts; }) > 0;
     if (bad && lane() == 0) scalars->refuse_index();
-    if (bad || !live) return across_warp(experts, [&](u32 expert) { dlogits[expert] = 0; });
+    if (bad || !live) {
+        if (dgains) across_warp(experts, [&](u32 expert) { dgains[token * experts + expert] = 0; });
+        return across_warp(experts, [&](u32 expert) { dlogits[expert] = 0; });
+    }
 
-    const float total = warp_sum(k, [&](u32 choice) { return p[choices[choice]]; });
-    const float weighted = warp_sum(k, [&](u32 choice) { return p[choices[choice]] * dweights[choice]; });
-    const auto dp = [&](u32 expert) {
-        float sum = stats_grad ? stats_grad[expert] : 0;
+    const auto dunscaled = [&](u32 choice) { return dweights[choice] * op.gain(choices[choice]); };
+    const float total = op.eps + warp_sum(k, [&](u32 choice) { return p[choices[choice]]; });
+    const float weighted = warp_sum(k, [&](u32 choice) { return p[choices[choice]] * dunscaled(choice); });
+    const auto over_choices = [&](u32 expert, float sum, auto term) {
         ROLLED for (u32 choice = 0; choice < k; choice++) {
-            if (choices[choice] == expert)
-                sum += renormalize ? (dweights[choice] - weighted / total) / total : dweights[choice];
+            if (choices[choice] == expert) sum += term(choice);
         }
         return sum;
     };
-    const float mean = warp_sum(experts, [&](u32 expert) { return p[expert] * dp(expert); });
-    across_warp(experts, [&](u32 expert) { dlogits[expert] = p[expert] * (dp(expert) - mean); });
+    const auto dp = [&](u32 expert) {
+        return over_choices(expert, stats_grad ? stats_grad[expert] : 0, [&](u32 choice) {
+            return op.renormalize ? (dunscaled(choice) - weighted / total) / total : dunscaled(choice);
+        });
+    };
+    const float mean = op.sigmoid ? 0 : warp_sum(experts, [&](u32 expert) { return p[expert] * dp(expert); });
+    across_warp(experts, [&](u32 expert) {
+        dlogits[expert] = p[expert] * (op.sigmoid ? dp(expert) * (1 - p[expert]) : dp(expert) - mean);
+        const auto share = [&](u32 choice) { return dweights[choice] * p[expert] / (op.renormalize ? total : 1); };
+        if (dgains) dgains[token * experts + expert] = over_choices(expert, 0, share);
+    });
 }
 
 struct Route {

@@ -3,23 +3,31 @@
 use ftc_ir::op::{BalanceLoss, RouterTopK};
 
 use super::operands::{OpOperands, SWEEP_THREADS, Sweep, Tensor, arguments};
-use super::{Base, Float, Step};
+use super::{Argument, Base, Float, Step};
 
 fn by_warps(x: Tensor) -> Sweep {
     Sweep::new(Float::F32, x.rows.room.div_ceil(SWEEP_THREADS / 32))
 }
 
+/// `Router` in `experts.cu`. `x` has the logits' shape, and `gains` is the number of that operand.
+fn router(operands: &OpOperands, op: RouterTopK, x: Tensor, gains: usize) -> Argument {
+    let gains = op.scoring.has_gains().then(|| operands.inputs[gains]);
+    arguments![x.rows, x.cols, op.k, op.renormalize, op.scoring.is_sigmoid(), op.scoring.eps(), gains].into()
+}
+
 pub(super) fn router_top_k(operands: &OpOperands, op: RouterTopK) -> Step {
     let (x, [weights, choices, probabilities]) = (operands.inputs[0], [0, 1, 2].map(Base::Output));
-    let arguments = arguments![x.rows, x.cols, op.k, op.renormalize, x, weights, choices, probabilities];
+    let biases = op.scoring.is_sigmoid().then(|| operands.inputs[1]);
+    let arguments = arguments![router(operands, op, x, 1), x, biases, weights, choices, probabilities];
     by_warps(x).launch("router_top_k", arguments, operands.bytes())
 }
 
 pub(super) fn router_top_k_grad(operands: &OpOperands, op: RouterTopK) -> Step {
-    let ([dweights, choices, p], stats_grad, out) =
-        ([0, 1, 2].map(Base::Input), operands.inputs.get(3).copied(), operands.outputs[0]);
+    let ([dweights, choices, p], out) = ([0, 1, 2].map(Base::Input), operands.outputs[0]);
+    let (stats_grad, dgains) =
+        (operands.inputs.last().copied().filter(|_| op.balanced), operands.outputs.get(1).copied());
     let arguments =
-        arguments![out.rows, out.cols, op.k, op.renormalize, dweights, choices, p, stats_grad, out, Base::Scalars];
+        arguments![router(operands, op, out, 3), dweights, choices, p, stats_grad, out, dgains, Base::Scalars];
     by_warps(out).launch("router_top_k_grad", arguments, operands.bytes())
 }
 

@@ -3,6 +3,7 @@
 struct Softmax {
     Rows rows;
     u32 vocabulary, pitch;
+    Cap cap;
     const float* logits;
     const u32* targets;
     // The operands of the gradient alone. Without them the row is scored here, and its weight is that of SFT.
@@ -11,6 +12,11 @@ struct Softmax {
     float *log_probs, *lse;
     T* gradients;
     Scalars* scalars;
+
+    template <class V> INLINE V load(V v, const float* from) const {
+        v = v.load(from);
+        return cap.limit > 0 ? v.of([&](int i) { return cap.bend(v[i]); }) : v;
+    }
 
     // The pitch aligns every row, so only the last few logits are taken singly.
     template <class F> INLINE void sweep(F body) const {
@@ -34,7 +40,7 @@ KERNEL(SOFTMAX_THREADS) head_softmax(Softmax op) {
     } else if (live) {
         float own_largest = LOWEST, sum = 0;
         op.sweep([&](auto v, u32 id) {
-            v = v.load(logits + id);
+            v = op.load(v, logits + id);
             const float before = own_largest;
             UNROLL for (int i = 0; i < v.WIDTH; i++)
                 own_largest = max(own_largest, v[i]);
@@ -44,15 +50,16 @@ KERNEL(SOFTMAX_THREADS) head_softmax(Softmax op) {
         });
         const float largest = reduce_block(own_largest, Larger());
         const float log_sum = logf(reduce_block(sum * exponential(own_largest - largest), Plus()));
-        lse = largest + log_sum, log_prob = logits[target] - largest - log_sum;
+        lse = largest + log_sum, log_prob = op.cap(logits[target]) - largest - log_sum;
     }
     if (threadIdx.x == 0 && op.log_probs) op.log_probs[row] = log_prob;
     if (threadIdx.x == 0 && op.lse) op.lse[row] = lse;
     if (!op.gradients) return;
     if (!live) return op.sweep([&](auto zeros, u32 id) { zeros.store(gradients + id); });
     op.sweep([&](auto v, u32 id) {
-        v = v.load(logits + id);
-        v.of([&](int i) { return weight * ((id + i == target) - exponential(v[i] - lse)); }).store(gradients + id);
+        v = op.load(v, logits + id);
+        const auto gradient = [&](int i) { return weight * ((id + i == target) - exponential(v[i] - lse)); };
+        v.of([&](int i) { return gradient(i) * op.cap.slope(v[i]); }).store(gradients + id);
     });
 }
 
@@ -65,11 +72,11 @@ KERNEL(SOFTMAX_THREADS) head_lead(Softmax op, float* leads) {
         const u32 target = op.targets[row];
         float rival = LOWEST;
         op.sweep([&](auto v, u32 id) {
-            v = v.load(logits + id);
+            v = op.load(v, logits + id);
             UNROLL for (int i = 0; i < v.WIDTH; i++)
                 rival = max(rival, id + i == target ? LOWEST : v[i]);
         });
-        lead = logits[target] - reduce_block(rival, Larger());
+        lead = op.cap(logits[target]) - reduce_block(rival, Larger());
     }
     if (threadIdx.x == 0) leads[row] = lead;
 }

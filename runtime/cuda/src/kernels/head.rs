@@ -8,7 +8,7 @@ use ftc_ir::{ALIGNMENT, DType};
 
 use super::matmul;
 use super::norm::add_column_sums;
-use super::operands::{OpOperands, Rows, Sweep, Tensor, arguments, scalar};
+use super::operands::{self, OpOperands, Rows, Sweep, Tensor, arguments, scalar};
 use super::product::{Product, Term};
 use super::{Address, Base, DeviceScalars, Float, Step};
 
@@ -29,7 +29,7 @@ struct Head {
 
 impl Head {
     /// `operands` begins with the hidden state, the weight, the targets and the bias if there is one.
-    fn lower(&self, operands: &[Tensor], chunk: usize, bias: bool) -> Vec<Step> {
+    fn lower(&self, operands: &[Tensor], HeadLogProbs { chunk, bias, cap }: HeadLogProbs) -> Vec<Step> {
         let (hidden, weight, targets) = (operands[0], operands[1], operands[2]);
         let (vocabulary, pitch) = (weight.rows.room, HeadLogProbs::pitch(weight.rows.room));
         let threads = (vocabulary / hidden.float().vector() / 4).next_multiple_of(32).clamp(32, SOFTMAX_THREADS);
@@ -50,6 +50,7 @@ impl Head {
                 rows,
                 vocabulary,
                 pitch,
+                operands::cap(cap),
                 logits,
                 targets,
                 weights,
@@ -77,29 +78,26 @@ impl Head {
     }
 }
 
-pub(super) fn scores(operands: &OpOperands, chunk: usize, bias: bool) -> Vec<Step> {
-    Head { log_probs: Some(operands.outputs[0]), lse: Some(operands.outputs[1]), ..Head::default() }.lower(
-        &operands.inputs,
-        chunk,
-        bias,
-    )
+pub(super) fn scores(operands: &OpOperands, op: HeadLogProbs) -> Vec<Step> {
+    Head { log_probs: Some(operands.outputs[0]), lse: Some(operands.outputs[1]), ..Head::default() }
+        .lower(&operands.inputs, op)
 }
 
-pub(super) fn leads(operands: &OpOperands, HeadLogProbs { chunk, bias }: HeadLogProbs) -> Vec<Step> {
+pub(super) fn leads(operands: &OpOperands, op: HeadLogProbs) -> Vec<Step> {
     let [log_probs, leads] = [0, 1].map(|output| Some(operands.outputs[output]));
-    Head { log_probs, leads, ..Head::default() }.lower(&operands.inputs, chunk, bias)
+    Head { log_probs, leads, ..Head::default() }.lower(&operands.inputs, op)
 }
 
-pub(super) fn gradients(operands: &OpOperands, chunk: usize, bias: bool) -> Vec<Step> {
+pub(super) fn gradients(operands: &OpOperands, op: HeadLogProbs) -> Vec<Step> {
     let [hidden_grad, weight_grad, bias_grad] = [0, 1, 2].map(|output| operands.outputs.get(output).copied());
     let given = Some((operands.inputs[0], operands.inputs[1]));
-    Head { given, hidden_grad, weight_grad, bias_grad, ..Head::default() }.lower(&operands.inputs[2..], chunk, bias)
+    Head { given, hidden_grad, weight_grad, bias_grad, ..Head::default() }.lower(&operands.inputs[2..], op)
 }
 
-pub(super) fn loss(operands: &OpOperands, chunk: usize, bias: bool) -> Vec<Step> {
+pub(super) fn loss(operands: &OpOperands, op: HeadLogProbs) -> Vec<Step> {
     let [log_probs, hidden_grad, weight_grad, bias_grad] =
         [0, 1, 2, 3].map(|output| operands.outputs.get(output).copied());
-    Head { log_probs, hidden_grad, weight_grad, bias_grad, ..Head::default() }.lower(&operands.inputs, chunk, bias)
+    Head { log_probs, hidden_grad, weight_grad, bias_grad, ..Head::default() }.lower(&operands.inputs, op)
 }
 
 /// Adds the f32 values at `x` to `sum`, or subtracts them times the f32 at `weight`.

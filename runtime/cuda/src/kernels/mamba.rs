@@ -31,7 +31,7 @@ pub(super) fn convolution(op: Convolve, operands: &[Tensor]) -> (Sweep, Vec<Argu
     let (x, positions, weight, bias) = (operands[0], operands[1], operands[2], op.bias.then(|| operands[3]));
     let across = Sweep::vectors(x.cols, CONVOLVE_WIDTH).div_ceil(CONVOLVE_THREADS);
     let blocks = [x.rows.room.div_ceil(ConvolveGrad::RUN), across];
-    let fields = arguments![x.rows, x.cols, weight.cols, x, positions, weight, bias, Base::Scalars];
+    let fields = arguments![x.rows, x.cols, weight.cols, op.silu, x, positions, weight, bias, Base::Scalars];
     (Sweep { float: x.float(), blocks, threads: CONVOLVE_THREADS }, fields)
 }
 

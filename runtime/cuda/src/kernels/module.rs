@@ -85,16 +85,18 @@ pub enum Width {
     Narrow,
     Usual,
     Broad,
+    Broadest,
 }
 
 impl Width {
-    pub(super) const ALL: [Self; 3] = [Self::Narrow, Self::Usual, Self::Broad];
+    pub(super) const ALL: [Self; 4] = [Self::Narrow, Self::Usual, Self::Broad, Self::Broadest];
 
     pub const fn channels(self) -> usize {
         match self {
             Self::Narrow => 64,
             Self::Usual => 128,
-            Self::Broad => Attention::MAX_HEAD_SIZE,
+            Self::Broad => 256,
+            Self::Broadest => Attention::MAX_HEAD_SIZE,
         }
     }
 

@@ -4,7 +4,8 @@
 struct Norm {
     Rows rows;
     u32 runs, cols;
-    float eps;
+    // `offset` is added to each element of the weight.
+    float eps, offset;
     u32 centered;
 
     INLINE u32 run() const { return runs == 1 ? 0 : (blockIdx.y * blockDim.x + threadIdx.x) / 32; }
@@ -17,6 +18,11 @@ struct Norm {
             ROLLED for (u32 col = lane() * zeros.WIDTH; col < cols; col += 32 * zeros.WIDTH)
                     body(zeros, col);
             });
+    }
+
+    template <class V> INLINE V weights(V v, const T* from) const {
+        v = v.load(from);
+        return v.of([&](int i) { return v[i] + offset; });
     }
 
     INLINE float mean(float own) const {
@@ -64,7 +70,7 @@ KERNEL(SWEEP_THREADS) norm_forward(Norm op, const T* __restrict__ x, const T* __
     x += op.number() * op.cols, out += op.number() * op.cols;
     const auto statistics = op.statistics(x);
     op.sweep([&](auto v, u32 col) {
-        const auto values = v.load(x + col), weights = v.load(weight + col);
+        const auto values = v.load(x + col), weights = op.weights(v, weight + col);
         if (bias) v = v.load(bias + col);
         v.of([&](int i) { return (values[i] - statistics[0]) * statistics[1] * weights[i] + v[i]; }).store(out + col);
     });
@@ -80,7 +86,7 @@ KERNEL(SWEEP_THREADS) norm_grad(Norm op, const T* __restrict__ dy, const T* __re
     float squares = 0, products = 0, sum = 0;
     op.sweep([&](auto v, u32 col) {
         const auto gradients = v.load(dy + first + col), values = v.load(x + first + col),
-                   weights = v.load(weight + col);
+                   weights = op.weights(v, weight + col);
         UNROLL for (int i = 0; i < v.WIDTH; i++) {
             const float deviation = values[i] - center, weighted = gradients[i] * weights[i];
             squares += deviation * deviation, products += weighted * deviation, sum += weighted;
@@ -90,7 +96,7 @@ KERNEL(SWEEP_THREADS) norm_grad(Norm op, const T* __restrict__ dy, const T* __re
                 shared = op.centered ? op.mean(sum) : 0;
     op.sweep([&](auto v, u32 col) {
         const auto gradients = v.load(dy + first + col), values = v.load(x + first + col),
-                   weights = v.load(weight + col);
+                   weights = op.weights(v, weight + col);
         if (addend) v = v.load(addend + first + col);
         v.of([&](int i) {
              return (gradients[i] * weights[i] - shared - (values[i] - center) * factor * along) * factor + v[i];

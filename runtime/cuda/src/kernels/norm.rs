@@ -15,7 +15,10 @@ fn by_runs(op: Norm, x: Tensor, cols: usize) -> (Sweep, Vec<Argument>) {
     let runs = x.cols / cols;
     let threads = (32 * runs).min(SWEEP_THREADS);
     let by_warps = Sweep { float: x.float(), blocks: [x.rows.room, (32 * runs).div_ceil(threads)], threads };
-    (if runs == 1 { Sweep::by_rows(x) } else { by_warps }, arguments![x.rows, runs, cols, op.eps.0, op.centered])
+    (
+        if runs == 1 { Sweep::by_rows(x) } else { by_warps },
+        arguments![x.rows, runs, cols, op.eps.0, op.offset(), op.centered],
+    )
 }
 
 pub(super) fn forward(operands: &OpOperands, op: Norm) -> Step {

@@ -194,3 +194,9 @@ impl Sweep {
         })
     }
 }
+
+/// `Cap` in `common.cuh`.
+pub(super) fn cap(cap: Option<ftc_ir::Real>) -> Vec<Argument> {
+    let (limit, inverse) = cap.map_or((0.0, 0.0), |cap| (cap.0, cap.0.recip()));
+    arguments![limit, inverse]
+}

@@ -43,12 +43,17 @@ pub fn rope(dtype: DType, scope: Scope) -> Vec<Case> {
     cases.collect()
 }
 
-/// `(records' lengths, heads, key and value heads, head size, window)`. A GPU has kernels for three widths
+/// `(records' lengths, heads, key and value heads, head size, window)`. A GPU has kernels for four widths
 /// of head.
 pub(super) type Shape = (&'static [usize], usize, usize, usize, Option<usize>);
 
 const SHAPES: Sizes<Shape> = Sizes {
-    quick: &[(RECORDS, 2, 1, 64, Some(20)), (RECORDS, 2, 1, 128, None), (RECORDS, 2, 1, 160, None)],
+    quick: &[
+        (RECORDS, 2, 1, 64, Some(20)),
+        (RECORDS, 2, 1, 128, None),
+        (RECORDS, 2, 1, 160, None),
+        (RECORDS, 1, 1, 512, None),
+    ],
     more: &[
         (&[], 2, 1, 8, None),
         (&[1], 1, 1, 1, None),
@@ -70,6 +75,8 @@ const SHAPES: Sizes<Shape> = Sizes {
         (&[769], 1, 1, 20, None),
         (&[139, 163], 2, 1, 80, None),
         (&[101, 13], 2, 1, 192, None),
+        (&[69, 2], 2, 1, 512, None),
+        (&[3, 133], 1, 1, 259, Some(131)),
     ],
 };
 
@@ -77,7 +84,8 @@ pub fn attend(dtype: DType, (records, heads, kv_heads, head_size, window): Shape
     let (positions, kv) = (positions(records), per_token(dtype, kv_heads * head_size));
     let dropout = rate.map(|rate| Dropout { rate: rate.into(), site: 2 });
     // Not the usual scale, which a kernel might assume.
-    let op = Attention { heads, kv_heads, head_size, scale: (1.2 * share_of(head_size)).into(), window, dropout };
+    let op =
+        Attention { heads, kv_heads, head_size, scale: (1.2 * share_of(head_size)).into(), cap: None, window, dropout };
     let operands = Operands::tokens(positions.len()).unit(per_token(dtype, heads * head_size)).unit(kv).unit(kv);
     operands.indices(Rows::Tokens, &positions).keys_if(dropout.is_some()).to(op)
 }
@@ -94,8 +102,25 @@ fn extreme_scores(dtype: DType) -> [Case; 3] {
     [|_| 18.0, |_| -18.0, |token| token as f32 / 8.0].map(|key| first_channels(&case, 1, key))
 }
 
+/// The same case with its scores under a cap.
+pub fn capped(case: Case, cap: f32) -> Case {
+    let Op::Attention(op) = case.op else { panic!("{case} is not attention") };
+    Case { op: Attention { cap: Some(cap.into()), ..op }.into(), ..case }
+}
+
+/// With the dropout rate and the cap. The low caps bend most scores, and the high one is far above them all.
+const CAPPED: Sizes<(Shape, Option<f32>, f32)> = Sizes {
+    quick: &[((RECORDS, 2, 1, 64, None), None, 1.5)],
+    more: &[
+        ((&[17, 33], 3, 1, 20, None), Some(0.25), 0.7),
+        ((&[37, 49], 2, 1, 128, None), None, 50.0),
+        ((&[2, 67], 2, 2, 256, Some(37)), None, 2.0),
+    ],
+};
+
 fn ordinary(dtype: DType, scope: Scope) -> impl Iterator<Item = Case> {
-    SHAPES.of(scope).flat_map(move |shape| [None, Some(0.25)].map(|rate| attend(dtype, shape, rate)))
+    let capped = CAPPED.of(scope).map(move |(shape, rate, cap)| capped(attend(dtype, shape, rate), cap));
+    SHAPES.of(scope).flat_map(move |shape| [None, Some(0.25)].map(|rate| attend(dtype, shape, rate))).chain(capped)
 }
 
 pub fn forward(dtype: DType, scope: Scope) -> Vec<Case> {

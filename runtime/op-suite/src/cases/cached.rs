@@ -32,6 +32,8 @@ const ATTENTIONS: Sizes<(attention::Shape, u32, usize)> = Sizes {
         ((&[3], 2, 2, 64, Some(65)), 131, 1),
         ((&[35], 1, 1, 33, Some(usize::MAX)), 31, 0),
         ((&[2], 2, 1, 256, None), 259, 4),
+        ((&[2], 2, 1, 512, None), 19, 0),
+        ((&[1], 1, 1, 259, None), 3, 1),
     ],
 };
 
@@ -60,11 +62,22 @@ pub fn attention(dtype: DType, scope: Scope) -> Vec<Case> {
     let extreme = case(((&[2][..], 1, 1, 9, None), 40, 0));
     let extreme = extreme.edited(1, |q| q.iter_mut().step_by(9).for_each(|q| *q = 16.0));
     let extreme = extreme.edited(0, |cache| cache.iter_mut().step_by(18).skip(20).for_each(|key| *key = 18.0));
-    ATTENTIONS.of(scope).map(case).chain(scope.if_full(|| [Case { exponent: 120.0, ..extreme }])).collect()
+    let capped = resumed(&attention::capped(attend(dtype, (&[3], 2, 1, 20, None), None), 1.5), 37, 0);
+    ATTENTIONS
+        .of(scope)
+        .map(case)
+        .chain([capped])
+        .chain(scope.if_full(|| [Case { exponent: 120.0, ..extreme }]))
+        .collect()
 }
 
 pub fn convolve(dtype: DType, scope: Scope) -> Vec<Case> {
-    CONVOLUTIONS.of(scope).map(|(shape, bias, first)| resumed(&convolution(dtype, shape, bias), first, 0)).collect()
+    let plain = resumed(&mamba::without_silu(convolution(dtype, (&[5], 21, 3), false)), 2, 0);
+    CONVOLUTIONS
+        .of(scope)
+        .map(|(shape, bias, first)| resumed(&convolution(dtype, shape, bias), first, 0))
+        .chain([plain])
+        .collect()
 }
 
 pub fn scan(dtype: DType, scope: Scope) -> Vec<Case> {

@@ -64,10 +64,10 @@ pub fn dropout(dtype: DType, scope: Scope) -> Vec<Case> {
 
 /// A case for each shape and kind of norm, from blank operands, the op, and the types of an activation and a weight.
 fn norms(dtype: DType, scope: Scope, case: impl Fn(Operands, Norm, Type, Type) -> Case) -> Vec<Case> {
-    // `(eps, centered, runs in a row)`. One eps is large enough to show where it is added.
-    let kinds = [(1e-6, false, 1), (0.3, false, 3), (1e-2, true, 1)];
-    let cases = kinds.into_iter().flat_map(|(eps, centered, runs)| {
-        let op = Norm { eps: eps.into(), centered };
+    // `(eps, centered, plus one, runs in a row)`. One eps is large enough to show where it is added.
+    let kinds = [(1e-6, false, false, 1), (0.3, false, false, 3), (1e-2, true, false, 1), (1e-6, false, true, 2)];
+    let cases = kinds.into_iter().flat_map(|(eps, centered, plus_one, runs)| {
+        let op = Norm { eps: eps.into(), centered, plus_one };
         shaped(dtype, scope, |operands, x| {
             case(operands, op, per_token(dtype, runs * x.cols), Type::vector(dtype, x.cols))
         })

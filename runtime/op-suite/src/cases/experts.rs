@@ -2,7 +2,7 @@
 
 use ftc_ir::op::{
     BalanceLoss, Combine, CombineWeightGrad, Dispatch, Op, RoutedKeys, RouterStats, RouterTopK, RouterTopKGrad,
-    SortRoutes,
+    Scoring, SortRoutes,
 };
 use ftc_ir::plan::Port;
 use ftc_ir::{DType, DType::F32, Rows, Type};
@@ -40,7 +40,7 @@ impl Routing {
         let bias = |i: usize| [1.0, -6.0].get(i % experts).copied().unwrap_or(0.0);
         let logits = Operands::tokens(tokens)
             .floats(per_token(F32, experts), |i, random| (4.0 * random.bell()).round() / 4.0 + bias(i));
-        let router_top_k = logits.to(RouterTopK { k, renormalize: false, balanced: false });
+        let router_top_k = logits.to(RouterTopK { k, scoring: Scoring::Softmax, renormalize: false, balanced: false });
         let sort = router_top_k.sequel().result_of(&router_top_k, 1).to(SortRoutes { experts });
         Self { k, router_top_k, sort }
     }
@@ -81,23 +81,39 @@ fn each(scope: Scope, case: impl Fn(Routing, usize) -> Case) -> Vec<Case> {
     MIXTURES.of(scope).map(|(tokens, experts, k, cols)| case(Routing::new(tokens, experts, k), cols)).collect()
 }
 
+/// The `eps` is large enough to show where it is added.
+pub fn scorings() -> [Scoring; 3] {
+    [Scoring::Softmax, Scoring::ScaledSoftmax, Scoring::Sigmoid { eps: 0.1.into() }]
+}
+
+/// `logits` with whatever else `op` takes. The biases are large enough to change the choices.
+pub fn choice(logits: Operands, experts: usize, op: RouterTopK) -> Case {
+    logits.unit_if(op.scoring != Scoring::Softmax, Type::vector(F32, experts)).to(op)
+}
+
 pub fn router_top_k(_: DType, scope: Scope) -> Vec<Case> {
-    both_ways(scope, |&Routing { k, ref router_top_k, .. }, _, renormalize| Case {
-        op: RouterTopK { k, renormalize, balanced: false }.into(),
-        ..router_top_k.clone()
-    })
+    let cases = scorings().into_iter().flat_map(|scoring| {
+        both_ways(scope, |&Routing { k, router_top_k: ref plain, .. }, _, renormalize| {
+            let op = RouterTopK { k, scoring, renormalize, balanced: false };
+            choice(plain.sequel().all_of(plain), plain.types[0].cols, op)
+        })
+    });
+    cases.collect()
 }
 
 pub fn gradient_of_choice(forward: &Case, op: RouterTopK) -> Case {
     let operands = forward.sequel().unit(per_token(F32, op.k)).result_of(forward, 1).result_of(forward, 2);
+    let operands = if op.scoring.has_gains() { operands.one_of(forward, 1) } else { operands };
     operands.unit_if(op.balanced, Type::vector(F32, forward.types[0].cols)).to(RouterTopKGrad(op))
 }
 
 /// All is f32, so the activations' type is free to stand for a setting.
 pub fn router_top_k_grad(dtype: DType, scope: Scope) -> Vec<Case> {
-    both_ways(scope, |routing, _, renormalize| {
-        gradient_of_choice(&routing.router_top_k, RouterTopK { k: routing.k, renormalize, balanced: dtype == F32 })
-    })
+    let gradient = |forward: Case| {
+        let Op::RouterTopK(op) = forward.op else { panic!("{forward} chooses no experts") };
+        gradient_of_choice(&forward, RouterTopK { balanced: dtype == F32 && !op.scoring.is_sigmoid(), ..op })
+    };
+    router_top_k(dtype, scope).into_iter().map(gradient).collect()
 }
 
 pub fn sort(_: DType, scope: Scope) -> Vec<Case> {

@@ -26,10 +26,14 @@ const HEADS: Sizes<(usize, usize, usize, usize, f32)> = Sizes {
     ],
 };
 
-/// Each forward case with its op. Every other one has a bias.
+/// Each forward case with its op. Every other one has a bias, and every third a cap.
 fn heads(dtype: DType, scope: Scope) -> impl Iterator<Item = (Case, HeadLogProbs)> {
     HEADS.of(scope).enumerate().map(move |(number, (scored, hidden, vocabulary, chunk, logit))| {
-        let op = HeadLogProbs { chunk, bias: number % 2 == 1 };
+        let op = HeadLogProbs {
+            chunk,
+            bias: number % 2 == 1,
+            cap: (number % 3 == 0).then_some([3.0, 30.0][number / 6 % 2].into()),
+        };
         // A unit weight gives the hidden state a unit gradient.
         let operands = Operands::new(scored + 3, scored).spread(per_scored(dtype, hidden), logit * share_of(hidden));
         let operands = operands.unit(Type::matrix(dtype, vocabulary, hidden)).ids(Rows::Scored, vocabulary);
@@ -77,13 +81,13 @@ fn variants(
 pub fn gradient(dtype: DType, scope: Scope) -> Vec<Case> {
     let per_row = per_scored(DType::F32, 1);
     let start = |forward: &Case| forward.sequel().unit(per_row).array(per_row, forward.evaluate().remove(1));
-    variants(dtype, scope, start, |HeadLogProbs { chunk, bias }, trains_weight| {
-        HeadGrad { chunk, bias, trains_weight }.into()
+    variants(dtype, scope, start, |HeadLogProbs { chunk, bias, cap }, trains_weight| {
+        HeadGrad { chunk, bias, cap, trains_weight }.into()
     })
 }
 
 pub fn fused(dtype: DType, scope: Scope) -> Vec<Case> {
-    let op = |HeadLogProbs { chunk, bias }, trains_weight| HeadLoss { chunk, bias, trains_weight }.into();
+    let op = |HeadLogProbs { chunk, bias, cap }, trains_weight| HeadLoss { chunk, bias, cap, trains_weight }.into();
     variants(dtype, scope, Case::sequel, op)
 }
 

@@ -44,11 +44,19 @@ pub fn convolution(dtype: DType, (records, channels, taps): Shape, bias: bool) -
     let positions = positions(records);
     let operands = Operands::tokens(positions.len()).unit(per_token(dtype, channels)).indices(Rows::Tokens, &positions);
     let operands = operands.spread(Type::matrix(dtype, channels, taps), share_of(taps));
-    operands.unit_if(bias, Type::vector(dtype, channels)).to(Convolve { bias })
+    operands.unit_if(bias, Type::vector(dtype, channels)).to(Convolve { bias, silu: true })
+}
+
+pub fn without_silu(case: Case) -> Case {
+    let Op::Convolve(op) = case.op else { panic!("{case} is not a convolution") };
+    Case { op: Convolve { silu: false, ..op }.into(), ..case }
 }
 
 pub fn convolve(dtype: DType, scope: Scope) -> Vec<Case> {
-    CONVOLUTIONS.of(scope).flat_map(|shape| [true, false].map(|bias| convolution(dtype, shape, bias))).collect()
+    let plain = [((RECORDS, 21, 3), false), ((&[7, 4][..], 64, 2), true)];
+    let plain = plain.map(|(shape, bias)| without_silu(convolution(dtype, shape, bias)));
+    let activated = CONVOLUTIONS.of(scope).flat_map(|shape| [true, false].map(|bias| convolution(dtype, shape, bias)));
+    activated.chain(plain).collect()
 }
 
 /// Some states fade within a token, and some outlast several chunks.

@@ -130,7 +130,13 @@ impl Trainer<'_> {
                 description.as_ref().ok_or_else(|| Diagnostic::bug("the first node has no description"))?;
             let (steps, eval_loss) = (Some(step).filter(|step| *step > 0), self.evaluations.loss_at(step));
             let provenance = Provenance { steps, eval_loss, ..description.provenance.clone() };
-            export::export(&self.executor, root, (&provenance, &folder.description()), options.resume, self.observer)?;
+            export::export(
+                &self.executor,
+                root,
+                (&provenance, &folder.description(), self.job.sources.carried()),
+                options.resume,
+                self.observer,
+            )?;
             // This run could not save, and a resume must not put the earlier run's result back.
             if self.overwrites {
                 folder.checkpoints.clear()?;

@@ -20,18 +20,14 @@ pub(super) struct Routing {
 }
 
 impl BlockBuilder<'_> {
-    pub(super) fn through_experts(&mut self, name: &str, router: Router, x: Value, expert: Expert) -> Value {
-        let Router { experts, k, renormalize, .. } = router;
-        let weight = self.weight(name, "weight", &[experts, x.ty.cols]);
-        // Rounded logits would often tie, and so favour the lower experts.
-        let logits = self.graph.emit(name, Product { wide: true, ..Product::plain(Layout::Nt) }, &[x, weight]);
-
+    pub(super) fn through_experts(&mut self, router: Router, scores: &[Value], x: Value, expert: Expert) -> Value {
+        let Router { experts, k, scoring, renormalize, .. } = router;
         let balance = self.policy.spec.model.router_loss.unwrap_or(router.balance) as f32;
-        let balanced = self.purpose == Purpose::Train && balance > 0.0;
+        let balanced = self.purpose == Purpose::Train && balance > 0.0 && !scoring.is_sigmoid();
         let [weights, choices, probabilities] = self.graph.emit_all(
             ["weights", "choices", "probabilities"],
-            op::RouterTopK { k, renormalize, balanced },
-            &[logits],
+            op::RouterTopK { k, scoring, renormalize, balanced },
+            scores,
         );
         let [routes, spans] = self.graph.emit_all(["routes", "spans"], op::SortRoutes { experts }, &[choices]);
         if balanced {

@@ -18,13 +18,10 @@ impl BlockBuilder<'_> {
         };
         let aliases = self.policy.borrowers(module).map(|other| format!("{other}.{part}")).collect();
         let (name, shape) = (format!("{module}.{part}"), self.stacked(shape));
-        let renamed = self.policy.renamed.iter().filter(|(own, _)| self.policy.owner(own) == module);
-        let renamed = renamed.map(|(own, other)| (format!("{own}.{part}"), format!("{other}.{part}"))).collect();
-        let stored_as = StoredAs { renamed, ..StoredAs::default() };
-        Tensor { name, aliases, stored_as, shape, origin: Origin::Checkpoint, treatment }
+        Tensor { name, aliases, stored_as: StoredAs::default(), shape, origin: Origin::Checkpoint, treatment }
     }
 
-    /// A tensor that no checkpoint holds.
+    /// A tensor that is none of the base model's parameters.
     pub(super) fn made(&mut self, name: String, shape: &[usize], origin: Origin, treatment: Treatment) -> Value {
         let (aliases, stored_as, shape) = (Vec::new(), StoredAs::default(), self.stacked(shape));
         self.parameter(Tensor { name, aliases, stored_as, shape, origin, treatment })

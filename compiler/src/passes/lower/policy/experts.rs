@@ -31,6 +31,13 @@ impl Policy<'_> {
         if layers.is_empty() && self.spec.model.router_loss.is_some_and(|weight| weight > 0.0) {
             return refuse("model.router_loss", "the model has no experts to balance", "remove it");
         }
+        if balance.is_none() && self.spec.model.router_loss.is_some_and(|weight| weight > 0.0) {
+            return refuse(
+                "model.router_loss",
+                "the model's routers are sigmoids, which have no balancing loss",
+                "remove it",
+            );
+        }
         if balance.is_some() && self.spec.objective != Objective::Sft {
             let remedy = "set `router_loss: 0.0`, or use `objective: Sft`";
             return refuse("model.router_loss", "the experts' balancing loss goes only with `Sft`", remedy);
@@ -44,6 +51,10 @@ impl Policy<'_> {
         let adapted = self.adapted_expert_layers(modules);
         match layers[..] {
             _ if !lora.experts => Ok(()),
+            [_, ..] if !self.adapts_experts => {
+                let cause = "PEFT could not load an adapter of this family's experts";
+                refuse("adapter.experts", cause, "remove it; `adapter: Full` trains them")
+            }
             [gate, up, down] if adapted.len() < layers.len() && adapted.iter().any(|layer| *layer != down) => {
                 let cause = format!("PEFT could not load an adapter of only the experts' {}", adapted.join(" and "));
                 refuse("adapter.targets", &cause, &format!("name all of {gate}, {up} and {down}, or {down} alone"))
@@ -59,7 +70,7 @@ impl Policy<'_> {
 
     /// A warning, if the targets name layers of experts and yet do not reach them.
     pub fn experts_left_out(&self, modules: &[Module]) -> Option<Diagnostic> {
-        self.spec.lora().filter(|lora| !lora.experts)?;
+        self.spec.lora().filter(|lora| !lora.experts && self.adapts_experts)?;
         let named = expert_layers(modules).filter(|module| self.is_target(&module.name));
         let layers = short_names(named.clone());
         let blocks = named.count().checked_div(layers.len())?;
