@@ -15,9 +15,7 @@ pub const PAGE_BYTES: usize = 1 << 16;
 
 pub struct Target {
     pub name: &'static str,
-    /// How many the tests run.
-    pub cases: u64,
-    /// What the format knows and the seeds lack, divided by white space.
+    /// What the format knows and the seeds lack, divided by white space, for the fuzzer's dictionary.
     pub words: &'static str,
     seeds: fn(&Folder) -> Vec<Seed>,
 }
@@ -26,9 +24,9 @@ type Reader = Box<dyn Fn(&[u8]) -> Result<()>>;
 
 /// Something valid, and the means to have ftc read other bytes in its place.
 pub struct Seed {
-    /// Its first word is the seed's kind. A fuzzer gives each kind the same share of its time.
+    /// What is open to change, and then in which file or part.
     pub label: String,
-    pub content: Vec<u8>,
+    content: Vec<u8>,
     read: Reader,
 }
 
@@ -46,8 +44,8 @@ impl Seed {
         Self::new(self.label, part, move |part| (self.read)(&frame(part)))
     }
 
-    pub fn input(&self, content: &[u8]) -> Vec<u8> {
-        [self.label.as_bytes(), b"\n", content].concat()
+    pub fn input(&self) -> Vec<u8> {
+        [self.label.as_bytes(), b"\n", &self.content].concat()
     }
 }
 

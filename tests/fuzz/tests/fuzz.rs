@@ -1,42 +1,51 @@
-//! A short run of every target, and the inputs that once showed a fault.
+//! Every target's seeds, and the inputs that once showed a fault.
 
+use std::ffi::OsStr;
 use std::os::unix::process::ExitStatusExt;
 use std::path::Path;
-use std::process::Command;
+use std::process::{Command, Output};
 
-fn fuzz() -> Command {
-    Command::new(env!("CARGO_BIN_EXE_fuzz"))
+use ftc_fuzz::TARGETS;
+
+fn run(target: impl AsRef<OsStr>, arguments: &[impl AsRef<OsStr>]) -> Output {
+    let (mut command, scratch) = (Command::new(env!("CARGO_BIN_EXE_fuzz")), tempfile::tempdir().unwrap());
+    command.args(arguments).env("FTC_FUZZ_TARGET", target).env("HF_HUB_OFFLINE", "1").current_dir(&scratch);
+    command.envs(["TMPDIR", "HF_HOME", "HF_HUB_CACHE", "FTC_CACHE"].map(|name| (name, scratch.path())));
+    command.output().unwrap()
 }
 
 #[track_caller]
-fn passes(command: &mut Command) -> String {
-    let output = command.output().unwrap();
+fn passed(output: Output) -> String {
     let text = String::from_utf8_lossy(&[output.stdout, output.stderr].concat()).into_owned();
-    assert!(output.status.success(), "{text}");
+    assert!(output.status.success(), "{}: {text}", output.status);
     text
 }
 
 #[test]
-fn no_mutant_shows_a_fault() {
-    let report = passes(&mut fuzz());
-    println!("{report}");
-    assert!(!report.contains(" 0 accepted"), "a target does not get past its parser");
-    let executed = report.lines().find(|line| line.starts_with("execute:")).unwrap();
-    assert!(!executed.contains(" 0 between guards"), "the runtime's arenas are not guarded");
+fn every_seed_is_accepted() {
+    for target in TARGETS {
+        let report = passed(run(target.name, &[""; 0]));
+        assert!(!report.starts_with("0 seeds"), "{} has no seeds", target.name);
+        assert!(target.name != "execute" || !report.contains(" 0 arenas"), "the runtime's arenas are not guarded");
+    }
 }
 
 #[test]
 fn old_faults_stay_mended() {
     let entries = |folder: &Path| Vec::from_iter(folder.read_dir().unwrap().map(|entry| entry.unwrap().path()));
     for target in entries(&Path::new(env!("CARGO_MANIFEST_DIR")).join("regressions")) {
-        passes(fuzz().arg(target.file_name().unwrap()).args(entries(&target)));
+        passed(run(target.file_name().unwrap(), &entries(&target)));
     }
 }
 
 #[test]
-fn the_guards_catch_one_byte_on_either_side_of_an_arena() {
-    for side in ["--read-before-arena", "--read-past-arena"] {
-        let folder = tempfile::tempdir().unwrap();
-        assert_eq!(fuzz().arg(side).current_dir(&folder).status().unwrap().signal(), Some(libc::SIGSEGV), "{side}");
+fn a_stray_read_a_caught_panic_and_too_much_heap_each_end_the_program() {
+    for (fault, signal) in [
+        ("--read-before-arena", libc::SIGSEGV),
+        ("--read-past-arena", libc::SIGSEGV),
+        ("--panic-on-a-thread", libc::SIGABRT),
+        ("--take-too-much", libc::SIGABRT),
+    ] {
+        assert_eq!(run("", &[fault]).status.signal(), Some(signal), "{fault}");
     }
 }

@@ -9,20 +9,20 @@ mod specs;
 use crate::Target;
 
 pub const TARGETS: &[Target] = &[
-    Target { name: "plan", cases: 30, words: plans::WORDS, seeds: plans::files },
-    Target { name: "execute", cases: 150, words: plans::WORDS, seeds: plans::parts },
-    Target { name: "checkpoint", cases: 20, words: "", seeds: checkpoints::files },
-    Target { name: "spec", cases: 30, words: specs::SPEC_WORDS, seeds: specs::specs },
-    Target { name: "import", cases: 150, words: specs::YAML_WORDS, seeds: specs::imports },
-    Target { name: "family", cases: 300, words: models::CONFIG_WORDS, seeds: models::families },
-    Target { name: "config", cases: 5, words: models::CONFIG_WORDS, seeds: models::configs },
-    Target { name: "safetensors", cases: 200, words: models::TENSOR_WORDS, seeds: models::safetensors },
-    Target { name: "torch", cases: 300, words: "", seeds: models::pickles },
-    Target { name: "tokenizer", cases: 60, words: "", seeds: models::tokenizers },
-    Target { name: "records", cases: 200, words: data::RECORD_WORDS, seeds: data::texts },
-    Target { name: "tables", cases: 150, words: "", seeds: data::tables },
-    Target { name: "compressed", cases: 200, words: "", seeds: data::compressed },
-    Target { name: "template", cases: 100, words: data::JINJA_WORDS, seeds: data::templates },
+    Target { name: "plan", words: plans::WORDS, seeds: plans::files },
+    Target { name: "execute", words: plans::WORDS, seeds: plans::parts },
+    Target { name: "checkpoint", words: "", seeds: checkpoints::files },
+    Target { name: "spec", words: specs::SPEC_WORDS, seeds: specs::specs },
+    Target { name: "import", words: specs::YAML_WORDS, seeds: specs::imports },
+    Target { name: "family", words: models::CONFIG_WORDS, seeds: models::families },
+    Target { name: "config", words: models::CONFIG_WORDS, seeds: models::configs },
+    Target { name: "safetensors", words: models::TENSOR_WORDS, seeds: models::safetensors },
+    Target { name: "torch", words: "", seeds: models::pickles },
+    Target { name: "tokenizer", words: "", seeds: models::tokenizers },
+    Target { name: "records", words: data::RECORD_WORDS, seeds: data::texts },
+    Target { name: "tables", words: "", seeds: data::tables },
+    Target { name: "compressed", words: "", seeds: data::compressed },
+    Target { name: "template", words: data::JINJA_WORDS, seeds: data::templates },
 ];
 
 /// A plan or a manifest with the right checksum, so that a change gets past it.

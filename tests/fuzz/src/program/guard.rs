@@ -55,10 +55,3 @@ unsafe extern "C" fn munmap(at: *mut c_void, len: usize) -> c_int {
     // SAFETY: the caller gives up this memory, and nobody uses its guards.
     unsafe { syscall(libc::SYS_munmap, range.start, range.len()) as c_int }
 }
-
-/// Reads one byte beside a mapping that is made as an arena is, which must end the process.
-pub fn trespass(past_end: bool) -> u8 {
-    let arena = memmap2::MmapMut::map_anon(ftc_fuzz::PAGE_BYTES).unwrap();
-    // SAFETY: a volatile read may go outside all allocations. It is meant to trap.
-    unsafe { arena.as_ptr().wrapping_offset(if past_end { arena.len() as isize } else { -1 }).read_volatile() }
-}
