@@ -6,13 +6,13 @@ use ftc_ir::plan::{Device, Strategy};
 use ftc_ir::units::bytes;
 use ftc_ir::{Diagnostic, Result};
 
-use crate::cost::{Estimate, estimate};
+use crate::cost::{Estimate, TransferCost, estimate, transfer_costs};
 use crate::hardware::Hardware;
 use crate::passes::compiled_blocks::{CompiledBlocks, TrainingCode};
 use crate::passes::layout::{Layout, Placement};
 use crate::passes::recompute::Keep;
 use crate::passes::schedule::{Code, schedule, schedule_training_pass};
-use crate::passes::wrap::{self, Unit};
+use crate::passes::wrap::{self, Cuts, Unit};
 use crate::spec::{self, Offload, Recompute, Spec, Wrap};
 
 /// A unit may take this fraction of the budget. Two are present at once.
@@ -44,17 +44,25 @@ pub(crate) struct Candidate {
     pub peak: usize,
 }
 
-/// How a placement fared, for the plan's explanation.
-#[derive(Clone, Copy, Debug)]
+/// How a placement fared, for the plan's explanation. The lesser is the better.
+#[derive(Clone, Copy, Debug, PartialEq, PartialOrd)]
 pub(crate) enum Verdict {
     Fits {
         seconds: f64,
     },
-    /// Slower than one that fits, even with no recomputation.
-    Slower,
+    /// Slower than one that fits, even with no recomputation, at which it takes this long.
+    Slower {
+        seconds: f64,
+    },
     TooBig {
         peak: usize,
     },
+}
+
+impl Verdict {
+    pub fn better(self, other: Self) -> Self {
+        if other < self { other } else { self }
+    }
 }
 
 pub(crate) enum Fit {
@@ -83,25 +91,27 @@ impl Search<'_> {
     pub fn run(&self) -> Result<Fit> {
         self.check_pass()?;
         let (mut best, mut nearest, mut verdicts) = (None::<Trial>, None::<Trial>, Vec::new());
-        let (staying, moving) = (self.wraps(false)?, self.wraps(true)?);
+        let cuts = self.cuts()?;
         // Offloading pins host memory whose size is unknown here, so it is the last resort, not a way to gain speed.
         for offload in self.offloads() {
-            for strategy in self.strategies() {
-                let placement = Placement { strategy, ranks: self.hardware.ranks, offload };
-                let mut verdict = Verdict::Slower;
-                for units in if placement.moves_units() { &moving } else { &staying } {
+            for placement in self.placements(offload) {
+                let mut outcomes = Vec::new();
+                for units in self.wraps(placement, cuts.as_ref())? {
                     let to_beat = best.as_ref().map_or(f64::INFINITY, |best| best.seconds);
-                    let Some(trial) = self.least_recomputation(placement, units, to_beat) else { continue };
-                    if self.fits(&trial) {
-                        verdict = Verdict::Fits { seconds: trial.seconds };
-                        best = best.filter(|_| to_beat <= trial.seconds).or(Some(trial));
-                        break;
-                    }
-                    verdict = Verdict::TooBig { peak: trial.peak };
-                    let distance = |trial: &Trial| (!self.fits_host(trial), trial.peak);
-                    nearest = nearest.filter(|nearest| distance(nearest) <= distance(&trial)).or(Some(trial));
+                    outcomes.push(match self.least_recomputation(placement, &Rc::new(units), to_beat) {
+                        Err(seconds) => Verdict::Slower { seconds },
+                        Ok(trial @ Trial { seconds, .. }) if self.fits(&trial) => {
+                            best = best.filter(|_| to_beat <= seconds).or(Some(trial));
+                            Verdict::Fits { seconds }
+                        }
+                        Ok(trial @ Trial { peak, .. }) => {
+                            let distance = |trial: &Trial| (!self.fits_host(trial), trial.peak);
+                            nearest = nearest.filter(|nearest| distance(nearest) <= distance(&trial)).or(Some(trial));
+                            Verdict::TooBig { peak }
+                        }
+                    });
                 }
-                verdicts.push((placement, verdict));
+                verdicts.extend(outcomes.into_iter().reduce(Verdict::better).map(|verdict| (placement, verdict)));
             }
             if let Some(best) = best {
                 return Ok(Fit::Found(Box::new(self.candidate(best)), verdicts));
@@ -118,7 +128,7 @@ impl Search<'_> {
     /// Sizes that are each within their limit can still have an absurd product.
     fn check_pass(&self) -> Result<()> {
         let needs = (0..self.compiled.lowered.blocks.len()).map(|block| {
-            let TrainingCode { forward, backward, kept_bytes } = self.compiled.training(block, Keep::All);
+            let TrainingCode { forward, backward, kept_bytes } = self.compiled.training(block, false, Keep::All);
             kept_bytes + forward.body.frame_bytes + backward.as_ref().map_or(0, |routine| routine.body.frame_bytes)
         });
         if needs.fold(0, usize::saturating_add) <= MAX_PASS_BYTES {
@@ -130,6 +140,14 @@ impl Search<'_> {
     }
 
     /// Simplest first, which wins a tie.
+    fn placements(&self, offload: bool) -> Vec<Placement> {
+        let has_work = self.compiled.precomputing().any(|kind| !kind.precomputed.is_empty());
+        let placements = self.strategies().into_iter().flat_map(|strategy| {
+            [false, true].map(|precompute| Placement { strategy, ranks: self.hardware.ranks, offload, precompute })
+        });
+        placements.filter(|it| !it.precompute || (has_work && !it.offload && !it.shards_weights())).collect()
+    }
+
     fn strategies(&self) -> Vec<Strategy> {
         let (ranks, group) = (self.hardware.ranks, self.hardware.ranks / self.hardware.nodes);
         match self.spec.sharding.strategy {
@@ -153,19 +171,56 @@ impl Search<'_> {
         }
     }
 
-    /// Coarsest first. Finer units save memory, and only cost time.
-    fn wraps(&self, moving: bool) -> Result<Vec<Rc<Vec<Unit>>>> {
-        let CompiledBlocks { lowered, compute, .. } = self.compiled;
-        let by_rules = |limit| wrap::by_rules(lowered, *compute, limit);
-        let mut wraps = match &self.spec.sharding.wrap {
-            Wrap::Classes(classes) => vec![wrap::by_class(lowered, classes)?],
-            Wrap::Auto if moving => {
-                vec![by_rules(self.hardware.unit_bytes.min(self.hardware.budget / UNITS_IN_BUDGET))?, by_rules(0)?]
-            }
-            Wrap::Auto => vec![by_rules(usize::MAX)?],
+    /// `None` if the spec leaves no choice of units, or if no unit can move.
+    fn cuts(&self) -> Result<Option<Cuts<'_>>> {
+        let moves =
+            self.offloads().into_iter().flat_map(|offload| self.placements(offload)).any(Placement::moves_units);
+        let (CompiledBlocks { lowered, settings, .. }, limit) = (self.compiled, self.hardware.budget / UNITS_IN_BUDGET);
+        (moves && self.spec.sharding.wrap == Wrap::Auto)
+            .then(|| Cuts::new(lowered, settings.compute, limit))
+            .transpose()
+    }
+
+    /// The cut whose transfers cost least, and the finest, whose memory may save more in recomputation.
+    fn wraps(&self, placement: Placement, cuts: Option<&Cuts>) -> Result<Vec<Vec<Unit>>> {
+        let mut wraps = match (&self.spec.sharding.wrap, cuts.filter(|_| placement.moves_units())) {
+            (Wrap::Classes(classes), _) => vec![wrap::by_class(&self.compiled.lowered, classes)?],
+            (Wrap::Auto, Some(cuts)) => vec![cuts.cheapest(transfer_costs(self.hardware, placement)), cuts.finest()],
+            (Wrap::Auto, None) => vec![wrap::whole(&self.compiled.lowered)],
         };
         wraps.dedup_by_key(|units| units.len());
-        Ok(wraps.into_iter().map(Rc::new).collect())
+        Ok(wraps)
+    }
+
+    /// The other cuts, by their numbers of units, and how each fares where all else is as chosen.
+    pub fn other_wraps(&self, chosen: &Candidate) -> Result<Vec<(usize, Verdict)>> {
+        let placement = chosen.layout.placement;
+        let Some(cuts) = self.cuts()?.filter(|_| placement.moves_units()) else { return Ok(Vec::new()) };
+        let mut wraps = self.wraps(placement, Some(&cuts))?;
+        // The next coarser cut is the one that would be cheapest if transfers took longer to start.
+        let slower = |times: f64| {
+            transfer_costs(self.hardware, placement).map(|cost| TransferCost { fixed: cost.fixed * times, ..cost })
+        };
+        let coarser = [4.0, 64.0, 1e9]
+            .map(slower)
+            .into_iter()
+            .map(|costs| cuts.cheapest(costs))
+            .find(|units| units.len() < wraps[0].len());
+        wraps.insert(0, coarser.unwrap_or_else(|| wrap::whole(&self.compiled.lowered)));
+        wraps.dedup_by_key(|units| units.len());
+        let verdict = |units: Vec<Unit>| {
+            let layout = self.layout(placement, &units);
+            match self.price(&mut schedule(self.compiled, &layout, &chosen.keeps), &layout) {
+                (_, peak) if peak > self.hardware.budget => (units.len(), Verdict::TooBig { peak }),
+                (Estimate { seconds, .. }, _) => (units.len(), Verdict::Fits { seconds }),
+            }
+        };
+        Ok(wraps.into_iter().filter(|units| units.len() != chosen.units.len()).map(verdict).collect())
+    }
+
+    fn layout(&self, placement: Placement, units: &[Unit]) -> Layout {
+        let CompiledBlocks { lowered, settings, .. } = self.compiled;
+        Layout::new(&lowered.inventory.tensors, units, placement, settings.compute, settings.optimizer.moments())
     }
 
     fn fits_host(&self, trial: &Trial) -> bool {
@@ -176,17 +231,21 @@ impl Search<'_> {
         trial.peak <= self.hardware.budget && self.fits_host(trial)
     }
 
-    /// The lowest rung that fits, or else the smallest trial; nothing if even the lowest rung is too slow.
+    /// The lowest rung that fits, or else the smallest trial; only its seconds if even the lowest rung is too slow.
     ///
     /// Each rung has one more block keep less: first every block goes from all to products, then to its input. The
     /// earliest blocks go first, as theirs are the activations that live longest.
-    fn least_recomputation(&self, placement: Placement, units: &Rc<Vec<Unit>>, to_beat: f64) -> Option<Trial> {
-        let CompiledBlocks { lowered, compute, adamw, .. } = self.compiled;
-        let moments = if adamw.is_some() { 2 } else { 0 };
-        let layout = Rc::new(Layout::new(&lowered.inventory.tensors, units, placement, *compute, moments));
+    fn least_recomputation(
+        &self,
+        placement: Placement,
+        units: &Rc<Vec<Unit>>,
+        to_beat: f64,
+    ) -> std::result::Result<Trial, f64> {
+        let (lowered, layout) = (&self.compiled.lowered, Rc::new(self.layout(placement, units)));
         let blocks = 0..lowered.blocks.len();
-        let keepers: Vec<usize> =
-            blocks.filter(|block| self.compiled.training(*block, Keep::All).kept_bytes > 0).collect();
+        let keepers: Vec<usize> = blocks
+            .filter(|block| self.compiled.training(*block, placement.precompute, Keep::All).kept_bytes > 0)
+            .collect();
         let (beside, beside_peak) = self.price(&mut schedule(self.compiled, &layout, &[]), &layout);
         let on_rung = |rung: usize| {
             let mut keeps = vec![Keep::All; lowered.blocks.len()];
@@ -211,13 +270,16 @@ impl Search<'_> {
             Recompute::Never => (0, 0),
             Recompute::Layers => (top, top),
         };
-        let lowest = Some(on_rung(low)).filter(|lowest| lowest.seconds < to_beat)?;
+        let lowest = on_rung(low);
+        if lowest.seconds >= to_beat {
+            return Err(lowest.seconds);
+        }
         if self.fits(&lowest) || low == high {
-            return Some(lowest);
+            return Ok(lowest);
         }
         let mut best = on_rung(high);
         if !self.fits(&best) {
-            return Some(if lowest.peak < best.peak { lowest } else { best });
+            return Ok(if lowest.peak < best.peak { lowest } else { best });
         }
         // The peak falls nearly in a line on each half of the ladder, so after one halving a few aimed tries find
         // the rung, however many there are. Halving takes over where they do not.
@@ -232,7 +294,7 @@ impl Search<'_> {
             }
             tries += 1;
         }
-        Some(best)
+        Ok(best)
     }
 
     /// The step and the peak, as far as `code` has the programs.

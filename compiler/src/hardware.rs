@@ -60,8 +60,6 @@ pub(crate) struct Hardware {
     pub rates: Rates,
     /// Rows of logits at a time: enough to use the head's weight well, once it has been read.
     pub head_chunk: usize,
-    /// A unit of this size already hides the latency of gathering it.
-    pub unit_bytes: usize,
 }
 
 struct Card {
@@ -114,7 +112,7 @@ impl Card {
 
 /// Fitted to `ftc run --profile` on 3.3 GHz Zen 5 cores; `benches/estimates.py` checks the fit. The rates are the same
 /// for every CPU, so that a plan does not depend on the instruction set of the machine that compiles it.
-fn cpu_rates(threads: usize, local_ranks: usize, dtype: DType) -> Rates {
+pub(crate) fn cpu_rates(threads: usize, local_ranks: usize, dtype: DType) -> Rates {
     Rates {
         hardware: format!("{} with AVX-512", plural(threads, "core")),
         flops: if dtype == DType::Bf16 { 360e9 } else { 175e9 } * threads as f64,
@@ -193,7 +191,6 @@ impl Hardware {
             host_budget: size("target.host_memory", target.host_memory.as_deref())?,
             rates: cpu_rates(threads, local_ranks, spec.compute_dtype()),
             head_chunk: 256,
-            unit_bytes: 32 << 20,
         };
         match (&target.device, &machine.gpus) {
             (spec::Device::Cpu, _) | (spec::Device::Auto, Gpus::Absent(_)) => Ok(cpu),
@@ -216,6 +213,11 @@ impl Hardware {
         }
     }
 
+    /// The rates that fusions are chosen by. They change roundings, so they must not depend on a CPU's thread count.
+    pub fn rates_for_rules(&self, dtype: DType) -> Rates {
+        if self.device == Device::Cpu { cpu_rates(1, 1, dtype) } else { self.rates.clone() }
+    }
+
     fn with_card(self, spec: &Spec, name: &str, card: &Card, capacity: usize, asked: Option<usize>) -> Result<Self> {
         if let Some(asked) = asked.filter(|asked| *asked > capacity) {
             let cause =
@@ -228,7 +230,6 @@ impl Hardware {
             thread_cap: spec.target.threads.unwrap_or(READING_THREADS),
             rates: card_rates(card, spec.compute_dtype()),
             head_chunk: 1024,
-            unit_bytes: 256 << 20,
             ..self
         })
     }

@@ -3,13 +3,13 @@
 //! | pass | where |
 //! | --- | --- |
 //! | lower | here, for every block |
-//! | assign types, differentiate, fuse, add caches, recompute, merge siblings, place frames | `compiled_blocks`, once for each kind of block |
+//! | assign types, differentiate, fuse, precompute, add caches, recompute, merge siblings, place frames | `compiled_blocks`, once for each kind of block |
 //! | wrap, lay out, schedule, allocate | `fit`, for each candidate of the search |
 //! | verify | here |
 
 use ftc_ir::dialect::Dialect;
+use ftc_ir::formula::optimizer::Optimizer;
 use ftc_ir::job::{AddedTokens, Data, DataRecipe, Model};
-use ftc_ir::op::AdamW;
 use ftc_ir::plan::{Device, Explanation, Parameter, Plan, Target, Unit};
 use ftc_ir::units::{bytes, count};
 use ftc_ir::{Diagnostic, Extent, Result, Verified};
@@ -17,12 +17,13 @@ use ftc_ir::{Diagnostic, Extent, Result, Verified};
 use crate::fit::{Candidate, Fit, Search};
 use crate::hardware::Hardware;
 use crate::model::Architecture;
-use crate::passes::compiled_blocks::CompiledBlocks;
+use crate::passes::compiled_blocks::{CompiledBlocks, Settings};
 use crate::passes::dump::{self, GraphPass};
 use crate::passes::lower::{Lowered, Sizes, Treatment, lower};
+use crate::passes::rules::Prices;
 use crate::passes::wrap;
 use crate::reserves::reserves;
-use crate::spec::{Objective, Optimizer, Spec, Wrap};
+use crate::spec::{self, Objective, Offload, Spec, Strategy, Wrap};
 use crate::{Job, explanation, remedies};
 
 /// With the limits on a model's sizes, these keep every count of bytes far from overflow.
@@ -73,9 +74,8 @@ pub fn compile(job: &Job) -> Result<Verified> {
         let cause = format!("a rank needs {}, and only {} are free for each now", bytes(chosen.peak), bytes(free));
         Diagnostic::new(cause, "close other programs before the run, or lower `train.micro_batch`")
     }));
-    let priced = (&settled.compiled, &settled.hardware);
-    plan.explanation =
-        explanation::explain(&plan, spec, priced, (&chosen, &verdicts), least.min(chosen.peak), warnings);
+    let least = least.min(chosen.peak);
+    plan.explanation = explanation::explain(&plan, &settled.search(spec), (&chosen, &verdicts), least, warnings)?;
     Verified::new(plan).map_err(|fault| Diagnostic::bug(format!("the compiler made an unsound plan: {}", fault.cause)))
 }
 
@@ -97,8 +97,10 @@ pub fn check(job: &Job) -> Result<()> {
 
 /// The text of each kind of block's graph once `pass` has run.
 pub fn graphs_after(job: &Job, pass: GraphPass) -> Result<String> {
-    let (_, hardware, _, lowered) = lower_job(&Job { spec: &job.spec.for_checkpoint(job.config)?, ..job.clone() })?;
-    dump::after(pass, &lowered, job.spec.compute_dtype(), &hardware.device)
+    let spec = &job.spec.for_checkpoint(job.config)?;
+    let Settled { compiled: CompiledBlocks { lowered, settings, .. }, .. } = settle(&Job { spec, ..job.clone() })?;
+    let prices = Prices { rates: &settings.rates, extent: settings.pass, precompute: false };
+    dump::after(pass, &lowered, settings.compute, &settings.device, prices)
 }
 
 fn lower_job(job: &Job) -> Result<(Architecture, Hardware, DataRecipe, Lowered)> {
@@ -137,18 +139,23 @@ fn settle(job: &Job) -> Result<Settled> {
         unlearned: job.unlearned.clone().unwrap_or_default(),
         unexamined: job.unlearned.is_none(),
     };
-    let compiled = CompiledBlocks {
-        lowered,
-        kinds: Vec::new(),
-        flows: Vec::new(),
+    let shards_weights = match spec.sharding.strategy {
+        Strategy::Full => hardware.ranks > 1,
+        Strategy::Hybrid { group } => group > 1,
+        Strategy::Auto | Strategy::Replicate | Strategy::GradOp => false,
+    };
+    let settings = Settings {
+        device: hardware.device.clone(),
+        rates: hardware.rates_for_rules(spec.compute_dtype()),
         vocabulary: added.vocabulary(),
         compute: spec.compute_dtype(),
-        adamw: adamw(&spec.train.optimizer),
+        optimizer: optimizer(&spec.train.optimizer),
         pass,
         decode: Extent { tokens: DECODE_TOKENS.min(pass.tokens).min(recipe.max_len), scored: 1 },
         max_len: recipe.positions(job.data),
-    }
-    .compile(&hardware.device)?;
+        may_precompute: !shards_weights && spec.sharding.offload != Offload::Params,
+    };
+    let compiled = CompiledBlocks::new(lowered, settings)?;
     let Architecture { family, dialect, .. } = architecture;
     Ok(Settled { hardware, compiled, recipe, family, dialect, added, reserves })
 }
@@ -183,11 +190,10 @@ fn pass_capacity(job: &Job, recipe: &DataRecipe) -> Result<Extent> {
     Ok(Extent { tokens, scored: tokens })
 }
 
-fn adamw(optimizer: &Optimizer) -> Option<AdamW> {
-    let Optimizer::AdamW(settings) = optimizer else { return None };
-    let [beta1, beta2, eps, weight_decay] =
-        [settings.betas.0, settings.betas.1, settings.eps, settings.weight_decay].map(Into::into);
-    Some(AdamW { beta1, beta2, eps, weight_decay, decay_end: 0 })
+fn optimizer(optimizer: &spec::Optimizer) -> Optimizer {
+    let spec::Optimizer::AdamW(adamw) = optimizer else { return Optimizer::Sgd };
+    let betas = [adamw.betas.0.into(), adamw.betas.1.into()];
+    Optimizer::AdamW { betas, eps: adamw.eps.into(), weight_decay: adamw.weight_decay.into() }
 }
 
 fn warnings(job: &Job, plan: &Plan) -> Result<Vec<Diagnostic>> {
@@ -231,9 +237,9 @@ fn assemble(job: &Job, settled: &Settled, chosen: &Candidate) -> Plan {
             fingerprint: job.config_fingerprint.to_owned(),
             family: (*family).to_owned(),
             dialect: dialect.clone(),
-            vocabulary: compiled.vocabulary,
+            vocabulary: compiled.settings.vocabulary,
             added: added.clone(),
-            precision: compiled.compute,
+            precision: compiled.settings.compute,
         },
         adapter: compiled.lowered.adapter.clone(),
         data: Data { recipe: recipe.clone(), facts: job.data.cloned() },

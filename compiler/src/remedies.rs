@@ -76,7 +76,7 @@ pub(crate) fn too_big(
         let mut versions = change.into_iter().filter(|(_, changed)| changed != spec);
         versions.find_map(|(wording, changed)| Some(format!("\n- {wording}: peak {}", bytes(peak_with(&changed)?))))
     };
-    let longest = (compiled.pass.tokens / spec.train.micro_batch).min(compiled.max_len);
+    let longest = (compiled.settings.pass.tokens / spec.train.micro_batch).min(compiled.settings.max_len);
     let fitting: String = changes(spec, longest, &hardware.device).into_iter().filter_map(mildest).collect();
 
     let (field, what, needed, budget) = match hardware.host_budget.filter(|budget| nearest.host > *budget) {

@@ -90,6 +90,14 @@ impl Graph {
         std::array::from_fn(|output| self.value(node, output))
     }
 
+    /// Adds a node of another graph, over operands of this one.
+    pub fn copy(&mut self, node: &Node, operands: &[Value]) -> NodeId {
+        match &node.source {
+            Source::Input(input) => self.input(*input, node.types[0], node.note.clone()).node,
+            Source::Op(op) => self.push(op.clone(), operands, node.note.clone()).node,
+        }
+    }
+
     fn add(&mut self, source: Source, types: Vec<Type>, mut note: Note) -> NodeId {
         note.names.resize(types.len(), String::new());
         self.nodes.add_node(Node { source, types, note })

@@ -36,6 +36,8 @@ pub enum Form {
     Part(Part),
     /// A trainable parameter's f32 gradient sum.
     Gradient,
+    /// One of the optimizer's running averages.
+    Moment(usize),
 }
 
 /// The name of a value that passes between blocks.
@@ -53,6 +55,8 @@ pub enum External {
     Port(Port),
     /// One of the block's parameters, by its number there.
     Parameter(usize, Form),
+    /// One of the values that are computed from the block's parameters ahead of the passes.
+    Precomputed(usize),
 }
 
 impl External {

@@ -1,14 +1,15 @@
 //! Turns a list of a block's ops into a body, with its slots named and its temporaries placed.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::rc::Rc;
 
 use ftc_ir::graph::{External, Form, Graph, NodeId, Source, Value};
-use ftc_ir::op::{Cast, Op};
+use ftc_ir::op::Cast;
 use ftc_ir::plan::{Access, Body, Home, Instruction, Operand, Variable};
 use ftc_ir::{Extent, Type};
 
 use super::allocate::{Lifetime, aligned, allocate};
-use super::recompute::is_copy;
+use super::recompute::{self, is_copy};
 use super::siblings::{Step, merge_siblings};
 use super::{BlockGraph, Root};
 
@@ -135,7 +136,8 @@ impl Draft<'_> {
 
     /// Copies are made here, after the e-graph, whose hash-consing would merge them into one long-lived buffer.
     fn operand(&mut self, value: Value) -> Operand {
-        if let Some(copy) = Step::of(&self.block.graph, value.node).filter(|copy| is_copy(&copy.op)) {
+        let in_slot = self.current.get(&value).is_some_and(|operand| self.variables[*operand].1.is_some());
+        if let Some(copy) = Step::of(&self.block.graph, value.node).filter(|copy| is_copy(&copy.op) && !in_slot) {
             self.emit(copy);
         }
         self.read(value)
@@ -201,21 +203,7 @@ fn place_frame(body: &mut Body, slots: usize) {
     body.frame_bytes = span;
 }
 
-/// A body of one op over whole buffers. Its slots are the inputs, then the results that are not in place.
-pub(crate) fn single(name: String, op: Op, slots: &[(&str, Type)], inputs: usize) -> Body {
-    let types: Vec<Type> = slots[..inputs].iter().map(|(_, ty)| *ty).collect();
-    let mut fresh = inputs..;
-    let results = 0..op.infer(&types).map_or(0, |results| results.len());
-    let outputs: Vec<Operand> = results.filter_map(|output| op.overwrites(output).or_else(|| fresh.next())).collect();
-    let variable = |(slot, (name, ty)): (usize, &(&str, Type))| {
-        let access = match (slot < inputs, outputs.contains(&slot)) {
-            (true, true) => Access::Update,
-            (true, false) => Access::Read,
-            (false, _) => Access::Write,
-        };
-        Variable { name: (*name).to_owned(), ty: *ty, home: Home::Slot(access), rules: Vec::new() }
-    };
-    let variables = slots.iter().enumerate().map(variable).collect();
-    let instruction = Instruction { op, inputs: (0..inputs).collect(), outputs, workspace: 0, rules: Vec::new() };
-    Body { name, capacity: Extent::default(), variables, instructions: vec![instruction], frame_bytes: 0 }
+/// The body of a graph that runs as one call.
+pub(crate) fn whole(name: String, block: &BlockGraph, capacity: Extent) -> Rc<Routine> {
+    Rc::new(build(name, block, (&recompute::whole(block), &block.roots), &Kept::default(), capacity))
 }

@@ -12,20 +12,18 @@ pub(crate) fn add_caches(block: &BlockGraph, room: usize) -> BlockGraph {
     for id in old.ids() {
         let moved = |value: Value| Value { node: nodes[value.node.index()], ..value };
         let (node, mut operands) = (&old[id], Vec::from_iter(old.operands(id).into_iter().map(moved)));
-        let mut note = node.note.clone();
-        let value = match &node.source {
-            Source::Input(input) => graph.input(*input, node.types[0], note),
+        nodes.push(match &node.source {
             Source::Op(op) if let Some(cached) = Cached::of(op) => {
                 let ty = cached.cache(&Vec::from_iter(operands.iter().map(|operand| operand.ty)), room);
                 let name = format!("{}.cache", old.name(old.value(id, 0)));
                 operands.insert(0, graph.input(External::Cache(caches), ty, Note::named(&name)));
                 caches += 1;
-                note.names.truncate(1);
-                graph.push(cached.into(), &operands, note)
+                graph
+                    .push(cached.into(), &operands, Note { names: node.note.names[..1].to_vec(), ..node.note.clone() })
+                    .node
             }
-            Source::Op(op) => graph.push(op.clone(), &operands, note),
-        };
-        nodes.push(value.node);
+            _ => graph.copy(node, &operands),
+        });
     }
     let roots = block.roots.iter().map(|(root, value)| (*root, Value { node: nodes[value.node.index()], ..*value }));
     BlockGraph { graph, roots: roots.collect() }

@@ -1,20 +1,23 @@
 //! The passes from lowering to bodies. They run once for each kind of block, whatever the depth and the target's size.
 
-use std::collections::BTreeMap;
+use std::cell::RefCell;
+use std::collections::{BTreeMap, HashMap};
 use std::rc::Rc;
 
+use ftc_ir::formula::optimizer::Optimizer;
 use ftc_ir::graph::External;
-use ftc_ir::op::AdamW;
-use ftc_ir::plan::Device;
-use ftc_ir::{DType, Extent, Result};
+use ftc_ir::plan::{Device, Rates};
+use ftc_ir::{DType, Extent, Result, Type};
 
+use super::BlockGraph;
 use super::bodies::{self, Kept, Routine};
 use super::cache::add_caches;
 use super::differentiate::differentiate;
 use super::gradient_flow::{GradientFlow, gradient_flows};
 use super::lower::{Kind, Lowered};
+use super::precompute::Precomputed;
 use super::recompute::{self, Keep};
-use super::{BlockGraph, rules};
+use super::rules::{self, Alternatives, Prices};
 
 /// A block's part in a training pass.
 #[derive(Debug)]
@@ -31,56 +34,141 @@ pub(crate) struct KindCode {
     pub decode: Rc<Routine>,
     /// For each way that gradients flow through blocks of the kind, the code at each level.
     training: BTreeMap<GradientFlow, [TrainingCode; Keep::LEVELS.len()]>,
+    /// The name and type of each value that the others take as given.
+    pub precomputed: Vec<(String, Type)>,
+    pub decodes_once: bool,
+    /// What computes those that never change, and those that each update changes.
+    pub precompute: [Option<Rc<Routine>>; 2],
 }
 
-/// The bodies that a plan may call.
+/// What the bodies are compiled for.
 #[derive(Debug)]
-pub(crate) struct CompiledBlocks {
-    pub lowered: Lowered,
-    pub kinds: Vec<KindCode>,
-    /// For each block.
-    pub flows: Vec<GradientFlow>,
+pub(crate) struct Settings {
+    pub device: Device,
+    pub rates: Rates,
     pub vocabulary: usize,
     pub compute: DType,
-    /// `None` for SGD.
-    pub adamw: Option<AdamW>,
+    pub optimizer: Optimizer,
     pub pass: Extent,
     pub decode: Extent,
     pub max_len: usize,
+    /// Whether the spec lets every rank hold all the weights, as precomputing from them needs.
+    pub may_precompute: bool,
+}
+
+/// The graphs of one kind of block, before a choice among their fusions.
+struct Fusions {
+    score: Alternatives,
+    decode: Alternatives,
+    training: BTreeMap<GradientFlow, Alternatives>,
+}
+
+/// The bodies that a plan may call.
+pub(crate) struct CompiledBlocks {
+    pub lowered: Lowered,
+    pub settings: Settings,
+    /// For each kind, its code without precomputing and with it.
+    kinds: Vec<(Fusions, [Rc<KindCode>; 2])>,
+    /// For each block.
+    flows: Vec<GradientFlow>,
+    /// The search asks for the same ones many times.
+    between_passes: RefCell<HashMap<String, Rc<Routine>>>,
+}
+
+impl Settings {
+    const fn prices(&self, extent: Extent, precompute: bool) -> Prices<'_> {
+        Prices { rates: &self.rates, extent, precompute }
+    }
+
+    fn fusions<'a>(&self, kind: &Kind, flows: impl Iterator<Item = &'a GradientFlow>) -> Result<Fusions> {
+        let typed = |graph| rules::assign_types(graph, self.compute, &kind.treatments, self.prices(self.pass, false));
+        let fuse = |graph: BlockGraph| rules::fuse(&graph, &self.device);
+        let (forward, mut training) = (typed(&kind.train)?, BTreeMap::new());
+        for flow in flows {
+            if !training.contains_key(flow) {
+                training.insert(flow.clone(), fuse(differentiate(&forward, &kind.treatments, flow)?)?);
+            }
+        }
+        Ok(Fusions { score: fuse(typed(&kind.score)?)?, decode: fuse(typed(&kind.decode)?)?, training })
+    }
+
+    fn code(&self, kind: &Kind, fusions: &Fusions, precompute: bool) -> Result<Rc<KindCode>> {
+        let mut precomputed = Precomputed::default();
+        let mut choose = |among: &Alternatives, extent| {
+            let chosen = among.cheapest(self.prices(extent, precompute));
+            chosen.map(|chosen| if precompute { precomputed.take_from(&chosen) } else { chosen })
+        };
+        let whole = |purpose: &str, graph: &_, extent| bodies::whole(format!("{}.{purpose}", kind.name), graph, extent);
+        let mut training = BTreeMap::new();
+        for (flow, among) in &fusions.training {
+            let (variant, fused) = (variant(flow, training.keys()), choose(among, self.pass)?);
+            training.insert(flow.clone(), Keep::LEVELS.map(|keep| split(kind, &variant, &fused, keep, self.pass)));
+        }
+        let score = whole("score", &choose(&fusions.score, self.pass)?, self.pass);
+        let decode = whole("decode", &add_caches(&choose(&fusions.decode, self.decode)?, self.max_len), self.decode);
+        let [frozen, trained] = precomputed.graphs(&kind.treatments);
+        let ahead = |purpose, graph: Option<_>| graph.map(|graph| whole(purpose, &graph, Extent::default()));
+        let precompute = [ahead("precompute[frozen]", frozen), ahead("precompute[trained]", trained)];
+        let (decodes_once, precomputed) = (precomputed.decodes(), precomputed.values());
+        Ok(Rc::new(KindCode { score, decode, training, precomputed, decodes_once, precompute }))
+    }
 }
 
 impl CompiledBlocks {
-    /// Fills `kinds` and `flows` from `lowered`.
-    pub fn compile(mut self, device: &Device) -> Result<Self> {
-        self.flows = gradient_flows(&self.lowered)?;
-        for (number, kind) in self.lowered.kinds.iter().enumerate() {
-            let typed = |graph| rules::assign_types(graph, self.compute, &kind.treatments);
-            let fused = |graph| rules::fuse(&typed(graph)?, device);
-            let score = one_call(format!("{}.score", kind.name), &fused(&kind.score)?, self.pass);
-            let cached = add_caches(&fused(&kind.decode)?, self.max_len);
-            let decode = one_call(format!("{}.decode", kind.name), &cached, self.decode);
+    pub fn new(lowered: Lowered, settings: Settings) -> Result<Self> {
+        let flows = gradient_flows(&lowered)?;
+        let compile = |(number, kind)| {
+            let own = lowered.blocks.iter().zip(&flows).filter(|(block, _)| block.kind == number);
+            let fusions = settings.fusions(kind, own.map(|(_, flow)| flow))?;
+            let with = settings.code(kind, &fusions, settings.may_precompute)?;
+            let without =
+                if with.precomputed.is_empty() { Rc::clone(&with) } else { settings.code(kind, &fusions, false)? };
+            Ok((fusions, [without, with]))
+        };
+        let kinds = lowered.kinds.iter().enumerate().map(compile).collect::<Result<_>>()?;
+        Ok(Self { lowered, settings, kinds, flows, between_passes: RefCell::default() })
+    }
 
-            let (forward, mut training) = (typed(&kind.train)?, BTreeMap::new());
-            for (_, flow) in self.lowered.blocks.iter().zip(&self.flows).filter(|(block, _)| block.kind == number) {
-                if !training.contains_key(flow) {
-                    let fused = rules::fuse(&differentiate(&forward, &kind.treatments, flow)?, device)?;
-                    let variant = variant(flow, training.keys());
-                    training
-                        .insert(flow.clone(), Keep::LEVELS.map(|keep| split(kind, &variant, &fused, keep, self.pass)));
-                }
+    /// The code of each kind, as it is with precomputing.
+    pub fn precomputing(&self) -> impl Iterator<Item = &KindCode> {
+        self.kinds.iter().map(|(_, [_, with])| &**with)
+    }
+
+    pub fn code(&self, block: usize, precompute: bool) -> &KindCode {
+        &self.kinds[self.lowered.blocks[block].kind].1[usize::from(precompute)]
+    }
+
+    pub fn training(&self, block: usize, precompute: bool, keep: Keep) -> &TrainingCode {
+        &self.code(block, precompute).training[&self.flows[block]][keep as usize]
+    }
+
+    /// The body of a graph from `update`. Graphs with one name must be equal.
+    pub fn between_passes(&self, name: &str, graph: impl FnOnce() -> BlockGraph) -> Rc<Routine> {
+        let compile = || {
+            let (graph, prices) = (graph(), self.settings.prices(Extent::default(), false));
+            let fused = rules::fuse(&graph, &self.settings.device).and_then(|among| among.cheapest(prices));
+            bodies::whole(name.to_owned(), &fused.expect("a typed graph has a cheapest form"), Extent::default())
+        };
+        Rc::clone(self.between_passes.borrow_mut().entry(name.to_owned()).or_insert_with(compile))
+    }
+
+    /// The seconds that each fusion rule saves in a training pass with no recomputation, at these rates.
+    pub fn savings(&self, precompute: bool, rates: &Rates) -> BTreeMap<&'static str, f64> {
+        let (mut known, mut totals) = (BTreeMap::new(), BTreeMap::new());
+        for (block, flow) in self.lowered.blocks.iter().zip(&self.flows) {
+            let price = || {
+                self.kinds[block.kind].0.training[flow].savings(Prices {
+                    rates,
+                    extent: self.settings.pass,
+                    precompute,
+                })
+            };
+            for (rule, seconds) in known.entry((block.kind, flow)).or_insert_with(price) {
+                *totals.entry(*rule).or_default() += *seconds;
             }
-            self.kinds.push(KindCode { score, decode, training });
         }
-        Ok(self)
+        totals
     }
-
-    pub fn training(&self, block: usize, keep: Keep) -> &TrainingCode {
-        &self.kinds[self.lowered.blocks[block].kind].training[&self.flows[block]][keep as usize]
-    }
-}
-
-fn one_call(name: String, block: &BlockGraph, capacity: Extent) -> Rc<Routine> {
-    Rc::new(bodies::build(name, block, (&recompute::whole(block), &block.roots), &Kept::default(), capacity))
 }
 
 /// What tells the names of a flow's bodies from those of the kind's `earlier` flows.
@@ -96,7 +184,7 @@ fn split(kind: &Kind, variant: &str, block: &BlockGraph, keep: Keep, capacity: E
     let [result, gradients] = block.roots_by_direction();
     if matches!(result[0].0, External::Port(_)) || gradients.is_empty() {
         let purpose = if gradients.is_empty() { "forward" } else { "train" };
-        let forward = one_call(format!("{}.{purpose}", kind.name), block, capacity);
+        let forward = bodies::whole(format!("{}.{purpose}", kind.name), block, capacity);
         return TrainingCode { forward, backward: None, kept_bytes: 0 };
     }
     let split = recompute::split(block, keep);

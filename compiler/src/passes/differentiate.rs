@@ -169,14 +169,14 @@ impl Tape for Reverse {
 mod tests {
     use ftc_ir::formula::Formula;
     use ftc_ir::op::{Layout, Norm, Product, Rope};
-    use ftc_ir::plan::{Device, Port};
+    use ftc_ir::plan::Port;
     use ftc_ir::{Rows, Type};
 
     use super::*;
     use crate::model::Architecture;
     use crate::passes::interpret::{Inputs, direction};
     use crate::passes::lower::{Kind, Sizes, lower};
-    use crate::passes::rules::{assign_types, fuse};
+    use crate::passes::rules::on_a_core::{assign_types, fuse};
     use crate::{Config, Spec};
 
     const LLAMA: &str = r#"{"model_type": "llama", "vocab_size": 9, "hidden_size": 8, "intermediate_size": 12,
@@ -207,7 +207,7 @@ mod tests {
         let wanted = forward.inputs().filter_map(named).map(|(name, _)| name).collect();
         let arriving = forward.roots.iter().copied().filter_map(named).map(|(name, _)| name).collect();
         let both = differentiate(&forward, &kind.treatments, &GradientFlow { wanted, arriving }).unwrap();
-        let (both, inputs) = (fuse(&both, &Device::Cpu).unwrap(), Inputs::default());
+        let (both, inputs) = (fuse(&both).unwrap(), Inputs::default());
         let grad_outputs = Vec::from_iter(forward.roots.iter().flat_map(|(root, result)| match root {
             External::Named(name) => inputs.array(External::GradOf(name), result.ty).to_f32(),
             _ => vec![1.0, 0.0, 0.0],

@@ -6,10 +6,11 @@ use ftc_ir::graph::{Source, Value};
 use ftc_ir::plan::Device;
 use ftc_ir::{DType, Result};
 
+use super::BlockGraph;
 use super::differentiate::differentiate;
 use super::gradient_flow::gradient_flows;
 use super::lower::Lowered;
-use super::{BlockGraph, rules};
+use super::rules::{self, Prices};
 
 /// The passes from graph to graph, in order. What the later ones make is the plan's own text.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -30,7 +31,13 @@ impl GraphPass {
 }
 
 /// The training graph of each kind of block, as its last block has it.
-pub(crate) fn after(last: GraphPass, lowered: &Lowered, compute: DType, device: &Device) -> Result<String> {
+pub(crate) fn after(
+    last: GraphPass,
+    lowered: &Lowered,
+    compute: DType,
+    device: &Device,
+    prices: Prices,
+) -> Result<String> {
     let mut texts = Vec::new();
     let flows = gradient_flows(lowered)?;
     let last_flows = BTreeMap::from_iter(lowered.blocks.iter().map(|block| block.kind).zip(&flows));
@@ -39,9 +46,9 @@ pub(crate) fn after(last: GraphPass, lowered: &Lowered, compute: DType, device: 
         for (_, pass) in GraphPass::ALL.into_iter().filter(|(_, pass)| *pass <= last) {
             block = match pass {
                 GraphPass::Lower => block,
-                GraphPass::AssignTypes => rules::assign_types(&block, compute, &kind.treatments)?,
+                GraphPass::AssignTypes => rules::assign_types(&block, compute, &kind.treatments, prices)?,
                 GraphPass::Differentiate => differentiate(&block, &kind.treatments, flow)?,
-                GraphPass::Fuse => rules::fuse(&block, device)?,
+                GraphPass::Fuse => rules::fuse(&block, device)?.cheapest(prices)?,
             };
         }
         texts.push(format!("block {}\n{}", kind.name, text(&block)));

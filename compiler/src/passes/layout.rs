@@ -16,6 +16,8 @@ pub(crate) struct Placement {
     pub strategy: Strategy,
     pub ranks: usize,
     pub offload: bool,
+    /// Whether what depends only on weights is kept beside them. They must then be whole, and on the device.
+    pub precompute: bool,
 }
 
 impl Placement {
@@ -44,7 +46,7 @@ pub(crate) struct Layout {
     /// Not yet placed.
     pub buffers: Vec<Buffer>,
     compute: DType,
-    moments: usize,
+    moments: &'static [&'static str],
 }
 
 /// Starts for pieces of the given lengths, and their end. Starts are multiples of `ALIGNMENT` elements, which aligns
@@ -61,7 +63,13 @@ fn end_to_end(lengths: impl Iterator<Item = usize>, shards: usize) -> (Vec<usize
 }
 
 impl Layout {
-    pub fn new(tensors: &[Tensor], units: &[Unit], placement: Placement, compute: DType, moments: usize) -> Self {
+    pub fn new(
+        tensors: &[Tensor],
+        units: &[Unit],
+        placement: Placement,
+        compute: DType,
+        moments: &'static [&'static str],
+    ) -> Self {
         let storage = vec![Storage::Dense(Member { group: GroupId(0), start: 0 }); tensors.len()];
         let (groups, decay_ends, buffers) = (Vec::new(), Vec::new(), Vec::new());
         let mut layout = Self { placement, groups, decay_ends, storage, buffers, compute, moments };
@@ -145,14 +153,11 @@ impl Layout {
             BufferId(self.buffers.len() - 1)
         };
 
-        let mut state_buffer = |part, kind| buffer(part, kind, DType::F32, Space::Device, shard_len);
+        let mut state_buffer = |part: &str, kind| buffer(part, kind, DType::F32, Space::Device, shard_len);
         let state = (role == Role::Trainable).then(|| State {
             masters: state_buffer(".masters", BufferKind::Masters),
             gradients: state_buffer(".gradients", BufferKind::Gradients),
-            moments: [".mean", ".variance"][..self.moments]
-                .iter()
-                .map(|part| state_buffer(part, BufferKind::Moments))
-                .collect(),
+            moments: self.moments.iter().map(|name| state_buffer(&format!(".{name}"), BufferKind::Moments)).collect(),
         });
         let held = if sharded { shard_len } else { len };
         let weights = match &state {

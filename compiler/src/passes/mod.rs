@@ -11,10 +11,12 @@ pub(crate) mod gradient_flow;
 mod interpret;
 pub(crate) mod layout;
 pub(crate) mod lower;
+pub(crate) mod precompute;
 pub(crate) mod recompute;
 pub(crate) mod rules;
 pub(crate) mod schedule;
 pub(crate) mod siblings;
+pub(crate) mod update;
 pub(crate) mod wrap;
 
 use ftc_ir::graph::{External, Graph, Source, Value};

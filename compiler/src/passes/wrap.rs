@@ -1,16 +1,17 @@
 //! Wrap boundaries: which tensors are gathered together, as a unit.
 
-mod tree;
+mod cuts;
 
 use std::collections::{BTreeSet, HashMap};
 
-use ftc_ir::{DType, Diagnostic, Result, nearest};
+use ftc_ir::{Diagnostic, Result, nearest};
 
 use super::lower::{Lowered, lineage};
+pub(crate) use cuts::Cuts;
 
 pub(crate) const RULES: [(&str, &str); 5] = [
-    (WHOLE, "the model is one unit if nothing is gathered, or if it is small enough to gather at once"),
-    (SPLIT, "a module too big to gather at once gives way to its children"),
+    (WHOLE, "the model is one unit if nothing is gathered, or if gathering it at once is fastest"),
+    (SPLIT, "a block is a unit, so that it is gathered while the one before it runs"),
     (TIED, "modules that share a weight are one unit"),
     (MERGE, "small neighbours are one unit, to save on latency"),
     (CLASS, "`sharding.wrap` names the module's class; what no such module holds is the root unit"),
@@ -56,8 +57,13 @@ pub(crate) fn by_class(lowered: &Lowered, classes: &[String]) -> Result<Vec<Unit
     Ok(units)
 }
 
-/// Units of at most `limit` bytes as far as blocks allow, since a call needs its whole block.
-pub(crate) fn by_rules(lowered: &Lowered, compute: DType, limit: usize) -> Result<Vec<Unit>> {
+pub(crate) fn whole(lowered: &Lowered) -> Vec<Unit> {
+    units(lowered, vec![((0..lowered.blocks.len()).collect(), WHOLE)])
+}
+
+/// The units that hold these lists of blocks. A tensor goes to the first that needs it.
+fn units(lowered: &Lowered, mut cut: Vec<(Vec<usize>, &'static str)>) -> Vec<Unit> {
+    cut.sort();
     let mut placed = vec![false; lowered.inventory.tensors.len()];
     let unit = |(blocks, rule): (Vec<usize>, &'static str)| {
         let tensors = blocks.iter().flat_map(|block| &lowered.blocks[*block].tensors).copied();
@@ -73,12 +79,15 @@ pub(crate) fn by_rules(lowered: &Lowered, compute: DType, limit: usize) -> Resul
         };
         Unit { name, rule, tensors }
     };
-    Ok(tree::cut(lowered, compute, limit)?.into_iter().map(unit).collect())
+    cut.into_iter().map(unit).collect()
 }
 
 #[cfg(test)]
 mod tests {
+    use ftc_ir::DType;
+
     use super::*;
+    use crate::cost::TransferCost;
     use crate::model::Architecture;
     use crate::passes::lower::{Sizes, lower};
     use crate::{Config, Spec};
@@ -105,28 +114,29 @@ mod tests {
         text.replace("model.layers.", "").replace("wrap-", "")
     }
 
-    fn wrapped(tied: bool, limit: usize) -> String {
-        let lowered = lowered(tied);
-        describe(&lowered, by_rules(&lowered, DType::Bf16, limit).unwrap())
+    /// The cheapest units, if starting a transfer takes as long as moving `latency` bytes.
+    fn wrapped(tied: bool, limit: usize, latency: usize) -> String {
+        let (lowered, cost) = (lowered(tied), TransferCost { fixed: latency as f64, per_byte: 1.0 });
+        describe(&lowered, Cuts::new(&lowered, DType::Bf16, limit).unwrap().cheapest([cost; 2]))
     }
 
     #[test]
-    fn a_model_within_the_limit_is_not_split() {
-        assert_eq!(wrapped(false, 10 * LAYER), "model whole");
+    fn units_grow_with_the_latency() {
+        let [none, some, much] = [0, LAYER / 8, 9 * LAYER].map(|latency| wrapped(false, usize::MAX, latency));
+        assert_eq!(none, "embedding split, 0 split, 1 split, 2 split, 3 split, 4 split, head split");
+        assert!((2..7).contains(&some.split(", ").count()), "{some}");
+        assert_eq!(much, "model whole");
     }
 
     #[test]
     fn neighbours_merge_only_if_they_fit_together() {
-        assert_eq!(wrapped(false, 2 * LAYER), "embedding split, 0~1 merge, 2~3 merge, 4 split, head split");
-        assert_eq!(
-            wrapped(false, 2 * LAYER - 1),
-            "embedding split, 0 split, 1 split, 2 split, 3 split, 4 split, head split"
-        );
+        assert_eq!(wrapped(false, 2 * LAYER, 9 * LAYER).matches("merge").count(), 2);
+        assert_eq!(wrapped(false, 2 * LAYER - 1, 9 * LAYER), wrapped(false, usize::MAX, 0));
     }
 
     #[test]
     fn a_tied_weight_keeps_its_users_together_however_big() {
-        assert_eq!(wrapped(true, 0), "embedding+head tied, 0 split, 1 split, 2 split, 3 split, 4 split");
+        assert_eq!(wrapped(true, 0, LAYER), "embedding+head tied, 0 split, 1 split, 2 split, 3 split, 4 split");
     }
 
     #[test]

@@ -17,6 +17,9 @@ pub static SHARDED: LazyLock<Plan> = LazyLock::new(|| plan(3, QLORA, 2, "Full", 
 pub static OFFLOADED: LazyLock<Plan> = LazyLock::new(|| plan(3, QLORA, 2, "Full", "Params"));
 pub static HYBRID: LazyLock<Plan> = LazyLock::new(|| plan(3, FULL, 4, "Hybrid(group: 2)", "Never"));
 pub static GRAD_OP: LazyLock<Plan> = LazyLock::new(|| plan(3, FULL, 3, "GradOp", "Never"));
+/// Its norms are precomputed.
+pub static DORA: LazyLock<Plan> =
+    LazyLock::new(|| plan(2, "adapter: Lora(rank: 4, dora: true)", 1, "Replicate", "Never"));
 /// A Mixtral with 4-bit, adapted experts and the balancing loss.
 pub static EXPERTS: LazyLock<Plan> = LazyLock::new(|| {
     let config = r#"{"model_type": "mixtral", "vocab_size": 96, "hidden_size": 32, "intermediate_size": 40,
@@ -26,8 +29,8 @@ pub static EXPERTS: LazyLock<Plan> = LazyLock::new(|| {
     compile(config, spec)
 });
 
-pub fn all() -> [&'static Plan; 6] {
-    [&SINGLE, &SHARDED, &OFFLOADED, &HYBRID, &GRAD_OP, &EXPERTS]
+pub fn all() -> [&'static Plan; 7] {
+    [&SINGLE, &SHARDED, &OFFLOADED, &HYBRID, &GRAD_OP, &DORA, &EXPERTS]
 }
 
 /// A Llama with a tied head, and a unit for each layer.
@@ -37,10 +40,12 @@ pub fn plan(layers: usize, method: &str, ranks: usize, strategy: &str, offload: 
             "num_hidden_layers": {layers}, "num_attention_heads": 4, "num_key_value_heads": 2,
             "tie_word_embeddings": true}}"#
     );
+    // Precomputing pays only if several passes share it.
+    let accumulate = if method.contains("dora") { 4 } else { 1 };
     let spec = format!(
         r#"(model: (source: "models/tiny"), {method},
             data: (source: "records.jsonl", max_len: 16),
-            train: (micro_batch: 2, recompute: Never),
+            train: (micro_batch: 2, accumulate: {accumulate}, recompute: Never),
             sharding: (strategy: {strategy}, wrap: Classes(["LlamaDecoderLayer"]), offload: {offload}),
             target: (device: Cpu, ranks: {ranks}))"#
     );

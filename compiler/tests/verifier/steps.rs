@@ -1,11 +1,11 @@
 //! Gradients, the norm, the loss and the update.
 
 use ftc_ir::Plan;
-use ftc_ir::op::Op;
+use ftc_ir::op::{Op, Zero};
 use ftc_ir::plan::{Command, Place, Port, Program, Role, Scope, Transfer};
 
 use crate::edit::{call, call_with, group, is_gather, is_scatter, rejects, repeat_transfers, start, state};
-use crate::fixtures::{GRAD_OP, HYBRID, OFFLOADED, SHARDED, SINGLE};
+use crate::fixtures::{DORA, GRAD_OP, HYBRID, OFFLOADED, SHARDED, SINGLE};
 
 type Select = fn(&mut Plan) -> &mut Program;
 
@@ -55,11 +55,15 @@ fn sums_are_not_cleared_before_they_are_used() {
         let (scatter, _) = start(&mut plan.programs.train, is_scatter);
         plan.programs.train.commands.insert(scatter, plan.programs.train.commands[zero].clone());
     });
-    rejects(&SINGLE, "are lost … program score", |plan| {
-        let gradients = state(plan, 0).gradients;
-        let clears =
-            |command: &&Command| matches!(command, Command::Call(call) if call.bindings == [Place(gradients, 0)]);
-        plan.programs.score.commands.extend(plan.programs.prepare.commands.iter().filter(clears).cloned());
+    rejects(&SHARDED, "are lost … program score", |plan| {
+        let (gradients, zero) = (state(plan, 0).gradients, call_with(plan, &plan.programs.train, is_zero));
+        let mut zero = call(&mut plan.programs.train, zero).clone();
+        let mut body = plan.bodies[zero.body.0].clone();
+        body.variables[0].ty.cols = plan.buffers[gradients.0].bytes / 4;
+        body.instructions[0].op = Zero(body.variables[0].ty).into();
+        (zero.body.0, zero.bindings) = (plan.bodies.len(), vec![Place(gradients, 0)]);
+        plan.bodies.push(body);
+        plan.programs.score.commands.push(Command::Call(zero));
     });
 }
 
@@ -131,5 +135,19 @@ fn kernels_read_the_current_weights() {
             _ => None,
         });
         calls.flatten().find(|place| **place == Place(whole, 0)).unwrap().0 = shard;
+    });
+}
+
+#[test]
+fn what_is_precomputed_is_of_the_current_weights() {
+    let last = |program: &mut Program| program.commands.pop().unwrap();
+    rejects(&DORA, "gain` has not been written … program train", |plan| last(&mut plan.programs.prepare));
+    rejects(&DORA, "is not computed from the current weights", |plan| last(&mut plan.programs.update));
+    rejects(&DORA, "is computed from before its update", |plan| {
+        let early = last(&mut plan.programs.update);
+        plan.programs.update.commands.insert(0, early);
+    });
+    rejects(&DORA, "is written outside its update", |plan| {
+        plan.programs.train.commands.push(plan.programs.prepare.commands.last().unwrap().clone());
     });
 }

@@ -134,7 +134,9 @@ fn groups_are_sharded_and_offloaded_as_the_target_says() {
 fn optimizer_state_lies_beside_its_shard() {
     rejects(&SHARDED, "trainable groups, and no others", |plan| group(plan, Role::Trainable).state = None);
     rejects(&SHARDED, "beside its shard … bytes, not", |plan| buffer(plan, BufferKind::Moments).bytes -= ALIGNMENT);
-    rejects(&SHARDED, "has 1 moments", |plan| group(plan, Role::Trainable).state.as_mut().unwrap().moments.pop());
+    rejects(&SHARDED, "variance` belongs to nothing", |plan| {
+        group(plan, Role::Trainable).state.as_mut().unwrap().moments.pop()
+    });
     rejects(&SHARDED, "counts as f32 masters, not as gradients", |plan| {
         let masters = state(plan, 0).masters;
         group(plan, Role::Trainable).state.as_mut().unwrap().gradients = masters;

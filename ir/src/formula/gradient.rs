@@ -4,7 +4,7 @@ use super::{Expr, Formula, Operation, Trace};
 
 impl Formula {
     /// Writes the formula into another one, and returns every value. `stored` gives results that are known already.
-    fn replay<'a>(&self, inputs: &[Expr<'a>], stored: &[Expr<'a>]) -> Vec<Expr<'a>> {
+    pub(super) fn replay<'a>(&self, inputs: &[Expr<'a>], stored: &[Expr<'a>]) -> Vec<Expr<'a>> {
         let mut values = inputs.to_vec();
         for (value, operation) in self.numbered() {
             let known = self.results.iter().zip(stored).find(|(result, _)| **result == value);

@@ -6,6 +6,7 @@
 pub mod activations;
 mod expr;
 mod gradient;
+pub mod optimizer;
 mod primitives;
 
 use serde::{Deserialize, Serialize};
@@ -133,6 +134,17 @@ impl Formula {
         }
         let results = self.results.iter().map(|result| numbers[*result]).collect();
         Self { name: self.name.clone(), inputs: inputs.len(), operations, results }
+    }
+
+    /// One formula for `self` with some of its inputs computed by `inner`, which has one result. The lists say which
+    /// input of the new formula each old one is, and `None` stands for that result.
+    pub fn after(&self, own_inputs: &[Option<usize>], inner: &Self, inner_inputs: &[usize]) -> Self {
+        let trace = Trace::new(own_inputs.iter().flatten().chain(inner_inputs).max().map_or(0, |last| last + 1));
+        let computed = inner.replay(&Vec::from_iter(inner_inputs.iter().map(|input| trace.value(*input))), &[]);
+        let input = |input: &Option<usize>| input.map_or(computed[inner.results[0]], |input| trace.value(input));
+        let values = self.replay(&Vec::from_iter(own_inputs.iter().map(input)), &[]);
+        let results = Vec::from_iter(self.results.iter().map(|result| values[*result]));
+        trace.finish(format!("{}_then_{}", inner.name, self.name), &results)
     }
 
     /// Whether it is `a + b`.

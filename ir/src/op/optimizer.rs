@@ -1,9 +1,8 @@
 //! Ops over a whole flat group, or a rank's shard of one.
 
-use ordered_float::OrderedFloat;
-
 use super::typing::{SCALAR, exactly, expect, float, require};
 use super::{Definition, Effect, Sum, Typing, settings, text};
+use crate::formula::optimizer::Optimizer;
 use crate::{DType, Type};
 
 settings! {
@@ -13,22 +12,13 @@ settings! {
     /// `(sum, x) -> sum + Σ x²`, for f32 `x`.
     pub struct SquareSum;
 
-    /// As in PyTorch: decoupled decay, and `eps` outside the bias-corrected root.
-    pub struct AdamW {
-        pub beta1: OrderedFloat<f64>,
-        pub beta2: OrderedFloat<f64>,
-        pub eps: OrderedFloat<f64>,
-        pub weight_decay: OrderedFloat<f64>,
-        /// The group's elements before this one decay. Element `i` of a shard is `Scalars::shard · len + i`.
-        pub decay_end: usize,
-    }
-
     /// One optimizer step, in place, on the gradient times `Scalars::gradient_scale`:
     ///
-    /// `(masters, gradient, [first moment, second moment]) -> (masters, 0, [moments], [working copy])`.
+    /// `(masters, gradient, [moments]) -> (masters, 0, [moments], [working copy])`.
     pub struct Update {
-        /// Plain SGD if `None`.
-        pub adamw: Option<AdamW>,
+        pub optimizer: Optimizer,
+        /// The group's elements before this one decay. Element `i` of a shard is `Scalars::shard · len + i`.
+        pub decay_end: usize,
         /// Also writes the new masters in this type.
         pub working: Option<DType>,
     }
@@ -37,11 +27,9 @@ settings! {
 text! {
     Zero: |_| "zero";
     SquareSum: |_| "square_sum";
-    Update: |op| match op.adamw {
-        Some(AdamW { beta1, beta2, eps, weight_decay, decay_end }) => {
-            format!("adamw<betas {beta1} {beta2}, eps {:e}, decay {weight_decay} before {decay_end}>", eps.0)
-        }
-        None => "sgd".to_owned(),
+    Update: |op| match op.decay_end {
+        0 => op.optimizer.to_string(),
+        end => format!("{}[decays before {end}]", op.optimizer),
     };
 }
 
@@ -72,7 +60,7 @@ impl Definition for SquareSum {
 impl Update {
     /// The operands, each of which is also a result.
     pub const fn states(&self) -> usize {
-        if self.adamw.is_some() { 4 } else { 2 }
+        2 + self.optimizer.moments().len()
     }
 }
 

@@ -193,7 +193,8 @@ pub struct Program {
 /// pass, `reduce`, and `update` if the loss and the norm are finite. `score` and `decode` fit between steps.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Programs {
-    /// Derives the working weights from the masters, and clears the gradients and the loss.
+    /// Derives the working weights from the masters and all that is precomputed from the weights, and clears the gradients
+    /// and the loss.
     pub prepare: Program,
     /// One forward and backward pass, added to the gradients and the loss.
     pub train: Program,

@@ -35,6 +35,8 @@ pub enum BufferKind {
     Frozen,
     /// Trainable weights in the compute type, derived from the masters.
     Working,
+    /// What the passes would compute from weights alone, such as a decoded 4-bit weight.
+    Precomputed,
     Masters,
     Gradients,
     Moments,
@@ -59,6 +61,7 @@ impl BufferKind {
         match self {
             Self::Frozen => "frozen weights",
             Self::Working => "working weights",
+            Self::Precomputed => "precomputed weights",
             Self::Masters => "f32 masters",
             Self::Gradients => "gradients",
             Self::Moments => "optimizer state",

@@ -30,7 +30,7 @@ impl<'a> Contents<'a> {
         self.transient = SpanMap::default();
         for (filled, owner) in self.filled.iter_mut().zip(self.owners) {
             *filled = match owner {
-                Some(Owner::Group(_)) => *filled,
+                Some(Owner::Group(_) | Owner::Programs) => *filled,
                 Some(Owner::Port(port)) => port.is_read_by(phase),
                 None => false,
             };

@@ -14,6 +14,8 @@ pub(super) const LARGEST: usize = usize::MAX >> 4;
 pub(super) enum Owner {
     Group(usize),
     Port(Port),
+    /// Nothing but the programs, which compute it from weights.
+    Programs,
 }
 
 /// Where a buffer lies, with the host's arena placed after the device's.
@@ -105,6 +107,8 @@ pub(super) fn owners(plan: &Plan) -> Checked<Vec<Option<Owner>>> {
             buffers.try_for_each(|id| claim(*id, Owner::Group(index)))?;
         }
     }
+    let precomputed = |id: &BufferId| plan.buffers[id.0].kind == BufferKind::Precomputed;
+    (0..plan.buffers.len()).map(BufferId).filter(precomputed).try_for_each(|id| claim(id, Owner::Programs))?;
     for (buffer, owner) in plan.buffers.iter().zip(&owners) {
         ensure!(owner.is_some() || !buffer.kind.persists(), Ownership, "`{}` belongs to nothing", buffer.name);
     }

@@ -1,6 +1,7 @@
 //! What the programs mean together: weights are followed from the masters to the kernels that read them, and sums
 //! from the kernels that add to them, across the ranks, to the optimizer.
 
+mod precomputed;
 mod sums;
 
 use super::Phase;
@@ -19,6 +20,11 @@ enum Holds {
     Weights {
         group: usize,
         updated: bool,
+    },
+    /// Computed from weights. It is stale from the start of an update of those until it is computed again.
+    Precomputed {
+        trains: bool,
+        stale: bool,
     },
     Zeros,
     /// A sum that still lacks other ranks' terms, if there are any.
@@ -82,6 +88,8 @@ impl<'a> Step<'a> {
         for (holds, owner) in self.holds.iter_mut().zip(self.owners) {
             if matches!(owner, None | Some(Owner::Port(Port::SquaredNorm))) {
                 *holds = Holds::Other;
+            } else if let Holds::Precomputed { trains, stale } = holds {
+                *stale = *trains && phase == Phase::Update;
             }
         }
     }
@@ -91,17 +99,33 @@ impl<'a> Step<'a> {
             let (slot, Place(buffer, offset)) = interface.slots.get(operand).zip(call.bindings.get(operand))?;
             Some(Bound { buffer: *buffer, offset: *offset, ty: slot.variable.ty })
         };
-        for (bound, used) in (0..).map_while(slot).zip(&interface.slots) {
+        let bound = || (0..).map_while(slot).zip(&interface.slots);
+        let precomputes =
+            bound().any(|(bound, used)| used.writes && self.owners[bound.buffer.0] == Some(Owner::Programs));
+        for (bound, used) in bound() {
             match (self.owners[bound.buffer.0], self.holds[bound.buffer.0]) {
                 (Some(Owner::Port(port)), _) => {
                     let fits = bound.offset == 0 && bound.ty == port.ty(self.plan.model.vocabulary);
                     ensure!(fits, Ports, "slot `{}` is not the whole of port {}", used.variable.name, port.name());
                 }
-                (_, Holds::Weights { group, .. }) if used.reads && Phase::PASSES.contains(&self.phase) => {
+                (Some(Owner::Programs), _) => {
+                    ensure!(
+                        self.is_whole(bound),
+                        Parameters,
+                        "slot `{}` is not the whole of its buffer",
+                        used.variable.name
+                    );
+                }
+                (_, Holds::Weights { group, .. })
+                    if used.reads && (precomputes || Phase::PASSES.contains(&self.phase)) =>
+                {
                     self.parameter_at(group, bound, self.plan.groups[group].dtype)?;
                 }
                 _ => {}
             }
+        }
+        if precomputes {
+            return self.precompute(bound());
         }
         interface.effects.iter().try_for_each(|instruction| self.effect(instruction, &slot))
     }
@@ -205,6 +229,7 @@ impl<'a> Step<'a> {
                 ensure!(!summing, Reduction, "the sums in `{name}` are lost");
             }
             Some(Owner::Port(_)) => {}
+            Some(Owner::Programs) => reject!(ReadOnly, "`{name}` is written by a transfer"),
             Some(Owner::Group(owner)) if self.gradients_of(buffer).is_some() => {
                 let spent = self.phase == Phase::Prepare || (between_steps && self.progress[owner].updated);
                 ensure!(spent && new == Holds::Zeros, Reduction, "the sums in `{name}` are lost");
@@ -250,6 +275,11 @@ impl<'a> Step<'a> {
                     ensure!(self.progress[index].updated == updated, Update, "group {} is not updated", group.name);
                     let current = self.holds[group.weights.0] == Holds::Weights { group: index, updated };
                     ensure!(current, Update, "`{}` is not derived from the current masters", self.name(group.weights));
+                }
+                if let Some(stale) =
+                    self.holds.iter().position(|holds| matches!(holds, Holds::Precomputed { stale: true, .. }))
+                {
+                    reject!(Update, "`{}` is not computed from the current weights", plan.buffers[stale].name);
                 }
                 for sum in sums.filter(|sum| self.owners[sum.0] != Some(Owner::Port(Port::SquaredNorm))) {
                     ensure!(self.holds[sum.0] == Holds::Zeros, Reduction, "`{}` is not cleared", self.name(sum));

@@ -60,8 +60,8 @@ pub(super) fn resident(plan: &Plan, group: &Group) -> Checked {
     Ok(())
 }
 
+/// That the optimizer takes just these moments is seen at its update.
 fn optimizer_state(plan: &Plan, group: &Group, state: &State) -> Checked {
-    ensure!(matches!(state.moments.len(), 0 | 2), State, "no optimizer has {} moments", state.moments.len());
     let bytes = shard_bytes(group, DType::F32, plan.target.shards())?;
     let moments = state.moments.iter().map(|id| (*id, BufferKind::Moments));
     let sums = [(state.masters, BufferKind::Masters), (state.gradients, BufferKind::Gradients)];

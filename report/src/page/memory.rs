@@ -26,6 +26,7 @@ const fn about(kind: BufferKind) -> (&'static str, &'static str) {
     match kind {
         BufferKind::Frozen => ("slate", "loaded once, then only read"),
         BufferKind::Working => ("teal", "the trainable weights in the compute type"),
+        BufferKind::Precomputed => ("teal", "what depends only on weights, such as decoded ones"),
         BufferKind::Masters => ("green", "the trainable weights as the optimizer keeps them"),
         BufferKind::Gradients => ("rose", "f32 sums over the step"),
         BufferKind::Moments => ("violet", "the optimizer's running averages"),

@@ -2,16 +2,17 @@
 
 use std::ops::Range;
 
+use ftc_ir::formula::optimizer::Coefficients;
 use ftc_ir::{DType, op};
 
 use crate::Launch;
-use crate::microkernels::{Kernels, Moments, Step};
+use crate::microkernels::{Kernels, UpdateOperands};
 use crate::view::{CACHE_LINE, View};
 use crate::workers::Workers;
 
 /// One launch of the optimizer, of which any elements can be made at any time.
 pub struct Update {
-    whole: Step,
+    whole: UpdateOperands,
     /// The elements from here on do not decay.
     decay_end: usize,
 }
@@ -19,27 +20,17 @@ pub struct Update {
 impl Update {
     pub fn new(op: op::Update, launch: &Launch) -> Self {
         let (scalars, output) = (launch.scalars, |index: usize| View::from(&launch.outputs[index]));
-        let mut whole = Step {
+        let bias_corrections = op.optimizer.bias_corrections(scalars.step).map(|correction| correction as f32);
+        let whole = UpdateOperands {
+            optimizer: op.optimizer,
             masters: output(0),
             gradient: output(1),
-            moments: None,
+            moments: std::array::from_fn(|moment| (2 + moment < op.states()).then(|| output(2 + moment))),
             working: op.working.map(|_| output(op.states())),
             gradient_scale: scalars.gradient_scale,
-            decay: 0.0,
-            rate: scalars.learning_rate,
+            coefficients: Coefficients { rate: scalars.learning_rate, decays: 0.0, bias_corrections },
         };
-        let Some(adamw) = op.adamw else { return Self { whole, decay_end: 0 } };
-        let (rate, betas) = (f64::from(scalars.learning_rate), [adamw.beta1.0, adamw.beta2.0]);
-        let [first_bias, second_bias] = betas.map(|beta| 1.0 - beta.powf(scalars.step as f64));
-        (whole.rate, whole.decay) = ((rate / first_bias) as f32, (rate * adamw.weight_decay.0) as f32);
-        whole.moments = Some(Moments {
-            views: [2, 3].map(output),
-            old: betas.map(|beta| beta as f32),
-            new: betas.map(|beta| (1.0 - beta) as f32),
-            correction: second_bias.sqrt().recip() as f32,
-            eps: adamw.eps.0 as f32,
-        });
-        Self { whole, decay_end: adamw.decay_end.saturating_sub(scalars.shard.saturating_mul(whole.masters.cols)) }
+        Self { whole, decay_end: op.decay_end.saturating_sub(scalars.shard.saturating_mul(whole.masters.cols)) }
     }
 
     pub fn len(&self) -> usize {
@@ -71,10 +62,11 @@ impl Update {
     pub unsafe fn apply(&self, kernels: &Kernels, cols: Range<usize>) {
         let update = kernels.of(self.whole.working.map_or(DType::F32, |working| working.dtype)).exact.update;
         let middle = self.decay_end.clamp(cols.start, cols.end);
-        for (cols, decay) in [(cols.start..middle, self.whole.decay), (middle..cols.end, 0.0)] {
+        for (cols, decays) in [(cols.start..middle, 1.0), (middle..cols.end, 0.0)] {
             if !cols.is_empty() {
+                let coefficients = Coefficients { decays, ..self.whole.coefficients };
                 // SAFETY: the caller vouches for the columns.
-                unsafe { update(&Step { decay, ..self.whole.cut(cols) }) }
+                unsafe { update(&UpdateOperands { coefficients, ..self.whole.cut(cols) }) }
             }
         }
     }

@@ -7,24 +7,16 @@ use crate::Matrix;
 
 /// `x` gives an operand by its number.
 pub(crate) fn update(op: Update, x: impl Fn(usize) -> Matrix, scalars: Scalars) -> Vec<Matrix> {
-    let rate = f64::from(scalars.learning_rate);
-    let (masters, gradient) = (x(0), x(1).map(|gradient| gradient * f64::from(scalars.gradient_scale)));
-    let len = masters.cols();
-    let (masters, moments) = match op.adamw {
-        None => (masters.zip(&gradient, |master, gradient| master - rate * gradient), vec![]),
-        Some(adamw) => {
-            let (beta1, beta2, step) = (adamw.beta1.0, adamw.beta2.0, scalars.step as f64);
-            let first = x(2).zip(&gradient, |moment, gradient| beta1 * moment + (1.0 - beta1) * gradient);
-            let second = x(3).zip(&gradient, |moment, gradient| beta2 * moment + (1.0 - beta2) * gradient * gradient);
-            let masters = Matrix::from_fn(1, len, |_, i| {
-                let decay = if scalars.shard * len + i < adamw.decay_end { adamw.weight_decay.0 } else { 0.0 };
-                let mean = first[(0, i)] / (1.0 - beta1.powf(step));
-                let mean_square = second[(0, i)] / (1.0 - beta2.powf(step));
-                masters[(0, i)] * (1.0 - rate * decay) - rate * mean / (mean_square.sqrt() + adamw.eps.0)
-            });
-            (masters, vec![first, second])
-        }
+    let (operands, formula) = (Vec::from_iter((0..op.states()).map(x)), op.optimizer.formula());
+    let (len, [first, second]) = (operands[0].cols(), op.optimizer.bias_corrections(scalars.step));
+    let step = |i: usize| {
+        let [master, gradient, mean, variance] = [0, 1, 2, 3].map(|at| operands.get(at).map_or(0.0, |x| x[(0, i)]));
+        let gradient = gradient * f64::from(scalars.gradient_scale);
+        let (rate, decays) = (scalars.learning_rate.into(), f64::from(scalars.shard * len + i < op.decay_end));
+        Vec::from_iter(formula.evaluate(&[master, mean, variance, gradient, rate, decays, first, second]))
     };
-    let working = op.working.map(|_| masters.clone());
-    [masters, Matrix::zeros(1, len)].into_iter().chain(moments).chain(working).collect()
+    let stepped = Vec::from_iter((0..len).map(step));
+    let state = |number: usize| Matrix::from_fn(1, len, |_, i| stepped[i][number]);
+    let moments = (1..op.states() - 1).map(state);
+    [state(0), Matrix::zeros(1, len)].into_iter().chain(moments).chain(op.working.map(|_| state(0))).collect()
 }

@@ -4,11 +4,13 @@ use egg::Id;
 use ftc_ir::Rows;
 use ftc_ir::formula::Formula;
 use ftc_ir::op::{
-    Dequantize, Dropout, HeadGrad, HeadLogProbs, HeadLoss, Layout, Map, MatMul, NormGrad, Op, Product, SftLossGrad,
-    Start,
+    Cast, Dequantize, Dropout, HeadGrad, HeadLogProbs, HeadLoss, Layout, Map, MatMul, NormGrad, Op, Product,
+    SftLossGrad, Start, Update,
 };
 
 use super::language::{Equalities, Expr, Kind, Node, Rule, View, rule};
+
+pub(super) const FUSE_MAPS: &str = "fuse-maps";
 
 pub(super) const CPU_RULES: &[Rule] =
     &[rule("decode-in-matmul", decode_in_matmul, "4-bit weights are decoded as they are packed, and never expanded")];
@@ -30,6 +32,8 @@ pub(super) const RULES: &[Rule] = &[
         head_with_loss,
         "SFT's row weights are known beforehand, so each chunk's logits are made once",
     ),
+    rule(FUSE_MAPS, fuse_maps, "a formula of another's result is one formula, with no tensor between them"),
+    rule("cast-in-update", cast_in_update, "the optimizer writes the working copy as it writes the masters"),
 ];
 
 /// The one product of a matmul. Siblings merge only after these rules.
@@ -39,11 +43,12 @@ fn product(node: &Node) -> Option<(&MatMul, &Product)> {
     Some((matmul, product))
 }
 
-/// A product in `class` that starts from zero and passes `test`, with its operands.
+/// A product in `class` that starts from zero and passes `test`, with its operands. Decoding joins a product last, so
+/// that every fusion has a rival that reads a decoded weight.
 fn fresh_product<'a>(view: &View<'a>, class: Id, test: fn(&Product) -> bool) -> Option<(Product, &'a [Id])> {
     view.find(class, |node| {
         let (_, product) = product(node).filter(|(_, product)| product.start == Start::Zero && test(product))?;
-        Some((product.clone(), &node.children[..]))
+        product.terms.iter().all(|term| term.quantized.is_none()).then(|| (product.clone(), &node.children[..]))
     })
 }
 
@@ -180,4 +185,47 @@ fn head_with_loss(view: &View, node: &Node) -> Option<Equalities> {
         equalities.push((None, fused.result(1)));
     }
     Some(Equalities(equalities))
+}
+
+fn cast_in_update(view: &View, node: &Node) -> Option<Equalities> {
+    let &Op::Cast(Cast(dtype)) = node.op()? else { return None };
+    let state = view.find(node.children[0], |inner| (inner.kind == Kind::Result(0)).then(|| inner.children[0]))?;
+    let (update, operands) = view.find(state, |inner| match inner.op()? {
+        &Op::Update(update @ Update { working: None, .. }) => Some((update, &inner.children[..])),
+        _ => None,
+    })?;
+    let fused = Expr::op(Update { working: Some(dtype), ..update }, operands);
+    let moved = |output| Some((Some(view.lookup(Kind::Result(output), &[state])?), fused.result(output)));
+    let working = Some((None, fused.result(update.states())));
+    (0..update.states()).map(moved).chain([working]).collect::<Option<_>>().map(Equalities)
+}
+
+fn fuse_maps(view: &View, node: &Node) -> Option<Equalities> {
+    // A scale of 1 is in its operand's class, and would fuse with itself without end.
+    fn formula(node: &Node) -> Option<&Formula> {
+        self::formula(node).filter(|formula| formula.as_scale() != Some(1.0.into()))
+    }
+    let outer = formula(node)?;
+    let inline = |operand: &Id| {
+        // A row that stands for every row would be computed again for each.
+        let is_row = |class: &Id| view.ty(*class).is_some_and(|ty| ty.rows == Rows::Fixed(1));
+        (!is_row(operand) || node.children.iter().all(is_row)).then_some(())?;
+        // Sums are left to the products, which take them for nothing. Their long chains would fuse in too many ways.
+        let fits = |inner: &&Formula| inner.results.len() == 1 && !inner.is_sum();
+        let (inner, of_inner) = view.find(*operand, |inner| Some((formula(inner).filter(fits)?, &inner.children)))?;
+        let mut operands = Vec::new();
+        let mut number = |class: &Id| {
+            operands.iter().position(|known| view.same(*known, *class)).unwrap_or_else(|| {
+                operands.push(*class);
+                operands.len() - 1
+            })
+        };
+        let inner_inputs = Vec::from_iter(of_inner.iter().map(&mut number));
+        let own =
+            Vec::from_iter(node.children.iter().map(|class| (!view.same(*class, *operand)).then(|| number(class))));
+        let fused = outer.after(&own, inner, &inner_inputs);
+        fused.check().is_ok().then(|| Expr::op(fused, &operands))
+    };
+    let ways = Vec::from_iter(node.children.iter().filter_map(inline).map(|fused| (None, fused)));
+    (!ways.is_empty()).then_some(Equalities(ways))
 }

@@ -8,27 +8,41 @@ mod storage;
 #[cfg(test)]
 mod tests;
 
-use ftc_ir::plan::Device;
-use ftc_ir::{DType, Result};
+use ftc_ir::plan::{Device, Rates};
+use ftc_ir::{DType, Extent, Result};
 
+pub(crate) use extract::Alternatives;
 use language::{Context, Rule, Stage};
 
 use super::BlockGraph;
 use super::lower::Treatment;
 
-/// Gives a lowered graph its dtypes, casts and storage.
-pub(crate) fn assign_types(lowered: &BlockGraph, compute: DType, treatments: &[Treatment]) -> Result<BlockGraph> {
-    let context = Context::new(compute, treatments);
-    rewrite(lowered, Stage::Lowered, context, storage::RULES)
+/// What the cost model needs to choose among equal graphs.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Prices<'a> {
+    pub rates: &'a Rates,
+    pub extent: Extent,
+    /// Whether work on weights alone is done ahead of the passes.
+    pub precompute: bool,
 }
 
-/// Fuses ops as `device` favours.
-pub(crate) fn fuse(typed: &BlockGraph, device: &Device) -> Result<BlockGraph> {
+/// Gives a lowered graph its dtypes, casts and storage.
+pub(crate) fn assign_types(
+    lowered: &BlockGraph,
+    compute: DType,
+    treatments: &[Treatment],
+    prices: Prices,
+) -> Result<BlockGraph> {
+    rewrite(lowered, Stage::Lowered, Context::new(compute, treatments), storage::RULES)?.cheapest(prices)
+}
+
+/// The fusions that `device` has kernels for.
+pub(crate) fn fuse(typed: &BlockGraph, device: &Device) -> Result<Alternatives> {
     let for_device = match device {
         Device::Cpu => fuse::CPU_RULES,
         Device::Cuda { .. } => fuse::CUDA_RULES,
     };
-    rewrite(typed, Stage::Typed, Context::new(DType::F32, &[]), &[for_device, fuse::RULES].concat())
+    rewrite(typed, Stage::Typed, Context::new(DType::F32, &[]), &[fuse::RULES, for_device].concat())
 }
 
 /// Each rule's name and purpose.
@@ -39,7 +53,34 @@ pub(crate) fn glossary() -> impl Iterator<Item = (&'static str, &'static str)> {
         .map(|rule| (rule.name, rule.purpose))
 }
 
-fn rewrite(block: &BlockGraph, stage: Stage, context: Context, rules: &[Rule]) -> Result<BlockGraph> {
+/// Whether the rule has a product decode its own weight.
+pub(crate) fn decodes(rule: &str) -> bool {
+    fuse::CPU_RULES.iter().chain(fuse::CUDA_RULES).any(|known| known.name == rule)
+}
+
+fn rewrite(block: &BlockGraph, stage: Stage, context: Context, rules: &[Rule]) -> Result<Alternatives> {
     let (egraph, roots) = language::enter(block, stage, context);
-    extract::extract(&saturate::saturate(egraph, rules.iter().copied())?, &roots)
+    Ok(Alternatives::new(saturate::saturate(egraph, rules.iter().copied())?, &roots, rules))
+}
+
+/// The passes as the tests run them: for one core, with nothing precomputed.
+#[cfg(test)]
+pub(crate) mod on_a_core {
+    use std::sync::LazyLock;
+
+    use super::*;
+
+    static RATES: LazyLock<Rates> = LazyLock::new(|| crate::hardware::cpu_rates(1, 1, DType::F32));
+
+    pub fn prices() -> Prices<'static> {
+        Prices { rates: &RATES, extent: Extent { tokens: 1024, scored: 1024 }, precompute: false }
+    }
+
+    pub fn assign_types(lowered: &BlockGraph, compute: DType, treatments: &[Treatment]) -> Result<BlockGraph> {
+        super::assign_types(lowered, compute, treatments, prices())
+    }
+
+    pub fn fuse(typed: &BlockGraph) -> Result<BlockGraph> {
+        super::fuse(typed, &Device::Cpu)?.cheapest(prices())
+    }
 }

@@ -1,17 +1,19 @@
 //! Each rule fires, declines a near miss, and keeps the value.
 
 use ftc_ir::formula::activations::SILU;
+use ftc_ir::formula::optimizer::Optimizer;
 use ftc_ir::graph::{External, Form, Graph, Note, Source, Value};
 use ftc_ir::op::{
     Cast, Codebook, Dequantize, Dropout, HeadGrad, HeadLogProbs, Layout, Map, Norm, NormGrad, Op, Product, Quantized,
-    Scheme, SftLossGrad, Start,
+    Scheme, SftLossGrad, Start, Update,
 };
 use ftc_ir::plan::{Device, Port};
 use ftc_ir::{DType, Rows, Type};
 
 use super::language::{Context, Rule, Stage, enter};
+use super::on_a_core::{self, assign_types, prices};
 use super::saturate::{Directed, saturate};
-use super::{assign_types, fuse, rewrite, storage};
+use super::{Prices, fuse, rewrite, storage};
 use crate::passes::BlockGraph;
 use crate::passes::interpret::Inputs;
 use crate::passes::lower::Treatment;
@@ -75,6 +77,13 @@ impl Sketch {
     fn decoded(&self, dtype: DType) -> Value {
         let parts = Vec::from_iter(FOUR_BIT.parts().map(|(part, ty)| self.fresh(Form::Part(part), ty)));
         self.op(Dequantize { weight: FOUR_BIT, dtype }, &parts)
+    }
+
+    /// The new masters, and a copy of one of the update's results.
+    fn update(&self, copied: usize) -> Vec<Value> {
+        let update = Update { optimizer: Optimizer::Sgd, decay_end: 0, working: None };
+        let masters = self.op(update, &[self.vector(), self.vector()]);
+        vec![masters, self.op(Cast(DType::Bf16), &[masters.sibling(copied, masters.ty)])]
     }
 
     /// A head's log-probabilities and gradients, with the row weights that `objective` gives.
@@ -191,6 +200,12 @@ fn fusion_case(rule: &str) -> (Draw, &'static str, Draw) {
             "head_loss<chunks of 3>",
             |s| s.head(|s, scores| s.op(Map::scale(2.0), &[scores])),
         ),
+        "fuse-maps" => (
+            |s| vec![s.op(Map::add(), &[s.x(), s.op(SILU.formula(), &[s.x()])])],
+            "silu_then_add",
+            |s| vec![s.op(Map::add(), &[s.x(), s.op(SILU.formula(), &[s.vector()])])],
+        ),
+        "cast-in-update" => (|s| s.update(0), "sgd", |s| s.update(1)),
         other => panic!("the rule {other} has no test"),
     }
 }
@@ -200,7 +215,7 @@ fn each_fusion_fires_declines_a_near_miss_and_keeps_the_value() {
     for &rule in fuse::CPU_RULES.iter().chain(fuse::CUDA_RULES).chain(fuse::RULES) {
         let (hit, fused_op, miss) = fusion_case(rule.name);
         let (hit, context) = (block(hit), Context::new(DType::F32, &[]));
-        let fused = rewrite(&hit, Stage::Typed, context.clone(), &[rule]).unwrap();
+        let fused = rewrite(&hit, Stage::Typed, context.clone(), &[rule]).unwrap().cheapest(prices()).unwrap();
         assert_eq!(ops(&fused), [fused_op], "{}", rule.name);
         Inputs::default().assert_same(&hit, &fused, 1e-6, rule.name);
         assert!(!fires(rule, &[rule], &block(miss), Stage::Typed, context), "{} took a near miss", rule.name);
@@ -213,7 +228,27 @@ fn a_product_with_two_uses_is_not_computed_twice() {
         let product = s.product(Layout::Nt);
         vec![s.op(Map::add(), &[product, s.x()]), s.op(SILU.formula(), &[product])]
     });
-    assert_eq!(ops(&fuse(&shared, &Device::Cpu).unwrap()), ["matmul<nt>", "add", "silu"]);
+    assert_eq!(ops(&on_a_core::fuse(&shared).unwrap()), ["matmul<nt>", "add", "silu"]);
+}
+
+#[test]
+fn decoding_in_products_beats_decoding_once_by_less_than_decoding_before_each() {
+    let both_ways = block(|s| {
+        let weight = s.decoded(DType::F32);
+        vec![s.op(Product::plain(Layout::Nn), &[s.op(Product::plain(Layout::Nt), &[s.x(), weight]), weight])]
+    });
+    let fusions = fuse(&both_ways, &Device::Cpu).unwrap();
+    let saving = |precompute| fusions.savings(Prices { precompute, ..prices() })[0];
+    assert_eq!(saving(true).0, "decode-in-matmul");
+    assert!(0.0 < saving(true).1 && saving(true).1 < saving(false).1);
+}
+
+#[test]
+fn a_scale_of_one_goes_away_and_fuses_with_nothing() {
+    let scaled = block(|s| vec![s.op(Map::scale(1.0), &[s.product(Layout::Nt)])]);
+    let rule = *fuse::RULES.iter().find(|rule| rule.name == fuse::FUSE_MAPS).unwrap();
+    assert!(!fires(rule, fuse::RULES, &scaled, Stage::Typed, Context::new(DType::F32, &[])));
+    assert_eq!(ops(&on_a_core::fuse(&scaled).unwrap()), ["matmul<nt>"]);
 }
 
 #[test]
@@ -222,7 +257,7 @@ fn a_deep_residual_chain_extracts_in_linear_size() {
         let layer = |x, _| s.op(Map::add(), &[x, s.op(Product::plain(Layout::Nt), &[x, s.w()])]);
         vec![(0..70).fold(s.x(), layer)]
     });
-    assert_eq!(ops(&fuse(&deep, &Device::Cpu).unwrap()), ["matmul<addend + nt>"; 70]);
+    assert_eq!(ops(&on_a_core::fuse(&deep).unwrap()), ["matmul<addend + nt>"; 70]);
 }
 
 /// A lowered linear layer behind a norm. Parameter 0 is the layer's weight.
@@ -278,6 +313,7 @@ fn roundings_are_never_rewritten_away() {
     let widened = block(|s| vec![s.op(Cast(DType::F32), &[s.decoded(DType::Bf16)])]);
     for block in [there_and_back, widened] {
         let rewritten = rewrite(&block, Stage::Typed, Context::new(DType::Bf16, &[]), storage::RULES).unwrap();
+        let rewritten = rewritten.cheapest(prices()).unwrap();
         assert_eq!(ops(&rewritten), ops(&block));
     }
 }

@@ -34,7 +34,7 @@ impl Scheduler<'_> {
     /// Sizes the caches of the program being written, and lays them end to end from `start`. Returns their end.
     pub(super) fn place_caches(&mut self, start: usize) -> usize {
         let caches = self.caches();
-        let room = room(&caches, self.memory.device_arena.saturating_sub(start), self.compiled.max_len);
+        let room = room(&caches, self.memory.device_arena.saturating_sub(start), self.compiled.settings.max_len);
         caches.iter().fold(start, |offset, cache| {
             Rc::make_mut(&mut self.bodies[cache.body.0]).body.variables[cache.slot].ty = cache.with_room(room);
             let buffer = &mut self.buffers[cache.buffer.0];

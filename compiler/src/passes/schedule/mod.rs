@@ -7,17 +7,18 @@ mod step;
 use std::collections::HashMap;
 use std::rc::Rc;
 
-use ftc_ir::op::{Op, Zero};
+use ftc_ir::graph::External;
 use ftc_ir::plan::{
-    BodyId, Buffer, BufferId, BufferKind, Call, Command, Memory, Place, Port, Program, Programs, Space, Transfer,
+    Body, BodyId, Buffer, BufferId, BufferKind, Call, Command, Memory, Place, Port, Program, Programs, Space, Transfer,
 };
 use ftc_ir::{DType, Extent, Type};
 
 use super::allocate::{Lifetime, aligned, allocate};
-use super::bodies::{self, Routine};
+use super::bodies::{Binding, Routine};
 use super::compiled_blocks::CompiledBlocks;
 use super::layout::Layout;
 use super::recompute::Keep;
+use super::{BlockGraph, update};
 
 /// The executable part of a plan.
 #[derive(Debug)]
@@ -34,19 +35,19 @@ pub(crate) struct Code {
 pub(crate) fn schedule(compiled: &CompiledBlocks, layout: &Layout, keeps: &[Keep]) -> Code {
     let mut scheduler = Scheduler::new(compiled, layout);
     let prepare = scheduler.program(Extent::default(), Scheduler::prepare);
-    let train = scheduler.program(compiled.pass, |s| s.train(keeps));
+    let train = scheduler.program(compiled.settings.pass, |s| s.train(keeps));
     let reduce = scheduler.program(Extent::default(), Scheduler::reduce);
     let update = scheduler.program(Extent::default(), Scheduler::update);
-    let score = scheduler.program(compiled.pass, |s| s.infer(|kind| &kind.score));
+    let score = scheduler.program(compiled.settings.pass, |s| s.each_block(|kind| [&kind.score]));
     // Last, as its caches take what the others leave.
-    let decode = scheduler.program(compiled.decode, |s| s.infer(|kind| &kind.decode));
+    let decode = scheduler.program(compiled.settings.decode, |s| s.each_block(|kind| [&kind.decode]));
     scheduler.finish(Programs { prepare, train, reduce, update, score, decode })
 }
 
 /// The one program whose time and memory depend on `keeps`.
 pub(crate) fn schedule_training_pass(compiled: &CompiledBlocks, layout: &Layout, keeps: &[Keep]) -> Code {
     let mut scheduler = Scheduler::new(compiled, layout);
-    let train = scheduler.program(compiled.pass, |s| s.train(keeps));
+    let train = scheduler.program(compiled.settings.pass, |s| s.train(keeps));
     scheduler.finish(Programs { train, ..Programs::default() })
 }
 
@@ -55,6 +56,8 @@ struct Scheduler<'a> {
     layout: &'a Layout,
     buffers: Vec<Buffer>,
     ports: Vec<(Port, BufferId)>,
+    /// For each block, the first of the buffers of its precomputed values.
+    precomputed: Vec<usize>,
     bodies: Vec<Rc<Routine>>,
     body_ids: HashMap<String, BodyId>,
     memory: Memory,
@@ -70,12 +73,28 @@ impl<'a> Scheduler<'a> {
     fn new(compiled: &'a CompiledBlocks, layout: &'a Layout) -> Self {
         let mut buffers = layout.buffers.clone();
         let port = |port: Port| {
-            let (name, dtype) = (port.name().to_owned(), Some(port.ty(compiled.vocabulary).dtype));
-            let bytes = port.bytes(compiled.vocabulary, compiled.pass, compiled.decode);
+            let (name, dtype) = (port.name().to_owned(), Some(port.ty(compiled.settings.vocabulary).dtype));
+            let bytes = port.bytes(compiled.settings.vocabulary, compiled.settings.pass, compiled.settings.decode);
             buffers.push(Buffer { name, kind: BufferKind::Port, dtype, space: Space::Device, offset: 0, bytes });
             (port, BufferId(buffers.len() - 1))
         };
         let ports = Port::all().map(port).collect();
+
+        let mut precomputed = Vec::new();
+        for (number, block) in compiled.lowered.blocks.iter().enumerate() {
+            precomputed.push(buffers.len());
+            buffers.extend(compiled.code(number, layout.placement.precompute).precomputed.iter().map(|(name, ty)| {
+                let (name, bytes) = (format!("{}.{name}", block.label), ty.bytes(Extent::default()));
+                Buffer {
+                    name,
+                    kind: BufferKind::Precomputed,
+                    dtype: Some(ty.dtype),
+                    space: Space::Device,
+                    offset: 0,
+                    bytes,
+                }
+            }));
+        }
 
         let mut memory = Memory::default();
         for buffer in &mut buffers {
@@ -90,6 +109,7 @@ impl<'a> Scheduler<'a> {
             layout,
             buffers,
             ports,
+            precomputed,
             bodies,
             body_ids,
             memory,
@@ -196,20 +216,33 @@ impl<'a> Scheduler<'a> {
         })
     }
 
-    /// Calls one op on whole buffers: `inputs` of them are its operands, and the rest its new results.
-    fn call_op(&mut self, name: &str, op: impl Into<Op>, slots: &[(&str, BufferId)], inputs: usize, label: &str) {
-        let typed: Vec<(&str, Type)> = slots.iter().map(|(name, buffer)| (*name, self.vector(*buffer))).collect();
-        let longest = typed.iter().map(|(_, ty)| ty.cols).max().unwrap_or(0);
-        let name = format!("{name}[{longest}]");
-        let make =
-            || Rc::new(Routine { body: bodies::single(name.clone(), op.into(), &typed, inputs), slots: Vec::new() });
-        let (body, bindings) = (self.body(&name, make), slots.iter().map(|(_, buffer)| Place(*buffer, 0)).collect());
-        self.commands.push(Command::Call(Call { body, label: label.to_owned(), block: 0, bindings, frame: None }));
+    /// Calls a graph over whole buffers. Graphs with one `name` must be equal.
+    fn call_graph(
+        &mut self,
+        name: &str,
+        graph: impl FnOnce() -> BlockGraph,
+        label: &str,
+        bind: impl Fn(External) -> BufferId,
+    ) {
+        let compiled = self.compiled;
+        let body = self.body(name, || compiled.between_passes(name, graph));
+        let routine = Rc::clone(&self.bodies[body.0]);
+        let place = |slot: &Binding| match *slot {
+            Binding::External(external, _) => Place(bind(external), 0),
+            Binding::Kept(_) => unreachable!("one call keeps nothing for another"),
+        };
+        let (bindings, frame) = (routine.slots.iter().map(place).collect(), self.frame(label, &routine.body));
+        self.commands.push(Command::Call(Call { body, label: label.to_owned(), block: 0, bindings, frame }));
+    }
+
+    fn frame(&mut self, label: &str, body: &Body) -> Option<BufferId> {
+        (body.frame_bytes > 0)
+            .then(|| self.transient(format!("{label}.frame"), BufferKind::Frame, None, body.frame_bytes))
     }
 
     fn zero(&mut self, buffer: BufferId) {
-        let label = self.buffers[buffer.0].name.clone();
-        self.call_op("zero", Zero(self.vector(buffer)), &[("sum", buffer)], 0, &label);
+        let (label, ty) = (self.buffers[buffer.0].name.clone(), self.vector(buffer));
+        self.call_graph(&format!("zero[{}]", ty.cols), || update::zero(ty), &label, |_| buffer);
     }
 
     /// A buffer of one dtype, as a flat tensor.

@@ -60,7 +60,7 @@ impl<'a> Scheduler<'a> {
     pub(super) fn train(&mut self, keeps: &[Keep]) {
         let (mut forward, mut backward) = (Vec::new(), Vec::new());
         for (block, keep) in keeps.iter().enumerate() {
-            let code = self.compiled.training(block, *keep);
+            let code = self.compiled.training(block, self.layout.placement.precompute, *keep);
             forward.push(self.visit(block, &code.forward, code.kept_bytes));
             backward.extend(code.backward.as_ref().map(|routine| self.visit(block, routine, code.kept_bytes)));
         }
@@ -68,10 +68,13 @@ impl<'a> Scheduler<'a> {
         self.insert_transfers(&forward);
     }
 
-    pub(super) fn infer(&mut self, routine: fn(&KindCode) -> &Rc<Routine>) {
-        let compiled = self.compiled;
-        let visit = |block| self.visit(block, routine(&compiled.kinds[compiled.lowered.blocks[block].kind]), 0);
-        let visits: Vec<_> = (0..compiled.lowered.blocks.len()).map(visit).collect();
+    /// Calls these routines of each block, in the model's order.
+    pub(super) fn each_block<R: IntoIterator<Item = &'a Rc<Routine>>>(&mut self, routines: impl Fn(&'a KindCode) -> R) {
+        let mut visits = Vec::new();
+        for block in 0..self.compiled.lowered.blocks.len() {
+            let routines = routines(self.compiled.code(block, self.layout.placement.precompute));
+            visits.extend(routines.into_iter().map(|routine| self.visit(block, routine, 0)));
+        }
         self.insert_transfers(&visits);
     }
 
@@ -180,6 +183,9 @@ impl<'a> Scheduler<'a> {
                 Binding::External(External::Cache(_), _) => {
                     Place(self.transient(name(&variable.name), BufferKind::Cache, dtype, 0), 0)
                 }
+                Binding::External(External::Precomputed(number), _) => {
+                    Place(BufferId(self.precomputed[visit.block] + number), 0)
+                }
                 Binding::External(External::Port(port), _) => Place(self.port(port), 0),
                 Binding::External(External::Parameter(number, form), _) => {
                     let member = self.layout.member(block.tensors[number], form);
@@ -192,8 +198,7 @@ impl<'a> Scheduler<'a> {
                 }
             });
         }
-        let frame = (body.frame_bytes > 0)
-            .then(|| self.transient(format!("{}.frame", block.label), BufferKind::Frame, None, body.frame_bytes));
+        let frame = self.frame(&block.label, body);
         let body = self.body(&body.name, || Rc::clone(visit.routine));
         let call = Call { body, label: block.label.clone(), block: visit.block as u32, bindings, frame };
         self.commands.push(Command::Call(call));

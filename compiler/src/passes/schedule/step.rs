@@ -1,9 +1,11 @@
 //! The programs around the passes: preparing, reducing and the optimizer's update.
 
-use ftc_ir::op::{AdamW, Cast, SquareSum, Update};
+use ftc_ir::graph::{External, Form};
 use ftc_ir::plan::{BufferId, Group, Port, Scope, Space, State, Transfer};
 
 use super::Scheduler;
+use crate::passes::BlockGraph;
+use crate::passes::update::Shard;
 
 impl<'a> Scheduler<'a> {
     /// Each trainable group, with its state and the end of its weight decay.
@@ -13,37 +15,22 @@ impl<'a> Scheduler<'a> {
     }
 
     pub(super) fn prepare(&mut self) {
-        self.refresh_weights(|s, group, state, _, working| {
-            s.zero(state.gradients);
-            if let Some(working) = working {
-                s.call_op(
-                    "cast",
-                    Cast(group.dtype),
-                    &[("masters", state.masters), ("working", working)],
-                    1,
-                    &group.name,
-                );
-            }
-        });
+        self.refresh_weights(|shard, _| ("prepare".to_owned(), shard.prepare()));
+        self.each_block(|kind| kind.precompute.iter().flatten());
     }
 
     pub(super) fn update(&mut self) {
-        self.refresh_weights(|s, group, state, decay_end, working| {
-            let decay_end =
-                if s.compiled.adamw.is_some_and(|adamw| adamw.weight_decay > 0.0.into()) { decay_end } else { 0 };
-            let adamw = s.compiled.adamw.map(|adamw| AdamW { decay_end, ..adamw });
-            let op = Update { adamw, working: working.map(|_| group.dtype) };
-            let mut slots = vec![("masters", state.masters), ("gradients", state.gradients)];
-            slots.extend(["mean", "variance"].into_iter().zip(state.moments.iter().copied()));
-            slots.extend(working.map(|working| ("working", working)));
-            let name = if decay_end > 0 { format!("update.decay_{decay_end}") } else { "update".to_owned() };
-            s.call_op(&name, op, &slots, op.states(), &group.name);
+        let optimizer = self.compiled.settings.optimizer;
+        self.refresh_weights(|shard, decay_end| match optimizer.has_weight_decay() && decay_end > 0 {
+            true => (format!("update.decay_{decay_end}"), shard.update(optimizer, decay_end)),
+            false => ("update".to_owned(), shard.update(optimizer, 0)),
         });
+        self.each_block(|kind| &kind.precompute[1]);
     }
 
-    /// Has `derive` write each group's working shard, unless the masters serve as the weights, and sends that shard to
-    /// where the weights rest while the next group's is derived.
-    fn refresh_weights(&mut self, derive: impl Fn(&mut Self, &Group, &State, usize, Option<BufferId>)) {
+    /// Has `derive`'s graph write each group's working shard, unless the masters serve as the weights, and sends that
+    /// shard to where the weights rest while the next group's is derived.
+    fn refresh_weights(&mut self, derive: impl Fn(Shard, usize) -> (String, BlockGraph)) {
         let mut sending = Vec::new();
         for (group, state, decay_end) in self.trainable() {
             let shard_len = self.vector(state.masters).cols;
@@ -53,7 +40,20 @@ impl<'a> Scheduler<'a> {
                 true => self.transit(format!("{}.fresh", group.name), group.dtype, shard_len),
                 false => group.weights,
             };
-            derive(self, group, state, decay_end, (working != state.masters).then_some(working));
+            let shard = Shard { len: shard_len, working: (working != state.masters).then_some(group.dtype) };
+            let (name, graph) = derive(shard, decay_end);
+            let copy = shard.working.map(|dtype| format!(", {dtype}")).unwrap_or_default();
+            self.call_graph(
+                &format!("{name}[{shard_len}{copy}]"),
+                || graph,
+                &group.name,
+                |slot| match slot {
+                    External::Parameter(_, Form::Master) => state.masters,
+                    External::Parameter(_, Form::Gradient) => state.gradients,
+                    External::Parameter(_, Form::Moment(number)) => state.moments[number],
+                    _ => working,
+                },
+            );
 
             self.wait(std::mem::take(&mut sending));
             if gathers {
@@ -84,7 +84,9 @@ impl<'a> Scheduler<'a> {
         self.wait(total_loss);
         for ((group, state, _), event) in self.trainable().zip(events) {
             self.wait(event);
-            self.call_op("square_sum", SquareSum, &[("sum", norm), ("gradients", state.gradients)], 2, &group.name);
+            let shard = Shard { len: self.vector(state.gradients).cols, working: None };
+            let bind = |slot: External| if slot.is_gradient() { state.gradients } else { norm };
+            self.call_graph(&format!("square_sum[{}]", shard.len), || shard.square_sum(), &group.name, bind);
         }
         // Replicas hold the same sums by now, so only the shards of one copy add up.
         let total_norm = self.all_reduce(norm, Scope::Shards, shards);

@@ -41,7 +41,7 @@ impl Step<'_> {
         ensure!(fits, Reduction, "`{}` is not the place for this sum", self.name(sum.buffer));
         match owner {
             Some(Owner::Group(group)) => self.credit(group, sum)?,
-            Some(Owner::Port(_)) => {}
+            Some(Owner::Port(_) | Owner::Programs) => {}
             None => self.unscattered[sum.buffer.0].push(sum),
         }
         Ok(())

@@ -2,6 +2,7 @@
 
 use ftc_ir::DType::{Bf16, F32, Index};
 use ftc_ir::formula::activations::SILU;
+use ftc_ir::formula::optimizer::Optimizer;
 use ftc_ir::op::{self, Codebook, Dropout, Layout, MatMul, Op, Product, Quantized, Scheme, Start, Term};
 use ftc_ir::{DType, Rows, Type};
 
@@ -194,9 +195,8 @@ fn head(chunk: usize, trains_weight: bool) -> Built {
 }
 
 pub fn adamw() -> op::Update {
-    let adamw =
-        op::AdamW { beta1: 0.9.into(), beta2: 0.999.into(), eps: 1e-8.into(), weight_decay: 0.1.into(), decay_end: 0 };
-    op::Update { adamw: Some(adamw), working: Some(Bf16) }
+    let optimizer = Optimizer::AdamW { betas: [0.9.into(), 0.999.into()], eps: 1e-8.into(), weight_decay: 0.1.into() };
+    op::Update { optimizer, decay_end: 0, working: Some(Bf16) }
 }
 
 pub fn all() -> Vec<Workload> {

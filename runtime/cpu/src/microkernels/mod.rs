@@ -27,7 +27,7 @@ use ftc_ir::DType;
 use ftc_ir::formula::Formula;
 use ftc_ir::op::{Norm, Rope};
 use half::{bf16, f16};
-pub use optimizer::{Moments, Step};
+pub use optimizer::UpdateOperands;
 pub use pack::Panels;
 pub use scan::{Chunk, Gradients, States, Tile};
 pub use softmax::{KeyRange, KeyRanges, Running};
@@ -90,7 +90,7 @@ table! {
     struct Exact<S, E> {
         narrow(from: View, to: View, mask: Option<&Mask>) = convert::copy::<S, f32, E>;
         decode(weight: &Coded, first: usize, to: View) = decode::run::<S, E>;
-        update(step: &Step) = optimizer::update::<S, E>;
+        update(step: &UpdateOperands) = optimizer::update::<S, E>;
     }
 
     /// Microkernels of the selective scan, which work on f32 copies.

@@ -4,6 +4,7 @@ use std::fmt;
 
 use ftc_ir::DType;
 use ftc_ir::formula::Formula;
+use ftc_ir::formula::optimizer::Optimizer;
 use ftc_ir::op::Attention;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -116,6 +117,7 @@ pub enum Family {
     Scan,
     Map(Formula),
     PairLoss(Formula),
+    Update(Optimizer),
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -150,6 +152,7 @@ impl fmt::Display for Module {
             Family::Scan => write!(f, "scan_{float}"),
             Family::Map(_) => write!(f, "map_{float}"),
             Family::PairLoss(_) => write!(f, "pair_loss_{float}"),
+            Family::Update(optimizer) => write!(f, "{}_{float}", optimizer.name()),
         }
     }
 }

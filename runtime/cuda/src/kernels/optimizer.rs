@@ -1,10 +1,10 @@
-//! Launches of `optimizer.cu`.
+//! Launches of `squares.cu` and `update.cu`.
 
-use ftc_ir::op::{AdamW, Update};
+use ftc_ir::op::Update;
 
 use super::head::add_total;
 use super::operands::{OpOperands, Rows, SWEEP_THREADS, Sweep, arguments};
-use super::{Base, Float, Step};
+use super::{Base, Family, Float, Step};
 
 /// Threads stride over a long group, so that partial sums are few and Adam's corrections are derived seldom.
 fn sweep(float: Float, len: usize) -> Sweep {
@@ -22,13 +22,10 @@ pub(super) fn square_sum(operands: &OpOperands) -> Vec<Step> {
 }
 
 pub(super) fn update(operands: &OpOperands, op: Update) -> Step {
-    let (state, len) = (&operands.outputs, operands.outputs[0].cols);
-    let group = arguments![len as u64, state[0], state[1], state.get(op.states()).copied(), Base::Scalars];
-    let sweep = sweep(op.working.map_or(Float::F32, Float::of), len);
-    let Some(AdamW { beta1, beta2, eps, weight_decay, decay_end }) = op.adamw else {
-        return sweep.launch("sgd", arguments![group], operands.bytes());
-    };
-    let (eps, decay) = (eps.0 as f32, weight_decay.0 as f32);
-    let arguments = arguments![group, state[2], state[3], beta1.0, beta2.0, eps, decay, decay_end as u64];
-    sweep.launch("adamw", arguments, operands.bytes())
+    let ((state, working), len) = (operands.outputs.split_at(op.states()), operands.outputs[0].cols);
+    let ([first, second], working) = (op.optimizer.betas(), working.first().copied());
+    let update = arguments![len as u64, state[0], state.get(2).copied(), state.get(3).copied(), state[1], working];
+    let update = arguments![update, Base::Scalars, first, second, op.decay_end as u64];
+    let (sweep, name) = (sweep(op.working.map_or(Float::F32, Float::of), len), op.optimizer.name());
+    sweep.launch_in(Family::Update(op.optimizer), name, arguments![update], operands.bytes())
 }

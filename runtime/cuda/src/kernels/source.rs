@@ -41,7 +41,7 @@ impl Module {
                     "head.cu",
                     "ranking.cuh",
                     "rrhf.cu",
-                    "optimizer.cu",
+                    "squares.cu",
                     "codec.cu",
                     "experts.cu"
                 ),
@@ -75,6 +75,11 @@ impl Module {
                 printed = formula::source(formula);
                 let [primitives, records] = [embedded!("formula.cuh"), embedded!("ranking.cuh")];
                 (String::new(), Vec::new(), &[primitives, ("formula", &printed), records, embedded!("pair_loss.cu")])
+            }
+            Family::Update(optimizer) => {
+                printed = formula::source(&optimizer.formula());
+                let entry = format!("#define UPDATE {}\n", optimizer.name());
+                (entry, Vec::new(), &[embedded!("formula.cuh"), ("formula", &printed), embedded!("update.cu")])
             }
         };
         let mut source = format!("#define ELEMENT {}\n{preamble}", self.float.name());

@@ -3,6 +3,7 @@
 use ftc_cuda::Compiler;
 use ftc_cuda::kernels::{Family, Float, Module};
 use ftc_ir::formula::activations::SILU;
+use ftc_ir::formula::optimizer::Optimizer;
 use ftc_ir::op::Ranking;
 use ftc_op_suite::cases::ranking;
 use ftc_sim_harness::on_sim;
@@ -12,8 +13,12 @@ use crate::runner::cache;
 fn compiles_cleanly(architecture: u32) {
     on_sim(&[], || {
         let [_, Ranking::Pair(pair), ..] = ranking::objectives() else { panic!("the second objective is of a pair") };
-        let printed =
-            [(Family::Map(SILU.gated().gradient(&[0, 1]).formula), Float::Bf16), (Family::PairLoss(pair), Float::F32)];
+        let adamw = Optimizer::AdamW { betas: [0.9.into(), 0.999.into()], eps: 1e-8.into(), weight_decay: 0.1.into() };
+        let printed = [
+            (Family::Map(SILU.gated().gradient(&[0, 1]).formula), Float::Bf16),
+            (Family::PairLoss(pair), Float::F32),
+            (Family::Update(adamw), Float::Bf16),
+        ];
         let modules = [Module::all(), printed.map(|(family, float)| Module { family, float }).into()].concat();
         let cubins = Compiler::new(13, cache()).unwrap().build_all(&modules, architecture).unwrap();
         for (module, cubin) in modules.iter().zip(cubins) {

@@ -1,6 +1,7 @@
 //! Ops over flat groups. Their operands are f32, so the activations' type picks the working copy's, or the data's size.
 
-use ftc_ir::op::{AdamW, SquareSum, Update, Zero};
+use ftc_ir::formula::optimizer::Optimizer;
+use ftc_ir::op::{SquareSum, Update, Zero};
 use ftc_ir::{DType, Type};
 
 use crate::case::{Case, Operands, per_scored, per_token};
@@ -26,16 +27,16 @@ pub fn update(dtype: DType, scope: Scope) -> Vec<Case> {
         let state = Type::vector(DType::F32, len);
         // Some weights have no gradient, as the rows of unseen tokens do.
         let operands = Operands::tokens(0).unit(state).floats(state, |i, random| (i % 5).min(1) as f32 * random.bell());
-        cases.push(operands.clone().to(Update { adamw: None, working }));
+        cases.push(operands.clone().to(Update { optimizer: Optimizer::Sgd, decay_end: 0, working }));
         // Decay ends before shard 2, within it, or after it. A large `eps` shows on which side of the root it is.
         for (step, eps, decay_end) in [(1, 1e-8, 2 * len + len / 3), (3, 0.1, len), (100_000, 1e-3, 4 * len)] {
             let (beta1, beta2, weight_decay) = (0.9.into(), 0.999.into(), 0.1.into());
-            let adamw = Some(AdamW { beta1, beta2, eps: eps.into(), weight_decay, decay_end });
+            let optimizer = Optimizer::AdamW { betas: [beta1, beta2], eps: eps.into(), weight_decay };
             let history = f32::from(step > 1);
             let mut operands =
                 operands.clone().spread(state, history).floats(state, |_, random| history * random.between(0.1, 2.0));
             operands.scalars.step = step;
-            cases.push(operands.to(Update { adamw, working }));
+            cases.push(operands.to(Update { optimizer, decay_end, working }));
         }
     }
     cases

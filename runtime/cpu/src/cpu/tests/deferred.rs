@@ -50,9 +50,9 @@ impl Model {
 
     fn update(&mut self, defer: bool) {
         let [beta1, beta2, eps, weight_decay] = [0.9, 0.99, 1e-8, 0.1].map(Into::into);
-        let adamw = op::AdamW { beta1, beta2, eps, weight_decay, decay_end: LEN / 3 };
+        let optimizer = ftc_ir::formula::optimizer::Optimizer::AdamW { betas: [beta1, beta2], eps, weight_decay };
         let state = self.state.each_mut().map(Array::tensor);
-        self.launch(op::Update { adamw: Some(adamw), working: Some(Bf16) }, &state[..4], &state, defer);
+        self.launch(op::Update { optimizer, decay_end: LEN / 3, working: Some(Bf16) }, &state[..4], &state, defer);
     }
 
     fn embed(&mut self) -> Array {

@@ -1,21 +1,23 @@
-//! The cost model: a roofline for each op, and a timeline of the compute, communication and copy streams.
+//! The cost model: a roofline for each op, and a timeline of the compute, communication and copy streams. The rules'
+//! extraction, the choice of units and the search all go by it.
+
+mod op;
 
 use std::collections::BTreeSet;
 use std::ops::Range;
 
-use ftc_ir::op::Op;
 use ftc_ir::plan::{Body, Buffer, Command, Program, Programs, Rates, Scope, Stream, Transfer};
 
 use crate::hardware::Hardware;
 use crate::passes::bodies::input_types;
+use crate::passes::layout::Placement;
 use crate::passes::schedule::Code;
+pub(crate) use op::op_seconds;
 
 /// The share of a transfer's time that computation loses even when the two overlap, to shared cores and bandwidth.
 const INTERFERENCE: f64 = 0.25;
 /// The same on a CPU, where a transfer takes its time from the cores that compute, and as much again from their caches.
 const CPU_INTERFERENCE: f64 = 2.0;
-/// Attention's rate as a share of a plain product's, as the softmax comes between its products.
-const ATTENTION: f64 = 0.7;
 /// A CPU makes an update inside the next forward pass, unless a transfer needs the new weights first. That hides this
 /// share of the update, up to the second share of a training pass.
 const HIDDEN_UPDATE: (f64, f64) = (0.75, 0.15);
@@ -64,12 +66,8 @@ pub(crate) fn estimate(code: &Code, hardware: &Hardware, shards: usize, passes: 
 
 pub(crate) fn body_seconds(body: &Body, rates: &Rates) -> f64 {
     let seconds = body.instructions.iter().map(|instruction| {
-        let operands = instruction.inputs.iter().chain(&instruction.outputs);
-        let moved: f64 = operands.map(|operand| body.variables[*operand].ty.bytes(body.capacity) as f64).sum();
-        let flops = instruction.op.flops(&input_types(body, instruction), body.capacity);
-        let attends = matches!(instruction.op, Op::Attention(_) | Op::AttentionGrad(_));
-        let (arithmetic, traffic) = (flops / rates.flops / if attends { ATTENTION } else { 1.0 }, moved / rates.memory);
-        rates.launch + if rates.overlaps { arithmetic.max(traffic) } else { arithmetic + traffic }
+        let results = Vec::from_iter(instruction.outputs.iter().map(|output| body.variables[*output].ty));
+        op_seconds(&instruction.op, &input_types(body, instruction), &results, body.capacity, rates)
     });
     seconds.sum()
 }
@@ -109,7 +107,7 @@ impl Model<'_> {
                     *count += bytes;
                     *free = total.seconds.max(*free).max(after.map_or(0.0, |event| events[event])) + seconds;
                     events.push(*free);
-                    total.seconds += seconds * if self.rates.overlaps { INTERFERENCE } else { CPU_INTERFERENCE };
+                    total.seconds += seconds * interference(self.rates);
                     beside = Some(*free - seconds..*free);
                 }
             }
@@ -120,18 +118,51 @@ impl Model<'_> {
 
     /// The bytes that a rank sends, as in a ring, and the rate of the slowest link that they cross.
     fn transfer(&self, transfer: Transfer) -> (usize, f64) {
-        let Self { ranks, nodes, rates, .. } = *self;
         let (buffer, scope, rounds) = match transfer {
-            Transfer::Copy { from, .. } => return (self.buffers[from.0].bytes, rates.host),
+            Transfer::Copy { from, .. } => return (self.buffers[from.0].bytes, self.rates.host),
             Transfer::AllGather { whole, .. } | Transfer::ReduceScatter { whole, .. } => (whole, Scope::Shards, 1),
             Transfer::AllReduce { buffer, among } => (buffer, among, 2),
         };
+        let (members, rate) = self.ring(scope);
+        (rounds * self.buffers[buffer.0].bytes.div_ceil(members) * (members - 1), rate)
+    }
+
+    /// The ranks in a collective, and the rate of its slowest link.
+    fn ring(&self, scope: Scope) -> (usize, f64) {
+        let Self { ranks, nodes, rates, .. } = *self;
         let (members, leaves_node) = match scope {
             Scope::World => (ranks, nodes > 1),
             Scope::Shards => (self.shards, self.shards > ranks / nodes),
             Scope::Replicas => (ranks / self.shards, nodes > 1),
         };
-        let bytes = rounds * self.buffers[buffer.0].bytes.div_ceil(members) * (members - 1);
-        (bytes, if leaves_node { rates.network.min(rates.link) } else { rates.link })
+        (members, if leaves_node { rates.network.min(rates.link) } else { rates.link })
     }
+}
+
+const fn interference(rates: &Rates) -> f64 {
+    if rates.overlaps { INTERFERENCE } else { CPU_INTERFERENCE }
+}
+
+/// The seconds that one group's transfers take in a training pass.
+#[derive(Clone, Copy, Debug, Default)]
+pub(crate) struct TransferCost {
+    /// What computation loses to them, however small the group.
+    pub fixed: f64,
+    pub per_byte: f64,
+}
+
+/// For a group's weights, which come once for each direction, and for its gradients.
+pub(crate) fn transfer_costs(hardware: &Hardware, placement: Placement) -> [TransferCost; 2] {
+    let (&Hardware { ranks, nodes, ref rates, .. }, shards) = (hardware, placement.shards());
+    let (_, link) = Model { buffers: &[], rates, ranks, nodes, shards, body_seconds: Vec::new() }.ring(Scope::Shards);
+    let (latency, collective) = (rates.latency * interference(rates), (shards - 1) as f64 / shards as f64 / link);
+    let copy = 1.0 / rates.host / if placement.shards_weights() { shards as f64 } else { 1.0 };
+    let [gathers, copies, scatters] = [placement.shards_weights(), placement.offload, shards > 1].map(f64::from);
+    [
+        TransferCost {
+            fixed: 2.0 * (gathers + copies) * latency,
+            per_byte: 2.0 * (gathers * collective + copies * copy),
+        },
+        TransferCost { fixed: scatters * (latency + rates.launch), per_byte: scatters * collective },
+    ]
 }
