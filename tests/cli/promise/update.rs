@@ -2,7 +2,7 @@
 
 use std::path::Path;
 
-use crate::support::{Masters, Run, masters};
+use crate::support::{Masters, Run, Tensors, masters, read_tensors};
 
 #[derive(Clone, Copy)]
 pub struct Precision {
@@ -29,21 +29,35 @@ impl Precision {
 pub struct Trained {
     pub run: Run,
     masters: Masters,
+    /// The base model's tensors that are not parameters.
+    buffers: Tensors,
 }
 
 impl Trained {
     pub fn read(output: &Path, steps: usize) -> Self {
-        Self { masters: masters(output, steps), run: Run::read_with_skipped_steps(output) }
+        let mut buffers = read_tensors(&output.with_file_name("model/model.safetensors"));
+        buffers.retain(|name, _| name.ends_with(".layer_scalar") || name.ends_with(".expert_bias"));
+        Self { masters: masters(output, steps), run: Run::read_with_skipped_steps(output), buffers }
     }
 
-    /// Each exported tensor must be a parameter, or one expert of one, rounded at most once.
+    /// Each exported tensor must be a parameter, or experts of some, rounded at most once; or a buffer as it was.
     fn assert_exported(&self, Precision { roundoff, .. }: Precision) {
         // f16 has no steps finer than 2⁻²⁴.
         let rounds = |(a, b): (&f32, &f32)| f64::from((a - b).abs()) <= roundoff * f64::from(a.abs()) + F32;
-        for (name, (_, values)) in &self.run.tensors {
-            let fitting = self.masters.values().filter(|master| master.len().is_multiple_of(values.len()));
-            let mut candidates = fitting.flat_map(|master| master.chunks(values.len()));
-            assert!(candidates.any(|master| master.iter().zip(values).all(rounds)), "{name} is not as it was trained");
+        for (name, tensor @ (shape, values)) in &self.run.tensors {
+            if let Some(buffer) = self.buffers.get(name) {
+                assert_eq!(tensor, buffer, "{name} has changed");
+                continue;
+            }
+            let matrices = if name.ends_with(".experts.gate_up_proj") { 2 * shape[0] } else { 1 };
+            for values in values.chunks(values.len() / matrices) {
+                let fitting = self.masters.values().filter(|master| master.len().is_multiple_of(values.len()));
+                let mut candidates = fitting.flat_map(|master| master.chunks(values.len()));
+                assert!(
+                    candidates.any(|master| master.iter().zip(values).all(rounds)),
+                    "{name} is not as it was trained"
+                );
+            }
         }
     }
 }
