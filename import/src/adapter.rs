@@ -110,7 +110,9 @@ pub(super) fn translate(draft: &mut Draft, config: &Node, model: &Model) -> Resu
     }
     let targets = targets(draft, config)?;
     draft.assume("adapter.targets", list(model.usual_targets()), "PEFT's default");
-    if model.has_experts() && targets.iter().any(|target| EXPERT_LAYERS.contains(target)) {
+    // In these families PEFT leaves the experts out, whatever the targets.
+    let reaches_experts = model.has_experts() && !model.is(&["lfm2", "gemma4", "gemma-4"]);
+    if reaches_experts && targets.iter().any(|target| EXPERT_LAYERS.contains(target)) {
         let why = match model.config {
             Some(_) => "the targets name layers of the model's experts",
             None => "by its name, the model has experts",

@@ -68,6 +68,7 @@ fn axolotls_keys_mean_what_they_do_there() {
             r#""a": Bool(false), "b": String("no"), "c": Array [Number(1), Number(0.5), Null, String("low")]"#,
         ),
         ("base_model: org/Qwen3-30B-A3B\nadapter: lora\nlora_target_linear: true", "experts: true"),
+        ("base_model: org/gemma-4-26B-A4B\nadapter: lora\nlora_target_linear: true", "experts: false"),
         ("base_model: org/Mixtral\nadapter: lora\nlora_target_modules: [q_proj]", "experts: false"),
         ("model_config: {output_router_logits: true, router_aux_loss_coef: 0.02}", "router_loss: Some(0.02)"),
     ];
