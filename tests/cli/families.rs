@@ -131,7 +131,7 @@ fn variants_that_ftc_lacks_are_refused() {
         ("jamba-full", json!({"mamba_dt_rank": "wide"})),
         ("jamba-full", json!({"attn_layer_offset": 3})),
         ("qwen2-window", json!({"use_sliding_window": false})),
-        ("mistral-window", json!({"model_type": "gemma3n"})),
+        ("mistral-window", json!({"model_type": "qwen3_5"})),
         ("mistral-window", json!({"model_type": "dbrx", "num_local_experts": 4})),
         ("mistral-window", json!({"per_layer_config": {"0": {"sliding_window": 3}}})),
         ("gemma2-full", json!({"use_bidirectional_attention": true})),

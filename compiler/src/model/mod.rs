@@ -136,7 +136,10 @@ fn unknown(config: &Config, model_type: Option<&str>) -> Diagnostic {
     let supported = format!("choose a model whose `model_type` is one of: {}", names.join(", "));
     let Some(model_type) = model_type else { return config.fault("the config has no `model_type`", supported) };
     // A relative's name starts alike, as `gemma3n` does. Most other models are nearest to one of two families.
-    let shared = |name: &&str| name.bytes().zip(model_type.bytes()).take_while(|(a, b)| a == b).count();
+    let shared = |name: &&str| {
+        let length = name.bytes().zip(model_type.bytes()).take_while(|(a, b)| a == b).count();
+        name[..length].trim_end_matches('_').len()
+    };
     let most = names.iter().map(shared).max().filter(|most| *most >= 3);
     let relatives = names.iter().copied().filter(|name| most.is_none_or(|most| shared(name) == most));
     let usual = if config.keys().any(|key| key.ends_with("_experts")) { "mixtral" } else { "llama" };
