@@ -46,5 +46,6 @@ fixtures! {
 
     cohere2_full gemma2_full gemma3_published gemma3_vision_full gemma4_experts_full gemma4_small_lora
     gemma4_unified_published granite_full lfm2_full lfm2_moe_full ministral_published mistral3_vision_lora olmo2_full
-    olmo3_published phi3_long phi3_short qwen2_moe_full smollm3_window
+    olmo3_published phi3_long phi3_short qwen2_moe_full qwen3_5_moe_full qwen3_5_vision_lora qwen3_next_full
+    smollm3_window
 }

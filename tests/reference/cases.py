@@ -349,8 +349,17 @@ def lfm2(family: str, **config: Any) -> Model:
     return recent(family, 2, layer_types=["full_attention", "conv"], **config)
 
 
+def delta_net(family: str, layers: int, **config: Any) -> Model:
+    heads = {"linear_num_key_heads": 2, "linear_num_value_heads": 4}
+    heads |= {"linear_key_head_dim": 8, "linear_value_head_dim": 3}
+    kinds = ["linear_attention", "full_attention"][:layers]
+    return recent(family, layers, head_dim=8, layer_types=kinds, rms_norm_eps=0.1, **heads, **config)
+
+
 YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 64}
 SLOW = Sgd(0.02)
+# A recurrence magnifies rounding.
+SLOWER = Sgd(0.005)
 
 RECENT_FAMILIES = [
     Case(
@@ -541,6 +550,39 @@ RECENT_FAMILIES = [
         lfm2("lfm2_moe", num_dense_layers=1, routed_scaling_factor=1.5, **QWEN3_MOE),
         lora=None,
         optimizer=SLOW,
+    ),
+    Case(
+        "qwen3-5-vision-lora",
+        "A multimodal Qwen 3.5, with a Gated DeltaNet in one layer and gated attention in the other.",
+        multimodal(
+            "qwen3_5",
+            delta_net("qwen3_5_text", 2),
+            vision_config={
+                "depth": 1,
+                "hidden_size": 4,
+                "intermediate_size": 4,
+                "num_heads": 1,
+                "out_hidden_size": 4,
+                "patch_size": 1,
+                "num_position_embeddings": 4,
+            },
+        ),
+        Lora(rank=2),
+        optimizer=SLOWER,
+    ),
+    Case(
+        "qwen3-5-moe-full",
+        "Qwen 3.5 with experts that are saved fused.",
+        replace(delta_net("qwen3_5_moe_text", 1, shared_expert_intermediate_size=6, **QWEN3_MOE), fused=True),
+        lora=None,
+        optimizer=SLOWER,
+    ),
+    Case(
+        "qwen3-next-full",
+        "Qwen3-Next, whose DeltaNet has its input layers fused by key head.",
+        delta_net("qwen3_next", 2, shared_expert_intermediate_size=6, mlp_only_layers=[1], **QWEN3_MOE),
+        lora=None,
+        optimizer=SLOWER,
     ),
 ]
 

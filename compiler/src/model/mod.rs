@@ -29,7 +29,10 @@ mod quantization;
 mod qwen2;
 mod qwen2_moe;
 mod qwen3;
+mod qwen3_5;
+mod qwen3_5_moe;
 mod qwen3_moe;
+mod qwen3_next;
 mod rotary;
 mod smollm3;
 mod wrapper;
@@ -74,7 +77,10 @@ pub(crate) const FAMILIES: &[(&str, Family)] = &[
     ("qwen2", qwen2::describe),
     ("qwen2_moe", qwen2_moe::describe),
     ("qwen3", qwen3::describe),
+    ("qwen3_5_moe_text", qwen3_5_moe::describe),
+    ("qwen3_5_text", qwen3_5::describe),
     ("qwen3_moe", qwen3_moe::describe),
+    ("qwen3_next", qwen3_next::describe),
     ("smollm3", smollm3::describe),
 ];
 

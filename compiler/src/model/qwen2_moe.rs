@@ -26,16 +26,8 @@ pub(super) fn describe(config: &Config) -> Result<Architecture> {
 
     let mlp = GatedMlp::read(config, "Qwen2MoeMLP")?;
     let router = Router::read(config, "num_experts", config.is_on("norm_topk_prob")?)?;
-    let expert = GatedMlp { inner: config.width("moe_intermediate_size")?, ..mlp };
-    let experts = Experts::new(expert, ["Qwen2MoeSparseMoeBlock", "Qwen2MoeTopKRouter", "Qwen2MoeExperts"], router);
-    let shared = GatedMlp { name: "mlp.shared_expert", inner: config.width("shared_expert_intermediate_size")?, ..mlp };
-    let mixture = move |b: &mut dyn Builder, x: Value| {
-        let (routed, shared) = (experts.build(b, x), shared.build(b, x));
-        let gate = b.project(Linear::Gate, "mlp.shared_expert_gate", x, 1, false);
-        let gate = b.repeated("mlp.gates", gate, x.ty.cols);
-        let sum = Formula::new("plus_gated", |[routed, gate, shared]| [routed + gate.sigmoid() * shared]);
-        b.emit("mlp", sum, &[routed, gate, shared])
-    };
+    let classes = ["Qwen2MoeSparseMoeBlock", "Qwen2MoeTopKRouter", "Qwen2MoeExperts"];
+    let mixture = mixture(config, mlp, classes, router)?;
     for (window, sparse) in windows.into_iter().zip(qwen3_moe::sparse_layers(config, decoder.depth)?) {
         match sparse {
             true => decoder.layer(LAYER, attention.windowed(window), mixture),
@@ -43,4 +35,22 @@ pub(super) fn describe(config: &Config) -> Result<Architecture> {
         }
     }
     Ok(decoder.finish("qwen2_moe"))
+}
+
+/// Routed experts that are like `mlp` but for their width, and a shared one.
+pub(super) fn mixture(
+    config: &Config,
+    mlp: GatedMlp,
+    classes: [&'static str; 3],
+    router: Router,
+) -> Result<impl Branch + Copy + use<>> {
+    let experts = Experts::new(GatedMlp { inner: config.width("moe_intermediate_size")?, ..mlp }, classes, router);
+    let shared = GatedMlp { name: "mlp.shared_expert", inner: config.width("shared_expert_intermediate_size")?, ..mlp };
+    Ok(move |b: &mut dyn Builder, x: Value| {
+        let (routed, shared) = (experts.build(b, x), shared.build(b, x));
+        let gate = b.project(Linear::Gate, "mlp.shared_expert_gate", x, 1, false);
+        let gate = b.repeated("mlp.gates", gate, x.ty.cols);
+        let sum = Formula::new("plus_gated", |[routed, gate, shared]| [routed + gate.sigmoid() * shared]);
+        b.emit("mlp", sum, &[routed, gate, shared])
+    })
 }

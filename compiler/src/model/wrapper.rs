@@ -19,6 +19,8 @@ pub(crate) struct Wrapper {
     families: &'static [&'static str],
     /// Whether checkpoints hold a whole causal model under `language_model`, as LLaVA's do.
     nests_head: bool,
+    /// Whether its head is tied if the config does not say.
+    tied: bool,
 }
 
 pub(super) const WRAPPERS: &[Wrapper] = &[
@@ -27,24 +29,42 @@ pub(super) const WRAPPERS: &[Wrapper] = &[
         classes: ["Gemma3ForConditionalGeneration", "Gemma3Model"],
         families: &["gemma3_text"],
         nests_head: true,
+        tied: true,
     },
     Wrapper {
         model_type: "gemma4",
         classes: ["Gemma4ForConditionalGeneration", "Gemma4Model"],
         families: &["gemma4_text"],
         nests_head: false,
+        tied: true,
     },
     Wrapper {
         model_type: "gemma4_unified",
         classes: ["Gemma4UnifiedForConditionalGeneration", "Gemma4UnifiedModel"],
         families: &["gemma4_unified_text"],
         nests_head: false,
+        tied: true,
     },
     Wrapper {
         model_type: "mistral3",
         classes: ["Mistral3ForConditionalGeneration", "Mistral3Model"],
         families: &["mistral", "ministral", "ministral3"],
         nests_head: true,
+        tied: true,
+    },
+    Wrapper {
+        model_type: "qwen3_5",
+        classes: ["Qwen3_5ForConditionalGeneration", "Qwen3_5Model"],
+        families: &["qwen3_5_text"],
+        nests_head: false,
+        tied: false,
+    },
+    Wrapper {
+        model_type: "qwen3_5_moe",
+        classes: ["Qwen3_5MoeForConditionalGeneration", "Qwen3_5MoeModel"],
+        families: &["qwen3_5_moe_text"],
+        nests_head: false,
+        tied: false,
     },
 ];
 
@@ -59,7 +79,7 @@ impl Wrapper {
         let text = config.needed(TEXT_CONFIG, |key| config.table(key))?;
         let family = text.text("model_type")?.unwrap_or(self.families[0]);
         config.refuse(!self.families.contains(&family), &format!("a `{}` around a `{family}`", self.model_type))?;
-        let tied = config.with_defaults(r#"{"tie_word_embeddings": true}"#).is_on(TIED)?;
+        let tied = config.flag(TIED)?.unwrap_or(self.tied);
         let mut text = text.with("model_type", family).with(TIED, tied);
         text.wrapper = Some(self);
         Ok(text)

@@ -6,6 +6,7 @@ mod attention;
 mod cached;
 mod columns;
 mod convert;
+mod delta_rule;
 mod dropout;
 mod effect;
 mod experts;
@@ -27,6 +28,7 @@ pub use attention::*;
 pub use cached::*;
 pub use columns::*;
 pub use convert::*;
+pub use delta_rule::*;
 pub use dropout::*;
 pub use effect::*;
 pub use experts::*;
@@ -152,7 +154,7 @@ ops! {
     Norm, NormGrad, NormWeightGrad, Split, Join,
     Rope, Attention, AttentionGrad,
     RouterTopK, RouterTopKGrad, SortRoutes, Dispatch, Combine, CombineWeightGrad, RoutedKeys, RouterStats, BalanceLoss,
-    Convolve, ConvolveGrad, Scan, ScanGrad,
+    Convolve, ConvolveGrad, Scan, ScanGrad, DeltaRule, DeltaRuleGrad,
     Cached,
     HeadLogProbs, LogitMargins, HeadGrad, HeadLoss, SftLoss, SftLossGrad,
     RankLoss, RankLossGrad,

@@ -2,6 +2,7 @@
 //!
 //! Internal to `ftc`, with no stable API.
 
+mod algebra;
 mod attention;
 mod cpu;
 mod deferred;

@@ -10,7 +10,7 @@ use super::Bench;
 use crate::support::{Random, Tensors, write_tensors};
 
 /// The `model_type`s that between them have every kind of block, with classes that all their models have.
-const FAMILIES: [(&str, &[&str]); 16] = [
+const FAMILIES: [(&str, &[&str]); 17] = [
     ("llama", &["LlamaDecoderLayer", "LlamaAttention", "LlamaMLP", "LlamaRMSNorm", "LlamaModel"]),
     ("mistral", &["MistralDecoderLayer", "MistralAttention", "MistralMLP", "MistralRMSNorm"]),
     ("mixtral", &["MixtralDecoderLayer", "MixtralSparseMoeBlock", "MixtralExperts", "MixtralTopKRouter"]),
@@ -27,6 +27,7 @@ const FAMILIES: [(&str, &[&str]); 16] = [
     ("gemma4_text", &["Gemma4TextDecoderLayer", "Gemma4TextAttention", "Gemma4TextMLP", "Gemma4RMSNorm"]),
     ("lfm2_moe", &["Lfm2MoeDecoderLayer", "Lfm2MoeShortConv", "Lfm2MoeSparseMoeBlock", "Lfm2MoeRMSNorm"]),
     ("qwen2_moe", &["Qwen2MoeDecoderLayer", "Qwen2MoeSparseMoeBlock", "Qwen2MoeMLP", "Qwen2MoeExperts"]),
+    ("qwen3_next", &["Qwen3NextDecoderLayer", "Qwen3NextGatedDeltaNet", "Qwen3NextRMSNormGated"]),
 ];
 /// Every so many jobs, one has arenas that outweigh the plan's fixed reserves. It shares no factor with the families.
 const LARGE_EVERY: u32 = 125;
@@ -125,6 +126,13 @@ fn own_keys(family: &str, [head_size, inner, layers, vocabulary]: [usize; 4], ra
             "attention_dropout": attention, "attention_bias": a, "norm_topk_prob": b, "num_experts": experts,
             "num_experts_per_tok": chosen, "moe_intermediate_size": random.pick(&[1, 7, 16, 33]),
             "decoder_sparse_step": 1 + usize::from(c),
+        }),
+        "qwen3_next" => json!({
+            "attention_dropout": attention, "attention_bias": a, "num_experts": experts, "num_experts_per_tok": chosen,
+            "moe_intermediate_size": 7, "shared_expert_intermediate_size": 5, "decoder_sparse_step": 1 + usize::from(b),
+            "full_attention_interval": 2, "partial_rotary_factor": 1.0, "linear_conv_kernel_dim": 1 + random.below(4),
+            "linear_num_key_heads": 1 + usize::from(c), "linear_num_value_heads": random.pick(&[2, 4]),
+            "linear_key_head_dim": random.pick(&[4, 9, 33]), "linear_value_head_dim": random.pick(&[4, 7, 33]),
         }),
         "jamba" => json!({
             "attention_dropout": attention, "num_experts": if a { experts } else { 1 }, "num_experts_per_tok": chosen,

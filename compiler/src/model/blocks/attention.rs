@@ -1,6 +1,7 @@
 //! Causal self-attention with grouped queries.
 
 use ftc_ir::Result;
+use ftc_ir::formula::Formula;
 use ftc_ir::graph::{Name, Value};
 use ftc_ir::op::Attention;
 use ftc_ir::plan::Port;
@@ -12,6 +13,8 @@ use crate::model::{Builder, Config, Linear, Rotary};
 #[derive(Clone, Copy, Debug)]
 pub(crate) enum Qkv {
     Separate,
+    /// The layer of the queries gives, after each head's, the logits of a gate on its result.
+    GatedQueries,
     /// The layer of the keys gives the values too.
     KeysAsValues,
     /// An earlier layer gave out the keys and values, ready for use, under these names.
@@ -159,10 +162,17 @@ impl Branch for SelfAttention {
             let all = project(b, part, widths.iter().sum());
             b.split(["query", "key", "value"].map(within), all, runs)
         };
+        let mut gate = None;
         let [mut q, mut k, mut v] = match self.qkv {
             Qkv::Thirds(part) => fused(part, widths),
             Qkv::ByHead(part) => fused(part, [self.head_size; 3]),
             Qkv::Separate => std::array::from_fn(|at| project(b, ["q_proj", "k_proj", "v_proj"][at], widths[at])),
+            Qkv::GatedQueries => {
+                let both = project(b, "q_proj", 2 * widths[0]);
+                let [q, logits] = b.split(["query", "gate"].map(within), both, [self.head_size; 2]);
+                gate = Some(logits);
+                [q, project(b, "k_proj", widths[1]), project(b, "v_proj", widths[2])]
+            }
             Qkv::KeysAsValues => {
                 let [q, k] = [0, 1].map(|at| project(b, ["q_proj", "k_proj"][at], widths[at]));
                 [q, k, k]
@@ -186,7 +196,8 @@ impl Branch for SelfAttention {
             k = if has_own_keys { rotary.keys(b, &within("k"), k) } else { k };
         }
         self.shares.into_iter().flatten().zip([k, v]).for_each(|(name, value)| b.output(name, value));
-        let mixed = self.mix(b, [q, k, v]);
+        let (mixed, gated) = (self.mix(b, [q, k, v]), Formula::new("sigmoid_gated", |[gate, x]| [gate.sigmoid() * x]));
+        let mixed = gate.map_or(mixed, |gate| b.emit(&within("gated"), gated, &[gate, mixed]));
         b.project(self.linear, &within(self.output), mixed, x.ty.cols, self.output_bias)
     }
 }

@@ -20,6 +20,11 @@ impl Convolution {
         Ok(Self { taps: config.limited(taps, Convolve::MAX_TAPS)?, op: Convolve { bias: config.is_on(bias)?, silu } })
     }
 
+    /// One with SiLU and no bias.
+    pub fn unbiased(config: &Config, taps: &str) -> Result<Self> {
+        Ok(Self { taps: config.limited(taps, Convolve::MAX_TAPS)?, op: Convolve { bias: false, silu: true } })
+    }
+
     pub fn build(self, b: &mut dyn Builder, name: &str, x: Value) -> Value {
         b.module(name, "Conv1d");
         let weight = b.weight(name, "weight", &[x.ty.cols, 1, self.taps]);

@@ -3,6 +3,7 @@
 mod attention;
 mod convolution;
 mod decoder;
+mod delta_net;
 mod embedding;
 mod experts;
 mod layer;
@@ -17,6 +18,7 @@ use super::Builder;
 pub(super) use attention::{QkNorm, Qkv, SelfAttention};
 pub(super) use convolution::{Convolution, GatedConvolution};
 pub(super) use decoder::{Decoder, HEAD};
+pub(super) use delta_net::GatedDeltaNet;
 pub(super) use embedding::{Embedding, Narrow, Positions};
 pub(super) use experts::Experts;
 pub(super) use layer::{Residual, Step, Wiring};

@@ -5,6 +5,7 @@
 pub mod cached;
 pub mod columns;
 pub mod convolve;
+pub mod delta_rule;
 pub mod elementwise;
 pub mod experts;
 pub mod head;

@@ -199,6 +199,15 @@ fn scan_across_a_checkpoint() {
 }
 
 #[test]
+fn delta_rule_across_a_checkpoint() {
+    let forward = ftc_op_suite::cases::delta_rule::recurrence(F32, (&[2, 1, 36], [1, 2], [3, 2]));
+    let backward = ftc_op_suite::cases::delta_rule::gradient_of(&forward);
+    for (input, gradient) in backward.unrounded().iter().enumerate() {
+        assert_gradient(&forward, input, &backward.inputs[0].to_f32(), gradient.values());
+    }
+}
+
+#[test]
 fn head() {
     [None, Some(2.0.into())].into_iter().for_each(head_under);
 }

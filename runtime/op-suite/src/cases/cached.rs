@@ -5,6 +5,7 @@ use ftc_ir::op::{Cached, Op};
 use ftc_reference::Array;
 
 use super::attention::{self, attend};
+use super::delta_rule::{self, recurrence};
 use super::mamba::{self, convolution, selective_scan};
 use crate::case::{Case, Operands};
 use crate::scope::{Scope, Sizes};
@@ -56,6 +57,12 @@ const SCANS: Sizes<(mamba::Shape, u32)> = Sizes {
     more: &[((&[], 8, 4), 0), ((&[1], 1, 1), 0), ((&[3], 12, 8), 0), ((&[1], 67, 16), 1), ((&[35], 261, 5), 9)],
 };
 
+/// `(shape, first position)`.
+const DELTA_RULES: Sizes<(delta_rule::Shape, u32)> = Sizes {
+    quick: &[((&[35], [1, 2], [40, 24]), 5)],
+    more: &[((&[], [1, 1], [4, 4]), 0), ((&[3], [2, 2], [5, 3]), 0), ((&[1], [1, 1], [128, 100]), 1)],
+};
+
 pub fn attention(dtype: DType, scope: Scope) -> Vec<Case> {
     let case = |(shape, first, spare_rows)| resumed(&attend(dtype, shape, None), first, spare_rows);
     // Scores near 120, where a bare `exp` gives infinity.
@@ -82,6 +89,12 @@ pub fn convolve(dtype: DType, scope: Scope) -> Vec<Case> {
 
 pub fn scan(dtype: DType, scope: Scope) -> Vec<Case> {
     SCANS.of(scope).map(|(shape, first)| resumed(&selective_scan(dtype, shape), first, 0)).collect()
+}
+
+pub fn delta_rule(dtype: DType, scope: Scope) -> Vec<Case> {
+    // A state that the rule has made gives results of about size 1, and one of unit noise would not.
+    let scaled = |case: Case| case.edited(0, |cache| cache.iter_mut().for_each(|x| *x *= 0.25));
+    DELTA_RULES.of(scope).map(|(shape, first)| scaled(resumed(&recurrence(dtype, shape), first, 0))).collect()
 }
 
 /// The cache, which is the second result, only takes copies.

@@ -6,6 +6,7 @@
 pub mod attention;
 pub mod cached;
 pub mod columns;
+pub mod delta_rule;
 pub mod elementwise;
 pub mod experts;
 pub mod formulas;
