@@ -2,26 +2,28 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
+use ftc_ir::Diagnostic;
 use ftc_ir::graph::External;
 use ftc_ir::plan::{Decision, Device, Explanation, Group, Plan};
 use ftc_ir::units::{bytes, duration, plural};
-use ftc_ir::{Diagnostic, Result};
 
-use crate::fit::{Candidate, Search, Verdict};
+use crate::fit::{Candidate, Search, Tried, Verdict};
 use crate::passes::bodies::Binding;
 use crate::passes::compiled_blocks::CompiledBlocks;
 use crate::passes::layout::Placement;
+use crate::passes::precompute::Precompute;
 use crate::passes::recompute::Keep;
 use crate::passes::{rules, siblings, wrap};
 use crate::spec::{Offload, Recompute, Spec, Strategy, Wrap};
 
 const AS_SPECIFIED: &str = "the spec says so";
+const NOT_AT_HAND: &str = "the weights are sharded or offloaded";
 
 /// The chosen groups, each with the rules that gave its members their form.
 pub(crate) fn annotated_groups(compiled: &CompiledBlocks, chosen: &Candidate) -> Vec<Group> {
     let mut groups = chosen.layout.groups.clone();
     for (number, block) in compiled.lowered.blocks.iter().enumerate() {
-        let routine = &compiled.code(number, false).score;
+        let routine = &compiled.code(number, Precompute::Nothing).score;
         for (binding, variable) in routine.slots.iter().zip(&routine.body.variables) {
             let Binding::External(External::Parameter(number, form), _) = *binding else { continue };
             let group = &mut groups[chosen.layout.member(block.tensors[number], form).group.0];
@@ -35,28 +37,29 @@ pub(crate) fn annotated_groups(compiled: &CompiledBlocks, chosen: &Candidate) ->
 
 pub(crate) fn explain(
     plan: &Plan,
-    search @ Search { spec, hardware, compiled, .. }: &Search,
-    (chosen, verdicts): (&Candidate, &[(Placement, Verdict)]),
+    Search { spec, hardware, compiled, .. }: &Search,
+    (chosen, tried): (&Candidate, &[Tried]),
     least_peak: usize,
     warnings: Vec<Diagnostic>,
-) -> Result<Explanation> {
+) -> Explanation {
     let savings = |precompute| {
         let mut savings = compiled.savings(precompute, &hardware.rates);
         savings.values_mut().for_each(|seconds| *seconds *= spec.train.accumulate as f64);
         savings
     };
+    let rivals = Rivals { chosen, tried };
     let decisions = [
-        ("strategy", Some(strategy(spec, chosen, verdicts))),
-        ("wrap", Some(units(spec, chosen, &search.other_wraps(chosen)?))),
+        ("strategy", Some(strategy(spec, rivals))),
+        ("wrap", Some(units(spec, rivals))),
         ("offload", Some(offload(spec, plan))),
         ("recompute", Some(recomputation(spec, compiled, chosen))),
-        ("dequantize", decoding(plan, compiled, (chosen, verdicts), || savings(true))),
-        ("precompute", precomputation(compiled, chosen, verdicts)),
+        ("dequantize", decoding(plan, compiled, rivals, || savings(Precompute::All))),
+        ("precompute", precomputation(compiled, rivals)),
     ];
     let decision = |(subject, made): (&str, Option<_>)| {
         made.map(|(choice, reason)| Decision { subject: subject.to_owned(), choice, reason })
     };
-    Ok(Explanation {
+    Explanation {
         decisions: decisions.into_iter().filter_map(decision).collect(),
         rules: rules_used(plan, &savings(chosen.layout.placement.precompute)),
         warnings,
@@ -65,89 +68,118 @@ pub(crate) fn explain(
         estimated_step_seconds: chosen.estimate.seconds,
         rates: hardware.rates.clone(),
         least_peak,
-    })
-}
-
-/// How a rival compares with the choice.
-fn against(chosen: &Candidate, verdict: Verdict) -> String {
-    let (seconds, bound) = match verdict {
-        Verdict::TooBig { peak } => return format!("needs {}", bytes(peak)),
-        Verdict::Fits { seconds } => (seconds, ""),
-        Verdict::Slower { seconds } => (seconds, " or more"),
-    };
-    match seconds - chosen.estimate.seconds {
-        // Sums in another order differ in their last digits.
-        more if more > seconds * 1e-9 => format!("adds {}{bound} to a step", duration(more)),
-        _ => "is no faster".to_owned(),
     }
 }
 
-fn strategy(spec: &Spec, chosen: &Candidate, verdicts: &[(Placement, Verdict)]) -> (String, String) {
-    let placement = chosen.layout.placement;
-    let rivals =
-        verdicts.iter().filter(|(rival, _)| rival.offload == placement.offload && rival.strategy != placement.strategy);
-    let rivals = Vec::from_iter(rivals);
-    let rivals = rivals.chunk_by(|(a, _), (b, _)| a.strategy == b.strategy).map(|tries| {
-        let verdict = tries.iter().map(|(_, verdict)| *verdict).fold(tries[0].1, Verdict::better);
-        format!("; {} {}", tries[0].0.strategy, against(chosen, verdict))
-    });
+#[derive(Clone, Copy)]
+struct Rivals<'a> {
+    chosen: &'a Candidate,
+    tried: &'a [Tried],
+}
+
+impl Rivals<'_> {
+    fn placement(self) -> Placement {
+        self.chosen.layout.placement
+    }
+
+    fn compare(self, verdict: Verdict) -> String {
+        let (seconds, bound) = match verdict {
+            Verdict::TooBig { peak } => return format!("needs {}", bytes(peak)),
+            Verdict::Fits { seconds } => (seconds, ""),
+            Verdict::Slower { seconds } => (seconds, " or more"),
+        };
+        match seconds - self.chosen.estimate.seconds {
+            // Sums in another order differ in their last digits.
+            more if more > seconds * 1e-9 => format!("adds {}{bound} to a step", duration(more)),
+            more if more < -seconds * 1e-9 => format!("saves no more than {} a step", duration(-more)),
+            _ => "is no faster".to_owned(),
+        }
+    }
+
+    /// How the best of the tries with each name compares with the choice.
+    fn named(self, name: impl Fn(&Tried) -> Option<String>) -> Vec<String> {
+        let mut best = Vec::<(String, Verdict)>::new();
+        for (name, Tried { verdict, .. }) in self.tried.iter().filter_map(|tried| Some((name(tried)?, *tried))) {
+            match best.iter_mut().find(|(known, _)| *known == name) {
+                Some((_, known)) => *known = known.better(verdict),
+                None => best.push((name, verdict)),
+            }
+        }
+        best.into_iter().map(|(name, verdict)| format!("{name} {}", self.compare(verdict))).collect()
+    }
+
+    /// Those that differ from the choice only in what they precompute.
+    fn by_level(self, name: impl Fn(Precompute) -> Option<&'static str>) -> Option<String> {
+        let is_alike = |other: Placement| Placement { precompute: other.precompute, ..self.placement() } == other;
+        let rivals =
+            self.named(|it| name(it.placement.precompute).filter(|_| is_alike(it.placement)).map(str::to_owned));
+        (!rivals.is_empty()).then(|| rivals.join("; "))
+    }
+}
+
+fn with_rivals(reason: &str, rivals: Vec<String>) -> String {
+    [vec![reason.to_owned()], rivals].concat().join("; ")
+}
+
+fn strategy(spec: &Spec, rivals: Rivals) -> (String, String) {
+    let chosen = rivals.placement();
+    let other = |Tried { placement, .. }: &Tried| {
+        (placement.offload == chosen.offload && placement.strategy != chosen.strategy)
+            .then(|| placement.strategy.to_string())
+    };
     let reason = match spec.sharding.strategy {
-        Strategy::Auto if placement.ranks == 1 => "there is one rank".to_owned(),
-        Strategy::Auto => format!("the fastest that fits{}", rivals.collect::<String>()),
+        Strategy::Auto if chosen.ranks == 1 => "there is one rank".to_owned(),
+        Strategy::Auto => with_rivals("the fastest that fits", rivals.named(other)),
         Strategy::Replicate | Strategy::GradOp | Strategy::Full | Strategy::Hybrid { .. } => AS_SPECIFIED.to_owned(),
     };
-    (placement.strategy.to_string(), reason)
+    (chosen.strategy.to_string(), reason)
 }
 
-fn units(spec: &Spec, chosen: &Candidate, rivals: &[(usize, Verdict)]) -> (String, String) {
-    let rival = |(units, verdict): &(usize, Verdict)| format!("; a cut into {units} {}", against(chosen, *verdict));
+fn units(spec: &Spec, rivals: Rivals) -> (String, String) {
+    let count = rivals.chosen.units.len();
+    let other = |it: &Tried| {
+        (it.placement == rivals.placement() && it.units != count).then(|| format!("a cut into {}", it.units))
+    };
     let reason = match spec.sharding.wrap {
         Wrap::Classes(_) => AS_SPECIFIED.to_owned(),
-        Wrap::Auto if chosen.layout.placement.moves_units() => {
-            format!("the least time in transfers{}", String::from_iter(rivals.iter().map(rival)))
-        }
-        Wrap::Auto => "nothing is gathered or scattered within a pass".to_owned(),
+        Wrap::Auto if !rivals.placement().moves_units() => "nothing is gathered or scattered within a pass".to_owned(),
+        Wrap::Auto => match rivals.named(other) {
+            none if none.is_empty() => "larger units would take too much of the budget".to_owned(),
+            some => with_rivals("the fastest that fits", some),
+        },
     };
-    (plural(chosen.units.len(), "unit"), reason)
-}
-
-/// Why the search took or left precomputing. `names` say what the passes do without it and with it.
-fn precomputing_or_not(chosen: &Candidate, verdicts: &[(Placement, Verdict)], names: [&str; 2]) -> (String, String) {
-    let placement = chosen.layout.placement;
-    let rival = Placement { precompute: !placement.precompute, ..placement };
-    let reason = match verdicts.iter().find(|(tried, _)| *tried == rival) {
-        Some((_, verdict)) => format!("{} {}", names[usize::from(rival.precompute)], against(chosen, *verdict)),
-        None => "the weights are sharded or offloaded".to_owned(),
-    };
-    (names[usize::from(placement.precompute)].to_owned(), reason)
+    (plural(count, "unit"), reason)
 }
 
 fn decoding(
     plan: &Plan,
     compiled: &CompiledBlocks,
-    (chosen, verdicts): (&Candidate, &[(Placement, Verdict)]),
+    rivals: Rivals,
     savings: impl FnOnce() -> BTreeMap<&'static str, f64>,
 ) -> Option<(String, String)> {
-    const NAMES: [&str; 2] = ["at each use", "once"];
-    plan.parameters.iter().find(|parameter| parameter.storage.quantized().is_some())?;
-    if !compiled.settings.may_precompute || compiled.precomputing().any(|kind| kind.decodes_once) {
-        return Some(precomputing_or_not(chosen, verdicts, NAMES));
-    }
-    let more = savings().into_iter().filter(|(rule, _)| rules::decodes(rule)).map(|(_, seconds)| seconds).sum::<f64>();
-    let rival = Verdict::Fits { seconds: chosen.estimate.seconds + more };
-    Some((NAMES[0].to_owned(), format!("{} {}", NAMES[1], against(chosen, rival))))
+    let quantized = Vec::from_iter(plan.parameters.iter().filter(|parameter| parameter.storage.quantized().is_some()));
+    let name = |level| if level == Precompute::All && compiled.can_decode_once() { "once" } else { "at each use" };
+    let choice = quantized.first().map(|_| name(rivals.placement().precompute))?;
+    let reason = if compiled.settings.may_precompute && !compiled.can_decode_once() {
+        let more =
+            savings().into_iter().filter(|(rule, _)| rules::decodes(rule)).map(|(_, seconds)| seconds).sum::<f64>();
+        format!("once {}", rivals.compare(Verdict::Fits { seconds: rivals.chosen.estimate.seconds + more }))
+    } else {
+        rivals.by_level(|level| Some(name(level)).filter(|rival| *rival != choice)).unwrap_or(NOT_AT_HAND.to_owned())
+    };
+    let but = choice == "once" && quantized.iter().any(|parameter| parameter.experts().is_some());
+    Some((format!("{choice}{}", if but { ", but for the experts" } else { "" }), reason))
 }
 
-/// Of the work on weights alone, where none of it is decoding.
-fn precomputation(
-    compiled: &CompiledBlocks,
-    chosen: &Candidate,
-    verdicts: &[(Placement, Verdict)],
-) -> Option<(String, String)> {
-    let has_work = compiled.precomputing().any(|kind| !kind.precomputed.is_empty());
-    let names = ["weights' work in each pass", "weights' work once a step"];
-    (has_work && !compiled.precomputing().any(|kind| kind.decodes_once))
-        .then(|| precomputing_or_not(chosen, verdicts, names))
+/// Unless decoding is all that there is to precompute.
+fn precomputation(compiled: &CompiledBlocks, rivals: Rivals) -> Option<(String, String)> {
+    let chosen = rivals.placement().precompute;
+    compiled
+        .levels()
+        .find(|level| *level == Precompute::Vectors || (*level == Precompute::All && !compiled.can_decode_once()))?;
+    let reason = rivals.by_level(|level| (level != chosen).then(|| level.label()));
+    let reason = reason.map_or(NOT_AT_HAND.to_owned(), |rivals| format!("of what depends only on weights; {rivals}"));
+    Some((chosen.label().to_owned(), reason))
 }
 
 fn offload(spec: &Spec, plan: &Plan) -> (String, String) {

@@ -10,6 +10,7 @@ use crate::cost::{Estimate, TransferCost, estimate, transfer_costs};
 use crate::hardware::Hardware;
 use crate::passes::compiled_blocks::{CompiledBlocks, TrainingCode};
 use crate::passes::layout::{Layout, Placement};
+use crate::passes::precompute::Precompute;
 use crate::passes::recompute::Keep;
 use crate::passes::schedule::{Code, schedule, schedule_training_pass};
 use crate::passes::wrap::{self, Cuts, Unit};
@@ -17,6 +18,8 @@ use crate::spec::{self, Offload, Recompute, Spec, Wrap};
 
 /// A unit may take this fraction of the budget. Two are present at once.
 const UNITS_IN_BUDGET: usize = 32;
+/// A coarser cut takes more memory, so it must leave at most this share of the step.
+const COARSER_STEP: f64 = 0.999;
 const AIMED_TRIES: usize = 5;
 /// Far above any machine's memory, and low enough that no offset overflows.
 const MAX_PASS_BYTES: usize = 1 << 56;
@@ -44,13 +47,20 @@ pub(crate) struct Candidate {
     pub peak: usize,
 }
 
-/// How a placement fared, for the plan's explanation. The lesser is the better.
-#[derive(Clone, Copy, Debug, PartialEq, PartialOrd)]
+/// A placement and a number of units that the search tried, for the plan's explanation.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Tried {
+    pub placement: Placement,
+    pub units: usize,
+    pub verdict: Verdict,
+}
+
+#[derive(Clone, Copy, Debug)]
 pub(crate) enum Verdict {
     Fits {
         seconds: f64,
     },
-    /// Slower than one that fits, even with no recomputation, at which it takes this long.
+    /// Too big with no recomputation, and even so slower than one that fits: it takes this long.
     Slower {
         seconds: f64,
     },
@@ -60,13 +70,27 @@ pub(crate) enum Verdict {
 }
 
 impl Verdict {
+    /// The faster, or else the smaller.
     pub fn better(self, other: Self) -> Self {
-        if other < self { other } else { self }
+        let distance = |verdict| match verdict {
+            Self::Fits { seconds } | Self::Slower { seconds } => (0, seconds),
+            Self::TooBig { peak } => (peak, 0.0),
+        };
+        if distance(other) < distance(self) { other } else { self }
     }
 }
 
+/// How far a search has come.
+#[derive(Default)]
+struct Standing {
+    best: Option<Trial>,
+    /// Of those that do not fit.
+    nearest: Option<Trial>,
+    tried: Vec<Tried>,
+}
+
 pub(crate) enum Fit {
-    Found(Box<Candidate>, Vec<(Placement, Verdict)>),
+    Found(Box<Candidate>, Vec<Tried>),
     /// The trial that came nearest.
     TooBig(Trial),
 }
@@ -90,34 +114,55 @@ pub(crate) struct Search<'a> {
 impl Search<'_> {
     pub fn run(&self) -> Result<Fit> {
         self.check_pass()?;
-        let (mut best, mut nearest, mut verdicts) = (None::<Trial>, None::<Trial>, Vec::new());
-        let cuts = self.cuts()?;
+        let (mut standing, cuts) = (Standing::default(), self.cuts()?);
         // Offloading pins host memory whose size is unknown here, so it is the last resort, not a way to gain speed.
         for offload in self.offloads() {
             for placement in self.placements(offload) {
-                let mut outcomes = Vec::new();
-                for units in self.wraps(placement, cuts.as_ref())? {
-                    let to_beat = best.as_ref().map_or(f64::INFINITY, |best| best.seconds);
-                    outcomes.push(match self.least_recomputation(placement, &Rc::new(units), to_beat) {
-                        Err(seconds) => Verdict::Slower { seconds },
-                        Ok(trial @ Trial { seconds, .. }) if self.fits(&trial) => {
-                            best = best.filter(|_| to_beat <= seconds).or(Some(trial));
-                            Verdict::Fits { seconds }
-                        }
-                        Ok(trial @ Trial { peak, .. }) => {
-                            let distance = |trial: &Trial| (!self.fits_host(trial), trial.peak);
-                            nearest = nearest.filter(|nearest| distance(nearest) <= distance(&trial)).or(Some(trial));
-                            Verdict::TooBig { peak }
-                        }
-                    });
+                self.wraps(placement, cuts.as_ref())?
+                    .into_iter()
+                    .for_each(|units| self.try_one(placement, units, 1.0, &mut standing));
+            }
+            let Some(placement) = standing.best.as_ref().map(|best| best.layout.placement) else { continue };
+            // The cuts' own price is rough, so the winner tries coarser ones for as long as they are faster.
+            for units in
+                cuts.iter().filter(|_| placement.moves_units()).flat_map(|cuts| self.coarser_wraps(placement, cuts))
+            {
+                let count = units.len();
+                self.try_one(placement, units, COARSER_STEP, &mut standing);
+                if standing.best.as_ref().is_none_or(|best| best.units.len() != count) {
+                    break;
                 }
-                verdicts.extend(outcomes.into_iter().reduce(Verdict::better).map(|verdict| (placement, verdict)));
             }
-            if let Some(best) = best {
-                return Ok(Fit::Found(Box::new(self.candidate(best)), verdicts));
-            }
+            break;
         }
-        Ok(Fit::TooBig(nearest.expect("with none to beat, every placement gives a trial")))
+        Ok(match standing {
+            Standing { best: Some(best), tried, .. } => Fit::Found(Box::new(self.candidate(best)), tried),
+            Standing { nearest, .. } => Fit::TooBig(nearest.expect("with none to beat, every placement gives a trial")),
+        })
+    }
+
+    /// It wins if it fits, and takes less than `share` of the best one's time.
+    fn try_one(
+        &self,
+        placement: Placement,
+        units: Vec<Unit>,
+        share: f64,
+        Standing { best, nearest, tried }: &mut Standing,
+    ) {
+        let (count, to_beat) = (units.len(), best.as_ref().map_or(f64::INFINITY, |best| share * best.seconds));
+        let verdict = match self.least_recomputation(placement, &Rc::new(units), to_beat) {
+            Err(seconds) => Verdict::Slower { seconds },
+            Ok(trial @ Trial { seconds, .. }) if self.fits(&trial) => {
+                *best = best.take().filter(|_| to_beat <= seconds).or(Some(trial));
+                Verdict::Fits { seconds }
+            }
+            Ok(trial @ Trial { peak, .. }) => {
+                let distance = |trial: &Trial| (!self.fits_host(trial), trial.peak);
+                *nearest = nearest.take().filter(|nearest| distance(nearest) <= distance(&trial)).or(Some(trial));
+                Verdict::TooBig { peak }
+            }
+        };
+        tried.push(Tried { placement, units: count, verdict });
     }
 
     /// The same search under another budget.
@@ -128,7 +173,8 @@ impl Search<'_> {
     /// Sizes that are each within their limit can still have an absurd product.
     fn check_pass(&self) -> Result<()> {
         let needs = (0..self.compiled.lowered.blocks.len()).map(|block| {
-            let TrainingCode { forward, backward, kept_bytes } = self.compiled.training(block, false, Keep::All);
+            let TrainingCode { forward, backward, kept_bytes } =
+                self.compiled.training(block, Precompute::Nothing, Keep::All);
             kept_bytes + forward.body.frame_bytes + backward.as_ref().map_or(0, |routine| routine.body.frame_bytes)
         });
         if needs.fold(0, usize::saturating_add) <= MAX_PASS_BYTES {
@@ -141,11 +187,15 @@ impl Search<'_> {
 
     /// Simplest first, which wins a tie.
     fn placements(&self, offload: bool) -> Vec<Placement> {
-        let has_work = self.compiled.precomputing().any(|kind| !kind.precomputed.is_empty());
         let placements = self.strategies().into_iter().flat_map(|strategy| {
-            [false, true].map(|precompute| Placement { strategy, ranks: self.hardware.ranks, offload, precompute })
+            self.compiled.levels().map(move |precompute| Placement {
+                strategy,
+                ranks: self.hardware.ranks,
+                offload,
+                precompute,
+            })
         });
-        placements.filter(|it| !it.precompute || (has_work && !it.offload && !it.shards_weights())).collect()
+        placements.filter(|it| it.precompute == Precompute::Nothing || !(it.offload || it.shards_weights())).collect()
     }
 
     fn strategies(&self) -> Vec<Strategy> {
@@ -192,30 +242,14 @@ impl Search<'_> {
         Ok(wraps)
     }
 
-    /// The other cuts, by their numbers of units, and how each fares where all else is as chosen.
-    pub fn other_wraps(&self, chosen: &Candidate) -> Result<Vec<(usize, Verdict)>> {
-        let placement = chosen.layout.placement;
-        let Some(cuts) = self.cuts()?.filter(|_| placement.moves_units()) else { return Ok(Vec::new()) };
-        let mut wraps = self.wraps(placement, Some(&cuts))?;
-        // The next coarser cut is the one that would be cheapest if transfers took longer to start.
-        let slower = |times: f64| {
-            transfer_costs(self.hardware, placement).map(|cost| TransferCost { fixed: cost.fixed * times, ..cost })
-        };
-        let coarser = [4.0, 64.0, 1e9]
-            .map(slower)
-            .into_iter()
-            .map(|costs| cuts.cheapest(costs))
-            .find(|units| units.len() < wraps[0].len());
-        wraps.insert(0, coarser.unwrap_or_else(|| wrap::whole(&self.compiled.lowered)));
-        wraps.dedup_by_key(|units| units.len());
-        let verdict = |units: Vec<Unit>| {
-            let layout = self.layout(placement, &units);
-            match self.price(&mut schedule(self.compiled, &layout, &chosen.keeps), &layout) {
-                (_, peak) if peak > self.hardware.budget => (units.len(), Verdict::TooBig { peak }),
-                (Estimate { seconds, .. }, _) => (units.len(), Verdict::Fits { seconds }),
-            }
-        };
-        Ok(wraps.into_iter().filter(|units| units.len() != chosen.units.len()).map(verdict).collect())
+    /// The cuts that would be cheapest if transfers took ever longer to start.
+    fn coarser_wraps(&self, placement: Placement, cuts: &Cuts) -> impl Iterator<Item = Vec<Unit>> {
+        let costs = transfer_costs(self.hardware, placement);
+        let cheapest =
+            move |times: f64| cuts.cheapest(costs.map(|cost| TransferCost { fixed: cost.fixed * times, ..cost }));
+        let mut fewest = cheapest(1.0).len();
+        let is_coarser = move |units: &Vec<Unit>| units.len() < std::mem::replace(&mut fewest, units.len());
+        [4.0, 16.0, 256.0, 1e9].into_iter().map(cheapest).filter(is_coarser)
     }
 
     fn layout(&self, placement: Placement, units: &[Unit]) -> Layout {
@@ -271,11 +305,11 @@ impl Search<'_> {
             Recompute::Layers => (top, top),
         };
         let lowest = on_rung(low);
-        if lowest.seconds >= to_beat {
-            return Err(lowest.seconds);
-        }
         if self.fits(&lowest) || low == high {
             return Ok(lowest);
+        }
+        if lowest.seconds >= to_beat {
+            return Err(lowest.seconds);
         }
         let mut best = on_rung(high);
         if !self.fits(&best) {

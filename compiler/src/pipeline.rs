@@ -20,7 +20,7 @@ use crate::model::Architecture;
 use crate::passes::compiled_blocks::{CompiledBlocks, Settings};
 use crate::passes::dump::{self, GraphPass};
 use crate::passes::lower::{Lowered, Sizes, Treatment, lower};
-use crate::passes::rules::Prices;
+use crate::passes::precompute::Precompute;
 use crate::passes::wrap;
 use crate::reserves::reserves;
 use crate::spec::{self, Objective, Offload, Spec, Strategy, Wrap};
@@ -75,7 +75,7 @@ pub fn compile(job: &Job) -> Result<Verified> {
         Diagnostic::new(cause, "close other programs before the run, or lower `train.micro_batch`")
     }));
     let least = least.min(chosen.peak);
-    plan.explanation = explanation::explain(&plan, &settled.search(spec), (&chosen, &verdicts), least, warnings)?;
+    plan.explanation = explanation::explain(&plan, &settled.search(spec), (&chosen, &verdicts), least, warnings);
     Verified::new(plan).map_err(|fault| Diagnostic::bug(format!("the compiler made an unsound plan: {}", fault.cause)))
 }
 
@@ -98,9 +98,12 @@ pub fn check(job: &Job) -> Result<()> {
 /// The text of each kind of block's graph once `pass` has run.
 pub fn graphs_after(job: &Job, pass: GraphPass) -> Result<String> {
     let spec = &job.spec.for_checkpoint(job.config)?;
-    let Settled { compiled: CompiledBlocks { lowered, settings, .. }, .. } = settle(&Job { spec, ..job.clone() })?;
-    let prices = Prices { rates: &settings.rates, extent: settings.pass, precompute: false };
-    dump::after(pass, &lowered, settings.compute, &settings.device, prices)
+    let settled = settle(&Job { spec, ..job.clone() })?;
+    let precompute = match settled.search(spec).run()? {
+        Fit::Found(chosen, _) => chosen.layout.placement.precompute,
+        Fit::TooBig(_) => Precompute::Nothing,
+    };
+    dump::after(pass, &settled.compiled, precompute)
 }
 
 fn lower_job(job: &Job) -> Result<(Architecture, Hardware, DataRecipe, Lowered)> {
@@ -278,9 +281,14 @@ mod tests {
     use crate::{Config, Machine};
 
     fn plan(target: &str, free_memory: usize) -> Verified {
+        plan_of("adapter: Lora()", target, free_memory)
+    }
+
+    fn plan_of(method: &str, target: &str, free_memory: usize) -> Verified {
         let config = r#"{"model_type": "llama", "vocab_size": 96, "hidden_size": 256, "intermediate_size": 1024,
             "num_hidden_layers": 8, "num_attention_heads": 4}"#;
-        let spec = format!(r#"(model: (source: "m"), data: (), train: (micro_batch: 8), target: ({target}))"#);
+        let spec =
+            format!(r#"(model: (source: "m"), data: (), {method}, train: (micro_batch: 8), target: ({target}))"#);
         let job = Job {
             spec: &Spec::parse(&spec, "spec").unwrap(),
             spec_text: "",
@@ -294,6 +302,19 @@ mod tests {
             machine: Machine { memory: 16 << 30, free_memory, cores: 4, gpus: Default::default() },
         };
         compile(&job).unwrap()
+    }
+
+    #[test]
+    fn a_rival_takes_as_much_longer_as_the_explanation_says() {
+        let job = |strategy: &str| {
+            let method = format!("quantize: Nf4(), sharding: (strategy: {strategy})");
+            plan_of(&method, r#"device: Cuda("A100-40GB"), ranks: 8"#, 1).explanation.clone()
+        };
+        let chosen = job("Auto");
+        for rival in ["GradOp", "Full"] {
+            let more = ftc_ir::units::duration(job(rival).estimated_step_seconds - chosen.estimated_step_seconds);
+            assert!(chosen.decisions[0].reason.contains(&format!("{rival} adds {more} to")), "{more}: {chosen:?}");
+        }
     }
 
     #[test]

@@ -31,3 +31,20 @@ fn what_peft_could_not_load_is_refused() {
     let spec = folder.write_spec("job", &[r#"adapter: Lora(dora: true, targets: ["lm_head"])"#]);
     assert!(folder.ftc(&["compile", &spec]).refusal().contains("no DoRA"));
 }
+
+#[test]
+fn precomputing_changes_no_bit() {
+    let folder = Folder::with_job(16);
+    for (adapter, level) in [(DORA, "vectors ("), (TABLES, "vectors and matrices (")] {
+        let [with, without] = ["GradOp", "Full"].map(|strategy| {
+            let split = ["target.ranks: 2", "train.micro_batch: 1", "train.accumulate: 4", "precision: Bf16"];
+            let sharding =
+                [&format!("sharding.strategy: {strategy}"), r#"sharding.wrap: Classes(["LlamaDecoderLayer"])"#];
+            let job = [&EVAL[..], &split, &sharding, &["quantize: Nf4()", adapter]].concat();
+            let summary = folder.ftc(&["compile", &folder.write_spec(strategy, &job), "--verbose"]).succeeded().stdout;
+            assert_eq!(summary.contains(&format!("precompute: {level}")), strategy == "GradOp", "{summary}");
+            folder.train_with(strategy, &job, &["--overwrite", "--poison"])
+        });
+        with.assert_identical(&without, adapter);
+    }
+}

@@ -216,10 +216,14 @@ fn weights_that_are_decoded_once_give_the_result_of_decoding_at_each_use() {
     let gpu = Machine { folder: &Folder::with_job(6), variables: &[] };
     let [once, at_each_use] = [("once", "Never"), ("at each use", "Params")].map(|(choice, offload)| {
         let job = ["quantize: Nf4()", "adapter: Lora(rank: 4, dora: true)", &format!("sharding.offload: {offload}")];
-        let run = gpu.train(offload, &[&job[..], &["train.steps: 3", ADAMW]].concat(), &[]);
+        let run = gpu.train(
+            offload,
+            &[&job[..], &["train.steps: 3", ADAMW, r#"sharding.wrap: Classes(["LlamaDecoderLayer"])"#]].concat(),
+            &[],
+        );
         let summary = gpu.ftc(&["compile", &format!("{offload}.ron"), "--verbose"]).succeeded().stdout;
         assert!(summary.contains(&format!("dequantize: {choice} (")), "{summary}");
         run
     });
-    once.assert_close(&at_each_use, F32_TOLERANCE, "decoded once");
+    once.assert_identical(&at_each_use, "decoded once");
 }

@@ -15,7 +15,7 @@ use super::cache::add_caches;
 use super::differentiate::differentiate;
 use super::gradient_flow::{GradientFlow, gradient_flows};
 use super::lower::{Kind, Lowered};
-use super::precompute::Precomputed;
+use super::precompute::{Precompute, Precomputed};
 use super::recompute::{self, Keep};
 use super::rules::{self, Alternatives, Prices};
 
@@ -67,21 +67,30 @@ struct Fusions {
 pub(crate) struct CompiledBlocks {
     pub lowered: Lowered,
     pub settings: Settings,
-    /// For each kind, its code without precomputing and with it.
-    kinds: Vec<(Fusions, [Rc<KindCode>; 2])>,
+    /// For each kind, its code at each level of precomputing.
+    kinds: Vec<(Fusions, [Rc<KindCode>; Precompute::LEVELS.len()])>,
     /// For each block.
     flows: Vec<GradientFlow>,
     /// The search asks for the same ones many times.
     between_passes: RefCell<HashMap<String, Rc<Routine>>>,
 }
 
+impl KindCode {
+    /// The least level that has all that it precomputes.
+    fn level(&self) -> Precompute {
+        self.precomputed.iter().map(|(_, ty)| Precompute::least_for(*ty)).max().unwrap_or(Precompute::Nothing)
+    }
+}
+
 impl Settings {
-    const fn prices(&self, extent: Extent, precompute: bool) -> Prices<'_> {
+    const fn prices(&self, extent: Extent, precompute: Precompute) -> Prices<'_> {
         Prices { rates: &self.rates, extent, precompute }
     }
 
     fn fusions<'a>(&self, kind: &Kind, flows: impl Iterator<Item = &'a GradientFlow>) -> Result<Fusions> {
-        let typed = |graph| rules::assign_types(graph, self.compute, &kind.treatments, self.prices(self.pass, false));
+        let typed = |graph| {
+            rules::assign_types(graph, self.compute, &kind.treatments, self.prices(self.pass, Precompute::Nothing))
+        };
         let fuse = |graph: BlockGraph| rules::fuse(&graph, &self.device);
         let (forward, mut training) = (typed(&kind.train)?, BTreeMap::new());
         for flow in flows {
@@ -92,11 +101,11 @@ impl Settings {
         Ok(Fusions { score: fuse(typed(&kind.score)?)?, decode: fuse(typed(&kind.decode)?)?, training })
     }
 
-    fn code(&self, kind: &Kind, fusions: &Fusions, precompute: bool) -> Result<Rc<KindCode>> {
+    fn code(&self, kind: &Kind, fusions: &Fusions, precompute: Precompute) -> Result<Rc<KindCode>> {
         let mut precomputed = Precomputed::default();
         let mut choose = |among: &Alternatives, extent| {
             let chosen = among.cheapest(self.prices(extent, precompute));
-            chosen.map(|chosen| if precompute { precomputed.take_from(&chosen) } else { chosen })
+            chosen.map(|chosen| precomputed.take_from(&chosen, precompute))
         };
         let whole = |purpose: &str, graph: &_, extent| bodies::whole(format!("{}.{purpose}", kind.name), graph, extent);
         let mut training = BTreeMap::new();
@@ -120,32 +129,44 @@ impl CompiledBlocks {
         let compile = |(number, kind)| {
             let own = lowered.blocks.iter().zip(&flows).filter(|(block, _)| block.kind == number);
             let fusions = settings.fusions(kind, own.map(|(_, flow)| flow))?;
-            let with = settings.code(kind, &fusions, settings.may_precompute)?;
-            let without =
-                if with.precomputed.is_empty() { Rc::clone(&with) } else { settings.code(kind, &fusions, false)? };
-            Ok((fusions, [without, with]))
+            let most = if settings.may_precompute { Precompute::All } else { Precompute::Nothing };
+            let below = |code: &Rc<KindCode>, level| match code.level() <= level {
+                true => Ok(Rc::clone(code)),
+                false => settings.code(kind, &fusions, level),
+            };
+            let all = settings.code(kind, &fusions, most)?;
+            let vectors = below(&all, Precompute::Vectors)?;
+            let codes = [below(&vectors, Precompute::Nothing)?, vectors, all];
+            Ok((fusions, codes))
         };
         let kinds = lowered.kinds.iter().enumerate().map(compile).collect::<Result<_>>()?;
         Ok(Self { lowered, settings, kinds, flows, between_passes: RefCell::default() })
     }
 
-    /// The code of each kind, as it is with precomputing.
-    pub fn precomputing(&self) -> impl Iterator<Item = &KindCode> {
-        self.kinds.iter().map(|(_, [_, with])| &**with)
+    /// The levels of precomputing that differ from the one below.
+    pub fn levels(&self) -> impl Iterator<Item = Precompute> {
+        let is_reached =
+            |level: &Precompute| self.kinds.iter().any(|(_, codes)| codes[*level as usize].level() == *level);
+        Precompute::LEVELS.into_iter().filter(is_reached)
     }
 
-    pub fn code(&self, block: usize, precompute: bool) -> &KindCode {
-        &self.kinds[self.lowered.blocks[block].kind].1[usize::from(precompute)]
+    /// Whether any 4-bit weight is decoded once, if all is precomputed.
+    pub fn can_decode_once(&self) -> bool {
+        self.kinds.iter().any(|(_, [.., all])| all.decodes_once)
     }
 
-    pub fn training(&self, block: usize, precompute: bool, keep: Keep) -> &TrainingCode {
+    pub fn code(&self, block: usize, precompute: Precompute) -> &KindCode {
+        &self.kinds[self.lowered.blocks[block].kind].1[precompute as usize]
+    }
+
+    pub fn training(&self, block: usize, precompute: Precompute, keep: Keep) -> &TrainingCode {
         &self.code(block, precompute).training[&self.flows[block]][keep as usize]
     }
 
     /// The body of a graph from `update`. Graphs with one name must be equal.
     pub fn between_passes(&self, name: &str, graph: impl FnOnce() -> BlockGraph) -> Rc<Routine> {
         let compile = || {
-            let (graph, prices) = (graph(), self.settings.prices(Extent::default(), false));
+            let (graph, prices) = (graph(), self.settings.prices(Extent::default(), Precompute::Nothing));
             let fused = rules::fuse(&graph, &self.settings.device).and_then(|among| among.cheapest(prices));
             bodies::whole(name.to_owned(), &fused.expect("a typed graph has a cheapest form"), Extent::default())
         };
@@ -153,7 +174,7 @@ impl CompiledBlocks {
     }
 
     /// The seconds that each fusion rule saves in a training pass with no recomputation, at these rates.
-    pub fn savings(&self, precompute: bool, rates: &Rates) -> BTreeMap<&'static str, f64> {
+    pub fn savings(&self, precompute: Precompute, rates: &Rates) -> BTreeMap<&'static str, f64> {
         let (mut known, mut totals) = (BTreeMap::new(), BTreeMap::new());
         for (block, flow) in self.lowered.blocks.iter().zip(&self.flows) {
             let price = || {

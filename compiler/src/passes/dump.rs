@@ -2,14 +2,15 @@
 
 use std::collections::BTreeMap;
 
+use ftc_ir::Result;
 use ftc_ir::graph::{Source, Value};
-use ftc_ir::plan::Device;
-use ftc_ir::{DType, Result};
 
 use super::BlockGraph;
+use super::cache::add_caches;
+use super::compiled_blocks::CompiledBlocks;
 use super::differentiate::differentiate;
 use super::gradient_flow::gradient_flows;
-use super::lower::Lowered;
+use super::precompute::{Precompute, Precomputed};
 use super::rules::{self, Prices};
 
 /// The passes from graph to graph, in order. What the later ones make is the plan's own text.
@@ -19,38 +20,42 @@ pub enum GraphPass {
     AssignTypes,
     Differentiate,
     Fuse,
+    Precompute,
+    Cache,
 }
 
 impl GraphPass {
-    pub const ALL: [(&str, Self); 4] = [
+    pub const ALL: [(&str, Self); 6] = [
         ("lower", Self::Lower),
         ("assign-types", Self::AssignTypes),
         ("differentiate", Self::Differentiate),
         ("fuse", Self::Fuse),
+        ("precompute", Self::Precompute),
+        ("cache", Self::Cache),
     ];
 }
 
-/// The training graph of each kind of block, as its last block has it.
-pub(crate) fn after(
-    last: GraphPass,
-    lowered: &Lowered,
-    compute: DType,
-    device: &Device,
-    prices: Prices,
-) -> Result<String> {
-    let mut texts = Vec::new();
-    let flows = gradient_flows(lowered)?;
+/// The training graph of each kind of block, as its last block has it. Only decoding's graph gets caches.
+pub(crate) fn after(last: GraphPass, compiled: &CompiledBlocks, precompute: Precompute) -> Result<String> {
+    let CompiledBlocks { lowered, settings, .. } = compiled;
+    let (decodes, flows, mut texts) = (last == GraphPass::Cache, gradient_flows(lowered)?, Vec::new());
+    let prices =
+        Prices { rates: &settings.rates, extent: if decodes { settings.decode } else { settings.pass }, precompute };
     let last_flows = BTreeMap::from_iter(lowered.blocks.iter().map(|block| block.kind).zip(&flows));
     for (kind, flow) in lowered.kinds.iter().zip(last_flows.into_values()) {
-        let mut block = kind.train.clone();
+        let (mut block, mut ahead) = (if decodes { &kind.decode } else { &kind.train }.clone(), Precomputed::default());
         for (_, pass) in GraphPass::ALL.into_iter().filter(|(_, pass)| *pass <= last) {
             block = match pass {
-                GraphPass::Lower => block,
-                GraphPass::AssignTypes => rules::assign_types(&block, compute, &kind.treatments, prices)?,
-                GraphPass::Differentiate => differentiate(&block, &kind.treatments, flow)?,
-                GraphPass::Fuse => rules::fuse(&block, device)?.cheapest(prices)?,
+                GraphPass::AssignTypes => rules::assign_types(&block, settings.compute, &kind.treatments, prices)?,
+                GraphPass::Differentiate if !decodes => differentiate(&block, &kind.treatments, flow)?,
+                GraphPass::Lower | GraphPass::Differentiate => block,
+                GraphPass::Fuse => rules::fuse(&block, &settings.device)?.cheapest(prices)?,
+                GraphPass::Precompute => ahead.take_from(&block, precompute),
+                GraphPass::Cache => add_caches(&block, settings.max_len),
             };
         }
+        let ahead = ahead.graphs(&kind.treatments).into_iter().flatten();
+        texts.extend(ahead.map(|graph| format!("ahead of block {}\n{}", kind.name, text(&graph))));
         texts.push(format!("block {}\n{}", kind.name, text(&block)));
     }
     Ok(texts.join("\n"))
@@ -73,8 +78,10 @@ fn text(BlockGraph { graph, roots }: &BlockGraph) -> String {
         let rules = if rules.is_empty() { String::new() } else { format!("  # {}", rules.join(", ")) };
         format!("  {} = {source}{rules}\n", Vec::from_iter(results).join(", "))
     };
+    let needed = graph.needed_by(roots.iter().map(|(_, value)| value.node));
     graph
         .ids()
+        .filter(|node| needed[node.index()])
         .map(line)
         .chain(roots.iter().map(|(root, value)| format!("  {root:?} = {}\n", number(*value))))
         .collect()

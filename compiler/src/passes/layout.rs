@@ -8,6 +8,7 @@ use ftc_ir::plan::{Buffer, BufferId, BufferKind, Group, GroupId, Member, Role, S
 use ftc_ir::{ALIGNMENT, DType};
 
 use super::lower::{Tensor, Treatment};
+use super::precompute::Precompute;
 use super::wrap::Unit;
 
 /// Where the weights rest.
@@ -16,8 +17,8 @@ pub(crate) struct Placement {
     pub strategy: Strategy,
     pub ranks: usize,
     pub offload: bool,
-    /// Whether what depends only on weights is kept beside them. They must then be whole, and on the device.
-    pub precompute: bool,
+    /// Anything but nothing needs the weights whole, and on the device.
+    pub precompute: Precompute,
 }
 
 impl Placement {

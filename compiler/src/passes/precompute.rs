@@ -10,6 +10,31 @@ use super::BlockGraph;
 use super::gradient_flow::requires_grad;
 use super::lower::Treatment;
 
+/// Which of the values that depend only on weights are computed ahead of the passes, and kept.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) enum Precompute {
+    Nothing,
+    /// Those of one row, which take next to no memory.
+    Vectors,
+    All,
+}
+
+impl Precompute {
+    pub const LEVELS: [Self; 3] = [Self::Nothing, Self::Vectors, Self::All];
+
+    pub const fn label(self) -> &'static str {
+        match self {
+            Self::Nothing => "nothing",
+            Self::Vectors => "vectors",
+            Self::All => "vectors and matrices",
+        }
+    }
+
+    pub const fn least_for(ty: Type) -> Self {
+        if matches!(ty.rows, Rows::Fixed(1)) { Self::Vectors } else { Self::All }
+    }
+}
+
 /// Whether an input is the same in every pass of a step.
 pub(crate) const fn is_weight(input: External, ty: Type) -> bool {
     matches!((input, ty.rows), (External::Parameter(..), Rows::Fixed(_))) && !input.is_gradient()
@@ -26,35 +51,50 @@ pub(crate) struct Precomputed {
 
 impl Precomputed {
     /// Returns the block as it reads that work's results.
-    pub fn take_from(&mut self, block: &BlockGraph) -> BlockGraph {
-        let (old, mut rest) = (&block.graph, Graph::default());
-        // Where each node went: into `self.graph` if it is of weights alone, and into `rest` if anything there needs it.
-        let (mut taken, mut left) = (BTreeMap::new(), BTreeMap::new());
-        for id in old.ids() {
-            let (node, operands) = (&old[id], old.operands(id));
-            let moved = |value: &Value| Some(Value { node: *taken.get(&value.node)?, ..*value });
-            let of_weights = match &node.source {
-                Source::Input(input) => is_weight(*input, node.types[0]).then(Vec::new),
-                Source::Op(_) if node.types.iter().any(|ty| !matches!(ty.rows, Rows::Fixed(_))) => None,
-                Source::Op(_) => operands.iter().map(moved).collect(),
+    pub fn take_from(&mut self, block: &BlockGraph, level: Precompute) -> BlockGraph {
+        let (old, taken) = (&block.graph, self.copy_work_on_weights(&block.graph));
+        // Inputs and zeros are nothing to save.
+        let moved = |value: Value| {
+            let is_worth = Precompute::least_for(value.ty) <= level && !old.operands(value.node).is_empty();
+            taken.get(&value.node).filter(|_| is_worth).map(|node| Value { node: *node, ..value })
+        };
+        let mut stays = BTreeSet::from_iter(block.roots.iter().map(|(_, value)| value.node));
+        for id in old.ids().rev() {
+            if stays.contains(&id) {
+                stays.extend(
+                    old.operands(id).into_iter().filter(|value| moved(*value).is_none()).map(|value| value.node),
+                );
+            }
+        }
+        let (mut rest, mut left) = (Graph::default(), BTreeMap::new());
+        for id in stays {
+            let operand = |value: Value| match moved(value) {
+                Some(moved) => rest.input(self.slot(moved), value.ty, Note::named(&old.name(value))),
+                None => Value { node: left[&value.node], ..value },
             };
-            // Inputs and zeros are nothing to save, and each graph has its own.
-            let stays = of_weights.is_none() || operands.is_empty();
-            if stays {
-                let operand = |value: &Value| match (left.get(&value.node), moved(value)) {
-                    (None, Some(moved)) => rest.input(self.slot(moved), value.ty, Note::named(&old.name(*value))),
-                    _ => Value { node: left[&value.node], ..*value },
-                };
-                let operands = Vec::from_iter(operands.iter().map(operand));
-                left.insert(id, rest.copy(node, &operands));
-            }
-            if let Some(operands) = of_weights {
-                let entry = self.known.entry((node.source.clone(), operands.clone()));
-                taken.insert(id, *entry.or_insert_with(|| self.graph.copy(node, &operands)));
-            }
+            let operands = Vec::from_iter(old.operands(id).into_iter().map(operand));
+            left.insert(id, rest.copy(&old[id], &operands));
         }
         let roots = block.roots.iter().map(|(root, value)| (*root, Value { node: left[&value.node], ..*value }));
         BlockGraph { graph: rest, roots: roots.collect() }
+    }
+
+    /// Returns the copy of each node that depends only on weights.
+    fn copy_work_on_weights(&mut self, from: &Graph) -> BTreeMap<NodeId, NodeId> {
+        let mut copies = BTreeMap::new();
+        for id in from.ids() {
+            let (node, copied) = (&from[id], |value: &Value| Some(Value { node: *copies.get(&value.node)?, ..*value }));
+            let operands = match &node.source {
+                Source::Input(input) => is_weight(*input, node.types[0]).then(Vec::new),
+                Source::Op(_) if node.types.iter().any(|ty| !matches!(ty.rows, Rows::Fixed(_))) => None,
+                Source::Op(_) => from.operands(id).iter().map(copied).collect(),
+            };
+            if let Some(operands) = operands {
+                let entry = self.known.entry((node.source.clone(), operands.clone()));
+                copies.insert(id, *entry.or_insert_with(|| self.graph.copy(node, &operands)));
+            }
+        }
+        copies
     }
 
     fn slot(&mut self, value: Value) -> External {

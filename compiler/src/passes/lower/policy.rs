@@ -161,7 +161,7 @@ impl<'p> Policy<'p> {
         let adapted = || matched().filter(|module| self.adapter(&module.name).is_some());
         let left_out =
             short_names(matched().filter(|module| is_expert(&module.name) && self.adapter(&module.name).is_none()));
-        let linear_names = || short_names(modules.iter().filter(|module| module.takes_lora == TakesLora::Always));
+        let linear_names = || short_names(modules.iter().filter(|module| module.takes_lora != TakesLora::Never));
         if let Some(Module { name, .. }) = matched().find(|module| module.takes_lora == TakesLora::Never) {
             let cause = format!("the target `{entry}` matches `{name}`, which cannot take a LoRA");
             let remedy =

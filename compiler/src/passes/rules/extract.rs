@@ -18,7 +18,7 @@ use super::fuse::FUSE_MAPS;
 use super::language::{EGraph, Entry, Kind, Rule};
 use crate::cost::op_seconds;
 use crate::passes::BlockGraph;
-use crate::passes::precompute::is_weight;
+use crate::passes::precompute::{Precompute, is_weight};
 use crate::passes::recompute::is_copy;
 
 /// Costs are whole picoseconds, so that their sums do not depend on the order.
@@ -112,7 +112,9 @@ impl Alternatives {
                     let inputs: Vec<Type> =
                         node.children.iter().flat_map(|child| types(child).first()).copied().collect();
                     let ticks = (op_seconds(op, &inputs, types(id), extent, rates) / TICK) as u128;
-                    match (precompute && class.of_weights, is_copy(op)) {
+                    // Most work on weights ends in a vector, but a decoded weight is read as it is.
+                    let least = if is_copy(op) { Precompute::All } else { Precompute::Vectors };
+                    match (class.of_weights && precompute >= least, is_copy(op)) {
                         (true, _) => Cost { once: ticks / PASSES, each_use: 0 },
                         (false, true) => Cost { once: 0, each_use: ticks },
                         (false, false) => Cost { once: ticks, each_use: 0 },

@@ -189,6 +189,10 @@ pub(super) struct View<'a> {
 }
 
 impl<'a> View<'a> {
+    pub fn new(egraph: &'a EGraph) -> Self {
+        Self { egraph, matched: RefCell::default() }
+    }
+
     pub const fn job(&self) -> &'a Context {
         &self.egraph.analysis
     }
@@ -253,9 +257,15 @@ impl Directed<Node, Context> for Rule {
     }
 
     fn propose(&self, egraph: &EGraph, node: &Node) -> Option<Self::Proposal> {
-        let view = View { egraph, matched: RefCell::default() };
+        let view = View::new(egraph);
         let equalities = (self.matcher)(&view, node)?;
-        Some((equalities, [vec![node.clone()], view.matched.into_inner()].concat()))
+        // Every round proposes everything again.
+        let class = egraph.lookup(node.clone());
+        let is_known = |(target, expr): &(Option<Id>, Expr)| {
+            target.or(class).zip(lookup(egraph, expr)).is_some_and(|(a, b)| egraph.find(a) == egraph.find(b))
+        };
+        let is_new = !equalities.0.iter().all(is_known);
+        is_new.then(|| (equalities, [vec![node.clone()], view.matched.into_inner()].concat()))
     }
 
     fn adopt(&self, egraph: &mut EGraph, class: Id, (equalities, matched): Self::Proposal) -> bool {
@@ -277,6 +287,16 @@ impl Directed<Node, Context> for Rule {
             learned |= egraph.union(target.unwrap_or(class), built);
         }
         learned
+    }
+}
+
+fn lookup(egraph: &EGraph, expr: &Expr) -> Option<Id> {
+    match expr {
+        Expr::Class(class) => Some(*class),
+        Expr::New(kind, operands) => {
+            let children = operands.iter().map(|operand| lookup(egraph, operand)).collect::<Option<_>>()?;
+            egraph.lookup(Node { kind: kind.clone(), children })
+        }
     }
 }
 

@@ -16,14 +16,14 @@ use language::{Context, Rule, Stage};
 
 use super::BlockGraph;
 use super::lower::Treatment;
+use super::precompute::Precompute;
 
 /// What the cost model needs to choose among equal graphs.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Prices<'a> {
     pub rates: &'a Rates,
     pub extent: Extent,
-    /// Whether work on weights alone is done ahead of the passes.
-    pub precompute: bool,
+    pub precompute: Precompute,
 }
 
 /// Gives a lowered graph its dtypes, casts and storage.
@@ -33,6 +33,8 @@ pub(crate) fn assign_types(
     treatments: &[Treatment],
     prices: Prices,
 ) -> Result<BlockGraph> {
+    // Priced at each use, decoding would lose to a cast of it, which the backward pass would then keep.
+    let prices = Prices { precompute: Precompute::All, ..prices };
     rewrite(lowered, Stage::Lowered, Context::new(compute, treatments), storage::RULES)?.cheapest(prices)
 }
 
@@ -73,7 +75,7 @@ pub(crate) mod on_a_core {
     static RATES: LazyLock<Rates> = LazyLock::new(|| crate::hardware::cpu_rates(1, 1, DType::F32));
 
     pub fn prices() -> Prices<'static> {
-        Prices { rates: &RATES, extent: Extent { tokens: 1024, scored: 1024 }, precompute: false }
+        Prices { rates: &RATES, extent: Extent { tokens: 1024, scored: 1024 }, precompute: Precompute::Nothing }
     }
 
     pub fn assign_types(lowered: &BlockGraph, compute: DType, treatments: &[Treatment]) -> Result<BlockGraph> {

@@ -10,13 +10,14 @@ use ftc_ir::op::{
 use ftc_ir::plan::{Device, Port};
 use ftc_ir::{DType, Rows, Type};
 
-use super::language::{Context, Rule, Stage, enter};
+use super::language::{Context, Rule, Stage, View, enter};
 use super::on_a_core::{self, assign_types, prices};
-use super::saturate::{Directed, saturate};
+use super::saturate::saturate;
 use super::{Prices, fuse, rewrite, storage};
 use crate::passes::BlockGraph;
 use crate::passes::interpret::Inputs;
 use crate::passes::lower::Treatment;
+use crate::passes::precompute::Precompute;
 
 const WIDTH: usize = 8;
 const FOUR_BIT: Quantized =
@@ -120,7 +121,7 @@ fn ops(block: &BlockGraph) -> Vec<String> {
 /// Whether `rule` finds anything to propose once `rules` have saturated the graph.
 fn fires(rule: Rule, rules: &[Rule], block: &BlockGraph, stage: Stage, context: Context) -> bool {
     let egraph = saturate(enter(block, stage, context).0, rules.iter().copied()).unwrap();
-    egraph.classes().flat_map(|class| class.iter()).any(|node| rule.propose(&egraph, node).is_some())
+    egraph.classes().flat_map(|class| class.iter()).any(|node| (rule.matcher)(&View::new(&egraph), node).is_some())
 }
 
 /// For each fusion: a graph that it makes into the one op given, and a near miss.
@@ -239,8 +240,8 @@ fn decoding_in_products_beats_decoding_once_by_less_than_decoding_before_each() 
     });
     let fusions = fuse(&both_ways, &Device::Cpu).unwrap();
     let saving = |precompute| fusions.savings(Prices { precompute, ..prices() })[0];
-    assert_eq!(saving(true).0, "decode-in-matmul");
-    assert!(0.0 < saving(true).1 && saving(true).1 < saving(false).1);
+    let [(rule, over_once), (_, over_each)] = [Precompute::All, Precompute::Nothing].map(saving);
+    assert!(rule == "decode-in-matmul" && 0.0 < over_once && over_once < over_each);
 }
 
 #[test]
@@ -305,6 +306,17 @@ fn each_storage_rule_fires_declines_a_near_miss_and_keeps_the_value() {
             inputs.assert_same(&lowered, &typed, if compute == F32 { 0.0 } else { 0.02 }, rule.name);
         }
     }
+}
+
+#[test]
+fn a_weight_with_many_uses_is_still_decoded_straight_to_the_compute_type() {
+    let reused = block(|s| {
+        let x = s.input(External::Named(External::HIDDEN), Type::new(DType::F32, Rows::Tokens, WIDTH));
+        let weight = s.input(External::Parameter(0, Form::Abstract), Type::matrix(DType::F32, WIDTH, WIDTH));
+        vec![(0..9).fold(x, |x, _| s.op(Product::plain(Layout::Nt), &[x, weight]))]
+    });
+    let typed = assign_types(&reused, DType::Bf16, &[Treatment::Quantized(FOUR_BIT)]).unwrap();
+    assert_eq!(ops(&typed)[..2], ["dequantize<nf4/32/double>", "matmul<nt>"]);
 }
 
 #[test]
