@@ -111,7 +111,7 @@ pub(super) fn translate(draft: &mut Draft, config: &Node, model: &Model) -> Resu
     let targets = targets(draft, config)?;
     draft.assume("adapter.targets", list(model.usual_targets()), "PEFT's default");
     // In these families PEFT leaves the experts out, whatever the targets.
-    let reaches_experts = model.has_experts() && !model.is(&["lfm2", "gemma4", "gemma-4"]);
+    let reaches_experts = model.has_experts() && !model.is(&["lfm2", "gemma4", "gemma-4", "gpt_oss", "gpt-oss"]);
     if reaches_experts && targets.iter().any(|target| EXPERT_LAYERS.contains(target)) {
         let why = match model.config {
             Some(_) => "the targets name layers of the model's experts",

@@ -1,6 +1,6 @@
 //! What a plan comes to, for a person and as JSON.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::fmt;
 
 use ftc_ir::job::{DataRecipe, Lengths, SplitFacts, Warmup};
@@ -112,11 +112,13 @@ impl Summary<'_> {
             Storage::Quantized { weight, .. } => Some(weight),
             Storage::Dense(_) => None,
         });
-        let layers = weights.clone().map(|weight| weight.matrices).sum();
-        let elements = weights.clone().map(|weight| weight.matrices * weight.elements()).sum();
-        let line =
-            |scheme| format!("{} in {}, as {scheme}", plural(elements, "weight"), plural(layers, "linear layer"));
-        weights.take(1).map(|weight| line(weight.scheme)).collect()
+        let line = |scheme| {
+            let own = weights.clone().filter(|weight| weight.scheme == scheme);
+            let layers = own.clone().map(|weight| weight.matrices).sum();
+            let elements = own.map(|weight| weight.matrices * weight.elements()).sum();
+            format!("{} in {}, as {scheme}", plural(elements, "weight"), plural(layers, "linear layer"))
+        };
+        BTreeSet::from_iter(weights.clone().map(|weight| weight.scheme)).into_iter().map(line).collect()
     }
 
     fn trains(&self) -> Vec<String> {

@@ -48,4 +48,6 @@ fixtures! {
     gemma4_unified_published granite_full lfm2_full lfm2_moe_full ministral_published mistral3_vision_lora olmo2_full
     olmo3_published phi3_long phi3_short qwen2_moe_full qwen3_5_moe_full qwen3_5_vision_lora qwen3_next_full
     smollm3_window
+
+    gpt_oss_full gpt_oss_mxfp4
 }

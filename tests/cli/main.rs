@@ -14,6 +14,7 @@ mod families;
 mod fixtures;
 mod four_bit_checkpoints;
 mod generate;
+mod gpt_oss;
 mod hub_data;
 mod import;
 mod install;

@@ -54,6 +54,11 @@ fn mamba_agrees_with_the_whole_text() {
 }
 
 #[test]
+fn sinks_agree_with_the_whole_text() {
+    agrees_with_the_whole_text("gpt-oss-full");
+}
+
+#[test]
 fn caps_agree_with_the_whole_text() {
     agrees_with_the_whole_text("gemma2-full");
 }

@@ -18,6 +18,8 @@ class Model:
     shard_bytes: int = 1 << 30
     # Saved with each layer's experts in two tensors.
     fused: bool = False
+    # Saved with the experts as MXFP4 codes.
+    mxfp4: bool = False
     seed: int = 0
     family: str = "llama"
     # The format of `torch.save` to use instead of safetensors. The legacy one gets two shards.
@@ -357,6 +359,8 @@ def delta_net(family: str, layers: int, **config: Any) -> Model:
 
 
 YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 64}
+# The limit is so low that the clamps act.
+GPT_OSS = {"head_dim": 8, "sliding_window": 5, "num_local_experts": 3, "num_experts_per_tok": 2, "swiglu_limit": 1.5}
 SLOW = Sgd(0.02)
 # A recurrence magnifies rounding.
 SLOWER = Sgd(0.005)
@@ -536,6 +540,21 @@ RECENT_FAMILIES = [
         ),
         lora=None,
         router_loss=0.2,
+    ),
+    Case(
+        "gpt-oss-full",
+        "gpt-oss, with its sinks, its balancing loss and the rope that a config with none stands for.",
+        published(recent("gpt_oss", 2, swiglu_alpha=1.3, **GPT_OSS), rope_parameters=None),
+        lora=None,
+        optimizer=SLOW,
+        router_loss=0.2,
+    ),
+    Case(
+        "gpt-oss-mxfp4",
+        "LoRA of gpt-oss, whose experts are MXFP4 as in the published checkpoints.",
+        replace(llama(64, 32, 1, (2, 1), **GPT_OSS), family="gpt_oss", mxfp4=True),
+        Lora(rank=2),
+        optimizer=SLOW,
     ),
     Case(
         "lfm2-full",

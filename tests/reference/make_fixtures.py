@@ -18,6 +18,7 @@ from accelerate.utils import convert_outputs_to_fp32
 from safetensors.torch import load_file, save_file
 
 import experts
+import mxfp4
 import preferences
 from cases import CASES, AdamW, Case, Lora, Model, Quantize, Saved
 
@@ -260,6 +261,7 @@ def write_case(case: Case, folder: Path) -> None:
     (folder / "job.ron").write_text(case.ron())
     if isinstance(case.model, Model):
         write_model(case.model, folder / "model")
+    coded = mxfp4.draw_experts(folder / "model") if isinstance(case.model, Model) and case.model.mxfp4 else {}
     if case.saved:
         save_quantized(folder / "model", case.quantize, case.saved)
     network = load_base(case, folder)
@@ -288,6 +290,8 @@ def write_case(case: Case, folder: Path) -> None:
         network.save_pretrained(export, **({"save_embedding_layers": False} if case.lora else {}))
         (tensors,) = Path(export).glob("*.safetensors")
         shutil.copyfile(tensors, folder / "expected.safetensors")
+    if coded:
+        mxfp4.save_codes(folder / "model", coded)
     # Last, since transformers no longer loads the legacy format.
     if isinstance(case.model, Model) and case.model.pickled:
         pickle_model(folder / "model", case.model.pickled == "zip")

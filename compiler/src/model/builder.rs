@@ -110,6 +110,8 @@ pub(crate) enum Linear {
     Plain,
     /// GPT-2's, whose weight is stored as `[in, out]`.
     Conv1D,
+    /// One expert's part of a tensor that is stored as `[expert, in, out]`.
+    Transposed,
     /// A plain one whose weight its owner reads directly in `transformers`, so that PEFT would ignore a LoRA on it.
     Bypassed,
     /// A plain one that chooses or weighs experts. It is small and sensitive, so it is never quantized.
@@ -119,7 +121,7 @@ pub(crate) enum Linear {
 impl Linear {
     pub const fn class(self) -> &'static str {
         match self {
-            Self::Plain | Self::Bypassed | Self::Gate => "Linear",
+            Self::Plain | Self::Transposed | Self::Bypassed | Self::Gate => "Linear",
             Self::Conv1D => "Conv1D",
         }
     }

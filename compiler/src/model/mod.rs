@@ -11,6 +11,7 @@ mod gemma4;
 mod gpt2;
 mod gpt_neo;
 mod gpt_neox;
+mod gpt_oss;
 mod gptj;
 mod granite;
 mod jamba;
@@ -60,6 +61,7 @@ pub(crate) const FAMILIES: &[(&str, Family)] = &[
     ("gpt2", gpt2::describe),
     ("gpt_neo", gpt_neo::describe),
     ("gpt_neox", gpt_neox::describe),
+    ("gpt_oss", gpt_oss::describe),
     ("gptj", gptj::describe),
     ("granite", granite::describe),
     ("jamba", jamba::describe),

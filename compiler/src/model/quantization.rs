@@ -22,6 +22,8 @@ impl Config {
             "bitsandbytes" if settings.is_on("load_in_8bit")? => return refusal("to 8 bits (`load_in_8bit`)"),
             "bitsandbytes" if settings.is_on("load_in_4bit")? => {}
             "bitsandbytes" => return refusal("without `load_in_4bit`"),
+            // `transformers` reads only this family's experts so, whatever `modules_to_not_convert` lists.
+            "mxfp4" if self.text("model_type")? == Some("gpt_oss") => return Ok(Some((Scheme::MXFP4, Vec::new()))),
             other => return refusal(&format!("by `{other}`")),
         }
         let codebook = match settings.text("bnb_4bit_quant_type")?.unwrap_or("fp4") {

@@ -101,7 +101,7 @@ impl Layout {
             return;
         }
         // Matrices decay and vectors do not, so with matrices first the optimizer needs only one boundary.
-        let is_vector = |tensor: &usize| tensors[*tensor].shape.len() == 1;
+        let is_vector = |tensor: &usize| tensors[*tensor].is_vector();
         members.sort_by_key(is_vector);
         let (travels, lengths) = (role != Role::Constants, members.iter().map(|tensor| tensors[*tensor].elements()));
         let (starts, len) = end_to_end(lengths, if travels { self.pieces(role) } else { 1 });

@@ -75,6 +75,8 @@ table! {
         skip: Vec<String> = Vec::new(),
         #[serde(skip)]
         stored_as_floats: Vec<String> = Vec::new(),
+        #[serde(skip)]
+        has_mxfp4_experts: bool = false,
     }
 
     Lora {

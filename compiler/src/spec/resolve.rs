@@ -32,9 +32,26 @@ impl Spec {
         Some((Scheme { codebook, block: settings.block, double: settings.double_quant }, &settings.skip))
     }
 
+    /// The format of one linear layer. MXFP4 experts stay so under any format, and no other layer ever becomes MXFP4.
+    pub(crate) fn scheme_for(&self, is_expert: bool) -> Option<Scheme> {
+        match &self.quantize {
+            Quantize::Nf4(it) | Quantize::Fp4(it) if is_expert && it.has_mxfp4_experts => Some(Scheme::MXFP4),
+            _ => self.scheme().map(|(scheme, _)| scheme).filter(|scheme| is_expert || *scheme != Scheme::MXFP4),
+        }
+    }
+
     /// The spec with `quantize` settled for this checkpoint. 4-bit weights can be decoded, but never coded again.
     pub(crate) fn for_checkpoint(&self, config: &Config) -> Result<Self> {
         let Some((stored, skip)) = config.quantization()? else { return Ok(self.clone()) };
+        if stored == Scheme::MXFP4 {
+            let mut spec = self.clone();
+            match &mut spec.quantize {
+                Quantize::Off | Quantize::AsStored(..) => {}
+                Quantize::Nf4(settings) | Quantize::Fp4(settings) => settings.has_mxfp4_experts = true,
+                unset @ Quantize::Unset => *unset = Quantize::AsStored(stored, skip),
+            }
+            return Ok(spec);
+        }
         let refusal = |cause: String, remedy: String| Err(Diagnostic::new(cause, remedy).in_field("quantize"));
         let is_name = |entry: &String| entry.chars().all(|letter| letter.is_alphanumeric() || "._".contains(letter));
         let (names, patterns): (Vec<_>, Vec<_>) = skip.into_iter().partition(is_name);

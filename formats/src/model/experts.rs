@@ -7,11 +7,14 @@ use ftc_ir::op::RouterTopK;
 
 use crate::tensors::TensorFiles;
 
+/// How the names end of a layer's own tensors, and of the fused ones that hold them.
+const PARTS: [(&str, &str); 2] = [(".weight", ""), (".bias", "_bias")];
+
 /// Each fused tensor, and the layers that it holds for each expert.
 pub(crate) fn fused(dialect: &Dialect) -> [(&'static str, Vec<&str>); 2] {
     let own = dialect.experts.as_ref().map(|names| names.layers.each_ref().map(String::as_str));
     let [gate, up, down] = own.unwrap_or(["gate_proj", "up_proj", "down_proj"]);
-    [("gate_up_proj", vec![gate, up]), ("down_proj", vec![down])]
+    [("gate_up_proj", if gate == up { vec![gate] } else { vec![gate, up] }), ("down_proj", vec![down])]
 }
 
 /// The name that a router has in memory. Any other name stays as it is.
@@ -46,23 +49,24 @@ pub fn as_stored<T>(dialect: &Dialect, tensors: impl IntoIterator<Item = (String
         let [experts, layers] = parts.keys().next_back().map_or([0; 2], |last| last.map(|number| number + 1));
         stored.push(Stored {
             name,
-            shape: vec![experts, layers * one[0], one[1]],
+            shape: [&[experts, layers * one[0]], &one[1..]].concat(),
             parts: parts.into_values().collect(),
         });
     }
     stored
 }
 
-/// The fused tensor that holds an expert's matrix, and the numbers of that expert and layer in it.
+/// The fused tensor that holds an expert's matrix or bias, and the numbers of that expert and layer in it.
 fn fused_place(dialect: &Dialect, name: &str) -> Option<(String, [usize; 2])> {
-    let (expert, layer) = name.strip_suffix(".weight")?.rsplit_once('.')?;
+    let (layer, ending) = PARTS.into_iter().find_map(|(part, ending)| Some((name.strip_suffix(part)?, ending)))?;
+    let (expert, layer) = layer.rsplit_once('.')?;
     let (module, number) = expert.rsplit_once('.').filter(|(module, _)| module.ends_with(".experts"))?;
     fused(dialect).into_iter().find_map(|(tail, layers)| {
-        Some((format!("{module}.{tail}"), [number.parse().ok()?, layers.iter().position(|own| *own == layer)?]))
+        Some((format!("{module}.{tail}{ending}"), [number.parse().ok()?, layers.iter().position(|own| *own == layer)?]))
     })
 }
 
-/// Shows fused tensors as a matrix for each expert and layer. One of another shape stays, for the caller to name.
+/// Shows fused tensors as a matrix or bias for each expert and layer. One of another shape stays, for the caller to name.
 pub(super) fn unfuse(files: &mut TensorFiles, dialect: &Dialect) {
     let (known, blocks) =
         (fused(dialect), dialect.experts.as_ref().map(|names| names.block.each_ref().map(|it| format!(".{it}."))));
@@ -70,13 +74,19 @@ pub(super) fn unfuse(files: &mut TensorFiles, dialect: &Dialect) {
         let Some(shape) = files.info(&name).map(|info| info.shape.clone()) else { continue };
         let renamed = blocks.as_ref().map_or_else(|| name.clone(), |[own, stored]| name.replacen(own, stored, 1));
         let fused = renamed.rsplit_once('.').filter(|(module, _)| module.ends_with(".experts"));
-        let fused = fused.and_then(|(module, tail)| Some((module, &known.iter().find(|(name, _)| *name == tail)?.1)));
+        let (part, ending) = PARTS[usize::from(shape.len() == 2)];
+        let layers = |tail: &str| known.iter().find(|(name, _)| Some(*name) == tail.strip_suffix(ending));
+        let fused = fused.and_then(|(module, tail)| Some((module, &layers(tail)?.1)));
         match (fused, &shape[..]) {
-            (Some((module, layers)), &[experts @ 1..=RouterTopK::MAX_EXPERTS, rows, cols])
-                if rows.is_multiple_of(layers.len()) =>
+            (Some((module, layers)), &[experts @ 1..=RouterTopK::MAX_EXPERTS, rows, ref cols @ ..])
+                if rows.is_multiple_of(layers.len()) && cols.len() < 2 =>
             {
-                let of_expert = |expert| layers.iter().map(move |layer| format!("{module}.{expert}.{layer}.weight"));
-                files.split(&name, (0..experts).flat_map(of_expert).collect(), &[rows / layers.len(), cols]);
+                let of_expert = |expert| layers.iter().map(move |layer| format!("{module}.{expert}.{layer}{part}"));
+                files.split(
+                    &name,
+                    (0..experts).flat_map(of_expert).collect(),
+                    &[&[rows / layers.len()], cols].concat(),
+                );
             }
             _ if renamed != name => files.split(&name, vec![renamed], &shape),
             _ => {}

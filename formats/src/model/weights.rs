@@ -54,6 +54,7 @@ impl ModelFiles {
     fn open_weights(&self, dialect: &Dialect, progress: &dyn Fn(Progress)) -> Result<TensorFiles> {
         let mut weights = self.open_files(progress)?;
         weights.join_four_bit(|name| dialect.transposes(name))?;
+        weights.join_mxfp4()?;
         experts::unfuse(&mut weights, dialect);
         Ok(weights)
     }

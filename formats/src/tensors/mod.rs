@@ -37,6 +37,6 @@ impl TensorInfo {
     /// Whether [`TensorFiles`] can read its values.
     pub fn is_readable(&self) -> bool {
         matches!(self.dtype, Dtype::F32 | Dtype::BF16 | Dtype::F16)
-            && self.four_bit.is_none_or(|coded| !coded.transposed)
+            && self.four_bit.is_none_or(|coded| !coded.transposed || coded.scheme.has_exponents())
     }
 }

@@ -2,6 +2,7 @@
 
 mod fingerprint;
 mod four_bit;
+mod mxfp4;
 
 use std::collections::BTreeMap;
 use std::fs::File;
@@ -28,6 +29,7 @@ const SAMPLE: usize = 128;
 pub struct TensorFiles {
     files: Vec<(PathBuf, File)>,
     tensors: BTreeMap<String, Tensor>,
+    mxfp4: mxfp4::Matrices,
 }
 
 #[derive(Debug)]
@@ -44,7 +46,7 @@ impl TensorFiles {
     /// Reads the headers, and checks each file's length against its header. A `.bin` file is taken for PyTorch's own
     /// format, and any other for safetensors.
     pub fn open(paths: impl IntoIterator<Item = impl AsRef<Path>>) -> Result<Self> {
-        let mut opened = Self { files: Vec::new(), tensors: BTreeMap::new() };
+        let mut opened = Self { files: Vec::new(), tensors: BTreeMap::new(), mxfp4: Default::default() };
         for path in paths {
             opened.add(path.as_ref())?;
         }
@@ -194,6 +196,7 @@ impl TensorFiles {
     fn read<T: Pod>(&self, tensor: &Tensor, first: usize, out: &mut [T]) -> Result<()> {
         match &tensor.scales {
             Some(scales) => self.decode(tensor, scales, first, bytemuck::cast_slice_mut(out)),
+            None if tensor.is_mxfp4() => self.decode_mxfp4(tensor, first, bytemuck::cast_slice_mut(out)),
             None => self.read_stored(tensor, first, out),
         }
     }

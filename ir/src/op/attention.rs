@@ -4,7 +4,7 @@
 //! `t - positions[t]`. Heads lie side by side in a row.
 
 use super::typing::{check_cap, exactly, expect, float, indices, require, table, with_optional};
-use super::{Definition, Dropout, Tape, Typing, cap_text, settings, text};
+use super::{Accumulate, Definition, Dropout, Tape, Typing, cap_text, settings, text};
 use crate::{ALIGNMENT, DType, Extent, Real, Rows, Type};
 
 settings! {
@@ -20,7 +20,7 @@ settings! {
         pub inverse: bool,
     }
 
-    /// `(q, k, v, positions, [dropout keys]) -> (out, lse)`.
+    /// `(q, k, v, positions, [dropout keys], [sinks]) -> (out, lse)`.
     ///
     /// `lse` is each head's f32 log-sum-exp of the scaled scores, before dropout.
     pub struct Attention {
@@ -34,9 +34,11 @@ settings! {
         /// How many tokens a token sees, itself included.
         pub window: Option<usize>,
         pub dropout: Option<Dropout>,
+        /// Whether each head's softmax has one more score, its sink, which has no value and is neither scaled nor capped.
+        pub sinks: bool,
     }
 
-    /// `(dy, out, lse, q, k, v, positions, [dropout keys]) -> (dq, dk, dv)`.
+    /// `(dy, out, lse, q, k, v, positions, [dropout keys], [sinks]) -> (dq, dk, dv, [each token's f32 share of dsinks])`.
     pub struct AttentionGrad(pub Attention);
 }
 
@@ -45,7 +47,8 @@ text! {
     Attention: |op| {
         let window = op.window.map(|window| format!(", window {window}")).unwrap_or_default();
         let dropout = op.dropout.map(|dropout| format!(", {dropout}")).unwrap_or_default();
-        format!("attention<{}/{} heads of {}{}{window}{dropout}>", op.heads, op.kv_heads, op.head_size, cap_text(op.cap))
+        let sinks = if op.sinks { ", sinks" } else { "" };
+        format!("attention<{}/{} heads of {}{}{window}{dropout}{sinks}>", op.heads, op.kv_heads, op.head_size, cap_text(op.cap))
     };
     AttentionGrad: |_| "attention_grad";
 }
@@ -75,6 +78,11 @@ impl Definition for Rope {
 impl Attention {
     pub const MAX_HEAD_SIZE: usize = 512;
 
+    /// The sinks among the operands of this op, its gradient or its cached form.
+    pub fn sinks_in<'a, T>(&self, operands: &'a [T]) -> Option<&'a T> {
+        operands.last().filter(|_| self.sinks)
+    }
+
     /// One product of scores over the causal half, for a pass that is a single record.
     pub fn product_flops(&self, extent: Extent) -> f64 {
         let seen = (extent.tokens / 2).min(self.window.unwrap_or(usize::MAX));
@@ -84,7 +92,10 @@ impl Attention {
 
 impl Definition for Attention {
     fn infer(&self, inputs: &[Type]) -> Typing {
-        let ([q, k, v, positions], keys) = with_optional(inputs, self.dropout.is_some())?;
+        let sinks = self.sinks_in(inputs);
+        let others = &inputs[..inputs.len() - usize::from(sinks.is_some())];
+        let ([q, k, v, positions], keys) = with_optional(others, self.dropout.is_some())?;
+        sinks.map_or(Ok(()), |sinks| expect("the sinks", *sinks, Type::vector(q.dtype, self.heads)))?;
         require((1..=Self::MAX_HEAD_SIZE).contains(&self.head_size), "the head size is not from 1 to 512")?;
         check_cap(self.cap)?;
         require(self.heads > 0 && self.heads.is_multiple_of(self.kv_heads), "the heads do not form equal groups")?;
@@ -110,6 +121,9 @@ impl Definition for Attention {
         for (input, value) in inputs[..3].iter().enumerate() {
             tape.send(input, gradients.sibling(input, value.ty));
         }
+        if self.sinks {
+            tape.accumulate(inputs.len() - 1, Accumulate, &[gradients.sibling(3, lse.ty)]);
+        }
         Some(())
     }
 }
@@ -128,7 +142,7 @@ impl Definition for AttentionGrad {
         expect("dy", *dy, results[0])?;
         expect("the attention's output", *out, results[0])?;
         expect("the log-sum-exp", *lse, results[1])?;
-        Ok(forward[..3].to_vec())
+        Ok(forward[..3].iter().copied().chain(self.0.sinks.then_some(results[1])).collect())
     }
 
     fn flops(&self, _inputs: &[Type], extent: Extent) -> f64 {

@@ -11,9 +11,11 @@ settings! {
     pub enum Codebook {
         Nf4,
         Fp4,
+        /// E2M1 codes. Each scale is a byte `e` that stands for `2^(e - 127)`. Only a checkpoint has these.
+        Mxfp4,
     }
 
-    /// A 4-bit format, bit for bit that of bitsandbytes.
+    /// A 4-bit format, bit for bit that of bitsandbytes, or MXFP4.
     pub struct Scheme {
         pub codebook: Codebook,
         /// Weights that share a scale. Blocks run on across rows.
@@ -26,7 +28,7 @@ settings! {
     pub enum Part {
         /// Element `2i` is the high nibble of byte `i`.
         Codes,
-        /// One for each block: f32, or bytes if doubly quantized.
+        /// One for each block: f32, or bytes if doubly quantized or MXFP4.
         Scales,
         /// An f32 for each 256 scales, then the scales' mean.
         NestedScales,
@@ -56,6 +58,7 @@ text! {
         let name = match scheme.codebook {
             Codebook::Nf4 => "nf4",
             Codebook::Fp4 => "fp4",
+            Codebook::Mxfp4 => "mxfp4",
         };
         format!("{name}/{}{}", scheme.block, if scheme.double { "/double" } else { "" })
     };
@@ -67,11 +70,26 @@ impl Scheme {
     /// Scales that share a nested scale.
     pub const NESTED_BLOCK: usize = 256;
 
-    /// As a spec writes it. Checkpoints and exports store it.
+    pub const MXFP4: Self = Self { codebook: Codebook::Mxfp4, block: 32, double: false };
+    /// What MXFP4's codes stand for.
+    pub const E2M1: [f32; 16] =
+        [0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0, -0.0, -0.5, -1.0, -1.5, -2.0, -3.0, -4.0, -6.0];
+
+    /// The scale that one of MXFP4's bytes stands for. The least is subnormal, and the greatest infinite.
+    pub const fn power_of_two(exponent: u8) -> f32 {
+        f32::from_bits(if exponent == 0 { 1 << 22 } else { (exponent as u32) << 23 })
+    }
+
+    pub const fn has_exponents(self) -> bool {
+        matches!(self.codebook, Codebook::Mxfp4)
+    }
+
+    /// As a spec writes it, if a spec can. Checkpoints and exports store it.
     pub fn setting(self) -> String {
         let name = match self.codebook {
             Codebook::Nf4 => "Nf4",
             Codebook::Fp4 => "Fp4",
+            Codebook::Mxfp4 => return "Mxfp4".to_owned(),
         };
         format!("{name}(block: {}, double_quant: {})", self.block, self.double)
     }
@@ -80,7 +98,8 @@ impl Scheme {
     pub fn parts(self) -> impl Iterator<Item = PartFormat> + Clone {
         let format = |part, dtype, per_block| PartFormat { part, dtype, per_block };
         let codes = format(Part::Codes, DType::U8, Some(self.block / 2));
-        let scales = format(Part::Scales, if self.double { DType::U8 } else { DType::F32 }, Some(1));
+        let scales =
+            format(Part::Scales, if self.double || self.has_exponents() { DType::U8 } else { DType::F32 }, Some(1));
         [codes, scales].into_iter().chain(self.double.then_some(format(Part::NestedScales, DType::F32, None)))
     }
 }
@@ -152,6 +171,7 @@ impl Quantized {
     /// The type of the matrix that `parts` decode to.
     pub(super) fn decoded(self, parts: &[Type], dtype: DType) -> Result<Type, String> {
         require(Scheme::BLOCKS.contains(&self.scheme.block), "the block size is not one of 32, 64, … 4096")?;
+        require(!self.scheme.has_exponents() || self.scheme == Scheme::MXFP4, "MXFP4 has no other blocks or scales")?;
         require((1..=super::RouterTopK::MAX_EXPERTS).contains(&self.matrices), "the stack is empty or too deep")?;
         require(parts.len() == self.operands(), "a 4-bit weight has the wrong number of parts")?;
         self.parts()

@@ -10,7 +10,7 @@
 use serde::{Deserialize, Serialize};
 
 use super::typing::{expect, float, require, spans};
-use super::{Cast, Definition, Dropout, Effect, Quantized, Sum, Tape, Typing, settings, text};
+use super::{Accumulate, Cast, Definition, Dropout, Effect, Quantized, Sum, Tape, Typing, settings, text};
 use crate::{DType, Extent, Real, Rows, Type};
 
 settings! {
@@ -246,15 +246,19 @@ impl Definition for MatMul {
     }
 
     fn gradient(&self, tape: &mut dyn Tape) -> Option<()> {
-        let &Product { grouped, wide, .. } = self.products.first()?;
+        let &Product { grouped, wide, bias, .. } = self.products.first()?;
         let plain = |layout| Product { grouped, ..Product::plain(layout) };
-        let is = |layout| self.products == [Product { wide, ..plain(layout) }];
+        let is = |layout| self.products == [Product { wide, bias, ..plain(layout) }];
         let (mut dy, inputs) = (tape.grad_output(), tape.inputs());
-        let (spans, &[x, w]) = inputs.split_last_chunk()?;
+        let (before, &[x, w]) = inputs.split_last_chunk()?;
+        let spans = &before[usize::from(bias)..];
+        if bias {
+            tape.accumulate(0, Accumulate, &[dy]);
+        }
         if dy.ty.dtype != x.ty.dtype {
             dy = tape.emit(Cast(x.ty.dtype).into(), &[dy]);
         }
-        if is(Layout::Tn) && !grouped {
+        if is(Layout::Tn) && before.is_empty() {
             tape.derive(0, plain(Layout::Nt), &[w, dy]);
             tape.derive(1, plain(Layout::Nn), &[x, dy]);
             return Some(());
@@ -262,9 +266,9 @@ impl Definition for MatMul {
         // A weight stored as `[in, out]` goes forward as `Nn`, and its gradients swap sides.
         let (back, factors) =
             if is(Layout::Nt) { (Layout::Nn, [dy, x]) } else { is(Layout::Nn).then_some((Layout::Nt, [x, dy]))? };
-        tape.derive(spans.len(), plain(back), &[spans, &[dy, w]].concat());
+        tape.derive(before.len(), plain(back), &[spans, &[dy, w]].concat());
         let sum = Product { start: Start::Sum, wide: true, ..plain(Layout::Tn) };
-        tape.accumulate(spans.len() + 1, sum, &[spans, &factors].concat());
+        tape.accumulate(before.len() + 1, sum, &[spans, &factors].concat());
         Some(())
     }
 }

@@ -49,7 +49,12 @@ fn parts(plan: &Plan, parameter: &Parameter) -> Checked<Vec<Placed>> {
         reject!(Parameters, "the shape is {shape:?}");
     };
     if let Some(experts) = parameter.experts() {
-        ensure!(shape.len() == 3 && experts <= RouterTopK::MAX_EXPERTS, Parameters, "no stack has the shape {shape:?}");
+        let dimensions = if parameter.name.ends_with(".bias") { 2 } else { 3 };
+        ensure!(
+            shape.len() == dimensions && experts <= RouterTopK::MAX_EXPERTS,
+            Parameters,
+            "no stack has the shape {shape:?}"
+        );
     }
     added_rows(plan, parameter)?;
     match parameter.storage {

@@ -162,7 +162,13 @@ impl Operands {
     /// The parts of a 4-bit matrix. They are drawn, not encoded, so that every code and scale byte turns up.
     pub fn quantized(self, weight: Quantized, deviation: f32) -> Self {
         let types = Vec::from_iter(weight.parts().map(|(_, ty)| ty));
-        let codes = self.bytes(types[0]);
+        let mut codes = self.bytes(types[0]);
+        if weight.scheme.has_exponents() {
+            // The codes' own deviation is about 3.
+            let least = ((deviation / 4.0).to_bits() >> 23) as u8;
+            let bytes = Vec::from_iter((0..types[1].cols).map(|_| least + (codes.random.word() % 3) as u8));
+            return codes.array(types[1], Array::from_bytes(DType::U8, 1, bytes.len(), &bytes));
+        }
         let Some(nested) = weight.nested() else {
             return codes.floats(types[1], |_, random| deviation * random.between(1.0, 3.0));
         };

@@ -35,6 +35,7 @@ pub(crate) struct Pass<'a> {
     v: Matrix,
     positions: &'a [u32],
     dropout_keys: Option<&'a [u32]>,
+    sinks: Option<Matrix>,
     block: u32,
 }
 
@@ -57,7 +58,9 @@ impl<'a> Pass<'a> {
             return Err(BadIndex);
         }
         let [q, k, v] = [0, 1, 2].map(|input| inputs[input].matrix());
-        Ok(Self { op, q, k, v, positions, dropout_keys: inputs.get(4).map(|keys| keys.indices()), block })
+        let (dropout_keys, sinks) =
+            (op.dropout.map(|_| inputs[4].indices()), op.sinks_in(inputs).map(|it| it.matrix()));
+        Ok(Self { op, q, k, v, positions, dropout_keys, sinks, block })
     }
 
     fn queries(&self) -> impl Iterator<Item = Query> {
@@ -88,7 +91,8 @@ impl<'a> Pass<'a> {
         let (mut out, mut lse) = (self.q.map(|_| 0.0), Matrix::zeros(self.q.rows(), self.op.heads));
         for query in self.queries() {
             let Query { token, head, seen, cols, kv_cols, .. } = &query;
-            let scores: Vec<f64> = seen.clone().map(|key| self.score(&query, key)).collect();
+            let sink = self.sinks.as_ref().map(|sinks| sinks[(0, *head)]);
+            let scores: Vec<f64> = seen.clone().map(|key| self.score(&query, key)).chain(sink).collect();
             lse[(*token, *head)] = log_sum_exp(&scores);
             for (key, score) in seen.clone().zip(scores) {
                 let weight = self.masked(&query, key, (score - lse[(*token, *head)]).exp());
@@ -101,10 +105,14 @@ impl<'a> Pass<'a> {
     /// The softmax's gradient is `p · (dp - Σ p · dp)`, and that sum is `dy · out`, with or without dropout.
     pub(crate) fn backward(&self, dy: &Matrix, out: &Matrix, lse: &Matrix) -> Vec<Matrix> {
         let [mut dq, mut dk, mut dv] = [&self.q, &self.k, &self.v].map(|x| x.map(|_| 0.0));
+        let mut dsinks = self.sinks.as_ref().map(|_| lse.map(|_| 0.0));
         for query in self.queries() {
             let Query { token, head, seen, cols, kv_cols, .. } = &query;
             let [dy, out, q] = [dy, out, &self.q].map(|x| &x.row(*token)[cols.clone()]);
             let mean_dp = dot(dy, out);
+            if let Some((sinks, dsinks)) = self.sinks.as_ref().zip(dsinks.as_mut()) {
+                dsinks[(*token, *head)] = -(sinks[(0, *head)] - lse[(*token, *head)]).exp() * mean_dp;
+            }
             for key in seen.clone() {
                 let [k, v] = [&self.k, &self.v].map(|x| &x.row(key)[kv_cols.clone()]);
                 let score = self.score(&query, key);
@@ -116,6 +124,6 @@ impl<'a> Pass<'a> {
                 add_scaled(&mut dv.row_mut(key)[kv_cols.clone()], self.masked(&query, key, p), dy);
             }
         }
-        vec![dq, dk, dv]
+        [dq, dk, dv].into_iter().chain(dsinks).collect()
     }
 }

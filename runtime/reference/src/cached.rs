@@ -20,7 +20,7 @@ pub(crate) fn run(op: Cached, inputs: &[&Array]) -> Result<Vec<Matrix>, BadIndex
 
 fn attend(op: Attention, cache: &mut Matrix, operands: &[&Array]) -> Result<Matrix, BadIndex> {
     let ([q, k, v], positions) = ([0, 1, 2].map(|input| operands[input].matrix()), operands[3].indices());
-    let mut out = q.map(|_| 0.0);
+    let (mut out, sinks) = (q.map(|_| 0.0), op.sinks_in(operands).map(|sinks| sinks.matrix()));
     for (token, position) in positions.iter().map(|position| *position as usize).enumerate() {
         if position >= cache.rows() || position != positions[0] as usize + token {
             return Err(BadIndex);
@@ -32,7 +32,7 @@ fn attend(op: Attention, cache: &mut Matrix, operands: &[&Array]) -> Result<Matr
             let cached = |row: usize, head: usize| &cache.row(row)[head * op.head_size..][..op.head_size];
             let score =
                 |row| capped(op.cap, f64::from(op.scale.0) * dot(&q.row(token)[cols.clone()], cached(row, shared)));
-            let scores: Vec<f64> = seen.clone().map(score).collect();
+            let scores: Vec<f64> = seen.clone().map(score).chain(sinks.as_ref().map(|it| it[(0, head)])).collect();
             let lse = log_sum_exp(&scores);
             for (row, score) in seen.clone().zip(scores) {
                 add_scaled(

@@ -1,4 +1,4 @@
-//! The 4-bit formats of bitsandbytes: their tables, and coding on the host. Kernels decode for themselves.
+//! The 4-bit formats: their tables, and coding on the host. Kernels decode for themselves.
 
 use std::sync::LazyLock;
 
@@ -28,6 +28,7 @@ pub const fn table(codebook: Codebook) -> &'static [f32; 16] {
     match codebook {
         Codebook::Nf4 => &NF4,
         Codebook::Fp4 => &FP4,
+        Codebook::Mxfp4 => &Scheme::E2M1,
     }
 }
 

@@ -59,6 +59,9 @@ pub(crate) fn decode(weight: Quantized, parts: &[&Array], dtype: DType) -> Matri
     let (codes, scales, nested) = (parts[0].bytes(), parts[1], parts.get(2).map(|nested| nested.to_f32()));
     let (blocks, table) = (weight.blocks(), codec::table(weight.scheme.codebook));
     let scales = match nested {
+        None if weight.scheme.has_exponents() => {
+            scales.bytes().iter().map(|byte| Scheme::power_of_two(*byte)).collect()
+        }
         None => scales.to_f32(),
         Some(nested) => (nested.chunks(nested.len() / weight.matrices).zip(scales.bytes().chunks(blocks)))
             .flat_map(|(nested, bytes)| {

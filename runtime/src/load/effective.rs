@@ -2,7 +2,7 @@
 
 use bytemuck::cast_slice_mut;
 use ftc_formats::tensors::{FourBitPart, TensorFiles};
-use ftc_ir::op::Quantized;
+use ftc_ir::op::{Quantized, Scheme};
 use ftc_ir::plan::{Parameter, Storage};
 use ftc_ir::{DType, Plan, Result};
 use ftc_reference::codec;
@@ -76,6 +76,11 @@ impl Coded {
         check_tables(files, name, weight)?;
         let (mut codes, mut absmax) = (vec![0; weight.elements().div_ceil(2)], vec![0.0; weight.blocks()]);
         files.read_four_bit(name, FourBitPart::Codes, 0, &mut codes)?;
+        if weight.scheme.has_exponents() {
+            let mut exponents = vec![0; absmax.len()];
+            files.read_four_bit(name, FourBitPart::Scales, 0, &mut exponents)?;
+            return Ok(Self { weight, codes, absmax: exponents.into_iter().map(Scheme::power_of_two).collect() });
+        }
         let Some(nested) = weight.nested() else {
             files.read_four_bit(name, FourBitPart::Scales, 0, cast_slice_mut(&mut absmax))?;
             return Ok(Self { weight, codes, absmax });

@@ -36,8 +36,11 @@ impl Loader<'_, '_> {
     }
 }
 
-/// The kernels decode by their own tables.
+/// The kernels decode by their own tables. An MXFP4 checkpoint has none.
 pub(super) fn check_tables(files: &TensorFiles, name: &str, weight: Quantized) -> Result<()> {
+    if weight.scheme.has_exponents() {
+        return Ok(());
+    }
     let (of_codes, of_scales) = files.four_bit_tables(name)?;
     let same = |found: &[f32], own: &[f32]| found.iter().zip(own).all(|(a, b)| (a - b).abs() <= TABLE_TOLERANCE);
     if same(&of_codes, codec::table(weight.scheme.codebook)) && of_scales.is_none_or(|it| same(&it, codec::scale_map()))

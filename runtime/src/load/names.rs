@@ -5,6 +5,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use ftc_formats::peft;
 use ftc_formats::tensors::TensorInfo;
 use ftc_ir::dialect::{Dialect, has_ending};
+use ftc_ir::op::Scheme;
 use ftc_ir::plan::{Origin, Parameter, Storage};
 use ftc_ir::{Diagnostic, Plan, Result, nearest, units};
 
@@ -121,9 +122,15 @@ impl Kind {
             if planned.map_or(!info.is_readable(), |planned| planned != stored.scheme) {
                 let wanted = planned.map_or("floats".to_owned(), |scheme| scheme.to_string());
                 let cause = format!("the checkpoint holds `{name}` as {}, and the plan needs {wanted}", stored.scheme);
-                let remedy = format!("write `quantize: {}`, or name the unquantized model", stored.scheme.setting());
+                let remedy = match stored.scheme {
+                    Scheme::MXFP4 => "restore the `quantization_config` of the model's config.json".to_owned(),
+                    scheme => format!("write `quantize: {}`, or name the unquantized model", scheme.setting()),
+                };
                 return Err(Diagnostic::new(cause, remedy).in_field("quantize"));
             }
+        } else if planned == Some(Scheme::MXFP4) {
+            let error = self.error(format!("`{name}` as floats, though config.json says that the experts are MXFP4"));
+            return Err(error.with_remedy("write `quantize: Off`, or remove `quantization_config` from config.json"));
         } else if !info.is_readable() {
             let error = self.error(format!("the tensor `{name}` stored as {}", info.dtype));
             return Err(error.with_remedy("use weights stored as F32, BF16 or F16"));

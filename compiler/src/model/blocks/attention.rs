@@ -62,6 +62,8 @@ pub(crate) struct SelfAttention {
     pub cap: Option<f64>,
     /// How many tokens a token sees, itself included.
     pub window: Option<usize>,
+    /// Whether each head has a score of its own in its softmax, in the parameter `sinks`.
+    pub sinks: bool,
     pub qkv_bias: bool,
     pub output_bias: bool,
     pub dropout: f64,
@@ -113,6 +115,7 @@ impl SelfAttention {
             scale: 1.0 / (head_size as f64).sqrt(),
             cap: None,
             window: None,
+            sinks: false,
             qkv_bias: false,
             output_bias: false,
             dropout: config.rate(dropout)?,
@@ -146,9 +149,14 @@ impl SelfAttention {
         let Self { heads, kv_heads, head_size, .. } = *self;
         let (dropout, keys) = b.dropout(self.dropout).unzip();
         let (scale, window) = ((self.scale as f32).into(), self.window.filter(|window| *window < b.max_len()));
-        let operands = [&[q, k, v, b.port(Port::Positions)], keys.as_slice()].concat();
+        let mut operands = [&[q, k, v, b.port(Port::Positions)], keys.as_slice()].concat();
+        operands.extend(self.sinks.then(|| b.weight(self.name, "sinks", &[heads])));
         let cap = self.cap.map(|cap| (cap as f32).into());
-        b.emit(self.name, Attention { heads, kv_heads, head_size, scale, cap, window, dropout }, &operands)
+        b.emit(
+            self.name,
+            Attention { heads, kv_heads, head_size, scale, cap, window, dropout, sinks: self.sinks },
+            &operands,
+        )
     }
 }
 

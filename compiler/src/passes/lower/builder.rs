@@ -135,12 +135,13 @@ impl Builder for BlockBuilder<'_> {
         let (module, inputs) = (self.declare(name, linear.class(), takes_lora), x.ty.cols);
         let scheme = self.policy.scheme(&module).filter(|_| linear != Linear::Gate);
         // Floats stay as the checkpoint has them, but blocks of codes always run along the inputs.
-        let (layout, shape) = match (linear, scheme) {
-            (Linear::Conv1D, None) => (Layout::Nn, [inputs, outputs]),
-            (Linear::Plain | Linear::Bypassed | Linear::Gate, _) | (_, Some(_)) => (Layout::Nt, [outputs, inputs]),
+        let is_transposed = matches!(linear, Linear::Conv1D | Linear::Transposed);
+        let (layout, shape) = match scheme {
+            None if is_transposed => (Layout::Nn, [inputs, outputs]),
+            _ => (Layout::Nt, [outputs, inputs]),
         };
         let mut weight = self.stored(&module, "weight", &shape, scheme);
-        weight.stored_as.transposed = linear == Linear::Conv1D && layout == Layout::Nt;
+        weight.stored_as.transposed = is_transposed && layout == Layout::Nt;
         let weight = self.parameter(weight);
         let bias = bias.then(|| self.weight(name, "bias", &[outputs]));
         let layer = adapter::Layer { name, layout, weight, bias };

@@ -44,6 +44,11 @@ impl Tensor {
         self.shape.iter().product()
     }
 
+    /// A stack of vectors counts too.
+    pub fn is_vector(&self) -> bool {
+        self.shape.len() == 1 + usize::from(self.name.contains(Parameter::EVERY_EXPERT))
+    }
+
     /// The tensors that stand for it in a file: itself, or each expert of a stack.
     pub fn in_files(&self) -> usize {
         if self.name.contains(Parameter::EVERY_EXPERT) { self.shape[0] } else { 1 }

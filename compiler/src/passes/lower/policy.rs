@@ -95,7 +95,7 @@ impl<'p> Policy<'p> {
 
     pub fn scheme(&self, linear: &str) -> Option<Scheme> {
         let is_skipped = self.skip.iter().any(|list| list.covers(linear));
-        self.spec.scheme().filter(|_| !is_skipped && !self.trains(linear)).map(|(scheme, _)| scheme)
+        self.spec.scheme_for(is_expert(linear)).filter(|_| !is_skipped && !self.trains(linear))
     }
 
     /// Checks that every entry of the spec's lists has an effect, and describes the adapter as PEFT would.

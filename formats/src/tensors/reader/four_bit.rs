@@ -16,7 +16,7 @@ const SCALE_CODES: usize = 256;
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct FourBit {
     pub scheme: Scheme,
-    /// Whether the codes are of the transpose of the tensor's shape. Such a tensor cannot be read as floats.
+    /// Whether the codes are of the transpose of the tensor's shape. Only MXFP4 can then be read as floats.
     pub transposed: bool,
 }
 
@@ -135,6 +135,9 @@ impl TensorFiles {
 
     /// Fills `out` from a part of a 4-bit matrix as it is stored, starting at `first_byte`.
     pub fn read_four_bit(&self, name: &str, part: FourBitPart, first_byte: usize, out: &mut [u8]) -> Result<()> {
+        if let Some(codes) = self.tensors.get(name).filter(|tensor| tensor.is_mxfp4()) {
+            return self.read_mxfp4(codes, part, first_byte, out);
+        }
         let (codes, scales) = self.four_bit(name)?;
         let wanted = first_byte..first_byte + out.len();
         let outside = || Diagnostic::bug(format!("`{name}` has no bytes {wanted:?} in its {part:?}"));

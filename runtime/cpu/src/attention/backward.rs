@@ -8,7 +8,7 @@ use std::ops::Range;
 use ftc_ir::DType;
 use ftc_ir::op::AttentionGrad;
 
-use super::Pass;
+use super::{Pass, sink};
 use crate::gemm::engine::Depth;
 use crate::microkernels::{Ahead, Sums, Words};
 use crate::view::{View, piece, pieces};
@@ -46,6 +46,20 @@ pub unsafe fn backward(workers: &mut Workers, op: AttentionGrad, launch: &Launch
         // SAFETY: the launch is sound, and these rows of the means are this task's alone.
         unsafe { (pass.table.typed.dots)(dy, out, means.cut_rows(rows).in_rows_of(1)) }
     });
+    if let Some(sinks) = pass.sinks {
+        let dsinks = View::from(&launch.outputs[3]);
+        workers.split_rows(dy, &|rows| {
+            // SAFETY: the launch is sound, the three have an f32 for each head of each token, and these rows of the
+            // result are this task's alone.
+            (0..heads).for_each(|head| unsafe {
+                let sink = sink(pass.kernels, sinks, head);
+                for token in rows.clone() {
+                    let [share, lse, mean] = [dsinks, lse, means].map(|matrix| matrix.row::<f32>(token).add(head));
+                    *share = -(sink - *lse).exp() * *mean;
+                }
+            });
+        });
+    }
     let gradient = Gradient { pass, dy, lse, means, sums };
 
     for diagonal in 0..diagonals {

@@ -5,7 +5,7 @@ use std::ops::Range;
 use ftc_ir::DType;
 use ftc_ir::op::{Attention, Dropout};
 
-use super::Pass;
+use super::{Pass, sink};
 use crate::gemm::engine::Depth;
 use crate::microkernels::{Ahead, Running, Sums, Words};
 use crate::view::{View, even_size, piece, pieces};
@@ -97,11 +97,18 @@ impl Pass<'_> {
             let kept = self.op.dropout.map_or(1.0, Dropout::scale);
             for head in heads.clone() {
                 let rows = row(head, queries.start)..row(head, queries.end);
-                let (sums, running) = (sums.cut_rows(rows.clone()), &running[rows]);
-                (table.typed.normalize)(sums, running, kept, self.head(out, head, queries.clone()));
-                for (query, Running { max, sum }) in queries.clone().zip(running) {
-                    *lse.row::<f32>(query).add(head) = max + sum.ln();
+                let (sums, running) = (sums.cut_rows(rows.clone()), &mut running[rows]);
+                let sink = self.sinks.map(|sinks| sink(self.kernels, sinks, head));
+                for (query, Running { max, sum }) in queries.clone().zip(&mut *running) {
+                    let mut total = *max + sum.ln();
+                    if let Some(sink) = sink {
+                        total = total.max(sink) + (-(total - sink).abs()).exp().ln_1p();
+                        // Should this overflow, the result is 0, as it is in the limit.
+                        *sum += (sink - *max).exp();
+                    }
+                    *lse.row::<f32>(query).add(head) = total;
                 }
+                (table.typed.normalize)(sums, running, kept, self.head(out, head, queries.clone()));
             }
         }
     }

@@ -18,6 +18,16 @@ use crate::microkernels::{KernelTable, Kernels, KeyRange, KeyRanges};
 use crate::view::View;
 use crate::{BadIndex, Tensor};
 
+/// # Safety
+///
+/// `sinks` is an operand of a sound launch, and has this head.
+pub unsafe fn sink(kernels: &Kernels, sinks: View, head: usize) -> f32 {
+    let mut value = [0.0];
+    // SAFETY: both views are of one element.
+    unsafe { (kernels.of(sinks.dtype).typed.widen)(sinks.cut_cols(head..head + 1), View::column_of(&mut value), None) };
+    value[0]
+}
+
 /// The operands that attention and its gradient share.
 struct Pass<'a> {
     op: Attention,
@@ -26,6 +36,7 @@ struct Pass<'a> {
     v: View,
     positions: &'a [u32],
     dropout: Option<(Dropout, &'a [u32])>,
+    sinks: Option<View>,
     block: u32,
     kernels: &'a Kernels,
     table: &'a KernelTable,
@@ -62,7 +73,8 @@ impl<'a> Pass<'a> {
         let positions = unsafe { checked_positions(View::from(&inputs[3])) }?;
         // SAFETY: the dropout keys are indices, which no op writes.
         let dropout = op.dropout.map(|dropout| (dropout, unsafe { View::from(&inputs[4]).elements::<u32>() }));
-        Ok(Self { op, q, k, v, positions, dropout, block, kernels, table: kernels.of(q.dtype) })
+        let sinks = op.sinks_in(inputs).map(View::from);
+        Ok(Self { op, q, k, v, positions, dropout, sinks, block, kernels, table: kernels.of(q.dtype) })
     }
 
     fn tokens(&self) -> usize {

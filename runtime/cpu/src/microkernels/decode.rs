@@ -21,7 +21,7 @@ pub struct Coded {
     pub shape: Quantized,
     codes: View,
     scales: View,
-    /// If the scales are bytes: what those stand for, and the nested scales, which end with the mean.
+    /// If the scales are doubly quantized: what those stand for, and the nested scales, which end with the mean.
     nested: Option<(&'static [f32; 256], View)>,
 }
 
@@ -69,7 +69,12 @@ impl Coded {
         let block = element >> self.shape.scheme.block.trailing_zeros();
         // SAFETY: the caller names an element of the matrix, whose block has a scale and a nested scale.
         unsafe {
-            let Some((map, nested)) = self.nested else { return *self.scales.row::<f32>(0).add(block) };
+            let Some((map, nested)) = self.nested else {
+                return match self.shape.scheme.has_exponents() {
+                    true => Scheme::power_of_two(*self.scales.row::<u8>(0).add(block)),
+                    false => *self.scales.row::<f32>(0).add(block),
+                };
+            };
             let (byte, factors) = (*self.scales.row::<u8>(0).add(block), nested.row::<f32>(0));
             map[usize::from(byte)] * *factors.add(block / Scheme::NESTED_BLOCK) + *factors.add(nested.cols - 1)
         }

@@ -5,6 +5,7 @@ use std::ops::Range;
 use ftc_ir::DType;
 use ftc_ir::op::{Attention, Cached, Convolve, Scan};
 
+use crate::attention::sink;
 use crate::indices::checked_indices;
 use crate::microkernels::Kernels;
 use crate::view::{View, piece, pieces};
@@ -27,7 +28,9 @@ pub unsafe fn run(workers: &mut Workers, op: Cached, launch: &Launch) -> Result<
     // SAFETY: these are the op's operands and results, and each task has its own channels of the results.
     unsafe {
         match op {
-            Cached::Attention(op) => attend(workers, op, std::array::from_fn(x), cache, y)?,
+            Cached::Attention(op) => {
+                attend(workers, op, std::array::from_fn(x), op.sinks_in(launch.inputs).map(View::from), cache, y)?;
+            }
             Cached::Convolve(op) => {
                 let (operands, bias) = (std::array::from_fn(x), op.bias.then(|| x(3)));
                 by_strips(&|strip| convolve(kernels, op, operands, bias, [cache, y], strip));
@@ -65,6 +68,7 @@ unsafe fn attend(
     workers: &mut Workers,
     op: Attention,
     [q, k, v, positions]: [View; 4],
+    sinks: Option<View>,
     cache: View,
     out: View,
 ) -> Result<(), BadIndex> {
@@ -87,13 +91,13 @@ unsafe fn attend(
         let [keys, values] = [keys, values].map(|all| all.cut(seen.clone(), cols(head / (op.heads / op.kv_heads))));
         let [q, out] = [q, out].map(|all| all.cut_row(token).cut_cols(cols(head)));
         // SAFETY: the cache is only read from here on, and this head of this token is the task's alone.
-        unsafe { attend_once(kernels, op, [q, keys, values], out) }
+        unsafe { attend_once(kernels, op, [q, keys, values], sinks.map(|sinks| sink(kernels, sinks, head)), out) }
     });
     Ok(())
 }
 
 /// One query, with a softmax that is rescaled whenever its maximum rises.
-unsafe fn attend_once(kernels: &Kernels, op: Attention, [q, keys, values]: [View; 3], out: View) {
+unsafe fn attend_once(kernels: &Kernels, op: Attention, [q, keys, values]: [View; 3], sink: Option<f32>, out: View) {
     let table = &kernels.of(q.dtype).typed;
     let (mut top, mut total, mut sums) = (f32::MIN, 0.0, [0.0; Attention::MAX_HEAD_SIZE]);
     let (mut dots, mut wide, sums) = ([0.0; KEYS], [0.0; KEYS * Attention::MAX_HEAD_SIZE], &mut sums[..q.cols]);
@@ -118,6 +122,7 @@ unsafe fn attend_once(kernels: &Kernels, op: Attention, [q, keys, values]: [View
             sums.iter_mut().zip(value).for_each(|(sum, value)| *sum += weight * value);
         }
     }
+    total += sink.map_or(0.0, |sink| (sink - top).exp());
     sums.iter_mut().for_each(|sum| *sum /= total);
     // SAFETY: the caller lends `out`.
     unsafe { store(kernels, sums, out) }

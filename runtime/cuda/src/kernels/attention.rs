@@ -118,8 +118,11 @@ pub(super) fn forward(operands: &OpOperands, op: Attention) -> Vec<Step> {
     let (q, k, v, out, lse) =
         (operands.inputs[0], operands.inputs[1], operands.inputs[2], operands.outputs[0], operands.outputs[1]);
     let shape = Shape::forward(Width::of(op), q.float());
-    let (grid, arguments) =
-        ([shape.tiles(q.rows.room) * op.heads, 1], arguments![settings(operands, op, &operands.inputs), out, lse]);
+    let sinks = op.sinks_in(&operands.inputs).map(|sinks| sinks.address);
+    let (grid, arguments) = (
+        [shape.tiles(q.rows.room) * op.heads, 1],
+        arguments![settings(operands, op, &operands.inputs), sinks, out, lse],
+    );
     vec![shape.launch("attention", grid, arguments, work(op, 1 + shape.slices, &[q, k, v, out, lse]))]
 }
 
@@ -129,7 +132,7 @@ pub(super) fn backward(operands: &OpOperands, op: Attention) -> Vec<Step> {
     let [dq, dk, dv] = [0, 1, 2].map(|output| operands.outputs[output]);
     let (shape, settings) = (Shape::backward(Width::of(op), q.float()), settings(operands, op, &operands.inputs[3..]));
     let (tiles, parts) = (shape.tiles(q.rows.room), op.head_size.div_ceil(shape.channels() * shape.slices));
-    vec![
+    let mut steps = vec![
         shape.launch(
             "attention_grad_queries",
             [tiles * op.heads, 1],
@@ -142,5 +145,11 @@ pub(super) fn backward(operands: &OpOperands, op: Attention) -> Vec<Step> {
             arguments![settings, dy, Base::Workspace, dk, dv],
             work(op, 2 + 2 * parts * shape.slices, &[dy, q, k, v, dk, dv]),
         ),
-    ]
+    ];
+    steps.extend(op.sinks_in(&operands.inputs).map(|&sinks| {
+        let (grid, dsinks) = ([q.rows.room.div_ceil(32 * shape.warps), op.heads], operands.outputs[3]);
+        let arguments = arguments![q.rows, op.heads, sinks, Base::Workspace, dsinks];
+        shape.launch("attention_grad_sinks", grid, arguments, work(op, 0, &[lse, dsinks]))
+    }));
+    steps
 }

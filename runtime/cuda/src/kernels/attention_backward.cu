@@ -126,6 +126,18 @@ attention_grad_queries(const __grid_constant__ Attention op, const T* dy, const 
     op.store(sums, staging_for_results<16>(held(0).at(warp_row, 0)), dq, warp_token, tile.head, op.heads, channel);
 }
 
+// A thread has one head of one token. A sink is a score whose value is 0.
+KERNEL(THREADS) attention_grad_sinks(Rows tokens, u32 heads, const T* sinks, const Query* notes, float* dsinks) {
+    const u32 token = blockIdx.x * THREADS + threadIdx.x, head = blockIdx.y;
+    if (token >= tokens.room) return;
+    float share = 0;
+    if (token < tokens.live()) {
+        const Query query = notes[u64(head) * tokens.room + token];
+        share = -power_of_2(widen(sinks[head]) * LOG2_E - query.lse) * query.mean;
+    }
+    dsinks[u64(token) * heads + head] = share;
+}
+
 // The first token after `key` that sees neither it nor any before it.
 INLINE u32 end_of_queries(const Attention& op, u32 key, u32 live) {
     u32 low = key + 1;

@@ -36,7 +36,8 @@ struct Softmax {
     }
 };
 
-KERNEL(THREADS, 1) attention(const __grid_constant__ Attention op, T* out, float* lse) {
+// `sinks` is null if the heads have none.
+KERNEL(THREADS, 1) attention(const __grid_constant__ Attention op, const T* sinks, T* out, float* lse) {
     const Queries queries = {reinterpret_cast<T*>(shared_memory)};
     const Keys keys = {queries.data + Queries::SIZE}, values = {keys.data + Keys::SIZE};
     const QueryTile<ROWS> tile(op);
@@ -97,7 +98,13 @@ KERNEL(THREADS, 1) attention(const __grid_constant__ Attention op, T* out, float
 
     UNROLL for (int strip = 0; strip < 2 * STRIPS; strip++) {
         const u32 token = warp_token + Scores::row(strip);
-        const float sum = reduce_lanes<4>(softmax.sum[strip], Plus()), factor = __fdividef(op.dropout.scale, sum);
+        float sum = reduce_lanes<4>(softmax.sum[strip], Plus()), shrink = 1;
+        if (sinks) {
+            const float sink = widen(sinks[tile.head]) * LOG2_E, top = max(softmax.largest[strip], sink);
+            shrink = power_of_2(softmax.largest[strip] - top);
+            softmax.largest[strip] = top, sum = sum * shrink + power_of_2(sink - top);
+        }
+        const float factor = __fdividef(op.dropout.scale * shrink, sum);
         UNROLL for (int place = 0; place < SLICE / 4; place++)
             softmax.mixed(strip, place) *= factor;
         if (channel == 0 && lane() % 4 == 0 && token < op.tokens.room) {

@@ -14,7 +14,8 @@ KERNEL(SWEEP_THREADS) cache_keys(Rows rows, u32 cols, u32 room, const T* k, cons
 // A block has one head of one token, and makes a channel for each of its threads. It takes as many keys at a time as it
 // has threads: each thread scores one key, and then adds up one channel of their values.
 KERNEL(SWEEP_THREADS) cached_attention(Rows rows, u32 heads, u32 kv_heads, u32 head_size, u32 window, u32 room,
-                                       float scale, Cap cap, const T* q, const u32* positions, const T* cache, T* out) {
+                                       float scale, Cap cap, const T* q, const u32* positions, const T* sinks,
+                                       const T* cache, T* out) {
     __shared__ float query[MAX_HEAD_SIZE], weights[SWEEP_THREADS];
     const u32 token = blockIdx.x / heads, head = blockIdx.x % heads, channel = blockIdx.y * blockDim.x + threadIdx.x;
     const bool owns = channel < head_size;
@@ -49,6 +50,7 @@ KERNEL(SWEEP_THREADS) cached_attention(Rows rows, u32 heads, u32 kv_heads, u32 h
         for (u32 i = 0; owns && i < count; i++) share += weights[i] * widen(tile[u64(i) * 2 * cols + cols + channel]);
         sum = sum * fade + share;
     }
+    if (sinks) total += exponential(widen(sinks[head]) - top);
     if (owns) out[channel] = narrow<T>(__fdividef(sum, total));
 }
 

@@ -29,7 +29,7 @@ pub(super) fn lower(operands: &OpOperands, op: Cached) -> Vec<Step> {
 
 fn attend(
     operands: &OpOperands,
-    Attention { heads, kv_heads, head_size, scale, cap, window, .. }: Attention,
+    op @ Attention { heads, kv_heads, head_size, scale, cap, window, .. }: Attention,
 ) -> Vec<Step> {
     let [cache, q, k, v, positions] = std::array::from_fn(|input| operands.inputs[input]);
     let (room, out) = (cache.rows.room, operands.outputs[0]);
@@ -46,6 +46,7 @@ fn attend(
         operands::cap(cap),
         q,
         positions,
+        op.sinks_in(&operands.inputs).map(|sinks| sinks.address),
         cache,
         out
     ];

@@ -5,7 +5,7 @@ struct Quantized {
     // Null if the matrix is not quantized.
     const u8* codes;
     const void* scales;
-    // Null unless the scales are bytes.
+    // Null unless the scales are doubly quantized.
     const float *nested, *mean;
     u32 block_bits, codebook;
 
@@ -14,7 +14,8 @@ struct Quantized {
     // One of a stack of matrices that have so many elements each.
     INLINE Quantized matrix(u32 index, u64 elements) const {
         const u64 blocks = (elements - 1 >> block_bits) + 1, skipped = index * ((blocks - 1) / NESTED_BLOCK + 2);
-        const u8* own_scales = static_cast<const u8*>(scales) + index * blocks * (nested ? 1 : sizeof(float));
+        const u32 scale_bytes = nested || codebook == MXFP4 ? 1 : sizeof(float);
+        const u8* own_scales = static_cast<const u8*>(scales) + index * blocks * scale_bytes;
         return {codes + (index * blocks << block_bits - 1),
                 own_scales,
                 nested ? nested + skipped : nested,
@@ -25,7 +26,10 @@ struct Quantized {
 
     INLINE float scale(u64 element) const {
         const u64 block = element >> block_bits;
-        if (!nested) return static_cast<const float*>(scales)[block];
+        if (!nested) {
+            if (codebook != MXFP4) return static_cast<const float*>(scales)[block];
+            return __uint_as_float(max(u32(static_cast<const u8*>(scales)[block]) << 23, 1u << 22));
+        }
         return __fadd_rn(__fmul_rn(SCALE_MAP[static_cast<const u8*>(scales)[block]], nested[block / NESTED_BLOCK]),
                          *mean);
     }

@@ -10,7 +10,7 @@ use super::{Address, Argument, Base, Float, Step};
 pub(super) const DECODE_BATCH: usize = 4;
 
 /// In the order of their discriminants, which is how a kernel is told of one.
-const CODEBOOKS: [Codebook; 2] = [Codebook::Nf4, Codebook::Fp4];
+const CODEBOOKS: [Codebook; 3] = [Codebook::Nf4, Codebook::Fp4, Codebook::Mxfp4];
 
 /// Rust prints the shortest decimal that reads back as the same f32.
 pub(super) fn tables() -> String {
@@ -21,6 +21,7 @@ pub(super) fn tables() -> String {
     table("CODEBOOKS", CODEBOOKS.map(|codebook| *codec::table(codebook)).as_flattened())
         + &table("SCALE_MAP", codec::scale_map())
         + &format!("constexpr int NESTED_BLOCK = {};\n", Scheme::NESTED_BLOCK)
+        + &format!("constexpr unsigned MXFP4 = {};\n", Codebook::Mxfp4 as u32)
 }
 
 /// `Quantized` in `codec.cuh`.

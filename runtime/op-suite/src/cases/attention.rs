@@ -84,8 +84,16 @@ pub fn attend(dtype: DType, (records, heads, kv_heads, head_size, window): Shape
     let (positions, kv) = (positions(records), per_token(dtype, kv_heads * head_size));
     let dropout = rate.map(|rate| Dropout { rate: rate.into(), site: 2 });
     // Not the usual scale, which a kernel might assume.
-    let op =
-        Attention { heads, kv_heads, head_size, scale: (1.2 * share_of(head_size)).into(), cap: None, window, dropout };
+    let op = Attention {
+        heads,
+        kv_heads,
+        head_size,
+        scale: (1.2 * share_of(head_size)).into(),
+        cap: None,
+        window,
+        dropout,
+        sinks: false,
+    };
     let operands = Operands::tokens(positions.len()).unit(per_token(dtype, heads * head_size)).unit(kv).unit(kv);
     operands.indices(Rows::Tokens, &positions).keys_if(dropout.is_some()).to(op)
 }
@@ -108,6 +116,25 @@ pub fn capped(case: Case, cap: f32) -> Case {
     Case { op: Attention { cap: Some(cap.into()), ..op }.into(), ..case }
 }
 
+/// The same case with a sink for each head, some of which take most of the weight.
+pub fn with_sinks(case: &Case) -> Case {
+    let Op::Attention(op) = case.op else { panic!("{case} is not attention") };
+    case.sequel()
+        .all_of(case)
+        .spread(Type::vector(case.types[0].dtype, op.heads), 2.0)
+        .to(Attention { sinks: true, ..op })
+}
+
+/// With the dropout rate.
+const WITH_SINKS: Sizes<(Shape, Option<f32>)> = Sizes {
+    quick: &[((RECORDS, 2, 1, 64, Some(20)), None)],
+    more: &[
+        ((&[], 2, 1, 8, None), None),
+        ((&[17, 133], 6, 2, 20, None), Some(0.25)),
+        ((&[9, 2], 2, 1, 512, None), None),
+    ],
+};
+
 /// With the dropout rate and the cap. The low caps bend most scores, and the high one is far above them all.
 const CAPPED: Sizes<(Shape, Option<f32>, f32)> = Sizes {
     quick: &[((RECORDS, 2, 1, 64, None), None, 1.5)],
@@ -120,7 +147,12 @@ const CAPPED: Sizes<(Shape, Option<f32>, f32)> = Sizes {
 
 fn ordinary(dtype: DType, scope: Scope) -> impl Iterator<Item = Case> {
     let capped = CAPPED.of(scope).map(move |(shape, rate, cap)| capped(attend(dtype, shape, rate), cap));
-    SHAPES.of(scope).flat_map(move |shape| [None, Some(0.25)].map(|rate| attend(dtype, shape, rate))).chain(capped)
+    let sunk = WITH_SINKS.of(scope).map(move |(shape, rate)| with_sinks(&attend(dtype, shape, rate)));
+    SHAPES
+        .of(scope)
+        .flat_map(move |shape| [None, Some(0.25)].map(|rate| attend(dtype, shape, rate)))
+        .chain(capped)
+        .chain(sunk)
 }
 
 pub fn forward(dtype: DType, scope: Scope) -> Vec<Case> {

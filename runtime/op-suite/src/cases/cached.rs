@@ -70,10 +70,11 @@ pub fn attention(dtype: DType, scope: Scope) -> Vec<Case> {
     let extreme = extreme.edited(1, |q| q.iter_mut().step_by(9).for_each(|q| *q = 16.0));
     let extreme = extreme.edited(0, |cache| cache.iter_mut().step_by(18).skip(20).for_each(|key| *key = 18.0));
     let capped = resumed(&attention::capped(attend(dtype, (&[3], 2, 1, 20, None), None), 1.5), 37, 0);
+    let sunk = resumed(&attention::with_sinks(&attend(dtype, (&[3], 4, 2, 20, Some(9)), None)), 37, 0);
     ATTENTIONS
         .of(scope)
         .map(case)
-        .chain([capped])
+        .chain([capped, sunk])
         .chain(scope.if_full(|| [Case { exponent: 120.0, ..extreme }]))
         .collect()
 }

@@ -8,13 +8,14 @@ use crate::case::{Case, Operands, per_token, share_of};
 use crate::scope::{Scope, Sizes};
 use crate::tolerance::{narrowing, sum};
 
-pub const SCHEMES: [Scheme; 6] = [
+pub const SCHEMES: [Scheme; 7] = [
     Scheme { codebook: Codebook::Nf4, block: 64, double: true },
     Scheme { codebook: Codebook::Fp4, block: 64, double: false },
     Scheme { codebook: Codebook::Nf4, block: 32, double: false },
     Scheme { codebook: Codebook::Nf4, block: 128, double: false },
     Scheme { codebook: Codebook::Fp4, block: 32, double: true },
     Scheme { codebook: Codebook::Fp4, block: 4096, double: true },
+    Scheme::MXFP4,
 ];
 
 /// `(tokens, outputs, inputs)` of a linear layer. Each layout puts a different one in the depth. Of the quick ones,

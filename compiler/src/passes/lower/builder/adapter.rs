@@ -27,7 +27,9 @@ impl BlockBuilder<'_> {
     }
 
     fn biased(&mut self, layer: Layer, y: Value) -> Value {
-        layer.bias.map_or(y, |bias| self.graph.emit(layer.name, Map::add(), &[y, bias]))
+        let Some(bias) = layer.bias else { return y };
+        let bias = self.bias_of_rows(layer.name, bias, y.ty.rows);
+        self.graph.emit(layer.name, Map::add(), &[y, bias])
     }
 
     /// `A` and `B`.

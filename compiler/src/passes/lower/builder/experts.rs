@@ -1,8 +1,10 @@
 //! Routing. Between dispatch and combine, a linear layer is a stack with a matrix for each expert.
 
+use ftc_ir::formula::Formula;
 use ftc_ir::graph::{External, Name, Note, Value};
 use ftc_ir::op::{self, Layout, Product};
 use ftc_ir::plan::Port;
+use ftc_ir::{DType, Rows, Type};
 
 use super::BlockBuilder;
 use crate::model::{Builder, Expert, Router};
@@ -62,6 +64,16 @@ impl BlockBuilder<'_> {
         let spans = self.routing.map(|routing| routing.spans);
         let product = Product { grouped: spans.is_some(), ..Product::plain(layout) };
         self.graph.emit(name, product, &[spans.as_slice(), &[x, weight]].concat())
+    }
+
+    /// Routed rows each get their own expert's, as a product with a column of ones, which fuses into the layer's own.
+    pub(super) fn bias_of_rows(&mut self, name: &str, bias: Value, rows: Rows) -> Value {
+        if self.routing.is_none() {
+            return bias;
+        }
+        let zeros = self.graph.emit("routed_zeros", op::Zero(Type::new(DType::F32, rows, 1)), &[]);
+        let ones = self.graph.emit("routed_ones", Formula::new("plus_one", |[x]| [x + 1.0]), &[zeros]);
+        self.product(&format!("{name}.biases"), Layout::Nn, ones, bias)
     }
 
     /// The shape of a matrix, or of the stack that it is among experts.
