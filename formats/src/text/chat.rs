@@ -78,6 +78,8 @@ pub struct ChatTemplate {
     /// What follows a reply's content, through the token that ends the turn: at the end of a chat, then within one.
     closings: Vec<String>,
     pub end_of_turn: Option<u32>,
+    /// Whether a reply within a chat closes as a block of reasoning does, at which generation cannot stop.
+    pub(super) stops_only_at_end: bool,
     /// What a prompt holds only if it has been through this template already.
     signs: Vec<String>,
 }
@@ -85,7 +87,8 @@ pub struct ChatTemplate {
 impl ChatTemplate {
     /// `markers` gives the added tokens in a text.
     pub fn new(jinja: Jinja, markers: impl Fn(&str) -> Result<Vec<Marker>>) -> Result<Self> {
-        let mut template = Self { jinja, closings: Vec::new(), end_of_turn: None, signs: Vec::new() };
+        let mut template =
+            Self { jinja, closings: Vec::new(), end_of_turn: None, stops_only_at_end: false, signs: Vec::new() };
         let tail = template.after_reply(false)?;
         let marker = markers(&tail)?.first().map(|marker| (marker.id, marker.end));
         template.end_of_turn = marker.map(|(id, _)| id);
@@ -101,6 +104,14 @@ impl ChatTemplate {
             template.closings.extend(gap.get(..end).map(|closing| closing.trim_end().to_owned()));
         }
         let placeholder = PLACEHOLDERS.start.to_string();
+        let reasoned =
+            [message("user", "Hello"), json!({"role": "assistant", "thinking": placeholder, "content": "Hi"})];
+        if let [last, earlier] = &template.closings[..]
+            && let Ok(text) = template.text(&Chat { messages: reasoned.into(), ..Chat::default() })
+            && let Some((_, rest)) = text.split_once(&placeholder)
+        {
+            template.stops_only_at_end = last != earlier && rest.starts_with(earlier);
+        }
         let ask = |turns: &[Json]| template.prompt(&Chat { messages: turns.to_vec(), ..Chat::default() });
         let turns = [message("system", "Be brief."), message("user", &placeholder)];
         let prompt = ask(&turns[1..]).or_else(|_| ask(&turns)).unwrap_or_default();
@@ -147,6 +158,8 @@ impl ChatTemplate {
         for &reply in &chat.replies {
             let mut altered = messages.clone();
             altered[reply] = stand_in.clone();
+            let has_calls = chat.messages[reply].get("tool_calls").is_some();
+            let by_prefix = || has_calls.then(|| self.added_by_last(&text, &messages[..=reply], &variables)).flatten();
             let by_placeholder = || {
                 let altered = self.render(&altered, &variables, false).ok()?;
                 // A template may leave a turn out.
@@ -162,10 +175,12 @@ impl ChatTemplate {
                 }
                 let start = self.header_end(&text, &messages[..reply], &variables).filter(|end| *end < content.start);
                 let closing = self.closings.iter().find(|closing| text[content.end..].starts_with(*closing));
-                Some(start.unwrap_or(content.start)..content.end + closing.map_or(0, String::len))
+                // A call may have a closing of its own, whose last letters are those of the usual one.
+                let own_end = || by_prefix().map_or(content.end, |span| span.end.max(content.end));
+                Some(
+                    start.unwrap_or(content.start)..closing.map_or_else(own_end, |closing| content.end + closing.len()),
+                )
             };
-            let has_calls = chat.messages[reply].get("tool_calls").is_some();
-            let by_prefix = || has_calls.then(|| self.added_by_last(&text, &messages[..=reply], &variables)).flatten();
             spans.push(by_placeholder().or_else(by_prefix).ok_or_else(inseparable)?);
         }
         Ok((text, spans))

@@ -36,7 +36,10 @@ impl ChatTemplate {
             chat.replies.clone().into_iter().for_each(|reply| self.place_reasoning(&mut chat, reply));
             lost = losses(&chat);
         }
-        if lost?.is_empty() || chat.replies.is_empty() {
+        let is_earlier =
+            |&reply: &usize| reply + 1 < chat.messages.len() && chat.messages[reply].get("tool_calls").is_none();
+        let loses_stop = find_replies && self.stops_only_at_end && chat.replies.iter().any(is_earlier);
+        if lost?.is_empty() && !loses_stop || chat.replies.is_empty() {
             chat.replies.retain(|_| find_replies);
             return self.render_with_replies(&chat).map(|(text, spans)| Rendered::Whole(text, spans));
         }

@@ -157,3 +157,30 @@ fn a_records_template_arguments_win_over_the_specs() {
     recipe.template_arguments.insert("mood".into(), "1".into());
     assert_refused(folder.encode(&recipe, own), &["`mood`", "data.template_arguments"]);
 }
+
+/// As gpt-oss's: `<|im_end|>` closes reasoning and earlier replies, so only `<|eot_id|>` and `<|eom|>` stop generation.
+fn with_channels() -> DataRecipe {
+    let turn = "<|bom|>{{ m.role }}{% if m.thinking and (loop.last or m.tool_calls) %}(why){{ m.thinking }}<|im_end|>\
+                <|bom|>assistant{% endif %}{% if m.tool_calls %}to={{ m.tool_calls[0].function.name }}<|eom|>\
+                {% elif m.role == 'assistant' %}(final){{ m.content }}{{ '<|eot_id|>' if loop.last and not \
+                add_generation_prompt else '<|im_end|>' }}{% else %}{{ m.content }}<|im_end|>{% endif %}";
+    with_template(&template(turn, "<|bom|>assistant"))
+}
+
+#[test]
+fn every_reply_trains_a_token_that_stops_generation() {
+    let (folder, asked) = (Folder::new(), "<|bom|>userQ<|im_end|><|bom|>assistant");
+    let again = format!("{asked}(final)A<|im_end|><|bom|>userR<|im_end|><|bom|>assistant«(final)B<|eot_id|>»");
+    assert_eq!(
+        folder.marked(&with_channels(), chat(&["Q", "A", "R", "B"])),
+        format!("{asked}«(final)A<|eot_id|>» | {again}")
+    );
+
+    let call = with(turn("assistant", ""), "tool_calls", json!([{"function": {"name": "look", "arguments": {}}}]));
+    let reply = with(turn("assistant", "A"), "reasoning_content", "x");
+    let turns = [turn("user", "Q"), call, turn("tool", "7"), reply, turn("user", "R"), turn("assistant", "B")];
+    let marked = folder.marked(&with_channels(), json!({"messages": turns}));
+    let first =
+        "«to=look<|eom|>»<|bom|>tool7<|im_end|><|bom|>assistant«(why)x<|im_end|><|bom|>assistant(final)A<|eot_id|>» | ";
+    assert!(marked.starts_with(&format!("{asked}{first}")), "{marked}");
+}
