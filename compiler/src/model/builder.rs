@@ -2,7 +2,7 @@
 
 use ftc_ir::formula::Formula;
 use ftc_ir::graph::{External, Graph, Name, Value};
-use ftc_ir::op::{Dropout, Layout, Map, Op, Product, Scoring, Split};
+use ftc_ir::op::{Dropout, ExpertGroups, Layout, Map, Op, Product, Scoring, Split};
 use ftc_ir::plan::{Origin, Port};
 
 /// Builds one block's graph. Names are relative to the block's module.
@@ -133,6 +133,7 @@ pub(crate) struct Router {
     /// The experts that each token chooses.
     pub k: usize,
     pub scoring: Scoring,
+    pub groups: Option<ExpertGroups>,
     /// Whether a token's weights are scaled to a sum of 1.
     pub renormalize: bool,
     /// The config's weight on the balancing loss.

@@ -21,6 +21,16 @@ settings! {
         pub renormalize: bool,
         /// Whether the probabilities count in the balancing loss.
         pub balanced: bool,
+        pub groups: Option<ExpertGroups>,
+    }
+
+    /// Limits a token's choice to its best groups, which are equal runs of the experts.
+    ///
+    /// A softmax ranks a group by its largest logit, and a sigmoid by the sum of its two largest biased probabilities.
+    /// A tie goes to the lower group.
+    pub struct ExpertGroups {
+        pub count: usize,
+        pub kept: usize,
     }
 
     /// How a router's logits become probabilities.
@@ -96,7 +106,10 @@ text! {
         Scoring::ScaledSoftmax => ", scaled",
         Scoring::Sigmoid { .. } => ", sigmoid",
     };
-    RouterTopK: |op| format!("router_top_k<{}{}{}>", op.k, op.scoring, if op.renormalize { ", renormalized" } else { "" });
+    RouterTopK: |op| {
+        let groups = op.groups.map(|it| format!(", in {} of {} groups", it.kept, it.count)).unwrap_or_default();
+        format!("router_top_k<{}{}{groups}{}>", op.k, op.scoring, if op.renormalize { ", renormalized" } else { "" })
+    };
     RouterTopKGrad: |_| "router_top_k_grad";
     SortRoutes: |_| "sort_routes";
     Dispatch: |op| format!("dispatch{}", weighted(op.weighted));
@@ -111,7 +124,25 @@ impl RouterTopK {
     pub const MAX_EXPERTS: usize = 1024;
 }
 
+impl ExpertGroups {
+    pub const MOST: usize = 32;
+
+    /// Whether the experts fall into groups that can be ranked, and the kept ones hold `k` of them.
+    pub fn fit(self, experts: usize, k: usize, scoring: Scoring) -> bool {
+        (1..=Self::MOST).contains(&self.count)
+            && (1..=self.count).contains(&self.kept)
+            && experts.is_multiple_of(self.count)
+            && experts / self.count >= scoring.ranked_in_group()
+            && experts / self.count * self.kept >= k
+    }
+}
+
 impl Scoring {
+    /// How many of a group's best experts count toward its rank.
+    pub const fn ranked_in_group(self) -> usize {
+        if self.is_sigmoid() { 2 } else { 1 }
+    }
+
     pub const fn is_sigmoid(self) -> bool {
         matches!(self, Self::Sigmoid { .. })
     }
@@ -160,6 +191,7 @@ impl RouterTopK {
     fn results(self, logits: Type, per_expert: &[Type]) -> Typing {
         expect("the logits", logits, per_token(DType::F32, logits.cols))?;
         check_counts(self.k, logits.cols)?;
+        require(self.groups.is_none_or(|it| it.fit(logits.cols, self.k, self.scoring)), "the groups do not fit")?;
         require(!(self.balanced && self.scoring.is_sigmoid()), "only a softmax is balanced")?;
         let wanted = Type::vector(DType::F32, logits.cols);
         per_expert.iter().try_for_each(|found| expect("the experts' values", *found, wanted))?;

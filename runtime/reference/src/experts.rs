@@ -9,6 +9,17 @@ use crate::BadIndex;
 use crate::matrix::{Matrix, add_scaled, dot, log_sum_exp};
 use crate::{Array, rows};
 
+/// The places of the keys, from the largest key down.
+fn descending(keys: &[f64]) -> Vec<usize> {
+    let mut order = Vec::from_iter(0..keys.len());
+    order.sort_by(|a, b| keys[*b].total_cmp(&keys[*a]));
+    order
+}
+
+const fn nan_first(key: f64) -> f64 {
+    if key.is_nan() { f64::NAN } else { key }
+}
+
 pub(crate) fn router_top_k(op: RouterTopK, inputs: &[&Array]) -> Vec<Matrix> {
     let (logits, per_expert) = (inputs[0].matrix(), inputs.get(1).map(|values| values.matrix()));
     let (tokens, own) = (logits.rows(), |expert| per_expert.as_ref().map_or(0.0, |values| values[(0, expert)]));
@@ -19,13 +30,21 @@ pub(crate) fn router_top_k(op: RouterTopK, inputs: &[&Array]) -> Vec<Matrix> {
         if op.scoring.is_sigmoid() {
             p.iter_mut().for_each(|logit| *logit = 1.0 / (1.0 + (-*logit).exp()));
             let biased = p.iter().enumerate().map(|(expert, p)| p + own(expert));
-            ranked = biased.map(|sum| if sum.is_nan() { f64::NAN } else { sum }).collect();
+            ranked = biased.map(nan_first).collect();
         } else {
             let lse = log_sum_exp(p);
             p.iter_mut().for_each(|logit| *logit = (*logit - lse).exp());
         }
-        let mut order = Vec::from_iter(0..p.len());
-        order.sort_by(|a, b| ranked[*b].total_cmp(&ranked[*a]));
+        let mut order = descending(&ranked);
+        if let Some(groups) = op.groups {
+            let size = ranked.len() / groups.count;
+            let score = |group: &[f64]| match descending(group)[..] {
+                [best, second, ..] if op.scoring.is_sigmoid() => nan_first(group[best] + group[second]),
+                ref order => group[order[0]],
+            };
+            let best = descending(&Vec::from_iter(ranked.chunks(size).map(score)));
+            order.retain(|expert| best[..groups.kept].contains(&(expert / size)));
+        }
         let total = order[..op.k].iter().map(|expert| p[*expert]).sum::<f64>() + f64::from(op.scoring.eps());
         for (choice, &expert) in order[..op.k].iter().enumerate() {
             let gain = if op.scoring.has_gains() { own(expert) } else { 1.0 };

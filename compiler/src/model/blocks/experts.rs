@@ -2,7 +2,7 @@
 
 use ftc_ir::Result;
 use ftc_ir::graph::Value;
-use ftc_ir::op::{Layout, Product, RouterTopK, Scoring};
+use ftc_ir::op::{ExpertGroups, Layout, Product, RouterTopK, Scoring};
 use ftc_ir::plan::Parameter;
 
 use super::{Branch, GatedMlp};
@@ -19,7 +19,27 @@ impl Router {
             false => 0.0,
         };
         config.require((0.0..1e37).contains(&balance), format!("`router_aux_loss_coef` is {balance}"))?;
-        Ok(Self { experts, k, scoring: Scoring::Softmax, renormalize, balance })
+        Ok(Self { experts, k, scoring: Scoring::Softmax, groups: None, renormalize, balance })
+    }
+
+    /// DeepSeek-V3's: a sigmoid, limited to the best groups. [`Experts::steered`] gives it its bias.
+    pub fn steered(config: &Config) -> Result<Self> {
+        let router = Self::read(config, "n_routed_experts", config.is_on("norm_topk_prob")?)?;
+        Self { scoring: Scoring::Sigmoid { eps: 1e-20.into() }, ..router }.in_groups(config)
+    }
+
+    /// Limits the choice to the best `topk_group` of `n_group` groups.
+    pub fn in_groups(self, config: &Config) -> Result<Self> {
+        let count = config.width("n_group")?;
+        let kept = config.needed("topk_group", |key| config.size(key, count))?;
+        if kept == count {
+            return Ok(self);
+        }
+        let (groups, Self { experts, k, .. }) =
+            (ExpertGroups { count: config.limited("n_group", ExpertGroups::MOST)?, kept }, self);
+        let fault = format!("a token cannot choose {k} of {experts} experts within {kept} of {count} equal groups");
+        config.require(groups.fit(experts, k, self.scoring), fault)?;
+        Ok(Self { groups: Some(groups), ..self })
     }
 }
 
@@ -41,6 +61,12 @@ impl Experts {
     /// Experts that are each like `mlp`, and stand in its place, behind a router called `gate`.
     pub const fn new(mlp: GatedMlp, classes: [&'static str; 3], router: Router) -> Self {
         Self { router_name: "gate", classes, mlp, router, bias: None, factor: 1.0 }
+    }
+
+    /// With the router, bias and factor of DeepSeek-V3.
+    pub fn steered(config: &Config, mlp: GatedMlp, classes: [&'static str; 3]) -> Result<Self> {
+        let (bias, factor) = (Some("gate.e_score_correction_bias"), config.factor("routed_scaling_factor")?);
+        Ok(Self { bias, factor, ..Self::new(mlp, classes, Router::steered(config)?) })
     }
 }
 

@@ -3,7 +3,7 @@
 use std::slice;
 
 use ftc_ir::Scalars;
-use ftc_ir::op::{BalanceLoss, RoutedKeys, RouterTopK};
+use ftc_ir::op::{BalanceLoss, ExpertGroups, RoutedKeys, RouterTopK};
 
 use super::norm;
 use crate::BadIndex;
@@ -34,14 +34,32 @@ fn standing((expert, key): (usize, f32)) -> u64 {
     u64::from(ordered) << 32 | u64::from(!(expert as u32))
 }
 
-/// Fills `choices` with the experts whose `keys` are the largest.
-fn choose(keys: impl Iterator<Item = f32> + Clone, choices: &mut [u32]) {
+/// Fills `choices` with the numbers whose keys are the largest.
+fn choose(keys: impl Iterator<Item = (usize, f32)> + Clone, choices: &mut [u32]) {
     let mut last = u64::MAX;
     for (number, choice) in choices.iter_mut().enumerate() {
-        let rest = keys.clone().enumerate().map(standing).filter(|standing| number == 0 || *standing < last);
+        let rest = keys.clone().map(standing).filter(|standing| number == 0 || *standing < last);
         last = rest.fold(0, u64::max);
         *choice = !(last as u32);
     }
+}
+
+const fn nan_first(key: f32) -> f32 {
+    if key.is_nan() { f32::NAN } else { key }
+}
+
+fn choose_experts(op: RouterTopK, experts: usize, key: impl Fn(usize) -> f32 + Copy, choices: &mut [u32]) {
+    let keyed = move |expert| (expert, key(expert));
+    let Some(ExpertGroups { count, kept }) = op.groups else { return choose((0..experts).map(keyed), choices) };
+    let members = |group: usize| (group * (experts / count)..(group + 1) * (experts / count)).map(keyed);
+    let (mut scores, mut best) = ([0.0; ExpertGroups::MOST], [0; ExpertGroups::MOST]);
+    for (group, score) in scores[..count].iter_mut().enumerate() {
+        choose(members(group), &mut best[..op.scoring.ranked_in_group()]);
+        let first = key(best[0] as usize);
+        *score = if op.scoring.is_sigmoid() { nan_first(first + key(best[1] as usize)) } else { first };
+    }
+    choose(scores[..count].iter().copied().enumerate(), &mut best[..kept]);
+    choose(best[..kept].iter().flat_map(|group| members(*group as usize)), choices);
 }
 
 fn choose_for_token(
@@ -57,10 +75,9 @@ fn choose_for_token(
     };
     if op.scoring.is_sigmoid() {
         probabilities.iter_mut().zip(logits).for_each(|(p, logit)| *p = 1.0 / (1.0 + (-logit).exp()));
-        let biased = probabilities.iter().zip(per_expert).map(|(p, bias)| p + bias);
-        choose(biased.map(|sum| if sum.is_nan() { f32::NAN } else { sum }), choices);
+        choose_experts(op, logits.len(), |expert| nan_first(probabilities[expert] + per_expert[expert]), choices);
     } else {
-        choose(logits.iter().copied(), choices);
+        choose_experts(op, logits.len(), |expert| logits[expert], choices);
         let largest = logits[choices[0] as usize];
         probabilities.iter_mut().zip(logits).for_each(|(probability, logit)| *probability = (logit - largest).exp());
         normalize(probabilities);

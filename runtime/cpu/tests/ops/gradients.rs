@@ -125,7 +125,7 @@ fn a_split_is_the_gradient_of_a_join() {
 #[test]
 fn choosing_experts() {
     for (scoring, renormalize) in scorings().into_iter().flat_map(|scoring| [(scoring, false), (scoring, true)]) {
-        let op = RouterTopK { k: 3, scoring, renormalize, balanced: false };
+        let op = RouterTopK { k: 3, scoring, renormalize, balanced: false, groups: None };
         let forward = choice(pass().spread(X, 2.0), X.cols, op);
         let backward = gradient_of_choice(&forward, op);
         let (dy, gradients) = (backward.inputs[0].to_f32(), backward.unrounded());

@@ -31,9 +31,31 @@ struct Router {
     INLINE float gain(u32 expert) const { return gains ? gains[expert] : 1; }
 };
 
+// A bit for each of the `kept` best groups. Each lane ranks one group.
+template <class F> INLINE u32 best_groups(const Router& op, u32 groups, u32 kept, F key) {
+    const u32 size = op.experts / groups;
+    u64 own = 0;
+    if (lane() < groups) {
+        u64 best = 0, second = 0;
+        ROLLED for (u32 expert = lane() * size; expert < (lane() + 1) * size; expert++) {
+            const u64 next = standing(key(expert), expert);
+            second = max(second, next < best ? next : best);
+            best = max(best, next);
+        }
+        own = standing(op.sigmoid ? key(~u32(best)) + key(~u32(second)) : key(~u32(best)), lane());
+    }
+    u32 bits = 0;
+    ROLLED for (u32 round = 0; round < kept; round++) {
+        const u32 group = ~u32(reduce_lanes<32>(own, Larger()));
+        bits |= 1u << group;
+        if (group == lane()) own = 0;
+    }
+    return bits;
+}
+
 // Only a sigmoid has `biases`.
-KERNEL(SWEEP_THREADS) router_top_k(Router op, const float* __restrict__ logits, const float* biases, float* weights,
-                                   u32* choices, float* probabilities) {
+KERNEL(SWEEP_THREADS) router_top_k(Router op, u32 groups, u32 kept, const float* __restrict__ logits,
+                                   const float* biases, float* weights, u32* choices, float* probabilities) {
     const u64 token = warp_token();
     const u32 experts = op.experts, k = op.k;
     if (token >= op.rows.room) return;
@@ -46,12 +68,14 @@ KERNEL(SWEEP_THREADS) router_top_k(Router op, const float* __restrict__ logits, 
     const auto power = [&](u32 expert) {
         return op.sigmoid ? Sigmoid(logits[expert]) : exponential(logits[expert] - largest);
     };
+    const auto key = [&](u32 expert) { return op.sigmoid ? power(expert) + biases[expert] : logits[expert]; };
+    const u32 size = experts / groups, open = kept < groups ? best_groups(op, groups, kept, key) : ~0u;
     u64 last = 0;
     ROLLED for (u32 choice = 0; choice < k; choice++) {
         u64 best = 0;
         across_warp(experts, [&](u32 expert) {
-            const u64 own = standing(op.sigmoid ? power(expert) + biases[expert] : logits[expert], expert);
-            if (choice == 0 || own < last) best = max(best, own);
+            const u64 own = standing(key(expert), expert);
+            if ((open >> expert / size & 1) && (choice == 0 || own < last)) best = max(best, own);
         });
         last = reduce_lanes<32>(best, Larger());
         const u32 expert = ~u32(last);

@@ -18,7 +18,8 @@ fn router(operands: &OpOperands, op: RouterTopK, x: Tensor, gains: usize) -> Arg
 pub(super) fn router_top_k(operands: &OpOperands, op: RouterTopK) -> Step {
     let (x, [weights, choices, probabilities]) = (operands.inputs[0], [0, 1, 2].map(Base::Output));
     let biases = op.scoring.is_sigmoid().then(|| operands.inputs[1]);
-    let arguments = arguments![router(operands, op, x, 1), x, biases, weights, choices, probabilities];
+    let (groups, kept) = op.groups.map_or((1, 1), |groups| (groups.count, groups.kept));
+    let arguments = arguments![router(operands, op, x, 1), groups, kept, x, biases, weights, choices, probabilities];
     by_warps(x).launch("router_top_k", arguments, operands.bytes())
 }
 

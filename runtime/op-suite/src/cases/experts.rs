@@ -1,8 +1,8 @@
 //! Routing, and the balancing loss.
 
 use ftc_ir::op::{
-    BalanceLoss, Combine, CombineWeightGrad, Dispatch, Op, RoutedKeys, RouterStats, RouterTopK, RouterTopKGrad,
-    Scoring, SortRoutes,
+    BalanceLoss, Combine, CombineWeightGrad, Dispatch, ExpertGroups, Op, RoutedKeys, RouterStats, RouterTopK,
+    RouterTopKGrad, Scoring, SortRoutes,
 };
 use ftc_ir::plan::Port;
 use ftc_ir::{DType, DType::F32, Rows, Type};
@@ -26,6 +26,12 @@ const MIXTURES: Sizes<(usize, usize, usize, usize)> = Sizes {
     ],
 };
 
+/// `(tokens, experts, k, groups, groups kept)`.
+const GROUPINGS: Sizes<(usize, usize, usize, usize, usize)> = Sizes {
+    quick: &[(41, 12, 3, 4, 2)],
+    more: &[(0, 4, 1, 2, 1), (23, 6, 2, 3, 1), (7, 6, 3, 2, 2), (11, 256, 8, 8, 4), (9, 96, 40, 32, 31)],
+};
+
 /// The routing of a pass: the cases that choose its experts and sort its pairs.
 #[derive(Clone)]
 pub struct Routing {
@@ -40,7 +46,8 @@ impl Routing {
         let bias = |i: usize| [1.0, -6.0].get(i % experts).copied().unwrap_or(0.0);
         let logits = Operands::tokens(tokens)
             .floats(per_token(F32, experts), |i, random| (4.0 * random.bell()).round() / 4.0 + bias(i));
-        let router_top_k = logits.to(RouterTopK { k, scoring: Scoring::Softmax, renormalize: false, balanced: false });
+        let router_top_k =
+            logits.to(RouterTopK { k, scoring: Scoring::Softmax, renormalize: false, balanced: false, groups: None });
         let sort = router_top_k.sequel().result_of(&router_top_k, 1).to(SortRoutes { experts });
         Self { k, router_top_k, sort }
     }
@@ -94,11 +101,18 @@ pub fn choice(logits: Operands, experts: usize, op: RouterTopK) -> Case {
 pub fn router_top_k(_: DType, scope: Scope) -> Vec<Case> {
     let cases = scorings().into_iter().flat_map(|scoring| {
         both_ways(scope, |&Routing { k, router_top_k: ref plain, .. }, _, renormalize| {
-            let op = RouterTopK { k, scoring, renormalize, balanced: false };
+            let op = RouterTopK { k, scoring, renormalize, balanced: false, groups: None };
             choice(plain.sequel().all_of(plain), plain.types[0].cols, op)
         })
     });
-    cases.collect()
+    let grouped = GROUPINGS.of(scope).flat_map(|(tokens, experts, k, count, kept)| {
+        let (plain, groups) = (Routing::new(tokens, experts, k).router_top_k, Some(ExpertGroups { count, kept }));
+        scorings().map(|scoring| {
+            let op = RouterTopK { k, scoring, renormalize: scoring.is_sigmoid(), balanced: false, groups };
+            choice(plain.sequel().all_of(&plain), experts, op)
+        })
+    });
+    cases.chain(grouped).collect()
 }
 
 pub fn gradient_of_choice(forward: &Case, op: RouterTopK) -> Case {

@@ -23,12 +23,12 @@ pub(super) struct Routing {
 
 impl BlockBuilder<'_> {
     pub(super) fn through_experts(&mut self, router: Router, scores: &[Value], x: Value, expert: Expert) -> Value {
-        let Router { experts, k, scoring, renormalize, .. } = router;
+        let Router { experts, k, scoring, renormalize, groups, .. } = router;
         let balance = self.policy.spec.model.router_loss.unwrap_or(router.balance) as f32;
         let balanced = self.purpose == Purpose::Train && balance > 0.0 && !scoring.is_sigmoid();
         let [weights, choices, probabilities] = self.graph.emit_all(
             ["weights", "choices", "probabilities"],
-            op::RouterTopK { k, scoring, renormalize, balanced },
+            op::RouterTopK { k, scoring, renormalize, balanced, groups },
             scores,
         );
         let [routes, spans] = self.graph.emit_all(["routes", "spans"], op::SortRoutes { experts }, &[choices]);
