@@ -67,7 +67,9 @@ impl Model {
                 .is_some_and(|size| size.parse::<f64>().is_ok())
         };
         match self.config {
-            Some(_) => ["num_experts", "num_local_experts"].iter().any(|key| self.number(key) > Some(1.0)),
+            Some(_) => {
+                ["num_experts", "num_local_experts", "n_routed_experts"].iter().any(|key| self.number(key) > Some(1.0))
+            }
             None => self.is(&["jamba", "mixtral", "moe"]) || self.hints.split(['-', ' ']).any(is_active_size),
         }
     }

@@ -44,6 +44,8 @@ fixtures! {
     qwen3_moe_qlora_experts rope_default_old rope_linear_new rope_linear_old rope_llama3_new rope_llama3_old
     rope_yarn_new rope_yarn_old rrhf saved_fp4_skip saved_gpt2 saved_nf4_double train_also_norm train_also_tied simpo
 
+    deepseek_v2_full deepseek_v3_full fp8_blocks fp8_tensors glm4_moe_full glm4_moe_lite_full
+
     cohere2_full gemma2_full gemma3_published gemma3_vision_full gemma4_experts_full gemma4_small_lora
     gemma4_unified_published granite_full lfm2_full lfm2_moe_full ministral_published mistral3_vision_lora olmo2_full
     olmo3_published phi3_long phi3_short qwen2_moe_full qwen3_5_moe_full qwen3_5_vision_lora qwen3_next_full

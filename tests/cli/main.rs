@@ -6,6 +6,7 @@ mod arithmetic;
 mod checkpoints;
 mod daily;
 mod damage;
+mod deepseek;
 mod diagnostics;
 mod eval;
 mod experts;

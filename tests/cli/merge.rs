@@ -35,7 +35,8 @@ fn every_kind_of_result_merges_to_the_model_that_was_trained() {
     let methods = ["dora", "dora-nf4", "dora-gpt2", "lora-tables", "lora-tables-tied"];
     let full = ["gpt-neox-parallel", "full-tied-adamw"];
     let families = ["gemma4-small-lora", "gemma4-experts-full", "mistral3-vision-lora", "lfm2-moe-full", "phi3-long"];
-    for case in [&four_bits[..], &transposed, &whole_tensors, &others, &methods, &full, &families].concat() {
+    let latent = ["deepseek-v3-full", "fp8-blocks", "fp8-tensors"];
+    for case in [&four_bits[..], &latent, &transposed, &whole_tensors, &others, &methods, &full, &families].concat() {
         let [spec, merged, records] = ["job.ron", "merged", "records.jsonl"].map(|name| format!("{case}/{name}"));
         let text = fs::read_to_string(folder.path(&spec)).unwrap();
         folder.write(&spec, text.replace("shuffle: false", r#"eval_source: "records.jsonl", shuffle: false"#));

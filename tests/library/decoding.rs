@@ -34,6 +34,11 @@ fn grouped_queries_agree_with_the_whole_text() {
 }
 
 #[test]
+fn latent_attention_agrees_with_the_whole_text() {
+    ["deepseek-v3-full", "glm4-moe-lite-full"].into_iter().for_each(agrees_with_the_whole_text);
+}
+
+#[test]
 fn a_window_agrees_with_the_whole_text() {
     agrees_with_the_whole_text("mistral-window");
 }

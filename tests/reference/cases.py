@@ -20,6 +20,8 @@ class Model:
     fused: bool = False
     # Saved with the experts as MXFP4 codes.
     mxfp4: bool = False
+    # Saved in FP8, with a scale for each block of this shape. If it is empty, each matrix has one scale.
+    fp8_block: tuple[int, ...] | None = None
     seed: int = 0
     family: str = "llama"
     # The format of `torch.save` to use instead of safetensors. The legacy one gets two shards.
@@ -365,7 +367,69 @@ SLOW = Sgd(0.02)
 # A recurrence magnifies rounding.
 SLOWER = Sgd(0.005)
 
+
+def routed(family: str, **config: Any) -> Model:
+    """A dense layer, then one whose tokens each choose three experts within two of three groups."""
+    sizes = {"n_routed_experts": 6, "num_experts_per_tok": 3, "moe_intermediate_size": 4, "n_shared_experts": 2}
+    return recent(family, 2, **sizes, n_group=3, topk_group=2, routed_scaling_factor=1.5, **config)
+
+
+def latent(family: str, values: int, **config: Any) -> Model:
+    sizes = {"qk_nope_head_dim": 4, "qk_rope_head_dim": 4, "v_head_dim": values, "kv_lora_rank": 8, "q_lora_rank": 12}
+    model = routed(family, **{**sizes, "rms_norm_eps": 0.01, **config})
+    return replace(model, config={**model.config, "num_key_value_heads": 2})
+
+
 RECENT_FAMILIES = [
+    Case(
+        "deepseek-v2-full",
+        "DeepSeek-V2 with one layer for the queries, a softmax within groups, and biases.",
+        latent(
+            "deepseek_v2",
+            6,
+            q_lora_rank=None,
+            topk_method="group_limited_greedy",
+            first_k_dense_replace=1,
+            mlp_bias=True,
+        ),
+        lora=None,
+        optimizer=SLOW,
+    ),
+    Case(
+        "deepseek-v3-full",
+        "DeepSeek-V3, whose values are narrower than its keys, and whose YaRN scales the scores.",
+        latent(
+            "deepseek_v3",
+            6,
+            first_k_dense_replace=1,
+            attention_bias=True,
+            rope_parameters={**YARN, "mscale": 1.0, "mscale_all_dim": 0.7},
+        ),
+        lora=None,
+        optimizer=SLOW,
+    ),
+    Case(
+        "glm4-moe-full",
+        "GLM-4.5, with half of each head turned.",
+        routed("glm4_moe", head_dim=8, use_qk_norm=True, attention_bias=True),
+        lora=None,
+        optimizer=SLOW,
+    ),
+    Case(
+        "glm4-moe-lite-full",
+        "GLM's lite form with experts first, values wider than its keys, and a rope in halves.",
+        latent("glm4_moe_lite", 10, mlp_layer_types=["sparse", "dense"], rope_interleave=False),
+        lora=None,
+        optimizer=SLOW,
+    ),
+    Case(
+        "fp8-blocks",
+        "DeepSeek-V3 in FP8, with a scale for each block.",
+        replace(latent("deepseek_v3", 8, first_k_dense_replace=1), fp8_block=(2, 4)),
+        Lora(rank=2, targets=("q_a_proj", "q_b_proj", "kv_a_proj_with_mqa", "kv_b_proj", "o_proj")),
+        optimizer=SLOW,
+    ),
+    Case("fp8-tensors", "FP8 with one scale a matrix.", replace(recent("llama", 1), fp8_block=()), Lora(rank=2)),
     Case(
         "gemma2-full",
         "Gemma 2, with caps so low that they bend most scores and logits.",

@@ -18,6 +18,7 @@ from accelerate.utils import convert_outputs_to_fp32
 from safetensors.torch import load_file, save_file
 
 import experts
+import fp8
 import mxfp4
 import preferences
 from cases import CASES, AdamW, Case, Lora, Model, Quantize, Saved
@@ -62,7 +63,7 @@ def write_model(model: Model, folder: Path) -> None:
         else:
             torch.nn.init.normal_(weight, mean=float(name.endswith(("weight", "scale"))), std=0.2)
     for name, buffer in network.named_buffers():
-        if name.endswith(("layer_scalar", "expert_bias")):
+        if name.endswith(("layer_scalar", "expert_bias", "e_score_correction_bias")):
             buffer += 0.2 * torch.randn_like(buffer)
     network.to(getattr(torch, model.dtype))
     network.save_pretrained(folder, max_shard_size=model.shard_bytes, save_original_format=not model.fused)
@@ -74,6 +75,8 @@ def write_model(model: Model, folder: Path) -> None:
     if keys := model.published_keys:
         config = json.loads((folder / "config.json").read_text()) | keys
         write_json(folder / "config.json", {key: it for key, it in config.items() if it is not None or key not in keys})
+    if model.fp8_block is not None:
+        fp8.save(folder, model.fp8_block)
     if model.old_spelling:
         config = json.loads((folder / "config.json").read_text())
         scaling = config.pop("rope_parameters")

@@ -5,9 +5,13 @@ mod blocks;
 mod builder;
 mod cohere2;
 mod config;
+mod deepseek_v2;
+mod deepseek_v3;
 mod gemma2;
 mod gemma3;
 mod gemma4;
+mod glm4_moe;
+mod glm4_moe_lite;
 mod gpt2;
 mod gpt_neo;
 mod gpt_neox;
@@ -54,10 +58,14 @@ type Family = fn(&Config) -> Result<Architecture>;
 /// By `model_type`.
 pub(crate) const FAMILIES: &[(&str, Family)] = &[
     ("cohere2", cohere2::describe),
+    ("deepseek_v2", deepseek_v2::describe),
+    ("deepseek_v3", deepseek_v3::describe),
     ("gemma2", gemma2::describe),
     ("gemma3_text", gemma3::describe),
     ("gemma4_text", gemma4::describe),
     ("gemma4_unified_text", gemma4::unified),
+    ("glm4_moe", glm4_moe::describe),
+    ("glm4_moe_lite", glm4_moe_lite::describe),
     ("gpt2", gpt2::describe),
     ("gpt_neo", gpt_neo::describe),
     ("gpt_neox", gpt_neox::describe),

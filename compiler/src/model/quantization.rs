@@ -17,6 +17,11 @@ impl Config {
             let remedy = "use the unquantized model with `quantize: Nf4()`, or a 4-bit checkpoint of bitsandbytes";
             Err(self.fault(format!("ftc cannot read a checkpoint that is quantized {what}"), remedy))
         };
+        // Its weights are decoded as they load, so it plans as a checkpoint of floats does.
+        if settings.text("quant_method")? == Some("fp8") {
+            let format = settings.text("fmt")?.unwrap_or("e4m3");
+            return if format == "e4m3" { Ok(None) } else { refusal(&format!("as `{format}`")) };
+        }
         // The first releases that saved such checkpoints knew no other method, and named none.
         match settings.text("quant_method")?.unwrap_or("bitsandbytes") {
             "bitsandbytes" if settings.is_on("load_in_8bit")? => return refusal("to 8 bits (`load_in_8bit`)"),

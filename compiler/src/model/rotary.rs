@@ -194,6 +194,16 @@ pub(super) fn settings(config: &Config) -> Result<Option<Config>> {
     Ok(config.table("rope_scaling")?.or(config.table("rope_parameters")?))
 }
 
+/// What a scaled rope's `mscale_all_dim` multiplies the scores of latent attention by.
+pub(super) fn score_factor(config: &Config) -> Result<f64> {
+    let Some(rope) = settings(config)? else { return Ok(1.0) };
+    let is_scaled = rope.text("rope_type")?.or(rope.text("type")?).is_some_and(|kind| kind != "default");
+    let Some(weight) = rope.number("mscale_all_dim")?.filter(|it| is_scaled && *it != 0.0) else { return Ok(1.0) };
+    config.require((0.0..1e6).contains(&weight), format!("`mscale_all_dim` is {weight}"))?;
+    let growth = 0.1 * weight * libm::log(rope.factor("factor")?.max(1.0)) + 1.0;
+    Ok(growth * growth)
+}
+
 /// Each frequency over its entry in the list `key`.
 fn divided(rope: &Config, key: &str, frequencies: &[f32]) -> Result<Vec<f32>> {
     rope.needed(key, |key| {

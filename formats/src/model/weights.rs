@@ -53,10 +53,26 @@ impl ModelFiles {
 
     fn open_weights(&self, dialect: &Dialect, progress: &dyn Fn(Progress)) -> Result<TensorFiles> {
         let mut weights = self.open_files(progress)?;
+        weights.join_fp8(|| self.fp8_block())?;
         weights.join_four_bit(|name| dialect.transposes(name))?;
         weights.join_mxfp4()?;
         experts::unfuse(&mut weights, dialect);
         Ok(weights)
+    }
+
+    /// The rows and columns of FP8 weights that share a scale.
+    fn fp8_block(&self) -> Result<[usize; 2]> {
+        let config = Value::from(self.settings(CONFIG)?);
+        let given = &config["quantization_config"]["weight_block_size"];
+        match serde_json::from_value::<Option<[usize; 2]>>(given.clone()) {
+            Ok(None) => Ok([128; 2]),
+            Ok(Some(block)) if !block.contains(&0) => Ok(block),
+            _ => {
+                let cause = format!("`weight_block_size` is {given}, not two sizes");
+                let remedy = "restore the model's original config.json";
+                Err(Diagnostic::new(cause, remedy).at(self.folder.join(CONFIG).display()))
+            }
+        }
     }
 
     fn open_files(&self, progress: &dyn Fn(Progress)) -> Result<TensorFiles> {

@@ -23,11 +23,13 @@ pub struct TensorInfo {
     pub dtype: Dtype,
     /// Set for a matrix that is stored as 4-bit codes. It reads as the f32 values that they decode to.
     pub four_bit: Option<FourBit>,
+    /// Whether it is a matrix of FP8 codes with scales. That too reads as f32 values.
+    pub is_fp8: bool,
 }
 
 impl TensorInfo {
     pub const fn new(shape: Vec<usize>, dtype: Dtype) -> Self {
-        Self { shape, dtype, four_bit: None }
+        Self { shape, dtype, four_bit: None, is_fp8: false }
     }
 
     pub fn elements(&self) -> usize {

@@ -2,6 +2,7 @@
 
 mod fingerprint;
 mod four_bit;
+mod fp8;
 mod mxfp4;
 
 use std::collections::BTreeMap;
@@ -30,6 +31,8 @@ pub struct TensorFiles {
     files: Vec<(PathBuf, File)>,
     tensors: BTreeMap<String, Tensor>,
     mxfp4: mxfp4::Matrices,
+    /// By the file and offset of their codes, which renaming keeps.
+    fp8: BTreeMap<(usize, u64), fp8::BlockScales>,
 }
 
 #[derive(Debug)]
@@ -46,7 +49,7 @@ impl TensorFiles {
     /// Reads the headers, and checks each file's length against its header. A `.bin` file is taken for PyTorch's own
     /// format, and any other for safetensors.
     pub fn open(paths: impl IntoIterator<Item = impl AsRef<Path>>) -> Result<Self> {
-        let mut opened = Self { files: Vec::new(), tensors: BTreeMap::new(), mxfp4: Default::default() };
+        let mut opened = Self { files: Vec::new(), tensors: BTreeMap::new(), mxfp4: Default::default(), fp8: BTreeMap::new() };
         for path in paths {
             opened.add(path.as_ref())?;
         }
@@ -119,7 +122,10 @@ impl TensorFiles {
 
     /// Fills `out` from the flattened tensor, starting at `first_element`.
     pub fn read_f32(&self, name: &str, first_element: usize, out: &mut [f32]) -> Result<()> {
-        let tensor = self.floats(name, first_element, out.len())?;
+        self.widened(self.floats(name, first_element, out.len())?, first_element, out)
+    }
+
+    fn widened(&self, tensor: &Tensor, first_element: usize, out: &mut [f32]) -> Result<()> {
         match tensor.info.dtype {
             Dtype::BF16 => self.convert(tensor, first_element, out, <[bf16]>::convert_to_f32_slice),
             Dtype::F16 => self.convert(tensor, first_element, out, <[f16]>::convert_to_f32_slice),
@@ -195,6 +201,7 @@ impl TensorFiles {
     /// `T` is the type that the tensor's `info` gives.
     fn read<T: Pod>(&self, tensor: &Tensor, first: usize, out: &mut [T]) -> Result<()> {
         match &tensor.scales {
+            None if tensor.info.is_fp8 => self.decode_fp8(tensor, first, bytemuck::cast_slice_mut(out)),
             Some(scales) => self.decode(tensor, scales, first, bytemuck::cast_slice_mut(out)),
             None if tensor.is_mxfp4() => self.decode_mxfp4(tensor, first, bytemuck::cast_slice_mut(out)),
             None => self.read_stored(tensor, first, out),

@@ -92,7 +92,7 @@ pub enum Origin {
     Zeros,
     /// A constant with this value in every element.
     Filled(f32),
-    /// A square matrix with ones on its diagonal.
+    /// A square matrix with ones on its diagonal, or several of those, one below the other.
     Identity,
     /// The norm of each output's weights in the parameter `weight`, as the run sees them.
     OutputNorms {

@@ -21,7 +21,7 @@ struct Tensor<'a> {
     name: &'a str,
     shape: &'a [usize],
     dtype: Dtype,
-    /// A trained model's config describes no 4-bit codes, so those become floats of its type.
+    /// A trained model's config describes no 4-bit or FP8 codes, so those become floats of its type.
     decoded_to: Option<DType>,
 }
 
@@ -30,7 +30,7 @@ impl<'a> Carried<'a> {
         self.0.into_iter().flat_map(move |(files, names)| {
             names.iter().filter_map(move |name| {
                 let info = files.info(name)?;
-                let decoded_to = info.four_bit.map(|_| model_type);
+                let decoded_to = (info.four_bit.is_some() || info.is_fp8).then_some(model_type);
                 let dtype = decoded_to.map_or(info.dtype, Element::stored);
                 Some(Tensor { files, name, shape: &info.shape, dtype, decoded_to })
             })

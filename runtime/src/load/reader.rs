@@ -63,8 +63,10 @@ impl Reader<'_> {
             Origin::Zeros => values.fill(0.0),
             Origin::Filled(value) => values.fill(*value),
             Origin::Identity => {
-                let stride = self.parameter.shape[0] + 1;
-                (first..).zip(values).for_each(|(index, value)| *value = f32::from(index % stride == 0));
+                let cols = self.parameter.shape[1];
+                (first..)
+                    .zip(values)
+                    .for_each(|(index, value)| *value = f32::from(index / cols % cols == index % cols));
             }
             Origin::Uniform { bound } => {
                 let random = Random::new(self.seed, &self.parameter.name);

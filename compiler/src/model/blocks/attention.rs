@@ -145,7 +145,7 @@ impl SelfAttention {
         ["bias", "masked_bias"].map(|mask| format!("{}.{mask}", self.name)).into()
     }
 
-    fn mix(&self, b: &mut dyn Builder, [q, k, v]: [Value; 3]) -> Value {
+    pub(super) fn mix(&self, b: &mut dyn Builder, [q, k, v]: [Value; 3]) -> Value {
         let Self { heads, kv_heads, head_size, .. } = *self;
         let (dropout, keys) = b.dropout(self.dropout).unzip();
         let (scale, window) = ((self.scale as f32).into(), self.window.filter(|window| *window < b.max_len()));

@@ -111,7 +111,7 @@ impl TensorFiles {
             shape.reverse();
         }
         let four_bit = Some(FourBit { scheme: Scheme { codebook, block, double }, transposed });
-        let info = TensorInfo { shape, dtype: Dtype::F32, four_bit };
+        let info = TensorInfo { four_bit, ..TensorInfo::new(shape, Dtype::F32) };
         self.tensors.insert(name.to_owned(), Tensor { info, scales: Some(Box::new(scales)), ..codes });
         Ok(())
     }
