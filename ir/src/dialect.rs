@@ -7,6 +7,8 @@ use serde::{Deserialize, Serialize};
 pub struct Dialect {
     /// Modules that checkpoints name otherwise than `transformers` does in memory: that name, then theirs.
     pub renamed: Vec<[String; 2]>,
+    /// The same for the ends of tensors' names, as they are with the experts fused.
+    pub renamed_ends: Vec<[String; 2]>,
     /// In a multimodal model, the module that is its language model. Whatever lies beside that, but the head, is a tower.
     pub language_model: Option<String>,
     /// The ends of the names of weights whose floats are saved as `[in, out]`. Codes are always `[out, in]`.
@@ -55,6 +57,13 @@ impl Dialect {
     fn rename(&self, name: &str, [from, to]: [usize; 2]) -> String {
         let pair = self.renamed.iter().find(|pair| lies_in(name, &pair[from]));
         pair.map_or_else(|| name.to_owned(), |pair| name.replacen(&pair[from], &pair[to], 1))
+    }
+
+    /// A tensor's name with its end as checkpoints have it, or as it is `in_memory`.
+    pub fn with_end(&self, name: &str, in_memory: bool) -> String {
+        let [from, to] = if in_memory { [1, 0] } else { [0, 1] };
+        let renamed = |pair: &[String; 2]| Some(format!("{}{}", name.strip_suffix(&pair[from])?, pair[to]));
+        self.renamed_ends.iter().find_map(renamed).unwrap_or_else(|| name.to_owned())
     }
 
     pub fn transposes(&self, tensor: &str) -> bool {

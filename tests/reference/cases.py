@@ -360,6 +360,7 @@ def delta_net(family: str, layers: int, **config: Any) -> Model:
     return recent(family, layers, head_dim=8, layer_types=kinds, rms_norm_eps=0.1, **heads, **config)
 
 
+MAMBA2 = {"mamba_n_heads": 4, "mamba_chunk_size": 8}
 YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 64}
 # The limit is so low that the clamps act.
 GPT_OSS = {"head_dim": 8, "sliding_window": 5, "num_local_experts": 3, "num_experts_per_tok": 2, "swiglu_limit": 1.5}
@@ -665,6 +666,70 @@ RECENT_FAMILIES = [
         "Qwen3-Next, whose DeltaNet has its input layers fused by key head.",
         delta_net("qwen3_next", 2, shared_expert_intermediate_size=6, mlp_only_layers=[1], **QWEN3_MOE),
         lora=None,
+        optimizer=SLOWER,
+    ),
+    Case(
+        "nemotron-h-full",
+        "Nemotron-H with a layer of each kind, groups that are normalized apart, and limits on the step.",
+        recent(
+            "nemotron_h",
+            4,
+            layers_block_type=["linear_attention", "mlp", "full_attention", "moe"],
+            head_dim=4,
+            mamba_num_heads=4,
+            mamba_head_dim=5,
+            ssm_state_size=4,
+            n_groups=2,
+            chunk_size=8,
+            time_step_limit=[0.3, 1.0],
+            n_routed_experts=6,
+            n_group=3,
+            topk_group=2,
+            moe_intermediate_size=8,
+            moe_shared_expert_intermediate_size=7,
+            routed_scaling_factor=1.5,
+        ),
+        lora=None,
+        optimizer=SLOWER,
+    ),
+    Case(
+        "granite-hybrid-full",
+        "Granite 4, with experts under their own names on disk, and attention with no positions.",
+        recent(
+            "granitemoehybrid",
+            2,
+            layer_types=["linear_attention", "full_attention"],
+            intermediate_size=8,
+            shared_intermediate_size=7,
+            num_local_experts=3,
+            mamba_d_state=4,
+            residual_multiplier=0.7,
+            **MAMBA2,
+        ),
+        lora=None,
+        optimizer=SLOWER,
+    ),
+    Case(
+        "falcon-h1-lora",
+        "Falcon-H1 with all its factors, a norm before the gate, and more states than one op takes.",
+        recent(
+            "falcon_h1",
+            1,
+            mamba_d_ssm=12,
+            mamba_d_state=131,
+            mamba_rms_norm=True,
+            lm_head_multiplier=0.7,
+            embedding_multiplier=2.0,
+            mlp_multipliers=[0.8, 0.6],
+            key_multiplier=0.5,
+            attention_in_multiplier=1.2,
+            attention_out_multiplier=0.9,
+            ssm_multipliers=[0.9, 0.8, 0.3, 0.4, 1.2],
+            ssm_in_multiplier=1.3,
+            ssm_out_multiplier=0.6,
+            **MAMBA2,
+        ),
+        Lora(rank=2, targets=("in_proj", "k_proj", "gate_proj")),
         optimizer=SLOWER,
     ),
 ]

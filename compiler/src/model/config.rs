@@ -128,6 +128,13 @@ impl Config {
         })
     }
 
+    /// A list that says whether each layer has attention or a recurrence, in today's words or the older ones.
+    pub(super) fn mixer_kinds(&self, key: &str, depth: usize) -> Result<Option<Vec<bool>>> {
+        let older = || self.layer_kinds(key, depth, ["mamba", "attention"]).ok().flatten();
+        self.layer_kinds(key, depth, ["linear_attention", "full_attention"])
+            .or_else(|fault| older().map(Some).ok_or(fault))
+    }
+
     /// Each layer's window. `slides` says which layers have one, unless `layer_types` does.
     pub(super) fn windows(&self, depth: usize, slides: impl Fn(usize) -> bool) -> Result<Vec<Option<usize>>> {
         let listed = self.layer_kinds("layer_types", depth, ["full_attention", "sliding_attention"])?;

@@ -7,6 +7,7 @@ mod cohere2;
 mod config;
 mod deepseek_v2;
 mod deepseek_v3;
+mod falcon_h1;
 mod gemma2;
 mod gemma3;
 mod gemma4;
@@ -18,6 +19,7 @@ mod gpt_neox;
 mod gpt_oss;
 mod gptj;
 mod granite;
+mod granite_hybrid;
 mod jamba;
 mod lfm2;
 mod lfm2_moe;
@@ -26,6 +28,7 @@ mod ministral;
 mod ministral3;
 mod mistral;
 mod mixtral;
+mod nemotron_h;
 mod olmo2;
 mod olmo3;
 mod opt;
@@ -60,6 +63,7 @@ pub(crate) const FAMILIES: &[(&str, Family)] = &[
     ("cohere2", cohere2::describe),
     ("deepseek_v2", deepseek_v2::describe),
     ("deepseek_v3", deepseek_v3::describe),
+    ("falcon_h1", falcon_h1::describe),
     ("gemma2", gemma2::describe),
     ("gemma3_text", gemma3::describe),
     ("gemma4_text", gemma4::describe),
@@ -72,6 +76,7 @@ pub(crate) const FAMILIES: &[(&str, Family)] = &[
     ("gpt_oss", gpt_oss::describe),
     ("gptj", gptj::describe),
     ("granite", granite::describe),
+    ("granitemoehybrid", granite_hybrid::describe),
     ("jamba", jamba::describe),
     ("lfm2", lfm2::describe),
     ("lfm2_moe", lfm2_moe::describe),
@@ -80,6 +85,7 @@ pub(crate) const FAMILIES: &[(&str, Family)] = &[
     ("ministral3", ministral3::describe),
     ("mistral", mistral::describe),
     ("mixtral", mixtral::describe),
+    ("nemotron_h", nemotron_h::describe),
     ("olmo2", olmo2::describe),
     ("olmo3", olmo3::describe),
     ("opt", opt::describe),

@@ -49,7 +49,7 @@ impl Parts {
         let attention =
             SelfAttention { qkv: Qkv::GatedQueries, rotary, ..attention.biased(config.is_on("attention_bias")?) };
         let period = config.size("full_attention_interval", usize::MAX)?.unwrap_or(4);
-        let listed = config.layer_kinds("layer_types", decoder.depth, ["linear_attention", "full_attention"])?;
+        let listed = config.mixer_kinds("layer_types", decoder.depth)?;
         let attends = listed.unwrap_or_else(|| (1..=decoder.depth).map(|layer| layer.is_multiple_of(period)).collect());
         Ok(Self { decoder, attention, delta_net: GatedDeltaNet::read(config, delta_net)?, attends })
     }

@@ -31,7 +31,7 @@ impl Keep {
         match self {
             // A result that replaces an operand has no bytes of its own to keep.
             Self::All => !is_copy(op) && op.overwrites(0).is_none(),
-            Self::Products => matches!(op, Op::MatMul(_) | Op::Attention(_) | Op::Scan(_) | Op::DeltaRule(_)),
+            Self::Products => matches!(op, Op::MatMul(_) | Op::Attention(_) | Op::Scan(_) | Op::LinearAttention(_)),
             Self::Input => false,
         }
     }

@@ -53,6 +53,7 @@ pub fn as_stored<T>(dialect: &Dialect, tensors: impl IntoIterator<Item = (String
             parts: parts.into_values().collect(),
         });
     }
+    stored.iter_mut().for_each(|tensor| tensor.name = dialect.with_end(&tensor.name, false));
     stored
 }
 
@@ -73,6 +74,7 @@ pub(super) fn unfuse(files: &mut TensorFiles, dialect: &Dialect) {
     for name in files.names().map(str::to_owned).collect::<Vec<_>>() {
         let Some(shape) = files.info(&name).map(|info| info.shape.clone()) else { continue };
         let renamed = blocks.as_ref().map_or_else(|| name.clone(), |[own, stored]| name.replacen(own, stored, 1));
+        let renamed = dialect.with_end(&renamed, true);
         let fused = renamed.rsplit_once('.').filter(|(module, _)| module.ends_with(".experts"));
         let (part, ending) = PARTS[usize::from(shape.len() == 2)];
         let layers = |tail: &str| known.iter().find(|(name, _)| Some(*name) == tail.strip_suffix(ending));

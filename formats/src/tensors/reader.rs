@@ -49,7 +49,8 @@ impl TensorFiles {
     /// Reads the headers, and checks each file's length against its header. A `.bin` file is taken for PyTorch's own
     /// format, and any other for safetensors.
     pub fn open(paths: impl IntoIterator<Item = impl AsRef<Path>>) -> Result<Self> {
-        let mut opened = Self { files: Vec::new(), tensors: BTreeMap::new(), mxfp4: Default::default(), fp8: BTreeMap::new() };
+        let mut opened =
+            Self { files: Vec::new(), tensors: BTreeMap::new(), mxfp4: Default::default(), fp8: BTreeMap::new() };
         for path in paths {
             opened.add(path.as_ref())?;
         }

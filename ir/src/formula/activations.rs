@@ -20,6 +20,7 @@ pub const ACTIVATIONS: &[Activation] = &[
         apply: gelu_tanh,
     },
     Activation { name: "relu", config_names: &["relu"], apply: |x| x.relu() },
+    Activation { name: "relu2", config_names: &["relu2"], apply: |x| x.relu().square() },
     SILU,
 ];
 

@@ -39,7 +39,7 @@ fn a_gradient_reads_only_what_it_needs() {
 
 #[test]
 fn activations_have_the_values_that_pytorch_gives() {
-    let wanted = [-0.100_210_80, -0.100_428_42, 0.0, -0.273_638_28];
+    let wanted = [-0.100_210_80, -0.100_428_42, 0.0, 0.0, -0.273_638_28];
     assert_eq!(ACTIVATIONS.len(), wanted.len());
     for (activation, wanted) in ACTIVATIONS.iter().zip(wanted) {
         assert!((value(&activation.formula(), &[-1.5]) - wanted).abs() < 1e-7, "{}", activation.name);

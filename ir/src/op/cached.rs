@@ -1,7 +1,7 @@
 //! The mixers of tokens as decoding runs them: a cache stands for the tokens of the earlier passes.
 
 use super::typing::{expect, require, table};
-use super::{Attention, Convolve, Definition, DeltaRule, Effect, Op, Scan, Typing, settings, text};
+use super::{Attention, Convolve, Definition, Effect, LinearAttention, Op, Scan, Typing, settings, text};
 use crate::{DType, Extent, Type};
 
 settings! {
@@ -17,7 +17,7 @@ settings! {
         /// Row `n` holds each channel's f32 state `n`.
         Scan,
         /// The f32 states of the heads, side by side.
-        DeltaRule(DeltaRule),
+        LinearAttention(LinearAttention),
     }
 }
 
@@ -32,7 +32,7 @@ impl Cached {
             Op::Attention(op) => Some(Self::Attention(op)),
             Op::Convolve(op) => Some(Self::Convolve(op)),
             Op::Scan(_) => Some(Self::Scan),
-            Op::DeltaRule(op) => Some(Self::DeltaRule(op)),
+            Op::LinearAttention(op) => Some(Self::LinearAttention(op)),
             _ => None,
         }
     }
@@ -42,7 +42,7 @@ impl Cached {
             Self::Attention(op) => op.into(),
             Self::Convolve(op) => op.into(),
             Self::Scan => Scan.into(),
-            Self::DeltaRule(op) => op.into(),
+            Self::LinearAttention(op) => op.into(),
         }
     }
 
@@ -58,7 +58,7 @@ impl Cached {
             Self::Attention(_) => Type::matrix(x.dtype, room, operands[1].cols.saturating_mul(2)),
             Self::Convolve(_) => Type::matrix(x.dtype, operands[2].cols, x.cols),
             Self::Scan => Type::matrix(DType::F32, operands[2].cols, x.cols),
-            Self::DeltaRule(op) => Type::matrix(DType::F32, op.key_size, operands[2].cols),
+            Self::LinearAttention(op) => Type::matrix(DType::F32, op.key_size, operands[2].cols),
         }
     }
 }

@@ -6,11 +6,11 @@ mod attention;
 mod cached;
 mod columns;
 mod convert;
-mod delta_rule;
 mod dropout;
 mod effect;
 mod experts;
 mod head;
+mod linear_attention;
 mod mamba;
 mod map;
 mod matmul;
@@ -28,11 +28,11 @@ pub use attention::*;
 pub use cached::*;
 pub use columns::*;
 pub use convert::*;
-pub use delta_rule::*;
 pub use dropout::*;
 pub use effect::*;
 pub use experts::*;
 pub use head::*;
+pub use linear_attention::*;
 pub use mamba::*;
 pub use map::*;
 pub use matmul::*;
@@ -154,7 +154,7 @@ ops! {
     Norm, NormGrad, NormWeightGrad, Split, Join,
     Rope, Attention, AttentionGrad,
     RouterTopK, RouterTopKGrad, SortRoutes, Dispatch, Combine, CombineWeightGrad, RoutedKeys, RouterStats, BalanceLoss,
-    Convolve, ConvolveGrad, Scan, ScanGrad, DeltaRule, DeltaRuleGrad,
+    Convolve, ConvolveGrad, Scan, ScanGrad, LinearAttention, LinearAttentionGrad,
     Cached,
     HeadLogProbs, LogitMargins, HeadGrad, HeadLoss, SftLoss, SftLossGrad,
     RankLoss, RankLossGrad,

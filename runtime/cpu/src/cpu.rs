@@ -8,7 +8,9 @@ use ftc_ir::op::{self, HeadLogProbs, LogitMargins, Op, RouterTopKGrad};
 use crate::gemm::Gemm;
 use crate::microkernels::Coded;
 use crate::ops::head::{self, Gradient, Head, Softmax};
-use crate::ops::{cached, columns, convolve, delta_rule, elementwise, experts, norm, ranking, rows, scan, squares};
+use crate::ops::{
+    cached, columns, convolve, elementwise, experts, linear_attention, norm, ranking, rows, scan, squares,
+};
 use crate::update::Update;
 use crate::view::View;
 use crate::workers::Workers;
@@ -145,8 +147,8 @@ impl Cpu {
                 Op::ConvolveGrad(op) => convolve::backward(workers, op, launch)?,
                 Op::Scan(_) => scan::forward(workers, std::array::from_fn(x), y(0), y(1)),
                 Op::ScanGrad(op) => scan::backward(workers, op, launch),
-                Op::DeltaRule(op) => delta_rule::forward(workers, op, std::array::from_fn(x), y(0), y(1)),
-                Op::DeltaRuleGrad(op) => delta_rule::backward(workers, op.0, launch),
+                Op::LinearAttention(op) => linear_attention::forward(workers, op, std::array::from_fn(x), y(0), y(1)),
+                Op::LinearAttentionGrad(op) => linear_attention::backward(workers, op.0, launch),
                 Op::Cached(op) => cached::run(workers, op, launch)?,
                 Op::HeadLogProbs(op) => {
                     let softmax = Softmax::Wanted { logp: y(0), lse: Some(y(1)), lead: None };

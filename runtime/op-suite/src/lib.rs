@@ -16,8 +16,8 @@ use ftc_ir::op::{Cached, Op};
 
 use case::Case;
 use cases::{
-    attention, cached, columns, delta_rule, elementwise, experts, formulas, grouped, head, mamba, matmul, optimizer,
-    ranking, rows,
+    attention, cached, columns, elementwise, experts, formulas, grouped, head, linear_attention, mamba, matmul,
+    optimizer, ranking, rows,
 };
 use checks::{past_its_row, past_operand};
 pub use runner::{BackEnd, Runner};
@@ -140,14 +140,14 @@ table! {
         within mamba::convolve_noise, also spreads_nan, also refuses_bad_indices(past_its_row);
     scan: Op::Scan(_) => mamba::scan, within mamba::scan_noise, also spreads_nan;
     scan_grad: Op::ScanGrad(_) => mamba::scan_grad, within mamba::scan_grad_noise, also spreads_nan;
-    delta_rule: Op::DeltaRule(_) => delta_rule::forward, within delta_rule::noise, also spreads_nan;
-    delta_rule_grad: Op::DeltaRuleGrad(_) => delta_rule::backward, within delta_rule::gradient_noise, also spreads_nan;
+    linear_attention: Op::LinearAttention(_) => linear_attention::forward, within linear_attention::noise, also spreads_nan;
+    linear_attention_grad: Op::LinearAttentionGrad(_) => linear_attention::backward, within linear_attention::gradient_noise, also spreads_nan;
     cached_attention: Op::Cached(Cached::Attention(_)) => cached::attention,
         within cached::attention_noise, also spreads_nan, also refuses_bad_indices(past_operand(0));
     cached_convolve: Op::Cached(Cached::Convolve(_)) => cached::convolve,
         within cached::convolve_noise, also spreads_nan;
     cached_scan: Op::Cached(Cached::Scan) => cached::scan, within mamba::scan_noise, also spreads_nan;
-    cached_delta_rule: Op::Cached(Cached::DeltaRule(_)) => cached::delta_rule, within delta_rule::noise, also spreads_nan;
+    cached_linear_attention: Op::Cached(Cached::LinearAttention(_)) => cached::linear_attention, within linear_attention::noise, also spreads_nan;
     head_log_probs: Op::HeadLogProbs(_) => head::scores,
         within head::scores_noise, also spreads_nan, also refuses_bad_indices(past_operand(1));
     logit_margins: Op::LogitMargins(_) => head::leads,

@@ -5,7 +5,7 @@ use ftc_ir::op::{Attention, Cached, Convolve};
 use crate::BadIndex;
 use crate::matrix::{add_scaled, dot, log_sum_exp};
 use crate::pointwise::capped;
-use crate::{Array, Matrix, delta_rule, mamba};
+use crate::{Array, Matrix, linear_attention, mamba};
 
 pub(crate) fn run(op: Cached, inputs: &[&Array]) -> Result<Vec<Matrix>, BadIndex> {
     let (mut cache, operands) = (inputs[0].matrix(), &inputs[1..]);
@@ -13,7 +13,9 @@ pub(crate) fn run(op: Cached, inputs: &[&Array]) -> Result<Vec<Matrix>, BadIndex
         Cached::Attention(op) => attend(op, &mut cache, operands)?,
         Cached::Convolve(op) => convolve(op, &mut cache, operands),
         Cached::Scan => mamba::Scan::new(operands).resume(&mut cache),
-        Cached::DeltaRule(op) => delta_rule::Recurrence::new(op, operands).resume(&mut cache).swap_remove(0),
+        Cached::LinearAttention(op) => {
+            linear_attention::Recurrence::new(op, operands).resume(&mut cache).swap_remove(0)
+        }
     };
     Ok(vec![result, cache])
 }

@@ -10,10 +10,10 @@ mod attention;
 mod cached;
 pub mod codec;
 mod columns;
-mod delta_rule;
 mod experts;
 mod head;
 mod launch;
+mod linear_attention;
 mod mamba;
 mod matmul;
 mod matrix;
@@ -112,8 +112,8 @@ pub fn unrounded(op: &Op, inputs: &[&Array], scalars: Scalars) -> Result<Vec<Mat
         Op::ConvolveGrad(op) => mamba::Convolution::new(op.forward, &inputs[1..])?.backward(&x(0)),
         Op::Scan(_) => mamba::Scan::new(inputs).forward(),
         Op::ScanGrad(_) => mamba::Scan::new(&inputs[2..]).backward(&x(0), &x(1)),
-        Op::DeltaRule(op) => delta_rule::Recurrence::new(*op, inputs).forward(),
-        Op::DeltaRuleGrad(op) => delta_rule::Recurrence::new(op.0, &inputs[2..]).backward(&x(0), &x(1)),
+        Op::LinearAttention(op) => linear_attention::Recurrence::new(*op, inputs).forward(),
+        Op::LinearAttentionGrad(op) => linear_attention::Recurrence::new(op.0, &inputs[2..]).backward(&x(0), &x(1)),
         Op::Cached(op) => cached::run(*op, inputs)?,
         Op::HeadLogProbs(op) => head::Head::new(inputs, op.bias, op.cap)?.scores().into(),
         Op::LogitMargins(op) => head::Head::new(inputs, op.0.bias, op.0.cap)?.leads().into(),

@@ -1,6 +1,7 @@
 //! Short causal convolutions, in which each channel has its own filter.
 
 use ftc_ir::Result;
+use ftc_ir::formula::activations::SILU;
 use ftc_ir::graph::Value;
 use ftc_ir::op::Convolve;
 use ftc_ir::plan::Port;
@@ -20,9 +21,11 @@ impl Convolution {
         Ok(Self { taps: config.limited(taps, Convolve::MAX_TAPS)?, op: Convolve { bias: config.is_on(bias)?, silu } })
     }
 
-    /// One with SiLU and no bias.
-    pub fn unbiased(config: &Config, taps: &str) -> Result<Self> {
-        Ok(Self { taps: config.limited(taps, Convolve::MAX_TAPS)?, op: Convolve { bias: false, silu: true } })
+    /// One with SiLU. The last key names the activation, and the one before it may be empty, for no bias.
+    pub fn activated(config: &Config, [taps, bias, activation]: [&str; 3]) -> Result<Self> {
+        let activation = config.text(activation)?.unwrap_or(SILU.name);
+        config.refuse(!SILU.config_names.contains(&activation), &format!("a convolution with `{activation}`"))?;
+        Self::read(config, [taps, bias], true)
     }
 
     pub fn build(self, b: &mut dyn Builder, name: &str, x: Value) -> Value {

@@ -4,7 +4,7 @@ use ftc_ir::Result;
 use ftc_ir::formula::Formula;
 use ftc_ir::formula::activations::SILU;
 use ftc_ir::graph::Value;
-use ftc_ir::op::{DeltaRule, Join, Split};
+use ftc_ir::op::{Join, LinearAttention, Split};
 use ftc_ir::plan::Port;
 
 use super::{Branch, Convolution, Norm};
@@ -17,7 +17,7 @@ const L2_EPS: f64 = 1e-6;
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct GatedDeltaNet {
     class: &'static str,
-    op: DeltaRule,
+    op: LinearAttention,
     convolution: Convolution,
     norm: Norm,
     /// Whether two layers give all its inputs, each key head's together, as in Qwen3-Next.
@@ -31,18 +31,16 @@ fn within(part: &str) -> String {
 impl GatedDeltaNet {
     /// The classes are its own and its norm's.
     pub fn read(config: &Config, [class, norm]: [&'static str; 2]) -> Result<Self> {
-        let size = |key| config.limited(key, DeltaRule::MAX_HEAD_SIZE);
-        let heads = |key| config.limited(key, Config::MAX_WIDTH / DeltaRule::MAX_HEAD_SIZE);
+        let size = |key| config.limited(key, LinearAttention::MAX_HEAD_SIZE);
+        let heads = |key| config.limited(key, Config::MAX_WIDTH / LinearAttention::MAX_HEAD_SIZE);
         let (key_heads, value_heads) = (heads("linear_num_key_heads")?, heads("linear_num_value_heads")?);
         let uneven = format!("{value_heads} value heads cannot share {key_heads} key heads equally");
         config.require(value_heads.is_multiple_of(key_heads), uneven)?;
-        let activation = config.text("hidden_act")?.unwrap_or("silu");
-        config.refuse(!["silu", "swish"].contains(&activation), &format!("a Gated DeltaNet with `{activation}`"))?;
         let (key_size, value_size) = (size("linear_key_head_dim")?, size("linear_value_head_dim")?);
         Ok(Self {
             class,
-            op: DeltaRule { key_heads, value_heads, key_size, value_size },
-            convolution: Convolution::unbiased(config, "linear_conv_kernel_dim")?,
+            op: LinearAttention { key_heads, value_heads, key_size, value_size, delta_rule: true },
+            convolution: Convolution::activated(config, ["linear_conv_kernel_dim", "", "hidden_act"])?,
             norm: Norm::rms(norm, config.factor("rms_norm_eps")?),
             fused: false,
         })
@@ -50,7 +48,7 @@ impl GatedDeltaNet {
 
     /// All the queries, keys and values together; the result's gate; and the logits of beta and of the decay.
     fn inputs(&self, b: &mut dyn Builder, x: Value, widths @ [keys, _, values]: [usize; 3]) -> [Value; 4] {
-        let DeltaRule { key_heads, value_heads, .. } = self.op;
+        let LinearAttention { key_heads, value_heads, .. } = self.op;
         if !self.fused {
             let layers = [("qkv", 2 * keys + values), ("z", values), ("b", value_heads), ("a", value_heads)];
             return layers.map(|(part, width)| b.linear(&within(&format!("in_proj_{part}")), x, width, false));
@@ -66,7 +64,7 @@ impl GatedDeltaNet {
 
 impl Branch for GatedDeltaNet {
     fn build(&self, b: &mut dyn Builder, x: Value) -> Value {
-        let DeltaRule { key_heads, value_heads, key_size, value_size } = self.op;
+        let LinearAttention { key_heads, value_heads, key_size, value_size, .. } = self.op;
         let widths = [key_heads * key_size, key_heads * key_size, value_heads * value_size];
         b.module(NAME, self.class);
         let [all, gate, beta, decay] = self.inputs(b, x, widths);

@@ -72,6 +72,18 @@ impl Experts {
 
 impl Branch for Experts {
     fn build(&self, b: &mut dyn Builder, x: Value) -> Value {
+        self.build_with(b, x, |b, name, rows| self.mlp.build_in(b, name, rows))
+    }
+}
+
+impl Experts {
+    /// With experts that `build` makes, given their module's name.
+    pub fn build_with(
+        &self,
+        b: &mut dyn Builder,
+        x: Value,
+        build: impl Fn(&mut dyn Builder, &str, Value) -> Value,
+    ) -> Value {
         let ([block, router, experts], count) = (self.classes, self.router.experts);
         let within = |part: &str| format!("{}.{part}", self.mlp.name);
         b.module(self.mlp.name, block);
@@ -88,7 +100,7 @@ impl Branch for Experts {
             });
         }
         let expert = within(&format!("experts.{}", Parameter::EVERY_EXPERT));
-        let combined = b.routed(self.router, &scores, x, &|b, rows| self.mlp.build_in(b, &expert, rows));
+        let combined = b.routed(self.router, &scores, x, &|b, rows| build(b, &expert, rows));
         b.scaled(&within("scaled"), combined, self.factor)
     }
 }

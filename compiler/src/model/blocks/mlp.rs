@@ -92,7 +92,13 @@ impl Branch for Mlp {
         if let Some(class) = self.class {
             b.module("mlp", class);
         }
-        let [up, down] = self.names;
+        self.build_as(b, self.names, x)
+    }
+}
+
+impl Mlp {
+    /// With these names for its layers.
+    pub fn build_as(&self, b: &mut dyn Builder, [up, down]: [&str; 2], x: Value) -> Value {
         let inner = b.project(self.linear, up, x, self.inner, self.bias);
         let activated = b.emit(&format!("{up}.{}", self.activation.name), self.activation.formula(), &[inner]);
         b.project(self.linear, down, activated, x.ty.cols, self.bias)

@@ -9,6 +9,7 @@ mod experts;
 mod latent;
 mod layer;
 mod mamba;
+mod mamba2;
 mod mlp;
 mod norm;
 
@@ -25,6 +26,7 @@ pub(super) use experts::Experts;
 pub(super) use latent::LatentAttention;
 pub(super) use layer::{Residual, Step, Wiring};
 pub(super) use mamba::Mamba;
+pub(super) use mamba2::Mamba2;
 pub(super) use mlp::{GatedMlp, Mlp};
 pub(super) use norm::Norm;
 

@@ -39,7 +39,9 @@ pub unsafe fn run(workers: &mut Workers, op: Cached, launch: &Launch) -> Result<
                 let operands = std::array::from_fn(x);
                 by_strips(&|strip| scan(kernels, operands, [cache, y], strip));
             }
-            Cached::DeltaRule(op) => super::delta_rule::cached(workers, op, std::array::from_fn(x), y, cache),
+            Cached::LinearAttention(op) => {
+                super::linear_attention::cached(workers, op, std::array::from_fn(x), y, cache)
+            }
         }
     }
     Ok(())

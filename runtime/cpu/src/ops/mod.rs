@@ -5,10 +5,10 @@
 pub mod cached;
 pub mod columns;
 pub mod convolve;
-pub mod delta_rule;
 pub mod elementwise;
 pub mod experts;
 pub mod head;
+pub mod linear_attention;
 pub mod norm;
 pub mod ranking;
 pub mod rows;

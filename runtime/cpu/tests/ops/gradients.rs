@@ -199,11 +199,13 @@ fn scan_across_a_checkpoint() {
 }
 
 #[test]
-fn delta_rule_across_a_checkpoint() {
-    let forward = ftc_op_suite::cases::delta_rule::recurrence(F32, (&[2, 1, 36], [1, 2], [3, 2]));
-    let backward = ftc_op_suite::cases::delta_rule::gradient_of(&forward);
-    for (input, gradient) in backward.unrounded().iter().enumerate() {
-        assert_gradient(&forward, input, &backward.inputs[0].to_f32(), gradient.values());
+fn linear_attention_across_a_checkpoint() {
+    use ftc_op_suite::cases::linear_attention::{gradient_of, recurrence};
+    for forward in [true, false].map(|delta_rule| recurrence(F32, (&[2, 1, 36], [1, 2], [3, 2]), delta_rule)) {
+        let backward = gradient_of(&forward);
+        for (input, gradient) in backward.unrounded().iter().enumerate() {
+            assert_gradient(&forward, input, &backward.inputs[0].to_f32(), gradient.values());
+        }
     }
 }
 

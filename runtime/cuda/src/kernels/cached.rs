@@ -4,7 +4,7 @@ use ftc_ir::op::{Attention, Cached, Scan};
 
 use super::module::Constants;
 use super::operands::{self, OpOperands, SWEEP_THREADS, Sweep, arguments};
-use super::{Base, Step, delta_rule, mamba};
+use super::{Base, Step, linear_attention, mamba};
 
 pub(super) fn constants() -> Constants {
     vec![("MAX_STATES", Scan::MAX_STATES), ("MAX_HEAD_SIZE", Attention::MAX_HEAD_SIZE)]
@@ -19,7 +19,7 @@ pub(super) fn lower(operands: &OpOperands, op: Cached) -> Vec<Step> {
             let (_, fields) = mamba::convolution(op, inputs);
             vec![by_channels.launch("cached_convolve", arguments![fields, cache, y], operands.bytes())]
         }
-        Cached::DeltaRule(op) => vec![delta_rule::forward(operands, op, true)],
+        Cached::LinearAttention(op) => vec![linear_attention::forward(operands, op, true)],
         Cached::Scan => {
             let arguments = [mamba::fields(inputs), arguments![cache, y]].concat();
             vec![by_channels.launch("cached_scan", arguments, operands.bytes())]

@@ -10,12 +10,12 @@
 mod attention;
 mod cached;
 mod codec;
-mod delta_rule;
 mod elementwise;
 mod experts;
 mod formula;
 mod gemm;
 mod head;
+mod linear_attention;
 mod mamba;
 mod matmul;
 mod module;
@@ -73,8 +73,8 @@ pub fn lower(op: &Op, inputs: &[Type], outputs: &[Type], bucket: Extent, block: 
         Op::ConvolveGrad(op) => mamba::convolve_grad(operands, *op),
         Op::Scan(_) => vec![mamba::scan(operands)],
         Op::ScanGrad(_) => mamba::scan_grad(operands),
-        Op::DeltaRule(op) => vec![delta_rule::forward(operands, *op, false)],
-        Op::DeltaRuleGrad(op) => delta_rule::backward(operands, op.0),
+        Op::LinearAttention(op) => vec![linear_attention::forward(operands, *op, false)],
+        Op::LinearAttentionGrad(op) => linear_attention::backward(operands, op.0),
         Op::Cached(op) => cached::lower(operands, *op),
         Op::HeadLogProbs(op) => head::scores(operands, *op),
         Op::LogitMargins(op) => head::leads(operands, op.0),

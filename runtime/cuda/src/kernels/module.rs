@@ -115,7 +115,7 @@ pub enum Family {
     Attention(Width),
     AttentionGrad(Width),
     Scan,
-    DeltaRule,
+    LinearAttention,
     Map(Formula),
     PairLoss(Formula),
     Update(Optimizer),
@@ -136,7 +136,8 @@ impl Module {
         let attention =
             Width::ALL.into_iter().flat_map(|width| [Family::Attention(width), Family::AttentionGrad(width)]);
         let products = Tiling::ALL.into_iter().flat_map(|tiling| [Family::Gemm(tiling), Family::Grouped(tiling)]);
-        let families = [Family::Sweeps, Family::Scan, Family::DeltaRule].into_iter().chain(products).chain(attention);
+        let families =
+            [Family::Sweeps, Family::Scan, Family::LinearAttention].into_iter().chain(products).chain(attention);
         families.flat_map(|family| Float::ALL.map(|float| Self { family: family.clone(), float })).collect()
     }
 }
@@ -151,7 +152,7 @@ impl fmt::Display for Module {
             Family::Attention(width) => write!(f, "attention_{}_{float}", width.channels()),
             Family::AttentionGrad(width) => write!(f, "attention_grad_{}_{float}", width.channels()),
             Family::Scan => write!(f, "scan_{float}"),
-            Family::DeltaRule => write!(f, "delta_rule_{float}"),
+            Family::LinearAttention => write!(f, "linear_attention_{float}"),
             Family::Map(_) => write!(f, "map_{float}"),
             Family::PairLoss(_) => write!(f, "pair_loss_{float}"),
             Family::Update(optimizer) => write!(f, "{}_{float}", optimizer.name()),

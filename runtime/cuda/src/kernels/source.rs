@@ -2,7 +2,7 @@
 
 use std::fmt::Write;
 
-use super::{Family, Module, attention, cached, codec, delta_rule, formula, gemm, head, mamba, operands};
+use super::{Family, Module, attention, cached, codec, formula, gemm, head, linear_attention, mamba, operands};
 
 macro_rules! embedded {
     ($name:literal) => {
@@ -67,9 +67,11 @@ impl Module {
                 files!("mma.cuh", "attention.cuh", "attention_backward.cu"),
             ),
             Family::Scan => (String::new(), mamba::scan_constants(), files!("scan.cu")),
-            Family::DeltaRule => {
-                (String::new(), delta_rule::constants(self.float), files!("mma.cuh", "delta_rule.cuh", "delta_rule.cu"))
-            }
+            Family::LinearAttention => (
+                String::new(),
+                linear_attention::constants(self.float),
+                files!("mma.cuh", "linear_attention.cuh", "linear_attention.cu"),
+            ),
             Family::Map(ref formula) => {
                 printed = formula::source(formula);
                 (String::new(), Vec::new(), &[embedded!("formula.cuh"), ("formula", &printed), embedded!("map.cu")])

@@ -5,7 +5,7 @@ use ftc_ir::op::{Cached, Op};
 use ftc_reference::Array;
 
 use super::attention::{self, attend};
-use super::delta_rule::{self, recurrence};
+use super::linear_attention::{self, recurrence};
 use super::mamba::{self, convolution, selective_scan};
 use crate::case::{Case, Operands};
 use crate::scope::{Scope, Sizes};
@@ -58,7 +58,7 @@ const SCANS: Sizes<(mamba::Shape, u32)> = Sizes {
 };
 
 /// `(shape, first position)`.
-const DELTA_RULES: Sizes<(delta_rule::Shape, u32)> = Sizes {
+const LINEAR_ATTENTIONS: Sizes<(linear_attention::Shape, u32)> = Sizes {
     quick: &[((&[35], [1, 2], [40, 24]), 5)],
     more: &[((&[], [1, 1], [4, 4]), 0), ((&[3], [2, 2], [5, 3]), 0), ((&[1], [1, 1], [128, 100]), 1)],
 };
@@ -92,10 +92,15 @@ pub fn scan(dtype: DType, scope: Scope) -> Vec<Case> {
     SCANS.of(scope).map(|(shape, first)| resumed(&selective_scan(dtype, shape), first, 0)).collect()
 }
 
-pub fn delta_rule(dtype: DType, scope: Scope) -> Vec<Case> {
+pub fn linear_attention(dtype: DType, scope: Scope) -> Vec<Case> {
     // A state that the rule has made gives results of about size 1, and one of unit noise would not.
     let scaled = |case: Case| case.edited(0, |cache| cache.iter_mut().for_each(|x| *x *= 0.25));
-    DELTA_RULES.of(scope).map(|(shape, first)| scaled(resumed(&recurrence(dtype, shape), first, 0))).collect()
+    LINEAR_ATTENTIONS
+        .of(scope)
+        .flat_map(|(shape, first)| {
+            [true, false].map(|delta_rule| scaled(resumed(&recurrence(dtype, shape, delta_rule), first, 0)))
+        })
+        .collect()
 }
 
 /// The cache, which is the second result, only takes copies.

@@ -6,12 +6,12 @@
 pub mod attention;
 pub mod cached;
 pub mod columns;
-pub mod delta_rule;
 pub mod elementwise;
 pub mod experts;
 pub mod formulas;
 pub mod grouped;
 pub mod head;
+pub mod linear_attention;
 pub mod mamba;
 pub mod matmul;
 pub mod optimizer;

@@ -3,7 +3,7 @@
 use std::ops::Range;
 
 use ftc_ir::DType;
-use ftc_ir::op::DeltaRule;
+use ftc_ir::op::LinearAttention;
 
 use super::{CHUNK, Operands};
 use crate::Launch;
@@ -22,7 +22,7 @@ struct Backward {
     dbeta: View,
 }
 
-pub unsafe fn backward(workers: &mut Workers, op: DeltaRule, launch: &Launch) {
+pub unsafe fn backward(workers: &mut Workers, op: LinearAttention, launch: &Launch) {
     let [dy, checkpoints, operands @ ..] = std::array::from_fn::<_, 8, _>(|input| View::from(&launch.inputs[input]));
     let [dq, dk, dv, dlog_decay, dbeta] = std::array::from_fn(|output| View::from(&launch.outputs[output]));
     let (operands, dstates) =
@@ -38,8 +38,13 @@ pub unsafe fn backward(workers: &mut Workers, op: DeltaRule, launch: &Launch) {
                 algebra
                     .scope(|algebra| task.head(algebra, &tokens, head, [&both, &scores], [&mut dboth, &mut dscores]));
             }
-            algebra.add_product(&mut dboth, 0, dscores.all(), both.rows(len..2 * len));
-            algebra.add_product(&mut dboth, len, dscores.all().t(), both.all());
+            algebra.add_product(&mut dboth, 0, dscores.rows(operands.readers(len)), both.rows(len..2 * len));
+            algebra.add_product(
+                &mut dboth,
+                len,
+                dscores.rows(operands.readers(len)).t(),
+                both.rows(operands.readers(len)),
+            );
             dboth.scale_rows(|row| op.scales()[row / len] as f32);
             for (rows, result) in [(0..len, dq), (len..2 * len, dk)] {
                 dboth.rows(rows).store(result.cut(tokens.clone(), piece(result.cols, op.key_size, key_head)));
@@ -77,7 +82,8 @@ impl Backward {
             let state = self.state(algebra, self.checkpoints, previous, head);
             let mut dstate =
                 self.state(algebra, self.dstates, (tokens.end < self.dy.rows).then_some(tokens.start), head);
-            let recalled = algebra.product(keys, state.all());
+            let (delta_rule, readers) = (operands.op.delta_rule, || operands.readers(len));
+            let recalled = algebra.product(both.rows(len..readers().end), state.all());
             let [errors, changes] = operands.changes(algebra, &chunk, own(operands.v), (&recalled, 0));
 
             // The gradients of `Y` above those of `beta · errors`, which then become those of `Q S` and of `K S`.
@@ -86,8 +92,11 @@ impl Backward {
             let mut dchanges = algebra.product(keys, dstate.all());
             dchanges.scale_rows(|row| to_end[row]);
             algebra.add_product(&mut dchanges, 0, chunk.attention.all().t(), dread.rows(0..len));
-            algebra.add_product(&mut dread, len, chunk.inverse.all().t(), dchanges.all());
-            let against_changes = algebra.product(dread.all(), changes.all().t());
+            match delta_rule {
+                true => algebra.add_product(&mut dread, len, chunk.inverse.all().t(), dchanges.all()),
+                false => (0..len).for_each(|i| dread.row_mut(len + i).copy_from_slice(dchanges.row(i))),
+            }
+            let against_changes = algebra.product(dread.rows(readers()), changes.all().t());
             let mut dbeta = [0.0; CHUNK];
             dread.rows(len..2 * len).dots(errors.all(), &mut dbeta);
             dread.scale_rows(|row| if row < len { 1.0 } else { chunk.beta[row - len] });
@@ -95,12 +104,12 @@ impl Backward {
             dread.scale_rows(|row| if row < len { chunk.from_start[row] } else { -chunk.from_start[row - len] });
 
             // Each product's gradient times the product is the gradient of the logarithm of the decay in it.
-            let through_state = algebra.product(dread.all(), state.all().t());
+            let through_state = algebra.product(dread.rows(readers()), state.all().t());
             let mut into_state = algebra.product(changes.all(), dstate.all().t());
             into_state.scale_rows(|row| to_end[row]);
             let (mut of_start, mut of_end, mut of_whole) =
-                ([0.0; 2 * CHUNK], [0.0; CHUNK], [0.0; DeltaRule::MAX_HEAD_SIZE]);
-            through_state.all().dots(both.all(), &mut of_start);
+                ([0.0; 2 * CHUNK], [0.0; CHUNK], [0.0; LinearAttention::MAX_HEAD_SIZE]);
+            through_state.all().dots(both.rows(readers()), &mut of_start);
             into_state.all().dots(keys, &mut of_end);
             dstate.all().dots(state.all(), &mut of_whole);
 
@@ -110,18 +119,20 @@ impl Backward {
                 let (decays, mut before) = (chunk.decays.row(i), of_start[i] + of_start[len + i]);
                 for j in 0..=i {
                     let dattention = against_changes.row(i)[j];
-                    let doverlap = if j < i { -against_changes.row(len + i)[j] } else { 0.0 };
                     dscores.row_mut(i)[j] += dattention * decays[j];
-                    dscores.row_mut(len + i)[j] += doverlap * chunk.beta[i] * decays[j];
-                    dbeta[i] += doverlap * decays[j] * scores.row(len + i)[j];
                     dlog_decay[j] += before;
-                    before += dattention * chunk.attention.row(i)[j] + doverlap * chunk.overlap.row(i)[j];
+                    before += dattention * chunk.attention.row(i)[j];
+                    if delta_rule && j < i {
+                        let doverlap = -against_changes.row(len + i)[j];
+                        dscores.row_mut(len + i)[j] += doverlap * chunk.beta[i] * decays[j];
+                        dbeta[i] += doverlap * decays[j] * scores.row(len + i)[j];
+                        before += doverlap * chunk.overlap.row(i)[j];
+                    }
                 }
                 dlog_decay[i + 1..].iter_mut().for_each(|later| *later += of_end[i]);
-                dboth.add_to_row(i, 1.0, through_state.row(i));
-                dboth.add_to_row(len + i, 1.0, through_state.row(len + i));
                 dboth.add_to_row(len + i, 1.0, into_state.row(i));
             }
+            readers().for_each(|row| dboth.add_to_row(row, 1.0, through_state.row(row)));
             for (gradient, result) in [(dlog_decay, self.dlog_decay), (dbeta, self.dbeta)] {
                 let mut column = algebra.zeros(len, 1);
                 (0..len).for_each(|i| column.row_mut(i)[0] = gradient[i]);
@@ -130,7 +141,7 @@ impl Backward {
 
             if let Some(previous) = previous {
                 dstate.scale_rows(|_| whole_decay);
-                algebra.add_product(&mut dstate, 0, both.all().t(), dread.all());
+                algebra.add_product(&mut dstate, 0, both.rows(readers()).t(), dread.rows(readers()));
                 operands.bands(self.dstates, previous, head).for_each(|(rows, band)| dstate.rows(rows).store(band));
             }
         }

@@ -1,6 +1,6 @@
-//! The gated delta rule, over ragged records.
+//! Linear attention with and without the delta rule, over ragged records.
 
-use ftc_ir::op::{DeltaRule, DeltaRuleGrad};
+use ftc_ir::op::{LinearAttention, LinearAttentionGrad};
 use ftc_ir::{DType, Rows};
 
 use super::attention::positions;
@@ -26,28 +26,37 @@ const SHAPES: Sizes<Shape> = Sizes {
 };
 
 /// Some states fade within a token, and some outlast several chunks.
-pub fn recurrence(dtype: DType, (records, [key_heads, value_heads], [key_size, value_size]): Shape) -> Case {
+pub fn recurrence(
+    dtype: DType,
+    (records, [key_heads, value_heads], [key_size, value_size]): Shape,
+    delta_rule: bool,
+) -> Case {
     let (positions, keys, gates) =
         (positions(records), per_token(dtype, key_heads * key_size), per_token(dtype, value_heads));
+    let (root, op) =
+        ((key_size as f32).sqrt(), LinearAttention { key_heads, value_heads, key_size, value_size, delta_rule });
+    // With no correction, a state holds some tens of tokens.
+    let [for_q, for_k] = if delta_rule { [root, 1.4] } else { [0.3, 1.4 / root] };
     // Keys that are longer than the op expects would make the state grow.
-    let operands = Operands::tokens(positions.len()).spread(keys, (key_size as f32).sqrt());
-    let operands =
-        operands.floats(keys, |_, random| random.between(-1.4, 1.4)).unit(per_token(dtype, value_heads * value_size));
+    let operands = Operands::tokens(positions.len()).spread(keys, for_q);
+    let operands = operands
+        .floats(keys, |_, random| random.between(-for_k, for_k))
+        .unit(per_token(dtype, value_heads * value_size));
     let operands =
         operands.floats(gates, |i, random| -random.between(-7.0, if i % 37 == 36 { 3.0 } else { -2.0 }).exp());
     let operands = operands.floats(gates, |_, random| random.between(0.0, 1.0)).indices(Rows::Tokens, &positions);
-    operands.to(DeltaRule { key_heads, value_heads, key_size, value_size })
+    operands.to(op)
 }
 
 pub fn forward(dtype: DType, scope: Scope) -> Vec<Case> {
-    SHAPES.of(scope).map(|shape| recurrence(dtype, shape)).collect()
+    SHAPES.of(scope).flat_map(|shape| [true, false].map(|delta_rule| recurrence(dtype, shape, delta_rule))).collect()
 }
 
 pub fn gradient_of(forward: &Case) -> Case {
-    let ftc_ir::op::Op::DeltaRule(op) = forward.op else { panic!("{forward} is not the delta rule") };
+    let ftc_ir::op::Op::LinearAttention(op) = forward.op else { panic!("{forward} is not linear attention") };
     // The decay's gradient sums over the whole state, and over the tokens that it lasts for.
     let dy = forward.sequel().spread(forward.types[2], 0.3 * share_of(op.value_size));
-    dy.result_of(forward, 1).all_of(forward).to(DeltaRuleGrad(op))
+    dy.result_of(forward, 1).all_of(forward).to(LinearAttentionGrad(op))
 }
 
 pub fn backward(dtype: DType, scope: Scope) -> Vec<Case> {
@@ -58,7 +67,7 @@ pub fn backward(dtype: DType, scope: Scope) -> Vec<Case> {
 /// errors add as a random walk, and so do those of the tokens' decays.
 pub fn noise(case: &Case, _: usize) -> Option<f64> {
     let operands = case.types[case.types.len() - 2].dtype;
-    Some(2.0 * (narrowing(operands) + sum(DeltaRule::MAX_HEAD_SIZE)) + TRANSCENDENTAL + sum(case.tokens()))
+    Some(2.0 * (narrowing(operands) + sum(LinearAttention::MAX_HEAD_SIZE)) + TRANSCENDENTAL + sum(case.tokens()))
 }
 
 /// The changes again, then their gradients.

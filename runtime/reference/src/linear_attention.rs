@@ -1,14 +1,14 @@
-//! The gated delta rule, one token at a time. Each column of a state is by itself.
+//! Linear attention, one token at a time. Each column of a state is by itself.
 
-use ftc_ir::op::DeltaRule;
+use ftc_ir::op::LinearAttention;
 
 use crate::matrix::{add_scaled, dot};
 use crate::{Array, Matrix};
 
-const CHUNK: usize = DeltaRule::CHUNK;
+const CHUNK: usize = LinearAttention::CHUNK;
 
 pub(crate) struct Recurrence<'a> {
-    op: DeltaRule,
+    op: LinearAttention,
     /// Both scaled.
     q: Matrix,
     k: Matrix,
@@ -21,13 +21,13 @@ pub(crate) struct Recurrence<'a> {
 /// What one token does to one column of a state.
 struct Step {
     decayed: Vec<f64>,
-    /// The value, less what the decayed state gives for the key.
+    /// The value. With the delta rule, less what the decayed state gives for the key.
     error: f64,
     state: Vec<f64>,
 }
 
 impl<'a> Recurrence<'a> {
-    pub fn new(op: DeltaRule, inputs: &'a [&'a Array]) -> Self {
+    pub fn new(op: LinearAttention, inputs: &'a [&'a Array]) -> Self {
         let [q, k] = [0, 1].map(|input| inputs[input].matrix().map(|x| x * op.scales()[input]));
         let [v, log_decay, beta] = [2, 3, 4].map(|input| inputs[input].matrix());
         Self { op, q, k, v, log_decay, beta, positions: inputs[5].indices() }
@@ -54,7 +54,8 @@ impl<'a> Recurrence<'a> {
     fn step(&self, token: usize, col: usize, before: &[f64]) -> Step {
         let (head, channels) = self.heads(col);
         let (decayed, key) = (self.decayed(token, head, before), &self.k.row(token)[channels]);
-        let (error, mut state) = (self.v[(token, col)] - dot(key, &decayed), decayed.clone());
+        let recalled = if self.op.delta_rule { dot(key, &decayed) } else { 0.0 };
+        let (error, mut state) = (self.v[(token, col)] - recalled, decayed.clone());
         add_scaled(&mut state, self.beta[(token, head)] * error, key);
         Step { decayed, error, state }
     }
@@ -103,8 +104,10 @@ impl<'a> Recurrence<'a> {
                 dbeta[(token, head)] += dchange * error;
                 dv[(token, col)] = dchange * beta;
                 add_scaled(&mut dk.row_mut(token)[channels.clone()], beta * error, &dstate);
-                add_scaled(&mut dk.row_mut(token)[channels.clone()], -dchange * beta, decayed);
-                add_scaled(&mut dstate, -dchange * beta, k);
+                if self.op.delta_rule {
+                    add_scaled(&mut dk.row_mut(token)[channels.clone()], -dchange * beta, decayed);
+                    add_scaled(&mut dstate, -dchange * beta, k);
+                }
                 // A record's first decay multiplies nothing.
                 dlog_decay[(token, head)] += if self.positions[token] == 0 { 0.0 } else { dot(&dstate, decayed) };
                 dstate = self.decayed(token, head, &dstate);

@@ -1,17 +1,17 @@
-//! Launches of `delta_rule.cu`.
+//! Launches of `linear_attention.cu`.
 
 use ftc_ir::Extent;
-use ftc_ir::op::{Definition, DeltaRule, DeltaRuleGrad};
+use ftc_ir::op::{Definition, LinearAttention, LinearAttentionGrad};
 
 use super::module::Constants;
 use super::operands::{OpOperands, Tensor, arguments, narrowed};
 use super::{Argument, Base, Family, Float, Launch, Module, Step, Work};
 
 const THREADS: usize = 128;
-const CHUNK: usize = DeltaRule::CHUNK;
-const MAX_SIZE: usize = DeltaRule::MAX_HEAD_SIZE;
+const CHUNK: usize = LinearAttention::CHUNK;
+const MAX_SIZE: usize = LinearAttention::MAX_HEAD_SIZE;
 
-/// The size of `Shared` in `delta_rule.cuh`.
+/// The size of `Shared` in `linear_attention.cuh`.
 const fn shared_bytes(float: Float) -> usize {
     let tiles = 2 * float.tile_bytes(CHUNK, MAX_SIZE) + float.tile_bytes(MAX_SIZE + 6 * CHUNK, CHUNK);
     tiles + (2 * (CHUNK + 1) + 3 + 3 * 4) * CHUNK * size_of::<f32>()
@@ -21,17 +21,18 @@ pub(super) fn constants(float: Float) -> Constants {
     vec![("THREADS", THREADS), ("CHUNK", CHUNK), ("MAX_SIZE", MAX_SIZE), ("SHARED_BYTES", shared_bytes(float))]
 }
 
-/// `DeltaRule` in `delta_rule.cuh`, given the forward op's operands.
-fn fields(op: DeltaRule, operands: &[Tensor]) -> Vec<Argument> {
+/// `LinearAttention` in `linear_attention.cuh`, given the forward op's operands.
+fn fields(op: LinearAttention, operands: &[Tensor]) -> Vec<Argument> {
     let ([q, k, v, log_decay, beta, positions], [for_q, for_k]) =
         (std::array::from_fn(|input| operands[input]), op.scales());
-    let DeltaRule { key_heads, value_heads, key_size, value_size } = op;
+    let LinearAttention { key_heads, value_heads, key_size, value_size, delta_rule } = op;
     arguments![
         q.rows,
         key_heads,
         value_heads,
         key_size,
         value_size,
+        delta_rule,
         for_q as f32,
         for_k as f32,
         q,
@@ -45,7 +46,7 @@ fn fields(op: DeltaRule, operands: &[Tensor]) -> Vec<Argument> {
 
 fn launch(like: Tensor, entry: &'static str, [x, y]: [usize; 2], arguments: Vec<Argument>, work: Work) -> Step {
     Step::Kernel(Launch {
-        module: Module { family: Family::DeltaRule, float: like.float() },
+        module: Module { family: Family::LinearAttention, float: like.float() },
         entry,
         grid: [if like.rows.room == 0 { 0 } else { narrowed(x) }, narrowed(y), 1],
         threads: narrowed(THREADS),
@@ -55,7 +56,7 @@ fn launch(like: Tensor, entry: &'static str, [x, y]: [usize; 2], arguments: Vec<
     })
 }
 
-const fn by_slices(op: DeltaRule) -> [usize; 2] {
+const fn by_slices(op: LinearAttention) -> [usize; 2] {
     [op.value_heads, op.value_size.div_ceil(CHUNK)]
 }
 
@@ -65,14 +66,14 @@ fn work(op: &dyn Definition, operands: &OpOperands) -> Work {
 }
 
 /// The second result is the checkpoints, or the cache if the op is `cached`, which is then its first operand too.
-pub(super) fn forward(operands: &OpOperands, op: DeltaRule, cached: bool) -> Step {
+pub(super) fn forward(operands: &OpOperands, op: LinearAttention, cached: bool) -> Step {
     let (y, states) = (operands.outputs[0], Some(operands.outputs[1]));
     let fields = fields(op, &operands.inputs[usize::from(cached)..]);
     let arguments = arguments![fields, y, states.filter(|_| !cached), states.filter(|_| cached)];
-    launch(y, "delta_rule", by_slices(op), arguments, work(&op, operands))
+    launch(y, "linear_attention", by_slices(op), arguments, work(&op, operands))
 }
 
-pub(super) fn backward(operands: &OpOperands, op: DeltaRule) -> Vec<Step> {
+pub(super) fn backward(operands: &OpOperands, op: LinearAttention) -> Vec<Step> {
     let (dy, checkpoints, fields) = (operands.inputs[0], operands.inputs[1], || fields(op, &operands.inputs[2..]));
     let [dq, dk, dv, dlog_decay, dbeta] = std::array::from_fn(|output| operands.outputs[output]);
     let gradients = arguments![dy, checkpoints, Base::Workspace, dq, dk, dv, dlog_decay, dbeta];
@@ -80,11 +81,17 @@ pub(super) fn backward(operands: &OpOperands, op: DeltaRule) -> Vec<Step> {
     vec![
         launch(
             dy,
-            "delta_rule_states_grad",
+            "linear_attention_states_grad",
             by_slices(op),
             arguments![fields(), dy, Base::Workspace],
             work(&op, operands),
         ),
-        launch(dy, "delta_rule_grad", by_chunks, arguments![fields(), gradients], work(&DeltaRuleGrad(op), operands)),
+        launch(
+            dy,
+            "linear_attention_grad",
+            by_chunks,
+            arguments![fields(), gradients],
+            work(&LinearAttentionGrad(op), operands),
+        ),
     ]
 }

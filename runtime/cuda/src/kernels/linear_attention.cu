@@ -1,7 +1,7 @@
-// The gated delta rule. A block takes one slice of one head's state through the chunks.
+// Linear attention. A block takes one slice of one head's state through the chunks.
 
 // One of `checkpoints` and `cache` is null.
-KERNEL(THREADS) delta_rule(DeltaRule op, T* y, float* checkpoints, float* cache) {
+KERNEL(THREADS) linear_attention(LinearAttention op, T* y, float* checkpoints, float* cache) {
     Shared& s = shared();
     const u32 head = blockIdx.x, slice = blockIdx.y * CHUNK;
     State state{};
@@ -36,7 +36,7 @@ KERNEL(THREADS) delta_rule(DeltaRule op, T* y, float* checkpoints, float* cache)
 }
 
 // The gradient of each checkpoint that a later chunk reads, which is all that must be made in order.
-KERNEL(THREADS) delta_rule_states_grad(DeltaRule op, const T* dy, float* dstates) {
+KERNEL(THREADS) linear_attention_states_grad(LinearAttention op, const T* dy, float* dstates) {
     Shared& s = shared();
     const u32 head = blockIdx.x, slice = blockIdx.y * CHUNK;
     State dstate{};
@@ -52,7 +52,7 @@ KERNEL(THREADS) delta_rule_states_grad(DeltaRule op, const T* dy, float* dstates
         __syncthreads();
         dstate.decay();
         dstate.add(op, s.queries, work(3));
-        dstate.add(op, s.keys, work(1));
+        if (op.delta_rule) dstate.add(op, s.keys, work(1));
         dstate.save(op, dstates, first - CHUNK, head, slice);
     }
 }
@@ -76,7 +76,7 @@ INLINE void add_share(Share share, u32 row, float part) {
 // Adds `factor(row)` times a product to the warp's band of `dQ` or `dK`. `dotted` is those queries or keys, if the
 // rows' dot products with what is added go to a share.
 template <Lie LEFT, Lie RIGHT, class Right, class F>
-INLINE void add_band(const DeltaRule& op, Band& sum, Square left, Right right, F factor, T* dotted = nullptr, Share share = OF_START) {
+INLINE void add_band(const LinearAttention& op, Band& sum, Square left, Right right, F factor, T* dotted = nullptr, Share share = OF_START) {
     const u32 first = CHUNK * warp();
     if (first >= op.key_size) return;
     Band product{};
@@ -94,7 +94,7 @@ INLINE void add_band(const DeltaRule& op, Band& sum, Square left, Right right, F
 }
 
 // Fills the state's tile from the checkpoint of the chunk at `first`, or with zeros if `from` is null.
-INLINE void load_state(const DeltaRule& op, const float* from, u32 first, u32 head, u32 slice) {
+INLINE void load_state(const LinearAttention& op, const float* from, u32 first, u32 head, u32 slice) {
     __syncthreads();
     ROLLED for (u32 i = threadIdx.x / CHUNK; i < op.bands() * CHUNK; i += THREADS / CHUNK) {
         const bool exists = from && i < op.key_size && slice + lane() < op.value_size;
@@ -104,7 +104,7 @@ INLINE void load_state(const DeltaRule& op, const float* from, u32 first, u32 he
 }
 
 // All the other gradients. A block takes one chunk of one key head, and sums over its value heads and their slices.
-KERNEL(THREADS) delta_rule_grad(DeltaRule op, Gradients g) {
+KERNEL(THREADS) linear_attention_grad(LinearAttention op, Gradients g) {
     Shared& s = shared();
     const u32 first = blockIdx.x * CHUNK, key_head = blockIdx.y, group = op.value_heads / op.key_heads;
     const u32 own = threadIdx.x, live = op.len(first);
@@ -152,9 +152,11 @@ KERNEL(THREADS) delta_rule_grad(DeltaRule op, Gradients g) {
             const auto reads = [&](u32 i) { return s.from_start[i] * op.query_scale; };
             const auto recalls = [&](u32 i) { return -s.from_start[i] * s.beta[i] * op.key_scale; };
             add_band<ALONG, ALONG>(op, dq, work(2), state, reads, s.queries);
-            add_band<ALONG, ALONG>(op, dk, work(3), state, recalls, s.keys);
             dattention.add<ALONG, ALONG>(work(2), work(1));
-            doverlap.add<ALONG, ALONG>(work(3), work(1));
+            if (op.delta_rule) {
+                add_band<ALONG, ALONG>(op, dk, work(3), state, recalls, s.keys);
+                doverlap.add<ALONG, ALONG>(work(3), work(1));
+            }
         }
 
         // `L` gives way to the gradients of the logarithms of `D`.
@@ -198,8 +200,10 @@ KERNEL(THREADS) delta_rule_grad(DeltaRule op, Gradients g) {
         const auto of_two_keys = [&](u32) { return op.key_scale * op.key_scale; };
         add_band<ALONG, ACROSS>(op, dq, work(0), keys, of_both);
         add_band<ACROSS, ACROSS>(op, dk, work(0), queries, of_both);
-        add_band<ALONG, ACROSS>(op, dk, work(1), keys, of_two_keys);
-        add_band<ACROSS, ACROSS>(op, dk, work(1), keys, of_two_keys);
+        if (op.delta_rule) {
+            add_band<ALONG, ACROSS>(op, dk, work(1), keys, of_two_keys);
+            add_band<ACROSS, ACROSS>(op, dk, work(1), keys, of_two_keys);
+        }
     }
 
     const u32 first_channel = CHUNK * warp();

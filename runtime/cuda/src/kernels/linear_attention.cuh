@@ -1,4 +1,4 @@
-// What the gated delta rule's kernels share. `ops/delta_rule.rs` of the CPU back end derives the chunked form.
+// What linear attention's kernels share. `ops/linear_attention.rs` of the CPU back end derives the chunked form.
 //
 // Every matrix is made of squares of `CHUNK`. A state's columns are each by themselves, so it is taken a slice of
 // `CHUNK` columns at a time. Factors are rounded to `T` for the tensor cores; states and all sums stay f32.
@@ -56,14 +56,16 @@ static_assert(sizeof(Shared) == SHARED_BYTES);
 INLINE Shared& shared() { return *reinterpret_cast<Shared*>(shared_memory); }
 INLINE Square work(int number) { return {shared().work[number]}; }
 
-struct DeltaRule {
+struct LinearAttention {
     Rows rows;
-    u32 key_heads, value_heads, key_size, value_size;
+    u32 key_heads, value_heads, key_size, value_size, delta_rule;
     float query_scale, key_scale;
     const T *q, *k, *v, *log_decay, *beta;
     const u32* positions;
 
     INLINE u32 bands() const { return (key_size + CHUNK - 1) / CHUNK; }
+    // The channels in which keys read the state or meet other keys. With none, `L` is zero and the errors are `V`.
+    INLINE u32 recalled() const { return delta_rule ? key_size : 0; }
     INLINE u32 key_head(u32 head) const { return head / (value_heads / key_heads); }
     INLINE u32 len(u32 first) const { return min(max(rows.live(), first) - first, CHUNK); }
     INLINE u64 value_at(u32 token, u32 head, u32 col) const { return (u64(token) * value_heads + head) * value_size + col; }
@@ -85,7 +87,7 @@ struct DeltaRule {
         __syncthreads();
         of_queries = of_keys = {};
         of_queries.add<ALONG, ALONG>(queries, keys, key_size).visit([&](float& x, auto...) { x *= query_scale * key_scale; });
-        of_keys.add<ALONG, ALONG>(keys, keys, key_size).visit([&](float& x, auto...) { x *= key_scale * key_scale; });
+        of_keys.add<ALONG, ALONG>(keys, keys, recalled()).visit([&](float& x, auto...) { x *= key_scale * key_scale; });
     }
 
     // Fills in all that a head makes of a chunk before it meets the state. Tokens past the last change nothing.
@@ -117,8 +119,10 @@ struct DeltaRule {
             float column[CHUNK];
             UNROLL for (int i = 0; i < CHUNK; i++) {
                 column[i] = i == own;
-                UNROLL for (int j = 0; j < i; j++)
-                    column[i] -= s.overlap[i][j] * column[j];
+                if (delta_rule) {
+                    UNROLL for (int j = 0; j < i; j++)
+                        column[i] -= s.overlap[i][j] * column[j];
+                }
                 *Square{s.inverse}.at(i, own) = narrow<T>(column[i]);
             }
         }
@@ -146,7 +150,7 @@ struct DeltaRule {
         Shared& s = shared();
         const u32 live = len(first);
         errors = changes = {};
-        errors.add<ALONG, ACROSS>(Wide{s.keys}, Tall{s.state}, key_size).visit([&](float& x, u32 i, u32 j, int, int) {
+        errors.add<ALONG, ACROSS>(Wide{s.keys}, Tall{s.state}, recalled()).visit([&](float& x, u32 i, u32 j, int, int) {
             const bool has_value = i < live && slice + j < value_size;
             x = (has_value ? widen(v[value_at(first + i, head, slice + j)]) : 0) - s.from_start[i] * key_scale * x;
         });
@@ -185,12 +189,12 @@ struct State : Band {
     }
 
     // Adds the transpose of the queries or the keys, times a square.
-    INLINE void add(const DeltaRule& op, T* wide, Square right) {
+    INLINE void add(const LinearAttention& op, T* wide, Square right) {
         if (warp() < op.bands()) multiply<CHUNK, ACROSS, ACROSS>(*this, Wide{wide}.from(0, CHUNK * warp()), right);
     }
 
     // Writes the checkpoint of the chunk that starts at `first`, which has zeros unless it is whole.
-    INLINE void save(const DeltaRule& op, float* checkpoints, u32 first, u32 head, u32 slice) {
+    INLINE void save(const LinearAttention& op, float* checkpoints, u32 first, u32 head, u32 slice) {
         const bool whole = op.len(first) == CHUNK;
         visit([&](float x, u32 i, u32 j) {
             if (i / CHUNK < op.bands() && first + i % CHUNK < op.rows.room && slice + j < op.value_size)

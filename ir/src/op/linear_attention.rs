@@ -1,4 +1,4 @@
-//! The gated delta rule: linear attention whose state is corrected towards each new value.
+//! Linear attention with a decay: Mamba-2's, and the gated delta rule, whose state is corrected towards each new value.
 
 use super::typing::{exactly, expect, float, indices, require};
 use super::{Definition, Tape, Typing, settings, text};
@@ -8,36 +8,37 @@ settings! {
     /// `(q, k, v, log_decay, beta, positions) -> (y, checkpoints)`.
     ///
     /// Each value head has an f32 state `S` of `key_size × value_size`, which is zero where a record starts. Neighbouring
-    /// value heads share a key head. The heads of `q` and `k` have a root mean square of 1, which the op scales away:
+    /// value heads share a key head.
     ///
     /// ```text
-    /// q, k = q / key_size, k / √key_size
-    /// S    = exp(log_decay) · S
-    /// S    = S + kᵀ · beta · (v - k · S)
-    /// y    = q · S
+    /// S = exp(log_decay) · S
+    /// S = S + kᵀ · beta · v              with the delta rule: S + kᵀ · beta · (v - k · S)
+    /// y = q · S
     /// ```
     ///
-    /// `checkpoints` holds the states as each whole chunk of [`DeltaRule::CHUNK`] tokens leaves them, and zeros elsewhere.
+    /// `checkpoints` holds the states as each whole chunk of [`LinearAttention::CHUNK`] tokens leaves them, and zeros elsewhere.
     /// A state is cut into bands of that many rows, and the bands of all heads lie side by side in the chunk's rows.
-    pub struct DeltaRule {
+    pub struct LinearAttention {
         pub key_heads: usize,
         pub value_heads: usize,
         pub key_size: usize,
         pub value_size: usize,
+        /// The heads of `q` and `k` must then have a root mean square of 1, which [`LinearAttention::scales`] takes away.
+        pub delta_rule: bool,
     }
 
     /// `(dy, checkpoints, the op's operands) -> (dq, dk, dv, dlog_decay, dbeta)`.
     ///
     /// Its workspace holds the states' gradients, laid out as the checkpoints are.
-    pub struct DeltaRuleGrad(pub DeltaRule);
+    pub struct LinearAttentionGrad(pub LinearAttention);
 }
 
 text! {
-    DeltaRule: |op| format!("delta_rule<{} over {} heads of {} × {}>", op.value_heads, op.key_heads, op.key_size, op.value_size);
-    DeltaRuleGrad: |_| "delta_rule_grad";
+    LinearAttention: |op| format!("{}<{} over {} heads of {} × {}>", if op.delta_rule { "delta_rule" } else { "linear_attention" }, op.value_heads, op.key_heads, op.key_size, op.value_size);
+    LinearAttentionGrad: |_| "linear_attention_grad";
 }
 
-impl DeltaRule {
+impl LinearAttention {
     pub const CHUNK: usize = 32;
     pub const MAX_HEAD_SIZE: usize = 128;
 
@@ -52,7 +53,7 @@ impl DeltaRule {
 
     /// The factors on `q` and on `k`.
     pub fn scales(self) -> [f64; 2] {
-        [1.0 / self.key_size as f64, 1.0 / (self.key_size as f64).sqrt()]
+        if self.delta_rule { [1.0 / self.key_size as f64, 1.0 / (self.key_size as f64).sqrt()] } else { [1.0; 2] }
     }
 
     pub const fn checkpoints(self) -> Type {
@@ -67,7 +68,7 @@ impl DeltaRule {
     }
 }
 
-impl Definition for DeltaRule {
+impl Definition for LinearAttention {
     fn infer(&self, inputs: &[Type]) -> Typing {
         let [q, k, v, log_decay, beta, positions] = exactly(inputs)?;
         let sizes = [self.key_size, self.value_size];
@@ -85,18 +86,18 @@ impl Definition for DeltaRule {
     }
 
     fn flops(&self, _inputs: &[Type], extent: Extent) -> f64 {
-        self.arithmetic(extent, 3, 2)
+        if self.delta_rule { self.arithmetic(extent, 3, 2) } else { self.arithmetic(extent, 2, 1) }
     }
 
     fn gradient(&self, tape: &mut dyn Tape) -> Option<()> {
         let (known, inputs) = ([tape.grad_output(), tape.output().sibling(1, self.checkpoints())], tape.inputs());
-        let gradients = tape.emit(DeltaRuleGrad(*self).into(), &[&known[..], &inputs].concat());
+        let gradients = tape.emit(LinearAttentionGrad(*self).into(), &[&known[..], &inputs].concat());
         (0..5).for_each(|input| tape.send(input, gradients.sibling(input, inputs[input].ty)));
         Some(())
     }
 }
 
-impl Definition for DeltaRuleGrad {
+impl Definition for LinearAttentionGrad {
     fn infer(&self, inputs: &[Type]) -> Typing {
         let [dy, checkpoints, forward @ ..] = exactly::<8>(inputs)?;
         let results = self.0.infer(&forward)?;
@@ -106,7 +107,7 @@ impl Definition for DeltaRuleGrad {
     }
 
     fn flops(&self, _inputs: &[Type], extent: Extent) -> f64 {
-        self.0.arithmetic(extent, 7, 6)
+        if self.0.delta_rule { self.0.arithmetic(extent, 7, 6) } else { self.0.arithmetic(extent, 4, 2) }
     }
 
     fn workspace(&self, _inputs: &[Type], capacity: Extent) -> usize {

@@ -1,4 +1,4 @@
-//! The gated delta rule, a chunk of tokens at a time, so that its work is products of f32 matrices.
+//! Linear attention, a chunk of tokens at a time, so that its work is products of f32 matrices.
 //!
 //! Let `D[i][j]` be the decay from after token `j` through token `i`, and `e[i]` that from the chunk's start. A record's
 //! start is a decay of 0. Token `i` adds `k[i]ᵀ · u[i]` to the state, and with `S` for the state before the chunk:
@@ -8,24 +8,26 @@
 //! P = D ∘ (Q Kᵀ)                                 Y  = e · Q S + P U
 //!                                                S' = e[last] · S + Kᵀ (D[last] · U)
 //! ```
+//!
+//! Without the delta rule, `U` is just `beta · V`.
 
 mod backward;
 
 use std::ops::Range;
 
-use ftc_ir::op::DeltaRule;
+use ftc_ir::op::LinearAttention;
 
 use crate::algebra::{Algebra, Matrix};
 use crate::view::{View, piece, pieces};
 use crate::workers::Workers;
 pub use backward::backward;
 
-const CHUNK: usize = DeltaRule::CHUNK;
+const CHUNK: usize = LinearAttention::CHUNK;
 
 /// The operands of a sound launch.
 #[derive(Clone, Copy)]
 struct Operands {
-    op: DeltaRule,
+    op: LinearAttention,
     q: View,
     k: View,
     v: View,
@@ -48,8 +50,13 @@ struct Chunk<'a> {
 }
 
 impl Operands {
-    const fn new(op: DeltaRule, [q, k, v, log_decay, beta, positions]: [View; 6]) -> Self {
+    const fn new(op: LinearAttention, [q, k, v, log_decay, beta, positions]: [View; 6]) -> Self {
         Self { op, q, k, v, log_decay, beta, positions }
+    }
+
+    /// Of the queries above the keys, the rows that read the state and are scored against the keys.
+    const fn readers(self, len: usize) -> Range<usize> {
+        0..if self.op.delta_rule { 2 * len } else { len }
     }
 
     fn values(self, of: View, tokens: &Range<usize>, head: usize) -> View {
@@ -79,7 +86,7 @@ impl Operands {
             both.load(len, self.k.cut(tokens.clone(), channels));
         }
         both.scale_rows(|row| scales[row / len] as f32);
-        let scores = algebra.product(both.all(), both.rows(len..2 * len).t());
+        let scores = algebra.product(both.rows(self.readers(len)), both.rows(len..2 * len).t());
         [both, scores]
     }
 
@@ -105,7 +112,7 @@ impl Operands {
             for j in 0..=i {
                 chunk.attention.row_mut(i)[j] = decays[j] * scores.row(i)[j];
             }
-            for j in 0..i {
+            for j in 0..if self.op.delta_rule { i } else { 0 } {
                 let overlap = beta * decays[j] * scores.row(len + i)[j];
                 chunk.overlap.row_mut(i)[j] = overlap;
                 inverse.iter_mut().zip(chunk.inverse.row(j)).for_each(|(sum, x)| *sum -= overlap * x);
@@ -127,10 +134,12 @@ impl Operands {
         // SAFETY: it is part of an operand.
         unsafe { errors.load(0, v) };
         for i in 0..chunk.len {
-            errors.add_to_row(i, -chunk.from_start[i], recalled.row(first + i));
+            if self.op.delta_rule {
+                errors.add_to_row(i, -chunk.from_start[i], recalled.row(first + i));
+            }
             scaled.add_to_row(i, chunk.beta[i], errors.row(i));
         }
-        let changes = algebra.product(chunk.inverse.all(), scaled.all());
+        let changes = if self.op.delta_rule { algebra.product(chunk.inverse.all(), scaled.all()) } else { scaled };
         [errors, changes]
     }
 
@@ -140,8 +149,10 @@ impl Operands {
         // SAFETY: the views are the op's, and the caller lends this head's columns of `y`.
         unsafe {
             let [both, scores] = self.queries_and_keys(algebra, tokens, head / self.op.group());
-            let (chunk, mut read) =
-                (self.chunk(algebra, tokens, head, &scores), algebra.product(both.all(), state.all()));
+            let (chunk, mut read) = (
+                self.chunk(algebra, tokens, head, &scores),
+                algebra.product(both.rows(self.readers(len)), state.all()),
+            );
             let [_, mut changes] = self.changes(algebra, &chunk, self.values(self.v, tokens, head), (&read, len));
             read.scale_rows(|row| chunk.from_start[row % len]);
             algebra.add_product(&mut read, 0, chunk.attention.all(), changes.all());
@@ -158,7 +169,7 @@ fn without_subnormals(x: f32) -> f32 {
     if x.abs() < 1e-18 { 0.0 } else { x }
 }
 
-pub unsafe fn forward(workers: &mut Workers, op: DeltaRule, operands: [View; 6], y: View, checkpoints: View) {
+pub unsafe fn forward(workers: &mut Workers, op: LinearAttention, operands: [View; 6], y: View, checkpoints: View) {
     let (operands, kernels) = (Operands::new(op, operands), workers.kernels);
     // SAFETY: the views are the op's, and a task has its own scratch memory and its own head's columns of the results.
     workers.run(op.value_heads, &|head, scratch| unsafe {
@@ -176,7 +187,7 @@ pub unsafe fn forward(workers: &mut Workers, op: DeltaRule, operands: [View; 6],
     });
 }
 
-pub unsafe fn cached(workers: &mut Workers, op: DeltaRule, operands: [View; 6], y: View, cache: View) {
+pub unsafe fn cached(workers: &mut Workers, op: LinearAttention, operands: [View; 6], y: View, cache: View) {
     let (operands, kernels) = (Operands::new(op, operands), workers.kernels);
     // SAFETY: as in `forward`.
     workers.run(if y.rows == 0 { 0 } else { op.value_heads }, &|head, scratch| unsafe {
