@@ -10,7 +10,7 @@ use super::{Architecture, Builder, Config, Linear};
 const DEFAULTS: &str = r#"{
     "vocab_size": 131072, "hidden_size": 4096, "intermediate_size": 21504, "num_attention_heads": 32,
     "num_key_value_heads": 8, "head_dim": 128, "max_position_embeddings": 4096, "layer_norm_epsilon": 1e-5,
-    "pad_token_id": 0, "hybrid_override_pattern": "ME*-", "mlp_hidden_act": "relu2", "ssm_state_size": 128,
+    "hybrid_override_pattern": "ME*-", "mlp_hidden_act": "relu2", "ssm_state_size": 128,
     "mamba_num_heads": 128, "mamba_head_dim": 64, "n_groups": 8, "conv_kernel": 4, "use_conv_bias": true,
     "n_routed_experts": 8, "num_experts_per_tok": 2, "moe_intermediate_size": 7688, "n_group": 1, "topk_group": 1,
     "moe_shared_expert_intermediate_size": 7688, "routed_scaling_factor": 1, "norm_topk_prob": true
@@ -38,6 +38,7 @@ pub(super) fn describe(config: &Config) -> Result<Architecture> {
     let mut decoder =
         Decoder::with_norm(config, ["NemotronHForCausalLM", "NemotronHModel"], Norm::rms("NemotronHRMSNorm", eps))?;
     (decoder.embedding.name, decoder.last_norm) = ("model.embeddings", Some("model.norm_f"));
+    decoder.embedding.padding = None;
     decoder.dialect.renamed = vec![["model", "backbone"].map(str::to_owned)];
 
     let attention = SelfAttention { name: MIXER, ..SelfAttention::read(config, "NemotronHAttention")? };

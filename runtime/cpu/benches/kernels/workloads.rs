@@ -189,6 +189,16 @@ fn mamba() -> [Built; 4] {
     ]
 }
 
+/// Linear attention and its gradient, with the heads of Qwen 3.5 9B or, without the delta rule, of Nemotron-H 8B.
+fn linear_attention(delta_rule: bool) -> [Built; 2] {
+    let [key_heads, value_heads, value_size] = if delta_rule { [16, 32, 128] } else { [8, 128, 64] };
+    let op = op::LinearAttention { key_heads, value_heads, key_size: 128, value_size, delta_rule };
+    let [k, v, gate] =
+        [key_heads * op.key_size, value_heads * value_size, value_heads].map(|cols| per_token(Bf16, cols));
+    let operands = [k, k, v, gate, gate, per_token(Index, 1)];
+    [plain(op, &operands), plain(op::LinearAttentionGrad(op), &[&[v, op.checkpoints()], &operands[..]].concat())]
+}
+
 fn head(chunk: usize, trains_weight: bool) -> Built {
     let (hidden, weight) = (Type::new(Bf16, Rows::Scored, HIDDEN), Type::matrix(Bf16, VOCABULARY, HIDDEN));
     let types = [hidden, weight, Type::new(Index, Rows::Scored, 1), weight.with_dtype(F32)];
@@ -208,6 +218,7 @@ pub fn all() -> Vec<Workload> {
     let (norm, angles) = (op::Norm { eps: 1e-5.into(), centered: false, plus_one: false }, Type::matrix(F32, 512, 64));
     let state = Type::vector(F32, 1 << 22);
     let [convolve, convolve_grad, scan, scan_grad] = mamba();
+    let [[delta_rule, delta_rule_grad], [mamba2, mamba2_grad]] = [true, false].map(linear_attention);
     let table: Vec<(&str, &[usize], Built)> = vec![
         ("nf4 qkv", &[512, 128, 64, 1], nf4.forward(HIDDEN, QKV)),
         ("nf4 gate+up", &[512, 128], nf4.forward(HIDDEN, &[INNER; 2])),
@@ -238,6 +249,10 @@ pub fn all() -> Vec<Workload> {
         ("mamba convolve grad", &[1024], convolve_grad),
         ("mamba scan", &[1024], scan),
         ("mamba scan grad", &[1024], scan_grad),
+        ("linear attention, delta rule", &[512], delta_rule),
+        ("linear attention grad, delta rule", &[512], delta_rule_grad),
+        ("linear attention, Mamba-2", &[512], mamba2),
+        ("linear attention grad, Mamba-2", &[512], mamba2_grad),
         ("head, chunks of 128", &[128], head(128, false)),
         ("head, chunks of 512", &[512], head(512, false)),
         ("head and its weight, chunks of 256", &[512], head(256, true)),
