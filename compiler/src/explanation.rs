@@ -13,7 +13,7 @@ use crate::passes::compiled_blocks::CompiledBlocks;
 use crate::passes::layout::Placement;
 use crate::passes::precompute::Precompute;
 use crate::passes::recompute::Keep;
-use crate::passes::{rules, siblings, wrap};
+use crate::passes::{lora, rules, siblings, wrap};
 use crate::spec::{Offload, Recompute, Spec, Strategy, Wrap};
 
 const AS_SPECIFIED: &str = "the spec says so";
@@ -217,7 +217,7 @@ fn rules_used(plan: &Plan, savings: &BTreeMap<&str, f64>) -> Vec<(String, String
     });
     let lists = in_bodies.chain(plan.units.iter().map(|unit| &unit.rules));
     let used: BTreeSet<&str> = lists.flatten().map(String::as_str).collect();
-    let known = rules::glossary().chain([siblings::RULE]).chain(wrap::RULES);
+    let known = rules::glossary().chain(lora::RULES).chain([siblings::RULE]).chain(wrap::RULES);
     let described = |(name, purpose): (&str, &str)| match savings.get(name) {
         Some(seconds) => (name.to_owned(), format!("{purpose}; saves {} a step", duration(*seconds))),
         None => (name.to_owned(), purpose.to_owned()),

@@ -6,6 +6,7 @@
 
 #![forbid(unsafe_code)]
 
+mod cards;
 mod cost;
 mod explanation;
 mod fit;
@@ -24,8 +25,9 @@ use ftc_ir::Result;
 use ftc_ir::dialect::Dialect;
 use ftc_ir::job::{DataFacts, ModelSource};
 
+pub use cards::peaks;
 pub use cost::Timing;
-pub use hardware::{Gpu, Gpus, Machine, peaks};
+pub use hardware::{Gpu, Gpus, Machine};
 pub use model::Config;
 pub use passes::dump::GraphPass;
 pub use pipeline::{check, compile, graphs_after};

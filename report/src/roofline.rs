@@ -11,7 +11,7 @@ const KINDS: [&str; 3] = ["matrix products", "attention", "all else"];
 
 fn kind(kernel: &KernelWork) -> &'static str {
     match &kernel.name {
-        name if name.starts_with("cublaslt") || name.starts_with("gemm") => KINDS[0],
+        name if ["cublaslt", "gemm", "grouped", "adapter_grad"].iter().any(|kind| name.starts_with(kind)) => KINDS[0],
         name if name.starts_with("attention") => KINDS[1],
         _ => KINDS[2],
     }
@@ -33,8 +33,8 @@ pub fn kernel_table(plan: &Verified) -> Result<String> {
     let Device::Cuda { card } = &plan.target.device else {
         return Err(Diagnostic::new("kernels are counted only in a plan for a GPU", "compile it with `--device H100`"));
     };
-    let (listed, flops, bytes) = ftc_compiler::peaks(card, plan.target.budget, plan.model.precision);
-    let kernels = ftc_cuda::count(plan, Peaks { flops, bytes });
+    let (listed, flops, bytes, is_hopper) = ftc_compiler::peaks(card, plan.target.budget, plan.model.precision);
+    let kernels = ftc_cuda::count(plan, Peaks { flops, bytes, architecture: if is_hopper { 90 } else { 80 } });
     let (all, tokens) = (total("step", &kernels), plan.programs.train.capacity.tokens * plan.training.accumulate);
     let kinds = KINDS.map(|name| total(name, kernels.iter().filter(|kernel| kind(kernel) == name)));
 

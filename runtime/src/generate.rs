@@ -189,7 +189,7 @@ pub fn generate(
     observer: Observer,
 ) -> Result<String> {
     let threads = machine::admit(plan, plan.target.ranks, options.threads)?;
-    let devices = LocalDevices::open(plan, threads.len(), options)?;
+    let devices = LocalDevices::open(plan, threads.len(), options, observer)?;
     let model = load::open_model(plan, root)?;
     let trained = Trained::to_try(plan, root, base, options, observer)?;
     let codec = codec(plan, &model, root, trained.description().as_deref())?;

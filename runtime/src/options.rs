@@ -10,7 +10,7 @@ use std::time::Duration;
 use ftc_cpu::Isa;
 use ftc_ir::Diagnostic;
 
-/// Which kernels run a plan on a CPU.
+/// Which kernels run a plan.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub enum Kernels {
     /// The fastest that this machine has.
@@ -20,13 +20,17 @@ pub enum Kernels {
     Isa(Isa),
     /// The plain, slow ones that the others are tested against.
     Reference,
+    /// A GPU's, with none of its fast variants.
+    Plain,
+    /// A GPU's, with all the variants that are right, whatever their time.
+    Fast,
 }
 
 impl Kernels {
     pub(crate) fn isa(self) -> Isa {
         match self {
             Self::Isa(isa) => isa,
-            Self::Best | Self::Reference => Isa::best(),
+            Self::Best | Self::Reference | Self::Plain | Self::Fast => Isa::best(),
         }
     }
 }
@@ -36,6 +40,8 @@ impl fmt::Display for Kernels {
         match self {
             Self::Best | Self::Isa(_) => self.isa().fmt(f),
             Self::Reference => f.write_str("reference"),
+            Self::Plain => f.write_str("plain"),
+            Self::Fast => f.write_str("fast"),
         }
     }
 }
@@ -103,6 +109,9 @@ pub struct RunOptions {
     /// Where tokenized data, compiled kernels and the hashes of large weight files are kept, if not in `FTC_CACHE` or
     /// the user's cache folder.
     pub cache_dir: Option<PathBuf>,
+    /// The `ftc` command of this version, for trying a GPU's fast kernels in a process of their own. Without it they are
+    /// tried in this one, and one that faults or hangs does so here, once.
+    pub prober: Option<PathBuf>,
 }
 
 /// What one rank's executor takes of the options.
@@ -131,6 +140,7 @@ impl Default for RunOptions {
             poison: false,
             profile: false,
             cache_dir: None,
+            prober: None,
         }
     }
 }

@@ -46,6 +46,9 @@ pub enum Command {
     Init(super::init::Arguments),
     /// Show the devices and libraries found and what is missing, and check every GPU kernel
     Doctor,
+    /// Try one of a GPU's fast variants on the plan on standard input, for the `ftc` that started this
+    #[command(hide = true)]
+    Probe { card: usize, variant: String, cache: std::path::PathBuf },
     /// Print a shell's script for completing ftc's commands and flags
     Completions(super::completions::Completions),
 }

@@ -11,7 +11,7 @@ pub struct Machine {
     /// Compute threads, shared among this process's ranks [default: the cores]
     #[arg(long, value_name = "N")]
     threads: Option<NonZero<usize>>,
-    /// CPU kernels: best, reference, or an instruction set such as avx2
+    /// Which kernels run: best; on a GPU, plain or fast; on a CPU, reference or an instruction set such as avx2
     #[arg(long, default_value = "best", value_parser = kernels, help_heading = "Debugging")]
     kernels: Kernels,
     /// Fill dead memory with NaNs, to expose any read of it
@@ -27,6 +27,7 @@ impl Machine {
     pub fn options(&self) -> RunOptions {
         let mut options = RunOptions::default();
         (options.threads, options.kernels, options.poison) = (self.threads(), self.kernels, self.poison);
+        options.prober = std::env::current_exe().ok();
         options.on_stuck = |error| {
             super::terminal::fail(error);
             // The exit handlers of a stuck library may never return.
@@ -39,6 +40,8 @@ impl Machine {
 fn kernels(name: &str) -> Result<Kernels, String> {
     match name {
         "best" => Ok(Kernels::Best),
+        "plain" => Ok(Kernels::Plain),
+        "fast" => Ok(Kernels::Fast),
         "reference" => Ok(Kernels::Reference),
         isa => isa.parse().map(Kernels::Isa).map_err(|error| error.to_string()),
     }

@@ -20,6 +20,7 @@ mod signals;
 mod terminal;
 mod trial;
 
+use std::path::Path;
 use std::process::ExitCode;
 
 use clap::Parser;
@@ -49,6 +50,7 @@ pub fn main() -> ExitCode {
         Command::Import(arguments) => import::import(arguments),
         Command::Init(arguments) => init::init(arguments),
         Command::Doctor => doctor(),
+        Command::Probe { card, variant, cache } => probe(card, &variant, &cache),
         Command::Completions(arguments) => arguments.run(),
     };
     progress.clear();
@@ -65,6 +67,12 @@ fn fetch(input: &input::Input, progress: &Progress) -> Result {
 fn doctor() -> Result {
     let mut shown = Ok(());
     ftc::internal::doctor(|line| shown = shown.clone().and_then(|()| terminal::result(line))).and(shown)
+}
+
+fn probe(card: usize, variant: &str, cache: &Path) -> Result {
+    let plan = std::io::read_to_string(std::io::stdin()).map_err(Error::bug)?;
+    let plan = ftc_ir::Verified::new(ftc_ir::Plan::from_bytes(plan.as_bytes())?)?;
+    ftc_cuda::probe_for_parent(&plan, card, variant, cache, &|line| _ = terminal::result(&format!("{line}\n")))
 }
 
 fn generate(arguments: Generate, observer: Observer) -> Result {

@@ -2,6 +2,7 @@
 
 mod failures;
 mod jobs;
+mod kernels;
 mod machine;
 mod nodes;
 mod refusals;

@@ -121,6 +121,54 @@ fn bf16_qlora_is_close_to_the_cpus_and_the_same_in_every_mode() {
 }
 
 #[test]
+fn graphs_that_find_no_memory_are_launched_kernel_by_kernel() {
+    let folder = &Folder::with_job(4);
+    let [replayed, launched] = [("replayed", &[][..]), ("launched", &[("FTC_SIM_GRAPHS", "no-memory")])]
+        .map(|(name, variables)| Machine { folder, variables }.train(name, &[], &[]));
+    replayed.assert_identical(&launched, "with no graphs");
+}
+
+#[test]
+fn folded_adapters_train_as_on_the_cpu_with_dropout_or_without() {
+    let folder = &wide_job(&RAGGED[3..7]);
+    let gpu = Machine { folder, variables: &[] };
+    for (name, adapter) in [("plain", "adapter: Lora(rank: 8)"), ("dropout", "adapter: Lora(rank: 8, dropout: 0.2)")] {
+        let job = ["quantize: Nf4()", adapter, ADAMW];
+        let folded = gpu.train(name, &job, &["--poison"]);
+        assert!(gpu.ftc(&["explain", &format!("{name}.ron")]).succeeded().stdout.contains("fold-lora"));
+        folder.train(&format!("{name}-cpu"), &job).assert_close(&folded, F32_TOLERANCE, name);
+        let recomputed = gpu.train(&format!("{name}-again"), &[&job[..], &["train.recompute: Layers"]].concat(), &[]);
+        folded.assert_identical(&recomputed, name);
+    }
+}
+
+#[test]
+fn an_h100_trains_with_its_fast_variants_as_the_cpu_does() {
+    let folder = &wide_job(&[128, 70, 9]);
+    let gpu = Machine { folder, variables: &[("FTC_SIM_CAPABILITY", "9.0")] };
+    let job = ["precision: Bf16", "quantize: Nf4()", "adapter: Lora(rank: 16)"];
+    let fast = gpu.train("fast", &job, &["--kernels", "fast", "--profile"]);
+    let launched = &folder.profile("fast")["ops"];
+    assert!(
+        ["attention_grad_keys_wgmma", "adapter_grad"].iter().all(|name| launched.get(name).is_some()),
+        "{launched}"
+    );
+    folder.train("cpu", &job).assert_close(&fast, 0.05, "bf16");
+    fast.assert_identical(&gpu.train("poisoned", &job, &["--kernels", "fast", "--poison"]), "poisoned");
+}
+
+#[test]
+fn an_8b_qlora_step_keeps_to_its_launches_and_traffic() {
+    let spec = repository().join("examples/llama3-8b-qlora.ron").display().to_string();
+    let folder = Folder::empty();
+    folder.ftc(&["compile", &spec, "--no-data", "-o", "8b.plan"]).succeeded();
+    let table = folder.ftc(&["explain", "8b.plan", "--kernels"]).succeeded().stdout;
+    let step = table.lines().find_map(|line| line.strip_prefix("step ")).unwrap();
+    let figures = Vec::from_iter(step.split_whitespace().take(3).map(|figure| figure.parse::<f64>().unwrap()));
+    assert!(figures[0] <= 1800.0 && figures[2] <= 210.0, "{table}");
+}
+
+#[test]
 fn a_resumed_run_has_the_same_bits_and_can_change_its_devices() {
     let folder = &Folder::with_job(6);
     let gpus = Machine { folder, variables: FOUR_GPUS };
@@ -144,6 +192,8 @@ fn the_host_waits_once_in_a_step_and_allocates_nothing() {
         let calls = fs::read_to_string(log).unwrap();
         ["Synchronize", "Query", "Alloc", "ModuleLoad"].map(|kind| calls.matches(kind).count())
     };
+    // The first run may have kernels to check.
+    calls(2);
     let (short, long, (ranks, steps)) = (calls(1), calls(3), (2, 2));
     assert_eq!(long, [short[0] + ranks * steps, short[1], short[2], short[3]]);
 }
@@ -154,7 +204,7 @@ fn a_plans_kernels_are_counted_as_they_are_launched() {
     let gpu = Machine { folder, variables: &[] };
     let spec = gpu.write_spec("job", &["quantize: Nf4()"]);
     let counted = gpu.ftc(&["explain", &spec, "--kernels"]).succeeded().stdout;
-    gpu.ftc(&["run", &spec, "--profile"]).succeeded();
+    gpu.ftc(&["run", &spec, "--profile", "--kernels", "fast"]).succeeded();
     let step = folder.profile("job");
     let launches = |name: &str| {
         let row = counted.lines().find_map(|line| line.strip_prefix(name)?.strip_prefix("  "))?;

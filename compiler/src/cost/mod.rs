@@ -6,6 +6,8 @@ mod op;
 use std::collections::BTreeSet;
 use std::ops::Range;
 
+use ftc_ir::Type;
+use ftc_ir::op::{Cast, Op};
 use ftc_ir::plan::{Body, Buffer, Command, Program, Programs, Rates, Scope, Stream, Transfer};
 
 use crate::hardware::Hardware;
@@ -67,7 +69,13 @@ pub(crate) fn estimate(code: &Code, hardware: &Hardware, shards: usize, passes: 
 pub(crate) fn body_seconds(body: &Body, rates: &Rates) -> f64 {
     let seconds = body.instructions.iter().map(|instruction| {
         let results = Vec::from_iter(instruction.outputs.iter().map(|output| body.variables[*output].ty));
-        op_seconds(&instruction.op, &input_types(body, instruction), &results, body.capacity, rates)
+        let (inputs, in_place) = (input_types(body, instruction), body.parts_in_place(instruction));
+        if !in_place.contains(&true) {
+            return op_seconds(&instruction.op, &inputs, &results, body.capacity, rates);
+        }
+        let parts = if matches!(instruction.op, Op::Split(_)) { results } else { inputs };
+        let copy = |ty: Type| op_seconds(&Cast(ty.dtype).into(), &[ty], &[ty], body.capacity, rates);
+        parts.into_iter().zip(in_place).filter(|(_, stays)| !stays).map(|(part, _)| copy(part)).sum()
     });
     seconds.sum()
 }

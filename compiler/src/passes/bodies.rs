@@ -5,12 +5,13 @@ use std::rc::Rc;
 
 use ftc_ir::graph::{External, Form, Graph, NodeId, Source, Value};
 use ftc_ir::op::Cast;
-use ftc_ir::plan::{Access, Body, Home, Instruction, Operand, Variable};
+use ftc_ir::plan::{Access, Body, Device, Home, Instruction, Operand, Variable};
 use ftc_ir::{Extent, Type};
 
 use super::allocate::{Lifetime, aligned, allocate};
-use super::recompute::{self, is_copy};
+use super::recompute::{self, Split, is_copy};
 use super::siblings::{Step, merge_siblings};
+use super::views::{Container, containers};
 use super::{BlockGraph, Root};
 
 /// What a call binds a slot to.
@@ -35,27 +36,38 @@ pub(crate) struct Routine {
     pub slots: Vec<Binding>,
 }
 
-/// Values that cross from a forward to a backward call, end to end in one buffer.
+/// What crosses from a forward to a backward call, end to end in one buffer.
 #[derive(Debug, Default)]
-pub(crate) struct Kept {
-    offsets: BTreeMap<Value, usize>,
-    pub bytes: usize,
+struct Kept {
+    values: BTreeMap<Value, usize>,
+    containers: Vec<(Container, usize)>,
+    bytes: usize,
 }
 
 impl Kept {
-    pub fn new(values: &BTreeSet<Value>, capacity: Extent) -> Self {
-        let mut kept = Self::default();
-        for value in values {
-            kept.offsets.insert(*value, kept.bytes);
-            kept.bytes += aligned(value.ty.bytes(capacity));
-        }
-        kept
+    /// Takes the containers that cross out of `containers`.
+    fn new(split: &Split, containers: &mut Vec<Container>, capacity: Extent) -> Self {
+        let mut bytes = 0;
+        let mut place = |ty: Type| {
+            let size = aligned(ty.bytes(capacity));
+            bytes += size;
+            bytes - size
+        };
+        let crossing = Vec::from_iter(containers.extract_if(.., |it| it.is_worth_keeping(&split.kept, &split.forward)));
+        let alone = split.kept.iter().filter(|value| crossing.iter().all(|it| it.first_column(**value).is_none()));
+        let values = alone.map(|value| (*value, place(value.ty))).collect();
+        let containers = crossing.iter().map(|it| (it.clone(), place(it.ty()))).collect();
+        Self { values, containers, bytes }
     }
 }
+
+/// A container, with its slot if it is kept, and its variable once a view needs it.
+type Shared = (Container, Option<(Binding, Access)>, Option<Operand>);
 
 struct Draft<'a> {
     block: &'a BlockGraph,
     kept: &'a Kept,
+    containers: Vec<Shared>,
     /// The roots that this body is to deliver.
     roots: &'a [Root],
     variables: Vec<(Variable, Option<Binding>)>,
@@ -63,22 +75,39 @@ struct Draft<'a> {
     instructions: Vec<Instruction>,
 }
 
-pub(crate) fn build(
-    name: String,
+/// The body of a graph that runs as one call.
+pub(crate) fn whole(name: String, block: &BlockGraph, device: &Device, capacity: Extent) -> Rc<Routine> {
+    let (nodes, kept) = (recompute::whole(block), Kept::default());
+    let own = containers(block, device).into_iter().filter_map(|it| it.in_frame(&nodes, &BTreeSet::new()));
+    Draft::new(block, &kept, own.map(|it| (it, None, None)).collect(), &block.roots).build(name, &nodes, capacity)
+}
+
+/// A block's forward and backward bodies, and the bytes that cross between them.
+pub(crate) fn pair(
+    [forward, backward]: [String; 2],
     block: &BlockGraph,
-    (nodes, roots): (&[NodeId], &[Root]),
-    kept: &Kept,
+    split: &Split,
+    device: &Device,
     capacity: Extent,
-) -> Routine {
-    let graph = &block.graph;
-    let mut draft =
-        Draft { block, kept, roots, variables: Vec::new(), current: BTreeMap::new(), instructions: Vec::new() };
-    for step in merge_siblings(nodes.iter().filter_map(|node| Step::of(graph, *node)).filter(|step| !is_copy(&step.op)))
-    {
-        draft.emit(step);
-    }
-    roots.iter().for_each(|root| draft.deliver(*root));
-    draft.finish(name, capacity)
+) -> ([Rc<Routine>; 2], usize) {
+    let ([results, gradients], mut others) = (block.roots_by_direction(), containers(block, device));
+    let kept = Kept::new(split, &mut others, capacity);
+    let body = |name, nodes: &[NodeId], roots, access| {
+        let crossing = kept.containers.iter().map(|(it, offset)| {
+            (
+                if access == Access::Read { it.as_kept(nodes) } else { it.clone() },
+                Some((Binding::Kept(*offset), access)),
+                None,
+            )
+        });
+        let own = others.iter().filter_map(|it| Some((it.in_frame(nodes, &split.kept)?, None, None)));
+        Draft::new(block, &kept, crossing.chain(own).collect(), roots).build(name, nodes, capacity)
+    };
+    let bodies = [
+        body(forward, &split.forward, results, Access::Write),
+        body(backward, &split.backward, gradients, Access::Read),
+    ];
+    (bodies, kept.bytes)
 }
 
 fn output(roots: &[Root], value: Value) -> Option<Binding> {
@@ -96,7 +125,41 @@ fn variable_name(graph: &Graph, value: Value) -> String {
     }
 }
 
-impl Draft<'_> {
+impl<'a> Draft<'a> {
+    const fn new(block: &'a BlockGraph, kept: &'a Kept, containers: Vec<Shared>, roots: &'a [Root]) -> Self {
+        Self {
+            block,
+            kept,
+            containers,
+            roots,
+            variables: Vec::new(),
+            current: BTreeMap::new(),
+            instructions: Vec::new(),
+        }
+    }
+
+    fn build(mut self, name: String, nodes: &[NodeId], capacity: Extent) -> Rc<Routine> {
+        let steps =
+            nodes.iter().filter_map(|node| Step::of(&self.block.graph, *node)).filter(|step| !is_copy(&step.op));
+        merge_siblings(steps).into_iter().for_each(|step| self.emit(step));
+        self.roots.iter().for_each(|root| self.deliver(*root));
+        Rc::new(self.finish(name, capacity))
+    }
+
+    /// Declares a value that is a view, and its container if that is new.
+    fn view(&mut self, value: Value) -> Option<Operand> {
+        let (container, slot, known) = self.containers.iter_mut().find(|(it, ..)| it.first_column(value).is_some())?;
+        let of = *known.get_or_insert_with(|| {
+            let name = format!("{}.rows", self.block.graph.name(container.whole));
+            let home = slot.map_or(Home::Frame(0), |(_, access)| Home::Slot(access));
+            self.variables.push((Variable { name, ty: container.ty(), home, rules: Vec::new() }, slot.map(|it| it.0)));
+            self.variables.len() - 1
+        });
+        let (home, view) = (Home::View { of, first: container.first_column(value)? }, self.declare(value, None));
+        self.variables[view].0.home = home;
+        Some(view)
+    }
+
     fn declare(&mut self, value: Value, slot: Option<(Binding, Access)>) -> Operand {
         let graph = &self.block.graph;
         let home = slot.map_or(Home::Frame(0), |(_, access)| Home::Slot(access));
@@ -109,8 +172,8 @@ impl Draft<'_> {
     }
 
     fn read(&mut self, value: Value) -> Operand {
-        self.current.get(&value).copied().unwrap_or_else(|| {
-            let binding = match (&self.block.graph[value.node].source, self.kept.offsets.get(&value)) {
+        self.current.get(&value).copied().or_else(|| self.view(value)).unwrap_or_else(|| {
+            let binding = match (&self.block.graph[value.node].source, self.kept.values.get(&value)) {
                 (Source::Input(input), _) => Binding::External(*input, Side::In),
                 (Source::Op(_), Some(offset)) => Binding::Kept(*offset),
                 (Source::Op(_), None) => output(&self.block.roots, value).expect("the forward call gave it out"),
@@ -120,8 +183,8 @@ impl Draft<'_> {
     }
 
     fn write(&mut self, value: Value) -> Operand {
-        let binding = output(self.roots, value).or_else(|| self.kept.offsets.get(&value).copied().map(Binding::Kept));
-        self.declare(value, binding.map(|binding| (binding, Access::Write)))
+        let binding = output(self.roots, value).or_else(|| self.kept.values.get(&value).copied().map(Binding::Kept));
+        self.view(value).unwrap_or_else(|| self.declare(value, binding.map(|binding| (binding, Access::Write))))
     }
 
     /// Copies a root to its slot if no op has left it there: it is an input, or another root's value too.
@@ -168,10 +231,15 @@ impl Draft<'_> {
         for instruction in &mut self.instructions {
             instruction.inputs.iter_mut().chain(&mut instruction.outputs).for_each(|old| *old = renumbered[*old]);
         }
+        for (variable, _) in &mut self.variables {
+            if let Home::View { of, .. } = &mut variable.home {
+                *of = renumbered[*of];
+            }
+        }
         let slots: Vec<Binding> = order.iter().filter_map(|old| self.variables[*old].1).collect();
         let variables = order.iter().map(|old| self.variables[*old].0.clone()).collect();
         let mut body = Body { name, capacity, variables, instructions: self.instructions, frame_bytes: 0 };
-        place_frame(&mut body, slots.len());
+        place_frame(&mut body);
         Routine { body, slots }
     }
 }
@@ -180,30 +248,27 @@ pub(crate) fn input_types(body: &Body, instruction: &Instruction) -> Vec<Type> {
     instruction.inputs.iter().map(|input| body.variables[*input].ty).collect()
 }
 
-fn place_frame(body: &mut Body, slots: usize) {
-    let temporary = |operand: Operand| {
-        let touches =
-            |instruction: &Instruction| instruction.inputs.contains(&operand) || instruction.outputs.contains(&operand);
-        let (first, last) = (body.instructions.iter().position(touches), body.instructions.iter().rposition(touches));
-        Lifetime {
-            bytes: body.variables[operand].ty.bytes(body.capacity),
-            alive: first.unwrap_or(0)..=last.unwrap_or(0),
+fn place_frame(body: &mut Body) {
+    let mut uses = BTreeMap::<Operand, [usize; 2]>::new();
+    for (at, Instruction { inputs, outputs, .. }) in body.instructions.iter().enumerate() {
+        for (owner, _) in inputs.iter().chain(outputs).map(|operand| body.view(*operand)) {
+            uses.entry(owner).or_insert([at; 2])[1] = at;
         }
+    }
+    uses.retain(|operand, _| matches!(body.variables[*operand].home, Home::Frame(_)));
+    let temporary = |(operand, [first, last]): (&Operand, &[usize; 2])| Lifetime {
+        bytes: body.variables[*operand].ty.bytes(body.capacity),
+        alive: *first..=*last,
     };
     let workspace = |(at, instruction): (usize, &Instruction)| Lifetime {
         bytes: instruction.op.workspace(&input_types(body, instruction), body.capacity),
         alive: at..=at,
     };
     let workspaces = body.instructions.iter().enumerate().map(workspace);
-    let (offsets, span) = allocate(&(slots..body.variables.len()).map(temporary).chain(workspaces).collect::<Vec<_>>());
+    let (offsets, span) = allocate(&uses.iter().map(temporary).chain(workspaces).collect::<Vec<_>>());
 
-    let (temporaries, workspaces) = offsets.split_at(body.variables.len() - slots);
-    body.variables[slots..].iter_mut().zip(temporaries).for_each(|(variable, at)| variable.home = Home::Frame(*at));
+    let (temporaries, workspaces) = offsets.split_at(uses.len());
+    uses.keys().zip(temporaries).for_each(|(operand, at)| body.variables[*operand].home = Home::Frame(*at));
     body.instructions.iter_mut().zip(workspaces).for_each(|(instruction, at)| instruction.workspace = *at);
     body.frame_bytes = span;
-}
-
-/// The body of a graph that runs as one call.
-pub(crate) fn whole(name: String, block: &BlockGraph, capacity: Extent) -> Rc<Routine> {
-    Rc::new(build(name, block, (&recompute::whole(block), &block.roots), &Kept::default(), capacity))
 }

@@ -10,14 +10,16 @@ use ftc_ir::plan::{Device, Rates};
 use ftc_ir::{DType, Extent, Result, Type};
 
 use super::BlockGraph;
-use super::bodies::{self, Kept, Routine};
+use super::bodies::{self, Routine};
 use super::cache::add_caches;
 use super::differentiate::differentiate;
 use super::gradient_flow::{GradientFlow, gradient_flows};
+use super::lora::{Folds, pair_gradients};
 use super::lower::{Kind, Lowered};
 use super::precompute::{Precompute, Precomputed};
 use super::recompute::{self, Keep};
 use super::rules::{self, Alternatives, Prices};
+use crate::cost::body_seconds;
 
 /// A block's part in a training pass.
 #[derive(Debug)]
@@ -61,6 +63,7 @@ struct Fusions {
     score: Alternatives,
     decode: Alternatives,
     training: BTreeMap<GradientFlow, Alternatives>,
+    folds: Folds,
 }
 
 /// The bodies that a plan may call.
@@ -98,20 +101,45 @@ impl Settings {
                 training.insert(flow.clone(), fuse(differentiate(&forward, &kind.treatments, flow)?)?);
             }
         }
-        Ok(Fusions { score: fuse(typed(&kind.score)?)?, decode: fuse(typed(&kind.decode)?)?, training })
+        let fullest = training.iter().max_by_key(|(flow, _)| flow.wanted.len()).map(|(_, among)| among);
+        let folds = fullest.map(|among| self.folds(kind, among)).transpose()?.unwrap_or_default();
+        Ok(Fusions { score: fuse(typed(&kind.score)?)?, decode: fuse(typed(&kind.decode)?)?, training, folds })
+    }
+
+    /// Folding changes roundings, so it must pay with nothing precomputed. No choice about memory then changes a bit.
+    fn folds(&self, kind: &Kind, training: &Alternatives) -> Result<Folds> {
+        if self.device == Device::Cpu {
+            return Ok(Folds::default());
+        }
+        let block = training.cheapest(self.prices(self.pass, Precompute::Nothing))?;
+        let seconds = |folds: &Folds| {
+            let routine = bodies::whole(String::new(), &self.for_device(&block, kind, folds), &self.device, self.pass);
+            body_seconds(&routine.body, &self.rates)
+        };
+        let pays = |folds: &Folds| !folds.is_empty() && seconds(folds) < seconds(&Folds::default());
+        Ok(Some(Folds::of(&block, &kind.treatments)).filter(pays).unwrap_or_default())
+    }
+
+    fn for_device(&self, block: &BlockGraph, kind: &Kind, folds: &Folds) -> BlockGraph {
+        match self.device {
+            Device::Cpu => block.clone(),
+            Device::Cuda { .. } => folds.apply(&pair_gradients(block), &kind.treatments),
+        }
     }
 
     fn code(&self, kind: &Kind, fusions: &Fusions, precompute: Precompute) -> Result<Rc<KindCode>> {
         let mut precomputed = Precomputed::default();
         let mut choose = |among: &Alternatives, extent| {
             let chosen = among.cheapest(self.prices(extent, precompute));
-            chosen.map(|chosen| precomputed.take_from(&chosen, precompute))
+            chosen.map(|chosen| precomputed.take_from(&self.for_device(&chosen, kind, &fusions.folds), precompute))
         };
-        let whole = |purpose: &str, graph: &_, extent| bodies::whole(format!("{}.{purpose}", kind.name), graph, extent);
+        let whole = |purpose: &str, graph: &_, extent| {
+            bodies::whole(format!("{}.{purpose}", kind.name), graph, &self.device, extent)
+        };
         let mut training = BTreeMap::new();
         for (flow, among) in &fusions.training {
             let (variant, fused) = (variant(flow, training.keys()), choose(among, self.pass)?);
-            training.insert(flow.clone(), Keep::LEVELS.map(|keep| split(kind, &variant, &fused, keep, self.pass)));
+            training.insert(flow.clone(), Keep::LEVELS.map(|keep| self.split(kind, &variant, &fused, keep)));
         }
         let score = whole("score", &choose(&fusions.score, self.pass)?, self.pass);
         let decode = whole("decode", &add_caches(&choose(&fusions.decode, self.decode)?, self.max_len), self.decode);
@@ -120,6 +148,20 @@ impl Settings {
         let precompute = [ahead("precompute[frozen]", frozen), ahead("precompute[trained]", trained)];
         let (decodes_once, precomputed) = (precomputed.decodes(), precomputed.values());
         Ok(Rc::new(KindCode { score, decode, training, precomputed, decodes_once, precompute }))
+    }
+
+    fn split(&self, kind: &Kind, variant: &str, block: &BlockGraph, keep: Keep) -> TrainingCode {
+        let [result, gradients] = block.roots_by_direction();
+        if matches!(result[0].0, External::Port(_)) || gradients.is_empty() {
+            let purpose = if gradients.is_empty() { "forward" } else { "train" };
+            let forward = bodies::whole(format!("{}.{purpose}", kind.name), block, &self.device, self.pass);
+            return TrainingCode { forward, backward: None, kept_bytes: 0 };
+        }
+        let names =
+            ["forward", "backward"].map(|direction| format!("{}.{direction}[{}{variant}]", kind.name, keep.label()));
+        let ([forward, backward], kept_bytes) =
+            bodies::pair(names, block, &recompute::split(block, keep), &self.device, self.pass);
+        TrainingCode { forward, backward: Some(backward), kept_bytes }
     }
 }
 
@@ -159,6 +201,11 @@ impl CompiledBlocks {
         &self.kinds[self.lowered.blocks[block].kind].1[precompute as usize]
     }
 
+    /// What the pass `lora` makes of a fused graph of one kind.
+    pub fn for_device(&self, kind: usize, block: &BlockGraph) -> BlockGraph {
+        self.settings.for_device(block, &self.lowered.kinds[kind], &self.kinds[kind].0.folds)
+    }
+
     pub fn training(&self, block: usize, precompute: Precompute, keep: Keep) -> &TrainingCode {
         &self.code(block, precompute).training[&self.flows[block]][keep as usize]
     }
@@ -168,7 +215,12 @@ impl CompiledBlocks {
         let compile = || {
             let (graph, prices) = (graph(), self.settings.prices(Extent::default(), Precompute::Nothing));
             let fused = rules::fuse(&graph, &self.settings.device).and_then(|among| among.cheapest(prices));
-            bodies::whole(name.to_owned(), &fused.expect("a typed graph has a cheapest form"), Extent::default())
+            bodies::whole(
+                name.to_owned(),
+                &fused.expect("a typed graph has a cheapest form"),
+                &self.settings.device,
+                Extent::default(),
+            )
         };
         Rc::clone(self.between_passes.borrow_mut().entry(name.to_owned()).or_insert_with(compile))
     }
@@ -199,27 +251,4 @@ fn variant<'a>(flow: &GradientFlow, earlier: impl Iterator<Item = &'a GradientFl
         0 => first.to_owned(),
         others => format!("{first}, variant {}", others + 1),
     }
-}
-
-fn split(kind: &Kind, variant: &str, block: &BlockGraph, keep: Keep, capacity: Extent) -> TrainingCode {
-    let [result, gradients] = block.roots_by_direction();
-    if matches!(result[0].0, External::Port(_)) || gradients.is_empty() {
-        let purpose = if gradients.is_empty() { "forward" } else { "train" };
-        let forward = bodies::whole(format!("{}.{purpose}", kind.name), block, capacity);
-        return TrainingCode { forward, backward: None, kept_bytes: 0 };
-    }
-    let split = recompute::split(block, keep);
-    let kept = Kept::new(&split.kept, capacity);
-    let body = |direction: &str, work| {
-        Rc::new(bodies::build(
-            format!("{}.{direction}[{}{variant}]", kind.name, keep.label()),
-            block,
-            work,
-            &kept,
-            capacity,
-        ))
-    };
-    let (forward, backward) =
-        (body("forward", (&split.forward, result)), body("backward", (&split.backward, gradients)));
-    TrainingCode { forward, backward: Some(backward), kept_bytes: kept.bytes }
 }

@@ -20,16 +20,18 @@ pub enum GraphPass {
     AssignTypes,
     Differentiate,
     Fuse,
+    Lora,
     Precompute,
     Cache,
 }
 
 impl GraphPass {
-    pub const ALL: [(&str, Self); 6] = [
+    pub const ALL: [(&str, Self); 7] = [
         ("lower", Self::Lower),
         ("assign-types", Self::AssignTypes),
         ("differentiate", Self::Differentiate),
         ("fuse", Self::Fuse),
+        ("lora", Self::Lora),
         ("precompute", Self::Precompute),
         ("cache", Self::Cache),
     ];
@@ -42,7 +44,7 @@ pub(crate) fn after(last: GraphPass, compiled: &CompiledBlocks, precompute: Prec
     let prices =
         Prices { rates: &settings.rates, extent: if decodes { settings.decode } else { settings.pass }, precompute };
     let last_flows = BTreeMap::from_iter(lowered.blocks.iter().map(|block| block.kind).zip(&flows));
-    for (kind, flow) in lowered.kinds.iter().zip(last_flows.into_values()) {
+    for (kind, (number, flow)) in lowered.kinds.iter().zip(last_flows) {
         let (mut block, mut ahead) = (if decodes { &kind.decode } else { &kind.train }.clone(), Precomputed::default());
         for (_, pass) in GraphPass::ALL.into_iter().filter(|(_, pass)| *pass <= last) {
             block = match pass {
@@ -50,6 +52,7 @@ pub(crate) fn after(last: GraphPass, compiled: &CompiledBlocks, precompute: Prec
                 GraphPass::Differentiate if !decodes => differentiate(&block, &kind.treatments, flow)?,
                 GraphPass::Lower | GraphPass::Differentiate => block,
                 GraphPass::Fuse => rules::fuse(&block, &settings.device)?.cheapest(prices)?,
+                GraphPass::Lora => compiled.for_device(number, &block),
                 GraphPass::Precompute => ahead.take_from(&block, precompute),
                 GraphPass::Cache => add_caches(&block, settings.max_len),
             };
@@ -61,7 +64,7 @@ pub(crate) fn after(last: GraphPass, compiled: &CompiledBlocks, precompute: Prec
     Ok(texts.join("\n"))
 }
 
-fn text(BlockGraph { graph, roots }: &BlockGraph) -> String {
+fn text(block @ BlockGraph { graph, roots }: &BlockGraph) -> String {
     let number = |value: Value| match graph[value.node].types.len() {
         1 => format!("%{}", value.node.index()),
         _ => format!("%{}.{}", value.node.index(), value.output),
@@ -78,10 +81,8 @@ fn text(BlockGraph { graph, roots }: &BlockGraph) -> String {
         let rules = if rules.is_empty() { String::new() } else { format!("  # {}", rules.join(", ")) };
         format!("  {} = {source}{rules}\n", Vec::from_iter(results).join(", "))
     };
-    let needed = graph.needed_by(roots.iter().map(|(_, value)| value.node));
-    graph
-        .ids()
-        .filter(|node| needed[node.index()])
+    block
+        .needed()
         .map(line)
         .chain(roots.iter().map(|(root, value)| format!("  {root:?} = {}\n", number(*value))))
         .collect()

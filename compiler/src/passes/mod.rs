@@ -10,6 +10,7 @@ pub(crate) mod gradient_flow;
 #[cfg(test)]
 mod interpret;
 pub(crate) mod layout;
+pub(crate) mod lora;
 pub(crate) mod lower;
 pub(crate) mod precompute;
 pub(crate) mod recompute;
@@ -17,9 +18,10 @@ pub(crate) mod rules;
 pub(crate) mod schedule;
 pub(crate) mod siblings;
 pub(crate) mod update;
+pub(crate) mod views;
 pub(crate) mod wrap;
 
-use ftc_ir::graph::{External, Graph, Source, Value};
+use ftc_ir::graph::{External, Graph, NodeId, Source, Value};
 
 /// A value that a block gives back, and where it goes.
 pub(crate) type Root = (External, Value);
@@ -38,6 +40,12 @@ impl BlockGraph {
             Source::Input(input) => Some((input, self.graph.value(node, 0))),
             Source::Op(_) => None,
         })
+    }
+
+    /// The nodes that its roots depend on, in order.
+    pub fn needed(&self) -> impl Iterator<Item = NodeId> + use<> {
+        let needed = self.graph.needed_by(self.roots.iter().map(|(_, value)| value.node));
+        self.graph.ids().filter(move |node| needed[node.index()])
     }
 
     /// The roots of the forward pass, and those of the backward pass.

@@ -3,8 +3,8 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use ftc_ir::graph::{External, Graph, NodeId, Note, Source, Value};
-use ftc_ir::op::Op;
-use ftc_ir::{Rows, Type};
+use ftc_ir::op::Effect;
+use ftc_ir::{DType, Rows, Type};
 
 use super::BlockGraph;
 use super::gradient_flow::requires_grad;
@@ -110,16 +110,37 @@ impl Precomputed {
     }
 
     pub fn decodes(&self) -> bool {
-        self.values.iter().any(|value| matches!(self.graph[value.node].source, Source::Op(Op::Dequantize(_))))
+        let mut matrices = self.values.iter().map(|value| self.patched(*value).unwrap_or(*value));
+        matrices.any(|matrix| self.graph.operands(matrix.node).iter().any(|operand| operand.ty.dtype == DType::U8))
     }
 
-    /// The work for the values that stay the same through a run, and for those that each update changes.
+    /// The matrix that a value is, but for some parts.
+    fn patched(&self, value: Value) -> Option<Value> {
+        let Source::Op(op) = &self.graph[value.node].source else { return None };
+        let Effect::Patch(input) = op.effect(value.output) else { return None };
+        Some(self.graph.operands(value.node)[input])
+    }
+
+    /// The work for the values that stay the same through a run, and for those that each update changes. Where an update
+    /// only patches a matrix, the rest of that stays in the value's buffer.
     pub fn graphs(&self, treatments: &[Treatment]) -> [Option<BlockGraph>; 2] {
         let changes = requires_grad(&self.graph, treatments, &BTreeSet::new());
-        [false, true].map(|trained| {
-            let values = self.values.iter().enumerate().filter(|(_, value)| changes[value.node.index()] == trained);
-            let roots = Vec::from_iter(values.map(|(number, value)| (External::Precomputed(number), *value)));
-            (!roots.is_empty()).then(|| BlockGraph { graph: self.graph.clone(), roots })
-        })
+        let stays = |value: &Value| !changes[value.node.index()];
+        let numbered = self.values.iter().enumerate().map(|(number, value)| (External::Precomputed(number), *value));
+        let (mut frozen, trained): (Vec<_>, Vec<_>) = numbered.partition(|(_, value)| stays(value));
+        let bases = Vec::from_iter(
+            trained.iter().filter_map(|(slot, value)| Some((*slot, self.patched(*value).filter(stays)?))),
+        );
+        // Each node keeps its number, so the values stay as they are.
+        let mut on_bases = Graph::default();
+        for id in self.graph.ids() {
+            match bases.iter().find(|(_, base)| base.node == id) {
+                Some((slot, base)) => _ = on_bases.input(*slot, base.ty, Note::named(&self.graph.name(*base))),
+                None => _ = on_bases.copy(&self.graph[id], &self.graph.operands(id)),
+            }
+        }
+        frozen.extend(bases);
+        [(self.graph.clone(), frozen), (on_bases, trained)]
+            .map(|(graph, roots)| (!roots.is_empty()).then_some(BlockGraph { graph, roots }))
     }
 }

@@ -40,7 +40,7 @@ impl Keep {
 /// Whether the op is redone before each use. Keeping a decoded weight would undo the quantization, and a sum
 /// overwrites the zeros that it starts from.
 pub(crate) const fn is_copy(op: &Op) -> bool {
-    matches!(op, Op::Dequantize(_) | Op::Zero(_))
+    matches!(op, Op::Dequantize(_) | Op::Assemble(_) | Op::Zero(_))
 }
 
 /// The ops of a block's two calls, each in order of execution.

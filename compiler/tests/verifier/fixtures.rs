@@ -29,8 +29,17 @@ pub static EXPERTS: LazyLock<Plan> = LazyLock::new(|| {
     compile(config, spec)
 });
 
-pub fn all() -> [&'static Plan; 7] {
-    [&SINGLE, &SHARDED, &OFFLOADED, &HYBRID, &GRAD_OP, &DORA, &EXPERTS]
+/// For a GPU, with its adapters folded into precomputed weights, and so with views.
+pub static FOLDED: LazyLock<Plan> = LazyLock::new(|| {
+    let config = r#"{"model_type": "llama", "vocab_size": 96, "hidden_size": 64, "intermediate_size": 160,
+        "num_hidden_layers": 2, "num_attention_heads": 4}"#;
+    let spec = r#"(model: (source: "models/tiny"), quantize: Nf4(), adapter: Lora(rank: 8),
+        data: (source: "records.jsonl", max_len: 16), train: (accumulate: 4), target: (device: Cuda("H100")))"#;
+    compile(config, spec)
+});
+
+pub fn all() -> [&'static Plan; 8] {
+    [&FOLDED, &SINGLE, &SHARDED, &OFFLOADED, &HYBRID, &GRAD_OP, &DORA, &EXPERTS]
 }
 
 /// A Llama with a tied head, and a unit for each layer.

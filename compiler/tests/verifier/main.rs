@@ -11,3 +11,4 @@ mod programs;
 mod steps;
 mod tables;
 mod text;
+mod views;

@@ -4,7 +4,7 @@
 //! `t - positions[t]`. Heads lie side by side in a row.
 
 use super::typing::{check_cap, exactly, expect, float, indices, require, table, with_optional};
-use super::{Accumulate, Definition, Dropout, Tape, Typing, cap_text, settings, text};
+use super::{Accumulate, Definition, Dropout, Position, Tape, Typing, cap_text, settings, text};
 use crate::{ALIGNMENT, DType, Extent, Real, Rows, Type};
 
 settings! {
@@ -40,6 +40,9 @@ settings! {
 
     /// `(dy, out, lse, q, k, v, positions, [dropout keys], [sinks]) -> (dq, dk, dv, [each token's f32 share of dsinks])`.
     pub struct AttentionGrad(pub Attention);
+
+    /// `(angles, the operands of the plain gradient) -> its results`, with `dq` and `dk` taken back through a [`Rope`].
+    pub struct AttentionRopeGrad(pub Attention);
 }
 
 text! {
@@ -51,6 +54,7 @@ text! {
         format!("attention<{}/{} heads of {}{}{window}{dropout}{sinks}>", op.heads, op.kv_heads, op.head_size, cap_text(op.cap))
     };
     AttentionGrad: |_| "attention_grad";
+    AttentionRopeGrad: |_| "attention_rope_grad";
 }
 
 impl Definition for Rope {
@@ -62,6 +66,10 @@ impl Definition for Rope {
         require(angles.cols.is_multiple_of(2) && angles.cols <= self.head_size, "the angles do not fit a head")?;
         expect("the positions", positions, indices(Rows::Tokens))?;
         Ok(vec![x])
+    }
+
+    fn takes_view(&self, _at: Position) -> bool {
+        true
     }
 
     fn keeps_f32(&self, input: usize) -> bool {
@@ -109,6 +117,10 @@ impl Definition for Attention {
         Ok(vec![q, Type::new(DType::F32, Rows::Tokens, self.heads)])
     }
 
+    fn takes_view(&self, at: Position) -> bool {
+        at != Position::Output(1)
+    }
+
     fn flops(&self, _inputs: &[Type], extent: Extent) -> f64 {
         2.0 * self.product_flops(extent)
     }
@@ -145,6 +157,10 @@ impl Definition for AttentionGrad {
         Ok(forward[..3].iter().copied().chain(self.0.sinks.then_some(results[1])).collect())
     }
 
+    fn takes_view(&self, at: Position) -> bool {
+        at != Position::Input(2) && at != Position::Output(3)
+    }
+
     fn flops(&self, _inputs: &[Type], extent: Extent) -> f64 {
         5.0 * self.0.product_flops(extent)
     }
@@ -154,5 +170,40 @@ impl Definition for AttentionGrad {
         let heads = self.0.heads.saturating_add(self.0.kv_heads.saturating_mul(2));
         let cols = heads.saturating_mul(self.padded_head_size()).saturating_add(self.0.heads);
         Type::new(DType::F32, Rows::Tokens, cols).bytes(capacity)
+    }
+}
+
+impl AttentionRopeGrad {
+    /// Both channels of a pair must be in one warp's hands.
+    pub const MAX_HEAD_SIZE: usize = 128;
+
+    pub const fn rope(self) -> Rope {
+        Rope { head_size: self.0.head_size, interleaved: false, inverse: true }
+    }
+}
+
+impl Definition for AttentionRopeGrad {
+    fn infer(&self, inputs: &[Type]) -> Typing {
+        let (&angles, operands) = inputs.split_first().ok_or("has too few operands")?;
+        let results = AttentionGrad(self.0).infer(operands)?;
+        require(self.0.head_size <= Self::MAX_HEAD_SIZE, "a head is too large")?;
+        self.rope().infer(&[results[0], angles, indices(Rows::Tokens)]).map(|_| results)
+    }
+
+    fn is_for_gpus(&self) -> bool {
+        true
+    }
+
+    fn takes_view(&self, at: Position) -> bool {
+        at != Position::Input(3) && at != Position::Output(3)
+    }
+
+    fn flops(&self, inputs: &[Type], extent: Extent) -> f64 {
+        AttentionGrad(self.0).flops(&inputs[1..], extent)
+    }
+
+    /// 16 bytes for each head of each token.
+    fn workspace(&self, _inputs: &[Type], capacity: Extent) -> usize {
+        Type::new(DType::F32, Rows::Tokens, self.0.heads.saturating_mul(4)).bytes(capacity)
     }
 }

@@ -3,7 +3,7 @@
 use serde::{Deserialize, Serialize};
 
 use super::typing::{exactly, expect, float, require};
-use super::{Definition, Tape, Typing, text};
+use super::{Definition, Position, Tape, Typing, text};
 use crate::Type;
 
 /// `(x) -> (parts…)`. A row is dealt out in rounds, in each of which every part takes its next `widths[part]` columns.
@@ -41,6 +41,10 @@ impl Definition for Split {
         Ok(self.widths.iter().map(|width| Type { cols: x.cols / self.round() * width, ..x }).collect())
     }
 
+    fn takes_view(&self, _at: Position) -> bool {
+        true
+    }
+
     fn gradient(&self, tape: &mut dyn Tape) -> Option<()> {
         let parts: Vec<_> = (0..self.widths.len()).map(|part| tape.grad_of_output(part)).collect();
         tape.derive(0, Join(self.clone()), &parts);
@@ -56,6 +60,10 @@ impl Definition for Join {
         let parts = self.0.infer(&[whole])?;
         inputs.iter().zip(parts).try_for_each(|(found, wanted)| expect("a part", *found, wanted))?;
         Ok(vec![whole])
+    }
+
+    fn takes_view(&self, _at: Position) -> bool {
+        true
     }
 
     fn gradient(&self, tape: &mut dyn Tape) -> Option<()> {

@@ -10,6 +10,8 @@ pub enum Effect {
     Convert(usize),
     /// Adds to this input in place.
     Add(usize, Sum),
+    /// Overwrites some of this input, and reads none of it.
+    Patch(usize),
     /// Adds the pass's tokens to this input, which is a cache.
     Cache(usize),
     /// Takes this input one optimizer step on, in place. All the op's inputs are the state of one group.
@@ -37,7 +39,7 @@ impl Effect {
     pub const fn overwrites(self) -> Option<usize> {
         match self {
             Self::Write | Self::Clear | Self::Convert(_) => None,
-            Self::Add(input, _) | Self::Cache(input) | Self::Optimize(input) => Some(input),
+            Self::Add(input, _) | Self::Patch(input) | Self::Cache(input) | Self::Optimize(input) => Some(input),
         }
     }
 }

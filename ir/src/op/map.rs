@@ -3,7 +3,7 @@
 use serde::{Deserialize, Serialize};
 
 use super::typing::{exactly, float, require};
-use super::{Definition, Effect, Op, Sum, Tape, Typing, settings, text};
+use super::{Definition, Effect, Op, Position, Sum, Tape, Typing, settings, text};
 use crate::formula::{Formula, Gradient};
 use crate::{DType, Rows, Type};
 
@@ -50,6 +50,10 @@ impl Definition for Map {
             Some(input) => Err(format!("an operand is {input}, not {result} or a row of that")),
             None => Ok(vec![float("an operand", result)?; self.0.results.len()]),
         }
+    }
+
+    fn takes_view(&self, _at: Position) -> bool {
+        true
     }
 
     fn gradient(&self, tape: &mut dyn Tape) -> Option<()> {

@@ -9,8 +9,8 @@
 
 use serde::{Deserialize, Serialize};
 
-use super::typing::{expect, float, require, spans};
-use super::{Accumulate, Cast, Definition, Dropout, Effect, Quantized, Sum, Tape, Typing, settings, text};
+use super::typing::{expect, float, require, spans, table};
+use super::{Accumulate, Cast, Definition, Dropout, Effect, Position, Quantized, Sum, Tape, Typing, settings, text};
 use crate::{DType, Extent, Real, Rows, Type};
 
 settings! {
@@ -31,6 +31,8 @@ settings! {
         pub quantized: Option<Quantized>,
         /// Masks whichever matrix has the shape of `x`; see [`Layout`].
         pub dropout: Option<Dropout>,
+        /// Takes only this many of the first rows and columns of a dense `rhs`.
+        pub corner: Option<[usize; 2]>,
     }
 
     pub enum Start {
@@ -85,7 +87,8 @@ text! {
     Term: |term| {
         let layout = format!("{:?}", term.layout).to_lowercase();
         let quantized = term.quantized.map(|weight| format!(" {}", weight.scheme)).unwrap_or_default();
-        format!("{layout}{quantized}{}", term.dropout.map(|dropout| format!(" {dropout}")).unwrap_or_default())
+        let corner = term.corner.map(|[rows, cols]| format!("[..{rows}, ..{cols}]")).unwrap_or_default();
+        format!("{layout}{quantized}{corner}{}", term.dropout.map(|dropout| format!(" {dropout}")).unwrap_or_default())
     };
     Product: |product| {
         let start = match product.start {
@@ -103,7 +106,7 @@ text! {
 
 impl Term {
     pub const fn plain(layout: Layout) -> Self {
-        Self { layout, quantized: None, dropout: None }
+        Self { layout, quantized: None, dropout: None, corner: None }
     }
 
     pub fn operands(self) -> usize {
@@ -168,6 +171,15 @@ impl TermOperands<'_, Type> {
     fn infer(&self, experts: Option<usize>) -> Result<(Type, Rows), String> {
         let lhs = float("the left operand", *self.lhs)?;
         let rhs = self.term.quantized.map_or(Ok(self.rhs[0]), |weight| weight.decoded(self.rhs, lhs.dtype))?;
+        let rhs = match self.term.corner {
+            Some([rows, cols]) => {
+                require(self.term.quantized.is_none() && experts.is_none(), "only a dense matrix has a corner")?;
+                let is_inside = (1..=table("the matrix", rhs)?).contains(&rows) && (1..=rhs.cols).contains(&cols);
+                require(is_inside, "the corner is empty, or larger than its matrix")
+                    .map(|()| Type::matrix(rhs.dtype, rows, cols))?
+            }
+            None => rhs,
+        };
         require(lhs.dtype == rhs.dtype, "the operands of a product differ in dtype")?;
         let mismatch = || format!("cannot multiply {lhs} and {rhs} as {}", self.term);
         require(
@@ -232,6 +244,20 @@ impl Definition for MatMul {
         let operands: usize = self.products.iter().map(Product::operands).sum();
         require(operands > 0 && inputs.len() == operands, "has the wrong number of operands")?;
         self.split_operands(inputs).map(|product| product.infer()).collect()
+    }
+
+    fn is_for_gpus(&self) -> bool {
+        self.products.iter().flat_map(|product| &product.terms).any(|term| term.corner.is_some())
+    }
+
+    /// A kernel walks a start and its result together, so neither is a view.
+    fn takes_view(&self, at: Position) -> bool {
+        let mut firsts =
+            self.products.iter().scan(0, |next, own| Some((std::mem::replace(next, *next + own.operands()), own)));
+        match at {
+            Position::Input(input) => !firsts.any(|(first, own)| first == input && own.start != Start::Zero),
+            Position::Output(output) => self.products[output].start == Start::Zero,
+        }
     }
 
     fn effect(&self, output: usize) -> Effect {

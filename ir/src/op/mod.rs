@@ -11,6 +11,7 @@ mod effect;
 mod experts;
 mod head;
 mod linear_attention;
+mod lora;
 mod mamba;
 mod map;
 mod matmul;
@@ -33,6 +34,7 @@ pub use effect::*;
 pub use experts::*;
 pub use head::*;
 pub use linear_attention::*;
+pub use lora::*;
 pub use mamba::*;
 pub use map::*;
 pub use matmul::*;
@@ -47,6 +49,13 @@ use crate::{Extent, Type};
 /// The output types, or why the operands do not fit.
 pub type Typing = Result<Vec<Type>, String>;
 
+/// An op's operand or result, by its number.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Position {
+    Input(usize),
+    Output(usize),
+}
+
 /// All that the compiler and the verifier know of an op. `Display` gives its text form.
 pub trait Definition: fmt::Display {
     fn infer(&self, inputs: &[Type]) -> Typing;
@@ -57,6 +66,16 @@ pub trait Definition: fmt::Display {
 
     /// Whether a float input stays f32 in every precision.
     fn keeps_f32(&self, _input: usize) -> bool {
+        false
+    }
+
+    /// Whether only a GPU has a kernel for it.
+    fn is_for_gpus(&self) -> bool {
+        false
+    }
+
+    /// Whether a GPU's kernel takes some columns of a wider matrix there, if that is a float with a row for each token.
+    fn takes_view(&self, _at: Position) -> bool {
         false
     }
 
@@ -150,9 +169,9 @@ macro_rules! ops {
 ops! {
     Cast, Dequantize,
     Embed, EmbedGrad, SelectRows, SelectRowsGrad,
-    MatMul, Map, Accumulate, Dropout,
+    MatMul, Assemble, AdapterGrad, Map, Accumulate, Dropout,
     Norm, NormGrad, NormWeightGrad, Split, Join,
-    Rope, Attention, AttentionGrad,
+    Rope, Attention, AttentionGrad, AttentionRopeGrad,
     RouterTopK, RouterTopKGrad, SortRoutes, Dispatch, Combine, CombineWeightGrad, RoutedKeys, RouterStats, BalanceLoss,
     Convolve, ConvolveGrad, Scan, ScanGrad, LinearAttention, LinearAttentionGrad,
     Cached,

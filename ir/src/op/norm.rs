@@ -3,7 +3,7 @@
 //! Each run of channels as long as the weight is normalized by itself: a whole row, or one head of it.
 
 use super::typing::{exactly, expect, float, require, with_optional};
-use super::{Accumulate, Definition, Effect, Sum, Tape, Typing, settings, text};
+use super::{Accumulate, Definition, Effect, Position, Sum, Tape, Typing, settings, text};
 use crate::{DType, Real, Type};
 
 settings! {
@@ -62,6 +62,10 @@ impl Definition for Norm {
         Ok(vec![x])
     }
 
+    fn takes_view(&self, _at: Position) -> bool {
+        true
+    }
+
     fn gradient(&self, tape: &mut dyn Tape) -> Option<()> {
         let (dy, inputs) = (tape.grad_output(), tape.inputs());
         tape.derive(0, NormGrad { norm: *self, addend: false }, &[dy, inputs[0], inputs[1]]);
@@ -80,6 +84,10 @@ impl Definition for NormGrad {
         expect("dy", dy, x)?;
         expect("the addend", addend.unwrap_or(x), x)?;
         Ok(vec![x])
+    }
+
+    fn takes_view(&self, _at: Position) -> bool {
+        true
     }
 }
 

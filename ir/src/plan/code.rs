@@ -3,7 +3,7 @@
 use serde::{Deserialize, Serialize};
 
 use super::BufferId;
-use crate::op::{Cached, Op};
+use crate::op::{Cached, Join, Op, Position};
 use crate::{Extent, Type};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
@@ -28,6 +28,39 @@ impl Body {
             _ => None,
         })
     }
+
+    /// The variable whose memory an operand has, and its first column there.
+    pub fn view(&self, operand: Operand) -> (Operand, usize) {
+        match self.variables[operand].home {
+            Home::View { of, first } => (of, first),
+            Home::Slot(_) | Home::Frame(_) => (operand, 0),
+        }
+    }
+
+    /// Whether this is a part of a well-typed split or join that lies at its place in the whole, so that nothing moves.
+    pub fn is_in_place(&self, Instruction { op, inputs, outputs, .. }: &Instruction, at: Position) -> bool {
+        let (split, whole, parts, part) = match (op, at) {
+            (Op::Split(split), Position::Output(part)) => (split, inputs[0], outputs, part),
+            (Op::Join(Join(split)), Position::Input(part)) => (split, outputs[0], inputs, part),
+            _ => return false,
+        };
+        let (Home::View { of, first }, Some((offset, _))) = (self.variables[whole].home, split.places().nth(part))
+        else {
+            return false;
+        };
+        split.round() == self.variables[whole].ty.cols
+            && self.variables[parts[part]].home == Home::View { of, first: first + offset }
+    }
+
+    /// For each part of a split or a join, whether it is in place. Other ops have none.
+    pub fn parts_in_place(&self, instruction: &Instruction) -> Vec<bool> {
+        let (count, position): (_, fn(_) -> _) = match instruction.op {
+            Op::Split(_) => (instruction.outputs.len(), Position::Output),
+            Op::Join(_) => (instruction.inputs.len(), Position::Input),
+            _ => return Vec::new(),
+        };
+        (0..count).map(|part| self.is_in_place(instruction, position(part))).collect()
+    }
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -45,6 +78,13 @@ pub enum Home {
     Slot(Access),
     /// At this offset in the call's frame.
     Frame(usize),
+    /// The columns from `first` on of another variable, which ops use only through its views. Only GPUs have these.
+    View { of: Operand, first: usize },
+}
+
+impl Home {
+    /// A view's first column, and its container's width, are multiples of this.
+    pub const VIEW_GRAIN: usize = 8;
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -87,11 +127,12 @@ pub struct Call {
 }
 
 impl Call {
-    /// Where a variable of its `body` is. `None` for a temporary of a call with no frame, which is empty.
+    /// Where a variable of its `body` is, or a view's container. `None` for a temporary of a call with no frame, which is empty.
     pub fn place(&self, body: &Body, operand: Operand) -> Option<Place> {
         match body.variables[operand].home {
             Home::Slot(_) => Some(self.bindings[operand]),
             Home::Frame(offset) => self.frame.map(|frame| Place(frame, offset)),
+            Home::View { of, .. } => self.place(body, of),
         }
     }
 }

@@ -89,7 +89,15 @@ pub struct Explanation {
 pub struct Rates {
     /// Whose they are, such as `the H100`.
     pub hardware: String,
+    /// Of large plain products.
     pub flops: f64,
+    /// The shares of that which other kernels reach: attention, products that a GPU's library cannot take, such as the
+    /// experts', and linear attention.
+    pub attention: f64,
+    pub own_products: f64,
+    pub recurrence: f64,
+    /// In a pass. Attention's work is quadratic only within each.
+    pub sequences: usize,
     pub memory: f64,
     /// Whether an op's arithmetic hides its memory traffic. A CPU's core does its own packing, so there they add up.
     pub overlaps: bool,

@@ -66,6 +66,11 @@ fn packed_weights(instruction: &Instruction) -> Vec<(Quantized, &[Operand])> {
     if let Op::Dequantize(op) = &instruction.op {
         return vec![(op.weight, &instruction.inputs)];
     }
+    if let Op::Assemble(op) = &instruction.op
+        && op.operands() == instruction.inputs.len()
+    {
+        return op.decoded(&instruction.inputs).collect();
+    }
     let products = matmul(instruction).into_iter().flat_map(|op| op.split_operands(&instruction.inputs));
     products.flat_map(|product| product.terms()).filter_map(|term| Some((term.term.quantized?, term.rhs))).collect()
 }
@@ -134,6 +139,9 @@ impl<'a> Printer<'a> {
         let name = self.operand(operand).unwrap_or_default();
         match self.body.variables.get(operand).map(|variable| (variable.ty, variable.home)) {
             Some((ty, Home::Frame(offset))) if self.full => format!("{name}: {ty} at {offset}"),
+            Some((ty, Home::View { of, first })) => {
+                format!("{name}: {ty} in {}[{first}..]", self.operand(of).unwrap_or_default())
+            }
             Some((ty, _)) => format!("{name}: {ty}"),
             None => name,
         }

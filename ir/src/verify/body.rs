@@ -3,7 +3,9 @@
 use super::fault::{Checked, ensure, find, reject};
 use super::memory::LARGEST;
 use super::ranges::{Span, SpanMap, clash};
-use crate::plan::{Access, Body, Home, Instruction, Operand, Variable};
+use super::views;
+use crate::op::Position;
+use crate::plan::{Access, Body, Device, Home, Instruction, Operand, Variable};
 use crate::{ALIGNMENT, Rows, Type, text};
 
 /// What a body does to the world outside its frame.
@@ -22,16 +24,24 @@ pub(super) struct Slot<'a> {
     /// Whether the body reads what the caller left there.
     pub reads: bool,
     pub writes: bool,
+    /// How many of its first columns the body reads, or else leaves written. Only a container has others.
+    pub cols: usize,
 }
 
 pub(super) const fn varies(ty: Type) -> bool {
     !matches!(ty.rows, Rows::Fixed(_))
 }
 
-pub(super) fn check(body: &Body) -> Checked<Interface<'_>> {
+pub(super) fn check<'a>(body: &'a Body, device: &Device) -> Checked<Interface<'a>> {
     let whole = |fault: super::fault::Fault| fault.within(format!("body {}", body.name));
-    let slots = declarations(body).map_err(whole)?;
-    let mut run = Run { body, slots, written: vec![false; body.variables.len()], frame: SpanMap::default() };
+    let (slots, is_gpu) = (declarations(body).map_err(whole)?, *device != Device::Cpu);
+    let (written, mut is_container) = (vec![false; body.variables.len()], vec![false; body.variables.len()]);
+    for variable in &body.variables {
+        if let Home::View { of, .. } = variable.home {
+            is_container[of] = true;
+        }
+    }
+    let mut run = Run { body, is_gpu, slots, is_container, written, frame: SpanMap::default() };
     for (index, instruction) in body.instructions.iter().enumerate() {
         run.execute(instruction).map_err(|fault| {
             fault.at(format!("body {}, instruction {index}", body.name), text::instruction(body, instruction))
@@ -51,9 +61,10 @@ fn declarations(body: &Body) -> Checked<Vec<Slot<'_>>> {
         match variable.home {
             Home::Slot(_) => {
                 ensure!(index == slots.len(), Reference, "slot `{name}` comes after a temporary");
-                slots.push(Slot { variable, reads: false, writes: false });
+                slots.push(Slot { variable, reads: false, writes: false, cols: 0 });
             }
             Home::Frame(offset) => in_frame(body, name, Span::new(offset, bytes))?,
+            Home::View { of, first } => views::check_declaration(body, variable, of, first)?,
         }
     }
     Ok(slots)
@@ -69,9 +80,12 @@ const WORKSPACE: &str = "workspace";
 
 struct Run<'a> {
     body: &'a Body,
+    is_gpu: bool,
     slots: Vec<Slot<'a>>,
+    is_container: Vec<bool>,
+    /// A view is no longer written once another has taken its columns.
     written: Vec<bool>,
-    /// The variable that last wrote each byte, or `None` for a workspace.
+    /// The variable or container that last wrote each byte, or `None` for a workspace.
     frame: SpanMap<Option<Operand>>,
 }
 
@@ -85,18 +99,30 @@ impl<'a> Run<'a> {
         let Variable { ty, home, .. } = self.body.variables[operand];
         match home {
             Home::Frame(offset) => Some(Span::new(offset, ty.bytes(self.body.capacity))),
-            Home::Slot(_) => None,
+            Home::Slot(_) | Home::View { .. } => None,
         }
     }
 
     fn execute(&mut self, instruction: &Instruction) -> Checked {
         let inputs = self.typed(instruction)?;
+        let has_view = instruction.inputs.iter().chain(&instruction.outputs).any(|it| self.body.view(*it).0 != *it);
+        ensure!(self.is_gpu || !(has_view || instruction.op.is_for_gpus()), Device, "only a GPU can run this");
+        views::check_uses(self.body, instruction, &self.is_container)?;
         let workspace = Span::new(instruction.workspace, instruction.op.workspace(&inputs, self.body.capacity));
         in_frame(self.body, WORKSPACE, workspace)?;
         instruction.inputs.iter().try_for_each(|input| self.read(*input))?;
         self.apart(instruction, workspace)?;
         self.frame.insert(workspace, None);
-        instruction.outputs.iter().try_for_each(|output| self.write(*output))
+        for (at, output) in instruction.outputs.iter().enumerate() {
+            if !self.body.is_in_place(instruction, Position::Output(at)) {
+                self.write(*output)?;
+            }
+            self.written[*output] = true;
+        }
+        let joined =
+            (0..instruction.inputs.len()).filter(|at| self.body.is_in_place(instruction, Position::Input(*at)));
+        joined.for_each(|at| self.written[instruction.inputs[at]] = true);
+        Ok(())
     }
 
     /// The operands' types, once they and the results' are those of the op.
@@ -128,6 +154,10 @@ impl<'a> Run<'a> {
                 None => uses.push((*output, true)),
             }
         }
+        // Columns keep the views of one container apart, so it counts once, and as written if any of them is.
+        uses.iter_mut().for_each(|(operand, _)| *operand = self.body.view(*operand).0);
+        uses.sort_unstable_by_key(|(operand, written)| (*operand, !written));
+        uses.dedup_by(|later, first| later.0 == first.0 && self.is_container[first.0]);
         // Slots lie elsewhere, each in a place of its own: here, one byte each beyond the frame.
         let place = |operand| self.span(operand).unwrap_or(Span::new(self.body.frame_bytes + operand, 1));
         let uses = uses.into_iter().map(|(operand, written)| (place(operand), written, Some(operand)));
@@ -140,36 +170,63 @@ impl<'a> Run<'a> {
     }
 
     fn read(&mut self, operand: Operand) -> Checked {
-        let Variable { name, home, .. } = &self.body.variables[operand];
+        let (name, owner) = (&self.body.variables[operand].name, self.body.view(operand).0);
         if !self.written[operand] {
-            let supplied = matches!(home, Home::Slot(Access::Read | Access::Update));
+            let supplied = matches!(self.body.variables[owner].home, Home::Slot(Access::Read | Access::Update));
             ensure!(supplied, Initialized, "`{name}` has not been written");
-            self.slots[operand].reads = true;
+            let slot = &mut self.slots[owner];
+            (slot.reads, slot.cols) = (true, slot.cols.max(views::columns(self.body, operand).end));
         }
-        let mut holders = self.span(operand).into_iter().flat_map(|span| self.frame.within(span));
-        if let Some((_, intruder)) = holders.find(|(_, holder)| *holder != Some(operand)) {
+        if let Some(intruder) = self.intruder(owner) {
             reject!(Overlap, "`{}` has overwritten `{name}`", self.name(intruder));
         }
         Ok(())
     }
 
+    /// What else has written a temporary's bytes since it did.
+    fn intruder(&self, owner: Operand) -> Option<Option<Operand>> {
+        let holders = self.span(owner).into_iter().flat_map(|span| self.frame.within(span));
+        holders.map(|(_, holder)| holder).find(|holder| *holder != Some(owner))
+    }
+
+    fn views_of(&self, container: Operand) -> impl Iterator<Item = Operand> + use<'a> {
+        let body = self.body;
+        (0..body.variables.len()).filter(move |operand| body.view(*operand).0 == container)
+    }
+
     fn write(&mut self, operand: Operand) -> Checked {
-        let Variable { name, home, .. } = &self.body.variables[operand];
-        ensure!(*home != Home::Slot(Access::Read), ReadOnly, "`{name}` is a slot for reading");
-        self.written[operand] = true;
-        match self.span(operand) {
-            Some(span) => self.frame.insert(span, Some(operand)),
-            None => self.slots[operand].writes = true,
+        let (name, owner) = (&self.body.variables[operand].name, self.body.view(operand).0);
+        let home = self.body.variables[owner].home;
+        ensure!(home != Home::Slot(Access::Read), ReadOnly, "`{name}` is a slot for reading");
+        if owner != operand {
+            ensure!(home != Home::Slot(Access::Update), ReadOnly, "`{name}` is a view of a slot that is updated");
+            let (is_stale, columns) = (self.intruder(owner).is_some(), views::columns(self.body, operand));
+            let lost =
+                self.views_of(owner).filter(|view| is_stale || views::columns(self.body, *view).overlaps(columns));
+            lost.for_each(|view| self.written[view] = false);
+        }
+        match self.span(owner) {
+            Some(span) => self.frame.insert(span, Some(owner)),
+            None => self.slots[owner].writes = true,
         }
         Ok(())
     }
 
-    fn finish(self) -> Checked<Interface<'a>> {
+    fn finish(mut self) -> Checked<Interface<'a>> {
+        for slot in (0..self.slots.len()).filter(|slot| self.is_container[*slot]) {
+            if self.slots[slot].writes {
+                self.slots[slot].cols = views::covered(self.body, self.views_of(slot).filter(|it| self.written[*it]));
+            }
+        }
+        let whole = self.slots.iter_mut().zip(&self.is_container).filter(|(_, is_container)| !**is_container);
+        whole.for_each(|(slot, _)| slot.cols = slot.variable.ty.cols);
         for Slot { variable, writes, .. } in &self.slots {
             let owed = variable.home == Home::Slot(Access::Write);
             ensure!(*writes || !owed, Initialized, "slot `{}` is never written", variable.name);
         }
-        let writes_slot = |instruction: &&Instruction| instruction.outputs.iter().any(|out| *out < self.slots.len());
+        let writes_slot = |instruction: &&Instruction| {
+            instruction.outputs.iter().any(|out| self.body.view(*out).0 < self.slots.len())
+        };
         Ok(Interface {
             effects: self.body.instructions.iter().filter(writes_slot).collect(),
             varies: self.body.variables.iter().any(|variable| varies(variable.ty)),

@@ -15,6 +15,8 @@ pub(super) struct Touch {
     pub span: Span,
     /// `None` for a frame.
     pub ty: Option<Type>,
+    /// Of a slot, as [`Slot::cols`].
+    pub cols: usize,
     pub reads: bool,
     pub writes: bool,
 }
@@ -47,7 +49,7 @@ pub(super) fn call(plan: &Plan, interfaces: &[Interface], capacity: Extent, call
         let (has, needs) = (frame.bytes, body.frame_bytes);
         ensure!(needs <= has, Bounds, "`{}` has {has} bytes, and the body's frame {needs}", frame.name);
         let span = Span::new(address(plan, frame).start, needs);
-        touches.push(Touch { buffer: id, span, ty: None, reads: false, writes: true });
+        touches.push(Touch { buffer: id, span, ty: None, cols: 0, reads: false, writes: true });
     } else {
         ensure!(body.frame_bytes == 0, Bounds, "the call gives the body no frame");
     }
@@ -64,6 +66,7 @@ fn binding(plan: &Plan, slot: &Slot, Place(id, offset): Place, capacity: Extent)
     let (buffer, name, ty) = (on_device(plan, id)?, &slot.variable.name, slot.variable.ty);
     let fits = buffer.kind != BufferKind::Frame && buffer.dtype.is_none_or(|dtype| dtype == ty.dtype);
     ensure!(fits, Types, "slot `{name}` is {ty}, which `{}` does not hold", buffer.name);
+    ensure!(slot.cols == ty.cols || !buffer.kind.persists(), Types, "only some columns of `{}` are used", buffer.name);
     let bytes = ty.bytes(capacity);
     let end = Span::new(offset, bytes).end;
     ensure!(
@@ -75,7 +78,7 @@ fn binding(plan: &Plan, slot: &Slot, Place(id, offset): Place, capacity: Extent)
     );
     ensure!(offset.is_multiple_of(ALIGNMENT), Alignment, "slot `{name}` starts at {offset} in `{}`", buffer.name);
     let span = Span::new(address(plan, buffer).start + offset, bytes);
-    Ok(Touch { buffer: id, span, ty: Some(ty), reads: slot.reads, writes: slot.writes })
+    Ok(Touch { buffer: id, span, ty: Some(ty), cols: slot.cols, reads: slot.reads, writes: slot.writes })
 }
 
 /// Sorts a command's touches, and checks that it may write what it writes and uses those bytes for nothing else.
@@ -113,7 +116,7 @@ pub(super) fn transfer(plan: &Plan, transfer: Transfer) -> Checked<Vec<Touch>> {
     };
     let touch = |id, buffer: &Buffer, reads, writes| {
         let ty = Some(Type::vector(dtype, buffer.bytes / dtype.size()));
-        Touch { buffer: id, span: address(plan, buffer), ty, reads, writes }
+        Touch { buffer: id, span: address(plan, buffer), ty, cols: 0, reads, writes }
     };
     let adds = match transfer {
         Transfer::AllGather { .. } => collective(Scope::Shards, false).and_then(|()| cut(to, from)).map(|()| false)?,

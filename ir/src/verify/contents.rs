@@ -77,6 +77,11 @@ impl<'a> Contents<'a> {
             if let Some((written, read)) = write.ty.zip(touch.ty) {
                 let same = readable(written, read, write.span == touch.span);
                 ensure!(same, Types, "`{name}` was written as {written}, and is read as {read} or at another offset");
+                ensure!(
+                    !varies(read) || touch.cols <= write.cols,
+                    Initialized,
+                    "only some columns of `{name}` have been written"
+                );
             }
             next = run.end;
         }

@@ -14,6 +14,7 @@ mod parameters;
 mod ranges;
 mod step;
 mod streams;
+mod views;
 mod weights;
 
 use crate::plan::{Command, Program};
@@ -72,7 +73,8 @@ fn check(plan: &Plan) -> Checked {
     weights::check(plan)?;
     let owners = memory::owners(plan)?;
     let pieces = parameters::check(plan)?;
-    let interfaces = plan.bodies.iter().map(body::check).collect::<Checked<Vec<_>>>()?;
+    let interfaces =
+        plan.bodies.iter().map(|body| body::check(body, &plan.target.device)).collect::<Checked<Vec<_>>>()?;
 
     let mut contents = Contents::new(plan, &owners);
     let mut step = Step::new(plan, &owners, &pieces);

@@ -10,7 +10,7 @@ use super::fault::{Checked, ensure, reject};
 use super::memory::Owner;
 use super::parameters::Piece;
 use crate::op::{Effect, Sum};
-use crate::plan::{BufferId, BufferKind, Call, Instruction, Operand, Place, Port, Role, Transfer};
+use crate::plan::{Body, BufferId, BufferKind, Call, Instruction, Operand, Place, Port, Role, Transfer};
 use crate::{DType, Extent, Plan, Type};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -125,12 +125,19 @@ impl<'a> Step<'a> {
             }
         }
         if precomputes {
-            return self.precompute(bound());
+            let only_patches = |it: &&Instruction| it.outputs.len() == 1 && it.op.effect(0) == Effect::Patch(0);
+            let patched = Vec::from_iter(
+                interface.effects.iter().copied().filter(only_patches).filter_map(|it| slot(it.outputs[0])),
+            );
+            return self.precompute(bound(), &patched);
         }
-        interface.effects.iter().try_for_each(|instruction| self.effect(instruction, &slot))
+        interface
+            .effects
+            .iter()
+            .try_for_each(|instruction| self.effect(&self.plan.bodies[call.body.0], instruction, &slot))
     }
 
-    fn effect(&mut self, instruction: &Instruction, slot: &dyn Fn(Operand) -> Option<Bound>) -> Checked {
+    fn effect(&mut self, body: &Body, instruction: &Instruction, slot: &dyn Fn(Operand) -> Option<Bound>) -> Checked {
         let Instruction { op, inputs, outputs, .. } = instruction;
         if let Effect::Optimize(_) = op.effect(0) {
             let Some(operands) = outputs.iter().map(|output| slot(*output)).collect::<Option<Vec<_>>>() else {
@@ -140,7 +147,7 @@ impl<'a> Step<'a> {
             return self.update(state, working.first());
         }
         for (index, output) in outputs.iter().enumerate() {
-            let Some(result) = slot(*output) else { continue };
+            let Some(result) = slot(body.view(*output).0) else { continue };
             let whole =
                 |input: usize| slot(inputs[input]).filter(|bound| self.is_whole(*bound)).map(|bound| bound.buffer);
             match op.effect(index) {
@@ -163,7 +170,12 @@ impl<'a> Step<'a> {
                     };
                     self.replace(result.buffer, new)?;
                 }
-                Effect::Write | Effect::Clear | Effect::Convert(_) | Effect::Cache(_) | Effect::Optimize(_) => {
+                Effect::Write
+                | Effect::Clear
+                | Effect::Convert(_)
+                | Effect::Patch(_)
+                | Effect::Cache(_)
+                | Effect::Optimize(_) => {
                     self.replace(result.buffer, Holds::Other)?;
                 }
             }

@@ -35,6 +35,7 @@ fn parts(Instruction { op, inputs, outputs, .. }: &Instruction) -> Vec<Part<'_>>
     let whole = |packed| vec![Part { op: op.to_string(), inputs, outputs, packed }];
     match op {
         Op::Dequantize(decode) => whole(vec![(decode.weight, &inputs[..])]),
+        Op::Assemble(op) => whole(op.decoded(inputs).collect()),
         Op::MatMul(matmul) => {
             let mut rest = &inputs[..];
             let parts = matmul.split_operands(inputs).zip(outputs.chunks(1)).map(|(dealt, outputs)| {

@@ -116,6 +116,9 @@ impl Cpu {
                 Op::EmbedGrad(op) => rows::embed_grad(workers, op.0, x(1), x(2), y(0))?,
                 Op::SelectRowsGrad(_) => rows::select_rows_grad(workers, x(0), x(1), y(0))?,
                 Op::MatMul(ref op) => gemm.run(workers, op, launch)?,
+                Op::Assemble(_) | Op::AdapterGrad(_) | Op::AttentionRopeGrad(_) => {
+                    unreachable!("a sound launch has no op that is for GPUs")
+                }
                 Op::Map(ref op) => elementwise::map(workers, &op.0, launch.inputs, launch.outputs),
                 Op::Accumulate(_) if y(0).rows == 1 => norm::add_column_sums(workers, x(1), None, y(0)),
                 Op::Accumulate(_) => norm::add_column_sums(workers, x(1).flat(), None, y(0).flat()),

@@ -90,8 +90,9 @@ type Slot = Arc<OnceLock<Result<Arc<Cubin>>>>;
 /// The ranks of a process share one, and so compile each module once.
 pub struct Compiler {
     nvrtc: &'static Nvrtc,
-    version: Version,
-    folder: PathBuf,
+    pub(crate) version: Version,
+    pub(crate) cache: PathBuf,
+    pub(crate) folder: PathBuf,
     built: Mutex<HashMap<(Module, u32), Slot>>,
 }
 
@@ -99,7 +100,13 @@ impl Compiler {
     /// For a driver of CUDA's major version `cuda`. It needs no driver itself.
     pub fn new(cuda: u32, cache: &Path) -> Result<Self> {
         let nvrtc = Nvrtc::get(cuda)?;
-        Ok(Self { nvrtc, version: nvrtc.version()?, folder: cache.join("kernels"), built: Mutex::default() })
+        Ok(Self {
+            nvrtc,
+            version: nvrtc.version()?,
+            cache: cache.to_owned(),
+            folder: cache.join("kernels"),
+            built: Mutex::default(),
+        })
     }
 
     /// The card's own if NVRTC knows it, else the first of its generation. Those between may be Tegra's alone.
@@ -146,7 +153,7 @@ impl Compiler {
     }
 
     fn fetch(&self, module: &Module, architecture: u32) -> Result<Cubin> {
-        let (source, target) = (module.source(), format!("--gpu-architecture=sm_{architecture}"));
+        let (source, target) = (module.source(), format!("--gpu-architecture={}", module.target(architecture)));
         let options: Vec<_> = Module::OPTIONS.into_iter().chain(OPTIONS).chain([target.as_str()]).collect();
         let digest = blake3::hash(format!("{options:?}\n{source}").as_bytes()).to_hex();
         let path = self.folder.join(format!("{module}-sm_{architecture}-{}-{:.32}", self.version, &*digest));

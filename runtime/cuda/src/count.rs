@@ -6,7 +6,7 @@ use ftc_ir::Plan;
 use ftc_ir::op::Op;
 use ftc_ir::plan::Command;
 
-use crate::kernels::{LibraryGemm, Step};
+use crate::kernels::{LibraryGemm, Step, Variant};
 use crate::lowering::lower;
 
 /// The most that a card can do in a second.
@@ -14,6 +14,8 @@ use crate::lowering::lower;
 pub struct Peaks {
     pub flops: f64,
     pub bytes: f64,
+    /// As in `sm_90`.
+    pub architecture: u32,
 }
 
 /// One kernel's launches in an optimizer step, on one rank.
@@ -35,18 +37,20 @@ pub fn label(step: &Step) -> String {
     }
 }
 
-/// For full passes of the longest records, slowest kernel first. Transfers are left out.
+/// For full passes of the longest records, with the card's fast variants, slowest kernel first. Transfers are left out.
 pub fn count(plan: &Plan, peaks: Peaks) -> Vec<KernelWork> {
     let (programs, mut totals) = (&plan.programs, BTreeMap::<String, KernelWork>::new());
+    let variants = &Variant::all_for(peaks.architecture);
     for (program, runs) in [(&programs.train, plan.training.accumulate), (&programs.reduce, 1), (&programs.update, 1)] {
         for command in &program.commands {
             let Command::Call(call) = command else { continue };
             let body = &plan.bodies[call.body.0];
             for instruction in &body.instructions {
                 // A step's own figure is for a pass that is one record, and attention is quadratic in a record's length.
-                let attends = matches!(instruction.op, Op::Attention(_) | Op::AttentionGrad(_));
+                let attends =
+                    matches!(instruction.op, Op::Attention(_) | Op::AttentionGrad(_) | Op::AttentionRopeGrad(_));
                 let records = if attends { plan.training.micro_batch as f64 } else { 1.0 };
-                for step in lower(body, instruction, program.capacity, call.block) {
+                for step in lower(body, instruction, program.capacity, call.block, variants) {
                     let (flops, bytes) = (step.work().flops * runs as f64 / records, step.work().bytes * runs as f64);
                     let total = totals.entry(label(&step)).or_default();
                     total.launches += runs;

@@ -3,6 +3,7 @@
 use std::collections::HashMap;
 use std::collections::hash_map::Entry;
 use std::rc::Rc;
+use std::sync::Arc;
 
 use bytemuck::bytes_of;
 use ftc_ir::{Result, Scalars};
@@ -30,7 +31,7 @@ pub struct Operands {
 
 pub struct Device<'a> {
     pub device_context: &'a DeviceContext,
-    network: Option<&'a Network>,
+    pub network: Option<Arc<Network>>,
     pub compute: Rc<Stream>,
     pub scratch: DeviceMemory,
     pub timer: Option<Timer>,
@@ -48,12 +49,12 @@ pub struct Device<'a> {
 }
 
 impl<'a> Device<'a> {
-    pub fn new(device_context: &'a DeviceContext, network: Option<&'a Network>) -> Result<Self> {
+    pub fn new(device_context: &'a DeviceContext) -> Result<Self> {
         let context = &device_context.context;
         context.bind()?;
         let mut device = Self {
             device_context,
-            network,
+            network: None,
             compute: Rc::new(context.stream(false)?),
             scratch: context.allocate(SCRATCH_BYTES)?,
             timer: None,
@@ -87,7 +88,7 @@ impl<'a> Device<'a> {
 
     /// Makes a call that may block. A stream holds only so much, so even queueing may wait for another rank.
     pub fn guard<T>(&mut self, call: impl FnOnce(&mut Self) -> Result<T>) -> Result<T> {
-        match self.network {
+        match self.network.clone() {
             Some(network) => network.guard(|| call(self)),
             None => call(self),
         }
@@ -135,7 +136,7 @@ impl<'a> Device<'a> {
         let flag = self.inbox.at(INBOX_BYTES);
         // SAFETY: the flag follows the settings, and has its own place in the inbox.
         unsafe { self.compute.download(flag, self.scalars.at(DeviceScalars::SETTINGS_BYTES), FLAG_BYTES) }?;
-        match self.network {
+        match &self.network {
             Some(network) => network.await_collectives(|| self.compute.synchronize()),
             None => self.compute.synchronize(),
         }?;
@@ -149,6 +150,10 @@ impl<'a> Device<'a> {
     pub fn drain(&mut self, stream: &Stream) {
         // Once the job has failed, the collectives are being aborted and the wait needs no watching.
         _ = self.guard(|_| stream.synchronize()).or_else(|_| stream.synchronize());
+    }
+
+    pub fn has_solution(&self) -> bool {
+        self.solutions.values().any(Option::is_some)
     }
 
     fn solve(&mut self, gemm: &LibraryGemm) -> Result<bool> {

@@ -10,6 +10,7 @@ use ftc_ir::{Diagnostic, Plan, Result, units};
 use crate::compiler::Compiler;
 use crate::driver::Context;
 use crate::ffi::{Blas, Nccl};
+use crate::kernels::Variants;
 use crate::network::{Network, Peers};
 use crate::survey::{Card, Cuda};
 
@@ -20,6 +21,8 @@ const CONTEXT_BYTES: usize = 640 << 20;
 #[derive(Clone)]
 pub struct DeviceContext {
     pub card: Card,
+    /// Those that plans use. There are none until they have been admitted.
+    pub variants: Variants,
     pub(crate) context: Arc<Context>,
     pub(crate) compiler: Arc<Compiler>,
     /// What kernels are compiled for.
@@ -41,6 +44,7 @@ impl Cuda {
         let (architecture, blas) = (compiler.architecture_for(card, self.version.0)?, Blas::get(self.version.0)?);
         Ok(DeviceContext {
             card: card.clone(),
+            variants: Variants::new(),
             context: self.open(card)?,
             compiler,
             architecture,
@@ -72,7 +76,7 @@ impl DeviceContext {
         target: &Target,
         peers: &dyn Peers,
         timeout: Duration,
-        work: impl FnOnce(Option<&Network>) -> Result<T>,
+        work: impl FnOnce(Option<&Arc<Network>>) -> Result<T>,
     ) -> Result<T> {
         self.context.bind()?;
         if target.ranks == 1 {

@@ -276,7 +276,8 @@ impl Stream {
     }
 
     /// Records what `queue` puts on the stream, instead of running it. Other ranks' threads go on meanwhile.
-    pub fn capture(&self, queue: impl FnOnce() -> Result<()>) -> Result<Graph> {
+    /// `None` if there is no memory for the graph.
+    pub fn capture(&self, queue: impl FnOnce() -> Result<()>) -> Result<Option<Graph>> {
         let (driver, context, mut graph, mut raw) = (self.driver(), &self.0.context, null_mut(), null_mut());
         let mode = cu::CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_THREAD_LOCAL;
         // SAFETY: the stream is live.
@@ -286,7 +287,11 @@ impl Stream {
         let ended = unsafe { call!(driver, cuStreamEndCapture(self.0.raw, &mut graph)) };
         let graph = queued.and(ended.map(|()| context.own(graph, driver.cuGraphDestroy)))?;
         // SAFETY: the graph is live, and the pointer is to a local.
-        unsafe { call!(driver, cuGraphInstantiateWithFlags(&mut raw, graph.raw, 0)) }?;
-        Ok(Graph(context.own(raw, driver.cuGraphExecDestroy)))
+        match unsafe { (driver.cuGraphInstantiateWithFlags)(&mut raw, graph.raw, 0) } {
+            OUT_OF_MEMORY => Ok(None),
+            status => driver
+                .check("cuGraphInstantiateWithFlags", status)
+                .map(|()| Some(Graph(context.own(raw, driver.cuGraphExecDestroy)))),
+        }
     }
 }

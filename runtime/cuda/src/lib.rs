@@ -4,7 +4,6 @@
 //!
 //! Internal to `ftc`, with no stable API.
 
-mod bench;
 mod blas;
 mod check;
 mod compiler;
@@ -21,12 +20,11 @@ mod staging;
 mod survey;
 mod timer;
 
-pub use bench::{Bench, Layout};
-pub use check::{Check, check_kernels};
+pub use check::{Admission, Bench, Check, Choice, Layout, check_kernels, checked_kernels, probe_for_parent};
 pub use compiler::{Compiler, Cubin};
 pub use count::{KernelWork, Peaks, count};
 pub use device_context::DeviceContext;
-pub use gpu::{Gpu, QUANTIZED_AT_ONCE};
-pub use network::{Network, Peers};
+pub use gpu::{Gpu, QUANTIZED_AT_ONCE, SCALES_AT_ONCE};
+pub use network::{NCCL_SETTINGS, Network, Peers};
 pub use survey::{Card, Cuda, Found, Unavailable, Version};
 pub use timer::KernelTime;

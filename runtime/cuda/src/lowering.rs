@@ -1,10 +1,12 @@
 //! A plan's instructions as steps, at the row counts that graphs are made for.
 
-use ftc_ir::op::Map;
-use ftc_ir::plan::{Body, Instruction};
-use ftc_ir::{DType, Extent, Rows, Type};
+use std::collections::HashSet;
 
-use crate::kernels::{self, Step};
+use ftc_ir::op::Map;
+use ftc_ir::plan::{Body, Command, Instruction, Operand};
+use ftc_ir::{DType, Extent, Plan, Rows, Type};
+
+use crate::kernels::{self, Shape, Step, Variants};
 
 const LEAST_GRAIN: usize = 32;
 /// Buckets from one power of two to the next. A long pass computes at most an eighth more rows than it has.
@@ -37,15 +39,58 @@ pub fn each_bucket(capacity: Extent) -> impl Iterator<Item = Extent> {
     counts.map(move |rows| Extent { tokens: rows.min(capacity.tokens), scored: rows.min(capacity.scored) })
 }
 
-pub fn lower(body: &Body, instruction: &Instruction, bucket: Extent, block: u32) -> Vec<Step> {
-    let types = |operands: &[usize]| operands.iter().map(|operand| body.variables[*operand].ty).collect::<Vec<Type>>();
-    kernels::lower(&instruction.op, &types(&instruction.inputs), &types(&instruction.outputs), bucket, block)
+pub fn shapes(body: &Body, operands: &[Operand]) -> Vec<Shape> {
+    let shape = |operand: &Operand| {
+        let (container, first) = body.view(*operand);
+        Shape { ty: body.variables[*operand].ty, first, pitch: body.variables[container].ty.cols }
+    };
+    operands.iter().map(shape).collect()
+}
+
+pub fn lower(body: &Body, instruction: &Instruction, bucket: Extent, block: u32, variants: &Variants) -> Vec<Step> {
+    let (inputs, outputs) = (shapes(body, &instruction.inputs), shapes(body, &instruction.outputs));
+    let mut steps = kernels::lower(&instruction.op, &inputs, &outputs, bucket, block, variants);
+    // A split or a join has a step for each part.
+    let mut in_place = body.parts_in_place(instruction).into_iter();
+    steps.retain(|_| in_place.next() != Some(true));
+    steps
+}
+
+/// Every instruction that the plan runs, but for repeats of a body, with its program's capacity.
+pub fn instructions(plan: &Plan) -> impl Iterator<Item = (&Body, &Instruction, Extent)> {
+    let mut seen = HashSet::new();
+    let uses = plan.programs.named().into_iter().flat_map(|(_, program)| {
+        let calls = program.commands.iter().filter_map(|command| match command {
+            Command::Call(call) => Some(call.body),
+            Command::Start { .. } | Command::Wait(_) => None,
+        });
+        calls.map(|body| (body, program.capacity))
+    });
+    let uses = uses.filter(move |(body, capacity)| seen.insert((*body, capacity.tokens, capacity.scored)));
+    uses.flat_map(|(body, capacity)| {
+        let body = &plan.bodies[body.0];
+        body.instructions.iter().map(move |instruction| (body, instruction, capacity))
+    })
+}
+
+/// Every step that a run of the plan can come to: its instructions at each bucket, and the kernels that are no op's.
+pub fn all_steps<'a>(plan: &'a Plan, variants: &'a Variants) -> impl Iterator<Item = Step> + 'a {
+    let of_ops = instructions(plan).flat_map(move |(body, instruction, capacity)| {
+        let mut buckets = Vec::from_iter(each_bucket(capacity).map(|extent| bucket_of(body, extent, capacity)));
+        buckets.dedup();
+        buckets.into_iter().flat_map(move |bucket| lower(body, instruction, bucket, 0, variants))
+    });
+    let searches = [plan.model.precision, DType::F32]
+        .map(|dtype| kernels::not_finite(Type::vector(dtype, 1).into(), Extent::default()));
+    let scheme = plan.parameters.iter().find_map(|parameter| parameter.storage.quantized()).map(|weight| weight.scheme);
+    let quantizing = scheme.into_iter().flat_map(|scheme| kernels::quantize(scheme, plan.model.precision, 1));
+    of_ops.chain(searches.concat()).chain(quantizing).chain((plan.target.ranks > 1).then(|| sum(1)).unwrap_or_default())
 }
 
 /// Adds two f32 vectors. Each element is read and written by one thread, so the result may be either operand.
 pub fn sum(len: usize) -> Vec<Step> {
-    let ty = Type::vector(DType::F32, len);
-    kernels::lower(&Map::add().into(), &[ty; 2], &[ty], Extent::default(), 0)
+    let ty = Shape::from(Type::vector(DType::F32, len));
+    kernels::lower(&Map::add().into(), &[ty; 2], &[ty], Extent::default(), 0, &Variants::new())
 }
 
 #[cfg(test)]

@@ -186,8 +186,10 @@ impl Card {
         if self.architecture >= OLDEST_ARCHITECTURE {
             return Ok(());
         }
-        let cause =
-            format!("{self} is too old: it is sm_{}, and ftc needs sm_{OLDEST_ARCHITECTURE}", self.architecture);
+        let cause = format!(
+            "{self} is too old: it is sm_{}, and ftc needs the bf16 tensor cores and asynchronous copies of sm_{OLDEST_ARCHITECTURE}",
+            self.architecture
+        );
         let remedy = "use an A100, an RTX 30 card or anything newer (CUDA_VISIBLE_DEVICES picks), or use `device: Cpu`";
         Err(Diagnostic::new(cause, remedy))
     }

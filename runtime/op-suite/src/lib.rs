@@ -12,11 +12,11 @@ mod scope;
 mod tolerance;
 
 use ftc_ir::DType;
-use ftc_ir::op::{Cached, Op};
+use ftc_ir::op::{Cached, Definition, Op};
 
 use case::Case;
 use cases::{
-    attention, cached, columns, elementwise, experts, formulas, grouped, head, linear_attention, mamba, matmul,
+    attention, cached, columns, elementwise, experts, formulas, grouped, head, linear_attention, lora, mamba, matmul,
     optimizer, ranking, rows,
 };
 use checks::{past_its_row, past_operand};
@@ -105,6 +105,9 @@ table! {
         within EXACT, also spreads_nan, also refuses_bad_indices(rows::no_such_token);
     grouped_mat_mul: Op::MatMul(op) if op.products[0].grouped => grouped::products, within matmul::noise,
         also spreads_nan, also keeps_products_apart, also refuses_bad_routes(grouped::past_the_rows);
+    corner_mat_mul: Op::MatMul(op) if op.is_for_gpus() => lora::corners, within matmul::noise, also spreads_nan;
+    assemble: Op::Assemble(_) => lora::assemble, within EXACT, also spreads_nan;
+    adapter_grad: Op::AdapterGrad(_) => lora::gradients, within lora::gradient_noise, also spreads_nan;
     mat_mul: Op::MatMul(_) => matmul::products, within matmul::noise, also spreads_nan, also keeps_products_apart;
     arithmetic: Op::Map(op) if formulas::is_exact(&op.0) => formulas::exact, within EXACT, also spreads_nan;
     formula: Op::Map(_) => formulas::inexact, within A_TRANSCENDENTAL, also spreads_nan;
@@ -121,6 +124,8 @@ table! {
         within attention::forward_noise, also spreads_nan, also refuses_bad_indices(past_its_row);
     attend_grad: Op::AttentionGrad(_) => attention::backward,
         within attention::backward_noise, also spreads_nan, also refuses_bad_indices(past_its_row);
+    attend_rope_grad: Op::AttentionRopeGrad(_) => attention::rotated_backward,
+        within attention::rotated_noise, also spreads_nan, also refuses_bad_indices(past_its_row);
     router_top_k: Op::RouterTopK(_) => experts::router_top_k, within experts::router_top_k_noise, also spreads_nan;
     router_top_k_grad: Op::RouterTopKGrad(_) => experts::router_top_k_grad,
         within experts::router_top_k_grad_noise, also spreads_nan, also refuses_bad_routes(experts::no_such_expert);

@@ -9,7 +9,7 @@ pub trait Runner {
     /// The case's results. Everything around the operands should be poisoned, and a stray write should panic.
     fn run(&mut self, case: &Case) -> Result<Vec<Array>, BadIndex>;
 
-    /// `false` for a case that would run just as it does on another back end.
+    /// `false` for a case that it has no kernel for, or that would run just as it does on another back end.
     fn suits(&self, _case: &Case) -> bool {
         true
     }

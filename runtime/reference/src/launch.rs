@@ -14,6 +14,7 @@ pub struct Tensor {
 
 /// A launch is *sound*, as running it requires and as the verifier proves of a plan, when:
 ///
+/// - the op is not one for GPUs, unless the reference runs it;
 /// - the operands and results have the types that the op's `infer` accepts and gives, at `scalars.extent`;
 /// - each is aligned to `ftc_ir::ALIGNMENT`, lies in memory that no one else uses meanwhile, and so does the workspace,
 ///   which has at least the op's `workspace` bytes;

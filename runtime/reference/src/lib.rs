@@ -23,7 +23,7 @@ mod pointwise;
 mod ranking;
 mod rows;
 
-use ftc_ir::op::{Op, Zero};
+use ftc_ir::op::{AttentionGrad, Op, Zero};
 use ftc_ir::{Scalars, Type};
 
 pub use array::Array;
@@ -82,6 +82,11 @@ pub fn unrounded(op: &Op, inputs: &[&Array], scalars: Scalars) -> Result<Vec<Mat
             .split_operands(inputs)
             .map(|operands| matmul::product(&operands, scalars.block))
             .collect::<Result<_, _>>()?,
+        Op::Assemble(op) => vec![matmul::assemble(op, inputs)],
+        Op::AdapterGrad(op) => {
+            let (products, operands) = op.as_products();
+            unrounded(&products.into(), &Vec::from_iter(operands.into_iter().map(|operand| inputs[operand])), scalars)?
+        }
         Op::Map(op) => pointwise::map(&op.0, &Vec::from_iter((0..inputs.len()).map(x))),
         Op::Accumulate(_) => vec![x(0).plus(&if inputs[0].rows() == 1 { x(1).column_sums() } else { x(1) })],
         Op::Dropout(op) => vec![pointwise::dropout(*op, &x(0), indices(1), scalars.block)],
@@ -99,6 +104,12 @@ pub fn unrounded(op: &Op, inputs: &[&Array], scalars: Scalars) -> Result<Vec<Mat
         Op::Rope(op) => vec![attention::rope(*op, &x(0), &rows::gather(&x(1), indices(2))?)],
         Op::Attention(op) => attention::Pass::new(*op, inputs, scalars.block)?.forward(),
         Op::AttentionGrad(op) => attention::Pass::new(op.0, &inputs[3..], scalars.block)?.backward(&x(0), &x(1), &x(2)),
+        Op::AttentionRopeGrad(op) => {
+            let mut gradients = unrounded(&AttentionGrad(op.0).into(), &inputs[1..], scalars)?;
+            let angles = rows::gather(&x(0), indices(7))?;
+            gradients[..2].iter_mut().for_each(|gradient| *gradient = attention::rope(op.rope(), gradient, &angles));
+            gradients
+        }
         Op::RouterTopK(op) => experts::router_top_k(*op, inputs),
         Op::RouterTopKGrad(op) => experts::router_top_k_grad(op.0, inputs)?,
         Op::SortRoutes(op) => experts::sort(op.experts, indices(0))?,

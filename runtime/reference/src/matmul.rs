@@ -2,8 +2,8 @@
 
 use std::ops::Range;
 
-use ftc_ir::DType;
-use ftc_ir::op::{Layout, ProductOperands, Quantized, Scheme, TermOperands};
+use ftc_ir::op::{Assemble, Filling, Layout, ProductOperands, Quantized, Scheme, TermOperands};
+use ftc_ir::{DType, Extent};
 
 use crate::{Array, Matrix, experts, pointwise};
 use crate::{BadIndex, codec};
@@ -31,6 +31,7 @@ fn term(
         Some(weight) => decode(weight, rhs, lhs.dtype()),
         None => rhs[0].matrix(),
     };
+    let rhs = term.corner.map(|[rows, cols]| Matrix::from_fn(rows, cols, |row, col| rhs[(row, col)])).unwrap_or(rhs);
     let lhs = lhs.matrix();
     let masked = |x: Matrix| match term.dropout.zip(keys) {
         Some((dropout, keys)) => pointwise::dropout(dropout, &x, keys.indices(), block),
@@ -52,6 +53,21 @@ fn term(
         Layout::Nn => masked(each(lhs, rhs, |dy, w| dy.times(&w))),
         Layout::Tn => each(lhs, masked(rhs), |dy, x| dy.transposed().times(&x)),
     }
+}
+
+pub(crate) fn assemble(op: &Assemble, inputs: &[&Array]) -> Matrix {
+    let zeros = || Matrix::zeros(Extent::default().rows(op.result.rows), op.result.cols);
+    let mut whole = if op.in_place { inputs[0].matrix() } else { zeros() };
+    for (own, operands) in op.split_operands(inputs) {
+        let part = match own.filling {
+            Filling::Zeros => Matrix::zeros(own.size[0], own.size[1]),
+            Filling::Dense => operands[0].matrix(),
+            Filling::Decoded(weight) => decode(weight, operands, op.result.dtype),
+        };
+        (0..part.rows())
+            .for_each(|row| whole.row_mut(own.at[0] + row)[own.at[1]..][..part.cols()].copy_from_slice(part.row(row)));
+    }
+    whole
 }
 
 /// The format fixes every rounding, so this alone works in f32.

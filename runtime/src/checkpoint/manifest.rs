@@ -40,6 +40,9 @@ pub struct Manifest {
     /// The first release saved none.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub description: Option<Description>,
+    /// A GPU's fast variants.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub variants: Option<Vec<String>>,
 }
 
 /// All that an export needs beside the weights, as it was when the run started.

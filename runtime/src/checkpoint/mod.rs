@@ -53,6 +53,8 @@ pub struct Saving<'a> {
     pub evaluations: Evaluations,
     /// With the folder of its files. Only the first rank's counts.
     pub description: Option<(&'a Description, &'a Path)>,
+    /// A GPU's fast variants.
+    pub variants: Option<Vec<String>>,
     /// Whether the checkpoints that are there belong to a run which this one replaces.
     pub overwrites: bool,
 }
@@ -151,6 +153,11 @@ impl Store {
         Some(self.manifests(&self.folder.steps().ok()?).next()?.identity)
     }
 
+    /// The fast variants that made the newest checkpoint, if a GPU did.
+    pub fn variants(&self) -> Option<Vec<String>> {
+        self.manifests(&self.folder.steps().ok()?).next()?.variants
+    }
+
     /// The fingerprint of the adapter that its run started from.
     pub fn start(&self) -> Option<String> {
         self.manifests(&self.folder.steps().ok()?).next()?.description?.provenance.start
@@ -168,7 +175,7 @@ impl Store {
 
     /// Saves the state after a step. All ranks call it, and all succeed or fail alike.
     pub fn save(&self, plan: &Plan, saving: Saving, buffers: &dyn BufferAccess, ranks: &dyn Collectives) -> Result<()> {
-        let Saving { identity, step, loss_scale, evaluations, description, overwrites } = saving;
+        let Saving { identity, step, loss_scale, evaluations, description, variants, overwrites } = saving;
         let (layout, draft) = (Layout::of(plan, ranks.rank()), self.folder.draft(step));
         let saved = lead(ranks, || self.folder.begin(step)).and_then(|()| {
             let written = (ranks.rank() < plan.target.shards()).then(|| shard::write(&draft, &layout, buffers));
@@ -176,8 +183,17 @@ impl Store {
             lead(ranks, || {
                 description.map_or(Ok(()), |(_, folder)| description::copy(folder, &draft.join(DESCRIPTION)))?;
                 let (identity, description) = (identity.clone(), description.map(|(it, _)| it.clone()));
-                Manifest { step, loss_scale, identity, states: layout.states(), shards, evaluations, description }
-                    .write(&draft)?;
+                Manifest {
+                    step,
+                    loss_scale,
+                    identity,
+                    states: layout.states(),
+                    shards,
+                    evaluations,
+                    description,
+                    variants,
+                }
+                .write(&draft)?;
                 self.folder.publish(step, overwrites)
             })
         });

@@ -124,7 +124,7 @@ impl<'p> CpuBackend<'p> {
                     Ok(())
                 }
                 (None, Kernels::Reference) => ftc_reference::run(&launch),
-                (None, Kernels::Best | Kernels::Isa(_)) => self.cpu.get_mut().run(&launch),
+                (None, _) => self.cpu.get_mut().run(&launch),
             }
         };
         launched.map_err(|BadIndex| {

@@ -4,17 +4,17 @@ use std::cell::RefCell;
 use std::ops::Range;
 
 use ftc_cpu::{Cpu, Isa};
-use ftc_cuda::{DeviceContext, Gpu, KernelTime, Network};
+use ftc_cuda::{Gpu, KernelTime};
 use ftc_ir::op::Scheme;
 use ftc_ir::plan::{BufferId, Call, Operand, Place, Transfer};
 use ftc_ir::{DType, Diagnostic, Extent, Plan, Result, Scalars};
 
 use super::{Backend, BufferAccess, NotFinite, Quantizer, Settings, Span, poison};
 
-pub struct CudaBackend<'p> {
+pub struct CudaBackend<'g, 'p> {
     plan: &'p Plan,
     /// In a cell, as reading uses its staging memory.
-    gpu: RefCell<Gpu<'p>>,
+    gpu: RefCell<&'g mut Gpu<'p>>,
     shard: usize,
     /// The threads that read weights.
     host: Cpu,
@@ -24,17 +24,11 @@ pub struct CudaBackend<'p> {
     dead: Option<Vec<Vec<Vec<Range<usize>>>>>,
 }
 
-impl<'p> CudaBackend<'p> {
-    pub fn new(
-        plan: &'p Plan,
-        device_context: &'p DeviceContext,
-        network: Option<&'p Network>,
-        rank: usize,
-        settings: Settings,
-    ) -> Result<Self> {
+impl<'g, 'p> CudaBackend<'g, 'p> {
+    pub fn new(plan: &'p Plan, gpu: &'g mut Gpu<'p>, rank: usize, settings: Settings) -> Result<Self> {
         Ok(Self {
             plan,
-            gpu: RefCell::new(Gpu::new(device_context, network, plan, settings.profile)?),
+            gpu: RefCell::new(gpu),
             shard: rank % plan.target.shards(),
             host: Cpu::new(settings.threads, Isa::best())
                 .map_err(|error| Diagnostic::new(format!("cannot start a thread: {error}"), "use fewer threads"))?,
@@ -59,7 +53,7 @@ impl<'p> CudaBackend<'p> {
     }
 }
 
-impl BufferAccess for CudaBackend<'_> {
+impl BufferAccess for CudaBackend<'_, '_> {
     fn read(&self, buffer: BufferId, offset: usize, bytes: &mut [u8]) -> Result<()> {
         self.read_all(&mut [(Place(buffer, offset), bytes)])
     }
@@ -69,7 +63,7 @@ impl BufferAccess for CudaBackend<'_> {
     }
 }
 
-impl Backend for CudaBackend<'_> {
+impl Backend for CudaBackend<'_, '_> {
     fn read_all(&self, parts: &mut [(Place, &mut [u8])]) -> Result<()> {
         self.gpu.borrow_mut().read(parts)
     }
@@ -142,16 +136,20 @@ impl Backend for CudaBackend<'_> {
     }
 }
 
-impl Quantizer for CudaBackend<'_> {
-    fn capacity(&self) -> usize {
-        ftc_cuda::QUANTIZED_AT_ONCE
+impl Quantizer for CudaBackend<'_, '_> {
+    fn capacity(&self) -> [usize; 2] {
+        [ftc_cuda::QUANTIZED_AT_ONCE, ftc_cuda::SCALES_AT_ONCE]
     }
 
     fn stage(&mut self, offset: usize, weights: &[u8]) -> Result<()> {
         self.gpu.get_mut().stage(offset, weights)
     }
 
-    fn quantize(&mut self, scheme: Scheme, dtype: DType, len: usize, codes: Place, absmax: &mut [f32]) -> Result<()> {
-        self.gpu.get_mut().quantize(scheme, dtype, len, codes, absmax)
+    fn quantize(&mut self, scheme: Scheme, dtype: DType, len: usize, codes: Place) -> Result<()> {
+        self.gpu.get_mut().quantize(scheme, dtype, len, codes)
+    }
+
+    fn take_scales(&mut self, absmax: &mut [f32]) -> Result<()> {
+        self.gpu.get_mut().take_scales(absmax)
     }
 }

@@ -1,8 +1,10 @@
 //! What a process's ranks run on, and the making of an executor for each.
 
 use std::thread;
+use std::time::Duration;
 
-use ftc_cuda::{Cuda, DeviceContext};
+use ftc_cuda::kernels::{Variant, Variants};
+use ftc_cuda::{Admission, Choice, Cuda, DeviceContext, Gpu, NCCL_SETTINGS};
 use ftc_ir::plan::Device;
 use ftc_ir::{Diagnostic, Result, Verified};
 
@@ -11,7 +13,11 @@ use super::cpu::CpuBackend;
 use super::cuda::CudaBackend;
 use crate::RunOptions;
 use crate::collectives::{AcrossNodes, Collectives, Introductions};
+use crate::event::{Event, Observer};
 use crate::options::Kernels;
+
+/// Far more than a variant's trial takes, unless it hangs.
+const TRIAL_LIMIT: Duration = Duration::from_mins(3);
 
 pub struct LocalDevices<'a> {
     plan: &'a Verified,
@@ -21,11 +27,26 @@ pub struct LocalDevices<'a> {
 }
 
 impl<'a> LocalDevices<'a> {
-    /// Checks that this machine's devices and libraries can run `ranks` of the plan's ranks.
-    pub fn open(plan: &'a Verified, ranks: usize, options: &'a RunOptions) -> Result<Self> {
-        let device_contexts = match &plan.target.device {
+    /// Checks that this machine's devices, libraries and kernels can run `ranks` of the plan's ranks.
+    pub fn open(plan: &'a Verified, ranks: usize, options: &'a RunOptions, observer: Observer) -> Result<Self> {
+        Self::resuming(plan, ranks, options, None, observer)
+    }
+
+    /// `saved` are the variants that a run has used so far. It goes on with those, so that its bits do not depend on a timing.
+    pub fn resuming(
+        plan: &'a Verified,
+        ranks: usize,
+        options: &'a RunOptions,
+        saved: Option<Vec<String>>,
+        observer: Observer,
+    ) -> Result<Self> {
+        let mut device_contexts = match &plan.target.device {
+            Device::Cpu if matches!(options.kernels, Kernels::Plain | Kernels::Fast) => {
+                let cause = format!("the {} kernels are a GPU's, and the plan is for a CPU", options.kernels);
+                return Err(Diagnostic::new(cause, "leave out `--kernels`, or compile with `--device gpu`"));
+            }
             Device::Cpu => Vec::new(),
-            Device::Cuda { .. } if options.kernels != Kernels::Best => {
+            Device::Cuda { .. } if matches!(options.kernels, Kernels::Isa(_) | Kernels::Reference) => {
                 let cause = format!("the {} kernels are a CPU's, and the plan is for a GPU", options.kernels);
                 return Err(Diagnostic::new(cause, "leave out `--kernels`, or compile with `--device cpu`"));
             }
@@ -37,14 +58,47 @@ impl<'a> LocalDevices<'a> {
             }
         };
         device_contexts.iter().try_for_each(|device_context| device_context.check_room(plan))?;
+        let choice = match (options.kernels, saved) {
+            (Kernels::Plain, _) => Choice::Among(Variants::new()),
+            (Kernels::Fast, _) => Choice::Among(Variant::ALL.into()),
+            (_, Some(names)) => Choice::Among(names.iter().filter_map(|name| Variant::named(name)).collect()),
+            (_, None) => Choice::Fastest,
+        };
+        let (prober, time_limit) = (options.prober.as_deref(), options.stall_timeout.min(TRIAL_LIMIT));
+        let admission = Admission { choice, prober, time_limit, note: &|note| observer(Event::Note(note)) };
+        // Cards of one model run the same code.
+        for at in 0..device_contexts.len() {
+            let (earlier, own) = (&device_contexts[..at], &device_contexts[at]);
+            let twin = earlier.iter().find(|other| other.card.name == own.card.name);
+            device_contexts[at].variants =
+                twin.map_or_else(|| admission.admit(own, plan), |it| Ok(it.variants.clone()))?;
+        }
+        let (nvls, off) = NCCL_SETTINGS[0];
+        if plan.target.ranks > 1
+            && device_contexts.iter().any(|it| it.card.architecture >= 90)
+            && std::env::var_os(nvls).is_none()
+        {
+            let cause = "NCCL may add in a varying order on these cards, so runs may differ in their last bits";
+            observer(Event::Warning(Diagnostic::new(cause, format!("start the program with {nvls}={off}"))));
+        }
         Ok(Self { plan, options, device_contexts })
+    }
+
+    /// The fast variants that run, or `None` on a CPU.
+    pub fn variants(&self) -> Option<Vec<String>> {
+        Some(self.device_contexts.first()?.variants.iter().map(Variant::to_string).collect())
     }
 
     /// Names the kernels that run.
     pub fn kernels(&self) -> String {
         self.device_contexts.first().map_or_else(
             || self.options.kernels.to_string(),
-            |device_context| format!("CUDA ({})", device_context.card.name),
+            |first| {
+                format!(
+                    "CUDA ({})",
+                    [vec![first.card.name.clone()], self.variants().unwrap_or_default()].concat().join(", ")
+                )
+            },
         )
     }
 
@@ -63,13 +117,13 @@ impl<'a> LocalDevices<'a> {
                 work(Executor::new(plan, collectives, Box::new(backend), settings))
             });
         };
+        let mut gpu = Gpu::new(device_context, plan, settings.profile)?;
         device_context.join(&plan.target, &Introductions(collectives), self.options.stall_timeout, |network| {
             let spans_nodes = self.device_contexts.len() < plan.target.ranks;
             let across = network.filter(|_| spans_nodes).map(|network| AcrossNodes { local: collectives, network });
             let collectives = across.as_ref().map_or(collectives, |across| across);
-            let backend = CudaBackend::new(plan, device_context, network, rank, settings)?;
-            // Allocating can hold up all of a process's devices, so it must not meet another rank's collective.
-            collectives.exchange(&[])?;
+            network.into_iter().for_each(|network| gpu.connect(network));
+            let backend = CudaBackend::new(plan, &mut gpu, rank, settings)?;
             let value = work(Executor::new(plan, collectives, Box::new(backend), settings))?;
             collectives.exchange(&[]).map(|_| value)
         })

@@ -26,14 +26,17 @@ pub trait BufferAccess {
 
 /// A device that makes 4-bit codes itself, the same as [`ftc_reference::codec`] does, between programs.
 pub trait Quantizer {
-    /// The most weights at a time: whole blocks of any size.
-    fn capacity(&self) -> usize;
+    /// The most weights at a time, which are whole blocks of any size, and the most scales that it keeps.
+    fn capacity(&self) -> [usize; 2];
 
     /// Takes some of those weights, from `offset` bytes into them.
     fn stage(&mut self, offset: usize, weights: &[u8]) -> Result<()>;
 
-    /// Quantizes the first `len` of them into `codes`, and gives each block's scale.
-    fn quantize(&mut self, scheme: Scheme, dtype: DType, len: usize, codes: Place, absmax: &mut [f32]) -> Result<()>;
+    /// Quantizes the first `len` of them into `codes`, while the host goes on.
+    fn quantize(&mut self, scheme: Scheme, dtype: DType, len: usize, codes: Place) -> Result<()>;
+
+    /// Waits for the scale of each block since this was last called.
+    fn take_scales(&mut self, absmax: &mut [f32]) -> Result<()>;
 }
 
 /// One piece of timed work.

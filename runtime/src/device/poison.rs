@@ -29,7 +29,7 @@ pub fn left_dead<'a>(
     temporaries: impl IntoIterator<Item = &'a Range<usize>>,
 ) -> impl Iterator<Item = (BufferId, Range<usize>)> {
     let unused_rows = body.instructions[index].outputs.iter().filter_map(move |output| {
-        let (Place(buffer, start), ty) = (call.place(body, *output)?, body.variables[*output].ty);
+        let (Place(buffer, start), ty) = (call.place(body, *output)?, body.variables[body.view(*output).0].ty);
         Some((buffer, start + ty.bytes(written)..start + ty.bytes(capacity)))
     });
     unused_rows.chain(temporaries.into_iter().filter_map(|range| Some((call.frame?, range.clone()))))
@@ -39,11 +39,15 @@ pub fn left_dead<'a>(
 pub fn dead_temporaries(body: &Body) -> Vec<Vec<Range<usize>>> {
     let in_frame = |operand: usize| match body.variables[operand].home {
         Home::Frame(offset) => Some(offset..offset + body.variables[operand].ty.bytes(body.capacity)),
-        Home::Slot(_) => None,
+        Home::Slot(_) | Home::View { .. } => None,
     };
     let mut last_use = vec![0; body.variables.len()];
     for (index, instruction) in body.instructions.iter().enumerate() {
-        instruction.inputs.iter().chain(&instruction.outputs).for_each(|operand| last_use[*operand] = index);
+        instruction
+            .inputs
+            .iter()
+            .chain(&instruction.outputs)
+            .for_each(|operand| last_use[body.view(*operand).0] = index);
     }
     let each = body.instructions.iter().enumerate().map(|(index, instruction)| {
         // The operand of an op that works in place lives on as its result.
@@ -54,7 +58,10 @@ pub fn dead_temporaries(body: &Body) -> Vec<Vec<Range<usize>>> {
         let operands = instruction.inputs.iter().filter(|operand| !replaced(**operand)).chain(&instruction.outputs);
         let types: Vec<_> = instruction.inputs.iter().map(|operand| body.variables[*operand].ty).collect();
         let workspace = instruction.workspace..instruction.workspace + instruction.op.workspace(&types, body.capacity);
-        let dead = operands.filter(|operand| last_use[**operand] == index).filter_map(|operand| in_frame(*operand));
+        let dead = operands
+            .map(|operand| body.view(*operand).0)
+            .filter(|owner| last_use[*owner] == index)
+            .filter_map(in_frame);
         dead.chain([workspace]).filter(|range| !range.is_empty()).collect()
     });
     each.collect()

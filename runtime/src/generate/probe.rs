@@ -46,7 +46,7 @@ fn largest_error(executor: &mut Executor, text: &[u32]) -> Result<f32> {
 pub fn decoding_error(plan: &Verified, root: &Path) -> Result<f32> {
     let options = RunOptions { poison: true, ..RunOptions::default() };
     let (threads, model) = (vec![1; plan.target.ranks], load::open_model(plan, root)?);
-    let devices = LocalDevices::open(plan, threads.len(), &options)?;
+    let devices = LocalDevices::open(plan, threads.len(), &options, &|_| ())?;
     let sources = Sources::open(plan, &model, None, &|_| ())?;
     let errors = Cluster::join(&plan.target, true, options.stall_timeout)?.run(|collectives| {
         devices.with_executor(collectives, &threads, |mut executor| {

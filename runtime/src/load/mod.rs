@@ -133,21 +133,25 @@ impl Loader<'_, '_> {
         absmax: &mut [f32],
     ) -> Result<()> {
         let (dtype, lost) = (self.executor.plan().model.precision, || Diagnostic::bug("the device cannot quantize"));
-        let capacity = self.executor.quantizer().ok_or_else(lost)?.capacity();
-        runs(held, capacity).try_for_each(|slab| {
-            self.stream(
-                reader,
-                slab.clone(),
-                |reader, part, piece| reader.read(part, dtype, piece),
-                |part, piece, executor| {
-                    let offset = (part.start - slab.start) * dtype.size();
-                    executor.quantizer().ok_or_else(lost)?.stage(offset, piece.bytes(dtype, part.len()))
-                },
-            )?;
-            let codes = Place(window.buffer, window.offset(slab.start / 2));
-            let absmax = &mut absmax[slab.start / scheme.block..slab.end.div_ceil(scheme.block)];
-            self.executor.quantizer().ok_or_else(lost)?.quantize(scheme, dtype, slab.len(), codes, absmax)
-        })
+        let [weights, scales] = self.executor.quantizer().ok_or_else(lost)?.capacity();
+        for run in runs(held, scales * scheme.block) {
+            for slab in runs(run.clone(), weights) {
+                self.stream(
+                    reader,
+                    slab.clone(),
+                    |reader, part, piece| reader.read(part, dtype, piece),
+                    |part, piece, executor| {
+                        let offset = (part.start - slab.start) * dtype.size();
+                        executor.quantizer().ok_or_else(lost)?.stage(offset, piece.bytes(dtype, part.len()))
+                    },
+                )?;
+                let codes = Place(window.buffer, window.offset(slab.start / 2));
+                self.executor.quantizer().ok_or_else(lost)?.quantize(scheme, dtype, slab.len(), codes)?;
+            }
+            let absmax = &mut absmax[run.start / scheme.block..run.end.div_ceil(scheme.block)];
+            self.executor.quantizer().ok_or_else(lost)?.take_scales(absmax)?;
+        }
+        Ok(())
     }
 
     /// Writes what this rank holds of a whole tensor.

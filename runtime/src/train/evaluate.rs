@@ -63,7 +63,8 @@ impl<'a> Evaluator<'a> {
             return Err(no_records());
         }
         let threads = machine::admit(plan, plan.target.ranks_per_node(), options.threads)?;
-        let (devices, model) = (LocalDevices::open(plan, threads.len(), options)?, load::open_model(plan, root)?);
+        let (devices, model) =
+            (LocalDevices::open(plan, threads.len(), options, observer)?, load::open_model(plan, root)?);
         let trained = Trained::to_try(plan, root, base, options, observer)?;
         let sources = trained.sources_to_try(plan, root, &model, options, observer)?;
         let data = read_data(plan, root, &model, options, observer)?;

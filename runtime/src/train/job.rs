@@ -66,8 +66,9 @@ impl<'a> Job<'a> {
         if let Some(warning) = machine::binding_warning() {
             observer(Event::Warning(warning));
         }
-        let devices = LocalDevices::open(plan, threads.len(), options)?;
         let mut folder = OutputFolder::new(plan, root);
+        let variants = options.resume.then(|| folder.checkpoints.variants()).flatten();
+        let devices = LocalDevices::resuming(plan, threads.len(), options, variants, observer)?;
         if node == 0 {
             folder.claim(plan, root, options)?;
         }

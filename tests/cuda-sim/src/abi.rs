@@ -55,6 +55,10 @@ impl<T> Table<T> {
         self.live.retain(|_, value| keep(value));
     }
 
+    pub fn iter(&self) -> impl Iterator<Item = &T> {
+        self.live.values()
+    }
+
     pub fn values(&mut self) -> impl Iterator<Item = &mut T> {
         self.live.values_mut()
     }

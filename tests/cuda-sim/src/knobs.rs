@@ -12,6 +12,36 @@ pub enum Trouble {
     Hang(u64),
 }
 
+/// What is wrong with a kernel.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Defect {
+    /// It does nothing.
+    Dead,
+    /// All that it writes is zeros.
+    Wrong,
+    /// Every other launch is off in its last bit.
+    Unstable,
+    Slow,
+    Faults,
+    Hangs,
+}
+
+impl Defect {
+    fn parse(text: &str) -> Option<(Self, String)> {
+        let (name, kernel) = text.split_once(':')?;
+        let defect = match name {
+            "dead" => Self::Dead,
+            "wrong" => Self::Wrong,
+            "unstable" => Self::Unstable,
+            "slow" => Self::Slow,
+            "fault" => Self::Faults,
+            "hang" => Self::Hangs,
+            _ => return None,
+        };
+        Some((defect, kernel.to_owned()))
+    }
+}
+
 pub struct Knobs {
     pub devices: usize,
     /// Major and minor.
@@ -20,7 +50,10 @@ pub struct Knobs {
     pub free_memory: usize,
     pub driver_version: i32,
     pub cublaslt_declines: bool,
+    pub graphs_lack_memory: bool,
     pub nccl_trouble: Option<Trouble>,
+    /// Each with the name of its kernel.
+    pub defects: Vec<(Defect, String)>,
     /// Gets a line with the name of each call.
     pub calls: Option<File>,
 }
@@ -39,11 +72,13 @@ pub static KNOBS: LazyLock<Knobs> = LazyLock::new(|| {
             .unwrap_or(total_memory),
         driver_version: read("FTC_SIM_DRIVER_VERSION", |text| text.parse().ok()).unwrap_or(13000),
         cublaslt_declines: read("FTC_SIM_CUBLASLT", |text| (text == "decline").then_some(true)).unwrap_or(false),
+        graphs_lack_memory: read("FTC_SIM_GRAPHS", |text| (text == "no-memory").then_some(true)).unwrap_or(false),
         nccl_trouble: read("FTC_SIM_NCCL", |text| match text.split_once(':')? {
             ("error", at) => at.parse().ok().map(Trouble::Error),
             ("hang", at) => at.parse().ok().map(Trouble::Hang),
             _ => None,
         }),
+        defects: read("FTC_SIM_KERNELS", |text| text.split(',').map(Defect::parse).collect()).unwrap_or_default(),
         calls: read("FTC_SIM_CALLS", |path| File::options().append(true).create(true).open(path).ok()),
     }
 });

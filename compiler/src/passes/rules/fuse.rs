@@ -4,8 +4,8 @@ use egg::Id;
 use ftc_ir::Rows;
 use ftc_ir::formula::Formula;
 use ftc_ir::op::{
-    Cast, Dequantize, Dropout, HeadGrad, HeadLogProbs, HeadLoss, Layout, Map, MatMul, NormGrad, Op, Product,
-    SftLossGrad, Start, Update,
+    AttentionGrad, AttentionRopeGrad, Cast, Dequantize, Dropout, HeadGrad, HeadLogProbs, HeadLoss, Layout, Map, MatMul,
+    NormGrad, Op, Product, SftLossGrad, Start, Update,
 };
 
 use super::language::{Equalities, Expr, Kind, Node, Rule, View, rule};
@@ -15,9 +15,13 @@ pub(super) const FUSE_MAPS: &str = "fuse-maps";
 pub(super) const CPU_RULES: &[Rule] =
     &[rule("decode-in-matmul", decode_in_matmul, "4-bit weights are decoded as they are packed, and never expanded")];
 
-/// cuBLASLt has no 4-bit operand, so a GPU decodes any other weight into the frame just before its use.
-pub(super) const CUDA_RULES: &[Rule] =
-    &[rule("decode-in-experts", decode_in_experts, "4-bit experts are decoded a tile at a time, and never expanded")];
+pub(super) const DECODE_IN_EXPERTS: &str = "decode-in-experts";
+
+pub(super) const CUDA_RULES: &[Rule] = &[
+    // cuBLASLt has no 4-bit operand, so a GPU decodes any other weight into the frame just before its use.
+    rule(DECODE_IN_EXPERTS, decode_in_experts, "4-bit experts are decoded a tile at a time, and never expanded"),
+    rule("rope-in-attention", rope_in_attention, "attention's gradient rotates `dq` and `dk` back as it stores them"),
+];
 
 pub(super) const RULES: &[Rule] = &[
     rule("mask-operand", mask_operand, "a product applies dropout as it reads its operand"),
@@ -185,6 +189,24 @@ fn head_with_loss(view: &View, node: &Node) -> Option<Equalities> {
         equalities.push((None, fused.result(1)));
     }
     Some(Equalities(equalities))
+}
+
+fn rope_in_attention(view: &View, node: &Node) -> Option<Equalities> {
+    let (Op::Rope(rope), &[dq, angles, positions]) = (node.op()?, &node.children[..]) else { return None };
+    let gradients = view.find(dq, |inner| (inner.kind == Kind::Result(0)).then(|| inner.children[0]))?;
+    let (op, operands) = view.find(gradients, |inner| match inner.op()? {
+        &Op::AttentionGrad(AttentionGrad(op)) => Some((AttentionRopeGrad(op), &inner.children[..])),
+        _ => None,
+    })?;
+    let fits =
+        *rope == op.rope() && op.0.head_size <= AttentionRopeGrad::MAX_HEAD_SIZE && view.same(positions, operands[6]);
+    let result = |output| view.lookup(Kind::Result(output), &[gradients]);
+    let dk = view.lookup(node.kind.clone(), &[result(1).filter(|_| fits)?, angles, positions])?;
+
+    let fused = Expr::op(op, &[&[angles], operands].concat());
+    let others =
+        (2..3 + usize::from(op.0.sinks)).filter_map(|output| Some((Some(result(output)?), fused.result(output))));
+    Some(Equalities([(None, fused.result(0)), (Some(dk), fused.result(1))].into_iter().chain(others).collect()))
 }
 
 fn cast_in_update(view: &View, node: &Node) -> Option<Equalities> {

@@ -57,7 +57,7 @@ pub(crate) fn glossary() -> impl Iterator<Item = (&'static str, &'static str)> {
 
 /// Whether the rule has a product decode its own weight.
 pub(crate) fn decodes(rule: &str) -> bool {
-    fuse::CPU_RULES.iter().chain(fuse::CUDA_RULES).any(|known| known.name == rule)
+    rule == fuse::DECODE_IN_EXPERTS || fuse::CPU_RULES.iter().any(|known| known.name == rule)
 }
 
 fn rewrite(block: &BlockGraph, stage: Stage, context: Context, rules: &[Rule]) -> Result<Alternatives> {

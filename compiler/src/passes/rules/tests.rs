@@ -4,8 +4,8 @@ use ftc_ir::formula::activations::SILU;
 use ftc_ir::formula::optimizer::Optimizer;
 use ftc_ir::graph::{External, Form, Graph, Note, Source, Value};
 use ftc_ir::op::{
-    Cast, Codebook, Dequantize, Dropout, HeadGrad, HeadLogProbs, Layout, Map, Norm, NormGrad, Op, Product, Quantized,
-    Scheme, SftLossGrad, Start, Update,
+    Attention, AttentionGrad, Cast, Codebook, Dequantize, Dropout, HeadGrad, HeadLogProbs, Layout, Map, Norm, NormGrad,
+    Op, Product, Quantized, Rope, Scheme, SftLossGrad, Start, Update,
 };
 use ftc_ir::plan::{Device, Port};
 use ftc_ir::{DType, Rows, Type};
@@ -85,6 +85,20 @@ impl Sketch {
         let update = Update { optimizer: Optimizer::Sgd, decay_end: 0, working: None };
         let masters = self.op(update, &[self.vector(), self.vector()]);
         vec![masters, self.op(Cast(DType::Bf16), &[masters.sibling(copied, masters.ty)])]
+    }
+
+    /// Attention's gradients, with the first two rotated.
+    fn attention_gradients(&self, inverse: [bool; 2]) -> Vec<Value> {
+        let (scale, sinks) = (0.3.into(), false);
+        let op =
+            Attention { heads: 1, kv_heads: 1, head_size: WIDTH, scale, cap: None, window: None, dropout: None, sinks };
+        let (lse, positions) =
+            (self.fresh(Form::Dense, Type::new(DType::F32, Rows::Tokens, 1)), self.port(Port::Positions));
+        let dq = self.op(AttentionGrad(op), &[self.x(), self.x(), lse, self.x(), self.x(), self.x(), positions]);
+        let (angles, rope) = (self.w(), |inverse| Rope { head_size: WIDTH, interleaved: false, inverse });
+        let rotated =
+            [0, 1].map(|output| self.op(rope(inverse[output]), &[dq.sibling(output, dq.ty), angles, positions]));
+        [&rotated[..], &[dq.sibling(2, dq.ty)]].concat()
     }
 
     /// A head's log-probabilities and gradients, with the row weights that `objective` gives.
@@ -206,6 +220,9 @@ fn fusion_case(rule: &str) -> (Draw, &'static str, Draw) {
             "silu_then_add",
             |s| vec![s.op(Map::add(), &[s.x(), s.op(SILU.formula(), &[s.vector()])])],
         ),
+        "rope-in-attention" => {
+            (|s| s.attention_gradients([true; 2]), "attention_rope_grad", |s| s.attention_gradients([true, false]))
+        }
         "cast-in-update" => (|s| s.update(0), "sgd", |s| s.update(1)),
         other => panic!("the rule {other} has no test"),
     }

@@ -7,11 +7,21 @@ use crate::verify::fault::{Checked, ensure, reject};
 use crate::verify::memory::Owner;
 
 impl Step<'_> {
-    /// A call that writes such a value writes no other kind, and reads only the current weights.
-    pub(super) fn precompute<'a>(&mut self, slots: impl Iterator<Item = (Bound, &'a Slot<'a>)>) -> Checked {
+    /// A call that writes such a value writes no other kind, and reads only the current weights. What it
+    /// `patched` was precomputed before.
+    pub(super) fn precompute<'a>(
+        &mut self,
+        slots: impl Iterator<Item = (Bound, &'a Slot<'a>)>,
+        patched: &[Bound],
+    ) -> Checked {
         let (written, read): (Vec<_>, Vec<_>) = slots.partition(|(_, used)| used.writes);
         let mut trains = false;
         for (Bound { buffer, .. }, _) in read.iter().chain(&written).filter(|(_, used)| used.reads) {
+            if matches!(self.holds[buffer.0], Holds::Precomputed { .. })
+                && patched.iter().any(|it| it.buffer == *buffer)
+            {
+                continue;
+            }
             let Holds::Weights { group, updated } = self.holds[buffer.0] else {
                 reject!(Update, "`{}` holds no weights to compute from", self.name(*buffer));
             };

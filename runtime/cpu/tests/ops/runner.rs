@@ -24,6 +24,10 @@ enum Kernels {
 }
 
 impl Runner for Kernels {
+    fn suits(&self, case: &Case) -> bool {
+        matches!(self, Self::Reference) || !case.op.is_for_gpus()
+    }
+
     fn run(&mut self, case: &Case) -> Result<Vec<Array>, BadIndex> {
         let stage = Stage::new(case);
         let mut arena = stage.image();

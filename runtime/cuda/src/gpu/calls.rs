@@ -7,9 +7,9 @@ use ftc_ir::{Extent, Result, Rows, Scalars, Type};
 
 use super::Gpu;
 use crate::device::{Device, Operands};
-use crate::driver::Pointer;
-use crate::kernels::{self, Step};
-use crate::lowering::{bucket_of, lower};
+use crate::driver::{Graph, Pointer};
+use crate::kernels::{self, Shape, Step};
+use crate::lowering::{bucket_of, lower, shapes};
 
 type Work = Vec<(Vec<Step>, Operands)>;
 
@@ -44,7 +44,7 @@ impl<'a> Gpu<'a> {
             let workspace = self.pointer(call.frame.map(|frame| Place(frame, instruction.workspace)));
             let operands =
                 Operands { inputs: pointers(&instruction.inputs), outputs: pointers(&instruction.outputs), workspace };
-            (lower(body, instruction, bucket, call.block), operands)
+            (lower(body, instruction, bucket, call.block, &self.device.device_context.variants), operands)
         };
         instructions.iter().map(work).collect()
     }
@@ -58,29 +58,38 @@ impl<'a> Gpu<'a> {
         let key @ (_, rows) = (std::ptr::from_ref(call).addr(), (bucket.tokens, bucket.scored));
         if !self.graphs.contains_key(&key) {
             let work = self.work(call, &self.body(call).instructions, bucket);
-            let launches = work.iter().map(|(steps, _)| steps.len()).sum();
-            let worthwhile = (2..=self.graph_room).contains(&launches) && self.device.timer.is_none();
+            let launches: usize = work.iter().map(|(steps, _)| steps.len()).sum();
+            let worthwhile = launches > 1 && self.graph_room > 0 && self.device.timer.is_none();
             let first = self.rehearsed.insert((call.body, rows));
             // cuBLASLt loads a kernel at its first launch. That waits for the device under a lock of the driver's,
             // which another rank's thread may need to join a collective that is under way here.
-            if let Some(network) = self.network
+            if let Some(network) = &self.device.network
                 && first
                 && work.iter().flat_map(|(steps, _)| steps).any(|step| matches!(step, Step::Library(_)))
             {
                 network.await_collectives(|| network.stream.synchronize())?;
             }
-            if first || !worthwhile {
+            let graph = if first || !worthwhile { None } else { self.capture(&work)? };
+            let Some(graph) = graph else {
                 // SAFETY: the verifier proves each launch of a plan sound at any extent within the capacity.
                 return self.device.guard(|device| unsafe { issue(device, &work) });
-            }
-            let stream = Rc::clone(&self.device.compute);
-            // SAFETY: a capture runs nothing.
-            let graph = self.device.guard(|device| stream.capture(|| unsafe { issue(device, &work) }))?;
+            };
             self.graphs.insert(key, graph);
-            self.graph_room -= launches;
         }
         // SAFETY: the graph holds this call's launches, which are sound as above.
         self.device.guard(|device| unsafe { device.compute.replay(&self.graphs[&key]) })
+    }
+
+    /// `None` if the driver has no memory for it, after which there are no more graphs. What one takes depends on the
+    /// driver, so it is measured.
+    fn capture(&mut self, work: &Work) -> Result<Option<Graph>> {
+        let (stream, context) = (Rc::clone(&self.device.compute), &self.device.device_context.context);
+        let free = context.free_memory()?;
+        // SAFETY: a capture runs nothing.
+        let graph = self.device.guard(|device| stream.capture(|| unsafe { issue(device, work) }))?;
+        let taken = if graph.is_some() { free.saturating_sub(context.free_memory()?) } else { usize::MAX };
+        self.graph_room = self.graph_room.saturating_sub(taken);
+        Ok(graph)
     }
 
     /// Runs one instruction of a call, so that the caller can look at its memory in between.
@@ -107,7 +116,10 @@ impl<'a> Gpu<'a> {
             return Ok(true);
         }
         // With the rows fixed, the search does not depend on which scalars the device has.
-        let steps = kernels::not_finite(Type { rows: Rows::Fixed(extent.rows(ty.rows)), ..ty }, extent);
+        let steps = kernels::not_finite(
+            Shape { ty: Type { rows: Rows::Fixed(extent.rows(ty.rows)), ..ty }, ..shapes(body, &[operand])[0] },
+            extent,
+        );
         let operands =
             Operands { inputs: vec![self.pointer(call.place(body, operand))], outputs: vec![flag], workspace: 0 };
         let mut found = [0; 4];

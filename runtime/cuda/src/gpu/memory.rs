@@ -16,7 +16,9 @@ pub const QUANTIZED_AT_ONCE: usize = 4 << 20;
 /// Offsets in the scratch memory, which starts with the weights.
 const CODES: usize = QUANTIZED_AT_ONCE * size_of::<f32>();
 const SCALES: usize = CODES + QUANTIZED_AT_ONCE / 2;
-const _: () = assert!(SCALES + QUANTIZED_AT_ONCE / Scheme::BLOCKS[0] * size_of::<f32>() <= SCRATCH_BYTES);
+/// Scales gather there, so that the host waits for them seldom, and reads on while the device copies and quantizes.
+pub const SCALES_AT_ONCE: usize = (SCRATCH_BYTES - SCALES) / size_of::<f32>();
+const _: () = assert!(QUANTIZED_AT_ONCE / Scheme::BLOCKS[0] <= SCALES_AT_ONCE);
 
 impl Gpu<'_> {
     /// Where in its arena a place is, which has room for `len` bytes.
@@ -82,27 +84,34 @@ impl Gpu<'_> {
         unsafe { self.device.upload(self.device.scratch.at(offset), bytes) }
     }
 
-    /// Quantizes the first `len` staged weights. Their codes go to `codes`, and each block's scale to `absmax`.
-    pub fn quantize(
-        &mut self,
-        scheme: Scheme,
-        dtype: DType,
-        len: usize,
-        codes: Place,
-        absmax: &mut [f32],
-    ) -> Result<()> {
-        assert!(len <= QUANTIZED_AT_ONCE && absmax.len() == len.div_ceil(scheme.block));
+    /// Quantizes the first `len` staged weights into `codes`. Their scales are kept for [`Self::take_scales`].
+    pub fn quantize(&mut self, scheme: Scheme, dtype: DType, len: usize, codes: Place) -> Result<()> {
+        let earlier = self.scales * size_of::<f32>();
+        self.scales += len.div_ceil(scheme.block);
+        assert!(len <= QUANTIZED_AT_ONCE && self.scales <= SCALES_AT_ONCE);
         let (scratch, offset, on_host) =
             (&self.device.scratch, self.offset(codes, len.div_ceil(2)), self.on_host(codes));
-        let [values, made, scales] =
-            [scratch.at(0), if on_host { scratch.at(CODES) } else { self.arena.at(offset) }, scratch.at(SCALES)];
+        let [values, made, scales] = [
+            scratch.at(0),
+            if on_host { scratch.at(CODES) } else { self.arena.at(offset) },
+            scratch.at(SCALES + earlier),
+        ];
         let operands = Operands { inputs: vec![values], outputs: vec![made, scales], workspace: 0 };
-        let mut returned = vec![0; if on_host { len.div_ceil(2) } else { 0 }];
         // SAFETY: the sizes fit, as asserted, and both the scratch memory and the codes are free between programs.
-        unsafe {
-            self.device.issue(&kernels::quantize(scheme, dtype, len), &operands)?;
-            self.device.download([(scales, cast_slice_mut(absmax)), (made, &mut returned[..])])?;
+        unsafe { self.device.issue(&kernels::quantize(scheme, dtype, len), &operands) }?;
+        if !on_host {
+            return Ok(());
         }
-        if on_host { self.write(codes, &returned) } else { Ok(()) }
+        let mut returned = vec![0; len.div_ceil(2)];
+        // SAFETY: the kernel has left that many codes there.
+        unsafe { self.device.download([(made, &mut returned[..])]) }?;
+        self.write(codes, &returned)
+    }
+
+    /// Waits for all the scales that have been made since this was last called.
+    pub fn take_scales(&mut self, scales: &mut [f32]) -> Result<()> {
+        assert_eq!(scales.len(), std::mem::take(&mut self.scales));
+        // SAFETY: that many are in the scratch memory.
+        unsafe { self.device.download([(self.device.scratch.at(SCALES), cast_slice_mut(scales))]) }
     }
 }

@@ -7,20 +7,22 @@ mod memory;
 mod transfers;
 
 use std::collections::{HashMap, HashSet};
+use std::sync::Arc;
 
 use ftc_ir::plan::{BodyId, BufferId, Command, Place, Program, Space};
 use ftc_ir::{Diagnostic, Extent, Plan, Result};
 
-pub use memory::QUANTIZED_AT_ONCE;
+pub use memory::{QUANTIZED_AT_ONCE, SCALES_AT_ONCE};
 
-use crate::Version;
 use crate::device::Device;
 use crate::device_context::DeviceContext;
 use crate::driver::{DeviceMemory, Event, Graph, PinnedMemory, Stream};
-use crate::kernels::Step;
-use crate::lowering::{bucket_of, each_bucket, lower, sum};
+use crate::lowering::all_steps;
 use crate::network::Network;
 use crate::timer::{KernelTime, Timer};
+
+/// The part of the plan's reserve that graphs may take.
+const GRAPH_BYTES: usize = 256 << 20;
 
 /// A bucket, as a key.
 type Rows = (usize, usize);
@@ -30,7 +32,7 @@ pub struct Gpu<'a> {
     plan: &'a Plan,
     /// By the address of the call in the plan.
     graphs: HashMap<(usize, Rows), Graph>,
-    /// Launches that more graphs may hold. Beyond them, calls are launched kernel by kernel.
+    /// Bytes that more graphs may take. Beyond them, calls are launched kernel by kernel.
     graph_room: usize,
     /// What has run outside a graph, which is when libraries load their code.
     rehearsed: HashSet<(BodyId, Rows)>,
@@ -41,7 +43,8 @@ pub struct Gpu<'a> {
     host_arena: PinnedMemory,
     /// Whether a copy from or to the host arena may be under way.
     copying: bool,
-    network: Option<&'a Network>,
+    /// Those that quantizing has left in the scratch memory.
+    scales: usize,
     copy: Stream,
     /// The place in the computation at which a transfer is started.
     started: Event,
@@ -53,53 +56,26 @@ fn starts(program: &Program) -> usize {
     program.commands.iter().filter(|command| matches!(command, Command::Start { .. })).count()
 }
 
-/// Every step that the plan can come to, but for repeats of a body.
-fn all_steps(plan: &Plan) -> impl Iterator<Item = Step> {
-    let mut seen = HashSet::new();
-    let uses = plan.programs.named().into_iter().flat_map(|(_, program)| {
-        let calls = program.commands.iter().filter_map(|command| match command {
-            Command::Call(call) => Some(call.body),
-            Command::Start { .. } | Command::Wait(_) => None,
-        });
-        calls.map(|body| (body, program.capacity))
-    });
-    let uses = uses.filter(move |(body, capacity)| seen.insert((*body, capacity.tokens, capacity.scored)));
-    uses.flat_map(|(body, capacity)| {
-        let body = &plan.bodies[body.0];
-        each_bucket(capacity).flat_map(move |extent| {
-            let bucket = bucket_of(body, extent, capacity);
-            body.instructions.iter().flat_map(move |instruction| lower(body, instruction, bucket, 0))
-        })
-    })
-}
-
 impl<'a> Gpu<'a> {
-    /// Compiles and loads all kernels, and allocates all memory. `network` is needed for a plan of several ranks.
-    pub fn new(
-        device_context: &'a DeviceContext,
-        network: Option<&'a Network>,
-        plan: &'a Plan,
-        profile: bool,
-    ) -> Result<Self> {
-        let (context, mut device) = (&device_context.context, Device::new(device_context, network)?);
-        // Loading code may wait for the whole device, which is harmless only while no collective is under way.
-        let shard_sum = network.into_iter().flat_map(|_| sum(1));
-        device.prepare(all_steps(plan).chain(shard_sum))?;
+    /// Compiles and loads all kernels, and allocates all memory. Both can wait for every device of the process, and so
+    /// can dropping this, so it must be made before the ranks connect and outlive their connection.
+    pub fn new(device_context: &'a DeviceContext, plan: &'a Plan, profile: bool) -> Result<Self> {
+        let (context, mut device) = (&device_context.context, Device::new(device_context)?);
+        device.prepare(all_steps(plan, &device_context.variants))?;
         device.timer = profile.then(|| Timer::new(context));
         let events = plan.programs.named().map(|(_, program)| starts(program)).into_iter().max().unwrap_or(0);
         let arena = context.allocate(plan.memory.device_arena)?;
         let mut gpu = Self {
             plan,
             graphs: HashMap::new(),
-            // Before CUDA 12.4, a graph took 64 KiB of device memory for each launch in it.
-            graph_room: if device_context.cuda < Version(12, 4) { 2 << 10 } else { 32 << 10 },
+            graph_room: GRAPH_BYTES,
             rehearsed: HashSet::new(),
             capacity: Extent::default(),
             device,
             arena,
             host_arena: context.pin(plan.memory.host_arena)?,
             copying: false,
-            network,
+            scales: 0,
             copy: context.stream(false)?,
             started: context.event(false)?,
             ended: (0..events).map(|_| context.event(false)).collect::<Result<_>>()?,
@@ -112,6 +88,11 @@ impl<'a> Gpu<'a> {
             }
         }
         Ok(gpu)
+    }
+
+    /// For a plan of several ranks, before its first transfer.
+    pub fn connect(&mut self, network: &Arc<Network>) {
+        self.device.network = Some(Arc::clone(network));
     }
 
     /// Begins a program of this capacity.
@@ -139,8 +120,8 @@ impl<'a> Gpu<'a> {
 
 impl Drop for Gpu<'_> {
     fn drop(&mut self) {
-        let compute = std::rc::Rc::clone(&self.device.compute);
-        let streams = [&*compute, &self.copy].into_iter().chain(self.network.map(|network| &network.stream));
+        let (compute, network) = (std::rc::Rc::clone(&self.device.compute), self.device.network.clone());
+        let streams = [&*compute, &self.copy].into_iter().chain(network.iter().map(|network| &network.stream));
         streams.for_each(|stream| self.device.drain(stream));
     }
 }

@@ -17,7 +17,8 @@ impl Gpu<'_> {
     ///
     /// See [`Gpu`]. `shard` is the one that this rank holds.
     pub unsafe fn start(&mut self, event: usize, transfer: Transfer, after: Option<usize>, shard: usize) -> Result<()> {
-        let network = self.network.ok_or_else(|| Diagnostic::bug("a rank that is alone has a collective"));
+        let network = self.device.network.clone();
+        let network = network.as_ref().ok_or_else(|| Diagnostic::bug("a rank that is alone has a collective"));
         let stream = match transfer.stream() {
             Lane::Communication => &network.clone()?.stream,
             Lane::Copy => &self.copy,

@@ -4,8 +4,21 @@
 // token to the next, so a tile of queries sees one run of keys, a tile of keys is seen by one run of queries, and
 // nothing outside those runs is fetched.
 
+// A matrix with a row for each token.
+struct Heads {
+    T* data;
+    u32 pitch;
+};
+
+// The rotary embedding that a gradient is taken back through. With no pairs, there is none.
+struct Rotation {
+    // For each position, the cosines and then the sines.
+    const float* angles;
+    u32 pairs, longest;
+};
+
 struct Attention {
-    const T *q, *k, *v;
+    Heads q, k, v;
     const u32* positions;
     Scalars* scalars;
     Rows tokens;
@@ -36,33 +49,42 @@ struct Attention {
         scores.each([&](int strip, int place) { scores(strip, place) = cap.bend(scores(strip, place) * scale); });
     }
 
-    // Where a head of a token starts, in a matrix of `count` heads.
-    INLINE u64 offset(u32 token, u32 head, u32 count) const {
-        return u64(token) * (count * head_size) + head * head_size;
+    INLINE T* head_of(Heads matrix, u32 token, u32 head) const {
+        return matrix.data + u64(token) * matrix.pitch + head * head_size;
     }
 
-    template <int THREADS, class Heads>
-    INLINE void fetch(Heads tile, const T* matrix, u32 token, u32 end, u32 head, u32 count) const {
-        tile.template fetch<THREADS>(matrix + offset(token, head, count), count * head_size, end - token, head_size);
+    template <int THREADS, class Into> INLINE void fetch(Into tile, Heads matrix, u32 token, u32 end, u32 head) const {
+        tile.template fetch<THREADS>(head_of(matrix, token, head), matrix.pitch, end - token, head_size);
     }
 
     // Stores a warp's sums as the channels of a head from `channel` on, by way of rows in `staging` that only this warp
-    // uses.
+    // uses. A rotation needs the whole head.
     template <int M, int N>
-    INLINE void store(Sums<M, N>& sums, T* staging, T* matrix, u32 token, u32 head, u32 count, u32 channel = 0) const {
+    INLINE void store(Sums<M, N>& sums, T* staging, Heads matrix, u32 token, u32 head, u32 channel,
+                      Rotation rotation = {}) const {
         const Tile<16 * M, 8 * N> tile = {staging};
         const u32 live = tokens.live();
         __syncwarp();
         sums.store(tile.data, tile.PITCH);
         __syncwarp();
-        by_width(head_size, [&](auto zeros) {
+        by_width(head_size | rotation.pairs, [&](auto zeros) {
             constexpr int W = zeros.WIDTH, PER_ROW = 8 * N / W;
             const u32 end = (min(max(tokens.room, token) - token, 16 * M)) * PER_ROW;
             ROLLED for (u32 piece = lane(); piece < end; piece += 32) {
                 const u32 row = piece / PER_ROW, col = piece % PER_ROW * W;
                 if (channel + col >= head_size) continue;
-                const auto values = token + row < live ? zeros.load(tile.at(row, col)) : zeros;
-                values.store(matrix + offset(token + row, head, count) + channel + col);
+                auto values = token + row < live ? zeros.load(tile.at(row, col)) : zeros;
+                if (col < 2 * rotation.pairs && token + row < live) {
+                    const u32 position = min(positions[token + row], rotation.longest - 1);
+                    if (position != positions[token + row]) scalars->refuse_index();
+                    const bool is_first = col < rotation.pairs;
+                    const u32 pair = is_first ? col : col - rotation.pairs;
+                    const float* angles = rotation.angles + u64(position) * 2 * rotation.pairs + pair;
+                    const auto own = values, partner = zeros.load(tile.at(row, is_first ? col + rotation.pairs : pair));
+                    const auto cos = zeros.load(angles), sin = zeros.load(angles + rotation.pairs);
+                    values = zeros.of([&](int i) { return own[i] * cos[i] + partner[i] * (is_first ? sin[i] : -sin[i]); });
+                }
+                values.store(head_of(matrix, token + row, head) + channel + col);
             }
         });
     }
@@ -71,13 +93,16 @@ struct Attention {
 // SLICES neighbouring warps have the same rows, since one warp's registers cannot hold results of the widest heads.
 constexpr int SLICE = WIDTH / SLICES;
 INLINE u32 row_group() { return warp() / SLICES; }
+// A team's warps skip a step only together. This is the first row of the team that has a warp's `row`.
+template <int WARP_ROWS> INLINE u32 team_row(u32 row) { return row / (TEAM_WARPS * WARP_ROWS) * (TEAM_WARPS * WARP_ROWS); }
 INLINE u32 slice() { return SLICES == 1 ? 0 : warp() % SLICES; }
 
 // Where a warp may stage its results, which all warps must ask together: in the rows that it alone has read, if any.
 template <int ROWS> INLINE T* staging_for_results(T* own_rows) {
     static_assert(WARPS * Tile<ROWS, SLICE>::SIZE * sizeof(T) <= SHARED_BYTES);
-    if (SLICES > 1) __syncthreads();
-    return SLICES == 1 ? own_rows : reinterpret_cast<T*>(shared_memory) + warp() * Tile<ROWS, SLICE>::SIZE;
+    constexpr bool HAS_OWN = SLICES == 1 && TEAM_WARPS == 1;
+    if (!HAS_OWN) __syncthreads();
+    return HAS_OWN ? own_rows : reinterpret_cast<T*>(shared_memory) + warp() * Tile<ROWS, SLICE>::SIZE;
 }
 
 // A block's head, and its tile of `ROWS` queries. The last tiles come first, since they see the most keys.

@@ -3,9 +3,9 @@
 //
 // A warp holds 16 rows of one side. The other side streams past, STEP rows at a time, through BUFFERS buffers.
 
-constexpr int THREADS = 32 * WARPS, ROWS = 16 * WARPS / SLICES;
-using Held = Tile<ROWS, WIDTH>;
-using Streamed = Tile<STEP, WIDTH>;
+constexpr int THREADS = 32 * WARPS, ROWS = 16 * WARPS / SLICES, TEAM_ROWS = 16 * TEAM_WARPS;
+using Held = HeadTile<ROWS>;
+using Streamed = HeadTile<STEP>;
 using Scores = Sums<1, STEP / 8>;
 
 // What the sweep by queries learns of one head of one token, and leaves for the sweep by keys.
@@ -37,8 +37,9 @@ struct Softmax {
     // `pair` says what meets at a place. The first tile of either side holds queries or keys, the second `dy` or
     // values.
     template <class F> INLINE Softmax(const Attention& op, u32 warp_row, u32 turn, F pair) {
-        multiply<WIDTH, ALONG, ALONG>(weights, held(0).from(warp_row, 0), streamed(0, turn));
-        multiply<WIDTH, ALONG, ALONG>(gradients, held(1).from(warp_row, 0), streamed(1, turn));
+        begin_scores(weights, held(0), warp_row, streamed(0, turn));
+        begin_scores(gradients, held(1), warp_row, streamed(1, turn));
+        await_products(weights, gradients);
         const auto differentiate = [&](auto mask, auto slope, float factor) {
             Scores::each([&](int strip, int place) {
                 const auto [query, token, key] = pair(strip, place);
@@ -63,13 +64,13 @@ struct Softmax {
 };
 
 // A quad's work.
-INLINE Query describe(const Attention& op, u32 token, u32 head, const T* dy, const T* out, const float* lse) {
-    const u64 at = op.offset(token, head, op.heads);
+INLINE Query describe(const Attention& op, u32 token, u32 head, Heads dys, Heads outs, const float* lse) {
+    const T *dy = op.head_of(dys, token, head), *out = op.head_of(outs, token, head);
     float mean = 0;
     by_width(op.head_size, [&](auto v) {
 #pragma unroll 4
         for (u32 channel = lane() % 4 * v.WIDTH; channel < op.head_size; channel += 4 * v.WIDTH) {
-            const auto gradients = v.load(dy + at + channel), values = v.load(out + at + channel);
+            const auto gradients = v.load(dy + channel), values = v.load(out + channel);
             UNROLL for (int i = 0; i < v.WIDTH; i++)
                 mean += gradients[i] * values[i];
         }
@@ -80,23 +81,23 @@ INLINE Query describe(const Attention& op, u32 token, u32 head, const T* dy, con
 }
 
 // Only one block of the widest heads fits a multiprocessor. Told so, the compiler does not spill to make room for two.
-KERNEL(THREADS, SLICES > 1 ? 1 : 0)
-attention_grad_queries(const __grid_constant__ Attention op, const T* dy, const T* out, const float* lse, Query* notes,
-                       T* dq) {
+KERNEL(THREADS, SLICES > 1 || TEAM_WARPS > 1 ? 1 : 0)
+ENTRY(attention_grad_queries)(const __grid_constant__ Attention op, Heads dy, Heads out, const float* lse, Query* notes,
+                              Heads dq, Rotation rotation) {
     const QueryTile<ROWS> tile(op);
     const u32 warp_row = 16 * row_group(), warp_token = tile.first + warp_row, channel = slice() * SLICE;
     Sums<1, SLICE / 8> sums = {};
 
     if (tile.first < tile.end) {
         const auto fetch = [&](u32 key) {
-            op.fetch<THREADS>(streamed(0, key / STEP), op.k, key, tile.end, tile.kv_head, op.kv_heads);
-            op.fetch<THREADS>(streamed(1, key / STEP), op.v, key, tile.end, tile.kv_head, op.kv_heads);
+            op.fetch<THREADS>(streamed(0, key / STEP), op.k, key, tile.end, tile.kv_head);
+            op.fetch<THREADS>(streamed(1, key / STEP), op.v, key, tile.end, tile.kv_head);
             commit_copies();
         };
-        const u32 earliest = op.first_key(tile.live(warp_token));
+        const u32 team_token = tile.first + team_row<16>(warp_row), earliest = op.first_key(tile.live(team_token));
         u32 key = op.first_key(tile.first) / STEP * STEP;
-        op.fetch<THREADS>(held(0), op.q, tile.first, tile.end, tile.head, op.heads);
-        op.fetch<THREADS>(held(1), dy, tile.first, tile.end, tile.head, op.heads);
+        op.fetch<THREADS>(held(0), op.q, tile.first, tile.end, tile.head);
+        op.fetch<THREADS>(held(1), dy, tile.first, tile.end, tile.head);
         if (BUFFERS > 1) fetch(key);
 
         Query queries[2];
@@ -112,18 +113,18 @@ attention_grad_queries(const __grid_constant__ Attention op, const T* dy, const 
                 __syncthreads();
                 fetch(key);
             }
-            await_copies();
-            __syncthreads();
+            await_tiles();
             if (BUFFERS > 1 && key + STEP < tile.end) fetch(key + STEP);
-            if (warp_token >= tile.end || key >= warp_token + 16 || key + STEP <= earliest) continue;
+            if (team_token >= tile.end || key >= team_token + TEAM_ROWS || key + STEP <= earliest) continue;
             Softmax softmax(op, warp_row, key / STEP, [&](int strip, int place) {
                 return Pair{queries[strip], warp_token + Scores::row(strip), key + Scores::col(place)};
             });
-            multiply_held(sums, softmax.gradients, streamed(0, key / STEP).from(0, channel));
+            begin_mix(sums, softmax.gradients, streamed(0, key / STEP), channel);
+            await_products(sums);
         }
     }
     sums.each([&](int strip, int place) { sums(strip, place) *= op.scale; });
-    op.store(sums, staging_for_results<16>(held(0).at(warp_row, 0)), dq, warp_token, tile.head, op.heads, channel);
+    op.store(sums, staging_for_results<16>(held(0).at(warp_row, 0)), dq, warp_token, tile.head, channel, rotation);
 }
 
 // A thread has one head of one token. A sink is a score whose value is 0.
@@ -151,24 +152,25 @@ INLINE u32 end_of_queries(const Attention& op, u32 key, u32 live) {
 
 // A block takes all the query heads of its group in turn. A warp makes CHANNELS channels of both gradients, which is
 // what registers hold. Queries beyond the run arrive as zeros, and add nothing.
-KERNEL(THREADS) attention_grad_keys(const __grid_constant__ Attention op, const T* dy, const Query* notes, T* dk,
-                                    T* dv) {
+KERNEL(THREADS)
+ENTRY(attention_grad_keys)(const __grid_constant__ Attention op, Heads dy, const Query* notes, Heads dk, Heads dv,
+                           Rotation rotation) {
     const u32 kv_head = blockIdx.x % op.kv_heads, first = blockIdx.x / op.kv_heads * ROWS,
               channel = (blockIdx.y * SLICES + slice()) * CHANNELS;
     const u32 live = op.tokens.live(), warp_row = 16 * row_group(), warp_key = first + warp_row,
-              group = op.heads / op.kv_heads;
+              team_key = first + team_row<16>(warp_row), group = op.heads / op.kv_heads;
     Sums<1, CHANNELS / 8> key_sums = {}, value_sums = {};
 
     if (first < live) {
-        op.fetch<THREADS>(held(0), op.k, first, live, kv_head, op.kv_heads);
-        op.fetch<THREADS>(held(1), op.v, first, live, kv_head, op.kv_heads);
+        op.fetch<THREADS>(held(0), op.k, first, live, kv_head);
+        op.fetch<THREADS>(held(1), op.v, first, live, kv_head);
         const u32 end = end_of_queries(op, min(first + ROWS, live) - 1, live),
                   turns = (end - first + STEP - 1) / STEP * group;
         // Where the next fetch is from, and the first token of the last one.
         u32 head = kv_head * group, next = first, fetched = first;
         const auto fetch = [&](u32 turn) {
-            op.fetch<THREADS>(streamed(0, turn), op.q, next, end, head, op.heads);
-            op.fetch<THREADS>(streamed(1, turn), dy, next, end, head, op.heads);
+            op.fetch<THREADS>(streamed(0, turn), op.q, next, end, head);
+            op.fetch<THREADS>(streamed(1, turn), dy, next, end, head);
             if (threadIdx.x < STEP) {
                 const Query* note = notes + u64(head) * op.tokens.room + next + threadIdx.x;
                 copy_async(streamed_queries(turn) + threadIdx.x, note, next + threadIdx.x < end ? sizeof(Query) : 0);
@@ -184,21 +186,21 @@ KERNEL(THREADS) attention_grad_keys(const __grid_constant__ Attention op, const 
             }
             const u32 token = fetched;
             if (turn > 0) {
-                await_copies();
-                __syncthreads();
+                await_tiles();
             }
             if (BUFFERS > 1 && turn < turns) fetch(turn);
-            if (turn == 0 || warp_key >= live || token + STEP <= warp_key) continue;
+            if (turn == 0 || team_key >= live || token + STEP <= team_key) continue;
             const Query* queries = streamed_queries(turn - 1);
-            if (queries[0].first_key >= warp_key + 16) continue;
+            if (queries[0].first_key >= team_key + TEAM_ROWS) continue;
             Softmax softmax(op, warp_row, turn - 1, [&](int strip, int place) {
                 return Pair{queries[Scores::col(place)], token + Scores::col(place), warp_key + Scores::row(strip)};
             });
-            multiply_held(value_sums, softmax.weights, streamed(1, turn - 1).from(0, channel));
-            multiply_held(key_sums, softmax.gradients, streamed(0, turn - 1).from(0, channel));
+            begin_mix(value_sums, softmax.weights, streamed(1, turn - 1), channel);
+            begin_mix(key_sums, softmax.gradients, streamed(0, turn - 1), channel);
+            await_products(value_sums, key_sums);
         }
     }
     key_sums.each([&](int strip, int place) { key_sums(strip, place) *= op.scale; });
-    op.store(key_sums, staging_for_results<16>(held(0).at(warp_row, 0)), dk, warp_key, kv_head, op.kv_heads, channel);
-    op.store(value_sums, staging_for_results<16>(held(1).at(warp_row, 0)), dv, warp_key, kv_head, op.kv_heads, channel);
+    op.store(key_sums, staging_for_results<16>(held(0).at(warp_row, 0)), dk, warp_key, kv_head, channel, rotation);
+    op.store(value_sums, staging_for_results<16>(held(1).at(warp_row, 0)), dv, warp_key, kv_head, channel);
 }

@@ -2,8 +2,8 @@
 // so far. Values arrive while the scores are made, and the next keys while the values are mixed.
 
 constexpr int THREADS = 32 * WARPS, WARP_ROWS = 16 * STRIPS, ROWS = WARPS / SLICES * WARP_ROWS;
-using Queries = Tile<ROWS, WIDTH>;
-using Keys = Tile<STEP, WIDTH>;
+using Queries = HeadTile<ROWS>;
+using Keys = HeadTile<STEP>;
 using Scores = Sums<STRIPS, STEP / 8>;
 static_assert((Queries::SIZE + 2 * Keys::SIZE) * sizeof(T) <= SHARED_BYTES);
 
@@ -37,7 +37,7 @@ struct Softmax {
 };
 
 // `sinks` is null if the heads have none.
-KERNEL(THREADS, 1) attention(const __grid_constant__ Attention op, const T* sinks, T* out, float* lse) {
+KERNEL(THREADS, 1) ENTRY(attention)(const __grid_constant__ Attention op, const T* sinks, Heads out, float* lse) {
     const Queries queries = {reinterpret_cast<T*>(shared_memory)};
     const Keys keys = {queries.data + Queries::SIZE}, values = {keys.data + Keys::SIZE};
     const QueryTile<ROWS> tile(op);
@@ -45,26 +45,25 @@ KERNEL(THREADS, 1) attention(const __grid_constant__ Attention op, const T* sink
     Softmax softmax;
 
     if (tile.first < tile.end) {
-        // Some query of the warp sees the keys from `earliest` on, and none has left behind those from `common` on.
-        const u32 earliest = op.first_key(tile.live(warp_token)),
+        // Some query of the team sees the keys from `earliest` on, and none of the warp's has left behind those from
+        // `common` on.
+        const u32 team_token = tile.first + team_row<WARP_ROWS>(warp_row), earliest = op.first_key(tile.live(team_token)),
                   common = op.first_key(tile.live(warp_token + WARP_ROWS - 1));
         u32 key = op.first_key(tile.first);
-        op.fetch<THREADS>(queries, op.q, tile.first, tile.end, tile.head, op.heads);
-        op.fetch<THREADS>(keys, op.k, key, tile.end, tile.kv_head, op.kv_heads);
+        op.fetch<THREADS>(queries, op.q, tile.first, tile.end, tile.head);
+        op.fetch<THREADS>(keys, op.k, key, tile.end, tile.kv_head);
         commit_copies();
         ROLLED for (; key < tile.end; key += STEP) {
-            await_copies();
-            __syncthreads();
-            op.fetch<THREADS>(values, op.v, key, tile.end, tile.kv_head, op.kv_heads);
+            await_tiles();
+            op.fetch<THREADS>(values, op.v, key, tile.end, tile.kv_head);
             commit_copies();
 
-            const bool seen = warp_token < tile.end && key < warp_token + WARP_ROWS && key + STEP > earliest;
+            const bool seen = team_token < tile.end && key < team_token + TEAM_WARPS * WARP_ROWS && key + STEP > earliest;
             Scores scores = {};
-            if (seen) multiply<WIDTH, ALONG, ALONG>(scores, queries.from(warp_row, 0), keys);
+            if (seen) begin_scores(scores, queries, warp_row, keys), await_products(scores);
 
-            await_copies();
-            __syncthreads();
-            if (key + STEP < tile.end) op.fetch<THREADS>(keys, op.k, key + STEP, tile.end, tile.kv_head, op.kv_heads);
+            await_tiles();
+            if (key + STEP < tile.end) op.fetch<THREADS>(keys, op.k, key + STEP, tile.end, tile.kv_head);
             commit_copies();
             if (!seen) continue;
 
@@ -92,7 +91,8 @@ KERNEL(THREADS, 1) attention(const __grid_constant__ Attention op, const T* sink
                         scores(strip, place) = kept >> place & 1 ? scores(strip, place) : 0;
                 }
             }
-            multiply_held(softmax.mixed, scores, values.from(0, channel));
+            begin_mix(softmax.mixed, scores, values, channel);
+            await_products(softmax.mixed);
         }
     }
 
@@ -113,5 +113,5 @@ KERNEL(THREADS, 1) attention(const __grid_constant__ Attention op, const T* sink
         }
     }
     T* staging = staging_for_results<WARP_ROWS>(queries.at(warp_row, 0));
-    op.store(softmax.mixed, staging, out, warp_token, tile.head, op.heads, channel);
+    op.store(softmax.mixed, staging, out, warp_token, tile.head, channel);
 }

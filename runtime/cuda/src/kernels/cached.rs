@@ -1,13 +1,17 @@
-//! Launches of `cached.cu`.
+//! Launches of `cached.cu` and `cached_attention.cu`.
 
 use ftc_ir::op::{Attention, Cached, Scan};
 
 use super::module::Constants;
 use super::operands::{self, OpOperands, SWEEP_THREADS, Sweep, arguments};
-use super::{Base, Step, linear_attention, mamba};
+use super::{Base, SCRATCH_BYTES, Step, linear_attention, mamba};
+
+/// The fewest keys that are worth a warp, and the most warps for one head.
+const LEAST_KEYS: usize = 32;
+const MOST_SHARES: usize = 128;
 
 pub(super) fn constants() -> Constants {
-    vec![("MAX_STATES", Scan::MAX_STATES), ("MAX_HEAD_SIZE", Attention::MAX_HEAD_SIZE)]
+    vec![("MAX_STATES", Scan::MAX_STATES), ("MAX_HEAD_SIZE", Attention::MAX_HEAD_SIZE), ("LEAST_KEYS", LEAST_KEYS)]
 }
 
 pub(super) fn lower(operands: &OpOperands, op: Cached) -> Vec<Step> {
@@ -35,25 +39,20 @@ fn attend(
     let (room, out) = (cache.rows.room, operands.outputs[0]);
     let window = window.map_or(room, |window| window.min(room));
     let store = arguments![k.rows, k.cols, room, k, v, positions, cache, Base::Scalars];
-    let attend = arguments![
-        q.rows,
-        heads,
-        kv_heads,
-        head_size,
-        window,
-        room,
-        scale.0,
-        operands::cap(cap),
-        q,
-        positions,
-        op.sinks_in(&operands.inputs).map(|sinks| sinks.address),
-        cache,
-        out
-    ];
-    let threads = head_size.next_multiple_of(32).min(SWEEP_THREADS);
-    let by_heads = Sweep { float: q.float(), blocks: [q.rows.room * heads, head_size.div_ceil(threads)], threads };
-    vec![
-        Sweep::by_rows(k).launch("cache_keys", store, 4 * k.bytes()),
-        by_heads.launch("cached_attention", attend, 2 * q.bytes() + cache.bytes()),
-    ]
+    let sinks = op.sinks_in(&operands.inputs).map(|sinks| sinks.address);
+    // The scratch memory has room for this many shares of one token.
+    let parts = (SCRATCH_BYTES / (heads * (head_size + 2) * size_of::<f32>())).max(1);
+    let mut steps = vec![Sweep::by_rows(k).launch("cache_keys", store, 4 * k.bytes())];
+    for first in (0..q.rows.room).step_by(parts) {
+        let [q, positions, out] = [q, positions, out].map(|tensor| tensor.window(first, parts));
+        let shares = (parts / q.rows.room).min(window.div_ceil(LEAST_KEYS)).min(MOST_SHARES);
+        let fields = arguments![q.rows, positions, Base::Scratch, heads, head_size, window, room, shares];
+        let blocks = (32 * q.rows.room * heads).div_ceil(SWEEP_THREADS);
+        let by_heads = |deep| Sweep { blocks: [blocks, deep], ..Sweep::new(q.float(), blocks) };
+        let attend = arguments![fields.clone(), kv_heads, scale.0, operands::cap(cap), q, cache];
+        steps.push(by_heads(shares).launch("cached_attention", attend, q.bytes() + cache.bytes()));
+        let finish = arguments![fields, sinks, out];
+        steps.push(by_heads(head_size.div_ceil(32)).launch("cached_attention_finish", finish, out.bytes()));
+    }
+    steps
 }

@@ -1,4 +1,4 @@
-// Decoding and encoding whole 4-bit tensors.
+// Decoding and encoding whole 4-bit tensors, and making block matrices of them.
 
 // A thread reads only 4 bytes for a vector, so it takes several at once, to have enough loads under way.
 KERNEL(SWEEP_THREADS) dequantize(u64 length, Quantized weight, T* out) {
@@ -16,6 +16,45 @@ KERNEL(SWEEP_THREADS) dequantize(u64 length, Quantized weight, T* out) {
             if (first + i * STRIDE < length) values[i].store(out + first + i * STRIDE);
         }
     });
+}
+
+// It is 4-bit, or dense, or else zeros. Its columns are whole vectors.
+struct Submatrix {
+    Quantized coded;
+    const T* dense;
+    T* out;
+    u32 rows, cols;
+    // The blocks that the earlier ones have.
+    u32 first_block;
+};
+
+struct Submatrices {
+    Submatrix all[MAX_SUBMATRICES];
+    u32 count, pitch;
+};
+
+KERNEL(SWEEP_THREADS) assemble(const __grid_constant__ Submatrices op) {
+    __shared__ float table[16];
+    u32 number = 0;
+    while (number + 1 < op.count && op.all[number + 1].first_block <= blockIdx.x) number++;
+    const Submatrix& own = op.all[number];
+    if (threadIdx.x < 16) table[threadIdx.x] = own.coded.table()[threadIdx.x];
+    __syncthreads();
+    const u32 per_row = own.cols / VECTOR, vectors = own.rows * per_row;
+    const u32 first = (blockIdx.x - own.first_block) * DECODE_BATCH * SWEEP_THREADS + threadIdx.x;
+    const auto element = [&](int i) { return u64(min(first + i * SWEEP_THREADS, vectors - 1)) * VECTOR; };
+    Vec<VECTOR> values[DECODE_BATCH] = {};
+    if (own.coded.codes) {
+        UNROLL for (int i = 0; i < DECODE_BATCH; i++)
+            values[i] = own.coded.decode<VECTOR>(element(i), table);
+    } else if (own.dense) {
+        UNROLL for (int i = 0; i < DECODE_BATCH; i++)
+            values[i] = Vec<VECTOR>::load(own.dense + element(i));
+    }
+    UNROLL for (int i = 0; i < DECODE_BATCH; i++) {
+        const u32 vector = first + i * SWEEP_THREADS;
+        if (vector < vectors) values[i].store(own.out + u64(vector / per_row) * op.pitch + vector % per_row * VECTOR);
+    }
 }
 
 // The codes in the order of their values, and the midpoints between those. A tie takes the lower value.

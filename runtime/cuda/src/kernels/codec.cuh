@@ -24,14 +24,19 @@ struct Quantized {
                 codebook};
     }
 
-    INLINE float scale(u64 element) const {
+    // Apart from `scale_of`, so that a kernel can do other work while these loads are under way.
+    struct StoredScale {
+        u32 bits;
+        float nested;
+    };
+    INLINE StoredScale stored_scale(u64 element) const {
         const u64 block = element >> block_bits;
-        if (!nested) {
-            if (codebook != MXFP4) return static_cast<const float*>(scales)[block];
-            return __uint_as_float(max(u32(static_cast<const u8*>(scales)[block]) << 23, 1u << 22));
-        }
-        return __fadd_rn(__fmul_rn(SCALE_MAP[static_cast<const u8*>(scales)[block]], nested[block / NESTED_BLOCK]),
-                         *mean);
+        if (!nested && codebook != MXFP4) return {static_cast<const u32*>(scales)[block], 0};
+        return {static_cast<const u8*>(scales)[block], nested ? nested[block / NESTED_BLOCK] : 0};
+    }
+    INLINE float scale_of(StoredScale stored) const {
+        if (nested) return __fadd_rn(__fmul_rn(SCALE_MAP[stored.bits], stored.nested), *mean);
+        return __uint_as_float(codebook == MXFP4 ? max(stored.bits << 23, 1u << 22) : stored.bits);
     }
 
     // Elements from a multiple of `W` on, which therefore share a scale. `values` is the table, or a copy of it.
@@ -41,7 +46,7 @@ struct Quantized {
         if constexpr (W == 8) word = *reinterpret_cast<const u32*>(bytes);
         else if constexpr (W == 4) word = *reinterpret_cast<const u16*>(bytes);
         else word = *bytes << element % 2 * 4;
-        const float factor = scale(element);
+        const float factor = scale_of(stored_scale(element));
         return Vec<W>::of([&](int i) { return __fmul_rn(values[word >> 4 * (i ^ 1) & 15], factor); });
     }
 };

@@ -1,13 +1,16 @@
 //! Launches of `codec.cu`, and the tables that the kernels take from the CPU's codec.
 
-use ftc_ir::op::{Codebook, Quantized, Scheme};
+use ftc_ir::op::{Assemble, Codebook, Filling, Quantized, Scheme, Submatrix};
 use ftc_reference::codec;
 
-use super::operands::{OpOperands, SWEEP_THREADS, Sweep, Tensor, arguments};
+use super::operands::{OpOperands, SWEEP_THREADS, Sweep, Tensor, arguments, padded_array};
 use super::{Address, Argument, Base, Float, Step};
 
 /// The vectors that a thread decodes.
 pub(super) const DECODE_BATCH: usize = 4;
+
+/// In one launch.
+pub(super) const MAX_SUBMATRICES: usize = 8;
 
 /// In the order of their discriminants, which is how a kernel is told of one.
 const CODEBOOKS: [Codebook; 3] = [Codebook::Nf4, Codebook::Fp4, Codebook::Mxfp4];
@@ -29,7 +32,7 @@ pub(super) fn tables() -> String {
 pub(super) struct Coded {
     /// The codes, the scales, the nested scales and their mean.
     parts: [Option<Address>; 4],
-    block_bits: u32,
+    pub block_bits: u32,
     codebook: u32,
     pub bytes: usize,
 }
@@ -63,6 +66,26 @@ pub(super) fn dequantize(operands: &OpOperands, weight: Quantized) -> Step {
         arguments,
         operands.bytes(),
     )
+}
+
+pub(super) fn assemble(operands: &OpOperands, op: &Assemble) -> Vec<Step> {
+    let (out, all) = (operands.outputs[0], Vec::from_iter(op.split_operands(&operands.inputs)));
+    let launch = |some: &[(Submatrix, &[Tensor])]| {
+        let (mut fields, mut blocks, mut bytes) = (Vec::new(), 0, 0);
+        for &(Submatrix { at: [row, col], size: [rows, cols], filling }, parts) in some {
+            let (coded, dense) = match filling {
+                Filling::Decoded(weight) => (Coded::new(weight, parts), None),
+                Filling::Zeros | Filling::Dense => (Coded::default(), parts.first().copied()),
+            };
+            let corner = out.address.plus((row * out.pitch + col) * out.dtype.size());
+            fields.push(arguments![coded, dense, corner, rows, cols, blocks].into());
+            blocks += (rows * cols / out.float().vector()).div_ceil(DECODE_BATCH * SWEEP_THREADS);
+            bytes += rows * cols * out.dtype.size() + parts.iter().map(|part| part.bytes()).sum::<usize>();
+        }
+        let op = arguments![padded_array(fields, MAX_SUBMATRICES), some.len(), out.pitch];
+        Sweep::new(out.float(), blocks).launch("assemble", arguments![op], bytes)
+    };
+    all.chunks(MAX_SUBMATRICES).map(launch).collect()
 }
 
 pub(super) fn quantize(scheme: Scheme, float: Float, len: usize) -> Step {

@@ -49,6 +49,15 @@ struct Rows {
     INLINE u32 live() const { return count ? min(max(*count * each, first) - first, room) : room; }
 };
 
+// A matrix that may be some columns of a wider one. Each row is then followed by a gap.
+template <class U> struct Strided {
+    U* data;
+    u32 gap;
+
+    // `element` counts as if there were no gaps.
+    INLINE U* at(u64 element, u32 row) const { return data + element + u64(row) * gap; }
+};
+
 INLINE float widen(float x) { return x; }
 INLINE float widen(bf16 x) { return __uint_as_float(u32(x.bits) << 16); }
 INLINE float widen(f16 x) {
@@ -201,7 +210,7 @@ struct Dropout {
     static constexpr u32 CHANNEL_STRIDE = 0x9e3779b9;
     // Null if there is no dropout.
     const u32* keys;
-    u32 operands, block, threshold;
+    u32 site, block, threshold;
     float scale;
 
     static INLINE u32 mix(u32 x) {
@@ -210,7 +219,7 @@ struct Dropout {
         return x ^ x >> 16;
     }
     INLINE u32 seed(u32 token, u32 head = 0) const {
-        return mix(keys[token] ^ mix(mix(operands ^ block << 12) + head + CHANNEL_STRIDE));
+        return mix(keys[token] ^ mix(mix(site ^ block << 12) + head + CHANNEL_STRIDE));
     }
     INLINE bool keeps(u32 seed, u32 channel) const { return mix(seed + channel * CHANNEL_STRIDE) >= threshold; }
     INLINE float apply(u32 seed, u32 channel, float x) const { return keeps(seed, channel) ? x * scale : 0; }

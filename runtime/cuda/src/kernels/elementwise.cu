@@ -9,14 +9,18 @@ template <class U> INLINE void convert(Rows rows, u64 cols, const T* x, U* out) 
 
 KERNEL(SWEEP_THREADS) zero(Rows rows, u64 cols, T* out) { convert(rows, cols, nullptr, out); }
 KERNEL(SWEEP_THREADS) cast_to_f32(Rows rows, u64 cols, const T* x, f32* out) { convert(rows, cols, x, out); }
+#ifndef ELEMENT_IS_f16
 KERNEL(SWEEP_THREADS) cast_to_bf16(Rows rows, u64 cols, const T* x, bf16* out) { convert(rows, cols, x, out); }
+#endif
+#ifndef ELEMENT_IS_bf16
 KERNEL(SWEEP_THREADS) cast_to_f16(Rows rows, u64 cols, const T* x, f16* out) { convert(rows, cols, x, out); }
+#endif
 
-KERNEL(SWEEP_THREADS) not_finite(Rows rows, u64 cols, const T* x, u32* flag) {
+KERNEL(SWEEP_THREADS) not_finite(Rows rows, u64 cols, Strided<const T> x, u32* flag) {
     bool found = false;
     by_width(cols, [&](auto zeros) {
         across_grid(rows.live() * cols, zeros, [&](auto values, u64 at) {
-            values = values.load(x + at);
+            values = values.load(x.at(at, x.gap ? at / cols : 0));
             UNROLL for (int i = 0; i < values.WIDTH; i++)
                 found |= !(fabsf(values[i]) <= -LOWEST);
         });

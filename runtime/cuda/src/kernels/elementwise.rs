@@ -3,7 +3,7 @@
 use ftc_ir::formula::Formula;
 
 use super::operands::{OpOperands, Sweep, Tensor, arguments};
-use super::{Argument, Base, Family, Float, Step};
+use super::{Base, Family, Float, Step};
 
 pub(super) fn zero(operands: &OpOperands) -> Step {
     let out = operands.outputs[0];
@@ -22,13 +22,21 @@ pub(super) fn cast(operands: &OpOperands) -> Step {
 
 pub(super) fn map(operands: &OpOperands, formula: &Formula) -> Step {
     let out = operands.outputs[0];
-    let pointers = |tensors: &[Tensor]| Vec::from_iter(tensors.iter().copied().map(Argument::from));
+    let pointers = |tensors: &[Tensor]| Vec::from_iter(tensors.iter().map(|tensor| tensor.strided()));
     let bit = |(input, x): (usize, &Tensor)| u32::from(x.rows.room < out.rows.room) << input;
     let broadcast: u32 = operands.inputs.iter().enumerate().map(bit).sum();
-    let op = arguments![out.rows, out.cols as u64, pointers(&operands.inputs), pointers(&operands.outputs), broadcast];
+    let needs_rows = broadcast != 0 || operands.inputs.iter().chain(&operands.outputs).any(|it| it.pitch != it.cols);
+    let op = arguments![
+        out.rows,
+        out.cols as u64,
+        pointers(&operands.inputs),
+        pointers(&operands.outputs),
+        broadcast,
+        needs_rows
+    ];
     Sweep::flat(out).launch_in(Family::Map(formula.clone()), "map", arguments![op], operands.bytes())
 }
 
 pub(super) fn not_finite(x: Tensor) -> Step {
-    Sweep::flat(x).launch("not_finite", arguments![x.rows, x.cols as u64, x, Base::Output(0)], x.bytes())
+    Sweep::flat(x).launch("not_finite", arguments![x.rows, x.cols as u64, x.strided(), Base::Output(0)], x.bytes())
 }

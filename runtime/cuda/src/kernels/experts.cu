@@ -53,6 +53,7 @@ template <class F> INLINE u32 best_groups(const Router& op, u32 groups, u32 kept
     return bits;
 }
 
+#ifdef ELEMENT_IS_f32
 // Only a sigmoid has `biases`.
 KERNEL(SWEEP_THREADS) router_top_k(Router op, u32 groups, u32 kept, const float* __restrict__ logits,
                                    const float* biases, float* weights, u32* choices, float* probabilities) {
@@ -128,11 +129,13 @@ KERNEL(SWEEP_THREADS) router_top_k_grad(Router op, const float* dweights, const 
         if (dgains) dgains[token * experts + expert] = over_choices(expert, 0, share);
     });
 }
+#endif
 
 struct Route {
     u32 row, pair;
 };
 
+#ifdef ELEMENT_IS_f32
 // A block places one expert's pairs. Each warp takes a run of all the pairs twice: to count, and then to place.
 KERNEL(SWEEP_THREADS) sort_routes(Rows pairs, u32 experts, const u32* __restrict__ choices, Route* routes, u32* spans,
                                   Scalars* scalars) {
@@ -166,6 +169,7 @@ KERNEL(SWEEP_THREADS) sort_routes(Rows pairs, u32 experts, const u32* __restrict
     }
     across_grid(pairs.room - live, Vec<1>{}, [&](auto, u64 at) { routes[live + at] = {}; });
 }
+#endif
 
 KERNEL(SWEEP_THREADS) dispatch(Rows rows, u32 cols, u32 k, const T* __restrict__ x, const Route* routes,
                                const float* weights, T* __restrict__ out, Scalars* scalars) {
@@ -223,6 +227,7 @@ KERNEL(SWEEP_THREADS) combine_weight_grad(Rows tokens, u32 cols, u32 k, const T*
     }
 }
 
+#ifdef ELEMENT_IS_f32
 KERNEL(SWEEP_THREADS) routed_keys(Rows rows, u32 k, const u32* keys, const Route* routes, u32* out, Scalars* scalars) {
     across_grid(rows.room, Vec<1>{}, [&](auto, u64 row) {
         const u32 live = rows.live(), pair = row < live ? routes[row].pair : live;
@@ -251,3 +256,4 @@ KERNEL(SWEEP_THREADS) balance_loss(u32 experts, u32 k, float weight, const float
         experts, [&](u32 expert) { return (stats_grad[expert] = factor * router_stats[expert]) * router_stats[experts + expert]; });
     if (lane() == 0) *loss += total;
 }
+#endif

@@ -26,28 +26,6 @@ struct Term {
     Masked masked;
 };
 
-struct Epilogue {
-    void* out;
-    // Each may be null. `start` has the type and pitch of `out`, and may be it.
-    const void* start;
-    const T* bias;
-    Rows rows;
-    u32 cols, pitch, wide;
-    float scale;
-
-    template <class V> INLINE V load_start(u64 at) const {
-        if (!start) return {};
-        return wide ? V::load(static_cast<const float*>(start) + at) : V::load(static_cast<const T*>(start) + at);
-    }
-    template <class V> INLINE V result(V sum, V begun, V biases) const {
-        return V::of([&](int i) { return scale * sum[i] + biases[i] + begun[i]; });
-    }
-    template <class V> INLINE void store(u64 at, V values) const {
-        if (wide) values.store(static_cast<float*>(out) + at);
-        else values.store(static_cast<T*>(out) + at);
-    }
-};
-
 // Share `s` of the depth goes to the `s`th matrix at `epilogue.out`. If there are several, `gemm_finish` adds them up.
 struct Product {
     Epilogue epilogue;
@@ -66,6 +44,7 @@ struct Cursor {
 
     INLINE void enter(const Product& product, const Term* terms, u32 share) {
         ROLLED for (; term < product.end_term; term++) {
+            if (SCALES > 0 && terms[term].coded.codes) continue;
             const u32 live = terms[term].depth.live(), tiles = (live + TILE_K - 1) / TILE_K;
             const u32 each = (tiles + product.shares - 1) / product.shares * TILE_K;
             depth = share * each, end = min(depth + each, live);
@@ -141,7 +120,8 @@ struct Block {
 
     INLINE void fetch(const Term& term, T* stage, Cursor at) const {
         left.fetch(term.layout == TN, stage, at, term.left);
-        if (term.coded.codes) right.decode(term.layout != NT, stage + Left::SIZE, at, term.coded, term.right.pitch);
+        if (SCALES == 0 && term.coded.codes)
+            right.decode(term.layout != NT, stage + Left::SIZE, at, term.coded, term.right.pitch);
         else right.fetch(term.layout != NT, stage + Left::SIZE, at, term.right);
     }
 
@@ -235,8 +215,11 @@ struct Block {
     }
 };
 
+// A module whose SCALES is not 0 leaves the 4-bit terms to `coded.cu`.
+template <int> INLINE void add_coded(const Block& block, WarpSums& sums, const Term& term);
+
 // `grouped.cu` calls this too, with a product and terms of its own making.
-INLINE void make_tile(const Product& product, const Term* terms, u32 tile, u32 share) {
+template <int CODED = SCALES> INLINE void make_tile(const Product& product, const Term* terms, u32 tile, u32 share) {
     // Tiles are taken down a band of rows before along it, so that those under way share their factors in the cache.
     constexpr u32 BAND = 8;
     const Epilogue& epilogue = product.epilogue;
@@ -246,7 +229,14 @@ INLINE void make_tile(const Product& product, const Term* terms, u32 tile, u32 s
     const Block block = {{(top + within % height) * TILE_M, epilogue.rows.live()},
                          {within / height * TILE_N, epilogue.cols}};
     WarpSums sums = {};
-    if (block.left.first < block.left.limit) block.accumulate(sums, product, terms, share);
+    if (block.left.first < block.left.limit) {
+        if constexpr (CODED > 0) {
+            ROLLED for (u32 term = product.first_term; term < product.end_term; term++) {
+                if (terms[term].coded.codes) add_coded<CODED>(block, sums, terms[term]);
+            }
+        }
+        block.accumulate(sums, product, terms, share);
+    }
     block.finish(sums, epilogue, share);
 }
 
@@ -254,34 +244,5 @@ INLINE void make_tile(const Product& product, const Term* terms, u32 tile, u32 s
 // Neighbouring blocks take the same tile of sibling products, so a factor that those share is read from memory once.
 KERNEL(THREADS, BLOCKS) GEMM(const __grid_constant__ Batch batch) {
     make_tile(batch.products[blockIdx.x % batch.count], batch.terms, blockIdx.x / batch.count, blockIdx.y);
-}
-
-// Dense f32 matrices that add up to a product, or to its transpose.
-struct Shares {
-    Epilogue epilogue;
-    const float* sums;
-    u32 count, transposed;
-};
-
-struct Finish {
-    Shares products[MAX_PRODUCTS];
-};
-
-KERNEL(SWEEP_THREADS) gemm_finish(const __grid_constant__ Finish finish) {
-    const auto& [epilogue, sums, count, transposed] = finish.products[blockIdx.y];
-    const u32 size = epilogue.rows.room * epilogue.cols, pitch = transposed ? epilogue.rows.room : epilogue.cols;
-    const u32 element = blockIdx.x * blockDim.x + threadIdx.x;
-    if (element >= size) return;
-    const u32 row = transposed ? element % pitch : element / pitch,
-              col = transposed ? element / pitch : element % pitch;
-    const u64 at = u64(row) * epilogue.pitch + col;
-    Vec<1> total = {};
-    if (row < epilogue.rows.live()) {
-#pragma unroll 4
-        for (u32 share = 0; share < count; share++) total[0] += sums[share * size + element];
-        total =
-            epilogue.result(total, epilogue.load_start<Vec<1>>(at), {epilogue.bias ? widen(epilogue.bias[col]) : 0});
-    }
-    epilogue.store(at, total);
 }
 #endif

@@ -4,16 +4,18 @@ use ftc_ir::op::Layout;
 use ftc_ir::{ALIGNMENT, DType};
 
 use super::module::Constants;
-use super::operands::{Mask, Rows, SWEEP_THREADS, Tensor, arguments, narrowed};
+use super::operands::{Mask, Rows, SWEEP_THREADS, Tensor, arguments, narrowed, padded_array};
 use super::product::{Grouping, Product, Term};
 use super::{Address, Argument, Base, Family, Float, Launch, Module, SCRATCH_BYTES, Tiling, Work};
 
 /// In one launch.
 const MAX_PRODUCTS: usize = 3;
 pub(super) const MAX_TERMS: usize = 8;
-const STAGES: usize = 4;
+pub(super) const MAX_FINISHED: usize = 2 * MAX_PRODUCTS;
+/// The depth of a tile in `coded.cu`.
+pub(super) const RUN: usize = 64;
 /// About as many as an H100 has. It is no fact of the device, so that a plan sums in the same order on any card.
-const PROCESSORS: usize = 128;
+pub(super) const PROCESSORS: usize = 128;
 /// The shortest share of a depth that is worth a block and its partial sums.
 const LEAST_SHARE: usize = 256;
 
@@ -26,6 +28,7 @@ struct Shape {
     warps_abreast: usize,
     /// On a processor at one time.
     blocks: usize,
+    stages: usize,
 }
 
 impl Tiling {
@@ -33,21 +36,38 @@ impl Tiling {
 
     const fn shape(self) -> Shape {
         match self {
-            Self::Square => Shape { m: 128, n: 128, k_bytes: 64, warps: 4, warps_abreast: 2, blocks: 2 },
-            Self::Skinny => Shape { m: 64, n: 32, k_bytes: 128, warps: 4, warps_abreast: 1, blocks: 4 },
+            Self::Square => Shape { m: 128, n: 128, k_bytes: 64, warps: 4, warps_abreast: 2, blocks: 2, stages: 4 },
+            // With a stage fewer, two blocks fit an A100's shared memory.
+            Self::Coded { .. } => Shape { stages: 3, ..Self::Square.shape() },
+            Self::Skinny => Shape { m: 64, n: 32, k_bytes: 128, warps: 4, warps_abreast: 1, blocks: 4, stages: 4 },
         }
     }
 
+    /// If the product has 4-bit terms, and `coded.cu` can take them all.
+    fn for_codes(product: &Product) -> Option<Self> {
+        let mut tilings = product.terms.iter().filter_map(|term| {
+            let scales = (RUN >> term.coded?.block_bits).max(1);
+            let is_whole = [term.rhs.rows.room, term.rhs.cols].iter().all(|size| size.is_multiple_of(RUN));
+            Some((is_whole && term.mask.is_none() && product.float != Float::F32).then_some(Self::Coded { scales }))
+        });
+        tilings.next()?.filter(|first| tilings.all(|other| other == Some(*first)))
+    }
+
+    const fn scales(self) -> usize {
+        if let Self::Coded { scales } = self { scales } else { 0 }
+    }
+
     fn shared_bytes(self, float: Float) -> usize {
-        let Shape { m, n, k_bytes, .. } = self.shape();
+        let Shape { m, n, k_bytes, stages, .. } = self.shape();
         let k = k_bytes / float.size();
         let side = |outer| float.tile_bytes(outer, k).max(float.tile_bytes(k, outer));
-        STAGES * (side(m) + side(n))
+        let for_codes = if self.scales() > 0 { 2 * float.tile_bytes(m + n, RUN) } else { 0 };
+        for_codes.max(stages * (side(m) + side(n)))
     }
 }
 
 pub(super) fn constants(tiling: Tiling, float: Float) -> Constants {
-    let Shape { m, n, k_bytes, warps, warps_abreast, blocks } = tiling.shape();
+    let Shape { m, n, k_bytes, warps, warps_abreast, blocks, stages } = tiling.shape();
     vec![
         ("TILE_M", m),
         ("TILE_N", n),
@@ -55,7 +75,9 @@ pub(super) fn constants(tiling: Tiling, float: Float) -> Constants {
         ("WARPS", warps),
         ("WARPS_N", warps_abreast),
         ("BLOCKS", blocks),
-        ("STAGES", STAGES),
+        ("STAGES", stages),
+        ("RUN", RUN),
+        ("SCALES", tiling.scales()),
         ("SHARED_BYTES", tiling.shared_bytes(float)),
         ("MAX_PRODUCTS", MAX_PRODUCTS),
         ("MAX_TERMS", MAX_TERMS),
@@ -97,6 +119,7 @@ impl Job {
         let (rows, cols) = (product.rows(), product.out.cols);
         let narrowest = if grouping.stacked { rows.min(cols) } else { cols };
         let tiling = if narrowest <= Tiling::MAX_SKINNY_COLS { Tiling::Skinny } else { Tiling::Square };
+        let tiling = Tiling::for_codes(&product).filter(|_| grouping.decodes_ahead).unwrap_or(tiling);
         let Shape { m, n, .. } = tiling.shape();
         let down = if grouping.stacked { rows.div_ceil(m) } else { rows.min(rows.div_ceil(m) + grouping.experts()) };
         let module = Module { family: Family::Grouped(tiling), float: product.float };
@@ -145,10 +168,34 @@ fn epilogue(&Product { out, start, bias, scale, float, .. }: &Product) -> Argume
     arguments![out, start, bias, out.rows, out.cols, out.pitch, out.float() != float, scale].into()
 }
 
-/// An array that the kernel reads only the given items of.
-fn array(mut items: Vec<Argument>, len: usize, filler: Argument) -> Argument {
-    items.resize(len, filler);
-    items.into()
+/// Dense f32 matrices in the scratch memory that add up to a product, or to its transpose.
+pub(super) struct Shares<'a> {
+    pub product: &'a Product,
+    pub address: Address,
+    pub count: usize,
+    pub transposed: bool,
+}
+
+impl Shares<'_> {
+    pub const fn bytes(&self) -> usize {
+        (self.count * self.product.out.elements() * size_of::<f32>()).next_multiple_of(ALIGNMENT)
+    }
+}
+
+/// For up to [`MAX_FINISHED`] products.
+pub(super) fn finish(all: &[Shares]) -> Launch {
+    let fields = |it: &Shares| arguments![epilogue(it.product), it.address, it.count, it.transposed].into();
+    let largest = all.iter().map(|it| it.product.out.elements()).max().unwrap_or(0);
+    let bytes: usize = all.iter().map(|it| it.bytes() + it.product.epilogue_bytes()).sum();
+    Launch {
+        module: Module { family: Family::Sweeps, float: all[0].product.float },
+        entry: "gemm_finish",
+        grid: [largest.div_ceil(SWEEP_THREADS), all.len(), 1].map(narrowed),
+        threads: narrowed(SWEEP_THREADS),
+        shared_bytes: 0,
+        arguments: vec![padded_array(all.iter().map(fields).collect(), MAX_FINISHED)],
+        work: Work { flops: 0.0, bytes: bytes as f64 },
+    }
 }
 
 fn fit_one_launch(jobs: &[Job]) -> bool {
@@ -160,17 +207,15 @@ fn fit_one_launch(jobs: &[Job]) -> bool {
 
 fn launches(jobs: &[Job]) -> Vec<Launch> {
     let (mut products, mut terms, mut unfinished) = (vec![], vec![], vec![]);
-    let (mut scratch, mut stored, mut finished, mut largest) = (Address::from(Base::Scratch), 0, 0, 0);
+    let (mut scratch, mut stored) = (Address::from(Base::Scratch), 0);
     for job in jobs {
         let (product, partial_bytes) = (&job.product, job.scratch_bytes());
         let epilogue = if partial_bytes == 0 {
             stored += product.epilogue_bytes();
             epilogue(product)
         } else {
-            unfinished.push(Argument::from(arguments![epilogue(product), scratch, job.shares, job.transposed]));
+            unfinished.push(Shares { product, address: scratch, count: job.shares, transposed: job.transposed });
             stored += partial_bytes;
-            finished += partial_bytes + product.epilogue_bytes();
-            largest = largest.max(product.out.elements());
             epilogue(&job.partial(scratch))
         };
         scratch = scratch.plus(partial_bytes);
@@ -179,9 +224,9 @@ fn launches(jobs: &[Job]) -> Vec<Launch> {
     }
 
     let Job { ref module, tiling, product: Product { out, .. }, .. } = jobs[0];
-    let (unused_product, unused_term) = (products[0].clone(), jobs[0].term(&Term::plain(Layout::Nn, out, out)));
-    let batch =
-        arguments![array(products, MAX_PRODUCTS, unused_product), array(terms, MAX_TERMS, unused_term), jobs.len()];
+    // A product may be its bias alone.
+    terms.extend(terms.is_empty().then(|| jobs[0].term(&Term::plain(Layout::Nn, out, out))));
+    let batch = arguments![padded_array(products, MAX_PRODUCTS), padded_array(terms, MAX_TERMS), jobs.len()];
     let most = |count: fn(&Job) -> usize| jobs.iter().map(count).max().unwrap_or(0);
     let flops = jobs.iter().map(|job| job.product.flops()).sum();
     let read: usize = jobs.iter().map(|job| job.product.factor_bytes()).sum();
@@ -197,20 +242,11 @@ fn launches(jobs: &[Job]) -> Vec<Launch> {
     let groupings: Vec<Grouping> = jobs.iter().filter_map(|job| job.product.grouping).collect();
     if let Some(stacks) = groupings.iter().map(|own| if own.stacked { own.experts() } else { 1 }).max() {
         let grouping = |own: &Grouping| Argument::from(arguments![own.spans, own.routed, own.experts(), own.stacked]);
-        let groupings = array(groupings.iter().map(grouping).collect(), MAX_PRODUCTS, grouping(&groupings[0]));
+        let groupings = padded_array(groupings.iter().map(grouping).collect(), MAX_PRODUCTS);
         (multiply.entry, multiply.grid[1]) = (tiling.grouped_entry(), narrowed(stacks));
         multiply.arguments = arguments![arguments![batch, groupings], Base::Scalars];
     }
-    let finish = unfinished.first().cloned().map(|unused| Launch {
-        module: module.clone(),
-        entry: "gemm_finish",
-        grid: [largest.div_ceil(SWEEP_THREADS), unfinished.len(), 1].map(narrowed),
-        threads: narrowed(SWEEP_THREADS),
-        shared_bytes: 0,
-        arguments: vec![array(unfinished, MAX_PRODUCTS, unused)],
-        work: Work { flops: 0.0, bytes: finished as f64 },
-    });
-    [multiply].into_iter().chain(finish).collect()
+    [multiply].into_iter().chain((!unfinished.is_empty()).then(|| finish(&unfinished))).collect()
 }
 
 /// Each product has a result that is not empty and at most [`MAX_TERMS`] terms, and none reads another's result.

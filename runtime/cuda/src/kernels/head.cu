@@ -81,6 +81,7 @@ KERNEL(SOFTMAX_THREADS) head_lead(Softmax op, float* leads) {
     if (threadIdx.x == 0) leads[row] = lead;
 }
 
+#ifdef ELEMENT_IS_f32
 KERNEL(SWEEP_THREADS) sft_loss_grad(Rows rows, float* out, const Scalars* scalars) {
     across_grid(rows.room, Vec<1>{}, [&](auto, u64 row) { out[row] = row < rows.live() ? -scalars->loss_weight : 0; });
 }
@@ -92,3 +93,4 @@ KERNEL(SWEEP_THREADS) add_total(Rows rows, const float* x, const float* weight, 
     total = reduce_block(total, Plus());
     if (threadIdx.x == 0) *sum += weight ? -*weight * total : total;
 }
+#endif

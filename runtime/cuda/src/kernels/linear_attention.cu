@@ -1,7 +1,7 @@
 // Linear attention. A block takes one slice of one head's state through the chunks.
 
 // One of `checkpoints` and `cache` is null.
-KERNEL(THREADS) linear_attention(LinearAttention op, T* y, float* checkpoints, float* cache) {
+KERNEL(THREADS, 1) linear_attention(LinearAttention op, T* y, float* checkpoints, float* cache) {
     Shared& s = shared();
     const u32 head = blockIdx.x, slice = blockIdx.y * CHUNK;
     State state{};
@@ -36,7 +36,7 @@ KERNEL(THREADS) linear_attention(LinearAttention op, T* y, float* checkpoints, f
 }
 
 // The gradient of each checkpoint that a later chunk reads, which is all that must be made in order.
-KERNEL(THREADS) linear_attention_states_grad(LinearAttention op, const T* dy, float* dstates) {
+KERNEL(THREADS, 1) linear_attention_states_grad(LinearAttention op, const T* dy, float* dstates) {
     Shared& s = shared();
     const u32 head = blockIdx.x, slice = blockIdx.y * CHUNK;
     State dstate{};

@@ -13,7 +13,7 @@ use super::codec::Coded;
 use super::gemm::{self, MAX_TERMS};
 use super::operands::{OpOperands, Rows, Tensor};
 use super::product::{Grouping, Product, Term};
-use super::{Factor, LibraryGemm, Step, Work};
+use super::{Factor, LibraryGemm, Step, Variant, Work};
 
 /// A term with a fixed size below this waits for memory, and is better off fused.
 const LEAST_LIBRARY_SIZE: usize = 64;
@@ -26,10 +26,11 @@ impl Term {
             pitch: weight.cols,
             ..rhs[0]
         });
+        let corner = term.corner.map(|[rows, cols]| Tensor { rows: Rows::fixed(rows), cols, ..rhs[0] });
         Self {
             coded: term.quantized.map(|weight| Coded::new(weight, rhs)),
             mask: keys.map(|keys| operands.mask(term.dropout, Some(keys))),
-            ..Self::plain(term.layout, *lhs, decoded.unwrap_or(rhs[0]))
+            ..Self::plain(term.layout, *lhs, decoded.or(corner).unwrap_or(rhs[0]))
         }
     }
 
@@ -87,14 +88,15 @@ pub(super) fn lower(products: Vec<Product>) -> Vec<Step> {
     own.chain(library.into_iter().flatten().map(Product::on_library)).collect()
 }
 
-pub(super) fn matmul(operands: &OpOperands, op: &MatMul) -> Vec<Step> {
+pub(super) fn products(operands: &OpOperands, op: &MatMul) -> Vec<Product> {
+    let decodes_ahead = operands.variants.contains(&Variant::CodedExperts);
     let product = |(own, &out): (ProductOperands<Tensor>, &Tensor)| {
         let terms: Vec<Term> = own.terms().map(|term| Term::new(operands, term)).collect();
         let start = if own.product.start == Start::Sum { Some(out) } else { own.start.copied() };
         let (bias, scale) = (own.bias.copied(), own.product.scale.0);
         let (routed, stacked) = (terms[0].lhs.rows, terms[0].layout == Layout::Tn);
-        let grouping = own.spans.map(|&spans| Grouping { spans, routed, stacked });
+        let grouping = own.spans.map(|&spans| Grouping { spans, routed, stacked, decodes_ahead });
         Product { out, start, bias, scale, float: terms[0].lhs.float(), terms, grouping }
     };
-    lower(op.split_operands(&operands.inputs).zip(&operands.outputs).map(product).collect())
+    op.split_operands(&operands.inputs).zip(&operands.outputs).map(product).collect()
 }

@@ -1,6 +1,11 @@
 // Tiles in shared memory and a warp's products of them: on tensor cores for 16-bit types, by true FMAs for f32.
 
+// A swizzle is of addresses, and repeats every 1,024 bytes.
+#ifdef SWIZZLES
+extern __shared__ __align__(1024) u8 shared_memory[];
+#else
 extern __shared__ __align__(16) u8 shared_memory[];
+#endif
 
 // The shuffle shows the compiler that the lanes agree, so that what follows from it needs no check for divergence.
 INLINE u32 warp() { return __shfl_sync(WHOLE_WARP, threadIdx.x / 32, 0); }
@@ -26,12 +31,20 @@ template <int PENDING = 0> INLINE void await_copies() {
 
 // Rows are 16 bytes longer than their contents. So 8 of them start in 8 different groups of banks, as `ldmatrix` wants,
 // and a fragment's address is a constant away from the last one's, which a swizzle would spend registers on.
-template <int ROWS, int COLS> struct Tile {
-    static constexpr int PITCH = COLS + VECTOR, SIZE = ROWS * PITCH;
+//
+// `wgmma` takes no padding. A swizzled tile is panels of 64 columns, whose 16-byte pieces are permuted within each row.
+template <int ROWS, int COLS, bool SWIZZLED = false> struct Tile {
+    static constexpr int PITCH = SWIZZLED ? 64 : COLS + VECTOR, SIZE = ROWS * (SWIZZLED ? COLS : PITCH);
     T* data;
 
-    INLINE T* at(u32 row, u32 col) const { return data + row * PITCH + col; }
-    INLINE Tile from(u32 row, u32 col) const { return {at(row, col)}; }
+    INLINE T* at(u32 row, u32 col) const {
+        if constexpr (SWIZZLED) return data + (col / 64 * ROWS + row) * PITCH + (col % 64 ^ row % 8 * 8);
+        else return data + row * PITCH + col;
+    }
+    INLINE Tile from(u32 row, u32 col) const {
+        static_assert(!SWIZZLED);
+        return {at(row, col)};
+    }
 
     // A thread owns one 16-byte piece in every `THREADS / PER_ROW`th row.
     static constexpr int PER_ROW = COLS / VECTOR;
@@ -68,10 +81,11 @@ template <int ROWS, int COLS> struct Tile {
             // A copy that may be cut short takes several times the instructions, so whole tiles have a path of their
             // own.
             constexpr int STRIDE = THREADS / PER_ROW;
+            static_assert(!SWIZZLED || STRIDE % 8 == 0);
             source += u64(own_row()) * pitch + own_col();
             UNROLL for (int row = 0; row < ROWS; row += STRIDE, source += u64(STRIDE) * pitch) {
                 if (ROWS % STRIDE == 0 || row + own_row() < ROWS)
-                    copy_async(from(own_row(), own_col()).at(row, 0), source);
+                    copy_async(at(own_row(), own_col()) + row * PITCH, source);
             }
         }
     }

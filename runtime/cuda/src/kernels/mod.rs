@@ -7,6 +7,7 @@
 //! A new op is a kernel in a `.cu` file, its launch in the Rust file of that name, and an arm in [`lower`]. A new formula
 //! needs nothing here.
 
+mod adapter_grad;
 mod attention;
 mod cached;
 mod codec;
@@ -25,22 +26,32 @@ mod optimizer;
 mod product;
 mod ranking;
 mod rows;
+mod shape;
 mod source;
 mod step;
+mod variant;
 
 use ftc_ir::op::{Op, Scheme};
-use ftc_ir::{DType, Extent, Type};
+use ftc_ir::{DType, Extent};
 
-pub use module::{Family, Float, Module, Tiling, Width};
-pub use step::{
-    Address, Argument, Base, DeviceScalars, Factor, Launch, LibraryGemm, MAX_SHARED_BYTES, SCRATCH_BYTES, Step, Work,
-};
+pub use module::{Family, Float, Module, Team, Tiling, Width};
+pub use shape::Shape;
+pub use step::{Address, Argument, Base, DeviceScalars, Factor, Launch, LibraryGemm, SCRATCH_BYTES, Step, Work};
+pub use variant::{Variant, Variants};
 
 use operands::{OpOperands, Tensor};
 
-/// The steps of a well-typed op, for passes of up to `bucket` rows. `block` is `Scalars::block`.
-pub fn lower(op: &Op, inputs: &[Type], outputs: &[Type], bucket: Extent, block: u32) -> Vec<Step> {
-    let operands = &OpOperands::new(inputs, outputs, bucket, block);
+/// The steps of a well-typed op, for passes of up to `bucket` rows. `block` is `Scalars::block`. It uses
+/// those of the `variants` that suit the op.
+pub fn lower(
+    op: &Op,
+    inputs: &[Shape],
+    outputs: &[Shape],
+    bucket: Extent,
+    block: u32,
+    variants: &Variants,
+) -> Vec<Step> {
+    let operands = &OpOperands::new(inputs, outputs, bucket, block, variants);
     without_empty_grids(match op {
         Op::Cast(_) => vec![elementwise::cast(operands)],
         Op::Dequantize(op) => vec![codec::dequantize(operands, op.weight)],
@@ -48,7 +59,9 @@ pub fn lower(op: &Op, inputs: &[Type], outputs: &[Type], bucket: Extent, block: 
         Op::SelectRows(_) => vec![rows::gather(operands, 0)],
         Op::EmbedGrad(op) => vec![rows::embed_grad(operands, op.0)],
         Op::SelectRowsGrad(_) => vec![rows::scatter(operands)],
-        Op::MatMul(op) => matmul::matmul(operands, op),
+        Op::MatMul(op) => matmul::lower(matmul::products(operands, op)),
+        Op::Assemble(op) => codec::assemble(operands, op),
+        Op::AdapterGrad(op) => adapter_grad::lower(operands, op),
         Op::Map(op) => vec![elementwise::map(operands, &op.0)],
         Op::Accumulate(_) => norm::accumulate(operands),
         Op::Dropout(op) => vec![rows::dropout(operands, *op)],
@@ -59,7 +72,10 @@ pub fn lower(op: &Op, inputs: &[Type], outputs: &[Type], bucket: Extent, block: 
         Op::Join(op) => rows::join(operands, &op.0),
         Op::Rope(op) => vec![rows::rope(operands, *op)],
         Op::Attention(op) => attention::forward(operands, *op),
-        Op::AttentionGrad(op) => attention::backward(operands, op.0),
+        Op::AttentionGrad(op) => attention::backward(operands, op.0, &operands.inputs, None),
+        Op::AttentionRopeGrad(op) => {
+            attention::backward(operands, op.0, &operands.inputs[1..], Some(operands.inputs[0]))
+        }
         Op::RouterTopK(op) => vec![experts::router_top_k(operands, *op)],
         Op::RouterTopKGrad(op) => vec![experts::router_top_k_grad(operands, op.0)],
         Op::SortRoutes(op) => vec![experts::sort(operands, op.experts)],
@@ -91,8 +107,8 @@ pub fn lower(op: &Op, inputs: &[Type], outputs: &[Type], bucket: Extent, block: 
 }
 
 /// Sets the `u32` at `Output(0)` to 1 if a live row of the float tensor at `Input(0)` holds a NaN or an infinity.
-pub fn not_finite(ty: Type, bucket: Extent) -> Vec<Step> {
-    without_empty_grids(vec![elementwise::not_finite(Tensor::new(Base::Input(0), ty, bucket))])
+pub fn not_finite(shape: Shape, bucket: Extent) -> Vec<Step> {
+    without_empty_grids(vec![elementwise::not_finite(Tensor::new(Base::Input(0), shape, bucket))])
 }
 
 /// `ftc_reference::codec::quantize`, bit for bit: from `len` floats at `Input(0)` to codes at `Output(0)` and scales at `Output(1)`.

@@ -7,6 +7,8 @@ use ftc_ir::formula::Formula;
 use ftc_ir::formula::optimizer::Optimizer;
 use ftc_ir::op::Attention;
 
+use super::Variant;
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub enum Float {
     F32,
@@ -60,14 +62,18 @@ pub enum Tiling {
     Square,
     /// For results as narrow as a LoRA's rank, which are made as fast as the long factor can be read.
     Skinny,
+    /// Square, for experts' 4-bit weights, with this many scales in a tile's depth.
+    Coded {
+        scales: usize,
+    },
 }
 
 impl Tiling {
-    pub(super) const ALL: [Self; 2] = [Self::Square, Self::Skinny];
+    const PLAIN: [Self; 2] = [Self::Square, Self::Skinny];
 
     pub(super) const fn entry(self) -> &'static str {
         match self {
-            Self::Square => "gemm_square",
+            Self::Square | Self::Coded { .. } => "gemm_square",
             Self::Skinny => "gemm_skinny",
         }
     }
@@ -76,8 +82,17 @@ impl Tiling {
         match self {
             Self::Square => "grouped_square",
             Self::Skinny => "grouped_skinny",
+            Self::Coded { .. } => "grouped_coded",
         }
     }
+}
+
+/// The threads that make one of attention's products together.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub enum Team {
+    Warp,
+    /// Four warps, on Hopper.
+    Warpgroup,
 }
 
 /// The channels that a head is padded to.
@@ -112,8 +127,9 @@ pub enum Family {
     Sweeps,
     Gemm(Tiling),
     Grouped(Tiling),
-    Attention(Width),
-    AttentionGrad(Width),
+    AdapterGrad,
+    Attention(Width, Team),
+    AttentionGrad(Width, Team),
     Scan,
     LinearAttention,
     Map(Formula),
@@ -131,14 +147,44 @@ pub struct Module {
 pub(super) type Constants = Vec<(&'static str, usize)>;
 
 impl Module {
-    /// All but those that are printed from a formula.
-    pub fn all() -> Vec<Self> {
+    /// All that a card of this architecture can run, but those that are printed from a formula.
+    pub fn all(architecture: u32) -> Vec<Self> {
+        let teams = Width::ALL.into_iter().flat_map(|width| [(width, Team::Warp), (width, Team::Warpgroup)]);
         let attention =
-            Width::ALL.into_iter().flat_map(|width| [Family::Attention(width), Family::AttentionGrad(width)]);
-        let products = Tiling::ALL.into_iter().flat_map(|tiling| [Family::Gemm(tiling), Family::Grouped(tiling)]);
-        let families =
-            [Family::Sweeps, Family::Scan, Family::LinearAttention].into_iter().chain(products).chain(attention);
-        families.flat_map(|family| Float::ALL.map(|float| Self { family: family.clone(), float })).collect()
+            teams.flat_map(|(width, team)| [Family::Attention(width, team), Family::AttentionGrad(width, team)]);
+        let products = Tiling::PLAIN.into_iter().flat_map(|tiling| [Family::Gemm(tiling), Family::Grouped(tiling)]);
+        let coded = [1, 2].map(|scales| Family::Grouped(Tiling::Coded { scales }));
+        let families = [Family::Sweeps, Family::Scan, Family::LinearAttention, Family::AdapterGrad].into_iter();
+        let families = families.chain(products).chain(coded).chain(attention);
+        let exists = |module: &Self| match module.family {
+            Family::Attention(width, team) | Family::AttentionGrad(width, team) if !team.takes(width, module.float) => {
+                false
+            }
+            _ => module
+                .variant()
+                .is_none_or(|it| module.float != Float::F32 && Variant::all_for(architecture).contains(&it)),
+        };
+        families
+            .flat_map(|family| Float::ALL.map(|float| Self { family: family.clone(), float }))
+            .filter(exists)
+            .collect()
+    }
+
+    /// `None` for a plain one.
+    pub const fn variant(&self) -> Option<Variant> {
+        match self.family {
+            Family::Attention(_, Team::Warpgroup) | Family::AttentionGrad(_, Team::Warpgroup) => {
+                Some(Variant::WarpgroupAttention)
+            }
+            Family::AdapterGrad => Some(Variant::AdapterGrad),
+            Family::Grouped(Tiling::Coded { .. }) => Some(Variant::CodedExperts),
+            _ => None,
+        }
+    }
+
+    /// As NVRTC names it. Code with `wgmma` runs on no later card.
+    pub fn target(&self, architecture: u32) -> String {
+        format!("sm_{architecture}{}", if self.variant() == Some(Variant::WarpgroupAttention) { "a" } else { "" })
     }
 }
 
@@ -149,8 +195,9 @@ impl fmt::Display for Module {
             Family::Sweeps => write!(f, "sweeps_{float}"),
             Family::Gemm(tiling) => write!(f, "{}_{float}", tiling.entry()),
             Family::Grouped(tiling) => write!(f, "{}_{float}", tiling.grouped_entry()),
-            Family::Attention(width) => write!(f, "attention_{}_{float}", width.channels()),
-            Family::AttentionGrad(width) => write!(f, "attention_grad_{}_{float}", width.channels()),
+            Family::Attention(width, _) => write!(f, "attention_{}_{float}", width.channels()),
+            Family::AttentionGrad(width, _) => write!(f, "attention_grad_{}_{float}", width.channels()),
+            Family::AdapterGrad => write!(f, "adapter_grad_{float}"),
             Family::Scan => write!(f, "scan_{float}"),
             Family::LinearAttention => write!(f, "linear_attention_{float}"),
             Family::Map(_) => write!(f, "map_{float}"),

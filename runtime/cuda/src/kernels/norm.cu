@@ -10,6 +10,9 @@ struct Norm {
 
     INLINE u32 run() const { return runs == 1 ? 0 : (blockIdx.y * blockDim.x + threadIdx.x) / 32; }
     INLINE u64 number() const { return u64(blockIdx.x) * runs + run(); }
+    template <class U> INLINE U* run_in(Strided<U> matrix) const {
+        return matrix.data ? matrix.at(number() * cols, blockIdx.x) : nullptr;
+    }
 
     template <class F> INLINE void sweep(F body) const {
         if (runs == 1) across_block(cols, body);
@@ -34,7 +37,7 @@ struct Norm {
     INLINE bool begin(T* out) const {
         if (run() >= runs) return false;
         if (blockIdx.x < rows.live()) return true;
-        if (out) sweep([&](auto zeros, u32 col) { zeros.store(out + number() * cols + col); });
+        if (out) sweep([&](auto zeros, u32 col) { zeros.store(out + col); });
         return false;
     }
 
@@ -64,10 +67,11 @@ struct Norm {
 };
 
 // `bias` may be null.
-KERNEL(SWEEP_THREADS) norm_forward(Norm op, const T* __restrict__ x, const T* __restrict__ weight,
-                                   const T* __restrict__ bias, T* __restrict__ out) {
+KERNEL(SWEEP_THREADS) norm_forward(Norm op, Strided<const T> input, const T* __restrict__ weight,
+                                   const T* __restrict__ bias, Strided<T> output) {
+    const T* __restrict__ x = op.run_in(input);
+    T* __restrict__ out = op.run_in(output);
     if (!op.begin(out)) return;
-    x += op.number() * op.cols, out += op.number() * op.cols;
     const auto statistics = op.statistics(x);
     op.sweep([&](auto v, u32 col) {
         const auto values = v.load(x + col), weights = op.weights(v, weight + col);
@@ -77,15 +81,17 @@ KERNEL(SWEEP_THREADS) norm_forward(Norm op, const T* __restrict__ x, const T* __
 }
 
 // With `n` the normalized run and `dn = dy · weight`: `dx = (dn - n · mean(dn · n)) · factor`, where a layer norm
-// centers `dn` too. `addend` may be null.
-KERNEL(SWEEP_THREADS) norm_grad(Norm op, const T* __restrict__ dy, const T* __restrict__ x,
-                                const T* __restrict__ weight, const T* __restrict__ addend, T* __restrict__ out) {
+// centers `dn` too. `residual` may be null.
+KERNEL(SWEEP_THREADS) norm_grad(Norm op, Strided<const T> gradient, Strided<const T> input, const T* __restrict__ weight,
+                                Strided<const T> residual, Strided<T> output) {
+    const T *__restrict__ dy = op.run_in(gradient), *__restrict__ x = op.run_in(input),
+                          *__restrict__ addend = op.run_in(residual);
+    T* __restrict__ out = op.run_in(output);
     if (!op.begin(out)) return;
-    const u64 first = op.number() * op.cols;
-    const float center = op.center(x + first);
+    const float center = op.center(x);
     float squares = 0, products = 0, sum = 0;
     op.sweep([&](auto v, u32 col) {
-        const auto gradients = v.load(dy + first + col), values = v.load(x + first + col),
+        const auto gradients = v.load(dy + col), values = v.load(x + col),
                    weights = op.weights(v, weight + col);
         UNROLL for (int i = 0; i < v.WIDTH; i++) {
             const float deviation = values[i] - center, weighted = gradients[i] * weights[i];
@@ -95,12 +101,12 @@ KERNEL(SWEEP_THREADS) norm_grad(Norm op, const T* __restrict__ dy, const T* __re
     const float factor = op.factor(squares), along = op.mean(products) * factor,
                 shared = op.centered ? op.mean(sum) : 0;
     op.sweep([&](auto v, u32 col) {
-        const auto gradients = v.load(dy + first + col), values = v.load(x + first + col),
+        const auto gradients = v.load(dy + col), values = v.load(x + col),
                    weights = op.weights(v, weight + col);
-        if (addend) v = v.load(addend + first + col);
+        if (addend) v = v.load(addend + col);
         v.of([&](int i) {
              return (gradients[i] * weights[i] - shared - (values[i] - center) * factor * along) * factor + v[i];
-         }).store(out + first + col);
+         }).store(out + col);
     });
 }
 

@@ -24,14 +24,23 @@ fn by_runs(op: Norm, x: Tensor, cols: usize) -> (Sweep, Vec<Argument>) {
 pub(super) fn forward(operands: &OpOperands, op: Norm) -> Step {
     let (x, weight, bias) = (operands.inputs[0], operands.inputs[1], operands.inputs.get(2).copied());
     let (sweep, op) = by_runs(op, x, weight.cols);
-    sweep.launch("norm_forward", arguments![op, x, weight, bias, operands.outputs[0]], operands.bytes())
+    sweep.launch(
+        "norm_forward",
+        arguments![op, x.strided(), weight, bias, operands.outputs[0].strided()],
+        operands.bytes(),
+    )
 }
 
 pub(super) fn input_grad(operands: &OpOperands, op: Norm) -> Step {
     let (dy, x, weight, addend) =
         (operands.inputs[0], operands.inputs[1], operands.inputs[2], operands.inputs.get(3).copied());
     let (sweep, op) = by_runs(op, x, weight.cols);
-    sweep.launch("norm_grad", arguments![op, dy, x, weight, addend, operands.outputs[0]], operands.bytes())
+    let addend = addend.map_or_else(|| arguments![None::<Address>, 0u32].into(), Tensor::strided);
+    sweep.launch(
+        "norm_grad",
+        arguments![op, dy.strided(), x.strided(), weight, addend, operands.outputs[0].strided()],
+        operands.bytes(),
+    )
 }
 
 pub(super) fn weight_grad(operands: &OpOperands, op: Norm) -> Vec<Step> {

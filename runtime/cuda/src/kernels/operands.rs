@@ -2,10 +2,10 @@
 
 use std::mem::offset_of;
 
+use ftc_ir::Extent;
 use ftc_ir::op::Dropout;
-use ftc_ir::{Extent, Type};
 
-use super::{Address, Argument, Base, DeviceScalars, Family, Float, Launch, Module, Step, Work};
+use super::{Address, Argument, Base, DeviceScalars, Family, Float, Launch, Module, Shape, Step, Variants, Work};
 
 /// The most threads in a block of a kernel that sweeps memory.
 pub(super) const SWEEP_THREADS: usize = 256;
@@ -46,6 +46,12 @@ conversions! {
 /// Row counts, widths and grids have 32 bits; only offsets and flat lengths have 64.
 pub(super) fn narrowed(count: usize) -> u32 {
     u32::try_from(count).expect("a tensor that fits a device has fewer than 2^32 rows and columns")
+}
+
+/// An array of which the kernel reads only the given items, and those are not none.
+pub(super) fn padded_array(mut items: Vec<Argument>, len: usize) -> Argument {
+    items.resize(len, items[0].clone());
+    items.into()
 }
 
 pub(super) fn scalar(offset: usize) -> Address {
@@ -94,7 +100,8 @@ pub(super) struct Tensor {
 }
 
 impl Tensor {
-    pub fn new(base: Base, ty: Type, bucket: Extent) -> Self {
+    pub fn new(base: Base, shape: impl Into<Shape>, bucket: Extent) -> Self {
+        let Shape { ty, first, pitch } = shape.into();
         let count = match ty.rows {
             ftc_ir::Rows::Tokens | ftc_ir::Rows::Routed(_) => Some(scalar(offset_of!(DeviceScalars, tokens))),
             ftc_ir::Rows::Scored => Some(scalar(offset_of!(DeviceScalars, scored))),
@@ -102,7 +109,12 @@ impl Tensor {
         };
         let each = if let ftc_ir::Rows::Routed(k) = ty.rows { k } else { 1 };
         let rows = Rows { count, first: 0, room: bucket.rows(ty.rows), each };
-        Self { address: base.into(), rows, cols: ty.cols, pitch: ty.cols, dtype: ty.dtype }
+        Self { address: Address::from(base).plus(first * ty.dtype.size()), rows, cols: ty.cols, pitch, dtype: ty.dtype }
+    }
+
+    /// `Strided` in `common.cuh`.
+    pub fn strided(self) -> Argument {
+        arguments![self, self.pitch - self.cols].into()
     }
 
     pub fn float(self) -> Float {
@@ -124,18 +136,21 @@ impl Tensor {
     }
 }
 
+#[derive(Clone)]
 pub(super) struct OpOperands {
     pub inputs: Vec<Tensor>,
     pub outputs: Vec<Tensor>,
     pub block: u32,
+    pub variants: Variants,
 }
 
 impl OpOperands {
-    pub fn new(inputs: &[Type], outputs: &[Type], bucket: Extent, block: u32) -> Self {
-        let tensors = |types: &[Type], base: fn(usize) -> Base| {
-            types.iter().enumerate().map(|(index, &ty)| Tensor::new(base(index), ty, bucket)).collect()
+    pub fn new(inputs: &[Shape], outputs: &[Shape], bucket: Extent, block: u32, variants: &Variants) -> Self {
+        let tensors = |shapes: &[Shape], base: fn(usize) -> Base| {
+            shapes.iter().enumerate().map(|(index, &shape)| Tensor::new(base(index), shape, bucket)).collect()
         };
-        Self { inputs: tensors(inputs, Base::Input), outputs: tensors(outputs, Base::Output), block }
+        let (inputs, outputs) = (tensors(inputs, Base::Input), tensors(outputs, Base::Output));
+        Self { inputs, outputs, block, variants: variants.clone() }
     }
 
     /// What an op moves if it reads each operand and writes each result once.

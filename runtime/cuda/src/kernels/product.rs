@@ -36,6 +36,8 @@ pub(super) struct Grouping {
     pub routed: Rows,
     /// Whether the result is a stack, which has the routed rows in its depth.
     pub stacked: bool,
+    /// Whether `coded.cu` is wanted.
+    pub decodes_ahead: bool,
 }
 
 impl Grouping {

@@ -78,10 +78,11 @@ KERNEL(SWEEP_THREADS) embed_grad(Rows rows, u32 cols, u32 vocabulary, u32 paddin
 }
 
 // A thread takes a vector of pairs, or a vector of the channels that pass unchanged. `sign` is -1 for the inverse.
-KERNEL(SWEEP_THREADS) rope(Rows rows, u32 cols, u32 head_size, u32 pairs, u32 longest, float sign,
+KERNEL(SWEEP_THREADS) rope(Rows rows, u32 cols, u32 x_pitch, u32 out_pitch, u32 head_size, u32 pairs,
+                           u32 longest, float sign,
                            const T* __restrict__ x, const float* __restrict__ angles, const u32* positions,
                            T* __restrict__ out, Scalars* scalars) {
-    x += row_offset(cols), out += row_offset(cols);
+    x += row_offset(x_pitch), out += row_offset(out_pitch);
     if (blockIdx.x >= rows.live() || !check_index(positions[blockIdx.x], longest, scalars)) return clear_row(out, cols);
     angles += u64(positions[blockIdx.x]) * 2 * pairs;
     const u32 per_head = head_size - pairs, items = cols / head_size * per_head;
@@ -101,10 +102,11 @@ KERNEL(SWEEP_THREADS) rope(Rows rows, u32 cols, u32 head_size, u32 pairs, u32 lo
 }
 
 // The same with pairs of neighbours. A thread takes a vector of channels, and reads a partner that it does not hold.
-KERNEL(SWEEP_THREADS) rope_interleaved(Rows rows, u32 cols, u32 head_size, u32 pairs, u32 longest, float sign,
+KERNEL(SWEEP_THREADS) rope_interleaved(Rows rows, u32 cols, u32 x_pitch, u32 out_pitch, u32 head_size, u32 pairs,
+                                       u32 longest, float sign,
                                        const T* __restrict__ x, const float* __restrict__ angles, const u32* positions,
                                        T* __restrict__ out, Scalars* scalars) {
-    x += row_offset(cols), out += row_offset(cols);
+    x += row_offset(x_pitch), out += row_offset(out_pitch);
     if (blockIdx.x >= rows.live() || !check_index(positions[blockIdx.x], longest, scalars)) return clear_row(out, cols);
     angles += u64(positions[blockIdx.x]) * 2 * pairs;
     by_width(head_size | 2 * pairs, [&](auto v) {
@@ -125,7 +127,7 @@ KERNEL(SWEEP_THREADS) rope_interleaved(Rows rows, u32 cols, u32 head_size, u32 p
 
 // Where the columns of one part of a `Split` lie in a row: `width` of them from `first` on, in every `round`.
 struct Places {
-    u32 cols, round, first, width;
+    u32 pitch, round, first, width;
 
     INLINE u32 of(u32 col) const { return col / width * round + first + col % width; }
 };
@@ -133,7 +135,7 @@ struct Places {
 // Copies `cols` columns between two matrices.
 KERNEL(SWEEP_THREADS) move_columns(Rows rows, u32 cols, Places source, const T* __restrict__ from, Places target,
                                    T* __restrict__ to) {
-    from += row_offset(source.cols), to += row_offset(target.cols);
+    from += row_offset(source.pitch), to += row_offset(target.pitch);
     const bool live = blockIdx.x < rows.live();
     by_width(source.round | source.first | source.width | target.round | target.first | target.width, [&](auto zeros) {
         ROLLED for (u32 col = threadIdx.x * zeros.WIDTH; col < cols; col += blockDim.x * zeros.WIDTH) {

@@ -33,8 +33,21 @@ pub(super) fn embed_grad(operands: &OpOperands, op: Embed) -> Step {
 pub(super) fn rope(operands: &OpOperands, op: Rope) -> Step {
     let (x, angles, positions, out) = (operands.inputs[0], operands.inputs[1], operands.inputs[2], operands.outputs[0]);
     let (pairs, longest, sign) = (angles.cols / 2, angles.rows.room, if op.inverse { -1.0f32 } else { 1.0 });
-    let arguments =
-        arguments![x.rows, x.cols, op.head_size, pairs, longest, sign, x, angles, positions, out, Base::Scalars];
+    let arguments = arguments![
+        x.rows,
+        x.cols,
+        x.pitch,
+        out.pitch,
+        op.head_size,
+        pairs,
+        longest,
+        sign,
+        x,
+        angles,
+        positions,
+        out,
+        Base::Scalars
+    ];
     let entry = if op.interleaved { "rope_interleaved" } else { "rope" };
     Sweep::by_rows(x).launch(entry, arguments, 2 * x.bytes() + angles.window(0, x.rows.room).bytes())
 }
@@ -42,7 +55,7 @@ pub(super) fn rope(operands: &OpOperands, op: Rope) -> Step {
 /// Each part with its `Places` in the whole and in itself.
 fn places(op: &Split, whole: Tensor, parts: &[Tensor]) -> impl Iterator<Item = (Tensor, [Vec<Argument>; 2])> {
     op.places().zip(parts).map(move |((first, width), part)| {
-        (*part, [arguments![whole.cols, op.round(), first, width], arguments![part.cols, width, 0u32, width]])
+        (*part, [arguments![whole.pitch, op.round(), first, width], arguments![part.pitch, width, 0u32, width]])
     })
 }
 

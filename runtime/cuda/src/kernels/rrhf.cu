@@ -1,5 +1,6 @@
 // RRHF. Each pair of responses counts in the lane of its better one.
 
+#ifdef ELEMENT_IS_f32
 KERNEL(32) rrhf(Records op, float weight, float length_penalty) {
     for_each_record(op, [&](Response own, u32 count) {
         const float length = own.end - own.first, share = 1 / powf(length, length_penalty);
@@ -22,3 +23,4 @@ KERNEL(32) rrhf(Records op, float weight, float length_penalty) {
         return RecordLoss{total(loss), total(leads) / pairs, total(right) / pairs, slope};
     });
 }
+#endif

@@ -2,7 +2,10 @@
 
 use std::fmt::Write;
 
-use super::{Family, Module, attention, cached, codec, formula, gemm, head, linear_attention, mamba, operands};
+use super::{
+    Family, Module, Team, Tiling, adapter_grad, attention, cached, codec, formula, gemm, head, linear_attention, mamba,
+    operands,
+};
 
 macro_rules! embedded {
     ($name:literal) => {
@@ -12,6 +15,19 @@ macro_rules! embedded {
 
 macro_rules! files {
     ($($name:literal),*) => { &[$(embedded!($name)),*] };
+}
+
+impl Team {
+    fn preamble(self) -> String {
+        if self == Self::Warpgroup { "#define SWIZZLES\n".to_owned() } else { String::new() }
+    }
+
+    const fn file(self) -> (&'static str, &'static str) {
+        match self {
+            Self::Warp => embedded!("attention_warp.cuh"),
+            Self::Warpgroup => embedded!("attention_warpgroup.cuh"),
+        }
+    }
 }
 
 impl Module {
@@ -26,6 +42,7 @@ impl Module {
                 codec::tables(),
                 [
                     vec![("DECODE_BATCH", codec::DECODE_BATCH), ("SOFTMAX_THREADS", head::SOFTMAX_THREADS)],
+                    vec![("MAX_SUBMATRICES", codec::MAX_SUBMATRICES), ("MAX_FINISHED", gemm::MAX_FINISHED)],
                     mamba::convolve_constants(),
                     cached::constants(),
                 ]
@@ -38,6 +55,9 @@ impl Module {
                     "norm.cu",
                     "convolve.cu",
                     "cached.cu",
+                    "cached_attention.cu",
+                    "epilogue.cuh",
+                    "gemm_finish.cu",
                     "head.cu",
                     "ranking.cuh",
                     "rrhf.cu",
@@ -49,22 +69,38 @@ impl Module {
             Family::Gemm(tiling) => (
                 format!("#define GEMM {}\n{}", tiling.entry(), codec::tables()),
                 gemm::constants(tiling, self.float),
-                files!("codec.cuh", "mma.cuh", "gemm.cu"),
+                files!("codec.cuh", "mma.cuh", "epilogue.cuh", "gemm.cu"),
             ),
             Family::Grouped(tiling) => (
                 format!("#define GROUPED {}\n{}", tiling.grouped_entry(), codec::tables()),
                 gemm::constants(tiling, self.float),
-                files!("codec.cuh", "mma.cuh", "gemm.cu", "grouped.cu"),
+                match tiling {
+                    Tiling::Coded { .. } => files!(
+                        "codec.cuh",
+                        "mma.cuh",
+                        "epilogue.cuh",
+                        "gemm.cu",
+                        "lookup.cuh",
+                        "coded.cu",
+                        "grouped.cu"
+                    ),
+                    Tiling::Square | Tiling::Skinny => {
+                        files!("codec.cuh", "mma.cuh", "epilogue.cuh", "gemm.cu", "grouped.cu")
+                    }
+                },
             ),
-            Family::Attention(width) => (
-                String::new(),
-                attention::Shape::forward(width, self.float).constants(),
-                files!("mma.cuh", "attention.cuh", "attention_forward.cu"),
+            Family::AdapterGrad => {
+                (String::new(), adapter_grad::constants(self.float), files!("mma.cuh", "adapter_grad.cu"))
+            }
+            Family::Attention(width, team) => (
+                team.preamble(),
+                attention::Shape::forward(width, team, self.float).constants(),
+                &[embedded!("mma.cuh"), team.file(), embedded!("attention.cuh"), embedded!("attention_forward.cu")],
             ),
-            Family::AttentionGrad(width) => (
-                String::new(),
-                attention::Shape::backward(width, self.float).constants(),
-                files!("mma.cuh", "attention.cuh", "attention_backward.cu"),
+            Family::AttentionGrad(width, team) => (
+                team.preamble(),
+                attention::Shape::backward(width, team, self.float).constants(),
+                &[embedded!("mma.cuh"), team.file(), embedded!("attention.cuh"), embedded!("attention_backward.cu")],
             ),
             Family::Scan => (String::new(), mamba::scan_constants(), files!("scan.cu")),
             Family::LinearAttention => (
@@ -87,7 +123,7 @@ impl Module {
                 (entry, Vec::new(), &[embedded!("formula.cuh"), ("formula", &printed), embedded!("update.cu")])
             }
         };
-        let mut source = format!("#define ELEMENT {}\n{preamble}", self.float.name());
+        let mut source = format!("#define ELEMENT {0}\n#define ELEMENT_IS_{0}\n{preamble}", self.float.name());
         for (name, value) in constants.into_iter().chain([("SWEEP_THREADS", operands::SWEEP_THREADS)]) {
             let _ = writeln!(source, "[[maybe_unused]] constexpr int {name} = {value};");
         }

@@ -1,5 +1,6 @@
 // The squares of a flat f32 group, summed for each block.
 
+#ifdef ELEMENT_IS_f32
 KERNEL(SWEEP_THREADS) square_sums(u64 length, const float* x, float* of_block) {
     float squares = 0;
     by_width<4>(length, [&](auto zeros) {
@@ -12,3 +13,4 @@ KERNEL(SWEEP_THREADS) square_sums(u64 length, const float* x, float* of_block) {
     squares = reduce_block(squares, Plus());
     if (threadIdx.x == 0) of_block[blockIdx.x] = squares;
 }
+#endif

@@ -8,8 +8,6 @@ use super::{Float, Module};
 
 /// The back end's own scratch memory. It holds nothing from one op to the next.
 pub const SCRATCH_BYTES: usize = 32 << 20;
-/// The most shared memory that a launch asks for: what sm_86, sm_89 and sm_120 give a block.
-pub const MAX_SHARED_BYTES: u32 = 99 << 10;
 
 /// All that varies between two replays of a graph. `common.cuh` declares the same struct.
 #[derive(Clone, Copy, Debug, Default, PartialEq, bytemuck::Pod, bytemuck::Zeroable)]
@@ -127,7 +125,7 @@ pub struct Launch {
     pub grid: [u32; 3],
     /// Blocks have one dimension.
     pub threads: u32,
-    /// Dynamic shared memory, up to [`MAX_SHARED_BYTES`]. It is the same for every launch of an entry.
+    /// Dynamic shared memory. It is the same for every launch of an entry.
     pub shared_bytes: u32,
     pub arguments: Vec<Argument>,
     pub work: Work,

@@ -49,6 +49,13 @@ impl Network {
         Ok(())
     }
 
+    /// Gives each communicator its first collective with nothing else under way, as NCCL may connect and allocate in that.
+    pub(super) fn warm_up(&self) -> Result<()> {
+        let scopes =
+            Vec::from_iter(self.communicators.read().unwrap_or_else(PoisonError::into_inner).iter().map(|it| it.scope));
+        scopes.into_iter().try_for_each(|scope| self.all_reduce(&mut [0.0], scope))
+    }
+
     /// Replaces `values` with their sum over the scope.
     pub fn all_reduce(&self, values: &mut [f32], among: Scope) -> Result<()> {
         if self.members(among) == 1 {

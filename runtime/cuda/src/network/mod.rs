@@ -23,6 +23,10 @@ const F32: nccl::ncclDataType_t = nccl::ncclDataType_t::ncclFloat32;
 const BYTES: nccl::ncclDataType_t = nccl::ncclDataType_t::ncclUint8;
 const SUM: nccl::ncclRedOp_t = nccl::ncclRedOp_t::ncclSum;
 
+/// Variables that NCCL should find set, unless the user has set them. Its NVLS sums vary from run to run, and without
+/// the second it allocates inside later collectives.
+pub const NCCL_SETTINGS: [(&str, &str); 2] = [("NCCL_NVLS_ENABLE", "0"), ("NCCL_RUNTIME_CONNECT", "0")];
+
 /// What a rank knows of the others without NCCL.
 pub trait Peers: Sync {
     fn rank(&self) -> usize;
@@ -90,9 +94,9 @@ impl Network {
         target: &Target,
         peers: &dyn Peers,
         timeout: Duration,
-        work: impl FnOnce(&Self) -> Result<T>,
+        work: impl FnOnce(&Arc<Self>) -> Result<T>,
     ) -> Result<T> {
-        let network = Self {
+        let network = Arc::new(Self {
             nccl,
             context: Arc::clone(context),
             // Or a gather would queue behind the very products that it is meant to overlap.
@@ -102,9 +106,11 @@ impl Network {
             bounce: Mutex::new(host::Bounce::new(context)?),
             failure: OnceLock::new(),
             waiting: Mutex::new(None),
-        };
+        });
         let id = network.agree_on_id(peers)?;
-        network.watched(peers, timeout, || network.connect(id, peers.rank()).and_then(|()| work(&network)))
+        network.watched(peers, timeout, || {
+            network.connect(id, peers.rank()).and_then(|()| network.warm_up()).and_then(|()| work(&network))
+        })
     }
 
     fn agree_on_id(&self, peers: &dyn Peers) -> Result<nccl::ncclUniqueId> {

@@ -79,7 +79,7 @@ fn the_audit_finds_what_is_not_finite_in_live_rows_only() {
                 values[at] = value;
                 let mut buffers =
                     [Array::from_f32(ty.dtype, bucket.tokens, ty.cols, &values).bytes().to_vec(), vec![0; 4]];
-                run(&mut bench, &kernels::not_finite(ty, bucket), extent, &mut buffers);
+                run(&mut bench, &kernels::not_finite(ty.into(), bucket), extent, &mut buffers);
                 assert_eq!(
                     buffers[1],
                     u32::from(at < live && !value.is_finite()).to_le_bytes(),

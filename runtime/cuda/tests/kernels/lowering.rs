@@ -1,8 +1,8 @@
 //! What the products of a real model's size become, which is far too large to run here.
 
-use ftc_cuda::kernels::{self, Base, Step};
+use ftc_cuda::kernels::{self, Base, Shape, Step, Variant, Variants};
 use ftc_ir::op::Layout::{Nn, Nt, Tn};
-use ftc_ir::op::{Layout, MatMul, Op, Product, Start, Term};
+use ftc_ir::op::{AdapterGrad, Layout, MatMul, Op, Product, Start, Term};
 use ftc_ir::{DType, Extent, Type};
 use ftc_op_suite::case::per_token;
 
@@ -20,7 +20,12 @@ const fn weight(rows: usize, cols: usize) -> Type {
 /// Three siblings, such as Q, K and V.
 fn lower(product: Product, operands: &[Type]) -> Vec<Step> {
     let (op, inputs) = (Op::from(MatMul { products: vec![product; 3] }), operands.repeat(3));
-    kernels::lower(&op, &inputs, &op.infer(&inputs).unwrap(), Extent { tokens: 4096, scored: 0 }, 0)
+    steps(&op, &inputs, 4096, &Variants::new())
+}
+
+fn steps(op: &Op, inputs: &[Type], tokens: usize, variants: &Variants) -> Vec<Step> {
+    let [inputs, outputs] = Shape::all(op, [inputs, &op.infer(inputs).unwrap()], false);
+    kernels::lower(op, &inputs, &outputs, Extent { tokens, scored: 0 }, 0, variants)
 }
 
 fn names(steps: &[Step]) -> Vec<&str> {
@@ -52,4 +57,14 @@ fn an_adapters_skinny_products_have_blocks_for_every_processor() {
         let blocks: u32 = steps[0].launches()[0].grid.iter().product();
         assert!(blocks / 3 >= 3 * 132, "{layout:?} has {blocks} blocks");
     }
+}
+
+#[test]
+fn the_gradients_of_siblings_take_two_launches_for_as_many_rows_as_the_scratch_memory_holds() {
+    let own = [Type::matrix(DType::F32, 14336, RANK), activation(14336), activation(RANK), weight(14336, RANK)];
+    let (op, fast) = (AdapterGrad { scales: vec![2.0.into(); 2] }.into(), Variant::ALL.into());
+    let [short, long] = [4096, 32768].map(|tokens| steps(&op, &own.repeat(2), tokens, &fast));
+    assert_eq!(names(&short), ["adapter_grad", "gemm_finish"]);
+    assert_eq!(names(&long), ["adapter_grad", "gemm_finish"].repeat(5));
+    assert!(short[0].launches()[0].grid.iter().product::<u32>() >= 132);
 }

@@ -3,6 +3,7 @@
 mod compiling;
 mod loading;
 mod lowering;
+mod machine_code;
 mod runner;
 
 ftc_op_suite::op_suite!(crate::runner::with_back_ends);

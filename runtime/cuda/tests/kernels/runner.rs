@@ -2,7 +2,7 @@
 
 use std::path::Path;
 
-use ftc_cuda::kernels::{self, Argument, Base, Step};
+use ftc_cuda::kernels::{self, Argument, Base, Shape, Step, Variant, Variants};
 use ftc_cuda::{Bench, Cuda, DeviceContext, Layout};
 use ftc_ir::op::Op;
 use ftc_ir::{Extent, Type};
@@ -20,38 +20,61 @@ pub fn cache() -> &'static Path {
 }
 
 pub fn with_seat(body: impl FnOnce(&DeviceContext)) {
-    on_sim(&[], || {
+    on_sim(&[("FTC_SIM_CAPABILITY", "9.0")], || {
         let cuda = Cuda::find().expect("the stand-in has a device");
         body(&cuda.device_contexts(1, 1, cache()).unwrap()[0]);
     });
 }
 
-/// Only the ops with a matrix product can tell the two back ends apart.
 pub fn with_back_ends(cases: &[Case], check: impl FnOnce(Vec<BackEnd>)) {
     with_seat(|device_context| {
-        let back_end = |name: &str, library| {
-            let runner = OnDevice { bench: Bench::new(device_context).unwrap(), library };
-            BackEnd { name: name.to_owned(), runners: vec![Box::new(runner)] }
+        let modes = [Mode::Plain, Mode::Library, Mode::Fast]
+            .into_iter()
+            .filter(|mode| cases.iter().any(|case| mode.suits(case)));
+        let back_end = |mode| BackEnd {
+            name: format!("{mode:?}"),
+            runners: vec![Box::new(OnDevice { bench: Bench::new(device_context).unwrap(), mode })],
         };
-        let multiplies = cases.iter().any(|case| uses_library(&steps(case, true)));
-        check(
-            [back_end("own kernels", false)]
-                .into_iter()
-                .chain(multiplies.then(|| back_end("cuBLASLt", true)))
-                .collect(),
-        );
+        check(modes.map(back_end).collect());
     });
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+enum Mode {
+    /// Our own kernels alone.
+    Plain,
+    Library,
+    Fast,
+}
+
+impl Mode {
+    /// Whether it differs from the first.
+    fn suits(self, case: &Case) -> bool {
+        self == Self::Plain || self.steps(case) != Self::Plain.steps(case)
+    }
+
+    fn steps(self, case: &Case) -> Vec<Step> {
+        let ([inputs, outputs], variants) =
+            (shapes(case), if self == Self::Fast { Variant::ALL.into() } else { Variants::new() });
+        let steps =
+            kernels::lower(&case.op, &inputs, &outputs, bucket(case.scalars.extent), case.scalars.block, &variants);
+        if self == Self::Library {
+            steps
+        } else {
+            steps.iter().flat_map(Step::launches).cloned().map(Step::Kernel).collect()
+        }
+    }
+}
+
+/// About half of the cases run on views.
+fn shapes(case: &Case) -> [Vec<Shape>; 2] {
+    Shape::all(&case.op, [&case.types, &case.outputs()], case.tokens() % 4 >= 2)
 }
 
 /// Some buckets are full, some end in the pass's last tile, and some have whole tiles with no live row.
 fn bucket(extent: Extent) -> Extent {
     let spare = |count: usize| count + [3, 0, 9, 1, 3, 141, 2][count % 7];
     Extent { tokens: spare(extent.tokens), scored: spare(extent.scored) }
-}
-
-fn steps(case: &Case, library: bool) -> Vec<Step> {
-    let steps = kernels::lower(&case.op, &case.types, &case.outputs(), bucket(case.scalars.extent), case.scalars.block);
-    if library { steps } else { steps.iter().flat_map(Step::launches).cloned().map(Step::Kernel).collect() }
 }
 
 fn uses_library(steps: &[Step]) -> bool {
@@ -68,17 +91,17 @@ fn mentions(argument: &Argument, base: Base) -> bool {
 
 struct OnDevice<'a> {
     bench: Bench<'a>,
-    library: bool,
+    mode: Mode,
 }
 
 impl Runner for OnDevice<'_> {
     fn suits(&self, case: &Case) -> bool {
-        !self.library || uses_library(&steps(case, true))
+        self.mode.suits(case)
     }
 
     /// Each tensor has an allocation of its own, so the stand-in sees any overrun.
     fn run(&mut self, case: &Case) -> Result<Vec<Array>, BadIndex> {
-        let (mut steps, extent, results) = (steps(case, self.library), case.scalars.extent, case.outputs());
+        let (mut steps, extent, [operands, results]) = (self.mode.steps(case), case.scalars.extent, shapes(case));
         for step in &mut steps {
             // Otherwise a library that declined everything would pass.
             if let Step::Library(gemm) = step {
@@ -88,21 +111,15 @@ impl Runner for OnDevice<'_> {
         let bucket = bucket(extent);
         // Only the library may count on the zeros that a producer leaves beyond the count.
         let tail = |ty: Type| if ty.dtype.is_float() && uses_library(&steps) { 0 } else { POISON };
-        let padded = |(input, &ty): (&Array, &Type)| {
+        let padded = |(input, shape): (&Array, &Shape)| {
             let mut bytes = input.bytes().to_vec();
-            bytes.resize(ty.bytes(bucket), tail(ty));
-            bytes
+            bytes.resize(shape.ty.bytes(bucket), tail(shape.ty));
+            shape.spread(&bytes, POISON)
         };
-        let inputs: Vec<Vec<u8>> = case.inputs.iter().zip(&case.types).map(padded).collect();
+        let inputs: Vec<Vec<u8>> = case.inputs.iter().zip(&operands).map(padded).collect();
         let mut buffers = inputs.clone();
-        let outputs = results.iter().enumerate().map(|(output, ty)| {
-            case.op.overwrites(output).unwrap_or_else(|| {
-                buffers.push(vec![POISON; ty.bytes(bucket)]);
-                buffers.len() - 1
-            })
-        });
-        let (outputs, workspace_bytes) = (outputs.collect(), case.op.workspace(&case.types, bucket));
-        let layout = Layout { inputs: (0..inputs.len()).collect(), outputs, workspace_bytes };
+        buffers.extend(results.iter().map(|shape| vec![POISON; shape.bytes(bucket)]));
+        let layout = Layout::of(&case.op, &case.types, bucket);
 
         // SAFETY: each buffer has its type's size at the bucket that the steps were lowered for.
         let outcome = unsafe { self.bench.run(&steps, case.scalars, &mut buffers, &layout) };
@@ -114,8 +131,9 @@ impl Runner for OnDevice<'_> {
 
         // The library makes 0 · NaN of the rows beyond the count, in a step that is lost anyway.
         let tainted = || uses_library(&steps) && has_nan(case);
-        let result = |(&buffer, ty): (&usize, &Type)| {
-            let (live, tail) = buffers[buffer].split_at(ty.bytes(extent));
+        let result = |(&buffer, shape @ Shape { ty, .. }): (&usize, &Shape)| {
+            let rows = shape.gather(&buffers[buffer], POISON).unwrap_or_else(|| panic!("{case} wrote between rows"));
+            let (live, tail) = rows.split_at(ty.bytes(extent));
             let floats = || Array::from_bytes(ty.dtype, 1, tail.len() / ty.dtype.size(), tail).to_f32();
             let clear = tail.iter().all(|&byte| byte == 0) || floats().iter().all(|&x| x == 0.0);
             assert!(clear || tainted(), "{case} left rows beyond the count that are not 0");
@@ -132,7 +150,7 @@ impl Runner for OnDevice<'_> {
                 .any(|field| mentions(field, Base::Output(output)))
         };
         if matches!(case.op, Op::MatMul(_)) {
-            steps(case, true).iter().filter(stores).count().saturating_sub(1)
+            Mode::Library.steps(case).iter().filter(stores).count().saturating_sub(1)
         } else {
             0
         }

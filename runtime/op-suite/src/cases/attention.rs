@@ -1,6 +1,6 @@
 //! Rotary positions and attention, over ragged records.
 
-use ftc_ir::op::{Attention, AttentionGrad, Dropout, Op, Rope};
+use ftc_ir::op::{Attention, AttentionGrad, AttentionRopeGrad, Dropout, Op, Rope};
 use ftc_ir::{DType, Rows, Type};
 
 use crate::case::{Case, Operands, per_token, share_of};
@@ -50,7 +50,8 @@ pub(super) type Shape = (&'static [usize], usize, usize, usize, Option<usize>);
 const SHAPES: Sizes<Shape> = Sizes {
     quick: &[
         (RECORDS, 2, 1, 64, Some(20)),
-        (RECORDS, 2, 1, 128, None),
+        // Long enough for the largest tiles to use their buffers again.
+        (&[139, 4], 1, 1, 128, None),
         (RECORDS, 2, 1, 160, None),
         (RECORDS, 1, 1, 512, None),
     ],
@@ -127,12 +128,13 @@ pub fn with_sinks(case: &Case) -> Case {
 
 /// With the dropout rate.
 const WITH_SINKS: Sizes<(Shape, Option<f32>)> = Sizes {
-    quick: &[((RECORDS, 2, 1, 64, Some(20)), None)],
-    more: &[
-        ((&[], 2, 1, 8, None), None),
-        ((&[17, 133], 6, 2, 20, None), Some(0.25)),
+    quick: &[
+        ((RECORDS, 2, 1, 64, Some(20)), None),
+        ((&[9, 2], 2, 1, 128, None), None),
+        ((&[9, 2], 2, 1, 256, None), None),
         ((&[9, 2], 2, 1, 512, None), None),
     ],
+    more: &[((&[], 2, 1, 8, None), None), ((&[17, 133], 6, 2, 20, None), Some(0.25))],
 };
 
 /// With the dropout rate and the cap. The low caps bend most scores, and the high one is far above them all.
@@ -172,6 +174,33 @@ pub fn backward(dtype: DType, scope: Scope) -> Vec<Case> {
     // Large keys magnify the scores' gradients, which cancel; rounded to bf16 they would not, and no bound would be tight.
     let extremes = scope.if_full(|| extreme_scores(dtype)).filter(|_| dtype == DType::F32);
     ordinary(dtype, scope).chain(extremes).map(|forward| gradient_of(&forward)).collect()
+}
+
+/// With the rotated channels.
+const ROTATED: Sizes<(Shape, usize)> = Sizes {
+    quick: &[((RECORDS, 2, 1, 64, None), 64), ((&[9, 2], 2, 1, 128, None), 32)],
+    more: &[((&[], 2, 1, 8, None), 8), ((&[17, 5], 3, 1, 21, Some(4)), 6), ((&[131, 3], 2, 2, 80, None), 80)],
+};
+
+pub fn rotated_backward(dtype: DType, scope: Scope) -> Vec<Case> {
+    let case = |(shape @ (records, ..), rotated): (Shape, usize)| {
+        let forward = attend(dtype, shape, None);
+        let plain = gradient_of(&if rotated == 6 { with_sinks(&forward) } else { forward });
+        let Op::AttentionGrad(AttentionGrad(op)) = plain.op else { panic!("{plain} is not attention's gradient") };
+        let table = Type::matrix(DType::F32, records.iter().copied().max().unwrap_or(1), rotated);
+        plain.sequel().floats(table, |_, random| random.between(-0.7, 0.7)).all_of(&plain).to(AttentionRopeGrad(op))
+    };
+    ROTATED.of(scope).map(case).collect()
+}
+
+/// A gradient is rounded before it is rotated.
+pub fn rotated_noise(case: &Case, output: usize) -> Option<f64> {
+    let Op::AttentionRopeGrad(AttentionRopeGrad(op)) = case.op else { panic!("{case} is not a rotated gradient") };
+    let (types, inputs) = (case.types[1..].to_vec(), case.inputs[1..].to_vec());
+    Some(
+        backward_noise(&Case { op: AttentionGrad(op).into(), types, inputs, ..*case }, output)?
+            + narrowing(case.types[1].dtype),
+    )
 }
 
 pub fn forward_noise(case: &Case, output: usize) -> Option<f64> {

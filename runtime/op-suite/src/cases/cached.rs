@@ -23,7 +23,7 @@ fn resumed(plain: &Case, first: u32, spare_rows: usize) -> Case {
 
 /// `(shape, first position, spare rows)`.
 const ATTENTIONS: Sizes<(attention::Shape, u32, usize)> = Sizes {
-    quick: &[((&[71], 4, 1, 16, Some(40)), 5, 0)],
+    quick: &[((&[71], 4, 1, 16, Some(40)), 5, 0), ((&[1], 2, 1, 128, None), 139, 20)],
     more: &[
         ((&[], 2, 1, 8, None), 0, 3),
         ((&[1], 1, 1, 1, None), 0, 0),

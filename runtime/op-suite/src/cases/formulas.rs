@@ -46,11 +46,12 @@ fn combined(dtype: DType) -> [Case; 2] {
     let activations = Formula::new("activations", |[a, b]| {
         [ACTIVATIONS.iter().fold(b, |sum, function| sum + (function.apply)(a) * b)]
     });
-    [primitives, activations.gradient(&[0, 1]).formula].map(|formula| {
-        let operand =
-            |operands: Operands, _| operands.floats(per_token(dtype, 64), |_, random| random.between(-1.0, 1.0));
-        (0..formula.inputs).fold(Operands::tokens(71), operand).to(formula)
-    })
+    [primitives, activations.gradient(&[0, 1]).formula].map(|formula| between(&formula, dtype, [-1.0, 1.0]))
+}
+
+pub(super) fn between(formula: &Formula, dtype: DType, [low, high]: [f32; 2]) -> Case {
+    let operand = |operands: Operands, _| operands.floats(per_token(dtype, 64), |_, random| random.between(low, high));
+    (0..formula.inputs).fold(Operands::tokens(71), operand).to(formula.clone())
 }
 
 fn one_by_one(dtype: DType) -> Vec<Case> {

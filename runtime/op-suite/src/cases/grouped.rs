@@ -9,9 +9,9 @@ use super::matmul::SCHEMES;
 use crate::case::{Case, share_of};
 use crate::scope::{Scope, Sizes};
 
-/// `(tokens, experts, k, outputs, inputs)`.
+/// `(tokens, experts, k, outputs, inputs)`. A GPU has a kernel of its own for 4-bit layers in multiples of 64.
 const LAYERS: Sizes<(usize, usize, usize, usize, usize)> = Sizes {
-    quick: &[(71, 5, 2, 72, 64)],
+    quick: &[(71, 5, 2, 72, 168), (9, 3, 2, 8, 328), (37, 2, 1, 192, 192), (11, 2, 1, 64, 128)],
     more: &[
         (0, 3, 2, 5, 7),
         (1, 1, 1, 1, 1),
@@ -20,6 +20,8 @@ const LAYERS: Sizes<(usize, usize, usize, usize, usize)> = Sizes {
         (13, 70, 3, 8, 24),
         (19, 3, 1, 96, 192),
         (150, 4, 2, 131, 65),
+        (3, 2, 1, 64, 64),
+        (141, 2, 2, 320, 128),
     ],
 };
 
@@ -54,7 +56,7 @@ fn case(dtype: DType, routing: &Routing, layout: Layout, products: &[(Start, &[L
             if dropped {
                 operands = operands.result_of(&routing.keys(), 0);
             }
-            terms.push(Term { layout, quantized, dropout });
+            terms.push(Term { quantized, dropout, ..Term::plain(layout) });
         }
         op.products.push(Product { start, bias: false, grouped: true, scale: 0.6.into(), terms, wide });
     }
@@ -67,8 +69,8 @@ pub fn products(dtype: DType, scope: Scope) -> Vec<Case> {
         let routing = Routing::new(tokens, experts, k);
         let mut add = |layout, products: &[(Start, &[Layer])]| cases.push(case(dtype, &routing, layout, products));
         let (plain, dropped) = ((outputs, inputs, None, false), (outputs, inputs, None, true));
-        let coded =
-            [SCHEMES[0], SCHEMES[1 + turn % (SCHEMES.len() - 1)]].map(|scheme| (outputs, inputs, Some(scheme), false));
+        let coded = [SCHEMES[0], SCHEMES[1 + (turn + 2) % (SCHEMES.len() - 1)]]
+            .map(|scheme| (outputs, inputs, Some(scheme), false));
         // A gate and an up layer with adapters; their input's gradient; their weights' gradients.
         add(Nt, &[(Start::Zero, &[coded[0], (outputs, 4, None, false)]), (Start::Addend, &[dropped])]);
         add(Nn, &[(Start::Zero, &[coded[1], (4, inputs, None, true)])]);

@@ -19,9 +19,10 @@ pub const SCHEMES: [Scheme; 7] = [
 ];
 
 /// `(tokens, outputs, inputs)` of a linear layer. Each layout puts a different one in the depth. Of the quick ones,
-/// the first is large enough for cuBLASLt and the square tiles, and the second is an adapter's.
+/// the first is large enough for cuBLASLt and the square tiles, and the others are an adapter's. All are deep enough for a
+/// pipeline to use a stage again, and the last for its depth to be shared among blocks.
 const LAYERS: Sizes<(usize, usize, usize)> = Sizes {
-    quick: &[(71, 72, 64), (71, 8, 64)],
+    quick: &[(71, 72, 168), (71, 8, 328), (523, 8, 64)],
     more: &[
         (0, 5, 7),
         (1, 1, 1),
@@ -98,7 +99,7 @@ impl Layer {
 
     fn term(self) -> Term {
         let quantized = self.scheme.map(|scheme| Quantized::matrix(scheme, self.outputs, self.inputs));
-        Term { layout: self.layout, quantized, dropout: self.dropout }
+        Term { quantized, dropout: self.dropout, ..Term::plain(self.layout) }
     }
 
     /// The left and right operands and the result.

@@ -12,8 +12,26 @@ pub mod formulas;
 pub mod grouped;
 pub mod head;
 pub mod linear_attention;
+pub mod lora;
 pub mod mamba;
 pub mod matmul;
 pub mod optimizer;
 pub mod ranking;
 pub mod rows;
+
+use ftc_ir::DType;
+use ftc_ir::op::Op;
+
+use crate::case::Case;
+
+/// A case for an op whose GPU kernel is printed from its own formula, with the type that sets its tolerance. `dtype` is
+/// that of the op's first result.
+pub fn with_formula(op: &Op, dtype: DType) -> Option<(DType, Case)> {
+    Some(match op {
+        Op::Map(op) => (dtype, formulas::between(&op.0, dtype, [0.25, 1.0])),
+        Op::Update(op) => (op.working.unwrap_or(dtype), optimizer::later_step(*op)),
+        Op::RankLoss(op) => (dtype, ranking::case(dtype, op.0.clone(), true)),
+        Op::RankLossGrad(op) => (dtype, ranking::case(dtype, op.0.clone(), false)),
+        _ => return None,
+    })
+}

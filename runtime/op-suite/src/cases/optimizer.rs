@@ -21,6 +21,13 @@ pub fn square_sum(dtype: DType, scope: Scope) -> Vec<Case> {
     LENGTHS.of(scope).map(|len| sum.clone().spread(Type::vector(DType::F32, len), deviation).to(SquareSum)).collect()
 }
 
+/// On moments that earlier steps could have left.
+pub(super) fn later_step(op: Update) -> Case {
+    let state = Type::vector(DType::F32, LENGTHS.quick[0]);
+    let moment = |operands: Operands, _| operands.floats(state, |_, random| random.between(0.1, 2.0));
+    (2..op.states()).fold(Operands::tokens(0).unit(state).unit(state), moment).to(op)
+}
+
 pub fn update(dtype: DType, scope: Scope) -> Vec<Case> {
     let mut cases = vec![];
     for (len, working) in LENGTHS.of(scope).flat_map(|len| [(len, None), (len, Some(dtype))]) {

@@ -30,32 +30,29 @@ fn records(dtype: DType, op: &Ranking) -> Vec<Vec<usize>> {
     }
 }
 
-fn cases(dtype: DType, with_totals: bool) -> Vec<Case> {
-    let case = |op: Ranking| {
-        let numbered = records(dtype, &op).into_iter().flat_map(|record| record.into_iter().zip(0u32..));
-        let rows: Vec<(u32, usize)> = numbered.flat_map(|(len, number)| vec![(number, len); len]).collect();
-        let score = |(number, len): (u32, usize)| match op {
-            // With ties, also for the best.
-            Ranking::Rrhf { .. } => ((number * 5 + 1) % 3) as f32,
-            Ranking::Pair(_) => -2.0 * len as f32,
-        };
-        let per_row = Type::new(DType::F32, Rows::Scored, 1);
-        let operands = Operands::new(rows.len() + 2, rows.len())
-            .unit_if(with_totals, RankLoss::TOTALS)
-            .floats(per_row, |_, random| random.between(-4.0, 0.0))
-            .indices(Rows::Scored, &Vec::from_iter(rows.iter().map(|(number, _)| *number)))
-            .floats(per_row, |row, _| score(rows[row]));
-        if with_totals { operands.to(RankLoss(op)) } else { operands.to(RankLossGrad(op)) }
+pub(super) fn case(dtype: DType, op: Ranking, with_totals: bool) -> Case {
+    let numbered = records(dtype, &op).into_iter().flat_map(|record| record.into_iter().zip(0u32..));
+    let rows: Vec<(u32, usize)> = numbered.flat_map(|(len, number)| vec![(number, len); len]).collect();
+    let score = |(number, len): (u32, usize)| match op {
+        // With ties, also for the best.
+        Ranking::Rrhf { .. } => ((number * 5 + 1) % 3) as f32,
+        Ranking::Pair(_) => -2.0 * len as f32,
     };
-    objectives().map(case).into()
+    let per_row = Type::new(DType::F32, Rows::Scored, 1);
+    let operands = Operands::new(rows.len() + 2, rows.len())
+        .unit_if(with_totals, RankLoss::TOTALS)
+        .floats(per_row, |_, random| random.between(-4.0, 0.0))
+        .indices(Rows::Scored, &Vec::from_iter(rows.iter().map(|(number, _)| *number)))
+        .floats(per_row, |row, _| score(rows[row]));
+    if with_totals { operands.to(RankLoss(op)) } else { operands.to(RankLossGrad(op)) }
 }
 
 pub fn loss(dtype: DType, _: Scope) -> Vec<Case> {
-    cases(dtype, true)
+    objectives().map(|op| case(dtype, op, true)).into()
 }
 
 pub fn gradient(dtype: DType, _: Scope) -> Vec<Case> {
-    cases(dtype, false)
+    objectives().map(|op| case(dtype, op, false)).into()
 }
 
 pub fn noise(case: &Case, _: usize) -> Option<f64> {

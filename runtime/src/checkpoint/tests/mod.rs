@@ -22,7 +22,15 @@ fn identity(plan: &Plan) -> Identity {
 }
 
 fn saving(identity: &Identity, step: usize) -> Saving<'_> {
-    Saving { identity, step, loss_scale: 1.0, evaluations: Default::default(), description: None, overwrites: false }
+    Saving {
+        identity,
+        step,
+        loss_scale: 1.0,
+        evaluations: Default::default(),
+        description: None,
+        variants: None,
+        overwrites: false,
+    }
 }
 
 struct Run {

@@ -64,6 +64,7 @@ impl Trainer<'_> {
             loss_scale: self.loss_scale.factor,
             evaluations: self.evaluations,
             description: description.as_ref().map(|description| (description, files.as_path())),
+            variants: self.job.devices.variants(),
             overwrites: self.overwrites,
         };
         let saved = folder.checkpoints.save(plan, saving, &self.executor, ranks);

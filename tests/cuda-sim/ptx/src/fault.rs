@@ -24,6 +24,10 @@ pub enum FaultKind {
     GlobalRace,
     /// A use of the destination of a `cp.async` before its wait.
     CopyInFlight,
+    /// A use of a `wgmma`'s registers, or a write to its tiles, before its wait.
+    ProductInFlight,
+    /// A `wgmma` that lacks the fence for its registers, or for its tiles.
+    Unfenced,
     /// A barrier or warp-wide instruction that some of its threads do not reach.
     Divergence,
     /// A block that does not finish.

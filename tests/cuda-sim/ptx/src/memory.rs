@@ -52,6 +52,8 @@ pub struct Snapshot {
 
 /// One device's address space. Addresses are never reused, so a use after `free` faults.
 pub struct Memory {
+    /// The device's time: a tick for each instruction that a warp has run.
+    pub clock: u64,
     allocations: Vec<Allocation>,
     next_address: u64,
     next_serial: u32,
@@ -70,7 +72,14 @@ impl Default for Memory {
 impl Memory {
     /// An empty memory whose addresses start above `base`, which must be below 2^48.
     pub fn new(base: u64) -> Self {
-        Self { allocations: Vec::new(), next_address: base, next_serial: HOST + 1, recent: 0, accesses: Vec::new() }
+        Self {
+            clock: 0,
+            allocations: Vec::new(),
+            next_address: base,
+            next_serial: HOST + 1,
+            recent: 0,
+            accesses: Vec::new(),
+        }
     }
 
     /// Allocates `len` unwritten bytes. Pages cost the host nothing until they are touched.

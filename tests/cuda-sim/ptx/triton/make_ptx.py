@@ -60,26 +60,25 @@ def without_debug_information(ptx: str) -> str:
     return "".join(f"{line}\n" for line in lines if line and not re.match(r"\.loc\b|\$L__(tmp|func)", line))
 
 
-def write(kernel: Any, signature: dict[str, str], multiples_of_16: list[str]) -> None:
-    names = list(signature)
+def write(kernel: Any, signature: dict[str, str], multiples_of_16: list[str], architecture: int) -> None:
+    """On sm_90, larger tiles make Triton use `wgmma`, with the 128-byte swizzle."""
+    names, (tile, warps, suffix) = list(signature), (128, 8, "_sm90") if architecture == 90 else (32, 4, "")
     source = ASTSource(
         kernel,
         {**signature, "TILE": "constexpr"},
-        constexprs={"TILE": 32},
+        constexprs={"TILE": tile},
         attrs={(names.index(name),): [["tt.divisibility", 16]] for name in multiples_of_16},
     )
-    compiled = triton.compile(source, target=GPUTarget("cuda", 80, 32), options={"num_warps": 4, "num_stages": 3})
+    options = {"num_warps": warps, "num_stages": 3}
+    compiled = triton.compile(source, target=GPUTarget("cuda", architecture, 32), options=options)
     header = f"// Made by make_ptx.py with Triton {triton.__version__}.\n// shared: {compiled.metadata.shared}\n"
-    path = Path(__file__).with_name(f"{compiled.name}.ptx")
+    path = Path(__file__).with_name(f"{compiled.name}{suffix}.ptx")
     path.write_text(header + without_debug_information(compiled.asm["ptx"]))
 
 
 if __name__ == "__main__":
-    write(
-        matmul,
-        {"a": "*fp16", "b": "*fp16", "c": "*fp32", "rows": "i32", "columns": "i32", "depth": "i32"},
-        ["a", "b", "c", "columns", "depth"],
-    )
-    write(
-        attention, {"q": "*bf16", "k": "*bf16", "v": "*bf16", "out": "*bf16", "scale": "fp32"}, ["q", "k", "v", "out"]
-    )
+    sizes = {"rows": "i32", "columns": "i32", "depth": "i32"}
+    write(matmul, {"a": "*fp16", "b": "*fp16", "c": "*fp32", **sizes}, ["a", "b", "c", "columns", "depth"], 80)
+    heads = ["q", "k", "v", "out"]
+    for architecture in (80, 90):
+        write(attention, {**dict.fromkeys(heads, "*bf16"), "scale": "fp32"}, heads, architecture)

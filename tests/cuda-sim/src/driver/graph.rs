@@ -4,6 +4,7 @@ use std::sync::Arc;
 
 use super::call;
 use crate::abi::{Handle, Out};
+use crate::knobs::KNOBS;
 use crate::status::{Code, require};
 use crate::world::{Clock, Graph, LaneId, Mode, exchange_thread_mode};
 
@@ -17,6 +18,16 @@ pub struct Instance {
     side_lanes: Vec<LaneId>,
     /// The end of its last launch, which the next comes after.
     last: Clock,
+}
+
+impl Instance {
+    pub fn bytes_on(&self, device: usize) -> usize {
+        if self.graph.device == device { bytes_of(&self.graph) } else { 0 }
+    }
+}
+
+fn bytes_of(graph: &Graph) -> usize {
+    graph.node_count() * if KNOBS.driver_version < 12040 { 64 << 10 } else { 4 << 10 }
 }
 
 #[unsafe(no_mangle)]
@@ -54,6 +65,9 @@ extern "C" fn cuGraphInstantiateWithFlags(instance: Out<Handle>, graph: Handle, 
         let known = flags & !(AUTO_FREE_ON_LAUNCH | USE_NODE_PRIORITY) == 0;
         require!(known, InvalidValue, "flags {flags:#x} are for `cuGraphInstantiateWithParams`, or not modelled");
         let graph = Arc::new(world.graphs.get(graph)?.clone());
+        if bytes_of(&graph) > world.free_bytes(graph.device) || KNOBS.graphs_lack_memory {
+            return Err(Code::OutOfMemory.quietly());
+        }
         let side_lanes = (1..graph.branches).map(|_| world.new_lane(graph.device)).collect();
         instance.set(world.instances.insert(Instance { graph, side_lanes, last: Clock::default() }))
     })

@@ -2,14 +2,16 @@
 
 use std::ffi::c_void;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicU8, Ordering};
 
 use ftc_sim_ptx::{Kernel, Memory};
 
 use super::arguments::Pointers;
 use super::call;
 use crate::abi::Handle;
+use crate::knobs::{Defect, KNOBS};
 use crate::status::{Result, require};
-use crate::world::{Clock, Outcome, Work, World};
+use crate::world::{Clock, Footprint, Outcome, Work, World};
 
 const MAX_GRID: [u32; 3] = [i32::MAX as u32, 65535, 65535];
 const MAX_BLOCK: [u32; 3] = [1024, 1024, 64];
@@ -40,10 +42,41 @@ impl Work for Launch {
     }
 
     fn run(&self, memory: &mut Memory) -> Outcome {
-        let mut parameters = self.parameters.clone();
+        static UNSTABLE_BIT: AtomicU8 = AtomicU8::new(0);
+        let defect = self.defect();
+        match defect {
+            Some(Defect::Dead | Defect::Hangs) => return Ok(Footprint::default()),
+            Some(Defect::Faults) => return Err("it was told to fault".into()),
+            _ => {}
+        }
+        let (mut parameters, began) = (self.parameters.clone(), memory.clock);
         let pointers = Pointers::tag(&mut parameters, memory)?;
         self.kernel.launch(self.grid, self.block, self.shared, &parameters, memory)?;
-        pointers.check(memory.take_accesses())
+        let accesses = memory.take_accesses();
+        let mut written = accesses.iter().flat_map(|own| &own.writes);
+        match defect {
+            Some(Defect::Slow) => memory.clock += 100 * (memory.clock - began),
+            Some(Defect::Wrong) => {
+                written
+                    .try_for_each(|range| memory.write(range.start, &vec![0; (range.end - range.start) as usize]))?;
+            }
+            Some(Defect::Unstable) if let Some(range) = written.next() => {
+                let byte = memory.read(range.start, 1)?[0] ^ UNSTABLE_BIT.fetch_xor(1, Ordering::Relaxed);
+                memory.write(range.start, &[byte])?;
+            }
+            _ => {}
+        }
+        pointers.check(accesses)
+    }
+
+    fn can_finish(&self) -> bool {
+        self.defect() != Some(Defect::Hangs)
+    }
+}
+
+impl Launch {
+    fn defect(&self) -> Option<Defect> {
+        KNOBS.defects.iter().find(|(_, kernel)| *kernel == self.kernel.name).map(|(defect, _)| *defect)
     }
 }
 

@@ -38,8 +38,11 @@ extern "C" fn cuMemAlloc_v2(pointer: Out<u64>, bytes: usize) -> u32 {
 
 /// Freeing may wait for the device, so it does, but promises no order.
 fn free(mut world: Locked, address: u64, pinned: bool) -> Result {
-    world.current()?;
+    let current = world.current()?;
     world.forbid_during_capture()?;
+    if pinned {
+        world.forbid_beside_collectives(current)?;
+    }
     let allocation = world.allocations.get(&address).filter(|allocation| allocation.pages.is_some() == pinned);
     let device = allocation.ok_or_else(|| Code::InvalidValue.because("no such allocation starts here"))?.device;
     world.allocations.remove(&address);
@@ -62,6 +65,7 @@ extern "C" fn cuMemHostAlloc(pointer: Out<*mut u8>, bytes: usize, flags: u32) ->
         let device = world.current()?;
         world.forbid_during_capture()?;
         require!(bytes > 0, InvalidValue, "the size is 0");
+        world.forbid_beside_collectives(device)?;
         require!(flags <= HOST_FLAGS, InvalidValue, "{flags:#x} are not flags of host memory");
         let mut pages = MmapOptions::new().len(bytes).map_anon().map_err(|_| Code::OutOfMemory.quietly())?;
         // Nothing promises zeros.

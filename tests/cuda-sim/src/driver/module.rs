@@ -61,6 +61,7 @@ fn check_target(ptx: &str) -> Result {
 unsafe extern "C" fn cuModuleLoadData(module: Out<Handle>, image: *const u8) -> u32 {
     call("cuModuleLoadData", |mut world| {
         let device = world.current()?;
+        world.forbid_beside_collectives(device)?;
         // SAFETY: the caller passes a module's image.
         let cubin = unsafe { cubin(image) }?;
         check_target(&ptx_of_cubin(cubin).map_err(|fault| Code::InvalidImage.because(fault.message))?)?;
@@ -85,7 +86,8 @@ extern "C" fn cuModuleUnload(module: Handle) -> u32 {
 unsafe extern "C" fn cuModuleGetFunction(function: Out<Handle>, module: Handle, name: *const c_char) -> u32 {
     call("cuModuleGetFunction", |mut world| {
         let world = &mut *world;
-        world.current()?;
+        // A function's code is loaded when it is first asked for.
+        world.forbid_beside_collectives(world.current()?)?;
         require!(!name.is_null(), InvalidValue, "the name is null");
         // SAFETY: the caller passes a C string.
         let name = unsafe { CStr::from_ptr(name) }.to_string_lossy().into_owned();

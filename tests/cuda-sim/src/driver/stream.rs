@@ -8,6 +8,7 @@ use crate::world::{Event, Recorded, Stream, World};
 const STREAM_NON_BLOCKING: u32 = 1;
 const EVENT_BLOCKING_SYNC: u32 = 1;
 const EVENT_DISABLE_TIMING: u32 = 2;
+const MILLISECONDS_A_TICK: f32 = 1e-6;
 
 #[unsafe(no_mangle)]
 extern "C" fn cuStreamCreate(stream: Out<Handle>, flags: u32) -> u32 {
@@ -107,7 +108,7 @@ extern "C" fn cuEventQuery(event: Handle) -> u32 {
     })
 }
 
-fn time_of(world: &mut World, event: Handle) -> Result<std::time::Instant> {
+fn time_of(world: &mut World, event: Handle) -> Result<u64> {
     let (device, clock) = world.event_work(event)?;
     world.healthy(device)?;
     world.want(&clock);
@@ -123,7 +124,7 @@ fn time_of(world: &mut World, event: Handle) -> Result<std::time::Instant> {
 extern "C" fn cuEventElapsedTime(milliseconds: Out<f32>, start: Handle, end: Handle) -> u32 {
     call("cuEventElapsedTime", |mut world| {
         let (start, end) = (time_of(&mut world, start)?, time_of(&mut world, end)?);
-        milliseconds.set(((end - start).as_secs_f32() - (start - end).as_secs_f32()) * 1e3)
+        milliseconds.set(end.wrapping_sub(start) as i64 as f32 * MILLISECONDS_A_TICK)
     })
 }
 

@@ -106,6 +106,7 @@ fn issue(world: &mut World, signature: Signature, from: u64, to: u64, communicat
     let apart = input.end <= output.start || output.end <= input.start;
     require!(apart || in_place, InvalidValue, "the buffers overlap, but not at this rank's own piece");
 
+    link.connect(world)?;
     let collective = Collective { link, signature, input, output, number: 0 };
     GROUPS.with_borrow_mut(|groups| match groups.first_mut() {
         Some(group) => {

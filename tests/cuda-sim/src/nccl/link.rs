@@ -8,8 +8,11 @@ use std::sync::{Arc, Mutex, MutexGuard};
 
 use super::wire::{Member, Reply, Request, Signature, receive, send};
 use super::{INVALID_USAGE, REMOTE_ERROR};
-use crate::status::{Code, Result};
+use crate::status::{Code, Result, require};
 use crate::world::{Clock, World, lock, notify};
+
+/// What a communicator takes of its device's memory once it has connected.
+const BUFFER_BYTES: usize = 64 << 20;
 
 pub struct Link {
     pub device: usize,
@@ -23,6 +26,7 @@ pub struct Link {
 #[derive(Default)]
 pub struct State {
     announced: u64,
+    connected: bool,
     /// The point in its stream of each unfinished collective.
     pub queued: BTreeMap<u64, Clock>,
     /// Other ranks wait in collectives below this number.
@@ -64,6 +68,24 @@ impl Link {
 
     pub fn state(&self) -> MutexGuard<'_, State> {
         self.state.lock().expect("nothing panics under this lock")
+    }
+
+    pub fn bytes_on(&self, device: usize) -> usize {
+        if self.device == device && self.state().connected { BUFFER_BYTES } else { 0 }
+    }
+
+    /// NCCL connects inside a communicator's first collective. That allocates, and holds the host until the peers come.
+    pub fn connect(&self, world: &World) -> Result {
+        if self.state().connected {
+            return Ok(());
+        }
+        let is_busy = world.communicators.iter().any(|it| it.device == self.device && !it.state().queued.is_empty());
+        require!(!is_busy, IllegalState, "a first collective can deadlock with another communicator's unfinished one");
+        if world.free_bytes(self.device) < BUFFER_BYTES {
+            return Err(Code::OutOfMemory.quietly());
+        }
+        self.state().connected = true;
+        Ok(())
     }
 
     pub fn send(&self, request: &Request, payload: &[u8]) {

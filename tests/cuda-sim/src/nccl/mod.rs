@@ -15,6 +15,7 @@ pub use wire::Member;
 use wire::{Kind, Request, Signature};
 
 use crate::abi::{Handle, Out};
+use crate::knobs::KNOBS;
 use crate::status::{Code, Result, conclude, require};
 use crate::world::{Clock, Locked, World, lock, wait_until};
 
@@ -124,6 +125,8 @@ extern "C" fn ncclCommInitRankConfig(
         let device = world.current()?;
         check_creation(&mut world, config)?;
         require!((0..ranks).contains(&rank), InvalidValue, "there is no rank {rank} among {ranks}");
+        let may_use_nvls = KNOBS.capability.0 >= 9 && std::env::var_os("NCCL_NVLS_ENABLE").is_none_or(|it| it != "0");
+        require!(!may_use_nvls, NotSupported, "NVLS, whose sums vary from run to run, is not modelled");
         communicator.set(id.join(world, rank as usize, ranks as usize, device)?)
     })
 }

@@ -46,6 +46,12 @@ pub struct Graph {
     nodes: Vec<Node>,
 }
 
+impl Graph {
+    pub const fn node_count(&self) -> usize {
+        self.nodes.len()
+    }
+}
+
 pub struct Capture {
     mode: Mode,
     thread: ThreadId,

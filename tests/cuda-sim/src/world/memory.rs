@@ -54,6 +54,17 @@ impl World {
 
     pub fn free_bytes(&self, device: usize) -> usize {
         let own = self.allocations.values().filter(|it| it.device == device && it.pages.is_none());
-        KNOBS.free_memory - own.map(|allocation| allocation.bytes).sum::<usize>()
+        let of_graphs = self.instances.iter().map(|instance| instance.bytes_on(device));
+        let of_nccl = self.communicators.iter().map(|link| link.bytes_on(device));
+        KNOBS.free_memory - own.map(|allocation| allocation.bytes).chain(of_graphs).chain(of_nccl).sum::<usize>()
+    }
+
+    /// For calls that may wait for all of the process's devices under the driver's lock. A peer's collective may be
+    /// waiting there for one that this thread, or another that needs the lock, has yet to launch.
+    pub fn forbid_beside_collectives(&self, device: usize) -> Result {
+        let is_neighbour = |&(process, other): &(u32, usize)| process == std::process::id() && other != device;
+        let connected = self.communicators.iter().any(|it| it.device == device && it.members.iter().any(is_neighbour));
+        require!(!connected, IllegalState, "this can deadlock with a collective of another device of the process");
+        Ok(())
     }
 }

@@ -10,6 +10,9 @@ use ftc_sim_ptx::Memory;
 use super::{Clock, Footprint, LaneId, Locked, World, lock, notify, wait_until};
 use crate::status::Result;
 
+/// What any work takes of the device's clock, beside its instructions.
+const TICKS_TO_START: u64 = 100;
+
 pub type Failure = Box<dyn std::error::Error>;
 /// What work touched, or the fault that ended it.
 pub type Outcome = std::result::Result<Footprint, Failure>;
@@ -177,6 +180,7 @@ pub fn run_device(device: usize) {
             drop(world);
             let outcome = {
                 let memory = &mut memory.lock().expect("panics are caught under the lock");
+                memory.clock += TICKS_TO_START;
                 let step = || if begun { work.finish(memory).map(|()| None) } else { work.run(memory).map(Some) };
                 catch_unwind(AssertUnwindSafe(step)).unwrap_or_else(|_| Err("the stand-in panicked".into()))
             };

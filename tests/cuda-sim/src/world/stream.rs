@@ -1,7 +1,6 @@
 //! Streams and events: the only things that order work.
 
 use std::sync::{Arc, OnceLock};
-use std::time::Instant;
 
 use ftc_sim_ptx::Memory;
 
@@ -40,17 +39,17 @@ pub enum Recorded {
     Captured(Handle, Clock),
 }
 
-/// Notes when a stream reaches it.
+/// Notes the device's clock when a stream reaches it.
 #[derive(Default)]
-pub struct Marker(pub OnceLock<Instant>);
+pub struct Marker(pub OnceLock<u64>);
 
 impl Work for Marker {
     fn name(&self) -> String {
         "an event".into()
     }
 
-    fn run(&self, _: &mut Memory) -> Outcome {
-        self.0.get_or_init(Instant::now);
+    fn run(&self, memory: &mut Memory) -> Outcome {
+        self.0.get_or_init(|| memory.clock);
         Ok(Footprint::default())
     }
 }

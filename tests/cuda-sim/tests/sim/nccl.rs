@@ -115,6 +115,57 @@ fn collectives_give_every_rank_its_part() {
     });
 }
 
+#[test]
+fn pinning_memory_beside_a_peer_is_refused() {
+    objects(&[TWO], &["can deadlock with a collective of another device"], || {
+        let both = std::sync::Barrier::new(2);
+        on_ranks(2, |rank| {
+            rank.all_reduce(upload(&[1.0f32]), 1, ncclFloat32);
+            ok(finish());
+            both.wait();
+            assert_ne!(unsafe { cuMemHostAlloc(&mut null_mut(), 4, 0) }, CUDA_SUCCESS);
+            both.wait();
+            rank.destroy();
+        });
+    });
+}
+
+#[test]
+fn a_first_collective_takes_memory() {
+    on_sim(&[TWO], || {
+        on_ranks(2, |rank| {
+            let (at, free) = (upload(&[1.0f32]), || out(|free| unsafe { cuMemGetInfo_v2(free, &mut 0) }));
+            let before = free();
+            rank.all_reduce(at, 1, ncclFloat32);
+            ok(finish());
+            assert_eq!(before - free(), 64 << 20);
+            rank.destroy();
+        });
+    });
+}
+
+#[test]
+fn a_first_collective_beside_an_unfinished_one_is_refused() {
+    objects(&[TWO], &["a first collective can deadlock"], || {
+        on_ranks(2, |rank| {
+            let (other, at) = (rank.split(0, 0), upload(&[1.0f32]));
+            assert_eq!(rank.all_reduce(at, 1, ncclFloat32), ncclSuccess);
+            assert_ne!(other.all_reduce(at, 1, ncclFloat32), ncclSuccess);
+            ok(finish());
+        });
+    });
+}
+
+#[test]
+fn nvls_must_be_off_on_hopper() {
+    objects(&[("FTC_SIM_CAPABILITY", "9.0")], &["NVLS"], || {
+        open(0);
+        let status =
+            nccl!(ncclCommInitRank(&mut null_mut() => *mut Comm, 1 => i32, unique_id() => ncclUniqueId, 0 => i32));
+        assert_ne!(status, ncclSuccess);
+    });
+}
+
 /// The two ranks disagree in `issue`, and both must learn of it.
 fn mismatch(words: &str, issue: impl Fn(Rank, u64) + Sync) {
     objects(&[TWO], &["mismatched collectives", words], || {
@@ -146,6 +197,10 @@ fn collectives_of_different_types_are_reported() {
 fn communicators_used_in_different_orders_are_reported() {
     mismatch("different orders", |rank, at| {
         let mut both = [rank, rank.split(0, 0)];
+        for rank in both {
+            rank.all_reduce(at, 2, ncclFloat32);
+            ok(finish());
+        }
         both.rotate_left(rank.index as usize);
         both.into_iter().for_each(|rank| _ = rank.all_reduce(at, 2, ncclFloat32));
     });

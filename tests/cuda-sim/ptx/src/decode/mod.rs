@@ -8,7 +8,7 @@ use std::collections::HashMap;
 pub use instruction::{Address, Decoding};
 use names::{Names, Symbol};
 
-use crate::machine::{Action, Guard, Instruction, Program};
+use crate::machine::{Action, Guard, Instruction, Program, Touches};
 use crate::syntax::{Function, Lexer, Operand, Space, Type, Unit, Variable, parse_type};
 use crate::{Fault, Param, isa};
 
@@ -23,7 +23,7 @@ pub fn program(unit: &Unit, entry: &Function, params: &[Param]) -> Result<Progra
     decoder.function(entry, params.collect())?;
     let mut program = decoder.names.program;
     let line = program.code.last().map_or(1, |last| last.line);
-    program.code.push(Instruction { guard: None, action: Action::Exit, line });
+    program.code.push(Instruction { guard: None, action: Action::Exit, touches: Touches::Rows([].into()), line });
     Ok(program)
 }
 
@@ -132,6 +132,7 @@ impl<'a> Decoder<'a> {
         operands: &[Operand<'a>],
         jumps: &mut Jumps<'a>,
     ) -> Result<(), Fault> {
+        self.names.opcode = opcode;
         match (opcode.strip_suffix(".uni").unwrap_or(opcode), operands) {
             ("bra", [label]) => self.jump(guard, label.name()?, jumps),
             ("ret", []) if self.depth > 0 => self.jump(guard, RETURN, jumps),

@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 
 use crate::Fault;
-use crate::machine::{Action, DYNAMIC_SHARED_START, Guard, Instruction, Preset, Program, Register};
+use crate::machine::{Action, DYNAMIC_SHARED_START, Guard, Instruction, Preset, Program, Register, Touches};
 use crate::syntax::{Operand, Space, Type, Unit, Variable};
 
 const MAX_STATIC_SHARED_BYTES: usize = 48 << 10;
@@ -35,6 +35,9 @@ pub struct Names<'a> {
     constants: HashMap<(u64, bool), Register>,
     /// The carry flag of extended-precision arithmetic.
     pub carry: Register,
+    /// The opcode being read, and the rows of the registers that it has named.
+    pub opcode: &'a str,
+    named: Vec<u32>,
 }
 
 impl<'a> Names<'a> {
@@ -51,11 +54,19 @@ impl<'a> Names<'a> {
             outer: HashMap::new(),
             constants: HashMap::new(),
             carry: Register { row: 0, wide: false },
+            opcode: "",
+            named: Vec::new(),
         }
     }
 
     pub fn emit(&mut self, guard: Option<Guard>, action: Action) {
-        self.program.code.push(Instruction { guard, action, line: self.line });
+        let named = std::mem::take(&mut self.named);
+        let touches = match (self.opcode.split('.').next(), &named[..]) {
+            (Some("wgmma"), _) => Touches::Product,
+            (Some("mov"), &[to, from]) => Touches::Copy { to, from },
+            _ => Touches::Rows(named.into()),
+        };
+        self.program.code.push(Instruction { guard, action, touches, line: self.line });
     }
 
     /// Hides the caller's names, and returns them for [`Self::leave_function`].
@@ -139,6 +150,14 @@ impl<'a> Names<'a> {
     }
 
     pub fn lookup(&mut self, name: &'a str) -> Result<Symbol, Fault> {
+        let symbol = self.find(name)?;
+        if let Symbol::Register(register) = symbol {
+            self.named.push(register.row);
+        }
+        Ok(symbol)
+    }
+
+    fn find(&mut self, name: &'a str) -> Result<Symbol, Fault> {
         let (family, number) = name.split_at(name.trim_end_matches(|last: char| last.is_ascii_digit()).len());
         for scope in self.scopes.iter_mut().rev() {
             if let Some(&symbol) = scope.symbols.get(name) {

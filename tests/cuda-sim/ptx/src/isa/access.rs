@@ -198,6 +198,11 @@ pub fn atomic(i: &mut Decoding) -> Result<Op, Fault> {
 
 /// A block that fences at the device's scope is trusted to order itself after other blocks, as with a counter.
 pub fn fence(i: &mut Decoding) -> Result<Op, Fault> {
+    if i.flag("proxy") {
+        i.require_flags(&["async"])?;
+        i.space();
+        return Ok(op(|context| context.shared.proxy_fence(context.first_thread, context.registers.active)));
+    }
     i.one_of(&["sc", "acq_rel"]);
     let across_blocks = i.one_of(&["cta", "gl", "gpu", "sys"]).ok_or_else(|| i.unsupported())? != "cta";
     Ok(op(move |context| {

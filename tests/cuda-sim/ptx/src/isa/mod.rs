@@ -12,6 +12,7 @@ mod matrix;
 mod rounding;
 mod select;
 mod warp;
+mod warpgroup;
 
 pub use lanewise::unary;
 
@@ -26,6 +27,7 @@ pub fn decode(i: &mut Decoding) -> Result<Action, Fault> {
         "vote" => return warp::vote(i),
         "redux" => return warp::reduce(i),
         "mma" => return matrix::multiply(i),
+        "wgmma" => return warpgroup::decode(i),
         "ldmatrix" => return matrix::load(i),
         "movmatrix" => return matrix::transpose(i),
         "trap" => return Ok(trap("the kernel executed `trap`")),

@@ -1,6 +1,6 @@
 //! All that an instruction can reach, and its accesses to each state space.
 
-use super::{Launch, Party, Registers, Shared, WARP};
+use super::{Launch, Party, Products, Registers, Shared, WARP};
 use crate::memory::Accessor;
 use crate::syntax::Space;
 use crate::{Fault, FaultKind, Memory};
@@ -29,6 +29,7 @@ pub struct Context<'a> {
     /// The local memory of each lane in turn.
     pub local: &'a mut [u8],
     pub copies: &'a mut Copies,
+    pub products: &'a mut Products,
     /// The index in the block of the thread in lane 0.
     pub first_thread: usize,
     /// The lane that is making an access, and that a fault is blamed on.

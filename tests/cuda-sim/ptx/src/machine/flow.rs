@@ -75,6 +75,10 @@ impl Flow {
                 continue;
             }
             (self.pc, context.registers.active, context.lane) = (pc, active, active.trailing_zeros() as usize);
+            context.memory.clock += 1;
+            if !context.products.is_idle() {
+                context.products.check(&instruction.touches)?;
+            }
             match &instruction.action {
                 Action::Run(op) => {
                     op(context)?;

@@ -3,6 +3,7 @@
 mod context;
 mod flow;
 mod history;
+mod products;
 mod program;
 mod registers;
 mod shared;
@@ -11,6 +12,7 @@ use std::cell::RefCell;
 
 pub use context::{AsyncCopy, Context, resolve};
 pub use history::Party;
+pub use products::Touches;
 pub use program::{Action, Guard, Instruction, Op, Preset, Program, Tally, op};
 pub use registers::{Register, Registers, Value, WARP, each_lane, lanes};
 pub use shared::{DYNAMIC_SHARED_START, MAX_SHARED_BYTES};
@@ -19,6 +21,7 @@ use crate::memory::Accessor;
 use crate::{Fault, FaultKind, Memory};
 use context::Copies;
 use flow::{Flow, LOOP_BUDGET, Stop};
+use products::Products;
 use registers::Row;
 use shared::Shared;
 
@@ -43,6 +46,7 @@ struct Warp {
     rows: Vec<Row>,
     local: Vec<u8>,
     copies: Copies,
+    products: Products,
     flow: Flow,
 }
 
@@ -80,6 +84,7 @@ impl Warp {
         }
         self.copies.in_flight.clear();
         self.copies.committed = [0; WARP];
+        self.products = Products::default();
         self.flow.reset(u32::MAX >> WARP.saturating_sub(threads));
     }
 }
@@ -130,10 +135,10 @@ fn run_block(
     let mut budget = LOOP_BUDGET;
     loop {
         let mut common = Stop::Exit;
-        for (index, Warp { rows, local, copies, flow }) in warps.iter_mut().enumerate() {
+        for (index, Warp { rows, local, copies, products, flow }) in warps.iter_mut().enumerate() {
             let (registers, first_thread, accessor) = (Registers { rows, active: 0 }, index * WARP, &mut accessor);
             let mut context =
-                Context { registers, launch, memory, accessor, shared, local, copies, first_thread, lane: 0 };
+                Context { registers, launch, memory, accessor, shared, local, copies, products, first_thread, lane: 0 };
             let stop = flow.run(&mut context, &mut budget).map_err(|fault| blame(fault, flow.pc, context.thread()))?;
             if index > 0 && stop != common {
                 let (pc, waiting, absent) = match common {
@@ -144,6 +149,11 @@ fn run_block(
                 return Err(blame(Fault::new(FaultKind::Divergence, message), pc, waiting * WARP));
             }
             common = stop;
+        }
+        let is_apart = |group: &&[Warp]| group.iter().any(|warp| warp.products.issued != group[0].products.issued);
+        if let Some(group) = warps.chunks(4).find(is_apart) {
+            let fault = Fault::new(FaultKind::Divergence, "only some warps of a warpgroup reach a `wgmma`");
+            return Err(fault.at_line(program.code[group[0].flow.pc].line));
         }
         let Stop::Barrier(pc) = common else { return Ok(()) };
         shared.block_barrier().map_err(|fault| blame(fault, pc, 0))?;

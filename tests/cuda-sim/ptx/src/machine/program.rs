@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use super::{Context, Register, WARP};
+use super::{Context, Register, Touches, WARP};
 use crate::Fault;
 
 /// What an instruction does to the active lanes of a warp.
@@ -52,6 +52,7 @@ pub struct Guard {
 pub struct Instruction {
     pub guard: Option<Guard>,
     pub action: Action,
+    pub touches: Touches,
     pub line: u32,
 }
 

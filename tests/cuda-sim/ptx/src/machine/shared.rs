@@ -26,6 +26,8 @@ pub struct Shared {
     settled: u32,
     /// For each thread, the time of its latest `bar.warp.sync`.
     warp_syncs: Vec<u32>,
+    /// The same for `fence.proxy.async`.
+    proxy_fences: Vec<u32>,
 }
 
 impl Shared {
@@ -44,6 +46,7 @@ impl Shared {
         }
         self.warp_syncs.clear();
         self.warp_syncs.resize(threads, 0);
+        self.proxy_fences.clone_from(&self.warp_syncs);
         (self.dynamic, self.now, self.settled) = (dynamic, 1, Stamp::new(1, Party::Thread, 0).0);
     }
 
@@ -57,6 +60,35 @@ impl Shared {
         self.tick()?;
         lanes(members).for_each(|lane| self.warp_syncs[first_thread + lane] = self.now);
         Ok(())
+    }
+
+    pub fn proxy_fence(&mut self, first_thread: usize, members: u32) -> Result<(), Fault> {
+        self.tick()?;
+        lanes(members).for_each(|lane| self.proxy_fences[first_thread + lane] = self.now);
+        Ok(())
+    }
+
+    pub const fn now(&self) -> u32 {
+        self.now
+    }
+
+    /// Tensor cores see a write only after a fence, on the writer's side of the barrier or on the reader's.
+    #[inline(always)]
+    pub fn load_for_product(&mut self, address: usize, thread: usize) -> Result<[u8; 16], Fault> {
+        let bytes = *self.load(address as u64, thread, Party::Warp)?;
+        let fence = |writer: Stamp| self.proxy_fences[writer.thread()].max(self.proxy_fences[thread]);
+        if self.writers.all(address, 16, |writer| fence(writer) > writer.time()) {
+            return Ok(bytes);
+        }
+        Err(Fault::new(FaultKind::Unfenced, "no `fence.proxy.async` since a tile was written")
+            .at_address(address as u64))
+    }
+
+    /// Prolongs a warp's read of a line, which began at `time`. `false` if the line has been written since.
+    #[inline(always)]
+    pub fn read_until_now(&mut self, address: usize, time: u32, thread: usize) -> bool {
+        self.writers.all(address, 16, |writer| writer.time() < time)
+            && self.load::<16>(address as u64, thread, Party::Warp).is_ok()
     }
 
     fn tick(&mut self) -> Result<(), Fault> {
