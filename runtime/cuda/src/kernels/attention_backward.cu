@@ -41,14 +41,16 @@ struct Softmax {
         begin_scores(gradients, held(1), warp_row, streamed(1, turn));
         await_products(weights, gradients);
         const auto differentiate = [&](auto mask, auto slope, float factor) {
-            Scores::each([&](int strip, int place) {
+            // Column by column, so that what is known of a streaming query is soon done with.
+            UNROLL for (int at = 0; at < STEP / 2; at++) {
+                const int strip = at % 2, place = at / 2;
                 const auto [query, token, key] = pair(strip, place);
                 const bool seen = query.first_key <= key && key <= token;
                 const float score = weights(strip, place), weight = seen ? power_of_2(score * factor - query.lse) : 0;
                 const float kept = mask(query.seed, key);
                 weights(strip, place) = weight * kept;
                 gradients(strip, place) = weight * (gradients(strip, place) * kept - query.mean) * slope(score);
-            });
+            }
         };
         const auto dropped = [&](u32 seed, u32 key) { return op.dropout.keys ? op.dropout.apply(seed, key, 1) : 1; };
         const auto one = [](auto...) { return 1.0f; };
