@@ -20,6 +20,8 @@ QLORA = f"quantize: Nf4(), {LORA}"
 class Ftc:
     binary: str
     deadline: float
+    # Those on variants that were not used.
+    notes: list[str]
 
     def __call__(self, *arguments: str | Path) -> str:
         # ftc finds CUDA's libraries in the wheels that came with this Python's torch.
@@ -31,8 +33,9 @@ class Ftc:
         if done.returncode != 0:
             raise CheckError(f"`ftc {arguments[0]}` exited with {done.returncode}:\n{done.stdout}{done.stderr}")
         for line in done.stderr.splitlines():
-            if "plain kernels run" in line or "kernel by kernel" in line:
-                print(f"  {line.strip()}")
+            if line.startswith("plain kernels run") and line not in self.notes:
+                self.notes.append(line)
+                print(f"  {line}")
         return done.stdout
 
 

@@ -143,6 +143,8 @@ class Recurrent(Llama):
             "linear_key_head_dim": self.head_size,
             "linear_value_head_dim": self.head_size,
             "linear_conv_kernel_dim": 4,
+            # A random head's output is often near 0, where its norm would magnify rounding errors past any tolerance.
+            "rms_norm_eps": 0.1,
         }
 
     def attention(self, layer: int) -> Shapes:

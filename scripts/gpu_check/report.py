@@ -17,6 +17,7 @@ class Report:
     def __init__(self, file: Path, only: list[str]) -> None:
         self.file, self.only = file, only
         self.checks: dict[str, Figures] = {}
+        self.notes: list[str] = []
 
     def wants(self, name: str) -> bool:
         return not self.only or any(words in name for words in self.only)
@@ -43,4 +44,5 @@ class Report:
         return [name for name, figures in self.checks.items() if not figures["passed"]]
 
     def write(self) -> None:
-        self.file.write_text(json.dumps({"failed": self.failed(), "checks": self.checks}, indent=1) + "\n")
+        found = {"failed": self.failed(), "notes": self.notes, "checks": self.checks}
+        self.file.write_text(json.dumps(found, indent=1) + "\n")

@@ -22,9 +22,10 @@ SMALL_MODELS = {
 }
 # Records take these shares of the longest, so passes fall into several buckets, and return to some with fewer rows.
 SHARES = (1, 0.5, 0.33, 0.14, 0.98, 0.49, 0.06, 0.05, 0.75, 1, 0.3, 0.15)
-# Records have few words, so that at this rate the loss falls by far more than any tolerance.
+# With few words in the records and these rates, a run that learns nothing is off by many times the tolerance. At a
+# higher rate, the recurrent model's own runs in f32 and bf16 drift apart.
 WORDS = 16
-TRAIN = "epochs: 1, optimizer: AdamW(lr: 0.01, eps: 1e-3)"
+RATES = {"dense": 0.01, "experts": 0.01, "recurrent": 0.002}
 # The relative difference allowed in a step's loss and gradient norm.
 TOLERANCES = {"F32": 2e-4, "Bf16": 3e-2}
 METHODS = [
@@ -43,6 +44,7 @@ METHODS = [
 class Case:
     ftc: Ftc
     model: Llama
+    rate: float
     folder: Path
     precision: str
     settings: str
@@ -54,7 +56,8 @@ class Case:
             self.model.write_records(self.folder / "records.jsonl", lengths, WORDS)
         job, sharding = Job(self.ftc, self.folder, name), ", sharding: (strategy: Full)" if ranks > 1 else ""
         settings = f"precision: {self.precision}, {self.settings}{sharding}"
-        job.compile(settings, f"{TRAIN}, micro_batch: {SEQUENCES // ranks}", f"device: {device}, ranks: {ranks}")
+        train = f"epochs: 1, optimizer: AdamW(lr: {self.rate}, eps: 1e-3), micro_batch: {SEQUENCES // ranks}"
+        job.compile(settings, train, f"device: {device}, ranks: {ranks}")
         return job
 
     def trains(self, ranks: int, figures: Figures) -> None:
@@ -94,7 +97,7 @@ class Case:
 
 def check_results(report: Report, ftc: Ftc, work: Path, small: bool, gpus: int) -> None:
     def case(kind: str, precision: str, settings: str) -> Case:
-        return Case(ftc, (SMALL_MODELS if small else MODELS)[kind], work / kind, precision, settings)
+        return Case(ftc, (SMALL_MODELS if small else MODELS)[kind], RATES[kind], work / kind, precision, settings)
 
     checks: dict[str, Callable[[Figures], None]] = {}
     for kind, name, precision, settings in METHODS:
