@@ -33,8 +33,8 @@ class Report:
         try:
             work(figures)
             figures.update(passed=True, error=None)
-        except Exception as error:
-            # Torch's own errors too: the time on a card is too dear to lose the other checks.
+        # Torch's own errors too, so that none of them costs the other checks.
+        except Exception as error:  # noqa: BLE001
             figures["error"] = str(error) if isinstance(error, CheckError) else repr(error)
             print(f"  FAILED: {figures['error']}")
         figures["seconds"] = time.monotonic() - began
