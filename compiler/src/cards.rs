@@ -44,13 +44,18 @@ const CARDS: &[Card] = cards! {
     "A100-80GB"          Ampere       79.0   312.0   19.5  2039  300  32;
     "A100-40GB"          Ampere       39.3   312.0   19.5  1555  300  32;
     "H100"               Hopper       79.0   989.0   67.0  3350  450  64;
+    "H100 PCIe"          Hopper       79.0   756.0   51.0  2000   64  64;
     "H200"               Hopper      139.0   989.0   67.0  4800  450  64;
     "B200"               Blackwell   178.0  2250.0   75.0  7700  900  64;
     "L4"                 Workstation  22.0   121.0   30.3   300   32  32;
+    "L40"                Workstation  44.3   181.0   90.5   864   32  32;
     "L40S"               Workstation  44.3   362.0   91.6   864   32  32;
     "A10"                Workstation  22.0   125.0   31.2   600   32  32;
     "A10G"               GeForce      22.0    70.0   31.5   600   32  32;
+    "A30"                Ampere       23.5   165.0   10.3   933   32  32;
     "A40"                Workstation  44.3   149.7   37.4   696   32  32;
+    "RTX A4000"          Workstation  15.5    76.7   19.2   448   32  32;
+    "RTX A5000"          Workstation  23.5   111.1   27.8   768   32  32;
     "RTX A6000"          Workstation  47.4   154.8   38.7   768   32  32;
     "RTX 6000 Ada"       Workstation  47.4   364.0   91.1   960   32  32;
     "RTX PRO 6000"       Workstation  94.9   503.8  126.0  1792   64  64;
@@ -207,7 +212,8 @@ mod tests {
             ("NVIDIA A100-SXM4-40GB", 39, "A100-40GB"),
             ("NVIDIA A100 80GB PCIe", 79, "A100-80GB"),
             ("NVIDIA A10", 22, "A10"),
-            ("NVIDIA L40", 44, "L40S"),
+            ("NVIDIA L20", 44, "L40"),
+            ("NVIDIA H100 PCIe", 79, "H100 PCIe"),
             ("NVIDIA GeForce RTX 4090", 23, "RTX 4090"),
             ("NVIDIA GeForce RTX 4070 Ti SUPER", 15, "RTX 4070 Ti Super"),
             ("NVIDIA GeForce RTX 4060 Ti", 15, "RTX 4060 Ti-16GB"),

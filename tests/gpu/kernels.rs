@@ -62,10 +62,12 @@ fn a_variant_that_is_wrong_slow_or_faulting_gives_way_to_the_plain_kernels() {
 }
 
 #[test]
-fn a_variant_that_hangs_is_given_up() {
+fn a_variant_that_hangs_is_given_up_until_there_is_more_time() {
     let card = Card::new("8.0");
     let log = card.run("job", "hang:adapter_grad", &["--timeout", "20"]).succeeded().stderr;
     assert!(log.contains("`adapter-gradients`") && log.contains("did not end within"), "{log}");
+    let with_more_time = card.run("again", "", &["--kernels", "fast", "--profile"]).succeeded().stderr;
+    assert!(card.launched("again", "adapter_grad"), "{with_more_time}");
 }
 
 #[test]
@@ -91,9 +93,21 @@ fn a_wrong_plain_kernel_stops_the_run_before_the_weights_load() {
     let card = Card::new("8.0");
     for defect in ["dead:sgd", "wrong:gemm_skinny"] {
         let output = card.run("job", defect, &[]);
-        assert!(!output.stderr.contains("loaded"), "{}", output.stderr);
+        assert!(!output.stderr.contains("loading weights"), "{}", output.stderr);
         let error = output.refusal();
         assert!(error.contains("disagrees with the CPU reference") && error.contains("ftc doctor"), "{error}");
+    }
+}
+
+#[test]
+fn a_run_says_when_the_library_takes_no_product() {
+    let folder = &wide_job(&[70]);
+    let cache = folder.path("cache");
+    let machine =
+        Machine { folder, variables: &[("FTC_SIM_CUBLASLT", "decline"), ("FTC_CACHE", cache.to_str().unwrap())] };
+    for name in ["first", "second"] {
+        let log = machine.ftc(&["run", &machine.write_spec(name, &[])]).succeeded().stderr;
+        assert!(log.contains("cuBLASLt declines every product"), "{log}");
     }
 }
 

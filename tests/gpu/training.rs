@@ -158,6 +158,19 @@ fn an_h100_trains_with_its_fast_variants_as_the_cpu_does() {
 }
 
 #[test]
+fn every_layer_of_an_8b_qlora_folds_at_the_usual_ranks() {
+    let (folder, spec) = (Folder::empty(), repository().join("examples/llama3-8b-qlora.ron").display().to_string());
+    for rank in [8, 32, 64, 128] {
+        folder
+            .ftc(&["compile", &spec, "--no-data", "--set", &format!("adapter.rank={rank}"), "-o", "8b.plan"])
+            .succeeded();
+        let table = folder.ftc(&["explain", "8b.plan", "--kernels"]).succeeded().stdout;
+        let launches = table.lines().find_map(|line| line.strip_prefix("assemble ")?.split_whitespace().next());
+        assert_eq!(launches, Some("128"), "rank {rank}: {table}");
+    }
+}
+
+#[test]
 fn an_8b_qlora_step_keeps_to_its_launches_and_traffic() {
     let spec = repository().join("examples/llama3-8b-qlora.ron").display().to_string();
     let folder = Folder::empty();

@@ -10,7 +10,8 @@ from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 
 def draw_experts(folder: Path) -> dict[str, torch.Tensor]:
     """Draws codes and scales for the model's experts, and saves in their place what transformers decodes them to."""
-    tensors, coded = load_file(folder / "model.safetensors"), {}
+    tensors = load_file(folder / "model.safetensors")
+    coded: dict[str, torch.Tensor] = {}
     for name in [name for name in tensors if name.endswith(("experts.gate_up_proj", "experts.down_proj"))]:
         experts, inputs, outputs = tensors[name].shape
         blocks = torch.randint(256, (experts, outputs, inputs // 32, 16), dtype=torch.uint8)

@@ -34,7 +34,8 @@ fn roofline(flops: f64, bytes: f64, rates: &Rates) -> f64 {
     if rates.overlaps { arithmetic.max(traffic) } else { arithmetic + traffic }
 }
 
-/// The library makes a pass over the result for each large plain term, after one of ftc's own kernel for all the rest.
+/// The library makes a pass over the result for each large plain term, deepest last, after one of ftc's own kernel for
+/// all the rest.
 fn on_gpu(own: &ProductOperands<Type>, result: &Type, extent: Extent, rates: &Rates) -> f64 {
     let is_large = |ty: &Type| ty.cols >= LEAST_LIBRARY_SIZE && !matches!(ty.rows, Rows::Fixed(..LEAST_LIBRARY_SIZE));
     let suits_library = |it: &TermOperands<Type>| {
@@ -60,5 +61,7 @@ fn on_gpu(own: &ProductOperands<Type>, result: &Type, extent: Extent, rates: &Ra
         let adds = number > 0 || own.product.start != Start::Zero;
         PASS_LAUNCH * rates.launch + roofline(flops, read + (1.0 + f64::from(adds)) * bytes([result], extent), rates)
     };
-    first.into_iter().chain(large.iter().map(work)).enumerate().map(pass).sum()
+    let mut large = Vec::from_iter(large.iter().map(work));
+    large.sort_by(|a, b| a.0.total_cmp(&b.0));
+    first.into_iter().chain(large).enumerate().map(pass).sum()
 }

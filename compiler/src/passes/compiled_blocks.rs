@@ -106,7 +106,7 @@ impl Settings {
         Ok(Fusions { score: fuse(typed(&kind.score)?)?, decode: fuse(typed(&kind.decode)?)?, training, folds })
     }
 
-    /// Folding changes roundings, so it must pay with nothing precomputed. No choice about memory then changes a bit.
+    /// Folding changes roundings, so it must pay with nothing precomputed: free memory then never decides it.
     fn folds(&self, kind: &Kind, training: &Alternatives) -> Result<Folds> {
         if self.device == Device::Cpu {
             return Ok(Folds::default());

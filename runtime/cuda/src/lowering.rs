@@ -84,7 +84,8 @@ pub fn all_steps<'a>(plan: &'a Plan, variants: &'a Variants) -> impl Iterator<It
         .map(|dtype| kernels::not_finite(Type::vector(dtype, 1).into(), Extent::default()));
     let scheme = plan.parameters.iter().find_map(|parameter| parameter.storage.quantized()).map(|weight| weight.scheme);
     let quantizing = scheme.into_iter().flat_map(|scheme| kernels::quantize(scheme, plan.model.precision, 1));
-    of_ops.chain(searches.concat()).chain(quantizing).chain((plan.target.ranks > 1).then(|| sum(1)).unwrap_or_default())
+    let sums = if plan.target.ranks > 1 { sum(1) } else { Vec::new() };
+    of_ops.chain(searches.concat()).chain(quantizing).chain(sums)
 }
 
 /// Adds two f32 vectors. Each element is read and written by one thread, so the result may be either operand.

@@ -109,11 +109,11 @@ impl Operands {
             chunk.decays.row_mut(i).copy_from_slice(&decays[..len]);
             let mut inverse = [0.0; CHUNK];
             inverse[i] = 1.0;
-            for j in 0..=i {
-                chunk.attention.row_mut(i)[j] = decays[j] * scores.row(i)[j];
+            for (j, decay) in decays[..=i].iter().enumerate() {
+                chunk.attention.row_mut(i)[j] = decay * scores.row(i)[j];
             }
-            for j in 0..if self.op.delta_rule { i } else { 0 } {
-                let overlap = beta * decays[j] * scores.row(len + i)[j];
+            for (j, decay) in decays[..if self.op.delta_rule { i } else { 0 }].iter().enumerate() {
+                let overlap = beta * decay * scores.row(len + i)[j];
                 chunk.overlap.row_mut(i)[j] = overlap;
                 inverse.iter_mut().zip(chunk.inverse.row(j)).for_each(|(sum, x)| *sum -= overlap * x);
             }

@@ -43,6 +43,8 @@ enum Verdict {
     /// With its speed over its twin's.
     Agrees(f64),
     Rejected(String),
+    /// Its trial was ended after this many seconds.
+    Late(f64),
 }
 
 impl fmt::Display for Verdict {
@@ -50,6 +52,7 @@ impl fmt::Display for Verdict {
         match self {
             Self::Agrees(gain) => write!(f, "agrees {gain}"),
             Self::Rejected(reason) => write!(f, "rejected {}", reason.replace('\n', " ")),
+            Self::Late(seconds) => write!(f, "late {seconds}"),
         }
     }
 }
@@ -59,6 +62,7 @@ impl Verdict {
         match text.split_once(' ')? {
             ("agrees", gain) => gain.parse().ok().map(Self::Agrees),
             ("rejected", reason) => Some(Self::Rejected(reason.to_owned())),
+            ("late", seconds) => seconds.parse().ok().map(Self::Late),
             _ => None,
         }
     }
@@ -95,7 +99,7 @@ impl Admission<'_> {
     /// The variants that the plan is to use on this card. The error is a plain kernel that is wrong.
     pub fn admit(&self, device_context: &DeviceContext, plan: &Plan) -> Result<Variants> {
         let verdicts = Verdicts::new(device_context);
-        check_plan(device_context, plan, &verdicts)?;
+        check_plan(device_context, plan, &verdicts, self.note)?;
         let mut admitted = Variants::new();
         for variant in Variant::all_for(device_context.architecture) {
             let is_wanted = !matches!(&self.choice, Choice::Among(wanted) if !wanted.contains(&variant));
@@ -112,6 +116,7 @@ impl Admission<'_> {
                     continue;
                 }
                 Verdict::Rejected(reason) => reason,
+                Verdict::Late(seconds) => format!("its trial did not end within {}", units::duration(seconds)),
             };
             (self.note)(format!("plain kernels run in place of `{variant}` on {}: {reason}", device_context.card));
         }
@@ -131,9 +136,11 @@ impl Admission<'_> {
         let modules =
             std::collections::BTreeSet::from_iter(steps.iter().flat_map(Step::launches).map(|it| it.module.clone()));
         let subject = format!("{probes:?}{}", String::from_iter(modules.iter().map(|module| module.source())));
-        if let Some(known) = verdicts.get(&subject).and_then(|text| Verdict::parse(&text)) {
+        let holds = |known: &Verdict| !matches!(known, Verdict::Late(limit) if *limit < self.time_limit.as_secs_f64());
+        if let Some(known) = verdicts.get(&subject).and_then(|text| Verdict::parse(&text)).filter(holds) {
             return Ok(known);
         }
+        (self.note)(format!("trying `{variant}` on {}", device_context.card));
         // Here, so that the time limit is not spent on it.
         if let Err(error) = device_context.compiler.build_all(&Vec::from_iter(modules), device_context.architecture) {
             return Ok(Verdict::Rejected(error.cause.lines().next().unwrap_or_default().to_owned()));
@@ -189,12 +196,14 @@ impl Admission<'_> {
         _ = child.kill().and_then(|()| child.wait());
         reader.map_err(|error| error.to_string())?;
         let last = said.last().filter(|line| *line != BEGUN);
+        let has_begun = said.iter().any(|line| line == BEGUN);
         let failure = match (is_late, last) {
             (_, Some(line)) if let Some(verdict) = Verdict::parse(line) => return Ok(verdict),
-            (true, _) => format!("its trial did not end within {}", units::duration(self.time_limit.as_secs_f64())),
+            (true, _) if has_begun => return Ok(Verdict::Late(self.time_limit.as_secs_f64())),
+            (true, _) => format!("its trial did not begin within {}", units::duration(self.time_limit.as_secs_f64())),
             (false, Some(cause)) => format!("its trial failed: {cause}"),
             (false, None) => "its trial crashed".to_owned(),
         };
-        if said.iter().any(|line| line == BEGUN) { Ok(Verdict::Rejected(failure)) } else { Err(failure) }
+        if has_begun { Ok(Verdict::Rejected(failure)) } else { Err(failure) }
     }
 }

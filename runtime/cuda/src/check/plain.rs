@@ -9,12 +9,17 @@ use ftc_op_suite::{FLOATS, cases};
 use super::reference::{Kernel, Trial, kernel, run_all};
 use super::verdicts::Verdicts;
 use crate::DeviceContext;
-use crate::kernels::{Float, Variants};
+use crate::kernels::{Float, Step, Variants};
 use crate::lowering::{all_steps, instructions};
 
 const PASSED: &str = "passed";
 
-pub(super) fn check_plan(device_context: &DeviceContext, plan: &Plan, verdicts: &Verdicts) -> Result<()> {
+pub(super) fn check_plan(
+    device_context: &DeviceContext,
+    plan: &Plan,
+    verdicts: &Verdicts,
+    note: &dyn Fn(String),
+) -> Result<()> {
     let (plain, mut sources) = (Variants::new(), BTreeMap::new());
     let mut kernels = BTreeSet::from_iter(all_steps(plan, &plain).map(|step| kernel(&step)));
     for (module, _) in &kernels {
@@ -26,6 +31,7 @@ pub(super) fn check_plan(device_context: &DeviceContext, plan: &Plan, verdicts: 
         return Ok(());
     }
 
+    note(format!("checking the plan's kernels on {}", device_context.card));
     let is_needed = |dtype: &DType| kernels.iter().any(|(module, _)| module.float == Float::of(*dtype));
     let mut trials = Vec::from_iter(FLOATS.into_iter().filter(is_needed).flat_map(|dtype| Trial::all(dtype, &plain)));
     let mut printed = BTreeSet::from_iter(
@@ -51,13 +57,20 @@ pub(super) fn check_plan(device_context: &DeviceContext, plan: &Plan, verdicts: 
     }
     let (card, remedy) =
         (&device_context.card, "run `ftc doctor`, and report its output; train on another card meanwhile");
-    let (checks, _) =
+    let (checks, bench) =
         run_all(device_context, &chosen).map_err(|error| error.within(format!("checking the kernels on {card}")))?;
     if let Some((name, fault)) = checks.iter().find_map(|check| Some((&check.name, check.fault.as_ref()?))) {
         return Err(Diagnostic::new(
             format!("a kernel on {card} disagrees with the CPU reference: {name}: {fault}"),
             remedy,
         ));
+    }
+    let mut of_library = chosen.iter().flat_map(|trial| &trial.steps).filter(|step| matches!(step, Step::Library(_)));
+    if !bench.has_used_library()
+        && let Some(step) = of_library.next()
+    {
+        note("cuBLASLt declines every product, so training will be far slower; install it again".to_owned());
+        kernels.retain(|(_, entry)| *entry != step.name());
     }
     kernels.iter().for_each(|kernel| verdicts.put(&subject(kernel), PASSED));
     Ok(())

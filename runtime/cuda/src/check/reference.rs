@@ -49,7 +49,7 @@ pub(super) struct Trial {
 
 enum Subject {
     /// With the shapes of its operands and results.
-    Op(Case, [Vec<Shape>; 2]),
+    Op(Box<Case>, [Vec<Shape>; 2]),
     Quantizing(Scheme),
     Search,
 }
@@ -63,7 +63,7 @@ impl Trial {
         let trial = |views, variants: &Variants| {
             let [inputs, outputs] = Shape::all(&case.op, [&case.types, &case.outputs()], views);
             let steps = kernels::lower(&case.op, &inputs, &outputs, room(case.scalars), case.scalars.block, variants);
-            Self { dtype, subject: Subject::Op(case.clone(), [inputs, outputs]), steps }
+            Self { dtype, subject: Subject::Op(Box::new(case.clone()), [inputs, outputs]), steps }
         };
         let (plain, on_views) = (trial(false, &Variants::new()), trial(true, &Variants::new()));
         let own = on_views.steps.iter().flat_map(Step::launches).cloned().map(Step::Kernel).collect();

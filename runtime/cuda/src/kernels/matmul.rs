@@ -42,10 +42,11 @@ impl Term {
 }
 
 impl Product {
-    /// Products that give this one when run in turn: those for our GEMM, then those for the library.
+    /// Products that give this one when run in turn: those for our GEMM, then those for the library, deepest last.
     fn passes(&self) -> (Vec<Self>, Vec<Self>) {
-        let (large, small): (Vec<Term>, Vec<Term>) =
+        let (mut large, small): (Vec<Term>, Vec<Term>) =
             self.terms.iter().partition(|term| self.grouping.is_none() && term.suits_library());
+        large.sort_by_key(|term| term.depth().room);
         let mut own: Vec<&[Term]> = small.chunks(MAX_TERMS).collect();
         // The library would put the bias in the rows beyond the count as well.
         if own.is_empty() && self.bias.is_some() {
