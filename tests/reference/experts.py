@@ -6,7 +6,7 @@ import bitsandbytes.functional as bnb
 import torch
 from transformers.models.mixtral.modeling_mixtral import load_balancing_loss_func
 
-from cases import Quantize
+from case import Quantize
 
 
 class Experts(torch.nn.ModuleList):  # type: ignore[misc, unused-ignore]

@@ -21,7 +21,8 @@ import experts
 import fp8
 import mxfp4
 import preferences
-from cases import CASES, AdamW, Case, Lora, Model, Quantize, Saved
+from case import AdamW, Case, Lora, Model, Quantize, Saved
+from cases import CASES
 
 FIXTURES = Path(__file__).resolve().parent.parent / "fixtures"
 UNTRAINED = -100
