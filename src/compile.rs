@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 use std::path::PathBuf;
 
 use ftc_compiler::spec::Device;
-use ftc_compiler::{Gpu, Gpus, Job, Machine};
+use ftc_compiler::{Gpu, Gpus, Job, Limits, Machine};
 use ftc_cuda::{Cuda, Unavailable};
 use ftc_formats::data::{Dataset, default_cache_dir};
 use ftc_formats::model::ModelFiles;
@@ -47,6 +47,29 @@ impl Spec {
 
     /// As [`Spec::compile`], with no look at the adapter that training starts from, which its result does not need.
     pub(crate) fn compile_without_start(&self, options: &CompileOptions, observer: Observer) -> Result<Plan> {
+        self.on_this_machine(options, observer, |spec, machine, observer| {
+            spec.compile_as_is(machine, options, observer)
+        })
+    }
+
+    /// The longest sequence and the largest micro-batch that fit the target.
+    #[doc(hidden)]
+    pub fn limits(&self, options: &CompileOptions, observer: Observer) -> Result<Limits> {
+        self.on_this_machine(options, observer, |spec, machine, observer| {
+            let base = spec.model()?;
+            let (job, _) = spec.job("", &base, machine)?;
+            let dataset = spec.dataset(&job, &base.files, options, observer)?;
+            ftc_compiler::limits(&Job { data: dataset.as_ref().map(Dataset::facts), ..job })
+        })
+    }
+
+    /// Gives `work` the spec with its target settled, and says where in the spec each error and warning belongs.
+    fn on_this_machine<T>(
+        &self,
+        options: &CompileOptions,
+        observer: Observer,
+        work: impl FnOnce(&Self, Machine, Observer) -> Result<T>,
+    ) -> Result<T> {
         let placed = |event| match event {
             Event::Warning(warning) => observer(Event::Warning(self.place(warning))),
             other => observer(other),
@@ -55,7 +78,7 @@ impl Spec {
         let mut spec = self.with_relative_paths()?.overridden(options);
         let machine = this_machine(&spec.settings.target.device, options.threads);
         machine.default_ranks(&mut spec.settings);
-        spec.compile_as_is(machine, options, &placed).map_err(|error| self.place(error))
+        work(&spec, machine, &placed).map_err(|error| self.place(error))
     }
 
     /// Downloads all that a run of this spec reads, and tokenizes its data.
@@ -110,17 +133,28 @@ impl Spec {
         Ok((job, new_rows.warning))
     }
 
+    fn dataset(
+        &self,
+        job: &Job,
+        model: &ModelFiles,
+        options: &CompileOptions,
+        observer: Observer,
+    ) -> Result<Option<Dataset>> {
+        let recipe = self.settings.data_recipe(job.config)?;
+        let vocabulary = ftc_compiler::vocabulary(job.config)?.max(job.new_rows.end);
+        // Tokenizing can take minutes, and a misspelt target should not wait for it.
+        ftc_compiler::check(job)?;
+        let progress = |progress: ftc_formats::Progress| observer(progress.into());
+        let cache_dir = options.cache_dir.clone().unwrap_or_else(default_cache_dir);
+        (!options.no_data)
+            .then(|| Dataset::prepare(&self.root, &recipe, model, vocabulary, &cache_dir, &progress))
+            .transpose()
+    }
+
     fn compile_as_is(&self, machine: Machine, options: &CompileOptions, observer: Observer) -> Result<Plan> {
         let (base, text) = (self.model()?, self.carried_text());
         let (mut job, added_tokens) = self.job(&text, &base, machine)?;
-        let (model, recipe) = (&base.files, self.settings.data_recipe(&base.config)?);
-        let vocabulary = ftc_compiler::vocabulary(&base.config)?.max(job.new_rows.end);
-        // Tokenizing can take minutes, and a misspelt target should not wait for it.
-        ftc_compiler::check(&job)?;
-        let progress = |progress: ftc_formats::Progress| observer(progress.into());
-        let cache_dir = options.cache_dir.clone().unwrap_or_else(default_cache_dir);
-        let read = || Dataset::prepare(&self.root, &recipe, model, vocabulary, &cache_dir, &progress);
-        let dataset = (!options.no_data).then(read).transpose()?;
+        let (model, dataset) = (&base.files, self.dataset(&job, &base.files, options, observer)?);
         job.data = dataset.as_ref().map(Dataset::facts);
 
         let mut verified = ftc_compiler::compile(&job)?;
@@ -178,9 +212,8 @@ fn old_ids(ids: Vec<u32>, plan: &Verified) -> Vec<u32> {
 fn this_machine(device: &Device, threads: Option<usize>) -> Machine {
     let cores = std::thread::available_parallelism().map_or(1, usize::from);
     let gpus = if matches!(device, Device::Auto | Device::Gpu) { gpus() } else { Gpus::default() };
-    // Where the system does not say, only `target.memory` limits a plan.
-    let memory = ftc_runtime::machine_memory().unwrap_or(1 << 50);
-    Machine { memory, free_memory: ftc_runtime::free_memory().unwrap_or(memory), cores: threads.unwrap_or(cores), gpus }
+    let (memory, free_memory) = (ftc_runtime::machine_memory(), ftc_runtime::free_memory());
+    Machine { memory, free_memory, cores: threads.unwrap_or(cores), gpus }
 }
 
 /// This machine's GPUs, as the compiler takes them.

@@ -26,7 +26,7 @@ impl Spec {
         let target = &mut self.settings.target;
         (target.device, target.ranks) = (device, Some(ranks));
         (target.threads, target.memory) = (Some(threads), Some(format!("{budget}B")));
-        Machine { memory: budget, free_memory: budget, cores: threads, gpus }
+        Machine { memory: None, free_memory: None, cores: threads, gpus }
     }
 
     /// A plan has room to train in, so that is made as small as it can be.
@@ -85,6 +85,7 @@ impl Plan {
     pub fn explain_after(&self, pass: GraphPass) -> Result<String> {
         let (old, mut spec) = (&*self.verified, self.spec()?);
         let machine = spec.pin_target(&old.target.device, old.target.ranks, old.target.thread_cap, old.target.budget);
+        spec.settings.target.host_memory = old.target.host_budget.map(|budget| format!("{budget}B"));
         let model = spec.model()?;
         let (job, _) = spec.job("", &model, machine)?;
         ftc_compiler::graphs_after(

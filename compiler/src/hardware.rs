@@ -5,14 +5,15 @@ use ftc_ir::units::{bytes, plural};
 use ftc_ir::{DType, Diagnostic, Result};
 
 use crate::cards::Card;
-use crate::spec::{self, Spec, parse_size};
+use crate::spec::{self, Spec, Tiles, parse_size};
 
 /// The machine that `Auto`, `Cpu` and `Gpu` stand for.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Machine {
-    pub memory: usize,
+    /// `None` where it is not known, as for the next.
+    pub memory: Option<usize>,
     /// The part of it that no other program holds.
-    pub free_memory: usize,
+    pub free_memory: Option<usize>,
     pub cores: usize,
     pub gpus: Gpus,
 }
@@ -56,17 +57,28 @@ pub(crate) struct Hardware {
     pub nodes: usize,
     pub thread_cap: usize,
     pub budget: usize,
-    /// For the host arenas of one node.
+    /// The part of it that `Auto` leaves unused if it can.
+    pub margin: usize,
+    /// For one node.
     pub host_budget: Option<usize>,
     pub rates: Rates,
     /// Rows of logits at a time: enough to use the head's weight well, once it has been read.
     pub head_chunk: usize,
+    /// The rows of a tile at which products still run near their peak, and perhaps fewer for the smallest budgets.
+    pub tile_rows: &'static [usize],
 }
 
 /// So that a plan from a laptop can use a larger machine's cores.
 const LEAST_THREAD_CAP: usize = 16;
 /// Beside a GPU, threads only read weights.
 const READING_THREADS: usize = 8;
+
+/// The reserves are estimates, so `Auto` leaves this fraction of a card, and at least these bytes.
+const CARD_MARGIN: (usize, usize) = (50, 256 << 20);
+/// Pinned memory cannot be paged out, so this fraction of the host's is left to the system.
+const HOST_MARGIN: usize = 10;
+/// Where the system does not say, only `target.memory` limits a plan.
+const UNKNOWN_MEMORY: usize = 1 << 50;
 
 fn size(field: &str, text: Option<&str>) -> Result<Option<usize>> {
     let fault =
@@ -106,10 +118,12 @@ impl Hardware {
             ranks,
             nodes: target.nodes,
             thread_cap: target.threads.unwrap_or(threads.max(LEAST_THREAD_CAP / local_ranks)),
-            budget: asked.unwrap_or(machine.memory / local_ranks),
+            budget: asked.unwrap_or(machine.memory.unwrap_or(UNKNOWN_MEMORY) / local_ranks),
+            margin: 0,
             host_budget: size("target.host_memory", target.host_memory.as_deref())?,
             rates: Rates { sequences: spec.train.micro_batch, ..cpu_rates(threads, local_ranks, spec.compute_dtype()) },
             head_chunk: 256,
+            tile_rows: &[512],
         };
         match (&target.device, &machine.gpus) {
             (spec::Device::Cpu, _) | (spec::Device::Auto, Gpus::Absent(_)) => Ok(cpu),
@@ -121,7 +135,15 @@ impl Hardware {
                 // All ranks run one plan, which must fit the smallest card.
                 let smallest = gpus.iter().take(local_ranks).min_by_key(|gpu| gpu.memory);
                 let Gpu { name, memory } = smallest.ok_or_else(|| Diagnostic::bug("no GPU was found"))?;
-                cpu.with_card(spec, name, Card::nearest(name, *memory), *memory, asked)
+                // Several nodes would each find another figure, and must have one plan.
+                let own = machine.memory.filter(|_| target.nodes == 1).map(|all| all - all / HOST_MARGIN);
+                Self { host_budget: cpu.host_budget.or(own), ..cpu }.with_card(
+                    spec,
+                    name,
+                    Card::nearest(name, *memory),
+                    *memory,
+                    asked,
+                )
             }
             (_, Gpus::Unusable(reason) | Gpus::Absent(Some(reason))) => Err(reason.clone().in_field("target.device")),
             (_, Gpus::Absent(None)) => {
@@ -129,6 +151,18 @@ impl Hardware {
                     "use `Cpu` to train here, or name a card, as in `Cuda(\"A100-80GB\")`, to see what would fit";
                 Err(Diagnostic::new("this machine has no GPU", remedy).in_field("target.device"))
             }
+        }
+    }
+
+    /// The rows of a tile that the spec allows for passes of `tokens`, most first. `None` is the whole pass.
+    pub fn tiles(&self, spec: &Spec, tokens: usize) -> Vec<Option<usize>> {
+        let within = |rows: usize| Some(rows).filter(|rows| *rows < tokens);
+        match spec.train.tiles {
+            Tiles::Auto => {
+                [None].into_iter().chain(self.tile_rows.iter().filter_map(|rows| within(*rows)).map(Some)).collect()
+            }
+            Tiles::Never => vec![None],
+            Tiles::Rows(rows) => vec![within(rows)],
         }
     }
 
@@ -146,9 +180,11 @@ impl Hardware {
         Ok(Self {
             device: Device::Cuda { card: name.to_owned() },
             budget: asked.unwrap_or(capacity),
+            margin: if asked.is_some() { 0 } else { (capacity / CARD_MARGIN.0).max(CARD_MARGIN.1).min(capacity) },
             thread_cap: spec.target.threads.unwrap_or(READING_THREADS),
             rates: Rates { sequences: spec.train.micro_batch, ..card.rates(spec.compute_dtype()) },
             head_chunk: 1024,
+            tile_rows: &[8192, 1024],
             ..self
         })
     }

@@ -8,7 +8,6 @@
 //! | verify | here |
 
 use ftc_ir::dialect::Dialect;
-use ftc_ir::formula::optimizer::Optimizer;
 use ftc_ir::job::{AddedTokens, Data, DataRecipe, Model};
 use ftc_ir::plan::{Device, Explanation, Parameter, Plan, Target, Unit};
 use ftc_ir::units::{bytes, count};
@@ -16,18 +15,19 @@ use ftc_ir::{Diagnostic, Extent, Result, Verified};
 
 use crate::fit::{Candidate, Fit, Search};
 use crate::hardware::Hardware;
+use crate::limits::Footprint;
 use crate::model::Architecture;
 use crate::passes::compiled_blocks::{CompiledBlocks, Settings};
 use crate::passes::dump::{self, GraphPass};
-use crate::passes::lower::{Lowered, Sizes, Treatment, lower};
+use crate::passes::lower::{Lowered, Sizes, Tensor, Treatment, lower};
 use crate::passes::precompute::Precompute;
 use crate::passes::wrap;
-use crate::reserves::reserves;
+use crate::reserves::{Reserves, reserves};
 use crate::spec::{self, Objective, Offload, Spec, Strategy, Wrap};
 use crate::{Job, explanation, remedies};
 
 /// With the limits on a model's sizes, these keep every count of bytes far from overflow.
-const MAX_PASS_TOKENS: usize = 1 << 22;
+pub(crate) const MAX_PASS_TOKENS: usize = 1 << 22;
 const MAX_PARAMETERS: usize = 1 << 44;
 /// A prompt is read in passes of at most this many tokens, whose small frames leave the arena to the caches.
 const DECODE_TOKENS: usize = 128;
@@ -40,12 +40,19 @@ struct Settled {
     family: &'static str,
     dialect: Dialect,
     added: AddedTokens,
-    reserves: Vec<(String, usize)>,
+    reserves: Reserves,
+    tiles: Vec<Option<usize>>,
 }
 
 impl Settled {
     fn search<'a>(&'a self, spec: &'a Spec) -> Search<'a> {
-        Search { spec, hardware: &self.hardware, compiled: &self.compiled, reserves: &self.reserves }
+        Search {
+            spec,
+            hardware: &self.hardware,
+            compiled: &self.compiled,
+            reserves: &self.reserves,
+            tiles: &self.tiles,
+        }
     }
 }
 
@@ -53,13 +60,20 @@ pub fn compile(job: &Job) -> Result<Verified> {
     let spec = &job.spec.for_checkpoint(job.config)?;
     let job = &Job { spec, ..job.clone() };
     let mut settled = settle(job)?;
-    let (mut fit, least) = (settled.search(spec).run()?, settled.search(spec).within(0)?.peak());
-    // Other programs' memory comes and goes, so it steers the choices but refuses no job.
-    let free = free_memory(job, &settled.hardware).filter(|free| matches!(fit, Fit::Found(..)) && *free < fit.peak());
-    if let Some(budget) = free.map(|free| free.max(least))
-        && let leaner @ Fit::Found(..) = settled.search(spec).within(budget)?
+    let (least, Hardware { budget: whole, margin, .. }) =
+        (settled.search(spec).least()?.peak, settled.hardware.clone());
+    settled.hardware.budget = least.clamp(whole - margin, whole);
+    let mut fit = settled.search(spec).run()?;
+    // Other programs' memory comes and goes, so it refuses no job, and steers only the choices that change no bit.
+    let free = free_memory(job, &settled.hardware);
+    if let (Some(free), Fit::Found(chosen, _)) = (free, &fit)
+        && free < chosen.peak
     {
-        (fit, settled.hardware.budget) = (leaner, budget);
+        let search = Search { tiles: &[chosen.form.tile_rows], ..settled.search(spec) };
+        let budget = free.max(search.least()?.peak).min(chosen.peak);
+        if let leaner @ Fit::Found(..) = search.within(budget)? {
+            (fit, settled.hardware.budget) = (leaner, budget);
+        }
     }
     let (chosen, verdicts) = match fit {
         Fit::Found(chosen, verdicts) => (chosen, verdicts),
@@ -74,6 +88,14 @@ pub fn compile(job: &Job) -> Result<Verified> {
         let cause = format!("a rank needs {}, and only {} are free for each now", bytes(chosen.peak), bytes(free));
         Diagnostic::new(cause, "close other programs before the run, or lower `train.micro_batch`")
     }));
+    warnings.extend((chosen.peak > whole - margin).then(|| {
+        let cause =
+            format!("the plan leaves only {} of the card, and its reserves are estimates", bytes(whole - chosen.peak));
+        Diagnostic::new(
+            cause,
+            "if the run is refused or fails to allocate, lower `train.micro_batch` or `data.max_len`",
+        )
+    }));
     let least = least.min(chosen.peak);
     plan.explanation = explanation::explain(&plan, &settled.search(spec), (&chosen, &verdicts), least, warnings);
     Verified::new(plan).map_err(|fault| Diagnostic::bug(format!("the compiler made an unsound plan: {}", fault.cause)))
@@ -83,7 +105,7 @@ pub fn compile(job: &Job) -> Result<Verified> {
 /// find another figure, and must have one plan.
 fn free_memory(job: &Job, hardware: &Hardware) -> Option<usize> {
     let is_open = hardware.device == Device::Cpu && hardware.nodes == 1 && job.spec.target.memory.is_none();
-    is_open.then(|| job.machine.free_memory / hardware.ranks)
+    job.machine.free_memory.filter(|_| is_open).map(|free| free / hardware.ranks)
 }
 
 /// Finds the faults that do not depend on the data or the budget.
@@ -100,7 +122,7 @@ pub fn graphs_after(job: &Job, pass: GraphPass) -> Result<String> {
     let spec = &job.spec.for_checkpoint(job.config)?;
     let settled = settle(&Job { spec, ..job.clone() })?;
     let precompute = match settled.search(spec).run()? {
-        Fit::Found(chosen, _) => chosen.layout.placement.precompute,
+        Fit::Found(chosen, _) => chosen.form.precompute,
         Fit::TooBig(_) => Precompute::Nothing,
     };
     dump::after(pass, &settled.compiled, precompute)
@@ -128,13 +150,20 @@ fn lower_job(job: &Job) -> Result<(Architecture, Hardware, DataRecipe, Lowered)>
         let cause = format!("the model has over {} parameters", count(MAX_PARAMETERS));
         return Err(Diagnostic::new(cause, "check the sizes in its config.json").in_field("model.source"));
     }
+    let is_trained_stack = |tensor: &Tensor| tensor.treatment == Treatment::Trained && tensor.is_stack();
+    if matches!(spec.train.optimizer, spec::Optimizer::Muon(_))
+        && lowered.inventory.tensors.iter().any(is_trained_stack)
+    {
+        let remedy = "use `AdamW()`, or `adapter: Lora()` without `experts`";
+        return Err(Diagnostic::new("Muon cannot train experts", remedy).in_field("train.optimizer"));
+    }
     Ok((architecture, hardware, recipe, lowered))
 }
 
 fn settle(job: &Job) -> Result<Settled> {
     let (spec, (architecture, hardware, recipe, lowered)) = (job.spec, lower_job(job)?);
-    let reserves = reserves(job, &hardware, &lowered);
     let pass = pass_capacity(job, &recipe)?;
+    let (reserves, tiles) = (reserves(job, &hardware, &lowered, pass.tokens), hardware.tiles(spec, pass.tokens));
     let added = AddedTokens {
         tokens: spec.model.add_tokens.clone(),
         stored_rows: architecture.vocabulary,
@@ -152,7 +181,7 @@ fn settle(job: &Job) -> Result<Settled> {
         rates: hardware.rates_for_rules(spec.compute_dtype()),
         vocabulary: added.vocabulary(),
         compute: spec.compute_dtype(),
-        optimizer: optimizer(&spec.train.optimizer),
+        optimizers: spec.train.optimizer.for_plan(),
         pass,
         decode: Extent { tokens: DECODE_TOKENS.min(pass.tokens).min(recipe.max_len), scored: 1 },
         max_len: recipe.positions(job.data),
@@ -160,24 +189,38 @@ fn settle(job: &Job) -> Result<Settled> {
     };
     let compiled = CompiledBlocks::new(lowered, settings)?;
     let Architecture { family, dialect, .. } = architecture;
-    Ok(Settled { hardware, compiled, recipe, family, dialect, added, reserves })
+    Ok(Settled { hardware, compiled, recipe, family, dialect, added, reserves, tiles })
 }
 
 /// The job's peak under a `changed` spec, if it then fits.
 fn peak_with(job: &Job, changed: &Spec) -> Option<usize> {
     let spec = &changed.for_checkpoint(job.config).ok()?;
-    let job = Job { spec, ..job.clone() };
     // The data was read under the spec as it is.
     let recipe = spec.data_recipe(job.config).ok()?;
     let facts = job.data.filter(|_| recipe.whole_up_to.is_none()).map(|facts| facts.cut_to(&recipe));
-    match settle(&Job { data: facts.as_ref().or(job.data), ..job }).ok()?.search(spec).run().ok()? {
+    match settle(&Job { spec, data: facts.as_ref().or(job.data), ..job.clone() }).ok()?.search(spec).run().ok()? {
         Fit::Found(candidate, _) => Some(candidate.peak),
         Fit::TooBig(_) => None,
     }
 }
 
+/// What the job takes, if it fits and leaves the card its margin.
+pub(crate) fn footprint(job: &Job) -> Result<Option<Footprint>> {
+    let spec = &job.spec.for_checkpoint(job.config)?;
+    let settled = settle(&Job { spec, ..job.clone() })?;
+    let Hardware { budget, margin, ranks, nodes, .. } = settled.hardware;
+    let Fit::Found(chosen, _) = settled.search(spec).within(budget - margin)? else { return Ok(None) };
+    let memory = &chosen.code.memory;
+    let is_offloaded = memory.host_arena > 0 && settled.hardware.device != Device::Cpu;
+    Ok(Some(Footprint {
+        peak_bytes_per_rank: chosen.peak,
+        host_bytes_per_node: is_offloaded.then(|| memory.on_host().saturating_mul(ranks / nodes)),
+        estimated_step_seconds: chosen.estimate.seconds,
+    }))
+}
+
 /// Room for a pass of the data's longest sequences.
-fn pass_capacity(job: &Job, recipe: &DataRecipe) -> Result<Extent> {
+pub(crate) fn pass_capacity(job: &Job, recipe: &DataRecipe) -> Result<Extent> {
     if job.data.is_none() && matches!(job.spec.objective, Objective::Rrhf(_)) && job.spec.data.candidates.is_none() {
         let cause = "without the data, the number of responses in a record is unknown";
         return Err(
@@ -191,12 +234,6 @@ fn pass_capacity(job: &Job, recipe: &DataRecipe) -> Result<Extent> {
         return Err(Diagnostic::new(cause, "lower it, and raise `train.accumulate`").in_field("train.micro_batch"));
     }
     Ok(Extent { tokens, scored: tokens })
-}
-
-fn optimizer(optimizer: &spec::Optimizer) -> Optimizer {
-    let spec::Optimizer::AdamW(adamw) = optimizer else { return Optimizer::Sgd };
-    let betas = [adamw.betas.0.into(), adamw.betas.1.into()];
-    Optimizer::AdamW { betas, eps: adamw.eps.into(), weight_decay: adamw.weight_decay.into() }
 }
 
 fn warnings(job: &Job, plan: &Plan) -> Result<Vec<Diagnostic>> {
@@ -253,9 +290,9 @@ fn assemble(job: &Job, settled: &Settled, chosen: &Candidate) -> Plan {
             ranks: hardware.ranks,
             nodes: hardware.nodes,
             strategy: placement.strategy,
-            offload: placement.offload,
             thread_cap: hardware.thread_cap,
             budget: hardware.budget,
+            host_budget: hardware.host_budget,
         },
         parameters: parameters.collect(),
         units: chosen
@@ -274,58 +311,4 @@ fn assemble(job: &Job, settled: &Settled, chosen: &Candidate) -> Plan {
 }
 
 #[cfg(test)]
-mod tests {
-    use ftc_ir::job::ModelSource;
-
-    use super::*;
-    use crate::{Config, Machine};
-
-    fn plan(target: &str, free_memory: usize) -> Verified {
-        plan_of("adapter: Lora()", target, free_memory)
-    }
-
-    fn plan_of(method: &str, target: &str, free_memory: usize) -> Verified {
-        let config = r#"{"model_type": "llama", "vocab_size": 96, "hidden_size": 256, "intermediate_size": 1024,
-            "num_hidden_layers": 8, "num_attention_heads": 4}"#;
-        let spec =
-            format!(r#"(model: (source: "m"), data: (), {method}, train: (micro_batch: 8), target: ({target}))"#);
-        let job = Job {
-            spec: &Spec::parse(&spec, "spec").unwrap(),
-            spec_text: "",
-            source: ModelSource::Folder("m".into()),
-            config: &Config::parse(config, "config.json").unwrap(),
-            config_fingerprint: "",
-            tokenizer_bytes: 0,
-            new_rows: 0..0,
-            unlearned: Some(Vec::new()),
-            data: None,
-            machine: Machine { memory: 16 << 30, free_memory, cores: 4, gpus: Default::default() },
-        };
-        compile(&job).unwrap()
-    }
-
-    #[test]
-    fn a_rival_takes_as_much_longer_as_the_explanation_says() {
-        let job = |strategy: &str| {
-            let method = format!("quantize: Nf4(), sharding: (strategy: {strategy})");
-            plan_of(&method, r#"device: Cuda("A100-40GB"), ranks: 8"#, 1).explanation.clone()
-        };
-        let chosen = job("Auto");
-        for rival in ["GradOp", "Full"] {
-            let more = ftc_ir::units::duration(job(rival).estimated_step_seconds - chosen.estimated_step_seconds);
-            assert!(chosen.decisions[0].reason.contains(&format!("{rival} adds {more} to")), "{more}: {chosen:?}");
-        }
-    }
-
-    #[test]
-    fn a_cpu_plans_for_the_memory_that_is_free_unless_the_spec_gives_a_budget() {
-        let roomy = plan("", 16 << 30);
-        let (most, least) = (roomy.peak_bytes_per_rank(), roomy.explanation.least_peak);
-        let free = least.midpoint(most);
-        assert!(least < free && (least..=free).contains(&plan("", free).peak_bytes_per_rank()));
-        assert_eq!(plan(r#"memory: "16GiB""#, free).peak_bytes_per_rank(), most);
-        let crowded = plan("", 1);
-        assert_eq!(crowded.peak_bytes_per_rank(), least);
-        assert!(crowded.explanation.warnings[0].cause.contains("are free"));
-    }
-}
+mod tests;

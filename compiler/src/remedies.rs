@@ -7,7 +7,9 @@ use ftc_ir::units::bytes;
 use crate::fit::Trial;
 use crate::hardware::Hardware;
 use crate::passes::compiled_blocks::CompiledBlocks;
-use crate::spec::{Adapter, FourBit, Lora, Offload, Precision, Quantize, Recompute, Spec, Strategy, Wrap};
+use crate::spec::{
+    Adapter, FourBit, Lora, Offload, Optimizer, Precision, Quantize, Recompute, Spec, Strategy, Tiles, Wrap,
+};
 
 /// Ever stronger versions of one change, each with its wording.
 type Change = Vec<(String, Spec)>;
@@ -46,6 +48,7 @@ fn changes(spec: &Spec, longest: usize, device: &Device) -> Vec<Change> {
     let shorter = halvings(longest, 128).take(3);
     vec![
         once("`train.recompute: Auto`", &|spec| spec.train.recompute = Recompute::Auto),
+        once("`train.tiles: Auto`", &|spec| spec.train.tiles = Tiles::Auto),
         once("`sharding.strategy: Auto`", &|spec| spec.sharding.strategy = Strategy::Auto),
         once("`sharding.wrap: Auto`", &|spec| spec.sharding.wrap = Wrap::Auto),
         once("`sharding.offload: Auto`", &|spec| spec.sharding.offload = Offload::Auto),
@@ -53,6 +56,11 @@ fn changes(spec: &Spec, longest: usize, device: &Device) -> Vec<Change> {
         more_ranks
             .map(|ranks| edit(format!("`target.ranks: {ranks}`"), &|spec| spec.target.ranks = Some(ranks)))
             .collect(),
+        once("`train.optimizer.bits: 8`", &|spec| {
+            if let Optimizer::AdamW(adamw) = &mut spec.train.optimizer {
+                adamw.bits = 8;
+            }
+        }),
         once("`precision: Bf16`", &|spec| spec.precision = Precision::Bf16),
         match spec.adapter {
             Adapter::Full => vec![

@@ -13,6 +13,7 @@ pub fn timeline(plan: &Verified) -> [Vec<Timing>; 3] {
         ranks: target.ranks,
         nodes: target.nodes,
         shards: target.shards(),
+        bodies: plan.bodies.iter().collect(),
         body_seconds: plan.bodies.iter().map(|body| body_seconds(body, rates)).collect(),
     }
     .hiding_update(programs);

@@ -8,7 +8,7 @@ use super::draft::{Draft, Rule, Table};
 use super::node::Node;
 use super::trainer::{METRICS, OWN_KERNELS, OWN_LAUNCHER, PLANNED_MEMORY};
 
-const OPTIMIZER_STAYS: &str = "optimizer state that stays on the device, within the memory that ftc plans";
+const AS_NEEDED: &str = "`sharding.offload`, which moves optimizer state to the host where the device has no room";
 
 const STAGE: Rule = Choice(
     "sharding.strategy",
@@ -22,7 +22,7 @@ const STAGE: Rule = Choice(
 
 const PARAMETER_DEVICE: Rule = Choice(
     "sharding.offload",
-    &[("none", Same("Never")), ("cpu", Same("Params")), ("nvme", Near("Params", "offloading to host memory"))],
+    &[("none", Same("Auto")), ("cpu", Same("Params")), ("nvme", Near("Params", "offloading to host memory"))],
 );
 
 const KEYS: Table = &[
@@ -42,7 +42,7 @@ const KEYS: Table = &[
 
 const ZERO_KEYS: Table = &[
     ("stage", STAGE),
-    ("cpu_offload", Replaced(OPTIMIZER_STAYS)),
+    ("cpu_offload", Replaced(AS_NEEDED)),
     ("zero_quantized_*", Replaced("transfers that are not quantized")),
     (
         "stage3_* allgather_* reduce_* overlap_comm contiguous_gradients sub_group_size round_robin_gradients \
@@ -55,7 +55,7 @@ const ZERO_KEYS: Table = &[
 const ACCELERATE_KEYS: Table = &[
     ("zero_stage", STAGE),
     ("offload_param_device", PARAMETER_DEVICE),
-    ("offload_optimizer_device", Replaced(OPTIMIZER_STAYS)),
+    ("offload_optimizer_device", Replaced(AS_NEEDED)),
     ("gradient_accumulation_steps", Count("train.accumulate")),
     ("gradient_clipping", Number("train.clip")),
     ("zero3_* offload_param_nvme_path offload_optimizer_nvme_path", Needless(PLANNED_MEMORY)),
@@ -98,7 +98,7 @@ fn read(draft: &mut Draft, config: &Node) -> Result<()> {
             draft.apply(offload, &[("device", PARAMETER_DEVICE), ("*", Needless(PLANNED_MEMORY))])?;
         }
         if let Some(offload) = zero.section("offload_optimizer")? {
-            draft.apply(offload, &[("device", Replaced(OPTIMIZER_STAYS)), ("*", Needless(PLANNED_MEMORY))])?;
+            draft.apply(offload, &[("device", Replaced(AS_NEEDED)), ("*", Needless(PLANNED_MEMORY))])?;
         }
         draft.apply(zero, ZERO_KEYS)?;
     }

@@ -21,13 +21,15 @@ const PLAIN_SCHEDULE: &str = "ftc's schedules take no setting but `min_lr_ratio`
 const DPO_LOSSES: &[(&str, Pick)] =
     &[("sigmoid", Same("Sigmoid")), ("hinge", Same("Hinge")), ("ipo", Same("Ipo")), ("apo_zero", Same("ApoZero"))];
 
+const EIGHT_BIT: &str = "adamw_8bit adamw_bnb_8bit paged_adamw_8bit adamw_torch_8bit ao_adamw_8bit";
+const FEWER_BITS: &str = "adamw_torch_4bit ao_adamw_4bit ao_adamw_fp8";
+
 const OPTIMIZERS: &[(&str, Pick)] = &[
     ("adamw_torch adamw_torch_fused adamw_hf adamw_apex_fused adamw_torch_xla paged_adamw_32bit", Same("AdamW")),
-    (
-        "adamw_8bit adamw_bnb_8bit paged_adamw_8bit adamw_torch_8bit adamw_torch_4bit ao_adamw_8bit ao_adamw_4bit \
-         ao_adamw_fp8 adamw_anyprecision optimi_adamw flash_adamw",
-        Near("AdamW", "AdamW with f32 state"),
-    ),
+    (EIGHT_BIT, Same("AdamW")),
+    (FEWER_BITS, Near("AdamW", "AdamW with 8-bit state")),
+    ("adamw_anyprecision optimi_adamw flash_adamw", Near("AdamW", "AdamW with f32 state")),
+    ("muon", Same("Muon")),
     ("sgd", Same("Sgd")),
 ];
 
@@ -52,7 +54,10 @@ pub(super) const KEYS: Table = &[
             &[
                 ("true yes on", Same("Layers")),
                 ("false no off", Same("Never")),
-                ("offload offload_disk unsloth", Near("Layers", "`recompute: Layers`, which offloads nothing")),
+                (
+                    "offload offload_disk unsloth",
+                    Near("Layers", "`recompute: Layers`, with the inputs on the host if they must be"),
+                ),
             ],
         ),
     ),
@@ -61,7 +66,7 @@ pub(super) const KEYS: Table = &[
         Needless(PLANNED_MEMORY),
     ),
     ("ddp ddp_* local_rank", Needless(OWN_LAUNCHER)),
-    ("activation_offloading", Replaced("recomputation")),
+    ("activation_offloading", Replaced("`sharding.offload`, which offloads as many layers as need it")),
     ("attn_implementation tf32 torch_compile* use_cache", Needless(OWN_KERNELS)),
     ("trust_remote_code", Needless("ftc runs no code from a model or a data set")),
     ("group_by_length pad_to_multiple_of", Needless(NO_PADDING)),
@@ -121,6 +126,9 @@ pub(super) fn duration(draft: &mut Draft, config: &Node) -> Result<()> {
 pub(super) fn optimizer(draft: &mut Draft, config: &Node) -> Result<()> {
     if let Some(node) = config.get("optimizer optim") {
         draft.choose("train.optimizer", OPTIMIZERS, node)?;
+        if [EIGHT_BIT, FEWER_BITS].into_iter().flat_map(str::split_whitespace).any(|name| node.is(name)) {
+            draft.assume("train.optimizer.bits", 8, &node.path);
+        }
     }
     if draft.value("train.optimizer") == Some("Sgd") {
         let keys = &[("adam_*", Needless("the optimizer is SGD")), ("weight_decay", Refused("ftc's SGD has no decay"))];

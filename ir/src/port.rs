@@ -22,7 +22,7 @@ pub enum Port {
     /// The step's loss, then a ranking objective's margin and accuracy: summed by `train`, totalled over ranks by
     /// `reduce`, cleared by `update`.
     Loss,
-    /// The square of the global gradient norm, from `reduce`.
+    /// The square of the global gradient norm, from `reduce`, as `op::SquareSum` leaves it.
     SquaredNorm,
     /// Each scored row's log-probability, from `score`.
     LogProbs,
@@ -77,7 +77,7 @@ const TABLE: [Row; 12] = {
         row(Port::Responses,    "responses",     Type::new(Index, Scored, 1), &[Train],                 &[]),
         row(Port::Scores,       "scores",        Type::new(F32, Scored, 1),   &[Train],                 &[]),
         row(Port::Loss,         "loss",          Type::vector(F32, 3),        &[Train, Reduce, Update], &[Prepare, Train, Update]),
-        row(Port::SquaredNorm,  "squared_norm",  Type::vector(F32, 1),        &[Update],                &[Reduce]),
+        row(Port::SquaredNorm,  "squared_norm",  Type::vector(F32, 2),        &[Update],                &[Reduce]),
         row(Port::LogProbs,     "log_probs",     Type::new(F32, Scored, 1),   &[],                      &[Score]),
         row(Port::LogitMargins, "logit_margins", Type::new(F32, Scored, 1),   &[],                      &[Score]),
         row(Port::Logits,       "logits",        Type::new(F32, Scored, 0),   &[],                      &[Decode]),

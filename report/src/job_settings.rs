@@ -52,7 +52,7 @@ const NAMES: &[(&str, Topic, &str)] = &[
     ("training.evaluate_at_start", Topic::Settings, "train.eval_at_start"),
     ("training.", Topic::Settings, "train."),
     ("target.strategy", Topic::Target, "sharding.strategy"),
-    ("target.offload", Topic::Target, "sharding.offload"),
+    ("target.host_budget", Topic::Target, "target.host_memory"),
     ("target.budget", Topic::Target, "target.memory"),
     ("target.thread_cap", Topic::Target, "most threads a rank"),
     ("target.", Topic::Target, "target."),
@@ -106,7 +106,6 @@ fn flatten(path: &str, value: Value, settings: &mut Vec<Setting>) {
             fields.into_iter().for_each(|(key, value)| flatten(&format!("{path}.{key}"), value, settings));
         }
         Value::Null if OPTIONAL.iter().any(|(part, ..)| *part == path) => {}
-        Value::Bool(offload) if path == "target.offload" => add(if offload { "Params" } else { "none" }.into()),
         value => add(value),
     }
 }

@@ -6,6 +6,8 @@
 
 mod diff;
 mod job_settings;
+#[cfg(feature = "compiler")]
+mod limits;
 mod numbered;
 #[cfg(feature = "compiler")]
 mod page;
@@ -14,6 +16,8 @@ mod roofline;
 mod summary;
 
 pub use diff::Diff;
+#[cfg(feature = "compiler")]
+pub use limits::limits;
 #[cfg(feature = "compiler")]
 pub use page::web_page;
 #[cfg(feature = "compiler")]

@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::fmt;
 
 use ftc_ir::job::{DataRecipe, Lengths, SplitFacts, Warmup};
-use ftc_ir::plan::{BufferKind, Group, Space, Storage};
+use ftc_ir::plan::{BufferKind, Device, Group, Space, Storage};
 use ftc_ir::units::{bytes, count, duration, plural};
 use ftc_ir::{Plan, printable};
 use serde_json::json;
@@ -79,6 +79,8 @@ impl Summary<'_> {
                 "least_bytes_per_rank": plan.explanation.least_peak,
                 "budget_bytes_per_rank": plan.target.budget,
                 "host_bytes_per_rank": plan.memory.host_arena,
+                "host_bytes_per_node": plan.host_bytes_per_node(),
+                "host_budget_bytes_per_node": plan.target.host_budget,
                 "device_by_kind": by_kind(self.device_memory()),
                 "host_by_kind": by_kind(self.host_memory()),
             },
@@ -87,7 +89,7 @@ impl Summary<'_> {
                 "bytes_per_rank_per_step": plan.explanation.traffic_per_step,
                 "host_copy_bytes_per_rank_per_step": plan.explanation.copies_per_step,
             },
-            "sharding": {"ranks": plan.target.ranks, "strategy": plan.target.strategy.to_string(), "offload": plan.target.offload},
+            "sharding": {"ranks": plan.target.ranks, "strategy": plan.target.strategy.to_string(), "offload": plan.memory.host_arena > 0},
             "decisions": plan.explanation.decisions,
             "data": facts.map(|facts| json!({"train": facts.train, "eval": facts.eval, "unread_keys": facts.unread_keys})),
             "steps": plan.steps(),
@@ -194,7 +196,11 @@ impl Summary<'_> {
         let machines =
             format!("{}, {} on {}", target.device.name(), plural(target.ranks, "rank"), plural(target.nodes, "node"));
         let sharding = if target.ranks > 1 { format!(", {}", target.strategy) } else { String::new() };
-        vec![format!("{machines}{sharding}{}", if target.offload { ", offloading weights" } else { "" })]
+        let offloaded = Some(self.0.offloaded().join(", ")).filter(|what| !what.is_empty());
+        vec![format!(
+            "{machines}{sharding}{}",
+            offloaded.map(|what| format!(", offloading {what}")).unwrap_or_default()
+        )]
     }
 
     fn decisions(&self) -> Vec<String> {
@@ -240,14 +246,22 @@ impl Summary<'_> {
         for buffer in self.0.buffers.iter().filter(|buffer| buffer.space == Space::Host) {
             *by_kind.entry(buffer.kind).or_default() += buffer.bytes;
         }
-        by_kind.into_iter().map(|(kind, size)| (kind.label().to_owned(), size)).collect()
+        let reserves = self.0.memory.host_reserves.iter().map(|(name, size)| (format!("reserve for {name}"), *size));
+        by_kind.into_iter().map(|(kind, size)| (kind.label().to_owned(), size)).chain(reserves).collect()
     }
 
     fn memory(&self) -> Vec<String> {
         let (peak, budget) = (self.0.peak_bytes_per_rank(), self.0.target.budget);
         let least = Some(self.0.explanation.least_peak).filter(|least| *least > 0 && bytes(*least) != bytes(peak));
         let least = least.map(|least| format!("; a slower plan takes {}", bytes(least))).unwrap_or_default();
-        vec![format!("peak {} for each rank, of a budget of {}{least}", bytes(peak), bytes(budget))]
+        let on_host = (self.0.target.device != Device::Cpu && self.0.memory.host_arena > 0).then(|| {
+            let budget = self.0.target.host_budget.map(|budget| format!(", of a budget of {}", bytes(budget)));
+            format!("{} on the host of each node{}", bytes(self.0.host_bytes_per_node()), budget.unwrap_or_default())
+        });
+        [format!("peak {} for each rank, of a budget of {}{least}", bytes(peak), bytes(budget))]
+            .into_iter()
+            .chain(on_host)
+            .collect()
     }
 
     /// The cost model prices full passes, and the time goes with the tokens.

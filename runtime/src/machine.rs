@@ -72,7 +72,7 @@ pub fn admit(plan: &Plan, ranks: usize, threads: Option<usize>) -> Result<Vec<us
 
 fn check_memory(plan: &Plan, ranks: usize) -> Result<()> {
     let on_cpu = plan.target.device == Device::Cpu;
-    let needed = if on_cpu { plan.peak_bytes_per_rank() } else { plan.memory.host_arena }.saturating_mul(ranks);
+    let needed = if on_cpu { plan.peak_bytes_per_rank() } else { plan.memory.on_host() }.saturating_mul(ranks);
     let Some(memory) = machine_memory().filter(|memory| *memory < needed) else { return Ok(()) };
     let cause = format!(
         "the plan needs {} of memory for {}, and this machine allows {}",
@@ -81,7 +81,7 @@ fn check_memory(plan: &Plan, ranks: usize) -> Result<()> {
         units::bytes(memory)
     );
     if !on_cpu {
-        let remedy = "it is for offloaded weights: use a larger machine, or compile with a lower `target.host_memory`";
+        let remedy = format!("use a larger machine, or compile with `--set target.host_memory={}MiB`", memory >> 20);
         return Err(Diagnostic::new(cause, remedy).in_field("target.host_memory"));
     }
     let remedy = format!("use a larger machine, or compile with `--memory {}MiB`", (memory / ranks) >> 20);

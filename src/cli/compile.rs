@@ -22,6 +22,9 @@ pub struct Compile {
     /// Also show the lengths, the decisions, the groups and the memory by kind
     #[arg(short, long, conflicts_with = "json")]
     verbose: bool,
+    /// Write no plan, and print the longest sequence and the largest micro-batch that fit the target
+    #[arg(long, conflicts_with_all = ["output", "verbose"])]
+    what_fits: bool,
     /// Leave the data unread, and size the plan for data.max_len
     #[arg(long)]
     no_data: bool,
@@ -37,8 +40,18 @@ pub struct Compile {
 }
 
 pub fn compile(arguments: Compile, observer: Observer) -> Result {
-    let Compile { input, output, json, verbose, no_data, device, ranks, memory } = arguments;
+    let Compile { input, output, json, verbose, what_fits, no_data, device, ranks, memory } = arguments;
     let is_plain = input.settings.is_empty() && !no_data && device.is_none() && ranks.is_none() && memory.is_none();
+    let mut options = CompileOptions::default();
+    (options.no_data, options.device, options.ranks, options.memory) = (no_data, device, ranks, memory);
+    if what_fits {
+        let limits = input.spec("`--what-fits`")?.limits(&options, observer)?;
+        return terminal::result(&if json {
+            format!("{}\n", serde_json::json!(limits))
+        } else {
+            ftc_report::limits(&limits)
+        });
+    }
     let (job, named_after) = if is_plain && is_earlier_plan(&input.file) {
         (input.read()?, Some(input.file))
     } else {
@@ -53,8 +66,6 @@ pub fn compile(arguments: Compile, observer: Observer) -> Result {
         let cause = format!("{} exists and is not a plan", output.display());
         return Err(Error::new(cause, "give `-o` the name of a new file, or of a plan to replace"));
     }
-    let mut options = CompileOptions::default();
-    (options.no_data, options.device, options.ranks, options.memory) = (no_data, device, ranks, memory);
     let plan = match job {
         Job::Plan(migrated) => *migrated,
         Job::Spec(spec) => spec.compile(&options, observer)?,

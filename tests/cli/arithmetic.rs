@@ -72,14 +72,18 @@ fn recomputation_is_bit_identical_at_every_level_under_dropout() {
 
     // Each budget is a byte under the last plan's peak, which walks `Auto` down through the levels.
     let (mut budget, mut levels) = (r#"target.memory: "1GiB""#.to_owned(), String::new());
-    for rung in 0..5 {
+    for rung in 0.. {
         let summary =
             folder.summary(&Vec::from_iter(with(&[&budget, "target.threads: 2"]).iter().map(String::as_str)), &[]);
         never.assert_identical(&train(&format!("rung-{rung}"), &[&budget, "target.threads: 2"]), &budget);
         levels += &summary["decisions"].to_string();
-        budget = format!(r#"target.memory: "{}B""#, summary["memory"]["peak_bytes_per_rank"].as_u64().unwrap() - 1);
+        let [peak, least] = ["peak_bytes_per_rank", "least_bytes_per_rank"].map(|key| &summary["memory"][key]);
+        if peak == least {
+            break;
+        }
+        budget = format!(r#"target.memory: "{}B""#, peak.as_u64().unwrap() - 1);
     }
-    assert!(levels.contains("keep products") && levels.contains("keep input"), "{levels}");
+    assert!(["keep products", "keep attention", "keep input"].iter().all(|level| levels.contains(level)), "{levels}");
 }
 
 #[test]

@@ -34,7 +34,7 @@ macro_rules! fixtures {
 }
 
 fixtures! {
-    dpo_bf16 full_tied_adamw_bf16 lora_gqa_sgd_bf16 nf4_double_bf16
+    dpo_bf16 full_tied_adamw_bf16 lora_gqa_sgd_bf16 muon_full_bf16 muon_lora_bf16 nf4_double_bf16
 
     added_tokens added_tokens_bias added_tokens_tied cohere2_full deepseek_v2_full deepseek_v3_full dora dora_gpt2
     dora_nf4 dpo dpo_apo_zero dpo_hinge dpo_ipo dpo_smoothed_with_sft falcon_h1_lora fp4_odd_sizes fp8_blocks
@@ -42,7 +42,7 @@ fixtures! {
     gemma4_small_lora gemma4_unified_published glm4_moe_full glm4_moe_lite_full gpt2_full gpt2_lora gpt2_nf4
     gpt_neo_full gpt_neox_parallel gpt_neox_sequential gpt_oss_full gpt_oss_mxfp4 gptj_full granite_full
     granite_hybrid_full jamba_full jamba_qlora lfm2_full lfm2_moe_full lora_gqa_sgd lora_subset_rslora lora_tables
-    lora_tables_tied ministral_published mistral3_vision_lora mistral_window mixtral_full_fused_balanced nemotron_h_full
+    lora_tables_tied ministral_published mistral3_vision_lora mistral_window mixtral_full_fused_balanced muon_full muon_lora nemotron_h_full
     nf4_double olmo2_full olmo3_published opt_postnorm_projected opt_prenorm opt_projected_lora orpo phi3_long
     phi3_short pickle_legacy_shards pickle_zip qwen2_moe_full qwen2_window qwen3_5_moe_full qwen3_5_vision_lora
     qwen3_full qwen3_moe_fused_window qwen3_moe_qlora_experts qwen3_next_full rope_default_old rope_linear_new

@@ -159,10 +159,10 @@ const SMALL: &str = "base_model: model\nlearning_rate: 0.01\nsequence_len: 32\nd
 #[test]
 fn commands_take_a_config_only_if_they_can_honour_it() {
     let folder = chat_job();
-    folder.write("job.yml", format!("{SMALL}optimizer: adamw_8bit\n"));
+    folder.write("job.yml", format!("{SMALL}use_wandb: true\n"));
     assert!(folder.ftc(&["data", "job.yml"]).succeeded().stdout.contains("ahoy matey"));
     let warnings = folder.ftc(&["run", "job.yml"]).succeeded().stderr;
-    assert!(warnings.contains("job.yml:5: optimizer: by AdamW with f32 state"), "{warnings}");
+    assert!(warnings.contains("job.yml:5: use_wandb: by metrics.jsonl"), "{warnings}");
     assert!(folder.path("model-out/model/config.json").exists());
 
     folder.write("job.yml", format!("{SMALL}neftune_noise_alpha: 5\n"));

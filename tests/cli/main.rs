@@ -23,6 +23,7 @@ mod interruptions;
 mod jamba;
 mod jobs;
 mod limits;
+mod memory;
 mod merge;
 mod multimodal;
 mod nodes;

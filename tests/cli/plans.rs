@@ -58,16 +58,17 @@ fn auto_gathers_and_offloads_only_when_it_must() {
     for (device, ranks, sharded, offloaded) in [
         ("A100-80GB", "8", false, false),
         ("48GiB", "1", false, false),
-        ("23GiB", "2", true, true),
-        ("L40S", "4", true, false),
+        ("23GiB", "1", true, true),
+        ("RTX 4090", "4", true, false),
     ] {
         let output = folder.ftc(&["compile", "job.ron", "--no-data", "--json", "--device", device, "--ranks", ranks]);
         let summary: Value = serde_json::from_str(&output.succeeded().stdout).unwrap();
         assert_eq!(summary["parameters"]["total"], 70_553_706_496_u64);
         let groups = summary["groups"].as_array().unwrap();
-        let codes = groups.iter().find(|group| group["dtype"] == "u8").unwrap();
-        assert_eq!(codes["offloaded"], offloaded, "{device}");
-        assert!(offloaded || codes["sharded"] == sharded, "{device}");
+        let codes = Vec::from_iter(groups.iter().filter(|group| group["dtype"] == "u8"));
+        let on_host = codes.iter().filter(|group| group["offloaded"] == true).count();
+        assert!(on_host < codes.len() && (on_host > 0) == offloaded, "{device}: {on_host}");
+        assert!(offloaded || codes[0]["sharded"] == sharded, "{device}");
     }
 }
 

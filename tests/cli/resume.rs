@@ -17,6 +17,8 @@ const JOB: [&str; 8] = [
     "train.eval_every: 3",
 ];
 
+const OTHER_OPTIMIZERS: [&str; 2] = ["train.optimizer: AdamW(lr: 0.01, bits: 8)", "train.optimizer: Muon(lr: 0.01)"];
+
 fn job<'a>(extra: &[&'a str]) -> Vec<&'a str> {
     [&JOB[..], extra].concat()
 }
@@ -34,13 +36,45 @@ fn run_until(folder: &Folder, spec: &str, step: usize) -> Child {
 fn a_stopped_run_resumes_bit_for_bit() {
     let folder = Folder::with_job(10);
     let sharded = ["adapter: Full", "precision: Bf16", "target.ranks: 2", "sharding.strategy: Full"];
-    for (name, method) in [("qlora", &["quantize: Nf4()"][..]), ("full", &sharded)] {
+    let [eight_bit, muon] =
+        OTHER_OPTIMIZERS.map(|optimizer| [&sharded[..], &[optimizer, "sharding.offload: Optimizer"]].concat());
+    for (name, method) in
+        [("qlora", &["quantize: Nf4()"][..]), ("full", &sharded), ("8-bit", &eight_bit), ("muon", &muon)]
+    {
         let whole = folder.train(&format!("{name}-whole"), &job(method));
         for stop in ["2", "3", "7"] {
             let part = folder.train_with(name, &job(method), &["--resume", "--stop-after", stop]);
             assert!(part.steps.len().to_string() == stop && part.tensors.is_empty());
         }
         whole.assert_identical(&folder.train_with(name, &job(method), &["--resume"]), name);
+    }
+}
+
+/// With one sequence in a step, the other ranks add zeros, so any change in a bit is one in the state.
+#[test]
+fn every_optimizers_state_moves_between_shards_and_memories_bit_for_bit() {
+    let folder = Folder::with_job(1);
+    for (number, optimizer) in OTHER_OPTIMIZERS.into_iter().enumerate() {
+        let (name, method) =
+            (format!("moved-{number}"), ["adapter: Full", "train.steps: 6", "train.clip: 0.0", optimizer]);
+        let train = |name: &str, split: &[&str], stop| {
+            folder.train_with(name, &[&method[..], split].concat(), &["--resume", "--stop-after", stop])
+        };
+        train(&name, &["target.ranks: 3", "train.accumulate: 2", "sharding.strategy: Full"], "2");
+        train(
+            &name,
+            &["target.ranks: 2", "train.accumulate: 3", "sharding.strategy: GradOp", "sharding.offload: Optimizer"],
+            "4",
+        );
+        let [moved, whole] =
+            [name.clone(), format!("whole-{number}")].map(|name| train(&name, &["train.accumulate: 6"], "6"));
+        assert!(!whole.tensors.is_empty() && whole.tensors == moved.tensors, "{optimizer}");
+
+        let manifest = fs::read_to_string(folder.path(&format!("{name}/checkpoints/step-6/manifest"))).unwrap();
+        assert!(manifest.starts_with("ftc-checkpoint 2 "));
+        let spec = folder
+            .write_spec(&name, &[&method[..3], &["train.accumulate: 6", "train.optimizer: AdamW(lr: 0.01)"]].concat());
+        assert!(folder.ftc(&["run", &spec, "--resume"]).refusal().contains("train.optimizer"));
     }
 }
 

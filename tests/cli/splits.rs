@@ -22,7 +22,8 @@ fn draw_split(random: &mut Random) -> Vec<String> {
         format!("train.recompute: {}", random.pick(&["Never", "Layers"])),
         format!("sharding.strategy: {}", random.pick(&["Auto", "Replicate", "GradOp", "Full", "Full", &hybrid])),
         format!("sharding.wrap: {}", random.pick(&wraps)),
-        format!("sharding.offload: {}", random.pick(&["Never", "Params"])),
+        format!("sharding.offload: {}", random.pick(&["Never", "Activations", "Optimizer", "Params"])),
+        format!("train.tiles: {}", random.pick(&["Never", "Rows(32)"])),
     ]
 }
 
@@ -59,6 +60,11 @@ fn no_split_changes_full_training_with_a_tied_head() {
 fn no_split_changes_qlora() {
     let lora = r#"adapter: Lora(rank: 3, dropout: 0.1, train_also: ["input_layernorm"])"#;
     check_method(2, false, &["quantize: Nf4(block: 32)", lora], 2e-5);
+}
+
+#[test]
+fn no_split_changes_muon() {
+    check_method(4, true, &["adapter: Full", "train.optimizer: Muon(lr: 0.01, eps: 1e-3, weight_decay: 0.3)"], 2e-5);
 }
 
 #[test]

@@ -88,6 +88,18 @@ class AdamW:
 
 
 @dataclass(frozen=True)
+class Muon(AdamW):
+    """The inherited settings are for all but the layers' matrices."""
+
+    momentum: float = 0.9
+    nesterov: bool = True
+
+    def ron(self) -> str:
+        own = f"Muon(momentum: {self.momentum}, nesterov: {json.dumps(self.nesterov)}, "
+        return super().ron().replace("AdamW(", own)
+
+
+@dataclass(frozen=True)
 class Case:
     name: str
     about: str

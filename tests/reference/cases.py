@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from case import AdamW, Case, Lora, Model, Quantize, Saved
+from case import AdamW, Case, Lora, Model, Muon, Quantize, Saved
 from family_cases import EXPERTS, FAMILIES, GPT2_FULL, GPTJ_FULL, RECENT_FAMILIES
 from objectives import Dpo, Objective, Orpo, Rrhf, Simpo
 from tiny_models import GPT2, gpt, llama
@@ -62,6 +62,8 @@ METHODS = [
     Case("dora", "DoRA, whose magnitudes do not decay.", LORA, Lora(rank=2, dora=True), optimizer=AdamW()),
     Case("dora-nf4", "DoRA on 4-bit weights.", LORA, Lora(rank=2, dora=True), Quantize("nf4", double=False)),
     Case("dora-gpt2", "DoRA on Conv1D layers, which have biases.", GPT2_FULL, Lora(rank=2, dora=True)),
+    replace(FULL, name="muon-full", about="Muon on the layers' matrices, and AdamW.", model=FULL, optimizer=Muon()),
+    Case("muon-lora", "Muon on LoRA's thin matrices.", LORA, optimizer=Muon(nesterov=False), clip=0.5),
     Case("lora-tables", "LoRA on the embedding and the head.", LORA, TABLES),
     Case("lora-tables-tied", "LoRA on both ends of a tied weight.", FULL, TABLES),
 ]
@@ -169,4 +171,4 @@ def in_bf16(name: str) -> Case:
     return replace(case, name=f"{name}-bf16", about=f"{name} in bf16.", model=model, precision="Bf16")
 
 
-CASES += [in_bf16(name) for name in ("lora-gqa-sgd", "nf4-double", "full-tied-adamw", "dpo")]
+CASES += [in_bf16(name) for name in ("lora-gqa-sgd", "nf4-double", "full-tied-adamw", "dpo", "muon-full", "muon-lora")]

@@ -20,8 +20,9 @@ from safetensors.torch import load_file, save_file
 import experts
 import fp8
 import mxfp4
+import optimizers
 import preferences
-from case import AdamW, Case, Lora, Model, Quantize, Saved
+from case import Case, Lora, Model, Quantize, Saved
 from cases import CASES
 
 FIXTURES = Path(__file__).resolve().parent.parent / "fixtures"
@@ -204,18 +205,6 @@ def trainable(network: Any) -> dict[str, Any]:
     return {name: weight for name, weight in network.named_parameters() if weight.requires_grad}
 
 
-def make_optimizer(case: Case, network: Any) -> Any:
-    settings, weights = case.optimizer, list(trainable(network).values())
-    if not isinstance(settings, AdamW):
-        return torch.optim.SGD(weights, lr=settings.lr)
-    # Biases and the weights of norms are the only vectors.
-    groups = [
-        {"params": [weight for weight in weights if weight.ndim > 1], "weight_decay": settings.weight_decay},
-        {"params": [weight for weight in weights if weight.ndim == 1], "weight_decay": 0.0},
-    ]
-    return torch.optim.AdamW(groups, lr=settings.lr, betas=settings.betas, eps=settings.eps)
-
-
 def count_scored(records: list[Record]) -> int:
     return sum(label != UNTRAINED for record in records for label in record["labels"][1:])
 
@@ -241,9 +230,9 @@ def step_loss(case: Case, network: Any, records: list[Record]) -> Any:
 def train(case: Case, network: Any, records: list[Any]) -> list[dict[str, float]]:
     size = case.micro_batch * case.accumulate
     batches = [records[start : start + size] for start in range(0, len(records), size)] * case.epochs
-    optimizer = make_optimizer(case, network)
+    steppers = optimizers.for_case(case, trainable(network))
     name = "constant_with_warmup" if case.schedule == "Constant" else case.schedule.lower()
-    schedule = transformers.get_scheduler(name, optimizer, case.warmup, len(batches))
+    schedules = [transformers.get_scheduler(name, optimizer, case.warmup, len(batches)) for optimizer in steppers]
     steps = []
     for step, batch in enumerate(batches, start=1):
         if case.objective:
@@ -252,11 +241,12 @@ def train(case: Case, network: Any, records: list[Any]) -> list[dict[str, float]
             loss, tokens = step_loss(case, network, batch), sum(len(record["input_ids"]) for record in batch)
         loss.backward()
         norm = torch.nn.utils.clip_grad_norm_(trainable(network).values(), case.clip or float("inf"))
-        lr = schedule.get_last_lr()[0]
+        lr = schedules[0].get_last_lr()[0]
         steps.append({"step": step, "loss": loss.item(), "grad_norm": norm.item(), "lr": lr, "tokens": tokens})
-        optimizer.step()
-        schedule.step()
-        optimizer.zero_grad()
+        for optimizer, schedule in zip(steppers, schedules, strict=True):
+            optimizer.step()
+            schedule.step()
+            optimizer.zero_grad()
     return steps
 
 

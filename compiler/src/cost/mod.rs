@@ -6,12 +6,13 @@ mod op;
 use std::collections::BTreeSet;
 use std::ops::Range;
 
-use ftc_ir::Type;
-use ftc_ir::op::{Cast, Op};
-use ftc_ir::plan::{Body, Buffer, Command, Program, Programs, Rates, Scope, Stream, Transfer};
+use ftc_ir::op::{Cast, MomentFormat, Op};
+use ftc_ir::plan::{
+    Body, Buffer, Call, Command, Instruction, Program, Programs, Rates, Scope, Space, Stream, Transfer,
+};
+use ftc_ir::{Extent, Type};
 
 use crate::hardware::Hardware;
-use crate::passes::bodies::input_types;
 use crate::passes::layout::Placement;
 use crate::passes::schedule::Code;
 pub(crate) use op::op_seconds;
@@ -47,15 +48,17 @@ pub(crate) struct Model<'a> {
     pub ranks: usize,
     pub nodes: usize,
     pub shards: usize,
+    pub bodies: Vec<&'a Body>,
     pub body_seconds: Vec<f64>,
 }
 
 /// One optimizer step of `passes` full passes.
 pub(crate) fn estimate(code: &Code, hardware: &Hardware, shards: usize, passes: usize) -> Estimate {
     let Hardware { ranks, nodes, ref rates, .. } = *hardware;
-    let body_seconds = code.bodies.iter().map(|routine| body_seconds(&routine.body, rates)).collect();
-    let programs = &code.programs;
-    let model = Model { buffers: &code.buffers, rates, ranks, nodes, shards, body_seconds }.hiding_update(programs);
+    let bodies = Vec::from_iter(code.bodies.iter().map(|routine| &routine.body));
+    let (programs, body_seconds) = (&code.programs, bodies.iter().map(|body| body_seconds(body, rates)).collect());
+    let model =
+        Model { buffers: &code.buffers, rates, ranks, nodes, shards, bodies, body_seconds }.hiding_update(programs);
     let mut step = Estimate::default();
     for (program, times) in [(&programs.train, passes), (&programs.reduce, 1), (&programs.update, 1)] {
         let once = model.program(program, drop);
@@ -67,15 +70,16 @@ pub(crate) fn estimate(code: &Code, hardware: &Hardware, shards: usize, passes: 
 }
 
 pub(crate) fn body_seconds(body: &Body, rates: &Rates) -> f64 {
-    let seconds = body.instructions.iter().map(|instruction| {
-        let results = Vec::from_iter(instruction.outputs.iter().map(|output| body.variables[*output].ty));
-        let (inputs, in_place) = (input_types(body, instruction), body.parts_in_place(instruction));
+    let seconds = body.instructions.iter().enumerate().map(|(at, instruction)| {
+        let (inputs, results) = (body.types(&instruction.inputs), body.types(&instruction.outputs));
+        let (extent, in_place) = (body.extent_of(at, body.capacity), body.parts_in_place(instruction));
+        let tiles = body.capacity.tokens.max(1) as f64 / extent.tokens.max(1) as f64;
         if !in_place.contains(&true) {
-            return op_seconds(&instruction.op, &inputs, &results, body.capacity, rates);
+            return tiles * op_seconds(&instruction.op, &inputs, &results, extent, rates);
         }
         let parts = if matches!(instruction.op, Op::Split(_)) { results } else { inputs };
-        let copy = |ty: Type| op_seconds(&Cast(ty.dtype).into(), &[ty], &[ty], body.capacity, rates);
-        parts.into_iter().zip(in_place).filter(|(_, stays)| !stays).map(|(part, _)| copy(part)).sum()
+        let copy = |ty: Type| op_seconds(&Cast(ty.dtype).into(), &[ty], &[ty], extent, rates);
+        tiles * parts.into_iter().zip(in_place).filter(|(_, stays)| !stays).map(|(part, _)| copy(part)).sum::<f64>()
     });
     seconds.sum()
 }
@@ -89,9 +93,10 @@ impl Model<'_> {
         }
         let [train, update] = [&programs.train, &programs.update].map(|program| self.program(program, drop).seconds);
         let hidden = HIDDEN_UPDATE.0.min(HIDDEN_UPDATE.1 * train / update);
+        let can_wait = |it: &Instruction| matches!(it.op, Op::Update(update) if update.moments == MomentFormat::F32);
         let bodies = programs.update.commands.iter().filter_map(|command| match command {
-            Command::Call(call) => Some(call.body.0),
-            Command::Start { .. } | Command::Wait(_) => None,
+            Command::Call(call) if self.bodies[call.body.0].instructions.iter().any(can_wait) => Some(call.body.0),
+            Command::Call(_) | Command::Start { .. } | Command::Wait(_) => None,
         });
         BTreeSet::from_iter(bodies).into_iter().for_each(|body| self.body_seconds[body] *= 1.0 - hidden);
         self
@@ -103,10 +108,17 @@ impl Model<'_> {
         for command in &program.commands {
             let (begun, mut beside) = (total.seconds, None);
             match command {
-                Command::Call(call) => total.seconds += self.body_seconds[call.body.0],
+                // The first shard gets the largest share.
+                Command::Call(call) if call.shard.is_some_and(|shard| shard > 0) => {}
+                Command::Call(call) => {
+                    // On a CPU, the host's arena is as near as the other.
+                    let bytes = if self.rates.overlaps { self.host_bytes(call) } else { 0 };
+                    total.copies += bytes;
+                    total.seconds += self.body_seconds[call.body.0] + bytes as f64 / self.rates.host;
+                }
                 Command::Wait(event) => total.seconds = total.seconds.max(events[*event]),
                 Command::Start { transfer, after } => {
-                    let (bytes, rate) = self.transfer(*transfer);
+                    let (bytes, rate) = self.transfer(*transfer, program.capacity);
                     let (free, count) = match transfer.stream() {
                         Stream::Communication => (&mut communication_free, &mut total.traffic),
                         Stream::Copy => (&mut copy_free, &mut total.copies),
@@ -124,10 +136,28 @@ impl Model<'_> {
         total
     }
 
+    /// What a call's kernels read and write in the host's arena.
+    fn host_bytes(&self, call: &Call) -> usize {
+        let body = self.bodies[call.body.0];
+        let is_on_host =
+            |slot: &usize| call.bindings.get(*slot).is_some_and(|it| self.buffers[it.0.0].space == Space::Host);
+        let bytes = |operand: &usize| body.variables[*operand].ty.bytes(body.capacity);
+        let crossing = |Instruction { op, inputs, outputs, .. }: &Instruction| match op {
+            Op::Embed(_) => usize::from(is_on_host(&inputs[0])) * bytes(&outputs[0]),
+            _ => inputs.iter().chain(outputs).filter(|operand| is_on_host(operand)).map(bytes).sum(),
+        };
+        if (0..call.bindings.len()).any(|slot| is_on_host(&slot)) {
+            body.instructions.iter().map(crossing).sum()
+        } else {
+            0
+        }
+    }
+
     /// The bytes that a rank sends, as in a ring, and the rate of the slowest link that they cross.
-    fn transfer(&self, transfer: Transfer) -> (usize, f64) {
+    fn transfer(&self, transfer: Transfer, capacity: Extent) -> (usize, f64) {
         let (buffer, scope, rounds) = match transfer {
             Transfer::Copy { from, .. } => return (self.buffers[from.0].bytes, self.rates.host),
+            Transfer::CopyRows { ty, .. } => return (ty.bytes(capacity), self.rates.host),
             Transfer::AllGather { whole, .. } | Transfer::ReduceScatter { whole, .. } => (whole, Scope::Shards, 1),
             Transfer::AllReduce { buffer, among } => (buffer, among, 2),
         };
@@ -162,10 +192,12 @@ pub(crate) struct TransferCost {
 /// For a group's weights, which come once for each direction, and for its gradients.
 pub(crate) fn transfer_costs(hardware: &Hardware, placement: Placement) -> [TransferCost; 2] {
     let (&Hardware { ranks, nodes, ref rates, .. }, shards) = (hardware, placement.shards());
-    let (_, link) = Model { buffers: &[], rates, ranks, nodes, shards, body_seconds: Vec::new() }.ring(Scope::Shards);
+    let (_, link) = Model { buffers: &[], rates, ranks, nodes, shards, bodies: Vec::new(), body_seconds: Vec::new() }
+        .ring(Scope::Shards);
     let (latency, collective) = (rates.latency * interference(rates), (shards - 1) as f64 / shards as f64 / link);
     let copy = 1.0 / rates.host / if placement.shards_weights() { shards as f64 } else { 1.0 };
-    let [gathers, copies, scatters] = [placement.shards_weights(), placement.offload, shards > 1].map(f64::from);
+    let [gathers, copies, scatters] =
+        [placement.shards_weights(), placement.on_host.units > 0, shards > 1].map(f64::from);
     [
         TransferCost {
             fixed: 2.0 * (gathers + copies) * latency,

@@ -1,18 +1,20 @@
 //! Turns a list of a block's ops into a body, with its slots named and its temporaries placed.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::ops::Range;
 use std::rc::Rc;
 
 use ftc_ir::graph::{External, Form, Graph, NodeId, Source, Value};
-use ftc_ir::op::Cast;
+use ftc_ir::op::{Cast, Effect};
 use ftc_ir::plan::{Access, Body, Device, Home, Instruction, Operand, Variable};
 use ftc_ir::{Extent, Type};
 
-use super::allocate::{Lifetime, aligned, allocate};
+use super::allocate::aligned;
 use super::recompute::{self, Split, is_copy};
 use super::siblings::{Step, merge_siblings};
+use super::tiles::{self, Stage};
 use super::views::{Container, containers};
-use super::{BlockGraph, Root};
+use super::{BlockGraph, Root, frames};
 
 /// What a call binds a slot to.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -34,6 +36,15 @@ pub(crate) enum Side {
 pub(crate) struct Routine {
     pub body: Body,
     pub slots: Vec<Binding>,
+}
+
+/// What a body is made for.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Shape<'a> {
+    pub device: &'a Device,
+    pub capacity: Extent,
+    /// With none, every op takes all the tokens at once.
+    pub tile_rows: Option<usize>,
 }
 
 /// What crosses from a forward to a backward call, end to end in one buffer.
@@ -73,13 +84,15 @@ struct Draft<'a> {
     variables: Vec<(Variable, Option<Binding>)>,
     current: BTreeMap<Value, Operand>,
     instructions: Vec<Instruction>,
+    /// Where the loop that is being written starts.
+    loop_start: Option<usize>,
 }
 
 /// The body of a graph that runs as one call.
-pub(crate) fn whole(name: String, block: &BlockGraph, device: &Device, capacity: Extent) -> Rc<Routine> {
+pub(crate) fn whole(name: String, block: &BlockGraph, shape: Shape) -> Rc<Routine> {
     let (nodes, kept) = (recompute::whole(block), Kept::default());
-    let own = containers(block, device).into_iter().filter_map(|it| it.in_frame(&nodes, &BTreeSet::new()));
-    Draft::new(block, &kept, own.map(|it| (it, None, None)).collect(), &block.roots).build(name, &nodes, capacity)
+    let own = containers(block, shape.device).into_iter().filter_map(|it| it.in_frame(&nodes, &BTreeSet::new()));
+    Draft::new(block, &kept, own.map(|it| (it, None, None)).collect(), &block.roots).build(name, &nodes, shape)
 }
 
 /// A block's forward and backward bodies, and the bytes that cross between them.
@@ -87,11 +100,10 @@ pub(crate) fn pair(
     [forward, backward]: [String; 2],
     block: &BlockGraph,
     split: &Split,
-    device: &Device,
-    capacity: Extent,
+    shape: Shape,
 ) -> ([Rc<Routine>; 2], usize) {
-    let ([results, gradients], mut others) = (block.roots_by_direction(), containers(block, device));
-    let kept = Kept::new(split, &mut others, capacity);
+    let ([results, gradients], mut others) = (block.roots_by_direction(), containers(block, shape.device));
+    let kept = Kept::new(split, &mut others, shape.capacity);
     let body = |name, nodes: &[NodeId], roots, access| {
         let crossing = kept.containers.iter().map(|(it, offset)| {
             (
@@ -101,7 +113,7 @@ pub(crate) fn pair(
             )
         });
         let own = others.iter().filter_map(|it| Some((it.in_frame(nodes, &split.kept)?, None, None)));
-        Draft::new(block, &kept, crossing.chain(own).collect(), roots).build(name, nodes, capacity)
+        Draft::new(block, &kept, crossing.chain(own).collect(), roots).build(name, nodes, shape)
     };
     let bodies = [
         body(forward, &split.forward, results, Access::Write),
@@ -135,15 +147,30 @@ impl<'a> Draft<'a> {
             variables: Vec::new(),
             current: BTreeMap::new(),
             instructions: Vec::new(),
+            loop_start: None,
         }
     }
 
-    fn build(mut self, name: String, nodes: &[NodeId], capacity: Extent) -> Rc<Routine> {
+    fn build(mut self, name: String, nodes: &[NodeId], shape: Shape) -> Rc<Routine> {
         let steps =
             nodes.iter().filter_map(|node| Step::of(&self.block.graph, *node)).filter(|step| !is_copy(&step.op));
-        merge_siblings(steps).into_iter().for_each(|step| self.emit(step));
+        let stages = match (merge_siblings(steps), shape.tile_rows) {
+            (steps, Some(_)) => tiles::stages(steps),
+            (steps, None) => vec![Stage { steps, is_loop: false }],
+        };
+        let local = tiles::local_values(&stages);
+        let narrowed =
+            |(it, slot, _): Shared| Some((if slot.is_some() { it } else { it.in_loop(&local)? }, slot, None));
+        self.containers = std::mem::take(&mut self.containers).into_iter().filter_map(narrowed).collect();
+
+        let mut loops = Vec::new();
+        for Stage { steps, is_loop } in stages {
+            self.loop_start = is_loop.then_some(self.instructions.len());
+            steps.into_iter().for_each(|step| self.emit(step));
+            loops.extend(self.loop_start.take().map(|start| start..self.instructions.len()));
+        }
         self.roots.iter().for_each(|root| self.deliver(*root));
-        Rc::new(self.finish(name, capacity))
+        Rc::new(self.finish(name, loops, shape))
     }
 
     /// Declares a value that is a view, and its container if that is new.
@@ -193,7 +220,7 @@ impl<'a> Draft<'a> {
         if !matches!(self.variables[from].1, Some(Binding::External(holder, _)) if holder == root) {
             let to = self.declare(value, Some((Binding::External(root, Side::Out), Access::Write)));
             let (op, inputs, outputs) = (Cast(value.ty.dtype).into(), vec![from], vec![to]);
-            self.instructions.push(Instruction { op, inputs, outputs, workspace: 0, rules: Vec::new() });
+            self.instructions.push(Instruction { op, inputs, outputs, workspace: 0..0, rules: Vec::new() });
         }
     }
 
@@ -206,8 +233,22 @@ impl<'a> Draft<'a> {
         self.read(value)
     }
 
+    /// An operand that is added to. Zeros to start from are written before the loop.
+    fn sum(&mut self, value: Value) -> Operand {
+        let (written, operand) = (self.instructions.len(), self.operand(value));
+        if let Some(start) = &mut self.loop_start {
+            let added = self.instructions.len() - written;
+            self.instructions[*start..].rotate_right(added);
+            *start += added;
+        }
+        operand
+    }
+
     fn emit(&mut self, step: Step) {
-        let inputs: Vec<Operand> = step.inputs.iter().map(|input| self.operand(*input)).collect();
+        let is_sum =
+            |at| (0..step.outputs.len()).any(|it| matches!(step.op.effect(it), Effect::Add(sum, _) if sum == at));
+        let input = |(at, value): (usize, &Value)| if is_sum(at) { self.sum(*value) } else { self.operand(*value) };
+        let inputs: Vec<Operand> = step.inputs.iter().enumerate().map(input).collect();
         let result = |(output, value): (usize, &Value)| match step.op.overwrites(output) {
             Some(input) => {
                 if let Home::Slot(access) = &mut self.variables[inputs[input]].0.home {
@@ -219,11 +260,17 @@ impl<'a> Draft<'a> {
             None => self.write(*value),
         };
         let outputs = step.outputs.iter().enumerate().map(result).collect();
-        self.instructions.push(Instruction { op: step.op, inputs, outputs, workspace: 0, rules: strings(&step.rules) });
+        self.instructions.push(Instruction {
+            op: step.op,
+            inputs,
+            outputs,
+            workspace: 0..0,
+            rules: strings(&step.rules),
+        });
     }
 
     /// Puts the slots first, and places the temporaries and workspaces.
-    fn finish(mut self, name: String, capacity: Extent) -> Routine {
+    fn finish(mut self, name: String, loops: Vec<Range<usize>>, shape: Shape) -> Routine {
         let mut order: Vec<Operand> = (0..self.variables.len()).collect();
         order.sort_by_key(|old| (self.variables[*old].1.is_none(), self.variables[*old].1));
         let mut renumbered = vec![0; order.len()];
@@ -238,37 +285,11 @@ impl<'a> Draft<'a> {
         }
         let slots: Vec<Binding> = order.iter().filter_map(|old| self.variables[*old].1).collect();
         let variables = order.iter().map(|old| self.variables[*old].0.clone()).collect();
-        let mut body = Body { name, capacity, variables, instructions: self.instructions, frame_bytes: 0 };
-        place_frame(&mut body);
+        let (capacity, tile_rows) = (shape.capacity, shape.tile_rows.unwrap_or(0));
+        let mut body =
+            Body { name, capacity, variables, instructions: self.instructions, loops, tile_rows, frame_bytes: 0 };
+        tiles::shrink_temporaries(&mut body);
+        frames::place(&mut body, shape.device);
         Routine { body, slots }
     }
-}
-
-pub(crate) fn input_types(body: &Body, instruction: &Instruction) -> Vec<Type> {
-    instruction.inputs.iter().map(|input| body.variables[*input].ty).collect()
-}
-
-fn place_frame(body: &mut Body) {
-    let mut uses = BTreeMap::<Operand, [usize; 2]>::new();
-    for (at, Instruction { inputs, outputs, .. }) in body.instructions.iter().enumerate() {
-        for (owner, _) in inputs.iter().chain(outputs).map(|operand| body.view(*operand)) {
-            uses.entry(owner).or_insert([at; 2])[1] = at;
-        }
-    }
-    uses.retain(|operand, _| matches!(body.variables[*operand].home, Home::Frame(_)));
-    let temporary = |(operand, [first, last]): (&Operand, &[usize; 2])| Lifetime {
-        bytes: body.variables[*operand].ty.bytes(body.capacity),
-        alive: *first..=*last,
-    };
-    let workspace = |(at, instruction): (usize, &Instruction)| Lifetime {
-        bytes: instruction.op.workspace(&input_types(body, instruction), body.capacity),
-        alive: at..=at,
-    };
-    let workspaces = body.instructions.iter().enumerate().map(workspace);
-    let (offsets, span) = allocate(&uses.iter().map(temporary).chain(workspaces).collect::<Vec<_>>());
-
-    let (temporaries, workspaces) = offsets.split_at(uses.len());
-    uses.keys().zip(temporaries).for_each(|(operand, at)| body.variables[*operand].home = Home::Frame(*at));
-    body.instructions.iter_mut().zip(workspaces).for_each(|(instruction, at)| instruction.workspace = *at);
-    body.frame_bytes = span;
 }

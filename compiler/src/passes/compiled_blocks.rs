@@ -1,25 +1,38 @@
 //! The passes from lowering to bodies. They run once for each kind of block, whatever the depth and the target's size.
 
 use std::cell::RefCell;
-use std::collections::{BTreeMap, HashMap};
+use std::collections::BTreeMap;
 use std::rc::Rc;
 
-use ftc_ir::formula::optimizer::Optimizer;
 use ftc_ir::graph::External;
 use ftc_ir::plan::{Device, Rates};
 use ftc_ir::{DType, Extent, Result, Type};
 
 use super::BlockGraph;
-use super::bodies::{self, Routine};
+use super::bodies::{self, Routine, Shape};
 use super::cache::add_caches;
 use super::differentiate::differentiate;
 use super::gradient_flow::{GradientFlow, gradient_flows};
 use super::lora::{Folds, pair_gradients};
-use super::lower::{Kind, Lowered};
+use super::lower::{Block, Kind, Lowered};
 use super::precompute::{Precompute, Precomputed};
 use super::recompute::{self, Keep};
 use super::rules::{self, Alternatives, Prices};
+use super::update::Optimizers;
 use crate::cost::body_seconds;
+
+#[derive(Debug)]
+struct Memo<K, V>(RefCell<BTreeMap<K, Rc<V>>>);
+
+impl<K: Ord, V> Memo<K, V> {
+    const fn new() -> Self {
+        Self(RefCell::new(BTreeMap::new()))
+    }
+
+    fn get(&self, key: K, make: impl FnOnce() -> Rc<V>) -> Rc<V> {
+        Rc::clone(self.0.borrow_mut().entry(key).or_insert_with(make))
+    }
+}
 
 /// A block's part in a training pass.
 #[derive(Debug)]
@@ -32,15 +45,30 @@ pub(crate) struct TrainingCode {
 
 #[derive(Debug)]
 pub(crate) struct KindCode {
-    pub score: Rc<Routine>,
+    score: BlockGraph,
     pub decode: Rc<Routine>,
-    /// For each way that gradients flow through blocks of the kind, the code at each level.
-    training: BTreeMap<GradientFlow, [TrainingCode; Keep::LEVELS.len()]>,
+    /// For each way that gradients flow through blocks of the kind, the graph and what tells its bodies' names apart.
+    training: BTreeMap<GradientFlow, (BlockGraph, String)>,
+    /// The bodies of those graphs that the search has asked for, by the rows of a tile, and by flow and level.
+    score_bodies: Memo<Option<usize>, Routine>,
+    training_bodies: Memo<(Option<usize>, usize, Keep), TrainingCode>,
     /// The name and type of each value that the others take as given.
     pub precomputed: Vec<(String, Type)>,
     pub decodes_once: bool,
     /// What computes those that never change, and those that each update changes.
     pub precompute: [Option<Rc<Routine>>; 2],
+}
+
+/// Which of a kind's bodies a plan takes, in all its blocks.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct BodyForm {
+    /// Anything but nothing needs the weights whole, and on the device.
+    pub precompute: Precompute,
+    pub tile_rows: Option<usize>,
+}
+
+impl BodyForm {
+    pub const PLAIN: Self = Self { precompute: Precompute::Nothing, tile_rows: None };
 }
 
 /// What the bodies are compiled for.
@@ -50,7 +78,7 @@ pub(crate) struct Settings {
     pub rates: Rates,
     pub vocabulary: usize,
     pub compute: DType,
-    pub optimizer: Optimizer,
+    pub optimizers: Optimizers,
     pub pass: Extent,
     pub decode: Extent,
     pub max_len: usize,
@@ -72,10 +100,9 @@ pub(crate) struct CompiledBlocks {
     pub settings: Settings,
     /// For each kind, its code at each level of precomputing.
     kinds: Vec<(Fusions, [Rc<KindCode>; Precompute::LEVELS.len()])>,
-    /// For each block.
-    flows: Vec<GradientFlow>,
-    /// The search asks for the same ones many times.
-    between_passes: RefCell<HashMap<String, Rc<Routine>>>,
+    /// For each block, with its number among those of the block's kind.
+    flows: Vec<(GradientFlow, usize)>,
+    between_passes: Memo<String, Routine>,
 }
 
 impl KindCode {
@@ -88,6 +115,10 @@ impl KindCode {
 impl Settings {
     const fn prices(&self, extent: Extent, precompute: Precompute) -> Prices<'_> {
         Prices { rates: &self.rates, extent, precompute }
+    }
+
+    const fn shape(&self, capacity: Extent, tile_rows: Option<usize>) -> Shape<'_> {
+        Shape { device: &self.device, capacity, tile_rows }
     }
 
     fn fusions<'a>(&self, kind: &Kind, flows: impl Iterator<Item = &'a GradientFlow>) -> Result<Fusions> {
@@ -113,7 +144,8 @@ impl Settings {
         }
         let block = training.cheapest(self.prices(self.pass, Precompute::Nothing))?;
         let seconds = |folds: &Folds| {
-            let routine = bodies::whole(String::new(), &self.for_device(&block, kind, folds), &self.device, self.pass);
+            let routine =
+                bodies::whole(String::new(), &self.for_device(&block, kind, folds), self.shape(self.pass, None));
             body_seconds(&routine.body, &self.rates)
         };
         let pays = |folds: &Folds| !folds.is_empty() && seconds(folds) < seconds(&Folds::default());
@@ -134,33 +166,50 @@ impl Settings {
             chosen.map(|chosen| precomputed.take_from(&self.for_device(&chosen, kind, &fusions.folds), precompute))
         };
         let whole = |purpose: &str, graph: &_, extent| {
-            bodies::whole(format!("{}.{purpose}", kind.name), graph, &self.device, extent)
+            bodies::whole(format!("{}.{purpose}", kind.name), graph, self.shape(extent, None))
         };
         let mut training = BTreeMap::new();
         for (flow, among) in &fusions.training {
             let (variant, fused) = (variant(flow, training.keys()), choose(among, self.pass)?);
-            training.insert(flow.clone(), Keep::LEVELS.map(|keep| self.split(kind, &variant, &fused, keep)));
+            training.insert(flow.clone(), (fused, variant));
         }
-        let score = whole("score", &choose(&fusions.score, self.pass)?, self.pass);
+        let score = choose(&fusions.score, self.pass)?;
         let decode = whole("decode", &add_caches(&choose(&fusions.decode, self.decode)?, self.max_len), self.decode);
         let [frozen, trained] = precomputed.graphs(&kind.treatments);
         let ahead = |purpose, graph: Option<_>| graph.map(|graph| whole(purpose, &graph, Extent::default()));
         let precompute = [ahead("precompute[frozen]", frozen), ahead("precompute[trained]", trained)];
         let (decodes_once, precomputed) = (precomputed.decodes(), precomputed.values());
-        Ok(Rc::new(KindCode { score, decode, training, precomputed, decodes_once, precompute }))
+        let (score_bodies, training_bodies) = (Memo::new(), Memo::new());
+        Ok(Rc::new(KindCode {
+            score,
+            decode,
+            training,
+            score_bodies,
+            training_bodies,
+            precomputed,
+            decodes_once,
+            precompute,
+        }))
     }
 
-    fn split(&self, kind: &Kind, variant: &str, block: &BlockGraph, keep: Keep) -> TrainingCode {
-        let [result, gradients] = block.roots_by_direction();
+    fn split(
+        &self,
+        kind: &Kind,
+        (block, variant): &(BlockGraph, String),
+        keep: Keep,
+        tile_rows: Option<usize>,
+    ) -> TrainingCode {
+        let ([result, gradients], shape) = (block.roots_by_direction(), self.shape(self.pass, tile_rows));
         if matches!(result[0].0, External::Port(_)) || gradients.is_empty() {
             let purpose = if gradients.is_empty() { "forward" } else { "train" };
-            let forward = bodies::whole(format!("{}.{purpose}", kind.name), block, &self.device, self.pass);
+            let forward = bodies::whole(format!("{}.{purpose}", kind.name), block, shape);
             return TrainingCode { forward, backward: None, kept_bytes: 0 };
         }
         let names =
             ["forward", "backward"].map(|direction| format!("{}.{direction}[{}{variant}]", kind.name, keep.label()));
-        let ([forward, backward], kept_bytes) =
-            bodies::pair(names, block, &recompute::split(block, keep), &self.device, self.pass);
+        let late = (keep >= Keep::Attention).then(|| recompute::with_late_norms(block));
+        let block = late.as_ref().unwrap_or(block);
+        let ([forward, backward], kept_bytes) = bodies::pair(names, block, &recompute::split(block, keep), shape);
         TrainingCode { forward, backward: Some(backward), kept_bytes }
     }
 }
@@ -181,8 +230,13 @@ impl CompiledBlocks {
             let codes = [below(&vectors, Precompute::Nothing)?, vectors, all];
             Ok((fusions, codes))
         };
-        let kinds = lowered.kinds.iter().enumerate().map(compile).collect::<Result<_>>()?;
-        Ok(Self { lowered, settings, kinds, flows, between_passes: RefCell::default() })
+        let kinds: Vec<(Fusions, _)> = lowered.kinds.iter().enumerate().map(compile).collect::<Result<_>>()?;
+        let numbered = |(block, flow): (&Block, GradientFlow)| {
+            let number = kinds[block.kind].0.training.range(..&flow).count();
+            (flow, number)
+        };
+        let flows = lowered.blocks.iter().zip(flows).map(numbered).collect();
+        Ok(Self { lowered, settings, kinds, flows, between_passes: Memo::new() })
     }
 
     /// The levels of precomputing that differ from the one below.
@@ -206,8 +260,17 @@ impl CompiledBlocks {
         self.settings.for_device(block, &self.lowered.kinds[kind], &self.kinds[kind].0.folds)
     }
 
-    pub fn training(&self, block: usize, precompute: Precompute, keep: Keep) -> &TrainingCode {
-        &self.code(block, precompute).training[&self.flows[block]][keep as usize]
+    pub fn training(&self, block: usize, form: BodyForm, keep: Keep) -> Rc<TrainingCode> {
+        let (code, (flow, number)) = (self.code(block, form.precompute), &self.flows[block]);
+        let kind = &self.lowered.kinds[self.lowered.blocks[block].kind];
+        let make = || Rc::new(self.settings.split(kind, &code.training[flow], keep, form.tile_rows));
+        code.training_bodies.get((form.tile_rows, *number, keep), make)
+    }
+
+    pub fn score(&self, block: usize, BodyForm { precompute, tile_rows }: BodyForm) -> Rc<Routine> {
+        let (code, kind) = (self.code(block, precompute), &self.lowered.kinds[self.lowered.blocks[block].kind]);
+        let shape = self.settings.shape(self.settings.pass, tile_rows);
+        code.score_bodies.get(tile_rows, || bodies::whole(format!("{}.score", kind.name), &code.score, shape))
     }
 
     /// The body of a graph from `update`. Graphs with one name must be equal.
@@ -218,17 +281,16 @@ impl CompiledBlocks {
             bodies::whole(
                 name.to_owned(),
                 &fused.expect("a typed graph has a cheapest form"),
-                &self.settings.device,
-                Extent::default(),
+                self.settings.shape(Extent::default(), None),
             )
         };
-        Rc::clone(self.between_passes.borrow_mut().entry(name.to_owned()).or_insert_with(compile))
+        self.between_passes.get(name.to_owned(), compile)
     }
 
     /// The seconds that each fusion rule saves in a training pass with no recomputation, at these rates.
     pub fn savings(&self, precompute: Precompute, rates: &Rates) -> BTreeMap<&'static str, f64> {
         let (mut known, mut totals) = (BTreeMap::new(), BTreeMap::new());
-        for (block, flow) in self.lowered.blocks.iter().zip(&self.flows) {
+        for (block, (flow, _)) in self.lowered.blocks.iter().zip(&self.flows) {
             let price = || {
                 self.kinds[block.kind].0.training[flow].savings(Prices {
                     rates,

@@ -3,22 +3,34 @@
 use std::collections::BTreeMap;
 
 use ftc_ir::graph::Form;
-use ftc_ir::op::{Quantized, Scheme};
+use ftc_ir::op::{MomentFormat, Quantized, Scheme};
 use ftc_ir::plan::{Buffer, BufferId, BufferKind, Group, GroupId, Member, Role, Space, State, Storage, Strategy};
 use ftc_ir::{ALIGNMENT, DType};
 
-use super::lower::{Tensor, Treatment};
-use super::precompute::Precompute;
-use super::wrap::Unit;
+use super::lower::{Lowered, Tensor, Treatment};
+use super::update::Optimizers;
+use super::wrap::{self, Unit};
 
 /// Where the weights rest.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct Placement {
     pub strategy: Strategy,
     pub ranks: usize,
-    pub offload: bool,
-    /// Anything but nothing needs the weights whole, and on the device.
-    pub precompute: Precompute,
+    pub on_host: OnHost,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub(crate) struct OnHost {
+    /// Frozen embeddings, of which only the rows that are looked up reach the device.
+    pub tables: bool,
+    /// Masters and moments, which the update sweeps where they are.
+    pub state: bool,
+    /// How many units' weights are copied in for each use.
+    pub units: usize,
+}
+
+impl OnHost {
+    pub const ALL_UNITS: usize = usize::MAX;
 }
 
 impl Placement {
@@ -32,22 +44,40 @@ impl Placement {
 
     /// Whether any unit is gathered, copied or reduced within a pass.
     pub const fn moves_units(self) -> bool {
-        self.shards() > 1 || self.offload
+        self.shards() > 1 || self.on_host.units > 0
     }
+}
+
+/// What the optimizer needs to know of a group.
+#[derive(Clone, Debug, Default)]
+pub(crate) struct GroupUpdate {
+    /// The end of the tensors that weight decay reaches.
+    pub decay_end: usize,
+    /// If Muon takes the group: its tensors.
+    pub matrices: Vec<usize>,
+}
+
+/// What a unit's floats are grouped by.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+struct Class {
+    role: Role,
+    takes_muon: bool,
 }
 
 #[derive(Clone, Debug)]
 pub(crate) struct Layout {
     pub placement: Placement,
     pub groups: Vec<Group>,
-    /// For each group, the end of the tensors that weight decay reaches.
-    pub decay_ends: Vec<usize>,
+    /// For each group.
+    pub updates: Vec<GroupUpdate>,
     /// For each tensor.
     pub storage: Vec<Storage>,
     /// Not yet placed.
     pub buffers: Vec<Buffer>,
     compute: DType,
-    moments: &'static [&'static str],
+    optimizers: Optimizers,
+    /// For each unit, whether its weights rest on the host.
+    streamed: Vec<bool>,
 }
 
 /// Starts for pieces of the given lengths, and their end. Starts are multiples of `ALIGNMENT` elements, which aligns
@@ -65,20 +95,45 @@ fn end_to_end(lengths: impl Iterator<Item = usize>, shards: usize) -> (Vec<usize
 
 impl Layout {
     pub fn new(
-        tensors: &[Tensor],
+        lowered: &Lowered,
         units: &[Unit],
         placement: Placement,
         compute: DType,
-        moments: &'static [&'static str],
+        optimizers: Optimizers,
     ) -> Self {
+        let tensors = &lowered.inventory.tensors;
         let storage = vec![Storage::Dense(Member { group: GroupId(0), start: 0 }); tensors.len()];
-        let (groups, decay_ends, buffers) = (Vec::new(), Vec::new(), Vec::new());
-        let mut layout = Self { placement, groups, decay_ends, storage, buffers, compute, moments };
+        let (groups, updates, buffers, mut streamed) = (Vec::new(), Vec::new(), Vec::new(), vec![false; units.len()]);
+        wrap::streaming_order(lowered, units).take(placement.on_host.units).for_each(|unit| streamed[unit] = true);
+        let mut layout = Self { placement, groups, updates, storage, buffers, compute, optimizers, streamed };
+        // A lookup needs its table whole.
+        let looks_up = placement.on_host.tables && !placement.shards_weights();
+        let outside = lowered.outside_layers();
+        let class = |number: usize| {
+            let Tensor { name, shape, treatment, is_only_looked_up, .. } = &tensors[number];
+            let role = match treatment {
+                Treatment::Frozen if looks_up && *is_only_looked_up => Role::Tables,
+                Treatment::Frozen => Role::Frozen,
+                Treatment::Constant => Role::Constants,
+                Treatment::Trained => Role::Trainable,
+                Treatment::Quantized(_) => return None,
+            };
+            let is_linear =
+                || shape.len() == 2 && name.ends_with(".weight") && !is_only_looked_up && !outside.contains(&number);
+            Some(Class { role, takes_muon: role == Role::Trainable && optimizers.muon.is_some() && is_linear() })
+        };
         for unit in units.iter().enumerate() {
-            layout.add_dense(tensors, unit, Treatment::Frozen, Role::Frozen);
+            let add = |layout: &mut Self, role, takes_muon| {
+                let members =
+                    unit.1.tensors.iter().copied().filter(|it| class(*it) == Some(Class { role, takes_muon }));
+                layout.add_dense(tensors, unit, Class { role, takes_muon }, members.collect());
+            };
+            add(&mut layout, Role::Frozen, false);
+            add(&mut layout, Role::Tables, false);
             layout.add_quantized(tensors, unit);
-            layout.add_dense(tensors, unit, Treatment::Constant, Role::Constants);
-            layout.add_dense(tensors, unit, Treatment::Trained, Role::Trainable);
+            add(&mut layout, Role::Constants, false);
+            add(&mut layout, Role::Trainable, false);
+            add(&mut layout, Role::Trainable, true);
         }
         layout
     }
@@ -94,9 +149,13 @@ impl Layout {
         if matches!(role, Role::Trainable) || self.placement.shards_weights() { self.placement.shards() } else { 1 }
     }
 
-    fn add_dense(&mut self, tensors: &[Tensor], unit: (usize, &Unit), treatment: Treatment, role: Role) {
-        let mut members: Vec<usize> =
-            unit.1.tensors.iter().copied().filter(|t| tensors[*t].treatment == treatment).collect();
+    fn add_dense(
+        &mut self,
+        tensors: &[Tensor],
+        unit: (usize, &Unit),
+        class @ Class { role, .. }: Class,
+        mut members: Vec<usize>,
+    ) {
         if members.is_empty() {
             return;
         }
@@ -105,8 +164,11 @@ impl Layout {
         members.sort_by_key(is_vector);
         let (travels, lengths) = (role != Role::Constants, members.iter().map(|tensor| tensors[*tensor].elements()));
         let (starts, len) = end_to_end(lengths, if travels { self.pieces(role) } else { 1 });
-        let group = self.add_group(unit, (role, travels), if travels { self.compute } else { DType::F32 }, len);
-        self.decay_ends[group.0] = members.iter().position(is_vector).map_or(len, |first| starts[first]);
+        let group = self.add_group(unit, (class, travels), if travels { self.compute } else { DType::F32 }, len);
+        self.updates[group.0] = GroupUpdate {
+            decay_end: members.iter().position(is_vector).map_or(len, |first| starts[first]),
+            matrices: if class.takes_muon { members.clone() } else { Vec::new() },
+        };
         for (tensor, start) in members.into_iter().zip(starts) {
             self.storage[tensor] = Storage::Dense(Member { group, start });
         }
@@ -126,7 +188,12 @@ impl Layout {
                 let (role, each) = (Role::Part(format.part), format.per_block.unwrap_or(1));
                 let lengths = members.iter().map(|(_, weight)| weight.matrices * weight.stride(format) / each);
                 let (starts, len) = end_to_end(lengths, format.per_block.map_or(1, |_| self.pieces(role)));
-                let group = self.add_group(unit, (role, format.per_block.is_some()), format.dtype, len * each);
+                let group = self.add_group(
+                    unit,
+                    (Class { role, takes_muon: false }, format.per_block.is_some()),
+                    format.dtype,
+                    len * each,
+                );
                 for ((tensor, _), start) in members.iter().zip(starts) {
                     if let Storage::Quantized { parts, .. } = &mut self.storage[*tensor] {
                         parts.push(Member { group, start: start * each });
@@ -140,34 +207,45 @@ impl Layout {
     fn add_group(
         &mut self,
         (unit, Unit { name, .. }): (usize, &Unit),
-        (role, travels): (Role, bool),
+        (Class { role, takes_muon }, travels): (Class, bool),
         dtype: DType,
         len: usize,
     ) -> GroupId {
-        let name = format!("{name}/{}", role.name());
+        let name = format!("{name}/{}", if takes_muon { "matrices" } else { role.name() });
+        let (optimizer, moment_format) = match self.optimizers.muon.filter(|_| takes_muon) {
+            Some([momentum, _]) => (momentum, MomentFormat::F32),
+            None => (self.optimizers.usual, self.optimizers.moments),
+        };
         let shard_len = len / self.placement.shards();
         let sharded = self.placement.shards_weights() && travels;
-        let space = if self.placement.offload && travels { Space::Host } else { Space::Device };
+        let on = |is_host| if is_host { Space::Host } else { Space::Device };
+        let (space, state_space) =
+            (on(role == Role::Tables || (self.streamed[unit] && travels)), on(self.placement.on_host.state));
         let mut buffer = |part: &str, kind, dtype: DType, space, len: usize| {
             let (name, bytes) = (format!("{name}{part}"), len * dtype.size());
             self.buffers.push(Buffer { name, kind, dtype: Some(dtype), space, offset: 0, bytes });
             BufferId(self.buffers.len() - 1)
         };
 
-        let mut state_buffer = |part: &str, kind| buffer(part, kind, DType::F32, Space::Device, shard_len);
+        let moment = moment_format.ty(shard_len);
         let state = (role == Role::Trainable).then(|| State {
-            masters: state_buffer(".masters", BufferKind::Masters),
-            gradients: state_buffer(".gradients", BufferKind::Gradients),
-            moments: self.moments.iter().map(|name| state_buffer(&format!(".{name}"), BufferKind::Moments)).collect(),
+            masters: buffer(".masters", BufferKind::Masters, DType::F32, state_space, shard_len),
+            gradients: buffer(".gradients", BufferKind::Gradients, DType::F32, Space::Device, shard_len),
+            moments: (optimizer.moments().iter())
+                .map(|name| buffer(&format!(".{name}"), BufferKind::Moments, moment.dtype, state_space, moment.cols))
+                .collect(),
+            moment_format,
         });
         let held = if sharded { shard_len } else { len };
         let weights = match &state {
-            Some(state) if dtype == DType::F32 && held == shard_len && space == Space::Device => state.masters,
+            Some(state) if dtype == DType::F32 && held == shard_len && [space, state_space] == [Space::Device; 2] => {
+                state.masters
+            }
             Some(_) => buffer("", BufferKind::Working, dtype, space, held),
             None => buffer("", BufferKind::Frozen, dtype, space, held),
         };
         self.groups.push(Group { name, unit, role, dtype, len, weights, sharded, state, rules: Vec::new() });
-        self.decay_ends.push(0);
+        self.updates.push(GroupUpdate::default());
         GroupId(self.groups.len() - 1)
     }
 }

@@ -28,7 +28,7 @@ impl Step {
         Some((term.term.layout, if term.term.layout == Layout::Tn { term.rhs[0] } else { *term.lhs }))
     }
 
-    fn reads_from(&self, other: &Self) -> bool {
+    pub fn reads_from(&self, other: &Self) -> bool {
         self.inputs.iter().any(|input| other.outputs.contains(input))
     }
 

@@ -2,11 +2,20 @@
 
 use ftc_ir::formula::optimizer::Optimizer;
 use ftc_ir::graph::{External, Form, Graph, Note, Value};
-use ftc_ir::op::{Cast, SquareSum, Update, Zero};
+use ftc_ir::op::{Cast, MomentFormat, SquareSum, Update, Zero};
 use ftc_ir::plan::Port;
 use ftc_ir::{DType, Type};
 
 use super::{BlockGraph, Root};
+
+/// What updates the trainable weights.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Optimizers {
+    pub usual: Optimizer,
+    pub moments: MomentFormat,
+    /// Muon's two halves, which then take the layers' matrices.
+    pub muon: Option<[Optimizer; 2]>,
+}
 
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Shard {
@@ -42,13 +51,16 @@ impl Shard {
         BlockGraph { graph, roots }
     }
 
-    pub fn update(self, optimizer: Optimizer, decay_end: usize) -> BlockGraph {
+    pub fn update(self, optimizer: Optimizer, format: MomentFormat, decay_end: usize) -> BlockGraph {
         let moments = optimizer.moments().iter().enumerate().map(|(number, name)| (Form::Moment(number), *name));
         let state =
             Vec::from_iter([(Form::Master, "masters"), (Form::Gradient, "gradients")].into_iter().chain(moments));
         let mut graph = Graph::default();
-        let operands = Vec::from_iter(state.iter().map(|(form, name)| self.input(&mut graph, *form, name)));
-        let masters = graph.emit("masters", Update { optimizer, decay_end, working: None }, &operands);
+        let operands = Vec::from_iter(state.iter().map(|(form, name)| match form {
+            Form::Moment(_) => graph.input(External::Parameter(0, *form), format.ty(self.len), Note::named(name)),
+            _ => self.input(&mut graph, *form, name),
+        }));
+        let masters = graph.emit("masters", Update { optimizer, decay_end, working: None, moments: format }, &operands);
         let forms = state.iter().map(|(form, _)| External::Parameter(0, *form));
         let mut roots = Vec::from_iter(forms.zip(graph.results(masters.node)));
         roots.extend(self.working_copy(&mut graph, masters));

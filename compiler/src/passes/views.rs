@@ -45,6 +45,15 @@ impl Container {
         (nodes.contains(&self.node) && own.views.contains_key(&self.whole) && own.views.len() > 1).then_some(own)
     }
 
+    /// Unless nearly all of it outlasts its loop, what does is copied, so that it needs room for only one tile.
+    pub fn in_loop(mut self, local: &BTreeSet<Value>) -> Option<Self> {
+        let cols: usize = self.views.keys().filter(|view| !local.contains(view)).map(|view| view.ty.cols).sum();
+        if local.contains(&self.whole) && 10 * cols < KEPT_TENTHS * self.whole.ty.cols {
+            self.views.retain(|view, _| local.contains(view));
+        }
+        (self.views.len() > 1).then_some(self)
+    }
+
     /// As a backward body that runs `nodes` finds it. That only reads it, so what is made again goes elsewhere.
     pub fn as_kept(&self, nodes: &[NodeId]) -> Self {
         let (mut own, is_split) = (self.clone(), self.whole.node != self.node && !nodes.contains(&self.whole.node));

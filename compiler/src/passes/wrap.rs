@@ -61,6 +61,15 @@ pub(crate) fn whole(lowered: &Lowered) -> Vec<Unit> {
     units(lowered, vec![((0..lowered.blocks.len()).collect(), WHOLE)])
 }
 
+/// The units in the order in which they leave the device. Any first few are spread evenly, so that each copy has the
+/// most computation to hide behind. Those of the embedding and the head come last: a large unit makes the buffers large.
+pub(crate) fn streaming_order(lowered: &Lowered, units: &[Unit]) -> impl Iterator<Item = usize> + use<> {
+    let outside = lowered.outside_layers();
+    let mut order = Vec::from_iter(0..units.len());
+    order.sort_by_cached_key(|unit| (units[*unit].tensors.iter().any(|it| outside.contains(it)), unit.reverse_bits()));
+    order.into_iter()
+}
+
 /// The units that hold these lists of blocks. A tensor goes to the first that needs it.
 fn units(lowered: &Lowered, mut cut: Vec<(Vec<usize>, &'static str)>) -> Vec<Unit> {
     cut.sort();

@@ -6,14 +6,14 @@ use std::ops::RangeBounds;
 
 use ftc_ir::job::{Schedule, Warmup};
 use ftc_ir::op::Scheme;
-use ftc_ir::plan::Target;
+use ftc_ir::plan::{Body, Target};
 use ftc_ir::{Diagnostic, Result};
 
 use super::data::MAX_LEN;
-use super::{Adapter, Optimizer, Spec, Strategy, Wrap};
+use super::{Adapter, Spec, Strategy, Tiles, Wrap};
 
 const MAX_COUNT: usize = 1 << 31;
-const MAX_PASSES: usize = 1 << 16;
+pub(crate) const MAX_PASSES: usize = 1 << 16;
 
 /// The outcome of the checks so far: the first fault found.
 pub(super) struct Checks(Result<()>);
@@ -42,7 +42,7 @@ impl Checks {
         self.within(field, value, 0.0..1e37, "of 0 or more");
     }
 
-    fn probability(&mut self, field: &str, value: f64) {
+    pub fn probability(&mut self, field: &str, value: f64) {
         self.within(field, value as f32, 0.0..1.0, "of at least 0 and below 1");
     }
 
@@ -120,12 +120,7 @@ impl Spec {
         c.count("train.micro_batch", train.micro_batch, MAX_PASSES);
         c.count("train.accumulate", train.accumulate, MAX_PASSES);
         c.not_negative("train.optimizer.lr", self.learning_rate());
-        if let Optimizer::AdamW(adamw) = &train.optimizer {
-            c.probability("train.optimizer.betas", adamw.betas.0);
-            c.probability("train.optimizer.betas", adamw.betas.1);
-            c.positive("train.optimizer.eps", adamw.eps);
-            c.not_negative("train.optimizer.weight_decay", adamw.weight_decay);
-        }
+        train.optimizer.check(c);
         if let Warmup::Ratio(ratio) = train.warmup {
             c.within("train.warmup", ratio, 0.0..=1.0, "from 0 to 1, or use `Steps(n)`");
         }
@@ -133,6 +128,11 @@ impl Spec {
         let is_idle = train.min_lr_ratio > 0.0 && train.schedule == Schedule::Constant;
         c.refuse("train.min_lr_ratio", is_idle, "a `Constant` rate does not fall", "remove it, or use `Cosine`");
         c.not_negative("train.clip", train.clip);
+        if let Tiles::Rows(rows) = train.tiles {
+            let (cause, grain) = (format!("a tile cannot have {rows} rows"), Body::TILE_GRAIN);
+            let remedy = format!("give a multiple of {grain}, such as 4096");
+            c.refuse("train.tiles", rows == 0 || !rows.is_multiple_of(grain), &cause, &remedy);
+        }
 
         let cadences = [
             [("train.eval_every", train.eval_every), ("train.evals_per_epoch", train.evals_per_epoch)],

@@ -4,6 +4,7 @@ mod check;
 mod data;
 mod edit;
 mod objective;
+mod optimizer;
 mod parse;
 mod resolve;
 mod text;
@@ -12,9 +13,11 @@ use ftc_ir::job::{Schedule, Warmup};
 use ftc_ir::op::Scheme;
 use serde::Deserialize;
 
+pub(crate) use check::MAX_PASSES;
 pub use data::{Data, Sources};
 pub use edit::{fields, set};
 pub use objective::Objective;
+pub use optimizer::{AdamW, Optimizer};
 pub use parse::TAKE_SETTINGS;
 pub use parse::parse_size;
 pub use text::{locate, without_comments};
@@ -102,18 +105,12 @@ table! {
         min_lr_ratio: f64 = 0.0,
         clip: f64 = 1.0,
         recompute: Recompute = Recompute::Auto,
+        tiles: Tiles = Tiles::Auto,
         eval_every: Option<usize> = None,
         evals_per_epoch: Option<usize> = None,
         eval_at_start: bool = false,
         patience: Option<usize> = None,
         seed: u64 = 42,
-    }
-
-    AdamW {
-        lr: Option<f64> = None,
-        betas: (f64, f64) = (0.9, 0.999),
-        eps: f64 = 1e-8,
-        weight_decay: f64 = 0.0,
     }
 
     Sharding {
@@ -182,18 +179,18 @@ pub enum Precision {
     F16,
 }
 
-#[derive(Clone, Debug, PartialEq, Deserialize)]
-#[serde(deny_unknown_fields)]
-pub enum Optimizer {
-    AdamW(AdamW),
-    Sgd { lr: f64 },
-}
-
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize)]
 pub enum Recompute {
     Auto,
     Never,
     Layers,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize)]
+pub enum Tiles {
+    Auto,
+    Never,
+    Rows(usize),
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize)]
@@ -216,6 +213,8 @@ pub enum Wrap {
 pub enum Offload {
     Auto,
     Never,
+    Activations,
+    Optimizer,
     Params,
 }
 

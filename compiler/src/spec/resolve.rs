@@ -6,7 +6,7 @@ use ftc_ir::job::{Cadence, Duration, Output, Responses, Training};
 use ftc_ir::op::{Codebook, Scheme};
 use ftc_ir::{DType, Diagnostic, Result};
 
-use super::{Adapter, Lora, Optimizer, Precision, Quantize, Spec};
+use super::{Adapter, Lora, Precision, Quantize, Spec};
 use crate::model::Config;
 
 fn cadence(every: Option<usize>, per_epoch: Option<usize>) -> Cadence {
@@ -105,28 +105,18 @@ impl Spec {
             (Responses::One | Responses::Ranked { .. }, Adapter::Lora(_)) => 2e-4,
             (Responses::One | Responses::Ranked { .. }, Adapter::Full) => 2e-5,
         };
-        match &self.train.optimizer {
-            Optimizer::AdamW(adamw) => adamw.lr.unwrap_or(usual),
-            Optimizer::Sgd { lr } => *lr,
-        }
+        self.train.optimizer.lr().unwrap_or(usual)
     }
 
     pub fn training(&self) -> Training {
         let train = &self.train;
         // Checkpoints store these texts and compare them, so their spelling never changes.
-        let optimizer = match &train.optimizer {
-            Optimizer::AdamW(adamw) => {
-                let ((first, second), eps, decay) = (adamw.betas, adamw.eps, adamw.weight_decay);
-                format!("AdamW(betas: ({first}, {second}), eps: {eps:e}, weight_decay: {decay})")
-            }
-            Optimizer::Sgd { .. } => "Sgd".to_owned(),
-        };
         let list = |names: &[String]| serde_json::json!(names).to_string();
         let set = |names: &[String]| list(&Vec::from_iter(BTreeSet::from_iter(names.iter().cloned())));
         let quantize = self.scheme().map(|(scheme, skip)| format!("{}, skipping {}", scheme.setting(), set(skip)));
         let dropout = self.model.dropout.map_or("the config's".to_owned(), |rate| rate.to_string());
         let arithmetic = [
-            ("train.optimizer", optimizer),
+            ("train.optimizer", train.optimizer.identity()),
             ("quantize", quantize.unwrap_or("Off".to_owned())),
             ("model.dropout", dropout),
             ("model.add_tokens", list(&self.model.add_tokens)),

@@ -28,6 +28,11 @@ fn is_update(op: &Op) -> bool {
     matches!(op, Op::Update(_))
 }
 
+fn move_workspace(body: &mut Body, instruction: usize, start: usize) {
+    let workspace = &mut body.instructions[instruction].workspace;
+    *workspace = start..start + workspace.len();
+}
+
 fn temporary(body: &mut Body) -> &mut Variable {
     body.variables.iter_mut().find(|variable| matches!(variable.home, Home::Frame(_))).expect("a temporary")
 }
@@ -83,8 +88,9 @@ fn temporaries_and_workspaces_lie_aligned_in_the_frame() {
     rejects_body(is_attention, "in a frame of 0 bytes", |body, _| body.frame_bytes = 0);
     rejects_body(is_attention, "starts at 2 in the frame", |body, _| temporary(body).home = Home::Frame(2));
     rejects_body(is_attention, "comes after a temporary", |body, _| body.variables.push(body.variables[0].clone()));
-    rejects_body(is_head, "`workspace` ends at", |body, at| body.instructions[at].workspace = body.frame_bytes);
-    rejects_body(is_head, "`workspace` starts at 4", |body, at| body.instructions[at].workspace = 4);
+    rejects_body(is_head, "`workspace` ends at", |body, at| move_workspace(body, at, body.frame_bytes));
+    rejects_body(is_head, "`workspace` starts at 4", |body, at| move_workspace(body, at, 4));
+    rejects_body(is_head, "needs a workspace of", |body, at| body.instructions[at].workspace.end -= 1);
 }
 
 #[test]
@@ -110,7 +116,7 @@ fn results_overlap_only_what_they_replace() {
     });
     rejects_body(is_head, "`workspace` share bytes", |body, at| {
         let Home::Frame(hidden) = body.variables[body.instructions[at].inputs[0]].home else { panic!("a slot") };
-        body.instructions[at].workspace = hidden;
+        move_workspace(body, at, hidden);
         body.frame_bytes *= 2;
     });
     rejects_body(is_update, "is not the operand that it replaces", |body, at| body.instructions[at].outputs.swap(0, 1));

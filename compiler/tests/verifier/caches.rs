@@ -36,13 +36,22 @@ fn clearing(plan: &mut Plan, buffer: BufferId) -> Command {
             op: Zero(ty).into(),
             inputs: vec![],
             outputs: vec![0],
-            workspace: 0,
+            workspace: 0..0,
             rules: vec![],
         }],
+        loops: Vec::new(),
+        tile_rows: 0,
         frame_bytes: 0,
     });
     let body = BodyId(plan.bodies.len() - 1);
-    Command::Call(Call { body, label: String::new(), block: 0, bindings: vec![Place(buffer, 0)], frame: None })
+    Command::Call(Call {
+        body,
+        label: String::new(),
+        block: 0,
+        bindings: vec![Place(buffer, 0)],
+        frame: None,
+        shard: None,
+    })
 }
 
 #[test]

@@ -38,8 +38,27 @@ pub static FOLDED: LazyLock<Plan> = LazyLock::new(|| {
     compile(config, spec)
 });
 
-pub fn all() -> [&'static Plan; 8] {
-    [&FOLDED, &SINGLE, &SHARDED, &OFFLOADED, &HYBRID, &GRAD_OP, &DORA, &EXPERTS]
+/// Its layers run in tiles, and their inputs wait on the host, as does its embedding.
+pub static TILED: LazyLock<Plan> = LazyLock::new(|| {
+    lean(
+        "quantize: Nf4(), train: (recompute: Layers, tiles: Rows(32)), sharding: (offload: Activations), target: (device: Cpu)",
+    )
+});
+pub static MUON: LazyLock<Plan> = LazyLock::new(|| {
+    lean("train: (optimizer: Muon()), sharding: (strategy: Full, offload: Optimizer), target: (device: Cpu, ranks: 2)")
+});
+
+fn lean(settings: &str) -> Plan {
+    let config = r#"{"model_type": "llama", "vocab_size": 96, "hidden_size": 32, "intermediate_size": 80,
+        "num_hidden_layers": 3, "num_attention_heads": 4}"#;
+    compile(
+        config,
+        &format!(r#"(model: (source: "models/tiny"), data: (source: "records.jsonl", max_len: 80), {settings})"#),
+    )
+}
+
+pub fn all() -> [&'static Plan; 10] {
+    [&TILED, &MUON, &FOLDED, &SINGLE, &SHARDED, &OFFLOADED, &HYBRID, &GRAD_OP, &DORA, &EXPERTS]
 }
 
 /// A Llama with a tied head, and a unit for each layer.
@@ -72,7 +91,7 @@ fn compile(config: &str, spec: &str) -> Plan {
         new_rows: VOCABULARY..VOCABULARY + usize::from(spec.contains(ADDED)),
         tokenizer_bytes: 0,
         data: None,
-        machine: Machine { memory: 16 << 30, free_memory: 16 << 30, cores: 4, gpus: Default::default() },
+        machine: Machine { memory: Some(16 << 30), free_memory: None, cores: 4, gpus: Default::default() },
     };
     ftc_compiler::compile(&job).unwrap_or_else(|error| panic!("{error}")).into_plan()
 }

@@ -119,7 +119,7 @@ fn groups_have_one_dtype_and_integers_never_train() {
 }
 
 #[test]
-fn groups_are_sharded_and_offloaded_as_the_target_says() {
+fn groups_are_sharded_as_the_target_says() {
     rejects(&SHARDED, "one dtype … bytes, not", |plan| group(plan, Role::Part(Part::Codes)).sharded = false);
     rejects(&SHARDED, "2 equal, aligned shards", |plan| group(plan, Role::Part(Part::Codes)).len += 2);
     rejects(&SHARDED, "nested_scales must be whole", |plan| {
@@ -127,7 +127,6 @@ fn groups_are_sharded_and_offloaded_as_the_target_says() {
         (nested.sharded, nested.len) = (true, 2 * nested.len);
     });
     rejects(&SHARDED, "GradOp does not shard weights", |plan| plan.target.strategy = Strategy::GradOp);
-    rejects(&OFFLOADED, "the target does not offload", |plan| plan.target.offload = false);
 }
 
 #[test]
@@ -142,7 +141,7 @@ fn optimizer_state_lies_beside_its_shard() {
         group(plan, Role::Trainable).state.as_mut().unwrap().gradients = masters;
     });
     rejects(&SHARDED, "beside its shard … is not on the device", |plan| {
-        buffer(plan, BufferKind::Moments).space = Space::Host;
+        buffer(plan, BufferKind::Gradients).space = Space::Host;
         plan.memory.host_arena = plan.memory.device_arena;
     });
 }

@@ -41,7 +41,7 @@ fn views_of_one_container_do_not_overwrite_each_other() {
 fn only_ops_that_take_views_get_them_and_only_on_a_gpu() {
     rejects_join("takes no view", |body, at, parts| {
         let (op, inputs, outputs) = (Cast(body.variables[parts[1]].ty.dtype).into(), vec![parts[1]], vec![parts[2]]);
-        body.instructions[at] = ftc_ir::plan::Instruction { op, inputs, outputs, workspace: 0, rules: Vec::new() };
+        body.instructions[at] = ftc_ir::plan::Instruction { op, inputs, outputs, workspace: 0..0, rules: Vec::new() };
     });
     rejects(&FOLDED, "only a GPU can run this", |plan| plan.target.device = Device::Cpu);
 }

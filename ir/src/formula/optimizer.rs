@@ -27,6 +27,15 @@ pub enum Optimizer {
         eps: OrderedFloat<f64>,
         weight_decay: OrderedFloat<f64>,
     },
+    /// Muon's first half. In place of a master, it gives the direction that is to be orthogonalized.
+    Momentum {
+        beta: OrderedFloat<f64>,
+        nesterov: bool,
+    },
+    /// Muon's second half, whose "gradient" is the orthogonalized direction.
+    Descent {
+        weight_decay: OrderedFloat<f64>,
+    },
 }
 
 /// A weight's master, then its moments. Those that the optimizer lacks are passed through.
@@ -49,21 +58,29 @@ impl Optimizer {
         match self {
             Self::Sgd => "sgd",
             Self::AdamW { .. } => "adamw",
+            Self::Momentum { .. } => "momentum",
+            Self::Descent { .. } => "descent",
         }
     }
 
     /// The names of the running averages that it keeps for each weight.
     pub const fn moments(self) -> &'static [&'static str] {
         match self {
-            Self::Sgd => &[],
+            Self::Sgd | Self::Descent { .. } => &[],
+            Self::Momentum { .. } => &["momentum"],
             Self::AdamW { .. } => &["mean", "variance"],
         }
     }
 
-    /// The share of each moment that a step keeps.
+    /// Whether the gradient is still to be clipped and freed of the loss scale.
+    pub const fn scales_gradient(self) -> bool {
+        !matches!(self, Self::Descent { .. })
+    }
+
+    /// The share that a step keeps of each moment that has a bias correction.
     pub fn betas(self) -> [f64; Self::MAX_MOMENTS] {
         match self {
-            Self::Sgd => [0.0; Self::MAX_MOMENTS],
+            Self::Sgd | Self::Momentum { .. } | Self::Descent { .. } => [0.0; Self::MAX_MOMENTS],
             Self::AdamW { betas, .. } => betas.map(f64::from),
         }
     }
@@ -74,7 +91,7 @@ impl Optimizer {
     }
 
     pub fn has_weight_decay(self) -> bool {
-        matches!(self, Self::AdamW { weight_decay, .. } if weight_decay.0 > 0.0)
+        matches!(self, Self::AdamW { weight_decay, .. } | Self::Descent { weight_decay } if weight_decay.0 > 0.0)
     }
 
     /// Always inlined, so that it is compiled for the instructions of a SIMD caller.
@@ -94,6 +111,14 @@ impl Optimizer {
                 let direction = mean / variance.sqrt().mul_add(g.constant(1.0) / second.sqrt(), g.constant(eps.0));
                 let decay = rate * g.constant(weight_decay.0) * decays;
                 [weight - direction.mul_add(rate / first, weight * decay), mean, variance]
+            }
+            Self::Momentum { beta: OrderedFloat(beta), nesterov } => {
+                let towards_gradient = |mean: N| mean.mul_add(g.constant(beta), g * g.constant(1.0 - beta));
+                let mean = towards_gradient(mean);
+                [if nesterov { towards_gradient(mean) } else { mean }, mean, variance]
+            }
+            Self::Descent { weight_decay } => {
+                [weight - rate * weight.mul_add(g.constant(weight_decay.0) * decays, g), mean, variance]
             }
         }
     }
@@ -117,6 +142,10 @@ impl fmt::Display for Optimizer {
             Self::AdamW { betas: [first, second], eps, weight_decay } => {
                 write!(f, "adamw<betas {first} {second}, eps {:e}, decay {weight_decay}>", eps.0)
             }
+            Self::Momentum { beta, nesterov } => {
+                write!(f, "momentum<{beta}{}>", if *nesterov { ", nesterov" } else { "" })
+            }
+            Self::Descent { weight_decay } => write!(f, "descent<decay {weight_decay}>"),
         }
     }
 }

@@ -68,6 +68,10 @@ impl Definition for Rope {
         Ok(vec![x])
     }
 
+    fn is_tokenwise(&self, _inputs: &[Type]) -> bool {
+        true
+    }
+
     fn takes_view(&self, _at: Position) -> bool {
         true
     }
@@ -171,6 +175,11 @@ impl Definition for AttentionGrad {
         let cols = heads.saturating_mul(self.padded_head_size()).saturating_add(self.0.heads);
         Type::new(DType::F32, Rows::Tokens, cols).bytes(capacity)
     }
+
+    /// 16 bytes for each head of each token.
+    fn gpu_workspace(&self, _inputs: &[Type], capacity: Extent) -> usize {
+        Type::new(DType::F32, Rows::Tokens, self.0.heads.saturating_mul(4)).bytes(capacity)
+    }
 }
 
 impl AttentionRopeGrad {
@@ -202,8 +211,7 @@ impl Definition for AttentionRopeGrad {
         AttentionGrad(self.0).flops(&inputs[1..], extent)
     }
 
-    /// 16 bytes for each head of each token.
-    fn workspace(&self, _inputs: &[Type], capacity: Extent) -> usize {
-        Type::new(DType::F32, Rows::Tokens, self.0.heads.saturating_mul(4)).bytes(capacity)
+    fn workspace(&self, inputs: &[Type], capacity: Extent) -> usize {
+        AttentionGrad(self.0).gpu_workspace(&inputs[1..], capacity)
     }
 }

@@ -41,6 +41,10 @@ impl Definition for Split {
         Ok(self.widths.iter().map(|width| Type { cols: x.cols / self.round() * width, ..x }).collect())
     }
 
+    fn is_tokenwise(&self, _inputs: &[Type]) -> bool {
+        true
+    }
+
     fn takes_view(&self, _at: Position) -> bool {
         true
     }
@@ -60,6 +64,10 @@ impl Definition for Join {
         let parts = self.0.infer(&[whole])?;
         inputs.iter().zip(parts).try_for_each(|(found, wanted)| expect("a part", *found, wanted))?;
         Ok(vec![whole])
+    }
+
+    fn is_tokenwise(&self, _inputs: &[Type]) -> bool {
+        true
     }
 
     fn takes_view(&self, _at: Position) -> bool {

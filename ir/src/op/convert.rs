@@ -191,6 +191,14 @@ impl Definition for Cast {
         Ok(vec![float("the result of a cast", float("the operand of a cast", x)?.with_dtype(self.0))?])
     }
 
+    fn takes_from_host(&self, _input: usize) -> bool {
+        true
+    }
+
+    fn is_tokenwise(&self, _inputs: &[Type]) -> bool {
+        true
+    }
+
     fn effect(&self, _output: usize) -> Effect {
         Effect::Convert(0)
     }

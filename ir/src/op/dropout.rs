@@ -75,6 +75,10 @@ impl Definition for Dropout {
         Ok(vec![float("the operand", x)?])
     }
 
+    fn is_tokenwise(&self, _inputs: &[Type]) -> bool {
+        true
+    }
+
     fn gradient(&self, tape: &mut dyn Tape) -> Option<()> {
         tape.derive(0, *self, &[tape.grad_output(), tape.inputs()[1]]);
         Some(())

@@ -153,6 +153,10 @@ impl Definition for AdapterGrad {
         self.on_products(inputs, |products, types| products.infer(types))
     }
 
+    fn is_tokenwise(&self, _inputs: &[Type]) -> bool {
+        true
+    }
+
     fn effect(&self, output: usize) -> Effect {
         if output.is_multiple_of(2) { Effect::Add(2 * output, Sum::Gradient) } else { Effect::Write }
     }

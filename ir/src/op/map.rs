@@ -52,6 +52,14 @@ impl Definition for Map {
         }
     }
 
+    fn is_elementwise(&self) -> bool {
+        true
+    }
+
+    fn is_tokenwise(&self, _inputs: &[Type]) -> bool {
+        true
+    }
+
     fn takes_view(&self, _at: Position) -> bool {
         true
     }
@@ -92,6 +100,10 @@ impl Definition for Accumulate {
         let wide = float("dy", dy)?.with_dtype(DType::F32);
         let fits = is_row_of(sum, wide) || (sum == wide && matches!(sum.rows, Rows::Fixed(_)));
         if fits { Ok(vec![sum]) } else { Err(format!("the sum is {sum}, which cannot take {dy}")) }
+    }
+
+    fn is_tokenwise(&self, _inputs: &[Type]) -> bool {
+        true
     }
 
     fn effect(&self, _output: usize) -> Effect {

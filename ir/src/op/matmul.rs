@@ -246,6 +246,10 @@ impl Definition for MatMul {
         self.split_operands(inputs).map(|product| product.infer()).collect()
     }
 
+    fn is_tokenwise(&self, inputs: &[Type]) -> bool {
+        self.split_operands(inputs).flat_map(|product| product.terms()).all(|term| term.lhs.rows == Rows::Tokens)
+    }
+
     fn is_for_gpus(&self) -> bool {
         self.products.iter().flat_map(|product| &product.terms).any(|term| term.corner.is_some())
     }

@@ -43,8 +43,9 @@ pub use optimizer::*;
 pub use ranking::*;
 pub use rows::*;
 
+use crate::plan::Device;
 use crate::value::Value;
-use crate::{Extent, Type};
+use crate::{Extent, Rows, Type};
 
 /// The output types, or why the operands do not fit.
 pub type Typing = Result<Vec<Type>, String>;
@@ -79,15 +80,34 @@ pub trait Definition: fmt::Display {
         false
     }
 
+    /// Whether an input may lie in the host's arena, where a GPU's kernel reaches it over the bus: the op looks up
+    /// rows in it, or sweeps it once.
+    fn takes_from_host(&self, _input: usize) -> bool {
+        false
+    }
+
+    /// Whether it treats each token by itself, so that it can run on one tile of them after another.
+    fn is_tokenwise(&self, _inputs: &[Type]) -> bool {
+        false
+    }
+
+    /// Whether each element is read before the results at its place are written, so that one may take an operand's bytes.
+    fn is_elementwise(&self) -> bool {
+        false
+    }
+
     /// Arithmetic in matrix products. An op with none is priced by the bytes that it moves.
     fn flops(&self, _inputs: &[Type], _extent: Extent) -> f64 {
         0.0
     }
 
-    /// Scratch bytes that the op needs while it runs. Plans store only their offset, so a change needs a new format
-    /// version.
+    /// Scratch bytes that the op needs while it runs. An increase needs a new format version.
     fn workspace(&self, _inputs: &[Type], _capacity: Extent) -> usize {
         0
+    }
+
+    fn gpu_workspace(&self, inputs: &[Type], capacity: Extent) -> usize {
+        self.workspace(inputs, capacity)
     }
 
     /// Emits the gradients of the inputs. `None` for the ops that only arise in or after differentiation.
@@ -100,6 +120,23 @@ impl dyn Definition + '_ {
     /// The input that `output` replaces in place.
     pub fn overwrites(&self, output: usize) -> Option<usize> {
         self.effect(output).overwrites()
+    }
+
+    pub fn workspace_on(&self, device: &Device, inputs: &[Type], capacity: Extent) -> usize {
+        match device {
+            Device::Cpu => self.workspace(inputs, capacity),
+            Device::Cuda { .. } => self.gpu_workspace(inputs, capacity),
+        }
+    }
+
+    /// Whether a loop over tiles gives what the op gives at once: each result has a row for each token, or is a sum.
+    pub fn runs_in_tiles(&self, inputs: &[Type], results: &[Type]) -> bool {
+        let rows = || inputs.iter().chain(results).map(|ty| ty.rows);
+        let is_sum = |output| matches!(self.effect(output), Effect::Add(..));
+        rows().all(|rows| matches!(rows, Rows::Tokens | Rows::Fixed(_)))
+            && rows().any(|rows| rows == Rows::Tokens)
+            && results.iter().enumerate().all(|(output, ty)| ty.rows == Rows::Tokens || is_sum(output))
+            && self.is_tokenwise(inputs)
     }
 }
 

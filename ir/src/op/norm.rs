@@ -62,6 +62,10 @@ impl Definition for Norm {
         Ok(vec![x])
     }
 
+    fn is_tokenwise(&self, _inputs: &[Type]) -> bool {
+        true
+    }
+
     fn takes_view(&self, _at: Position) -> bool {
         true
     }
@@ -86,6 +90,10 @@ impl Definition for NormGrad {
         Ok(vec![x])
     }
 
+    fn is_tokenwise(&self, _inputs: &[Type]) -> bool {
+        true
+    }
+
     fn takes_view(&self, _at: Position) -> bool {
         true
     }
@@ -97,6 +105,10 @@ impl Definition for NormWeightGrad {
         self.0.check(x, "the gradient sum", sum, DType::F32)?;
         expect("dy", dy, x)?;
         Ok(vec![sum])
+    }
+
+    fn is_tokenwise(&self, _inputs: &[Type]) -> bool {
+        true
     }
 
     fn effect(&self, _output: usize) -> Effect {

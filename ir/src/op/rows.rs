@@ -38,6 +38,14 @@ impl Definition for Embed {
         Ok(vec![Type { rows: Rows::Tokens, ..weight }])
     }
 
+    fn takes_from_host(&self, input: usize) -> bool {
+        input == 0
+    }
+
+    fn is_tokenwise(&self, _inputs: &[Type]) -> bool {
+        true
+    }
+
     fn gradient(&self, tape: &mut dyn Tape) -> Option<()> {
         tape.accumulate(0, EmbedGrad(*self), &[tape.grad_output(), tape.inputs()[1]]);
         Some(())

@@ -44,8 +44,6 @@ pub(super) fn spans(found: Type) -> Result<usize, String> {
     Ok(found.cols - 1)
 }
 
-pub(super) const SCALAR: Type = Type::vector(DType::F32, 1);
-
 pub(super) fn check_cap(cap: Option<crate::Real>) -> Result<(), String> {
     require(cap.is_none_or(|cap| cap.is_normal() && cap.0 > 0.0), "the cap is not a positive number")
 }

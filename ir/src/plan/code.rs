@@ -2,113 +2,8 @@
 
 use serde::{Deserialize, Serialize};
 
-use super::BufferId;
-use crate::op::{Cached, Join, Op, Position};
+use super::{Body, BodyId, BufferId, Home, Operand};
 use crate::{Extent, Type};
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
-pub struct BodyId(pub usize);
-
-/// Straight-line code that is compiled, and whose temporaries are placed, once for all its calls.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Body {
-    pub name: String,
-    /// What its variables are sized for.
-    pub capacity: Extent,
-    pub variables: Vec<Variable>,
-    pub instructions: Vec<Instruction>,
-    pub frame_bytes: usize,
-}
-
-impl Body {
-    /// Each op that has a cache, and that cache.
-    pub fn caches(&self) -> impl Iterator<Item = (Cached, Operand)> {
-        self.instructions.iter().filter_map(|instruction| match instruction.op {
-            Op::Cached(op) => Some((op, *instruction.inputs.first()?)),
-            _ => None,
-        })
-    }
-
-    /// The variable whose memory an operand has, and its first column there.
-    pub fn view(&self, operand: Operand) -> (Operand, usize) {
-        match self.variables[operand].home {
-            Home::View { of, first } => (of, first),
-            Home::Slot(_) | Home::Frame(_) => (operand, 0),
-        }
-    }
-
-    /// Whether this is a part of a well-typed split or join that lies at its place in the whole, so that nothing moves.
-    pub fn is_in_place(&self, Instruction { op, inputs, outputs, .. }: &Instruction, at: Position) -> bool {
-        let (split, whole, parts, part) = match (op, at) {
-            (Op::Split(split), Position::Output(part)) => (split, inputs[0], outputs, part),
-            (Op::Join(Join(split)), Position::Input(part)) => (split, outputs[0], inputs, part),
-            _ => return false,
-        };
-        let (Home::View { of, first }, Some((offset, _))) = (self.variables[whole].home, split.places().nth(part))
-        else {
-            return false;
-        };
-        split.round() == self.variables[whole].ty.cols
-            && self.variables[parts[part]].home == Home::View { of, first: first + offset }
-    }
-
-    /// For each part of a split or a join, whether it is in place. Other ops have none.
-    pub fn parts_in_place(&self, instruction: &Instruction) -> Vec<bool> {
-        let (count, position): (_, fn(_) -> _) = match instruction.op {
-            Op::Split(_) => (instruction.outputs.len(), Position::Output),
-            Op::Join(_) => (instruction.inputs.len(), Position::Input),
-            _ => return Vec::new(),
-        };
-        (0..count).map(|part| self.is_in_place(instruction, position(part))).collect()
-    }
-}
-
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Variable {
-    pub name: String,
-    pub ty: Type,
-    pub home: Home,
-    /// The rules that gave a slot its type.
-    pub rules: Vec<String>,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub enum Home {
-    /// Bound by each call. Slots come first among a body's variables, so slot `i` is `Call::bindings[i]`.
-    Slot(Access),
-    /// At this offset in the call's frame.
-    Frame(usize),
-    /// The columns from `first` on of another variable, which ops use only through its views. Only GPUs have these.
-    View { of: Operand, first: usize },
-}
-
-impl Home {
-    /// A view's first column, and its container's width, are multiples of this.
-    pub const VIEW_GRAIN: usize = 8;
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub enum Access {
-    Read,
-    /// Written before it is read.
-    Write,
-    /// Read, then replaced.
-    Update,
-}
-
-/// An index into `Body::variables`.
-pub type Operand = usize;
-
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Instruction {
-    pub op: Op,
-    pub inputs: Vec<Operand>,
-    pub outputs: Vec<Operand>,
-    /// The offset in the frame of the op's `workspace` bytes.
-    pub workspace: usize,
-    /// The rules that shaped it.
-    pub rules: Vec<String>,
-}
 
 /// A byte offset into a buffer.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -124,6 +19,8 @@ pub struct Call {
     pub bindings: Vec<Place>,
     /// `None` if the body has no frame.
     pub frame: Option<BufferId>,
+    /// If set, only the ranks that hold this shard make the call. That is how ranks divide an update's work.
+    pub shard: Option<usize>,
 }
 
 impl Call {
@@ -131,7 +28,7 @@ impl Call {
     pub fn place(&self, body: &Body, operand: Operand) -> Option<Place> {
         match body.variables[operand].home {
             Home::Slot(_) => Some(self.bindings[operand]),
-            Home::Frame(offset) => self.frame.map(|frame| Place(frame, offset)),
+            Home::Frame(offset) | Home::Tile(offset) => self.frame.map(|frame| Place(frame, offset)),
             Home::View { of, .. } => self.place(body, of),
         }
     }
@@ -147,7 +44,7 @@ pub enum Scope {
     Replicas,
 }
 
-/// Work on whole buffers that runs beside the computation. Sums are f32.
+/// Work on buffers that runs beside the computation. Sums are f32.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Transfer {
     /// Among `Scope::Shards`: `whole` becomes everyone's `shard`, in rank order.
@@ -169,6 +66,13 @@ pub enum Transfer {
         from: BufferId,
         to: BufferId,
     },
+    /// The same for one tensor, at the same offset in both. Only the rows that the pass has are copied.
+    CopyRows {
+        from: BufferId,
+        to: BufferId,
+        offset: usize,
+        ty: Type,
+    },
 }
 
 /// A queue beside the computation's. Its transfers run one at a time, in order.
@@ -182,7 +86,7 @@ impl Transfer {
     pub const fn stream(self) -> Stream {
         match self {
             Self::AllGather { .. } | Self::ReduceScatter { .. } | Self::AllReduce { .. } => Stream::Communication,
-            Self::Copy { .. } => Stream::Copy,
+            Self::Copy { .. } | Self::CopyRows { .. } => Stream::Copy,
         }
     }
 
@@ -191,7 +95,8 @@ impl Transfer {
         match self {
             Self::AllGather { shard: from, whole: to }
             | Self::ReduceScatter { whole: from, shard: to }
-            | Self::Copy { from, to } => (from, to),
+            | Self::Copy { from, to }
+            | Self::CopyRows { from, to, .. } => (from, to),
             Self::AllReduce { buffer, .. } => (buffer, buffer),
         }
     }

@@ -22,7 +22,7 @@ pub mod host {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 pub struct BufferId(pub usize);
 
-/// An arena. Kernels touch only the device's, which on a CPU is ordinary memory too.
+/// An arena. On a CPU the device's is ordinary memory too. Only a few ops take an operand from the host's.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 pub enum Space {
     Device,
@@ -93,6 +93,8 @@ pub struct Memory {
     pub host_arena: usize,
     /// What the device needs outside its arena, and for what.
     pub reserves: Vec<(String, usize)>,
+    /// The same on a GPU's host, with a share of what the node's ranks have in common.
+    pub host_reserves: Vec<(String, usize)>,
     /// What is live in the device arena at its fullest. The rest of the arena is gaps.
     pub at_peak: Vec<(BufferKind, usize)>,
 }
@@ -108,6 +110,10 @@ impl Memory {
     /// The bytes of the device arena that are not live at its fullest.
     pub fn gaps(&self) -> usize {
         self.at_peak.iter().fold(self.device_arena, |rest, (_, size)| rest.saturating_sub(*size))
+    }
+
+    pub fn on_host(&self) -> usize {
+        self.host_reserves.iter().map(|(_, bytes)| *bytes).fold(self.host_arena, usize::saturating_add)
     }
 
     pub fn peak(&self, device: &Device) -> usize {

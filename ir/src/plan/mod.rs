@@ -2,20 +2,19 @@
 //!
 //! All ranks run the same plan. They differ only in their records and in which shard of each sharded group they hold.
 
+mod body;
 mod code;
 mod file;
 mod memory;
 mod target;
 mod weights;
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use serde::{Deserialize, Serialize};
 
-pub use code::{
-    Access, Body, BodyId, Call, Command, Home, Instruction, Operand, Place, Program, Programs, Scope, Stream, Transfer,
-    Variable,
-};
+pub use body::{Access, Body, BodyId, Execution, Home, Instruction, Operand, Variable};
+pub use code::{Call, Command, Place, Program, Programs, Scope, Stream, Transfer};
 pub use file::{FORMAT_VERSION, PlanFile};
 pub use memory::{Buffer, BufferId, BufferKind, Memory, Space, host};
 pub use target::{Device, Strategy, Target};
@@ -129,6 +128,19 @@ impl Plan {
         self.buffers.get(group.weights.0).is_some_and(|buffer| buffer.space == Space::Host)
     }
 
+    /// What rests in the host arena, in words.
+    pub fn offloaded(&self) -> Vec<&'static str> {
+        let is_table = |id| self.groups.iter().any(|group| group.role == Role::Tables && group.weights.0 == id);
+        let name = |(id, buffer): (usize, &Buffer)| match buffer.kind {
+            BufferKind::Activations => "activations",
+            BufferKind::Masters | BufferKind::Moments => "optimizer state",
+            _ if is_table(id) => "embeddings",
+            _ => "weights",
+        };
+        let on_host = self.buffers.iter().enumerate().filter(|(_, buffer)| buffer.space == Space::Host);
+        BTreeSet::from_iter(on_host.map(name)).into_iter().collect()
+    }
+
     /// The tokens of one record that `decode` can read, over all its runs. The plan must be one that verifies.
     pub fn reply_room(&self) -> usize {
         let rooms = self.bodies.iter().flat_map(|body| {
@@ -172,5 +184,10 @@ impl Plan {
     /// The most memory that a rank takes on its device. On a CPU the host arena is the same memory, and counts.
     pub fn peak_bytes_per_rank(&self) -> usize {
         self.memory.peak(&self.target.device)
+    }
+
+    /// The host arenas and reserves of one node's ranks.
+    pub fn host_bytes_per_node(&self) -> usize {
+        self.memory.on_host().saturating_mul(self.target.ranks_per_node())
     }
 }

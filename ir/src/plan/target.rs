@@ -37,12 +37,12 @@ pub struct Target {
     pub ranks: usize,
     pub nodes: usize,
     pub strategy: Strategy,
-    /// Whether the weights that kernels read rest in host memory.
-    pub offload: bool,
     /// The most compute threads of one rank that the plan has scratch for.
     pub thread_cap: usize,
     /// For one rank.
     pub budget: usize,
+    /// For one node's host memory, if that is known.
+    pub host_budget: Option<usize>,
 }
 
 impl Strategy {

@@ -6,7 +6,7 @@ use serde::{Deserialize, Serialize};
 
 use super::BufferId;
 use crate::DType;
-use crate::op::{Part, Quantized};
+use crate::op::{MomentFormat, Part, Quantized};
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Parameter {
@@ -172,6 +172,8 @@ pub struct Unit {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 pub enum Role {
     Frozen,
+    /// Frozen embeddings that stay on the host.
+    Tables,
     /// One part of each quantized weight.
     Part(Part),
     /// Computed tables, and a checkpoint's buffers.
@@ -183,6 +185,7 @@ impl Role {
     pub const fn name(self) -> &'static str {
         match self {
             Self::Frozen => "frozen",
+            Self::Tables => "tables",
             Self::Part(part) => part.name(),
             Self::Constants => "constants",
             Self::Trainable => "trainable",
@@ -217,11 +220,12 @@ impl Group {
     }
 }
 
-/// A trainable group's f32 buffers. Each holds this rank's shard, which is the whole under `Replicate`.
+/// A trainable group's buffers. Each holds this rank's shard, which is the whole under `Replicate`.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct State {
     pub masters: BufferId,
     pub gradients: BufferId,
-    /// AdamW's two, or none.
+    /// AdamW's two, Muon's one, or none.
     pub moments: Vec<BufferId>,
+    pub moment_format: MomentFormat,
 }

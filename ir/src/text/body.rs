@@ -2,11 +2,11 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use super::layout::{self, columns, comment, commented, fold, fold_list, named};
+use super::layout::{self, columns, comment, commented, fold, fold_list, indent, named};
+use crate::Extent;
 use crate::op::{MatMul, Op, Product, Quantized};
 use crate::plan::{Access, Body, Home, Instruction, Operand, Variable};
-use crate::units::bytes;
-use crate::{Extent, Type};
+use crate::units::{bytes, plural};
 
 /// One of `body`'s instructions, with every operand and the offsets of its results.
 pub fn instruction(body: &Body, instruction: &Instruction) -> String {
@@ -18,7 +18,7 @@ pub(super) fn sections(bodies: &[Body], full: bool) -> Vec<String> {
     let (mut declared, mut listings) = (BTreeSet::new(), BTreeMap::new());
     let section = |body: &Body| {
         let printer = Printer::new(body, full);
-        let code: Vec<_> = body.instructions.iter().map(|instruction| printer.instruction(instruction)).collect();
+        let code = printer.code();
         let (slots, heading) = (printer.slots(), heading(body));
         if let Some(twin) = listings.get(&(slots.clone(), code.clone())).filter(|_| !full) {
             return layout::section(&heading, [format!("the slots and code of {twin}")]);
@@ -118,6 +118,20 @@ impl<'a> Printer<'a> {
         Self { body, variables, full }
     }
 
+    fn code(&self) -> Vec<String> {
+        let line = |(index, instruction)| {
+            let text = self.instruction(instruction);
+            match self.body.loops.iter().find(|own| own.contains(&index)) {
+                Some(own) if own.start == index => {
+                    format!("for each tile of {}\n{}", plural(self.body.tile_rows, "token"), indent(&text))
+                }
+                Some(_) => indent(&text),
+                None => text,
+            }
+        };
+        self.body.instructions.iter().enumerate().map(line).collect()
+    }
+
     /// Each slot's access, name, type and rules.
     fn slots(&self) -> Vec<[String; 4]> {
         let row = |(variable, shown): (&Variable, &Shown)| {
@@ -138,7 +152,7 @@ impl<'a> Printer<'a> {
     fn result(&self, operand: Operand) -> String {
         let name = self.operand(operand).unwrap_or_default();
         match self.body.variables.get(operand).map(|variable| (variable.ty, variable.home)) {
-            Some((ty, Home::Frame(offset))) if self.full => format!("{name}: {ty} at {offset}"),
+            Some((ty, Home::Frame(offset) | Home::Tile(offset))) if self.full => format!("{name}: {ty} at {offset}"),
             Some((ty, Home::View { of, first })) => {
                 format!("{name}: {ty} in {}[{first}..]", self.operand(of).unwrap_or_default())
             }
@@ -158,7 +172,7 @@ impl<'a> Printer<'a> {
 
     /// Products that share an op stand one to a line, joined by `&`.
     fn instruction(&self, instruction: &Instruction) -> String {
-        let Instruction { op, inputs, outputs, rules, .. } = instruction;
+        let Instruction { op, inputs, outputs, workspace, rules } = instruction;
         let text = match matmul(instruction) {
             Some(op) => {
                 let mut rest = &inputs[..];
@@ -171,15 +185,8 @@ impl<'a> Printer<'a> {
             }
             None => self.assignment("", outputs, &op.to_string(), inputs),
         };
-        let scratch = self.full.then(|| self.workspace(instruction)).flatten().unwrap_or_default();
-        commented(&(text + &scratch), rules)
-    }
-
-    fn workspace(&self, Instruction { op, inputs, workspace, .. }: &Instruction) -> Option<String> {
-        let types = inputs.iter().map(|input| Some(self.body.variables.get(*input)?.ty));
-        let types: Vec<Type> = types.collect::<Option<_>>()?;
-        op.infer(&types).ok()?;
-        let size = op.workspace(&types, self.body.capacity);
-        (size > 0).then(|| format!(" with {} of workspace at {workspace}", bytes(size)))
+        let scratch = (self.full && !workspace.is_empty())
+            .then(|| format!(" with {} of workspace at {}", bytes(workspace.len()), workspace.start));
+        commented(&(text + &scratch.unwrap_or_default()), rules)
     }
 }

@@ -110,11 +110,16 @@ impl<'a> Printer<'a> {
                 format!("all_reduce {from} among {}", format!("{among:?}").to_lowercase())
             }
             Transfer::Copy { .. } => format!("copy {from} -> {to}"),
+            Transfer::CopyRows { offset, ty, .. } if self.detail == Detail::Bindings => {
+                format!("copy {from} -> {to}, {ty} at {offset}")
+            }
+            Transfer::CopyRows { ty, .. } => format!("copy {from} -> {to}, {ty}"),
         }
     }
 
     fn call(&self, call: &Call) -> String {
         let line = format!("call  {}({})", named(&self.plan.bodies, call.body.0, |body| &body.name), call.label);
+        let line = line + &call.shard.map(|shard| format!(" on shard {shard}")).unwrap_or_default();
         if self.detail != Detail::Bindings {
             return line;
         }

@@ -2,7 +2,8 @@
 
 use super::layout::{columns, comment, commented, indent, named, section};
 use super::repeats::{Entry, collapse};
-use crate::plan::{Device, Group};
+use crate::op::MomentFormat;
+use crate::plan::{BufferId, Device, Group, Space};
 use crate::units::{bytes, count, plural};
 use crate::{Plan, Type};
 
@@ -12,7 +13,8 @@ pub(super) fn target(plan: &Plan) -> String {
         Device::Cpu => format!("CPU, up to {} a rank", plural(target.thread_cap, "thread")),
         Device::Cuda { card } => format!("CUDA, {card}"),
     };
-    let offload = if target.offload { ", weights offloaded to the host" } else { "" };
+    let offload = Some(plan.offloaded().join(", ")).filter(|what| !what.is_empty());
+    let offload = offload.map(|what| format!("; on the host: {what}")).unwrap_or_default();
     let sequences = plural(training.micro_batch, "sequence");
     let rows = [
         ("model", format!("{}, {}", plan.model.family, plan.model.precision)),
@@ -34,11 +36,14 @@ pub(super) fn decisions(plan: &Plan) -> String {
 /// How a group is kept, beside its type.
 pub fn keeping(plan: &Plan, group: &Group) -> Vec<String> {
     let moments = group.state.as_ref().map_or(0, |state| state.moments.len());
+    let is_coded = group.state.iter().any(|state| state.moment_format == MomentFormat::EightBit);
+    let is_on_host = |id: BufferId| plan.buffers.get(id.0).is_some_and(|buffer| buffer.space == Space::Host);
     let traits = [
         (group.sharded, "sharded".to_owned()),
         (plan.offloads(group), "on the host".to_owned()),
         (group.state.is_some(), "f32 masters".to_owned()),
-        (moments > 0, plural(moments, "moment")),
+        (moments > 0, plural(moments, if is_coded { "8-bit moment" } else { "moment" })),
+        (group.state.iter().any(|state| is_on_host(state.masters)), "state on the host".to_owned()),
     ];
     traits.into_iter().filter_map(|(holds, text)| holds.then_some(text)).collect()
 }

@@ -3,7 +3,7 @@
 use super::fault::{Checked, ensure, find, reject};
 use super::memory::LARGEST;
 use super::ranges::{Span, SpanMap, clash};
-use super::views;
+use super::{loops, views};
 use crate::op::Position;
 use crate::plan::{Access, Body, Device, Home, Instruction, Operand, Variable};
 use crate::{ALIGNMENT, Rows, Type, text};
@@ -26,27 +26,30 @@ pub(super) struct Slot<'a> {
     pub writes: bool,
     /// How many of its first columns the body reads, or else leaves written. Only a container has others.
     pub cols: usize,
+    /// Whether every op that uses it can reach it in the host's arena.
+    pub may_be_on_host: bool,
 }
 
 pub(super) const fn varies(ty: Type) -> bool {
     !matches!(ty.rows, Rows::Fixed(_))
 }
 
-pub(super) fn check<'a>(body: &'a Body, device: &Device) -> Checked<Interface<'a>> {
+pub(super) fn check<'a>(body: &'a Body, device: &'a Device) -> Checked<Interface<'a>> {
     let whole = |fault: super::fault::Fault| fault.within(format!("body {}", body.name));
-    let (slots, is_gpu) = (declarations(body).map_err(whole)?, *device != Device::Cpu);
+    let slots = loops::check_declarations(body).and_then(|()| declarations(body)).map_err(whole)?;
     let (written, mut is_container) = (vec![false; body.variables.len()], vec![false; body.variables.len()]);
     for variable in &body.variables {
         if let Home::View { of, .. } = variable.home {
             is_container[of] = true;
         }
     }
-    let mut run = Run { body, is_gpu, slots, is_container, written, frame: SpanMap::default() };
+    let mut run = Run { body, device, slots, is_container, written, frame: SpanMap::default() };
     for (index, instruction) in body.instructions.iter().enumerate() {
-        run.execute(instruction).map_err(|fault| {
+        run.execute(index, instruction).map_err(|fault| {
             fault.at(format!("body {}, instruction {index}", body.name), text::instruction(body, instruction))
         })?;
     }
+    body.loops.iter().try_for_each(|own| loops::check(body, &body.instructions[own.clone()])).map_err(whole)?;
     run.finish().map_err(whole)
 }
 
@@ -61,13 +64,18 @@ fn declarations(body: &Body) -> Checked<Vec<Slot<'_>>> {
         match variable.home {
             Home::Slot(_) => {
                 ensure!(index == slots.len(), Reference, "slot `{name}` comes after a temporary");
-                slots.push(Slot { variable, reads: false, writes: false, cols: 0 });
+                slots.push(Slot { variable, reads: false, writes: false, cols: 0, may_be_on_host: true });
             }
-            Home::Frame(offset) => in_frame(body, name, Span::new(offset, bytes))?,
+            Home::Frame(_) | Home::Tile(_) => span(body, index).map_or(Ok(()), |span| in_frame(body, name, span))?,
             Home::View { of, first } => views::check_declaration(body, variable, of, first)?,
         }
     }
     Ok(slots)
+}
+
+/// Where a temporary lies.
+pub(super) fn span(body: &Body, operand: Operand) -> Option<Span> {
+    body.span(operand).map(Span::from)
 }
 
 fn in_frame(body: &Body, name: &str, Span { start, end }: Span) -> Checked {
@@ -80,7 +88,7 @@ const WORKSPACE: &str = "workspace";
 
 struct Run<'a> {
     body: &'a Body,
-    is_gpu: bool,
+    device: &'a Device,
     slots: Vec<Slot<'a>>,
     is_container: Vec<bool>,
     /// A view is no longer written once another has taken its columns.
@@ -94,21 +102,20 @@ impl<'a> Run<'a> {
         holder.map_or(WORKSPACE, |operand| &self.body.variables[operand].name)
     }
 
-    /// Where a temporary lies.
-    fn span(&self, operand: Operand) -> Option<Span> {
-        let Variable { ty, home, .. } = self.body.variables[operand];
-        match home {
-            Home::Frame(offset) => Some(Span::new(offset, ty.bytes(self.body.capacity))),
-            Home::Slot(_) | Home::View { .. } => None,
-        }
-    }
-
-    fn execute(&mut self, instruction: &Instruction) -> Checked {
+    fn execute(&mut self, index: usize, instruction: &Instruction) -> Checked {
         let inputs = self.typed(instruction)?;
+        self.enter(index, instruction)?;
         let has_view = instruction.inputs.iter().chain(&instruction.outputs).any(|it| self.body.view(*it).0 != *it);
-        ensure!(self.is_gpu || !(has_view || instruction.op.is_for_gpus()), Device, "only a GPU can run this");
+        let is_gpu = *self.device != Device::Cpu;
+        ensure!(is_gpu || !(has_view || instruction.op.is_for_gpus()), Device, "only a GPU can run this");
         views::check_uses(self.body, instruction, &self.is_container)?;
-        let workspace = Span::new(instruction.workspace, instruction.op.workspace(&inputs, self.body.capacity));
+        let workspace = Span::from(instruction.workspace.clone());
+        let needs = instruction.op.workspace_on(self.device, &inputs, self.body.extent_of(index, self.body.capacity));
+        ensure!(
+            Span::new(workspace.start, needs).end <= workspace.end,
+            Bounds,
+            "the op needs a workspace of {needs} bytes"
+        );
         in_frame(self.body, WORKSPACE, workspace)?;
         instruction.inputs.iter().try_for_each(|input| self.read(*input))?;
         self.apart(instruction, workspace)?;
@@ -123,6 +130,39 @@ impl<'a> Run<'a> {
             (0..instruction.inputs.len()).filter(|at| self.body.is_in_place(instruction, Position::Input(*at)));
         joined.for_each(|at| self.written[instruction.inputs[at]] = true);
         Ok(())
+    }
+
+    /// A loop's own temporaries hold nothing as it starts, and exist nowhere else.
+    fn enter(&mut self, index: usize, Instruction { op, inputs, outputs, .. }: &Instruction) -> Checked {
+        let body = self.body;
+        let is_tile = |operand: &Operand| matches!(body.variables[body.view(*operand).0].home, Home::Tile(_));
+        if body.loops.iter().any(|own| own.start == index) {
+            (0..body.variables.len()).filter(is_tile).for_each(|operand| self.written[operand] = false);
+        }
+        if let Some(stray) = inputs.iter().chain(outputs).copied().find(is_tile).filter(|_| !body.is_in_loop(index)) {
+            reject!(Loops, "`{}` holds one tile, and is used outside a loop", self.name(Some(stray)));
+        }
+        let outputs = outputs.iter().enumerate().map(|(at, operand)| (op.overwrites(at), operand));
+        for (input, operand) in inputs.iter().enumerate().map(|(at, operand)| (Some(at), operand)).chain(outputs) {
+            if let Some(slot) = self.slots.get_mut(body.view(*operand).0) {
+                slot.may_be_on_host &= input.is_some_and(|input| op.takes_from_host(input));
+            }
+        }
+        Ok(())
+    }
+
+    /// Whether every result that shares bytes with this temporary operand has each element where the operand has it.
+    fn is_replaced(&self, Instruction { op, outputs, .. }: &Instruction, input: Operand) -> bool {
+        let (body, owner) = (self.body, self.body.view(input).0);
+        let (Some(own), columns) = (span(body, owner), views::columns(body, input)) else { return false };
+        let is_in_step = |output: &Operand| {
+            let (other, theirs) = (body.view(*output).0, views::columns(body, *output));
+            span(body, other).is_none_or(|span| {
+                let is_alike = other != owner && span == own && body.variables[other].ty == body.variables[owner].ty;
+                !span.overlaps(own) || (is_alike && (theirs == columns || !theirs.overlaps(columns)))
+            })
+        };
+        op.is_elementwise() && outputs.iter().all(is_in_step)
     }
 
     /// The operands' types, once they and the results' are those of the op.
@@ -142,8 +182,10 @@ impl<'a> Run<'a> {
     }
 
     /// A result shares bytes with nothing but the operand that it replaces, and the workspace with nothing at all.
-    fn apart(&self, Instruction { op, inputs, outputs, .. }: &Instruction, workspace: Span) -> Checked {
-        let mut uses: Vec<_> = inputs.iter().map(|input| (*input, false)).collect();
+    fn apart(&self, instruction @ Instruction { op, inputs, outputs, .. }: &Instruction, workspace: Span) -> Checked {
+        // An elementwise op has no workspace and overwrites no sum, so it loses nothing by the gaps in this list.
+        let others = inputs.iter().filter(|input| !self.is_replaced(instruction, **input));
+        let mut uses: Vec<_> = others.map(|input| (*input, false)).collect();
         for (index, output) in outputs.iter().enumerate() {
             match op.overwrites(index) {
                 Some(input) => {
@@ -159,7 +201,7 @@ impl<'a> Run<'a> {
         uses.sort_unstable_by_key(|(operand, written)| (*operand, !written));
         uses.dedup_by(|later, first| later.0 == first.0 && self.is_container[first.0]);
         // Slots lie elsewhere, each in a place of its own: here, one byte each beyond the frame.
-        let place = |operand| self.span(operand).unwrap_or(Span::new(self.body.frame_bytes + operand, 1));
+        let place = |operand| span(self.body, operand).unwrap_or(Span::new(self.body.frame_bytes + operand, 1));
         let uses = uses.into_iter().map(|(operand, written)| (place(operand), written, Some(operand)));
         let mut uses: Vec<_> = uses.chain([(workspace, true, None)]).collect();
         uses.sort_by_key(|(span, ..)| span.start);
@@ -185,7 +227,7 @@ impl<'a> Run<'a> {
 
     /// What else has written a temporary's bytes since it did.
     fn intruder(&self, owner: Operand) -> Option<Option<Operand>> {
-        let holders = self.span(owner).into_iter().flat_map(|span| self.frame.within(span));
+        let holders = span(self.body, owner).into_iter().flat_map(|span| self.frame.within(span));
         holders.map(|(_, holder)| holder).find(|holder| *holder != Some(owner))
     }
 
@@ -205,7 +247,7 @@ impl<'a> Run<'a> {
                 self.views_of(owner).filter(|view| is_stale || views::columns(self.body, *view).overlaps(columns));
             lost.for_each(|view| self.written[view] = false);
         }
-        match self.span(owner) {
+        match span(self.body, owner) {
             Some(span) => self.frame.insert(span, Some(owner)),
             None => self.slots[owner].writes = true,
         }

@@ -4,7 +4,7 @@ use super::body::{Interface, Slot};
 use super::fault::{Checked, ensure, find, reject};
 use super::memory::address;
 use super::ranges::{Span, clash};
-use crate::plan::{Buffer, BufferId, BufferKind, Call, Place, Scope, Space, Target, Transfer};
+use crate::plan::{Buffer, BufferId, BufferKind, Call, Place, Scope, Space, Stream, Target, Transfer};
 use crate::{ALIGNMENT, DType, Extent, Plan, Type, text};
 
 /// A command's use of a range of bytes.
@@ -63,7 +63,10 @@ fn on_device(plan: &Plan, id: BufferId) -> Checked<&Buffer> {
 }
 
 fn binding(plan: &Plan, slot: &Slot, Place(id, offset): Place, capacity: Extent) -> Checked<Touch> {
-    let (buffer, name, ty) = (on_device(plan, id)?, &slot.variable.name, slot.variable.ty);
+    let (buffer, name, ty) = (find(&plan.buffers, id.0, "buffer")?, &slot.variable.name, slot.variable.ty);
+    if !(slot.may_be_on_host && buffer.kind.persists()) {
+        on_device(plan, id)?;
+    }
     let fits = buffer.kind != BufferKind::Frame && buffer.dtype.is_none_or(|dtype| dtype == ty.dtype);
     ensure!(fits, Types, "slot `{name}` is {ty}, which `{}` does not hold", buffer.name);
     ensure!(slot.cols == ty.cols || !buffer.kind.persists(), Types, "only some columns of `{}` are used", buffer.name);
@@ -96,9 +99,22 @@ fn apart(plan: &Plan, mut touches: Vec<Touch>) -> Checked<Vec<Touch>> {
 }
 
 /// A transfer's touches. All ranks run one program, so they agree on a collective if its sizes fit the target.
-pub(super) fn transfer(plan: &Plan, transfer: Transfer) -> Checked<Vec<Touch>> {
+pub(super) fn transfer(plan: &Plan, capacity: Extent, transfer: Transfer) -> Checked<Vec<Touch>> {
     let ends = transfer.ends();
     let (from, to) = (find(&plan.buffers, ends.0.0, "buffer")?, find(&plan.buffers, ends.1.0, "buffer")?);
+    let crosses = transfer.stream() != Stream::Copy || from.space != to.space;
+    ensure!(crosses, Types, "a copy goes from one arena to the other");
+    if let Transfer::CopyRows { offset, ty, .. } = transfer {
+        let touch = |id, buffer: &Buffer, reads: bool| {
+            let (Buffer { name, kind, dtype, bytes, .. }, span) = (buffer, Span::new(offset, ty.bytes(capacity)));
+            let fits = *kind == BufferKind::Activations && dtype.is_none_or(|dtype| dtype == ty.dtype);
+            ensure!(fits, Types, "`{name}` holds no activations of {}", ty.dtype);
+            ensure!(span.end <= *bytes, Bounds, "the copy ends at {} in `{name}`, which has {bytes}", span.end);
+            let span = Span::new(address(plan, buffer).start + offset, ty.bytes(capacity));
+            Ok(Touch { buffer: id, span, ty: Some(ty), cols: 0, reads, writes: !reads })
+        };
+        return apart(plan, vec![touch(ends.0, from, true)?, touch(ends.1, to, false)?]);
+    }
     let Some(dtype) = from.dtype.filter(|_| from.dtype == to.dtype) else {
         reject!(Types, "`{}` and `{}` are not of one dtype", from.name, to.name);
     };
@@ -127,8 +143,7 @@ pub(super) fn transfer(plan: &Plan, transfer: Transfer) -> Checked<Vec<Touch>> {
             collective(among, true)?;
             return apart(plan, vec![touch(ends.1, to, true, true)]);
         }
-        Transfer::Copy { .. } => {
-            ensure!(from.space != to.space, Types, "a copy goes from one arena to the other");
+        Transfer::Copy { .. } | Transfer::CopyRows { .. } => {
             ensure!(from.bytes == to.bytes, Bounds, "{} bytes are copied into {}", from.bytes, to.bytes);
             false
         }

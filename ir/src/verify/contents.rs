@@ -37,6 +37,14 @@ impl<'a> Contents<'a> {
         }
     }
 
+    /// A transfer's touches, with as many columns written as its source has.
+    pub fn with_copied_columns(&self, mut touches: Vec<Touch>) -> Vec<Touch> {
+        let source = touches.iter().find(|touch| touch.reads).and_then(|it| self.transient.within(it.span).next());
+        let cols = source.map_or(0, |(_, write)| write.cols);
+        touches.iter_mut().filter(|touch| !touch.reads).for_each(|touch| touch.cols = cols);
+        touches
+    }
+
     pub fn apply(&mut self, touches: &[Touch]) -> Checked {
         touches.iter().filter(|touch| touch.reads).try_for_each(|touch| self.read(touch))?;
         for touch in touches.iter().filter(|touch| touch.writes) {

@@ -27,6 +27,7 @@ pub(super) enum Rule {
     Reduction,
     Update,
     Caches,
+    Loops,
 }
 
 impl Rule {
@@ -45,7 +46,7 @@ impl Rule {
             Self::Parameters => "each parameter has its own place in a group",
             Self::Types => "types and shapes agree",
             Self::ReadOnly => "what is read-only is never written",
-            Self::Device => "kernels and collectives touch only the device",
+            Self::Device => "kernels and collectives touch only the device, but for lookups and sweeps",
             Self::Initialized => "no read comes before a write",
             Self::Overlap => "live buffers do not overlap",
             Self::Collectives => "collectives fit the target",
@@ -53,6 +54,7 @@ impl Rule {
             Self::Reduction => "every sum is reduced exactly once",
             Self::Update => "a step updates every trainable group once",
             Self::Caches => "a cache belongs to one op of decoding",
+            Self::Loops => "a loop over tiles gives what one pass over all tokens would",
         }
     }
 }

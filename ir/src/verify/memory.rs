@@ -32,6 +32,10 @@ pub(super) fn check(plan: &Plan) -> Checked {
     ensure!(memory.device_arena.max(memory.host_arena) <= LARGEST, Bounds, "an arena is larger than any machine");
     let (peak, budget) = (plan.peak_bytes_per_rank(), plan.target.budget);
     ensure!(peak <= budget.min(LARGEST), Budget, "a rank takes {} of {}", bytes(peak), bytes(budget));
+    if let Some(budget) = plan.target.host_budget {
+        let needs = plan.host_bytes_per_node();
+        ensure!(needs <= budget, Budget, "a node takes {} of {} on its host", bytes(needs), bytes(budget));
+    }
     let live = memory.at_peak.iter().map(|(_, bytes)| *bytes).fold(0, usize::saturating_add);
     ensure!(live <= memory.device_arena, Bounds, "more is said to be live than the device's arena holds");
 

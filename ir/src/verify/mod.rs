@@ -9,6 +9,7 @@ mod command;
 mod contents;
 mod fault;
 mod job;
+mod loops;
 mod memory;
 mod parameters;
 mod ranges;
@@ -110,7 +111,7 @@ fn simulate(
             step.call(call, &interfaces[call.body.0])
         }
         Command::Start { transfer, after } => {
-            let touches = command::transfer(plan, *transfer)?;
+            let touches = contents.with_copied_columns(command::transfer(plan, program.capacity, *transfer)?);
             streams.start(plan, transfer.stream(), *after, &touches)?;
             contents.apply(&touches)?;
             step.transfer(*transfer)

@@ -6,7 +6,7 @@ use super::fault::{Checked, ensure, find, reject};
 use super::ranges::{Span, clash};
 use super::weights::resident;
 use crate::op::{RouterTopK, Scheme};
-use crate::plan::{Member, Origin, Parameter, Role, Storage};
+use crate::plan::{Group, Member, Origin, Parameter, Role, Storage};
 use crate::{ALIGNMENT, DType, Extent, Plan, Type};
 
 /// A dense parameter, or one part of a 4-bit one.
@@ -60,8 +60,9 @@ fn parts(plan: &Plan, parameter: &Parameter) -> Checked<Vec<Placed>> {
     match parameter.storage {
         Storage::Dense(member) => {
             ensure!(!parameter.stored_as.transposed, Parameters, "only a 4-bit weight is transposed as it loads");
-            let dtype = find(&plan.groups, member.group.0, "group")?.dtype;
-            let mut role = if parameter.trainable { Role::Trainable } else { Role::Frozen };
+            let &Group { dtype, role, .. } = find(&plan.groups, member.group.0, "group")?;
+            let frozen = if role == Role::Tables { role } else { Role::Frozen };
+            let mut role = if parameter.trainable { Role::Trainable } else { frozen };
             if let Origin::RopeTable { frequencies, .. } = &parameter.origin {
                 let fits = shape.len() == 2 && cols == 2 * frequencies.len();
                 ensure!(fits, Parameters, "{} frequencies do not fill the shape {shape:?}", frequencies.len());

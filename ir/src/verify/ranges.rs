@@ -8,6 +8,12 @@ pub(super) struct Span {
     pub end: usize,
 }
 
+impl From<std::ops::Range<usize>> for Span {
+    fn from(range: std::ops::Range<usize>) -> Self {
+        Self { start: range.start, end: range.end.max(range.start) }
+    }
+}
+
 impl Span {
     pub const fn new(start: usize, len: usize) -> Self {
         Self { start, end: start.saturating_add(len) }

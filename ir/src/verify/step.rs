@@ -3,6 +3,7 @@
 
 mod precomputed;
 mod sums;
+mod update;
 
 use super::Phase;
 use super::body::Interface;
@@ -26,6 +27,8 @@ enum Holds {
         trains: bool,
         stale: bool,
     },
+    /// What the first of two updates has made of a group's gradients.
+    Direction,
     Zeros,
     /// A sum that still lacks other ranks' terms, if there are any.
     Partial,
@@ -37,6 +40,8 @@ enum Holds {
 #[derive(Clone, Copy, Debug, Default)]
 struct Progress {
     counted: bool,
+    /// Whether it is between two updates.
+    directed: bool,
     updated: bool,
 }
 
@@ -61,6 +66,7 @@ pub(super) struct Step<'a> {
     progress: Vec<Progress>,
     /// By parameter.
     has_gradient: Vec<bool>,
+    has_step: Vec<bool>,
 }
 
 impl<'a> Step<'a> {
@@ -79,6 +85,7 @@ impl<'a> Step<'a> {
             unscattered: vec![Vec::new(); plan.buffers.len()],
             progress: vec![Progress::default(); plan.groups.len()],
             has_gradient: vec![false; plan.parameters.len()],
+            has_step: vec![false; plan.parameters.len()],
         }
     }
 
@@ -95,6 +102,11 @@ impl<'a> Step<'a> {
     }
 
     pub fn call(&mut self, call: &Call, interface: &Interface) -> Checked {
+        self.follow(call, interface)?;
+        self.check_shard(call, interface)
+    }
+
+    fn follow(&mut self, call: &Call, interface: &Interface) -> Checked {
         let slot = |operand: Operand| {
             let (slot, Place(buffer, offset)) = interface.slots.get(operand).zip(call.bindings.get(operand))?;
             Some(Bound { buffer: *buffer, offset: *offset, ty: slot.variable.ty })
@@ -190,6 +202,10 @@ impl<'a> Step<'a> {
                 ensure!(weights != Holds::Other, Collectives, "`{}` holds no weights", self.name(from));
                 self.replace(to, weights)
             }
+            Transfer::CopyRows { from, to, .. } => {
+                ensure!(self.holds[from.0] != Holds::Partial, Reduction, "`{}` holds a sum", self.name(from));
+                self.replace(to, Holds::Other)
+            }
             Transfer::ReduceScatter { whole, shard } => self.scatter(whole, shard),
             Transfer::AllReduce { buffer, among } => self.total(buffer, among),
         }
@@ -204,7 +220,9 @@ impl<'a> Step<'a> {
     }
 
     fn weights_in(&self, buffer: BufferId) -> Holds {
-        Some(self.holds[buffer.0]).filter(|holds| matches!(holds, Holds::Weights { .. })).unwrap_or(Holds::Other)
+        Some(self.holds[buffer.0])
+            .filter(|holds| matches!(holds, Holds::Weights { .. } | Holds::Direction))
+            .unwrap_or(Holds::Other)
     }
 
     /// The group whose gradients these are.
@@ -257,25 +275,6 @@ impl<'a> Step<'a> {
         Ok(())
     }
 
-    fn update(&mut self, operands: &[Bound], working: Option<&Bound>) -> Checked {
-        ensure!(self.phase == Phase::Update, Update, "this program must not run the optimizer");
-        let group = self.gradients_of(operands[1].buffer);
-        let Some((group, state)) = group.and_then(|group| Some((group, self.plan.groups[group].state.as_ref()?)))
-        else {
-            reject!(State, "`{}` is not a group's gradients", self.name(operands[1].buffer));
-        };
-        let name = &self.plan.groups[group].name;
-        let own = [&state.masters, &state.gradients].into_iter().chain(&state.moments);
-        let whole = operands.iter().chain(working).all(|operand| self.is_whole(*operand));
-        let fits = whole && own.eq(operands.iter().map(|operand| &operand.buffer));
-        ensure!(fits, State, "the operands are not the whole state of group {name}");
-        ensure!(!std::mem::replace(&mut self.progress[group].updated, true), Update, "group {name} is updated twice");
-
-        let weights = Holds::Weights { group, updated: true };
-        (self.holds[state.masters.0], self.holds[state.gradients.0]) = (weights, Holds::Zeros);
-        working.map_or(Ok(()), |working| self.replace(working.buffer, weights))
-    }
-
     pub fn end(&self) -> Checked {
         let plan = self.plan;
         let mut groups = plan.groups.iter().enumerate().filter(|(_, group)| group.state.is_some());
@@ -283,6 +282,7 @@ impl<'a> Step<'a> {
         match self.phase {
             Phase::Prepare | Phase::Update => {
                 let updated = self.phase == Phase::Update;
+                self.all_scattered()?;
                 for (index, group) in groups {
                     ensure!(self.progress[index].updated == updated, Update, "group {} is not updated", group.name);
                     let current = self.holds[group.weights.0] == Holds::Weights { group: index, updated };
@@ -298,9 +298,7 @@ impl<'a> Step<'a> {
                 }
             }
             Phase::Train => {
-                if let Some(lost) = self.unscattered.iter().position(|gradients| !gradients.is_empty()) {
-                    reject!(Reduction, "the sums in `{}` are never reduced", plan.buffers[lost].name);
-                }
+                self.all_scattered()?;
                 for (parameter, has_gradient) in plan.parameters.iter().zip(&self.has_gradient) {
                     ensure!(*has_gradient || !parameter.trainable, Update, "{} gets no gradient", parameter.name);
                 }

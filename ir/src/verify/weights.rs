@@ -2,6 +2,7 @@
 
 use super::fault::{Checked, ensure, find, reject};
 use super::memory::misfit;
+use crate::op::MomentFormat;
 use crate::plan::{BufferKind, Group, Role, Space, State, Strategy};
 use crate::{ALIGNMENT, DType, Plan};
 
@@ -14,7 +15,7 @@ pub(super) fn check(plan: &Plan) -> Checked {
 fn role(group: &Group) -> Checked {
     let Group { role, dtype, .. } = *group;
     let fits = match role {
-        Role::Frozen | Role::Constants | Role::Trainable => dtype.is_float(),
+        Role::Frozen | Role::Tables | Role::Constants | Role::Trainable => dtype.is_float(),
         // `parameters` holds each part to the dtype of its format.
         Role::Part(_) => matches!(dtype, DType::U8 | DType::F32),
     };
@@ -35,13 +36,11 @@ fn shard_bytes(group: &Group, dtype: DType, shards: usize) -> Checked<usize> {
 fn buffers(plan: &Plan, group: &Group) -> Checked {
     find(&plan.units, group.unit, "unit")?;
     let (weights, target) = (find(&plan.buffers, group.weights.0, "buffer")?, &plan.target);
-    let on_host = weights.space == Space::Host;
     if group.role == Role::Constants {
         resident(plan, group)?;
     }
     let shards_weights = matches!(target.strategy, Strategy::Full | Strategy::Hybrid { .. });
     ensure!(shards_weights || !group.sharded, Groups, "{} does not shard weights", target.strategy);
-    ensure!(target.offload || !on_host, Groups, "the weights are on the host, and the target does not offload");
 
     let kind = match &group.state {
         None => BufferKind::Frozen,
@@ -62,15 +61,16 @@ pub(super) fn resident(plan: &Plan, group: &Group) -> Checked {
 
 /// That the optimizer takes just these moments is seen at its update.
 fn optimizer_state(plan: &Plan, group: &Group, state: &State) -> Checked {
-    let bytes = shard_bytes(group, DType::F32, plan.target.shards())?;
-    let moments = state.moments.iter().map(|id| (*id, BufferKind::Moments));
+    let len = shard_bytes(group, DType::F32, plan.target.shards())? / DType::F32.size();
+    let moments = state.moments.iter().map(|id| (*id, BufferKind::Moments, state.moment_format));
     let sums = [(state.masters, BufferKind::Masters), (state.gradients, BufferKind::Gradients)];
-    for (id, kind) in sums.into_iter().chain(moments) {
+    for (id, kind, format) in sums.map(|(id, kind)| (id, kind, MomentFormat::F32)).into_iter().chain(moments) {
         let buffer = find(&plan.buffers, id.0, "buffer")?;
-        if let Some(difference) = misfit(buffer, kind, DType::F32, bytes) {
+        if let Some(difference) = misfit(buffer, kind, format.ty(len).dtype, format.bytes(len)) {
             reject!(State, "{difference}");
         }
-        ensure!(buffer.space == Space::Device, State, "`{}` is not on the device", buffer.name);
+        let is_placed = kind != BufferKind::Gradients || buffer.space == Space::Device;
+        ensure!(is_placed, State, "`{}` is not on the device", buffer.name);
     }
     Ok(())
 }

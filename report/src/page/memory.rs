@@ -153,7 +153,7 @@ pub(super) fn over_step(plan: &Plan, step: &Step) -> Html {
 pub(super) fn at_peak(plan: &Plan) -> Html {
     let (memory, peak) = (&plan.memory, plan.peak_bytes_per_rank());
     let on_host =
-        ("slate", "host arena".to_owned(), memory.host_arena, "offloaded weights; a CPU has only the one memory");
+        ("slate", "host arena".to_owned(), memory.host_arena, "what is offloaded; a CPU has only the one memory");
     let kinds =
         memory.at_peak.iter().map(|(kind, size)| (about(*kind).0, kind.label().to_owned(), *size, about(*kind).1));
     let reserve = |(name, size): &(String, usize)| ("grey", format!("reserve for {name}"), *size, "outside the arena");

@@ -67,7 +67,7 @@ fn headline(plan: &Plan) -> String {
         scheme,
         plan.training.ranking.as_ref().map(|ranking| ranking.to_string()),
         Some(format!("{device}, {} on {}", plural(target.ranks, "rank"), plural(target.nodes, "node"))),
-        Some(format!("strategy {}{}", target.strategy, if target.offload { ", offloaded" } else { "" })),
+        Some(format!("strategy {}{}", target.strategy, if plan.offloaded().is_empty() { "" } else { ", offloaded" })),
     ];
     facts.into_iter().flatten().collect::<Vec<_>>().join(" · ")
 }

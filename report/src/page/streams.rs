@@ -49,7 +49,7 @@ impl Work {
             Transfer::AllGather { .. } => Self::AllGather,
             Transfer::ReduceScatter { .. } => Self::ReduceScatter,
             Transfer::AllReduce { .. } => Self::AllReduce,
-            Transfer::Copy { .. } => Self::Copy,
+            Transfer::Copy { .. } | Transfer::CopyRows { .. } => Self::Copy,
         }
     }
 

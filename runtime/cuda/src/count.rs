@@ -44,13 +44,17 @@ pub fn count(plan: &Plan, peaks: Peaks) -> Vec<KernelWork> {
     for (program, runs) in [(&programs.train, plan.training.accumulate), (&programs.reduce, 1), (&programs.update, 1)] {
         for command in &program.commands {
             let Command::Call(call) = command else { continue };
+            if call.shard.is_some_and(|shard| shard > 0) {
+                continue;
+            }
             let body = &plan.bodies[call.body.0];
-            for instruction in &body.instructions {
+            for execution in body.executions(program.capacity) {
+                let instruction = &body.instructions[execution.instruction];
                 // A step's own figure is for a pass that is one record, and attention is quadratic in a record's length.
                 let attends =
                     matches!(instruction.op, Op::Attention(_) | Op::AttentionGrad(_) | Op::AttentionRopeGrad(_));
                 let records = if attends { plan.training.micro_batch as f64 } else { 1.0 };
-                for step in lower(body, instruction, program.capacity, call.block, variants) {
+                for step in lower(body, execution, call.block, variants) {
                     let (flops, bytes) = (step.work().flops * runs as f64 / records, step.work().bytes * runs as f64);
                     let total = totals.entry(label(&step)).or_default();
                     total.launches += runs;

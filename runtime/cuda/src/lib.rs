@@ -25,6 +25,7 @@ pub use compiler::{Compiler, Cubin};
 pub use count::{KernelWork, Peaks, count};
 pub use device_context::DeviceContext;
 pub use gpu::{Gpu, QUANTIZED_AT_ONCE, SCALES_AT_ONCE};
+pub use lowering::largest_steps;
 pub use network::{NCCL_SETTINGS, Network, Peers};
 pub use survey::{Card, Cuda, Found, Unavailable, Version};
 pub use timer::KernelTime;

@@ -3,7 +3,7 @@
 use std::collections::HashSet;
 
 use ftc_ir::op::Map;
-use ftc_ir::plan::{Body, Command, Instruction, Operand};
+use ftc_ir::plan::{Body, Command, Execution, Instruction, Operand};
 use ftc_ir::{DType, Extent, Plan, Rows, Type};
 
 use crate::kernels::{self, Shape, Step, Variants};
@@ -39,25 +39,28 @@ pub fn each_bucket(capacity: Extent) -> impl Iterator<Item = Extent> {
     counts.map(move |rows| Extent { tokens: rows.min(capacity.tokens), scored: rows.min(capacity.scored) })
 }
 
-pub fn shapes(body: &Body, operands: &[Operand]) -> Vec<Shape> {
+pub fn shapes(body: &Body, operands: &[Operand], first_row: usize) -> Vec<Shape> {
     let shape = |operand: &Operand| {
         let (container, first) = body.view(*operand);
-        Shape { ty: body.variables[*operand].ty, first, pitch: body.variables[container].ty.cols }
+        Shape { ty: body.variables[*operand].ty, first, pitch: body.variables[container].ty.cols, first_row }
     };
     operands.iter().map(shape).collect()
 }
 
-pub fn lower(body: &Body, instruction: &Instruction, bucket: Extent, block: u32, variants: &Variants) -> Vec<Step> {
-    let (inputs, outputs) = (shapes(body, &instruction.inputs), shapes(body, &instruction.outputs));
-    let mut steps = kernels::lower(&instruction.op, &inputs, &outputs, bucket, block, variants);
+/// The execution is one of a bucket's.
+pub fn lower(body: &Body, execution: Execution, block: u32, variants: &Variants) -> Vec<Step> {
+    let instruction = &body.instructions[execution.instruction];
+    let [inputs, outputs] =
+        [&instruction.inputs, &instruction.outputs].map(|operands| shapes(body, operands, execution.first_row));
+    let mut steps = kernels::lower(&instruction.op, &inputs, &outputs, execution.extent, block, variants);
     // A split or a join has a step for each part.
     let mut in_place = body.parts_in_place(instruction).into_iter();
     steps.retain(|_| in_place.next() != Some(true));
     steps
 }
 
-/// Every instruction that the plan runs, but for repeats of a body, with its program's capacity.
-pub fn instructions(plan: &Plan) -> impl Iterator<Item = (&Body, &Instruction, Extent)> {
+/// Each body that the plan calls, with its program's capacity.
+fn bodies(plan: &Plan) -> impl Iterator<Item = (&Body, Extent)> {
     let mut seen = HashSet::new();
     let uses = plan.programs.named().into_iter().flat_map(|(_, program)| {
         let calls = program.commands.iter().filter_map(|command| match command {
@@ -67,18 +70,44 @@ pub fn instructions(plan: &Plan) -> impl Iterator<Item = (&Body, &Instruction, E
         calls.map(|body| (body, program.capacity))
     });
     let uses = uses.filter(move |(body, capacity)| seen.insert((*body, capacity.tokens, capacity.scored)));
-    uses.flat_map(|(body, capacity)| {
-        let body = &plan.bodies[body.0];
-        body.instructions.iter().map(move |instruction| (body, instruction, capacity))
+    uses.map(|(body, capacity)| (&plan.bodies[body.0], capacity))
+}
+
+/// Every instruction that the plan runs, but for repeats of a body, with the most that it takes at a time.
+pub fn instructions(plan: &Plan) -> impl Iterator<Item = (&Body, &Instruction, Extent)> {
+    bodies(plan).flat_map(|(body, capacity)| {
+        body.instructions
+            .iter()
+            .enumerate()
+            .map(move |(at, instruction)| (body, instruction, body.extent_of(at, capacity)))
     })
+}
+
+/// The steps of each body, in a full pass.
+pub fn largest_steps<'a>(plan: &'a Plan, variants: &'a Variants) -> impl Iterator<Item = Step> + 'a {
+    bodies(plan)
+        .flat_map(move |(body, capacity)| body.executions(capacity).flat_map(move |it| lower(body, it, 0, variants)))
 }
 
 /// Every step that a run of the plan can come to: its instructions at each bucket, and the kernels that are no op's.
 pub fn all_steps<'a>(plan: &'a Plan, variants: &'a Variants) -> impl Iterator<Item = Step> + 'a {
-    let of_ops = instructions(plan).flat_map(move |(body, instruction, capacity)| {
-        let mut buckets = Vec::from_iter(each_bucket(capacity).map(|extent| bucket_of(body, extent, capacity)));
-        buckets.dedup();
-        buckets.into_iter().flat_map(move |bucket| lower(body, instruction, bucket, 0, variants))
+    let of_ops = bodies(plan).flat_map(move |(body, capacity)| {
+        let mut seen = HashSet::new();
+        // Tiles differ only in their rows, and all but the last have the first one's.
+        let all = each_bucket(capacity).map(move |pass| bucket_of(body, pass, capacity)).flat_map(move |bucket| {
+            let last =
+                bucket.tokens.saturating_sub(1).checked_rem(body.tile_rows).map_or(bucket.tokens, |rest| rest + 1);
+            (0..body.instructions.len()).flat_map(move |instruction| {
+                let tokens = if body.is_in_loop(instruction) { last } else { bucket.tokens };
+                [body.extent_of(instruction, bucket), Extent { tokens, ..bucket }].map(|extent| Execution {
+                    instruction,
+                    first_row: 0,
+                    extent,
+                })
+            })
+        });
+        let distinct = all.filter(move |it| seen.insert((it.instruction, it.extent.tokens, it.extent.scored)));
+        distinct.flat_map(move |execution| lower(body, execution, 0, variants))
     });
     let searches = [plan.model.precision, DType::F32]
         .map(|dtype| kernels::not_finite(Type::vector(dtype, 1).into(), Extent::default()));

@@ -5,6 +5,7 @@
 //! when its terms cancel.
 
 use ftc_ir::DType;
+use ftc_reference::moments::{BLOCK, Block};
 use ftc_reference::{Array, Matrix};
 
 use crate::case::Case;
@@ -54,6 +55,18 @@ pub const A_SUM_OF_SCORED: Noise = |case, _| Some(sum(case.scalars.extent.scored
 /// Those of the second operand.
 pub const A_SUM_OF_COLUMNS: Noise = |case, _| Some(sum(case.inputs[1].cols()));
 
+/// Gives the first wrong block of 8-bit moments. A value that lies on the edge between two codes may get either.
+fn check_moments(found: &[u8], wanted: &[u8]) -> Result<(), usize> {
+    let is_near = |(found, wanted): (&Block, &Block)| {
+        let [scale, due] =
+            [found, wanted].map(|block| f32::from_ne_bytes(std::array::from_fn(|byte| block[BLOCK + byte])));
+        let distance = |at: usize| usize::from(found[at].wrapping_sub(wanted[at]).cast_signed().unsigned_abs());
+        (0..BLOCK).map(|at| distance(at).pow(2)).sum::<usize>() <= 2
+            && f64::from((scale - due).abs()) <= FORMULA * f64::from(due)
+    };
+    found.as_chunks().0.iter().zip(wanted.as_chunks().0).position(|blocks| !is_near(blocks)).map_or(Ok(()), Err)
+}
+
 /// Describes the first element of a result that is out of tolerance.
 pub fn check(
     noise: Option<f64>,
@@ -66,6 +79,10 @@ pub fn check(
         let wrong =
             found.indices().iter().zip(wanted.values()).position(|(found, wanted)| f64::from(*found) != *wanted);
         return wrong.map_or(Ok(()), |entry| Err(format!("result {output} differs in entry {entry}")));
+    }
+    if found.dtype() == DType::U8 {
+        return check_moments(found.bytes(), &Vec::from_iter(wanted.values().iter().map(|byte| *byte as u8)))
+            .map_err(|block| format!("result {output} differs in block {block}"));
     }
     let (dtype, cols, found) = (found.dtype(), found.cols(), found.to_f32());
     // Each partial store rounds a value of about the result's size, and their errors add as a random walk.

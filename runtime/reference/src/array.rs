@@ -110,6 +110,10 @@ impl Array {
             let entries: Vec<u32> = matrix.values().iter().map(|&entry| entry as u32).collect();
             return Self::from_routes(matrix.rows(), matrix.cols(), &entries);
         }
+        if dtype == DType::U8 {
+            let bytes: Vec<u8> = matrix.values().iter().map(|&byte| byte as u8).collect();
+            return Self::from_bytes(dtype, matrix.rows(), matrix.cols(), &bytes);
+        }
         let values: Vec<f32> = matrix.values().iter().map(|&value| value as f32).collect();
         Self::from_f32(dtype, matrix.rows(), matrix.cols(), &values)
     }

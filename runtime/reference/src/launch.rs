@@ -18,7 +18,8 @@ pub struct Tensor {
 /// - the operands and results have the types that the op's `infer` accepts and gives, at `scalars.extent`;
 /// - each is aligned to `ftc_ir::ALIGNMENT`, lies in memory that no one else uses meanwhile, and so does the workspace,
 ///   which has at least the op's `workspace` bytes;
-/// - a result overlaps nothing else, except that it *is* the operand that the op's `overwrites` names.
+/// - a result overlaps nothing else, except that it *is* the operand that the op's `overwrites` names, and that a
+///   result of an elementwise op may lie exactly where an operand of its shape does.
 ///
 /// Contents are not trusted: results and workspace start as garbage, and kernels check the indices that they follow.
 #[derive(Clone, Copy, Debug)]

@@ -17,6 +17,7 @@ mod linear_attention;
 mod mamba;
 mod matmul;
 mod matrix;
+pub mod moments;
 mod norm;
 mod optimizer;
 mod pointwise;
@@ -147,7 +148,7 @@ pub fn unrounded(op: &Op, inputs: &[&Array], scalars: Scalars) -> Result<Vec<Mat
             vec![ranking::loss_and_grad(&op.0, &x(0), indices(1), &x(2))?.1.map(|slope| loss_weight * slope)]
         }
         Op::Zero(Zero(ty)) => vec![Matrix::zeros(scalars.extent.rows(ty.rows), ty.cols)],
-        Op::SquareSum(_) => vec![x(0).plus(&x(1).times(&x(1).transposed()))],
-        Op::Update(op) => optimizer::update(*op, x, scalars),
+        Op::SquareSum(_) => vec![optimizer::square_sum(&x(0), &x(1))],
+        Op::Update(op) => optimizer::update(*op, inputs, scalars),
     })
 }

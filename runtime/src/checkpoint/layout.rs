@@ -1,7 +1,9 @@
 //! Which elements of which parameters a rank holds, and where.
 
 use std::collections::BTreeMap;
+use std::ops::Range;
 
+use ftc_ir::op::MomentFormat;
 use ftc_ir::plan::{BufferId, Storage};
 use ftc_ir::{Plan, Result};
 
@@ -21,7 +23,25 @@ pub struct Holding {
     /// In the masters. The moments are laid out alike.
     pub window: Window,
     /// The masters, then the moments.
-    pub buffers: Vec<BufferId>,
+    pub arrays: Vec<(BufferId, MomentFormat)>,
+}
+
+impl Holding {
+    pub fn formats(&self) -> Vec<MomentFormat> {
+        self.arrays.iter().map(|(_, format)| *format).collect()
+    }
+
+    /// Where in a buffer of this format some held elements lie. They start on a block.
+    pub fn bytes(&self, format: MomentFormat, elements: &Range<usize>) -> Range<usize> {
+        let start = format.bytes(self.window.offset(elements.start) / size_of::<f32>());
+        start..start + format.bytes(elements.len())
+    }
+}
+
+/// The bytes in the shards of one of the plan's checkpoints.
+pub fn size(plan: &Plan) -> usize {
+    let bytes = |holding: &Holding| holding.arrays.iter().map(|(_, format)| format.bytes(holding.total)).sum::<usize>();
+    Layout::of(plan, 0).holdings.values().map(bytes).sum()
 }
 
 impl<'a> Layout<'a> {
@@ -30,16 +50,17 @@ impl<'a> Layout<'a> {
         let holdings = plan.parameters.iter().filter_map(|parameter| {
             let Storage::Dense(member) = parameter.storage else { return None };
             let (state, total) = (plan.groups[member.group.0].state.as_ref()?, parameter.elements());
-            let buffers = [state.masters].into_iter().chain(state.moments.iter().copied()).collect();
-            let holding = Holding { total, window: Window::of(plan, member, total, shard), buffers };
+            let moments = state.moments.iter().map(|moment| (*moment, state.moment_format));
+            let arrays = [(state.masters, MomentFormat::F32)].into_iter().chain(moments).collect();
+            let holding = Holding { total, window: Window::of(plan, member, total, shard), arrays };
             Some((parameter.name.as_str(), holding))
         });
         Self { shard, holdings: holdings.collect() }
     }
 
-    /// Values for each element: its master and its moments.
+    /// The most values for one element: its master and its moments.
     pub fn states(&self) -> usize {
-        self.holdings.values().next().map_or(1, |holding| holding.buffers.len())
+        self.holdings.values().map(|holding| holding.arrays.len()).max().unwrap_or(1)
     }
 
     /// Refuses a checkpoint that does not hold exactly this job's state.
@@ -55,6 +76,13 @@ impl<'a> Layout<'a> {
         saved.keys().chain(self.holdings.keys()).try_for_each(|name| {
             let now = self.holdings.get(name).map_or(0, |holding| holding.total);
             differs(&format!("trained elements of {name}"), saved.get(name).copied().unwrap_or(0), now)
+        })?;
+        manifest.shards.iter().flatten().try_for_each(|piece| {
+            let now = self.holdings.get(piece.parameter.as_str()).map(Holding::formats).unwrap_or_default();
+            match manifest.formats(piece).eq(now) {
+                true => Ok(()),
+                false => Err(different_job(&format!("\n  the optimizer's state for {}", piece.parameter))),
+            }
         })
     }
 }

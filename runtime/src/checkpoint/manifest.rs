@@ -9,6 +9,8 @@ use std::path::Path;
 
 use ftc_formats::card::Provenance;
 use ftc_formats::owned::{self, Listing};
+use ftc_ir::formula::optimizer::Optimizer;
+use ftc_ir::op::MomentFormat;
 use ftc_ir::{Diagnostic, Result, units};
 use serde::{Deserialize, Serialize};
 
@@ -20,7 +22,8 @@ const AMENDED: &str = "manifest.partial";
 /// The folder of the files that a [`Description`] lists.
 pub const DESCRIPTION: &str = "description";
 const MAGIC: &str = "ftc-checkpoint ";
-const VERSION: u64 = 1;
+/// Version 2 adds [`Piece::moments`]. A checkpoint that has none is written as version 1.
+const VERSION: u64 = 2;
 /// Room for a piece of each layer of the deepest model from each of the most ranks.
 const MOST_BYTES: usize = 2 << 30;
 const MOST_HEADER_BYTES: u64 = 256;
@@ -31,7 +34,7 @@ pub struct Manifest {
     /// For the next step; 1 outside f16.
     pub loss_scale: f32,
     pub identity: Identity,
-    /// Values for each element: its master and its moments.
+    /// Values for each element, unless its piece says otherwise: its master and its moments.
     pub states: usize,
     /// What each shard's file holds, end to end.
     pub shards: Vec<Vec<Piece>>,
@@ -57,12 +60,15 @@ pub fn is_file(name: &str) -> bool {
     name == FILE || name == AMENDED
 }
 
-/// A range of a parameter: its masters, then each of its moments, as little-endian f32.
+/// A range of a parameter: its masters, then each of its moments. Floats are little-endian.
 #[derive(Debug, Serialize, Deserialize)]
 pub struct Piece {
     pub parameter: String,
     pub elements: Range<usize>,
     pub blake3: String,
+    /// Unless they are all f32, and as many as the manifest says.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub moments: Option<Vec<MomentFormat>>,
 }
 
 impl Manifest {
@@ -79,9 +85,10 @@ impl Manifest {
 
     fn write_to(&self, path: &Path) -> Result<()> {
         let body = serde_json::to_vec(self).map_err(Diagnostic::bug)?;
+        let version = if self.shards.iter().flatten().any(|piece| piece.moments.is_some()) { VERSION } else { 1 };
         let write = || {
             let mut file = File::create(path)?;
-            file.write_all(format!("{MAGIC}{VERSION} {}\n", blake3::hash(&body)).as_bytes())?;
+            file.write_all(format!("{MAGIC}{version} {}\n", blake3::hash(&body)).as_bytes())?;
             file.write_all(&body)?;
             file.sync_all()
         };
@@ -97,7 +104,7 @@ impl Manifest {
         (&mut file).take(MOST_HEADER_BYTES).read_until(b'\n', &mut header).map_err(unreadable)?;
         let (version, checksum) = split(&header).ok_or_else(|| damaged("has no header"))?;
         if version > VERSION {
-            let cause = format!("the checkpoint has format version {version}, and this ftc reads version {VERSION}");
+            let cause = format!("the checkpoint has format version {version}, and this ftc reads up to {VERSION}");
             return Err(Fault::Refused(Diagnostic::new(cause, "upgrade ftc to the version that wrote it")));
         }
         if file.get_ref().metadata().map_err(unreadable)?.len() > MOST_BYTES as u64 {
@@ -105,7 +112,7 @@ impl Manifest {
         }
         // Nothing is held in memory before it is known to be a manifest.
         let found = blake3::Hasher::new().update_reader(&mut file).map_err(unreadable)?.finalize();
-        if version != VERSION || checksum != found.to_hex().as_str() {
+        if version == 0 || checksum != found.to_hex().as_str() {
             return Err(damaged("does not match its checksum"));
         }
         file.seek(SeekFrom::Start(header.len() as u64)).map_err(unreadable)?;
@@ -145,19 +152,28 @@ impl Manifest {
     /// Each parameter's elements, if its pieces follow one another from 0 and all their bytes can be counted.
     pub fn sizes(&self) -> Option<BTreeMap<&str, usize>> {
         let (mut sizes, mut total) = (BTreeMap::new(), 0usize);
-        for Piece { parameter, elements, .. } in self.shards.iter().flatten() {
+        for Piece { parameter, elements, moments, .. } in self.shards.iter().flatten() {
             let size = sizes.entry(parameter.as_str()).or_default();
-            if elements.start != *size || elements.is_empty() {
+            let fits =
+                |moments: &Vec<_>| moments.len() < self.states && elements.start.is_multiple_of(MomentFormat::BLOCK);
+            if elements.start != *size || elements.is_empty() || !moments.iter().all(fits) {
                 return None;
             }
             *size = elements.end;
-            total = total.checked_add(elements.len())?;
+            total = total.checked_add(elements.len().checked_next_multiple_of(MomentFormat::BLOCK)?)?;
         }
-        total.checked_mul(self.states)?.checked_mul(size_of::<f32>()).map(|_| sizes)
+        (self.states <= 1 + Optimizer::MAX_MOMENTS).then_some(())?;
+        total.checked_mul(self.states * size_of::<f32>()).map(|_| sizes)
+    }
+
+    /// Of a piece's masters, and of each of its moments.
+    pub fn formats<'a>(&self, piece: &'a Piece) -> impl Iterator<Item = MomentFormat> + use<'a> {
+        let plain = if piece.moments.is_some() { 1 } else { self.states };
+        std::iter::repeat_n(MomentFormat::F32, plain).chain(piece.moments.iter().flatten().copied())
     }
 
     pub fn bytes(&self, piece: &Piece) -> usize {
-        piece.elements.len() * self.states * size_of::<f32>()
+        self.formats(piece).map(|format| format.bytes(piece.elements.len())).sum()
     }
 
     /// The pieces of a shard, each with its offset in the file.
@@ -181,7 +197,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn every_field_is_named_as_version_1_has_it() {
+    fn every_field_is_named_as_its_version_has_it() {
         let piece = json!({"parameter": "w", "elements": {"start": 0, "end": 4}, "blake3": "00"});
         let stored = json!({"step": 3, "loss_scale": 2.0, "identity": {"a": "b"}, "states": 3, "shards": [[piece]]});
         assert_eq!(json!(Manifest::deserialize(&stored).unwrap()), stored);
@@ -194,6 +210,9 @@ mod tests {
             "serving": null,
         });
         stored["description"] = json!({"provenance": provenance, "files": {"config.json": "22"}});
+        assert_eq!(json!(Manifest::deserialize(&stored).unwrap()), stored);
+
+        stored["shards"][0][0]["moments"] = json!(["F32", "EightBit"]);
         assert_eq!(json!(Manifest::deserialize(&stored).unwrap()), stored);
     }
 }

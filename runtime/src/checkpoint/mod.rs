@@ -25,6 +25,7 @@ use serde::{Deserialize, Serialize};
 pub use evaluations::Evaluations;
 pub use folder::is_checkpoint;
 pub use identity::Identity;
+pub use layout::size;
 pub use lock::FolderLock;
 pub use manifest::Description;
 pub use saved::{Saved, unlearned_in};

@@ -6,6 +6,7 @@ use std::ops::Range;
 use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
 
+use ftc_ir::op::MomentFormat;
 use ftc_ir::plan::host;
 use ftc_ir::{Diagnostic, Result};
 
@@ -48,14 +49,13 @@ pub fn write(folder: &Path, layout: &Layout, buffers: &dyn BufferAccess) -> Resu
         other => other,
     };
     let mut file = File::create(&path).map_err(failed)?;
-    let (mut staging, mut pieces) = (vec![0; CHUNK_BYTES], Vec::new());
+    let (mut staging, mut pieces, usual) = (vec![0; CHUNK_BYTES], Vec::new(), vec![MomentFormat::F32; layout.states()]);
     for (name, holding) in layout.holdings.iter().filter(|(_, holding)| !holding.window.held.is_empty()) {
         let mut hasher = blake3::Hasher::new();
-        let bytes = holding.window.offset(holding.window.held.start)..holding.window.offset(holding.window.held.end);
-        for buffer in &holding.buffers {
-            stream(bytes.clone(), &mut staging, |offset, chunk| {
+        for (buffer, format) in &holding.arrays {
+            stream(holding.bytes(*format, &holding.window.held), &mut staging, |offset, chunk| {
                 buffers.read(*buffer, offset, chunk)?;
-                if !all_finite(chunk) {
+                if *format == MomentFormat::F32 && !all_finite(chunk) {
                     let cause = format!("{name} or its optimizer state is not finite");
                     return Err(Diagnostic::new(cause, "lower the learning rate; earlier checkpoints are untouched"));
                 }
@@ -63,8 +63,9 @@ pub fn write(folder: &Path, layout: &Layout, buffers: &dyn BufferAccess) -> Resu
                 file.write_all(chunk).map_err(failed)
             })?;
         }
-        let blake3 = hasher.finalize().to_string();
-        pieces.push(Piece { parameter: (*name).to_owned(), elements: holding.window.held.clone(), blake3 });
+        let (blake3, formats) = (hasher.finalize().to_string(), holding.formats());
+        let moments = (formats != usual).then(|| formats[1..].to_vec());
+        pieces.push(Piece { parameter: (*name).to_owned(), elements: holding.window.held.clone(), blake3, moments });
     }
     file.sync_all().map_err(failed)?;
     Ok(pieces)
@@ -125,13 +126,14 @@ pub fn read(folder: &Path, manifest: &Manifest, layout: &Layout, buffers: &mut d
         let path = path_of(folder, shard);
         let failed = |error| Diagnostic::io("read", &path, &error);
         let file = File::open(&path).map_err(failed)?;
-        for (offset, piece, holding, both) in overlaps {
-            for (state, buffer) in holding.buffers.iter().enumerate() {
-                let skipped = state * piece.elements.len() + (both.start - piece.elements.start);
-                let (from, to) = (offset + skipped * size_of::<f32>(), holding.window.offset(both.start));
-                stream(0..both.len() * size_of::<f32>(), &mut staging, |done, chunk| {
+        for (mut offset, piece, holding, both) in overlaps {
+            for (buffer, format) in &holding.arrays {
+                let (from, to) =
+                    (offset + format.bytes(both.start - piece.elements.start), holding.bytes(*format, &both));
+                offset += format.bytes(piece.elements.len());
+                stream(0..to.len(), &mut staging, |done, chunk| {
                     file.read_exact_at(chunk, (from + done) as u64).map_err(failed)?;
-                    buffers.write(*buffer, to + done, chunk)
+                    buffers.write(*buffer, to.start + done, chunk)
                 })?;
             }
         }

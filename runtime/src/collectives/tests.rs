@@ -10,7 +10,7 @@ pub const PATIENT: Duration = Duration::from_secs(120);
 
 pub fn target(ranks: usize, nodes: usize, group: usize) -> Target {
     let strategy = Strategy::Hybrid { group };
-    Target { device: Device::Cpu, ranks, nodes, strategy, offload: false, thread_cap: 1, budget: usize::MAX }
+    Target { device: Device::Cpu, ranks, nodes, strategy, thread_cap: 1, budget: usize::MAX, host_budget: None }
 }
 
 fn cluster(ranks: usize, group: usize) -> Cluster {

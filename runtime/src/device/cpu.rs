@@ -9,7 +9,7 @@ use std::time::Instant;
 use bytemuck::cast_slice;
 use ftc_cpu::{BadIndex, Cpu, Launch, Tensor};
 use ftc_ir::op::{Op, Update};
-use ftc_ir::plan::{Body, BufferId, Call, Instruction, Operand, Place, Transfer};
+use ftc_ir::plan::{Body, BufferId, Call, Execution, Instruction, Operand, Place, Transfer};
 use ftc_ir::{DType, Diagnostic, Extent, Plan, Result, Scalars};
 use half::bf16;
 
@@ -27,8 +27,9 @@ pub struct CpuBackend<'p> {
     /// Even reading a buffer may first have it finish an update.
     cpu: RefCell<Cpu>,
     kernels: Kernels,
-    /// Of the running program.
+    /// Of the running program, and of its pass.
     capacity: Extent,
+    extent: Extent,
     /// The running instruction's inputs, then its outputs.
     operands: Vec<Tensor>,
     /// For each body, [`poison::dead_temporaries`], when poisoning.
@@ -57,6 +58,7 @@ impl<'p> CpuBackend<'p> {
             cpu: cpu.into(),
             kernels: settings.kernels,
             capacity: Extent::default(),
+            extent: Extent::default(),
             operands: Vec::with_capacity(most.unwrap_or(0)),
             dead: settings.poison.then(|| plan.bodies.iter().map(poison::dead_temporaries).collect()),
             stopwatch: settings.profile.then(Stopwatch::default),
@@ -77,10 +79,16 @@ impl<'p> CpuBackend<'p> {
         place.map_or_else(nowhere, |Place(buffer, offset)| self.arenas.range(buffer, offset, len))
     }
 
-    fn tensor(&self, call: &Call, operand: Operand, extent: Extent) -> Tensor {
-        let ty = self.body(call).variables[operand].ty;
-        let data = self.bytes(self.place(call, operand), ty.bytes(extent)).cast();
-        Tensor { data, dtype: ty.dtype, rows: extent.rows(ty.rows), cols: ty.cols }
+    /// An operand's part in an execution.
+    fn rows(&self, call: &Call, operand: Operand, Execution { first_row, extent, .. }: Execution) -> *mut [u8] {
+        let body = self.body(call);
+        let skip = |Place(buffer, offset)| Place(buffer, offset + body.bytes_before(operand, first_row));
+        self.bytes(self.place(call, operand).map(skip), body.variables[operand].ty.bytes(extent))
+    }
+
+    fn tensor(&self, call: &Call, operand: Operand, execution: Execution) -> Tensor {
+        let (ty, data) = (self.body(call).variables[operand].ty, self.rows(call, operand, execution).cast());
+        Tensor { data, dtype: ty.dtype, rows: execution.extent.rows(ty.rows), cols: ty.cols }
     }
 
     /// A range of a buffer, for anything but a launch, with no update still to come there.
@@ -105,14 +113,16 @@ impl<'p> CpuBackend<'p> {
         (all_last && self.kernels != Kernels::Reference).then_some(update)
     }
 
-    fn launch(&mut self, call: &Call, index: usize, scalars: Scalars) -> Result<()> {
-        let instruction @ Instruction { op, inputs, outputs, workspace, .. } = &self.body(call).instructions[index];
-        let waiting = self.update_that_waits(call, instruction);
+    fn launch(&mut self, call: &Call, execution: Execution, scalars: Scalars) -> Result<()> {
+        let instruction @ Instruction { op, inputs, outputs, workspace, .. } =
+            &self.body(call).instructions[execution.instruction];
+        let (waiting, scalars) =
+            (self.update_that_waits(call, instruction), Scalars { extent: execution.extent, ..scalars });
         self.operands.clear();
         for operand in inputs.iter().chain(outputs) {
-            self.operands.push(self.tensor(call, *operand, scalars.extent));
+            self.operands.push(self.tensor(call, *operand, execution));
         }
-        let workspace = self.bytes(call.frame.map(|frame| Place(frame, *workspace)), 0).cast();
+        let workspace = self.bytes(call.frame.map(|frame| Place(frame, workspace.start)), 0).cast();
         let (inputs, outputs) = self.operands.split_at(inputs.len());
         let launch = Launch { op, inputs, outputs, workspace, scalars };
         // SAFETY: the verifier proves each launch of a plan sound, when it runs in the order and within the capacity
@@ -143,20 +153,22 @@ impl<'p> CpuBackend<'p> {
     }
 
     /// Poisons what an instruction leaves dead: its results' unused rows, its workspace and spent temporaries.
-    fn poison_after(&self, call: &Call, index: usize, extent: Extent) {
+    fn poison_after(&self, call: &Call, execution: Execution) {
         let (Some(dead), body) = (&self.dead, self.body(call)) else { return };
-        for (buffer, range) in poison::left_dead(body, call, index, extent, self.capacity, &dead[call.body.0][index]) {
+        for (buffer, range) in
+            poison::left_dead(body, call, execution, self.capacity, &dead[call.body.0][execution.instruction])
+        {
             // SAFETY: the range was the instruction's alone, and it has ended.
             unsafe { &mut *self.flushed(self.arenas.range(buffer, range.start, range.len())) }.fill(poison::BYTE);
         }
     }
 
     /// The first of an instruction's `operands` that holds an infinity or a NaN.
-    fn first_not_finite(&self, call: &Call, operands: &[Operand], extent: Extent) -> Option<Operand> {
+    fn first_not_finite(&self, call: &Call, operands: &[Operand], execution: Execution) -> Option<Operand> {
         operands.iter().copied().find(|operand| {
             let ty = self.body(call).variables[*operand].ty;
             // SAFETY: nothing else writes an instruction's operands while its call runs.
-            let bytes = unsafe { &*self.flushed(self.bytes(self.place(call, *operand), ty.bytes(extent))) };
+            let bytes = unsafe { &*self.flushed(self.rows(call, *operand, execution)) };
             match ty.dtype {
                 DType::F32 => cast_slice::<u8, f32>(bytes).iter().any(|value| !value.is_finite()),
                 DType::Bf16 => cast_slice::<u8, bf16>(bytes).iter().any(|value| !value.is_finite()),
@@ -186,31 +198,33 @@ impl BufferAccess for CpuBackend<'_> {
 }
 
 impl Backend for CpuBackend<'_> {
-    fn begin(&mut self, capacity: Extent) {
-        self.capacity = capacity;
+    fn begin(&mut self, capacity: Extent, extent: Extent) {
+        (self.capacity, self.extent) = (capacity, extent);
     }
 
     fn call(&mut self, call: &Call, scalars: Scalars) -> Result<()> {
         let body = self.body(call);
-        for (index, instruction) in body.instructions.iter().enumerate() {
+        for execution in body.executions(scalars.extent) {
+            let instruction = &body.instructions[execution.instruction];
             let waits = self.update_that_waits(call, instruction).is_some();
-            let describe = || match stopwatch::work(body, instruction, scalars.extent) {
+            let describe = || match stopwatch::work(body, instruction, execution.extent) {
                 Span { name, .. } if waits => Span { name: format!("{name}, deferred"), ..Span::default() },
                 span => span,
             };
-            self.timed(|own| own.launch(call, index, scalars), describe)?;
-            self.poison_after(call, index, scalars.extent);
+            self.timed(|own| own.launch(call, execution, scalars), describe)?;
+            self.poison_after(call, execution);
         }
         Ok(())
     }
 
     fn audit(&mut self, call: &Call, scalars: Scalars) -> Result<Option<NotFinite>> {
-        let mut first = None;
-        for (index, instruction) in self.body(call).instructions.iter().enumerate() {
-            let operand = self.first_not_finite(call, &instruction.inputs, scalars.extent);
-            self.launch(call, index, scalars)?;
-            let result = self.first_not_finite(call, &instruction.outputs, scalars.extent);
-            first = first.or(result.map(|_| NotFinite { instruction: index, operand }));
+        let (body, mut first) = (self.body(call), None);
+        for execution in body.executions(scalars.extent) {
+            let instruction = &body.instructions[execution.instruction];
+            let operand = self.first_not_finite(call, &instruction.inputs, execution);
+            self.launch(call, execution, scalars)?;
+            let result = self.first_not_finite(call, &instruction.outputs, execution);
+            first = first.or(result.map(|_| NotFinite { instruction: execution.instruction, operand }));
         }
         Ok(first)
     }
@@ -219,7 +233,7 @@ impl Backend for CpuBackend<'_> {
         for end in <[BufferId; 2]>::from(transfer.ends()) {
             self.flush_timed(addresses(self.arenas.rest(end, 0)));
         }
-        self.streams.start(event, transfer, after);
+        self.streams.start(event, transfer, after, self.extent);
         Ok(())
     }
 

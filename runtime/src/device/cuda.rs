@@ -6,7 +6,7 @@ use std::ops::Range;
 use ftc_cpu::{Cpu, Isa};
 use ftc_cuda::{Gpu, KernelTime};
 use ftc_ir::op::Scheme;
-use ftc_ir::plan::{BufferId, Call, Operand, Place, Transfer};
+use ftc_ir::plan::{BufferId, Call, Execution, Operand, Place, Transfer};
 use ftc_ir::{DType, Diagnostic, Extent, Plan, Result, Scalars};
 
 use super::{Backend, BufferAccess, NotFinite, Quantizer, Settings, Span, poison};
@@ -37,15 +37,23 @@ impl<'g, 'p> CudaBackend<'g, 'p> {
         })
     }
 
-    fn instruction(&mut self, call: &Call, index: usize, scalars: Scalars) -> Result<()> {
+    fn instruction(&mut self, call: &Call, execution: Execution, scalars: Scalars) -> Result<()> {
         // SAFETY: `Backend` promises verified calls in order, and each caller runs their instructions in order.
-        unsafe { self.gpu.get_mut().instruction(call, index, scalars) }
+        unsafe { self.gpu.get_mut().instruction(call, execution, scalars) }
     }
 
-    fn first_not_finite(&mut self, call: &Call, operands: &[Operand], extent: Extent) -> Result<Option<Operand>> {
+    fn first_not_finite(
+        &mut self,
+        call: &Call,
+        operands: &[Operand],
+        execution: Execution,
+        pass: Extent,
+    ) -> Result<Option<Operand>> {
+        let tokens = pass.tokens.saturating_sub(execution.first_row).min(execution.extent.tokens);
+        let live = Execution { extent: Extent { tokens, ..pass }, ..execution };
         for operand in operands {
             // SAFETY: `audit` asks of an instruction's inputs just before it runs, and of its outputs just after.
-            if !unsafe { self.gpu.get_mut().is_finite(call, *operand, extent) }? {
+            if !unsafe { self.gpu.get_mut().is_finite(call, *operand, live) }? {
                 return Ok(Some(*operand));
             }
         }
@@ -68,9 +76,9 @@ impl Backend for CudaBackend<'_, '_> {
         self.gpu.borrow_mut().read(parts)
     }
 
-    fn begin(&mut self, capacity: Extent) {
+    fn begin(&mut self, capacity: Extent, extent: Extent) {
         self.capacity = capacity;
-        self.gpu.get_mut().begin(capacity);
+        self.gpu.get_mut().begin(capacity, extent);
     }
 
     fn call(&mut self, call: &Call, scalars: Scalars) -> Result<()> {
@@ -80,10 +88,10 @@ impl Backend for CudaBackend<'_, '_> {
         }
         let body = &self.plan.bodies[call.body.0];
         let bucket = self.gpu.get_mut().bucket(call, scalars.extent);
-        for index in 0..body.instructions.len() {
-            self.instruction(call, index, scalars)?;
-            let temporaries = self.dead.iter().flat_map(|dead| &dead[call.body.0][index]);
-            for (buffer, range) in poison::left_dead(body, call, index, bucket, self.capacity, temporaries) {
+        for execution in body.executions(bucket) {
+            self.instruction(call, execution, scalars)?;
+            let temporaries = self.dead.iter().flat_map(|dead| &dead[call.body.0][execution.instruction]);
+            for (buffer, range) in poison::left_dead(body, call, execution, self.capacity, temporaries) {
                 // SAFETY: the range was the instruction's alone.
                 unsafe { self.gpu.get_mut().fill(Place(buffer, range.start), range.len(), poison::BYTE) }?;
             }
@@ -92,12 +100,13 @@ impl Backend for CudaBackend<'_, '_> {
     }
 
     fn audit(&mut self, call: &Call, scalars: Scalars) -> Result<Option<NotFinite>> {
-        let mut first = None;
-        for (index, instruction) in self.plan.bodies[call.body.0].instructions.iter().enumerate() {
-            let operand = self.first_not_finite(call, &instruction.inputs, scalars.extent)?;
-            self.instruction(call, index, scalars)?;
-            let result = self.first_not_finite(call, &instruction.outputs, scalars.extent)?;
-            first = first.or(result.map(|_| NotFinite { instruction: index, operand }));
+        let (body, mut first) = (&self.plan.bodies[call.body.0], None);
+        for execution in body.executions(self.gpu.get_mut().bucket(call, scalars.extent)) {
+            let instruction = &body.instructions[execution.instruction];
+            let operand = self.first_not_finite(call, &instruction.inputs, execution, scalars.extent)?;
+            self.instruction(call, execution, scalars)?;
+            let result = self.first_not_finite(call, &instruction.outputs, execution, scalars.extent)?;
+            first = first.or(result.map(|_| NotFinite { instruction: execution.instruction, operand }));
         }
         Ok(first)
     }

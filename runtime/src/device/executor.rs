@@ -136,12 +136,13 @@ impl<'p> Executor<'p> {
         mut run_call: impl FnMut(&mut dyn Backend, usize, &Call, Scalars) -> Result<()>,
     ) -> Result<()> {
         let backend = &mut *self.backend;
-        backend.begin(program.capacity);
+        backend.begin(program.capacity, scalars.extent);
         let transient = if self.poison { poison::transient_buffers(self.plan, program) } else { BTreeMap::new() };
         transient.keys().try_for_each(|buffer| backend.poison(*buffer, 0))?;
         let mut events = 0;
         for (index, command) in program.commands.iter().enumerate() {
             match command {
+                Command::Call(call) if call.shard.is_some_and(|shard| shard != scalars.shard) => {}
                 Command::Call(call) => {
                     if let Some(frame) = call.frame.filter(|_| self.poison) {
                         backend.poison(frame, 0)?;

@@ -68,8 +68,8 @@ trait Backend: BufferAccess {
         parts.iter_mut().try_for_each(|(Place(buffer, offset), bytes)| self.read(*buffer, *offset, bytes))
     }
 
-    /// Begins a program of this capacity.
-    fn begin(&mut self, capacity: Extent);
+    /// Begins a program of this capacity, for a pass of `extent`.
+    fn begin(&mut self, capacity: Extent, extent: Extent);
 
     fn call(&mut self, call: &Call, scalars: Scalars) -> Result<()>;
 

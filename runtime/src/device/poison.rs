@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::ops::Range;
 
-use ftc_ir::plan::{Body, BufferId, BufferKind, Call, Home, Place, Program};
+use ftc_ir::plan::{Body, BufferId, BufferKind, Call, Execution, Home, Operand, Place, Program};
 use ftc_ir::{Extent, Plan};
 
 /// Any run of these bytes is a NaN in every float type, and an index beyond every table.
@@ -19,28 +19,25 @@ pub fn transient_buffers(plan: &Plan, program: &Program) -> BTreeMap<BufferId, u
     last
 }
 
-/// What an instruction leaves dead: its results' rows beyond `written`, and its share of [`dead_temporaries`].
+/// What an execution leaves dead: its results' rows beyond its own, and its share of [`dead_temporaries`].
 pub fn left_dead<'a>(
     body: &Body,
     call: &Call,
-    index: usize,
-    written: Extent,
+    Execution { instruction, first_row, extent }: Execution,
     capacity: Extent,
     temporaries: impl IntoIterator<Item = &'a Range<usize>>,
 ) -> impl Iterator<Item = (BufferId, Range<usize>)> {
-    let unused_rows = body.instructions[index].outputs.iter().filter_map(move |output| {
-        let (Place(buffer, start), ty) = (call.place(body, *output)?, body.variables[body.view(*output).0].ty);
-        Some((buffer, start + ty.bytes(written)..start + ty.bytes(capacity)))
+    let room = body.extent_of(instruction, Extent { tokens: capacity.tokens - first_row, ..capacity });
+    let unused_rows = body.instructions[instruction].outputs.iter().filter_map(move |output| {
+        let (Place(buffer, offset), ty) = (call.place(body, *output)?, body.variables[body.view(*output).0].ty);
+        let start = offset + body.bytes_before(*output, first_row);
+        Some((buffer, start + ty.bytes(extent)..start + ty.bytes(room)))
     });
     unused_rows.chain(temporaries.into_iter().filter_map(|range| Some((call.frame?, range.clone()))))
 }
 
 /// For each instruction, the parts of the frame that it uses and that hold nothing of use afterwards.
 pub fn dead_temporaries(body: &Body) -> Vec<Vec<Range<usize>>> {
-    let in_frame = |operand: usize| match body.variables[operand].home {
-        Home::Frame(offset) => Some(offset..offset + body.variables[operand].ty.bytes(body.capacity)),
-        Home::Slot(_) | Home::View { .. } => None,
-    };
     let mut last_use = vec![0; body.variables.len()];
     for (index, instruction) in body.instructions.iter().enumerate() {
         instruction
@@ -50,19 +47,18 @@ pub fn dead_temporaries(body: &Body) -> Vec<Vec<Range<usize>>> {
             .for_each(|operand| last_use[body.view(*operand).0] = index);
     }
     let each = body.instructions.iter().enumerate().map(|(index, instruction)| {
-        // The operand of an op that works in place lives on as its result.
-        let replaced = |operand: usize| {
-            let inputs = (0..instruction.outputs.len()).filter_map(|output| instruction.op.overwrites(output));
-            inputs.map(|input| instruction.inputs[input]).any(|input| input == operand)
+        let owners = |operands: &[Operand]| Vec::from_iter(operands.iter().map(|operand| body.view(*operand).0));
+        // Later tiles need what is not a tile's own.
+        let is_spent = |owner: &Operand| {
+            last_use[*owner] == index
+                && (!body.is_in_loop(index) || matches!(body.variables[*owner].home, Home::Tile(_)))
         };
-        let operands = instruction.inputs.iter().filter(|operand| !replaced(**operand)).chain(&instruction.outputs);
-        let types: Vec<_> = instruction.inputs.iter().map(|operand| body.variables[*operand].ty).collect();
-        let workspace = instruction.workspace..instruction.workspace + instruction.op.workspace(&types, body.capacity);
-        let dead = operands
-            .map(|operand| body.view(*operand).0)
-            .filter(|owner| last_use[*owner] == index)
-            .filter_map(in_frame);
-        dead.chain([workspace]).filter(|range| !range.is_empty()).collect()
+        let (spent, live): (Vec<_>, Vec<_>) =
+            [owners(&instruction.inputs), owners(&instruction.outputs)].concat().into_iter().partition(is_spent);
+        // A result may have taken an operand's bytes.
+        let is_free = |range: &Range<usize>| live.iter().all(|owner| body.span(*owner).as_ref() != Some(range));
+        let dead = spent.into_iter().filter_map(|owner| body.span(owner)).filter(is_free);
+        dead.chain([instruction.workspace.clone()]).filter(|range| !range.is_empty()).collect()
     });
     each.collect()
 }

@@ -28,8 +28,7 @@ impl Stopwatch {
 
 /// An instruction's name, arithmetic and traffic, as the cost model counts them.
 pub fn work(body: &Body, Instruction { op, inputs, outputs, .. }: &Instruction, extent: Extent) -> Span {
-    let types = |operands: &[usize]| Vec::from_iter(operands.iter().map(|operand| body.variables[*operand].ty));
-    let (inputs, outputs) = (types(inputs), types(outputs));
+    let (inputs, outputs) = (body.types(inputs), body.types(outputs));
     let bytes = inputs.iter().chain(&outputs).map(|ty| ty.bytes(extent) as f64).sum();
     Span { name: name(op, &inputs, &outputs), flops: op.flops(&inputs, extent), bytes, ..Span::default() }
 }

@@ -7,7 +7,7 @@ use std::thread::{self, Scope};
 
 use bytemuck::{cast_slice, cast_slice_mut};
 use ftc_ir::plan::{Command, Program, Stream, Transfer};
-use ftc_ir::{Diagnostic, Plan, Result};
+use ftc_ir::{Diagnostic, Extent, Plan, Result};
 
 use super::arena::Arenas;
 use crate::collectives::Collectives;
@@ -19,6 +19,7 @@ struct Queued {
     event: usize,
     transfer: Transfer,
     after: Option<usize>,
+    extent: Extent,
 }
 
 struct State {
@@ -69,7 +70,7 @@ impl Shared {
     fn serve(&self, stream: Stream, arenas: &Arenas, collectives: &dyn Collectives) {
         while let Some((next, healthy)) = self.next(stream) {
             // SAFETY: the transfer is of a verified program, and all that it is ordered after has ended.
-            let run = AssertUnwindSafe(|| unsafe { run(next.transfer, arenas, collectives) });
+            let run = AssertUnwindSafe(|| unsafe { run(next.transfer, next.extent, arenas, collectives) });
             // Unwinding past the event would leave the rank waiting for ever.
             let outcome = if healthy { catch_unwind(run) } else { Ok(Ok(())) };
             let outcome = outcome.unwrap_or_else(|_| Err(Diagnostic::bug("a transfer panicked")));
@@ -86,17 +87,21 @@ impl Shared {
 ///
 /// Meanwhile nothing else may write the transfer's source or touch its destination, and two different buffers of one
 /// transfer may not overlap. The verifier proves this of a transfer that runs when its `Command::Start` says.
-unsafe fn run(transfer: Transfer, arenas: &Arenas, collectives: &dyn Collectives) -> Result<()> {
+unsafe fn run(transfer: Transfer, extent: Extent, arenas: &Arenas, collectives: &dyn Collectives) -> Result<()> {
     let (from, to) = transfer.ends();
+    let bytes = |buffer| match transfer {
+        Transfer::CopyRows { offset, ty, .. } => arenas.range(buffer, offset, ty.bytes(extent)),
+        _ => arenas.rest(buffer, 0),
+    };
     // SAFETY: the caller's promise. A sum in place, whose ends are one buffer, never asks for its source.
-    let source = || unsafe { &*arenas.rest(from, 0) };
+    let source = || unsafe { &*bytes(from) };
     // SAFETY: the caller's promise.
-    let destination = unsafe { &mut *arenas.rest(to, 0) };
+    let destination = unsafe { &mut *bytes(to) };
     match transfer {
         Transfer::AllGather { .. } => collectives.all_gather(source(), destination),
         Transfer::ReduceScatter { .. } => collectives.reduce_scatter(cast_slice(source()), cast_slice_mut(destination)),
         Transfer::AllReduce { among, .. } => collectives.all_reduce(cast_slice_mut(destination), among),
-        Transfer::Copy { .. } => {
+        Transfer::Copy { .. } | Transfer::CopyRows { .. } => {
             destination.copy_from_slice(source());
             Ok(())
         }
@@ -127,8 +132,10 @@ impl Streams {
         Ok(streams)
     }
 
-    pub fn start(&self, event: usize, transfer: Transfer, after: Option<usize>) {
-        self.0.change(|state| state.queues[transfer.stream() as usize].push_back(Queued { event, transfer, after }));
+    pub fn start(&self, event: usize, transfer: Transfer, after: Option<usize>, extent: Extent) {
+        self.0.change(|state| {
+            state.queues[transfer.stream() as usize].push_back(Queued { event, transfer, after, extent })
+        });
     }
 
     pub fn wait(&self, event: usize) -> Result<()> {

@@ -119,10 +119,13 @@ impl<'a> Passes<'a> {
     ) -> Result<((f64, Option<Preference>), f64)> {
         self.each(executor, batch, |executor, scalars| executor.run(|programs| &programs.train, scalars))?;
         executor.run(|programs| &programs.reduce, self.scalars())?;
-        let (mut totals, mut squared_norm) = ([0.0; 3], [0.0]);
+        let (mut totals, mut squared_norm) = ([0.0; 3], [0.0; 2]);
         executor.fetch([(Port::Loss, &mut totals), (Port::SquaredNorm, &mut squared_norm)])?;
         let scale = f64::from(self.loss_scale);
-        Ok((self.loss(totals.map(|total| f64::from(total) / scale)), f64::from(squared_norm[0]).sqrt() / scale))
+        Ok((
+            self.loss(totals.map(|total| f64::from(total) / scale)),
+            f64::from(squared_norm[0] + squared_norm[1]).sqrt() / scale,
+        ))
     }
 
     /// The same on all ranks. `None` if it was stopped.

@@ -9,8 +9,8 @@ use ftc_ir::{Diagnostic, Result};
 
 use super::job::Job;
 use super::schedule::times_due;
-use crate::export;
 use crate::system::free_disk_space;
+use crate::{checkpoint, export};
 
 #[derive(Clone, Copy)]
 struct Usage {
@@ -60,10 +60,9 @@ pub fn check(job: &Job, done: usize) -> Result<Option<Diagnostic>> {
     };
     let files = std::fs::read_dir(job.folder.description()).into_iter().flatten().flatten();
     let description: usize = files.filter_map(|file| Some(file.metadata().ok()?.len() as usize)).sum();
-    let states = plan.groups.iter().find_map(|group| group.state.as_ref()).map_or(1, |state| 1 + state.moments.len());
     let (present, evaluations) = (store.sizes(), before_last(plan.training.evaluate));
     let usage = Usage {
-        checkpoint: plan.trainable_parameters() * states * size_of::<f32>() + description,
+        checkpoint: checkpoint::size(plan) + description,
         export: export::weight_bytes(plan, job.sources.carried()) + description,
         present: present.iter().sum(),
         resumed: if job.options.resume { present.len() } else { 0 },

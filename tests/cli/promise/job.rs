@@ -6,7 +6,7 @@ use ftc_ir::plan::Parameter;
 
 use super::data::{Records, Shape};
 use super::model::{Model, POSITIONS};
-use super::update::Precision;
+use super::update::{Optimizer, Precision};
 use crate::support::model::write_numbered_words;
 use crate::support::{Folder, Random};
 
@@ -17,11 +17,13 @@ pub struct Job {
     pub sequences_per_step: usize,
     /// The balancing loss is taken over a pass, so only passes of one sequence are the same in every split.
     pub balances_experts: bool,
+    pub optimizer: Optimizer,
+    pub on_gpu: bool,
 }
 
 impl Job {
     /// Also writes the job's records.
-    pub fn draw(model: Model, folder: &Folder, random: &mut Random) -> Self {
+    pub fn draw(model: Model, folder: &Folder, on_gpu: bool, random: &mut Random) -> Self {
         let (objective, shape) = random.pick(&[
             ("Sft", Shape::Labelled),
             ("Sft", Shape::Labelled),
@@ -37,7 +39,10 @@ impl Job {
         let mut settings = vec![format!("objective: {objective}"), format!("precision: {}", precision.name)];
         let added = Vec::from_iter((0..random.pick(&[0, 0, 0, 1, 3, 17])).map(|number| format!("<{number}>")));
         settings.extend(method(&model, !added.is_empty(), random));
-        settings.extend(training(random));
+        let optimizer = random.pick(&Optimizer::ALL);
+        settings.extend(training(optimizer, random));
+        settings.extend(on_gpu.then(|| "target.device: Gpu".to_owned()));
+        settings.extend(on_gpu.then(|| r#"target.memory: "8GiB""#.to_owned()));
 
         settings.push(format!("model.add_tokens: {added:?}"));
         if random.one_in(8) {
@@ -49,18 +54,23 @@ impl Job {
         }
 
         let sequences_per_step = if model.is_large { 12 } else { random.pick(&[1, 2, 4, 5, 6, 6, 7, 8, 12]) };
-        let longest = if model.is_large { POSITIONS } else { random.pick(&[3, 9, 18, 35, 70]) };
+        let longest = if model.is_large {
+            POSITIONS
+        } else {
+            random.pick(if on_gpu { &[9, 35, 70, 70, 100] } else { &[3, 9, 18, 35, 70] })
+        };
         let records = Records { shape, vocabulary: model.vocabulary + added.len(), longest };
         let count = if model.is_large { 13 } else { 1 + random.below(2 * sequences_per_step + 1) };
         folder.write("records.jsonl", records.draw(count, random));
         settings.extend(data(records, folder, random));
-        Self { model, settings, precision, sequences_per_step, balances_experts }
+        Self { model, settings, precision, sequences_per_step, balances_experts, optimizer, on_gpu }
     }
 
     /// One rank, and one pass a step where that is the same job.
     pub fn plain(&self) -> Vec<String> {
         let key = if self.balances_experts { "accumulate" } else { "micro_batch" };
-        let fixed = ["target.threads: 1", "output.save_every: 1", "output.keep: 3"].map(str::to_owned);
+        let fixed =
+            ["target.ranks: 1", "target.threads: 1", "output.save_every: 1", "output.keep: 3"].map(str::to_owned);
         [&self.settings[..], &[format!("train.{key}: {}", self.sequences_per_step)], &fixed].concat()
     }
 }
@@ -111,14 +121,12 @@ fn method(model: &Model, adds_tokens: bool, random: &mut Random) -> Vec<String> 
     vec![adapter, format!("quantize: {format}(block: {block}, double_quant: {double}, skip: {skip:?})")]
 }
 
-fn training(random: &mut Random) -> Vec<String> {
-    // With its usual `eps`, AdamW gives a gradient that is only rounding error a step of full size.
-    let optimizers = ["Sgd(lr: 0.03)", "AdamW(lr: 0.003, eps: 0.03)", "AdamW(lr: 0.003, eps: 0.03, weight_decay: 0.1)"];
+fn training(optimizer: Optimizer, random: &mut Random) -> Vec<String> {
     vec![
         // The first step has a rate of 0, so its checkpoint shows where the weights start.
         "train.warmup: Steps(1)".to_owned(),
         "train.steps: 3".to_owned(),
-        format!("train.optimizer: {}", random.pick(&optimizers)),
+        format!("train.optimizer: {}", optimizer.setting),
         format!("train.schedule: {}", random.pick(&["Constant", "Linear", "Cosine"])),
         format!("train.clip: {}", random.pick(&["0.0", "0.3", "1.0"])),
         format!("train.seed: {}", random.below(1000)),

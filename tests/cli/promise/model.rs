@@ -47,7 +47,7 @@ impl Model {
         let (family, classes) = FAMILIES[number as usize % FAMILIES.len()];
         let is_large = (number + 1).is_multiple_of(LARGE_EVERY);
         let vocabulary = random.pick(&[5, 16, 31, 50, 65, 129]);
-        let config = config(family, vocabulary, is_large, random);
+        let config = config(family, vocabulary, is_large, bench.on_gpu, random);
         bench.folder.write("model/config.json", config.to_string());
 
         let settings = ["adapter: Full", "data.max_len: 2"].map(str::to_owned);
@@ -79,7 +79,7 @@ fn weights(tensor: &Parameter, random: &mut Random) -> (String, (Vec<usize>, Vec
     (tensor.name.clone(), (tensor.shape.clone(), values))
 }
 
-fn config(family: &str, vocabulary: usize, is_large: bool, random: &mut Random) -> Value {
+fn config(family: &str, vocabulary: usize, is_large: bool, on_gpu: bool, random: &mut Random) -> Value {
     let (kv_heads, sharers) = random.pick(&[(1, 1), (1, 2), (2, 1), (1, 3), (3, 1), (2, 2)]);
     let is_gpt = family.starts_with("gpt") || family == "opt";
     let has_rope = !["gpt2", "gpt_neo", "opt", "jamba"].contains(&family);
@@ -87,7 +87,8 @@ fn config(family: &str, vocabulary: usize, is_large: bool, random: &mut Random) 
     let heads = kv_heads * sharers;
     let width = if is_gpt || random.one_in(2) { heads * head_size } else { random.pick(&[5, 13, 24, 33]) };
     let inner = if is_large { 4099 } else { random.pick(&[1, 3, 16, 19, 33, 65]) };
-    let layers = random.pick(&[1, 2, 2, 3]);
+    // Offloading a layer's input saves memory only where more wait than the two that are in use.
+    let layers = random.pick(if on_gpu { &[2, 4, 5, 6] } else { &[1, 2, 2, 3] });
     let mut config = json!({
         "model_type": family, "vocab_size": vocabulary, "hidden_size": width, "num_attention_heads": heads,
         "num_hidden_layers": layers, "intermediate_size": inner, "max_position_embeddings": POSITIONS,

@@ -3,6 +3,8 @@
 use std::collections::BTreeMap;
 use std::fmt;
 
+use serde_json::Value;
+
 #[derive(Default)]
 pub struct Tally {
     pub failures: Vec<u32>,
@@ -11,9 +13,32 @@ pub struct Tally {
     trained: BTreeMap<&'static str, (usize, f64)>,
     /// The largest share of its planned memory that a run took.
     fullest: f64,
+    /// The cases that made each choice which saves memory.
+    pub choices: BTreeMap<&'static str, usize>,
+    pub twins: usize,
 }
 
+/// The choices that save memory: the decision that shows each, and the words there.
+const CHOICES: [(&str, &str); 8] = [
+    ("recompute", "keep products"),
+    ("recompute", "keep attention"),
+    ("recompute", "keep input"),
+    ("tiles", "tokens"),
+    ("offload", "activations"),
+    ("offload", "embeddings"),
+    ("offload", "optimizer state"),
+    ("offload", "weights"),
+];
+
 impl Tally {
+    pub fn chose(&mut self, summary: &Value) {
+        for (subject, words) in CHOICES {
+            let shows = |it: &Value| it["subject"] == subject && it["choice"].as_str().unwrap().contains(words);
+            *self.choices.entry(words).or_default() +=
+                usize::from(summary["decisions"].as_array().unwrap().iter().any(shows));
+        }
+    }
+
     /// Causes that differ only in their names, numbers and details count as one.
     pub fn refused(&mut self, cause: &str) {
         let is_particular = |word: &str| word.contains(|c: char| c == '`' || c.is_ascii_digit());
@@ -44,6 +69,7 @@ impl fmt::Display for Tally {
         for (cause, cases) in &self.refusals {
             writeln!(f, "{cases:6} refused: {cause}")?;
         }
+        writeln!(f, "{:6} identical to their twins; the choices were {:?}", self.twins, self.choices)?;
         writeln!(f, "{:6} failed", self.failures.len())?;
         write!(f, "the fullest run took {:.1}% of its planned memory", 100.0 * self.fullest)
     }

@@ -26,6 +26,27 @@ impl Precision {
     ];
 }
 
+#[derive(Clone, Copy)]
+pub struct Optimizer {
+    pub setting: &'static str,
+    /// The share of an update by which a rounding in the gradients can move it, beyond its own size.
+    drift: f64,
+}
+
+impl Optimizer {
+    /// With its usual `eps`, AdamW gives a gradient that is only rounding error a step of full size.
+    pub const ALL: [Self; 5] = [
+        Self { setting: "Sgd(lr: 0.03)", drift: 0.0 },
+        Self { setting: "AdamW(lr: 0.003, eps: 0.03)", drift: 0.0 },
+        Self { setting: "AdamW(lr: 0.003, eps: 0.03, weight_decay: 0.1)", drift: 0.0 },
+        // A moment on the edge between two codes may get either.
+        Self { setting: "AdamW(lr: 0.003, eps: 0.03, weight_decay: 0.1, bits: 8)", drift: 1.0 / 127.0 },
+        // It raises every direction of a matrix to full size, even one that is only rounding error, so it is held to its
+        // logged figures and to its twin. `splits` compares its weights, on matrices that have no such direction.
+        Self { setting: "Muon(lr: 1e-7, eps: 0.03, weight_decay: 0.1)", drift: f64::INFINITY },
+    ];
+}
+
 pub struct Trained {
     pub run: Run,
     masters: Masters,
@@ -38,6 +59,11 @@ impl Trained {
         let mut buffers = read_tensors(&output.with_file_name("model/model.safetensors"));
         buffers.retain(|name, _| name.ends_with(".layer_scalar") || name.ends_with(".expert_bias"));
         Self { masters: masters(output, steps), run: Run::read_with_skipped_steps(output), buffers }
+    }
+
+    pub fn assert_identical(&self, twin: &Self) {
+        self.run.assert_identical(&twin.run, "with nothing recomputed or offloaded");
+        assert!(self.masters == twin.masters, "the masters differ with nothing recomputed or offloaded");
     }
 
     /// Each exported tensor must be a parameter, or experts of some, rounded at most once; or a buffer as it was.
@@ -77,10 +103,10 @@ pub struct Plain {
 }
 
 impl Plain {
-    pub fn new(start: &Masters, end: Trained, precision: Precision) -> Self {
+    pub fn new(start: &Masters, end: Trained, precision: Precision, optimizer: Optimizer) -> Self {
         end.assert_exported(precision);
         let tolerance = SUMS + ROUNDINGS * precision.roundoff;
-        Self { slacks: slacks(start, &end.masters, tolerance), end, precision, tolerance }
+        Self { slacks: slacks(start, &end.masters, tolerance + optimizer.drift), end, precision, tolerance }
     }
 
     /// Gives the largest share of the tolerance that any figure or tensor takes.
@@ -124,7 +150,7 @@ fn slacks(start: &Masters, end: &Masters, tolerance: f64) -> Vec<f64> {
     let mean_square = updates.iter().map(|update| update * update).sum::<f64>() / elements as f64;
     let slack = |(values, update): (&Vec<f32>, f64)| {
         let (typical, size) = ((mean_square * values.len() as f64).sqrt(), distance(values, &vec![0.0; values.len()]));
-        tolerance * (update + typical) + 2.0 * F32 * size
+        tolerance * (update + typical).max(f64::MIN_POSITIVE) + 2.0 * F32 * size
     };
     end.values().zip(updates).map(slack).collect()
 }

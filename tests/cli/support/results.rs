@@ -5,6 +5,7 @@ use std::path::Path;
 
 use ftc_formats::tensors::{TensorFiles, TensorWriter};
 use ftc_ir::DType;
+use ftc_ir::op::MomentFormat;
 use serde_json::Value;
 
 /// Shape and values, by name.
@@ -48,7 +49,9 @@ pub fn masters(output: &Path, step: usize) -> Masters {
             let values = masters.entry(piece["parameter"].as_str().unwrap().to_owned()).or_default();
             assert_eq!(values.len(), start, "{piece}");
             values.extend(rest[..end - start].iter().map(|bytes| f32::from_le_bytes(*bytes)));
-            rest = &rest[(end - start) * number(&manifest["states"])..];
+            let plain = vec![MomentFormat::F32; number(&manifest["states"]) - 1];
+            let moments = serde_json::from_value(piece["moments"].clone()).unwrap_or(plain);
+            rest = &rest[end - start + moments.iter().map(|format| format.bytes(end - start) / 4).sum::<usize>()..];
         }
     }
     masters

@@ -5,10 +5,10 @@
 mod builder;
 mod policy;
 
-use std::collections::HashMap;
+use std::collections::{BTreeSet, HashMap};
 use std::ops::Range;
 
-use ftc_ir::graph::{Name, Source, Value};
+use ftc_ir::graph::{External, Name, Source, Value};
 use ftc_ir::plan::{Origin, Parameter, StoredAs};
 use ftc_ir::{Diagnostic, Result, job, op};
 
@@ -37,6 +37,8 @@ pub(crate) struct Tensor {
     pub shape: Vec<usize>,
     pub origin: Origin,
     pub treatment: Treatment,
+    /// Whether every op that reads it is an embedding's lookup.
+    pub is_only_looked_up: bool,
 }
 
 impl Tensor {
@@ -46,12 +48,16 @@ impl Tensor {
 
     /// A stack of vectors counts too.
     pub fn is_vector(&self) -> bool {
-        self.shape.len() == 1 + usize::from(self.name.contains(Parameter::EVERY_EXPERT))
+        self.shape.len() == 1 + usize::from(self.is_stack())
+    }
+
+    pub fn is_stack(&self) -> bool {
+        self.name.contains(Parameter::EVERY_EXPERT)
     }
 
     /// The tensors that stand for it in a file: itself, or each expert of a stack.
     pub fn in_files(&self) -> usize {
-        if self.name.contains(Parameter::EVERY_EXPERT) { self.shape[0] } else { 1 }
+        if self.is_stack() { self.shape[0] } else { 1 }
     }
 }
 
@@ -124,6 +130,17 @@ pub(crate) struct Lowered {
     pub warnings: Vec<Diagnostic>,
 }
 
+impl Lowered {
+    /// The tensors of the embedding's block and of the head's.
+    pub fn outside_layers(&self) -> BTreeSet<usize> {
+        [self.blocks.first(), self.blocks.last()]
+            .into_iter()
+            .flatten()
+            .flat_map(|block| block.tensors.clone())
+            .collect()
+    }
+}
+
 /// The sizes that lowering builds in.
 #[derive(Clone, Debug)]
 pub(crate) struct Sizes {
@@ -152,6 +169,9 @@ pub(crate) fn lower(architecture: &Architecture, spec: &Spec, sizes: &Sizes) -> 
             |purpose, inventory: &mut Inventory| BlockBuilder::run(definition, purpose, &policy, sizes, inventory);
         let (train, tensors) = build(Purpose::Train, &mut inventory);
         let treatments: Vec<_> = tensors.iter().map(|tensor| inventory.tensors[*tensor].treatment).collect();
+        for parameter in read_whole(&train) {
+            inventory.tensors[tensors[parameter]].is_only_looked_up = false;
+        }
         let outline = outline(&train);
         let same = |(base, nodes, kind): &(&str, Outline, Kind)| {
             *base == definition.kind && *nodes == outline && kind.treatments == treatments
@@ -172,6 +192,15 @@ pub(crate) fn lower(architecture: &Architecture, spec: &Spec, sizes: &Sizes) -> 
     policy.confirm_experts(&inventory)?;
     let warnings = policy.experts_left_out(&inventory.modules).into_iter().collect();
     Ok(Lowered { inventory, kinds: kinds.into_iter().map(|(.., kind)| kind).collect(), blocks, adapter, warnings })
+}
+
+/// The parameters that a block reads other than by looking up rows.
+fn read_whole(BlockGraph { graph, .. }: &BlockGraph) -> impl Iterator<Item = usize> {
+    let readers = graph.ids().filter(|node| !matches!(graph[*node].source, Source::Op(op::Op::Embed(_))));
+    readers.flat_map(|node| graph.operands(node)).filter_map(|operand| match graph[operand.node].source {
+        Source::Input(External::Parameter(number, _)) => Some(number),
+        Source::Input(_) | Source::Op(_) => None,
+    })
 }
 
 /// Each node's name, op and operands, and the roots: all that tells two graphs apart.

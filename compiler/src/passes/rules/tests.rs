@@ -82,7 +82,7 @@ impl Sketch {
 
     /// The new masters, and a copy of one of the update's results.
     fn update(&self, copied: usize) -> Vec<Value> {
-        let update = Update { optimizer: Optimizer::Sgd, decay_end: 0, working: None };
+        let update = Update { optimizer: Optimizer::Sgd, decay_end: 0, working: None, moments: Default::default() };
         let masters = self.op(update, &[self.vector(), self.vector()]);
         vec![masters, self.op(Cast(DType::Bf16), &[masters.sibling(copied, masters.ty)])]
     }

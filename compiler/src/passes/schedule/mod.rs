@@ -1,6 +1,8 @@
 //! Scheduling: the programs, with an explicit start and wait for every transfer, and their buffers placed.
 
+mod activations;
 mod caches;
+mod muon;
 mod pass;
 mod step;
 
@@ -15,7 +17,7 @@ use ftc_ir::{DType, Extent, Type};
 
 use super::allocate::{Lifetime, aligned, allocate};
 use super::bodies::{Binding, Routine};
-use super::compiled_blocks::CompiledBlocks;
+use super::compiled_blocks::{BodyForm, CompiledBlocks};
 use super::layout::Layout;
 use super::recompute::Keep;
 use super::{BlockGraph, update};
@@ -31,29 +33,43 @@ pub(crate) struct Code {
     pub memory: Memory,
 }
 
-/// `keeps` has a level for each block, or is empty to leave the training pass out.
-pub(crate) fn schedule(compiled: &CompiledBlocks, layout: &Layout, keeps: &[Keep]) -> Code {
-    let mut scheduler = Scheduler::new(compiled, layout);
+/// What the blocks keep for their backward calls, and where.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub(crate) struct Keeping {
+    /// A level for each block, or none to leave the training pass out.
+    pub keeps: Vec<Keep>,
+    /// How many of the blocks that have a backward call, from the first, keep theirs on the host.
+    pub offloaded: usize,
+}
+
+pub(crate) fn schedule(compiled: &CompiledBlocks, layout: &Layout, form: BodyForm, keeping: &Keeping) -> Code {
+    let mut scheduler = Scheduler::new(compiled, layout, form);
     let prepare = scheduler.program(Extent::default(), Scheduler::prepare);
-    let train = scheduler.program(compiled.settings.pass, |s| s.train(keeps));
+    let train = scheduler.program(compiled.settings.pass, |s| s.train(keeping));
     let reduce = scheduler.program(Extent::default(), Scheduler::reduce);
     let update = scheduler.program(Extent::default(), Scheduler::update);
-    let score = scheduler.program(compiled.settings.pass, |s| s.each_block(|kind| [&kind.score]));
+    let score = scheduler.program(compiled.settings.pass, |s| s.each_block(|block, _| [compiled.score(block, form)]));
     // Last, as its caches take what the others leave.
-    let decode = scheduler.program(compiled.settings.decode, |s| s.each_block(|kind| [&kind.decode]));
+    let decode = scheduler.program(compiled.settings.decode, |s| s.each_block(|_, kind| [Rc::clone(&kind.decode)]));
     scheduler.finish(Programs { prepare, train, reduce, update, score, decode })
 }
 
-/// The one program whose time and memory depend on `keeps`.
-pub(crate) fn schedule_training_pass(compiled: &CompiledBlocks, layout: &Layout, keeps: &[Keep]) -> Code {
-    let mut scheduler = Scheduler::new(compiled, layout);
-    let train = scheduler.program(compiled.settings.pass, |s| s.train(keeps));
+/// The one program whose time and memory depend on `keeping`.
+pub(crate) fn schedule_training_pass(
+    compiled: &CompiledBlocks,
+    layout: &Layout,
+    form: BodyForm,
+    keeping: &Keeping,
+) -> Code {
+    let mut scheduler = Scheduler::new(compiled, layout, form);
+    let train = scheduler.program(compiled.settings.pass, |s| s.train(keeping));
     scheduler.finish(Programs { train, ..Programs::default() })
 }
 
 struct Scheduler<'a> {
     compiled: &'a CompiledBlocks,
     layout: &'a Layout,
+    form: BodyForm,
     buffers: Vec<Buffer>,
     ports: Vec<(Port, BufferId)>,
     /// For each block, the first of the buffers of its precomputed values.
@@ -63,14 +79,14 @@ struct Scheduler<'a> {
     memory: Memory,
     /// Buffers before this one persist, and fill the arenas' first bytes.
     persistent: usize,
-    persistent_bytes: usize,
+    persistent_bytes: [usize; 2],
     /// The program being written, and its transfers by event.
     commands: Vec<Command>,
     transfers: Vec<Transfer>,
 }
 
 impl<'a> Scheduler<'a> {
-    fn new(compiled: &'a CompiledBlocks, layout: &'a Layout) -> Self {
+    fn new(compiled: &'a CompiledBlocks, layout: &'a Layout, form: BodyForm) -> Self {
         let mut buffers = layout.buffers.clone();
         let port = |port: Port| {
             let (name, dtype) = (port.name().to_owned(), Some(port.ty(compiled.settings.vocabulary).dtype));
@@ -83,7 +99,7 @@ impl<'a> Scheduler<'a> {
         let mut precomputed = Vec::new();
         for (number, block) in compiled.lowered.blocks.iter().enumerate() {
             precomputed.push(buffers.len());
-            buffers.extend(compiled.code(number, layout.placement.precompute).precomputed.iter().map(|(name, ty)| {
+            buffers.extend(compiled.code(number, form.precompute).precomputed.iter().map(|(name, ty)| {
                 let (name, bytes) = (format!("{}.{name}", block.label), ty.bytes(Extent::default()));
                 Buffer {
                     name,
@@ -102,11 +118,12 @@ impl<'a> Scheduler<'a> {
             buffer.offset = *end;
             *end += aligned(buffer.bytes);
         }
-        let (persistent, persistent_bytes) = (buffers.len(), memory.device_arena);
+        let (persistent, persistent_bytes) = (buffers.len(), [memory.device_arena, memory.host_arena]);
         let (bodies, body_ids, commands, transfers) = Default::default();
         Self {
             compiled,
             layout,
+            form,
             buffers,
             ports,
             precomputed,
@@ -130,11 +147,15 @@ impl<'a> Scheduler<'a> {
         let first = self.buffers.len();
         write(self);
         let lifetimes = self.lifetimes(first);
-        let (offsets, span) = allocate(&lifetimes);
-        for (buffer, offset) in self.buffers[first..].iter_mut().zip(offsets) {
-            buffer.offset = self.persistent_bytes + offset;
-        }
-        let end = self.place_caches(self.persistent_bytes + span);
+        let [device, host] = [Space::Device, Space::Host].map(|space| {
+            let own = Vec::from_iter((first..self.buffers.len()).filter(|id| self.buffers[*id].space == space));
+            let (offsets, span) = allocate(&Vec::from_iter(own.iter().map(|id| lifetimes[id - first].clone())));
+            let start = self.persistent_bytes[space as usize];
+            own.into_iter().zip(offsets).for_each(|(id, offset)| self.buffers[id].offset = start + offset);
+            start + span
+        });
+        self.memory.host_arena = self.memory.host_arena.max(host);
+        let end = self.place_caches(device);
         if end >= self.memory.device_arena {
             self.memory.device_arena = end;
             self.memory.at_peak = self.fullest(first, &lifetimes);
@@ -165,14 +186,14 @@ impl<'a> Scheduler<'a> {
     /// The device's bytes by kind, at the command where most are live.
     fn fullest(&self, first: usize, lifetimes: &[Lifetime]) -> Vec<(BufferKind, usize)> {
         let mut changes = vec![0isize; self.commands.len() + 1];
-        for Lifetime { bytes, alive } in lifetimes.iter().filter(|lifetime| !lifetime.alive.is_empty()) {
+        let transient = self.buffers[first..].iter().zip(lifetimes).filter(|(buffer, _)| buffer.space == Space::Device);
+        for (_, Lifetime { bytes, alive }) in transient.clone().filter(|(_, lifetime)| !lifetime.alive.is_empty()) {
             changes[*alive.start()] += *bytes as isize;
             changes[*alive.end() + 1] -= *bytes as isize;
         }
         let live = changes.iter().scan(0, |total, change| Some(*total + change).inspect(|sum| *total = *sum));
         let moment = live.enumerate().max_by_key(|(_, bytes)| *bytes).map_or(0, |(at, _)| at);
 
-        let transient = self.buffers[first..].iter().zip(lifetimes);
         let transient =
             transient.filter(|(buffer, life)| buffer.kind == BufferKind::Cache || life.alive.contains(&moment));
         let persistent = self.buffers[..self.persistent].iter().filter(|buffer| buffer.space == Space::Device);
@@ -224,15 +245,26 @@ impl<'a> Scheduler<'a> {
         label: &str,
         bind: impl Fn(External) -> BufferId,
     ) {
+        let call = self.call_of(name, graph, label, |external| Place(bind(external), 0));
+        self.commands.push(Command::Call(call));
+    }
+
+    fn call_of(
+        &mut self,
+        name: &str,
+        graph: impl FnOnce() -> BlockGraph,
+        label: &str,
+        bind: impl Fn(External) -> Place,
+    ) -> Call {
         let compiled = self.compiled;
         let body = self.body(name, || compiled.between_passes(name, graph));
         let routine = Rc::clone(&self.bodies[body.0]);
         let place = |slot: &Binding| match *slot {
-            Binding::External(external, _) => Place(bind(external), 0),
+            Binding::External(external, _) => bind(external),
             Binding::Kept(_) => unreachable!("one call keeps nothing for another"),
         };
         let (bindings, frame) = (routine.slots.iter().map(place).collect(), self.frame(label, &routine.body));
-        self.commands.push(Command::Call(Call { body, label: label.to_owned(), block: 0, bindings, frame }));
+        Call { body, label: label.to_owned(), block: 0, bindings, frame, shard: None }
     }
 
     fn frame(&mut self, label: &str, body: &Body) -> Option<BufferId> {

@@ -5,34 +5,60 @@ use ftc_ir::plan::{BufferId, Group, Port, Scope, Space, State, Transfer};
 
 use super::Scheduler;
 use crate::passes::BlockGraph;
-use crate::passes::update::Shard;
+use crate::passes::layout::GroupUpdate;
+use crate::passes::update::{Optimizers, Shard};
 
 impl<'a> Scheduler<'a> {
-    /// Each trainable group, with its state and the end of its weight decay.
-    fn trainable(&self) -> impl Iterator<Item = (&'a Group, &'a State, usize)> + use<'a> {
-        let groups = self.layout.groups.iter().zip(&self.layout.decay_ends);
-        groups.filter_map(|(group, decay_end)| Some((group, group.state.as_ref()?, *decay_end)))
+    fn trainable(&self) -> impl Iterator<Item = (&'a Group, &'a State, &'a GroupUpdate)> + use<'a> {
+        let groups = self.layout.groups.iter().zip(&self.layout.updates);
+        groups.filter_map(|(group, update)| Some((group, group.state.as_ref()?, update)))
     }
 
     pub(super) fn prepare(&mut self) {
-        self.refresh_weights(|shard, _| ("prepare".to_owned(), shard.prepare()));
-        self.each_block(|kind| kind.precompute.iter().flatten());
+        self.refresh_weights(|own, shard, group, _, working| {
+            own.call_on_shard("prepare", shard, || shard.prepare(), group, working)
+        });
+        self.each_block(|_, kind| kind.precompute.iter().flatten().cloned());
     }
 
     pub(super) fn update(&mut self) {
-        let optimizer = self.compiled.settings.optimizer;
-        self.refresh_weights(|shard, decay_end| match optimizer.has_weight_decay() && decay_end > 0 {
-            true => (format!("update.decay_{decay_end}"), shard.update(optimizer, decay_end)),
-            false => ("update".to_owned(), shard.update(optimizer, 0)),
+        let Optimizers { usual, muon, .. } = self.compiled.settings.optimizers;
+        self.refresh_weights(|own, shard, group @ (_, state), GroupUpdate { decay_end, matrices }, working| {
+            let (mut name, mut optimizer) = ("update", usual);
+            if let Some([momentum, descent]) = muon.filter(|_| !matrices.is_empty()) {
+                own.orthogonalize(group, matrices, momentum);
+                (name, optimizer) = ("descend", descent);
+            }
+            let decay_end = if optimizer.has_weight_decay() { *decay_end } else { 0 };
+            let name = if decay_end > 0 { format!("{name}.decay_{decay_end}") } else { name.to_owned() };
+            own.call_on_shard(&name, shard, || shard.update(optimizer, state.moment_format, decay_end), group, working);
         });
-        self.each_block(|kind| &kind.precompute[1]);
+        self.each_block(|_, kind| kind.precompute[1].clone());
     }
 
-    /// Has `derive`'s graph write each group's working shard, unless the masters serve as the weights, and sends that
-    /// shard to where the weights rest while the next group's is derived.
-    fn refresh_weights(&mut self, derive: impl Fn(Shard, usize) -> (String, BlockGraph)) {
+    /// Calls a graph over a group's state, and the buffer for its working copy.
+    pub(super) fn call_on_shard(
+        &mut self,
+        name: &str,
+        shard: Shard,
+        graph: impl FnOnce() -> BlockGraph,
+        (group, state): (&Group, &State),
+        working: BufferId,
+    ) {
+        let copy = shard.working.map(|dtype| format!(", {dtype}")).unwrap_or_default();
+        self.call_graph(&format!("{name}[{}{copy}]", shard.len), graph, &group.name, |slot| match slot {
+            External::Parameter(_, Form::Master) => state.masters,
+            External::Parameter(_, Form::Gradient) => state.gradients,
+            External::Parameter(_, Form::Moment(number)) => state.moments[number],
+            _ => working,
+        });
+    }
+
+    /// Has `derive` write each group's working shard, unless the masters serve as the weights, and sends that shard to
+    /// where the weights rest while the next group's is derived.
+    fn refresh_weights(&mut self, derive: impl Fn(&mut Self, Shard, (&Group, &State), &GroupUpdate, BufferId)) {
         let mut sending = Vec::new();
-        for (group, state, decay_end) in self.trainable() {
+        for (group, state, update) in self.trainable() {
             let shard_len = self.vector(state.masters).cols;
             let gathers = !group.sharded && shard_len < group.len;
             let offloads = self.buffers[group.weights.0].space == Space::Host;
@@ -41,19 +67,7 @@ impl<'a> Scheduler<'a> {
                 false => group.weights,
             };
             let shard = Shard { len: shard_len, working: (working != state.masters).then_some(group.dtype) };
-            let (name, graph) = derive(shard, decay_end);
-            let copy = shard.working.map(|dtype| format!(", {dtype}")).unwrap_or_default();
-            self.call_graph(
-                &format!("{name}[{shard_len}{copy}]"),
-                || graph,
-                &group.name,
-                |slot| match slot {
-                    External::Parameter(_, Form::Master) => state.masters,
-                    External::Parameter(_, Form::Gradient) => state.gradients,
-                    External::Parameter(_, Form::Moment(number)) => state.moments[number],
-                    _ => working,
-                },
-            );
+            derive(self, shard, (group, state), update, working);
 
             self.wait(std::mem::take(&mut sending));
             if gathers {

@@ -24,6 +24,22 @@ impl Step<'_> {
         Ok(())
     }
 
+    /// The phase in which a group's gradients may be added to now.
+    fn summing_phase(&self) -> Phase {
+        if self.phase == Phase::Update && self.progress.iter().any(|group| group.directed) {
+            Phase::Update
+        } else {
+            Phase::Train
+        }
+    }
+
+    pub(super) fn all_scattered(&self) -> Checked {
+        match self.unscattered.iter().position(|gradients| !gradients.is_empty()) {
+            Some(lost) => reject!(Reduction, "the sums in `{}` are never reduced", self.plan.buffers[lost].name),
+            None => Ok(()),
+        }
+    }
+
     /// Marks a sum as added to.
     pub(super) fn add_to(&mut self, sum: BufferId, phase: Phase) -> Checked {
         let name = self.name(sum);
@@ -35,7 +51,7 @@ impl Step<'_> {
     }
 
     pub(super) fn accumulate(&mut self, sum: Bound, is_loss: bool) -> Checked {
-        self.add_to(sum.buffer, Phase::Train)?;
+        self.add_to(sum.buffer, if is_loss { Phase::Train } else { self.summing_phase() })?;
         let owner = self.owners[sum.buffer.0];
         let fits = is_loss == (owner == Some(Owner::Port(Port::Loss)));
         ensure!(fits, Reduction, "`{}` is not the place for this sum", self.name(sum.buffer));
@@ -58,7 +74,7 @@ impl Step<'_> {
     fn credit(&mut self, group: usize, gradient: Bound) -> Checked {
         let parameter = self.parameter_at(group, gradient, DType::F32)?;
         self.has_gradient[parameter] = true;
-        Ok(())
+        if self.phase == Phase::Update { self.take_step(group, parameter) } else { Ok(()) }
     }
 
     pub(super) fn scatter(&mut self, whole: BufferId, shard: BufferId) -> Checked {
@@ -69,7 +85,7 @@ impl Step<'_> {
         let gradients = std::mem::take(&mut self.unscattered[whole.0]);
         ensure!(!gradients.is_empty(), Reduction, "`{}` holds no gradients", self.name(whole));
         self.holds[whole.0] = Holds::Total;
-        self.add_to(shard, Phase::Train)?;
+        self.add_to(shard, self.summing_phase())?;
         gradients.into_iter().try_for_each(|gradient| self.credit(group, gradient))
     }
 

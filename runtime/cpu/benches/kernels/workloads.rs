@@ -207,7 +207,7 @@ fn head(chunk: usize, trains_weight: bool) -> Built {
 
 pub fn adamw() -> op::Update {
     let optimizer = Optimizer::AdamW { betas: [0.9.into(), 0.999.into()], eps: 1e-8.into(), weight_decay: 0.1.into() };
-    op::Update { optimizer, decay_end: 0, working: Some(Bf16) }
+    op::Update { optimizer, decay_end: 0, working: Some(Bf16), moments: op::MomentFormat::F32 }
 }
 
 pub fn all() -> Vec<Workload> {

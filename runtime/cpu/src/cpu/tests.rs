@@ -153,7 +153,7 @@ fn tasks_that_share_panels_give_the_bits_of_one_thread() {
 fn long_sums_keep_their_precision() {
     let x = noise(Type::vector(F32, 1 << 23), 0);
     let wanted: f64 = x.1.to_f32().iter().map(|&x| f64::from(x).powi(2)).sum();
-    let operands = [(Type::vector(F32, 1), Array::from_f32(F32, 1, 1, &[0.0])), x];
+    let operands = [(Type::vector(F32, 2), Array::from_f32(F32, 1, 2, &[0.0; 2])), x];
 
     let hidden = (Type::new(F32, Rows::Scored, 1), Array::from_f32(F32, 1, 1, &[1.0]));
     let head = [hidden, noise(Type::matrix(F32, 1 << 17, 1), 1), noise(Type::new(Index, Rows::Scored, 1), 1)];

@@ -64,7 +64,7 @@ impl DeferredUpdates {
     ///
     /// The update's memory is flushed before anything else touches it, and is valid while `self` is used.
     pub unsafe fn push(&mut self, workers: &mut Workers, update: Update) {
-        if self.updates.len() == Self::ROOM || self.waiting().is_full() || update.len() == 0 {
+        if self.updates.len() == Self::ROOM || self.waiting().is_full() || update.len() == 0 || !update.can_wait() {
             // SAFETY: the caller vouches for the memory.
             return unsafe { update.run(workers, 0..update.len()) };
         }

@@ -225,7 +225,7 @@ impl Gemm {
             // A transposed left operand is packed a panel at a time.
             let transposed = terms.iter().any(|term| term.layout == Layout::Tn);
             let band = if transposed { table.panel_width() } else { table.tile_rows };
-            let tiling = Tiling::router_top_k(Work {
+            let tiling = Tiling::choose(Work {
                 result: product.result,
                 products,
                 depth: terms.iter().map(Term::depth).sum(),

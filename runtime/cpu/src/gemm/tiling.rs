@@ -48,7 +48,7 @@ impl Tiling {
     const SMALL: usize = 1 << 17;
 
     /// The cut that leaves the busiest thread the least to do.
-    pub fn router_top_k(Work { result, products, depth, band, transposed, resident_cols, threads }: Work) -> Self {
+    pub fn choose(Work { result, products, depth, band, transposed, resident_cols, threads }: Work) -> Self {
         let (rows, cols) = (result.rows, result.cols);
         let threads = if (rows * cols).saturating_mul(depth * products) < Self::SMALL { 1 } else { threads };
         let resident_cols = resident_cols.min(Self::MAX_RESIDENT_COLS / products);

@@ -26,6 +26,7 @@ pub use decode::Coded;
 use ftc_ir::DType;
 use ftc_ir::formula::Formula;
 use ftc_ir::op::{Norm, Rope};
+use ftc_reference::moments::Moment;
 use half::{bf16, f16};
 pub use optimizer::UpdateOperands;
 pub use pack::Panels;
@@ -93,6 +94,13 @@ table! {
         update(step: &UpdateOperands) = optimizer::update::<S, E>;
     }
 
+    /// Microkernels of the optimizer that are plain loops, compiled for each ISA.
+    struct Optimizing<S> {
+        squares(x: View) -> f64 = optimizer::squares::<S>;
+        decode(moment: Moment, blocks: View, values: View) = optimizer::decode::<S>;
+        encode(moment: Moment, values: View, step: u64, blocks: View) = optimizer::encode::<S>;
+    }
+
     /// Microkernels of the selective scan, which work on f32 copies.
     struct Scanning<S> {
         forward(chunk: &mut Chunk, y: &mut Tile) = scan::forward::<S>;
@@ -141,6 +149,7 @@ pub struct Kernels {
     pub f32: KernelTable,
     bf16: KernelTable,
     f16: KernelTable,
+    pub optimizer: Optimizing,
 }
 
 impl Kernels {
@@ -150,6 +159,7 @@ impl Kernels {
             f32: KernelTable::new::<S, S, f32>(),
             bf16: KernelTable::new::<ForBf16, S, bf16>(),
             f16: KernelTable::new::<S, S, f16>(),
+            optimizer: Optimizing::new::<S>(),
         }
     }
 

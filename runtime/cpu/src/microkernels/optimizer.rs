@@ -3,6 +3,7 @@
 use std::ops::{Add, Div, Mul, Range, Sub};
 
 use ftc_ir::formula::optimizer::{Coefficients, Number, Optimizer};
+use ftc_reference::moments::{self, BLOCK, Block, Moment};
 
 use crate::simd::{Element, Simd, for_vectors};
 use crate::view::View;
@@ -97,5 +98,51 @@ pub unsafe fn update<S: Simd, E: Element>(operands: &UpdateOperands) {
                 state[0].0.write(working.row::<E>(0).add(at), count);
             }
         });
+    }
+}
+
+#[inline(always)]
+#[expect(clippy::extra_unused_type_parameters, reason = "the table of microkernels gives each one its ISA")]
+pub unsafe fn squares<S: Simd>(x: View) -> f64 {
+    // SAFETY: the view is one row of f32.
+    let (runs, rest) = unsafe { x.elements::<f32>() }.as_chunks::<32>();
+    let mut sums = [0.0; 32];
+    let mut add = |run: &[f32]| sums.iter_mut().zip(run).for_each(|(sum, x)| *sum += f64::from(*x) * f64::from(*x));
+    for run in runs {
+        add(run);
+    }
+    add(rest);
+    sums.iter().sum()
+}
+
+/// Of whole blocks, as is [`encode`].
+#[inline(always)]
+#[expect(clippy::extra_unused_type_parameters, reason = "the table of microkernels gives each one its ISA")]
+pub unsafe fn decode<S: Simd>(moment: Moment, blocks: View, values: View) {
+    for block in 0..values.cols / BLOCK {
+        // SAFETY: both views have this block.
+        unsafe {
+            moments::decode(
+                moment,
+                &*blocks.row::<u8>(0).cast::<Block>().add(block),
+                &mut *values.row::<f32>(0).cast::<[f32; BLOCK]>().add(block),
+            )
+        }
+    }
+}
+
+#[inline(always)]
+#[expect(clippy::extra_unused_type_parameters, reason = "the table of microkernels gives each one its ISA")]
+pub unsafe fn encode<S: Simd>(moment: Moment, values: View, step: u64, blocks: View) {
+    for block in 0..values.cols / BLOCK {
+        // SAFETY: both views have this block.
+        unsafe {
+            moments::encode(
+                moment,
+                &*values.row::<f32>(0).cast::<[f32; BLOCK]>().add(block),
+                step,
+                &mut *blocks.row::<u8>(0).cast::<Block>().add(block),
+            )
+        }
     }
 }

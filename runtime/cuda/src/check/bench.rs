@@ -24,7 +24,7 @@ impl Layout {
         Self {
             inputs: (0..inputs.len()).collect(),
             outputs: outputs.map(|output| op.overwrites(output).unwrap_or(inputs.len() + output)).collect(),
-            workspace_bytes: op.workspace(inputs, bucket),
+            workspace_bytes: op.gpu_workspace(inputs, bucket),
         }
     }
 }

@@ -35,7 +35,7 @@ impl Probe {
     pub fn all(plan: &Plan, variant: Variant) -> Vec<Self> {
         let mut probes = Vec::new();
         for (body, instruction, capacity) in instructions(plan) {
-            let (inputs, outputs) = (shapes(body, &instruction.inputs), shapes(body, &instruction.outputs));
+            let (inputs, outputs) = (shapes(body, &instruction.inputs, 0), shapes(body, &instruction.outputs, 0));
             let (op, bucket) =
                 (instruction.op.clone(), Extent { tokens: capacity.tokens.min(MOST_TOKENS), ..capacity });
             let positions =

@@ -2,7 +2,7 @@
 
 use std::rc::Rc;
 
-use ftc_ir::plan::{Body, Call, Instruction, Operand, Place};
+use ftc_ir::plan::{Body, Call, Execution, Instruction, Operand, Place};
 use ftc_ir::{Extent, Result, Rows, Scalars, Type};
 
 use super::Gpu;
@@ -31,33 +31,50 @@ impl<'a> Gpu<'a> {
         bucket_of(self.body(call), extent, self.capacity)
     }
 
-    /// A call with no frame has only empty temporaries, which need no more than an aligned address.
+    /// A call with no frame has only empty temporaries, which need no more than an aligned address. Pinned memory has
+    /// the same address on the device as on the host.
     fn pointer(&self, place: Option<Place>) -> Pointer {
-        self.arena.at(place.map_or(0, |place| self.offset(place, 0)))
+        match place {
+            Some(place) if self.on_host(place) => self.host_arena.at(self.offset(place, 0)) as Pointer,
+            _ => self.arena.at(place.map_or(0, |place| self.offset(place, 0))),
+        }
     }
 
-    fn work(&self, call: &Call, instructions: &[Instruction], bucket: Extent) -> Work {
+    fn operand(&self, call: &Call, operand: Operand, first_row: usize) -> Pointer {
         let body = self.body(call);
-        let pointers =
-            |operands: &[Operand]| operands.iter().map(|operand| self.pointer(call.place(body, *operand))).collect();
-        let work = |instruction: &Instruction| {
-            let workspace = self.pointer(call.frame.map(|frame| Place(frame, instruction.workspace)));
-            let operands =
-                Operands { inputs: pointers(&instruction.inputs), outputs: pointers(&instruction.outputs), workspace };
-            (lower(body, instruction, bucket, call.block, &self.device.device_context.variants), operands)
+        self.pointer(call.place(body, operand)) + body.bytes_before(operand, first_row) as Pointer
+    }
+
+    fn work(&self, call: &Call, executions: impl IntoIterator<Item = Execution>) -> Work {
+        let body = self.body(call);
+        let work = |execution: Execution| {
+            let Instruction { inputs, outputs, workspace, .. } = &body.instructions[execution.instruction];
+            let [inputs, outputs] = [inputs, outputs].map(|operands| {
+                operands.iter().map(|operand| self.operand(call, *operand, execution.first_row)).collect()
+            });
+            let workspace = self.pointer(call.frame.map(|frame| Place(frame, workspace.start)));
+            (
+                lower(body, execution, call.block, &self.device.device_context.variants),
+                Operands { inputs, outputs, workspace },
+            )
         };
-        instructions.iter().map(work).collect()
+        executions.into_iter().map(work).collect()
+    }
+
+    fn enter(&mut self, call: &Call, scalars: Scalars) -> Result<()> {
+        self.uses_host |= call.bindings.iter().any(|place| self.on_host(*place));
+        self.device.set_scalars(scalars)
     }
 
     /// # Safety
     ///
     /// See [`Gpu`]. `call` lies in the plan.
     pub unsafe fn call(&mut self, call: &Call, scalars: Scalars) -> Result<()> {
-        self.device.set_scalars(scalars)?;
+        self.enter(call, scalars)?;
         let bucket = self.bucket(call, scalars.extent);
         let key @ (_, rows) = (std::ptr::from_ref(call).addr(), (bucket.tokens, bucket.scored));
         if !self.graphs.contains_key(&key) {
-            let work = self.work(call, &self.body(call).instructions, bucket);
+            let work = self.work(call, self.body(call).executions(bucket));
             let launches: usize = work.iter().map(|(steps, _)| steps.len()).sum();
             let worthwhile = launches > 1 && self.graph_room > 0 && self.device.timer.is_none();
             let first = self.rehearsed.insert((call.body, rows));
@@ -96,10 +113,10 @@ impl<'a> Gpu<'a> {
     ///
     /// # Safety
     ///
-    /// See [`Gpu`]. The call's earlier instructions have run.
-    pub unsafe fn instruction(&mut self, call: &Call, index: usize, scalars: Scalars) -> Result<()> {
-        self.device.set_scalars(scalars)?;
-        let work = self.work(call, &self.body(call).instructions[index..=index], self.bucket(call, scalars.extent));
+    /// See [`Gpu`]. The execution is the next of the call's bucket.
+    pub unsafe fn instruction(&mut self, call: &Call, execution: Execution, scalars: Scalars) -> Result<()> {
+        self.enter(call, scalars)?;
+        let work = self.work(call, [execution]);
         // SAFETY: the verifier proves each launch of a plan sound at any extent within the capacity.
         self.device.guard(|device| unsafe { issue(device, &work) })
     }
@@ -109,7 +126,12 @@ impl<'a> Gpu<'a> {
     /// # Safety
     ///
     /// See [`Gpu`]. The operand is one of the instruction that has just run, or an input of the next.
-    pub unsafe fn is_finite(&mut self, call: &Call, operand: Operand, extent: Extent) -> Result<bool> {
+    pub unsafe fn is_finite(
+        &mut self,
+        call: &Call,
+        operand: Operand,
+        Execution { first_row, extent, .. }: Execution,
+    ) -> Result<bool> {
         let (body, flag) = (self.body(call), self.device.scratch.at(0));
         let ty = body.variables[operand].ty;
         if !ty.dtype.is_float() || ty.elements(extent) == 0 {
@@ -117,11 +139,11 @@ impl<'a> Gpu<'a> {
         }
         // With the rows fixed, the search does not depend on which scalars the device has.
         let steps = kernels::not_finite(
-            Shape { ty: Type { rows: Rows::Fixed(extent.rows(ty.rows)), ..ty }, ..shapes(body, &[operand])[0] },
+            Shape { ty: Type { rows: Rows::Fixed(extent.rows(ty.rows)), ..ty }, ..shapes(body, &[operand], 0)[0] },
             extent,
         );
         let operands =
-            Operands { inputs: vec![self.pointer(call.place(body, operand))], outputs: vec![flag], workspace: 0 };
+            Operands { inputs: vec![self.operand(call, operand, first_row)], outputs: vec![flag], workspace: 0 };
         let mut found = [0; 4];
         // SAFETY: no transfer writes an operand of the running call, and the scratch memory is free between ops.
         unsafe {

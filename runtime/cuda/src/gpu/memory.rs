@@ -33,16 +33,16 @@ impl Gpu<'_> {
         buffer.offset + offset
     }
 
-    fn on_host(&self, Place(id, _): Place) -> bool {
+    pub(super) fn on_host(&self, Place(id, _): Place) -> bool {
         self.plan.buffers[id.0].space == Space::Host
     }
 
     fn host_bytes(&mut self, place: Place, len: usize) -> Result<&mut [u8]> {
-        if self.copying {
+        if self.uses_host {
             self.device.wait().and_then(|()| self.waited())?;
-            self.copying = false;
+            self.uses_host = false;
         }
-        // SAFETY: the range is in the arena, no copy is under way, and none starts while `self` is borrowed.
+        // SAFETY: the range is in the arena, no copy or kernel is at work there, and none starts while `self` is borrowed.
         Ok(unsafe { std::slice::from_raw_parts_mut(self.host_arena.at(self.offset(place, len)), len) })
     }
 
@@ -70,8 +70,11 @@ impl Gpu<'_> {
 
     /// # Safety
     ///
-    /// The range is on the device, and no unawaited transfer uses it.
+    /// No unawaited transfer uses the range.
     pub unsafe fn fill(&mut self, place: Place, len: usize, byte: u8) -> Result<()> {
+        if self.on_host(place) {
+            return self.host_bytes(place, len).map(|bytes| bytes.fill(byte));
+        }
         let to = self.arena.at(self.offset(place, len));
         // SAFETY: the caller's promise.
         self.device.guard(|device| unsafe { device.compute.fill(to, byte, len) })

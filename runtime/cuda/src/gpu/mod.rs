@@ -36,13 +36,14 @@ pub struct Gpu<'a> {
     graph_room: usize,
     /// What has run outside a graph, which is when libraries load their code.
     rehearsed: HashSet<(BodyId, Rows)>,
-    /// Of the running program.
+    /// Of the running program, and of its pass.
     capacity: Extent,
+    extent: Extent,
     device: Device<'a>,
     arena: DeviceMemory,
     host_arena: PinnedMemory,
-    /// Whether a copy from or to the host arena may be under way.
-    copying: bool,
+    /// Whether a copy or a kernel may be at work in the host arena.
+    uses_host: bool,
     /// Those that quantizing has left in the scratch memory.
     scales: usize,
     copy: Stream,
@@ -71,10 +72,11 @@ impl<'a> Gpu<'a> {
             graph_room: GRAPH_BYTES,
             rehearsed: HashSet::new(),
             capacity: Extent::default(),
+            extent: Extent::default(),
             device,
             arena,
             host_arena: context.pin(plan.memory.host_arena)?,
-            copying: false,
+            uses_host: false,
             scales: 0,
             copy: context.stream(false)?,
             started: context.event(false)?,
@@ -95,9 +97,9 @@ impl<'a> Gpu<'a> {
         self.device.network = Some(Arc::clone(network));
     }
 
-    /// Begins a program of this capacity.
-    pub const fn begin(&mut self, capacity: Extent) {
-        self.capacity = capacity;
+    /// Begins a program of this capacity, for a pass of `extent`.
+    pub const fn begin(&mut self, capacity: Extent, extent: Extent) {
+        (self.capacity, self.extent) = (capacity, extent);
     }
 
     /// To be called after each wait.

@@ -1,18 +1,14 @@
 //! Transfers. The plan's events are the driver's: all the ordering is done on the device.
 
-use ftc_ir::plan::{BufferId, Place, Scope, Space, Stream as Lane, Transfer};
+use ftc_ir::plan::{Place, Scope, Space, Stream as Lane, Transfer};
 use ftc_ir::{Diagnostic, Result};
 
 use super::Gpu;
 use crate::device::Operands;
 use crate::kernels::Step;
-use crate::lowering::sum;
+use crate::lowering::{bucket, sum};
 
 impl Gpu<'_> {
-    fn start_of(&self, buffer: BufferId) -> usize {
-        self.offset(Place(buffer, 0), self.plan.buffers[buffer.0].bytes)
-    }
-
     /// # Safety
     ///
     /// See [`Gpu`]. `shard` is the one that this rank holds.
@@ -30,8 +26,12 @@ impl Gpu<'_> {
         })?;
 
         let (from, to) = transfer.ends();
-        let [sent, received] = [from, to].map(|buffer| self.plan.buffers[buffer.0].bytes);
-        let [source, target] = [from, to].map(|buffer| self.start_of(buffer));
+        let (offset, [sent, received]) = match transfer {
+            // Kernels count on the zeros from the pass's rows up to the bucket's.
+            Transfer::CopyRows { offset, ty, .. } => (offset, [ty.bytes(bucket(self.extent, self.capacity)); 2]),
+            _ => (0, [from, to].map(|buffer| self.plan.buffers[buffer.0].bytes)),
+        };
+        let (source, target) = (self.offset(Place(from, offset), sent), self.offset(Place(to, offset), received));
         let (arena, host, len) = (&self.arena, &self.host_arena, received / size_of::<f32>());
         // SAFETY: the verifier proves the sizes right, and that nothing else uses the buffers between the events.
         unsafe {
@@ -50,8 +50,8 @@ impl Gpu<'_> {
                         self.device.guard(|device| device.launch(stream, launch, &operands))?;
                     }
                 }
-                Transfer::Copy { .. } => {
-                    self.copying = true;
+                Transfer::Copy { .. } | Transfer::CopyRows { .. } => {
+                    self.uses_host = true;
                     self.device.guard(|_| match self.plan.buffers[from.0].space {
                         Space::Host => stream.upload(arena.at(target), host.at(source), sent),
                         Space::Device => stream.download(host.at(target), arena.at(source), sent),

@@ -161,7 +161,7 @@ pub(super) fn forward(operands: &OpOperands, op: Attention) -> Vec<Step> {
     vec![shape.launch(team.entries()[0], grid, arguments, work(op, 1 + shape.slices, &[q, k, v, out, lse]))]
 }
 
-/// The workspace, which has room for a row of f32 gradients for each head, holds a `Query` for each.
+/// The workspace holds a `Query` for each head of each token.
 pub(super) fn backward(operands: &OpOperands, op: Attention, inputs: &[Tensor], angles: Option<Tensor>) -> Vec<Step> {
     let [dy, out, lse, q, k, v] = [0, 1, 2, 3, 4, 5].map(|input| inputs[input]);
     let (pairs, longest) = angles.map_or((0, 0), |angles| (angles.cols / 2, angles.rows.room));

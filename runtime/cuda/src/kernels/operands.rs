@@ -101,14 +101,14 @@ pub(super) struct Tensor {
 
 impl Tensor {
     pub fn new(base: Base, shape: impl Into<Shape>, bucket: Extent) -> Self {
-        let Shape { ty, first, pitch } = shape.into();
+        let Shape { ty, first, pitch, first_row } = shape.into();
         let count = match ty.rows {
             ftc_ir::Rows::Tokens | ftc_ir::Rows::Routed(_) => Some(scalar(offset_of!(DeviceScalars, tokens))),
             ftc_ir::Rows::Scored => Some(scalar(offset_of!(DeviceScalars, scored))),
             ftc_ir::Rows::Fixed(_) => None,
         };
         let each = if let ftc_ir::Rows::Routed(k) = ty.rows { k } else { 1 };
-        let rows = Rows { count, first: 0, room: bucket.rows(ty.rows), each };
+        let rows = Rows { count, first: count.map_or(0, |_| first_row), room: bucket.rows(ty.rows), each };
         Self { address: Address::from(base).plus(first * ty.dtype.size()), rows, cols: ty.cols, pitch, dtype: ty.dtype }
     }
 

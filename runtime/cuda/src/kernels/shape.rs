@@ -12,6 +12,8 @@ pub struct Shape {
     pub first: usize,
     /// The columns of the wider matrix.
     pub pitch: usize,
+    /// In a loop, the token that its first row is.
+    pub first_row: usize,
 }
 
 impl Shape {
@@ -23,7 +25,7 @@ impl Shape {
             let (Position::Input(number) | Position::Output(number)) = at;
             let spare = 2 + 2 * (number % 3) + usize::from(at == Position::Output(number));
             let pitch = ty.cols.next_multiple_of(Home::VIEW_GRAIN) + spare * Home::VIEW_GRAIN;
-            if is_view { Self { ty, first: Home::VIEW_GRAIN, pitch } } else { ty.into() }
+            if is_view { Self { ty, first: Home::VIEW_GRAIN, pitch, first_row: 0 } } else { ty.into() }
         };
         let each = |types: &[Type], at: fn(usize) -> Position| {
             types.iter().enumerate().map(|(number, ty)| shape(*ty, at(number))).collect()
@@ -60,6 +62,6 @@ impl Shape {
 
 impl From<Type> for Shape {
     fn from(ty: Type) -> Self {
-        Self { ty, first: 0, pitch: ty.cols }
+        Self { ty, first: 0, pitch: ty.cols, first_row: 0 }
     }
 }

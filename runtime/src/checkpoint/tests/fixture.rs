@@ -49,7 +49,12 @@ pub fn plan(sizes: &[usize], split: Split) -> Plan {
             len: len.next_multiple_of(16 * split.shards),
             weights: masters,
             sharded: true,
-            state: Some(State { masters, gradients: BufferId(usize::MAX), moments: vec![first, second] }),
+            state: Some(State {
+                masters,
+                gradients: BufferId(usize::MAX),
+                moments: vec![first, second],
+                moment_format: Default::default(),
+            }),
             rules: Vec::new(),
         });
     }

@@ -196,7 +196,7 @@ fn only_damaged_checkpoints_are_an_error() {
 fn a_newer_format_is_refused() {
     let run = Run::new(2, &[1, 2]);
     edit(run.path("step-2/manifest"), |bytes| bytes["ftc-checkpoint ".len()] = b'7');
-    assert_eq!(run.restore().unwrap_err().cause, "the checkpoint has format version 7, and this ftc reads version 1");
+    assert_eq!(run.restore().unwrap_err().cause, "the checkpoint has format version 7, and this ftc reads up to 2");
 }
 
 #[test]
@@ -217,7 +217,7 @@ fn a_different_job_is_refused_with_each_difference() {
     run.plan.training.accumulate = 3;
     run.plan.training.evaluate = Cadence::EverySteps(1);
     run.plan.output.dir = "elsewhere".into();
-    run.plan.target.offload = true;
+    run.plan.target.host_budget = Some(1);
     assert_eq!(run.restore(), clean(1));
     run.plan.training.seed = 7;
     run.plan.training.arithmetic.insert("quantize".into(), "Nf4".into());

@@ -90,6 +90,12 @@ impl Memory {
         base
     }
 
+    /// Makes these bytes an allocation at `base`, which lies below all that `allocate` gives and in no other allocation.
+    pub fn map(&mut self, base: u64, bytes: Vec<u8>) {
+        let at = self.allocations.partition_point(|allocation| allocation.base < base);
+        self.allocations.insert(at, Allocation { base, stamps: vec![HOST; bytes.len()], bytes });
+    }
+
     /// Frees the allocation that starts at `address`, and returns its length.
     pub fn free(&mut self, address: u64) -> Result<usize, Fault> {
         match self.allocations.binary_search_by_key(&address, |allocation| allocation.base) {

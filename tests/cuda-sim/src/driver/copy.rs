@@ -4,49 +4,18 @@ use std::ops::Range;
 use std::sync::{Arc, OnceLock};
 
 use ftc_sim_ptx::{Fault, Memory};
-use memmap2::MmapRaw;
 
 use super::call;
+use super::pinned::Pinned;
 use crate::abi::Handle;
 use crate::status::{Result, require};
-use crate::world::{Clock, Footprint, Locked, Outcome, UNWRITTEN, Work, World, is_device_address, span};
+use crate::world::{Clock, Footprint, Locked, Outcome, UNWRITTEN, Work, World, span};
 
 const PAGEABLE_IN_CAPTURE: &str = "a copy of pageable memory cannot be captured";
 
 pub fn export(memory: &Memory, address: u64, bytes: usize) -> std::result::Result<Vec<u8>, Fault> {
     let snapshot = memory.snapshot(address, bytes)?;
     Ok(snapshot.bytes.iter().zip(snapshot.written).map(|(&byte, known)| if known { byte } else { UNWRITTEN }).collect())
-}
-
-/// Part of a pinned allocation.
-#[derive(Clone)]
-struct Pinned {
-    _pages: Arc<MmapRaw>,
-    address: u64,
-    bytes: usize,
-}
-
-impl Pinned {
-    /// None for pageable memory.
-    fn find(world: &World, address: u64, bytes: usize) -> Result<Option<Self>> {
-        require!(address != 0 && !is_device_address(address), InvalidValue, "{address:#x} is no host address");
-        let pages = world.allocation(address, bytes)?.and_then(|allocation| allocation.pages.clone());
-        Ok(pages.map(|_pages| Self { _pages, address, bytes }))
-    }
-
-    fn range(&self) -> Range<u64> {
-        span(self.address, self.bytes)
-    }
-
-    fn read(&self) -> Vec<u8> {
-        // SAFETY: the range lies in `_pages`, and the caller of a copy promises to leave it alone meanwhile.
-        unsafe { std::slice::from_raw_parts(self.address as *const u8, self.bytes) }.to_vec()
-    }
-
-    fn write(&self, bytes: &[u8]) {
-        // SAFETY: as in `read`.
-        unsafe { std::slice::from_raw_parts_mut(self.address as *mut u8, self.bytes) }.copy_from_slice(bytes);
-    }
 }
 
 enum Transfer {

@@ -8,6 +8,7 @@ use ftc_sim_ptx::{Kernel, Memory};
 
 use super::arguments::Pointers;
 use super::call;
+use super::pinned::Pinned;
 use crate::abi::Handle;
 use crate::knobs::{Defect, KNOBS};
 use crate::status::{Result, require};
@@ -24,6 +25,7 @@ struct Launch {
     block: [u32; 3],
     shared: usize,
     parameters: Vec<u8>,
+    pinned: Vec<Pinned>,
 }
 
 impl Work for Launch {
@@ -42,6 +44,16 @@ impl Work for Launch {
     }
 
     fn run(&self, memory: &mut Memory) -> Outcome {
+        Pinned::mapped(&self.pinned, memory, |memory| self.execute(memory))
+    }
+
+    fn can_finish(&self) -> bool {
+        self.defect() != Some(Defect::Hangs)
+    }
+}
+
+impl Launch {
+    fn execute(&self, memory: &mut Memory) -> Outcome {
         static UNSTABLE_BIT: AtomicU8 = AtomicU8::new(0);
         let defect = self.defect();
         match defect {
@@ -69,12 +81,6 @@ impl Work for Launch {
         pointers.check(accesses)
     }
 
-    fn can_finish(&self) -> bool {
-        self.defect() != Some(Defect::Hangs)
-    }
-}
-
-impl Launch {
     fn defect(&self) -> Option<Defect> {
         KNOBS.defects.iter().find(|(_, kernel)| *kernel == self.kernel.name).map(|(defect, _)| *defect)
     }
@@ -128,6 +134,7 @@ unsafe extern "C" fn cuLaunchKernel(
         );
         // SAFETY: that is what the caller of a launch passes.
         let parameters = unsafe { pack(&kernel, parameters) }?;
-        world.submit(stream, Launch { function, kernel, grid, block, shared, parameters })
+        let pinned = Pinned::among(&world, &parameters);
+        world.submit(stream, Launch { function, kernel, grid, block, shared, parameters, pinned })
     })
 }

@@ -7,6 +7,7 @@ mod graph;
 mod launch;
 mod memory;
 mod module;
+mod pinned;
 mod stream;
 
 pub use copy::export;

@@ -22,6 +22,11 @@ impl FromIterator<Range<u64>> for Ranges {
 }
 
 impl Ranges {
+    /// Those that start in `range`.
+    pub fn within(&self, range: Range<u64>) -> impl Iterator<Item = Range<u64>> {
+        self.0.iter().filter(move |own| range.contains(&own.start)).cloned()
+    }
+
     /// The first addresses that are in both.
     pub fn overlap(&self, other: &Self) -> Option<Range<u64>> {
         self.0.iter().find_map(|mine| {

@@ -18,13 +18,21 @@ impl BlockBuilder<'_> {
         };
         let aliases = self.policy.borrowers(module).map(|other| format!("{other}.{part}")).collect();
         let (name, shape) = (format!("{module}.{part}"), self.stacked(shape));
-        Tensor { name, aliases, stored_as: StoredAs::default(), shape, origin: Origin::Checkpoint, treatment }
+        Tensor {
+            name,
+            aliases,
+            stored_as: StoredAs::default(),
+            shape,
+            origin: Origin::Checkpoint,
+            treatment,
+            is_only_looked_up: true,
+        }
     }
 
     /// A tensor that is none of the base model's parameters.
     pub(super) fn made(&mut self, name: String, shape: &[usize], origin: Origin, treatment: Treatment) -> Value {
         let (aliases, stored_as, shape) = (Vec::new(), StoredAs::default(), self.stacked(shape));
-        self.parameter(Tensor { name, aliases, stored_as, shape, origin, treatment })
+        self.parameter(Tensor { name, aliases, stored_as, shape, origin, treatment, is_only_looked_up: true })
     }
 
     pub(super) fn trained(&mut self, name: String, shape: &[usize], origin: Origin) -> Value {

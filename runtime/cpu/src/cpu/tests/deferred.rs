@@ -52,7 +52,12 @@ impl Model {
         let [beta1, beta2, eps, weight_decay] = [0.9, 0.99, 1e-8, 0.1].map(Into::into);
         let optimizer = ftc_ir::formula::optimizer::Optimizer::AdamW { betas: [beta1, beta2], eps, weight_decay };
         let state = self.state.each_mut().map(Array::tensor);
-        self.launch(op::Update { optimizer, decay_end: LEN / 3, working: Some(Bf16) }, &state[..4], &state, defer);
+        self.launch(
+            op::Update { optimizer, decay_end: LEN / 3, working: Some(Bf16), moments: op::MomentFormat::F32 },
+            &state[..4],
+            &state,
+            defer,
+        );
     }
 
     fn embed(&mut self) -> Array {
