@@ -27,6 +27,9 @@ class Job:
     ranks: int = 1
     strategy: str = "Auto"
     accumulate: int = 1
+    # How the PyTorch side runs it.
+    peer_compiles: bool = True
+    peer_dtype: str = "bfloat16"
 
     def write(self, folder: Path, vocabulary: int) -> None:
         draw = random.Random(1)
@@ -49,6 +52,7 @@ class Job:
 @dataclass(frozen=True)
 class Figures:
     step_seconds: float  # the median after the warm-up
+    mean_step_seconds: float  # for steps that differ in their work
     first_step_seconds: float  # from launch
     peak_mib: float
     first_loss: float
@@ -74,5 +78,11 @@ def measure(command: list[str], folder: Path) -> Figures:
     if trainer.returncode:
         sys.exit(f"{errors.read_text()}\n{command[0]} failed")
     steps = [json.loads(line) for line in metrics.read_text().splitlines()]
-    step_seconds = statistics.median(step["seconds"] for step in steps[WARM_UP:])
-    return Figures(step_seconds, first_step_seconds, usage.ru_maxrss / 1024, steps[0]["loss"])
+    seconds = [step["seconds"] for step in steps[WARM_UP:]]
+    return Figures(
+        statistics.median(seconds),
+        statistics.mean(seconds),
+        first_step_seconds,
+        usage.ru_maxrss / 1024,
+        steps[0]["loss"],
+    )

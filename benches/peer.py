@@ -1,4 +1,4 @@
-"""The PyTorch side of `versus.py`, at its fastest: no trainer, no recomputation, SDPA, fused AdamW and all in bf16."""
+"""The PyTorch side of `versus.py`, at its fastest: compiled, with no trainer or recomputation, SDPA and fused AdamW."""
 
 import json
 import pickle
@@ -28,27 +28,27 @@ def create(family: str, folder: str) -> None:
 
 
 def load(job: Job) -> Any:
+    dtype = getattr(torch, job.peer_dtype)
     four_bit = transformers.BitsAndBytesConfig(
         load_in_4bit=True,
         bnb_4bit_quant_type="nf4",
         bnb_4bit_use_double_quant=True,
-        bnb_4bit_compute_dtype=torch.bfloat16,
+        bnb_4bit_compute_dtype=dtype,
     )
     quantized = {"quantization_config": four_bit} if job.method == "qlora" else {}
-    base = transformers.AutoModelForCausalLM.from_pretrained(
-        job.model, dtype=torch.bfloat16, device_map="cpu", **quantized
-    )
+    base = transformers.AutoModelForCausalLM.from_pretrained(job.model, dtype=dtype, device_map="cpu", **quantized)
     if job.method == "full":
         return base
     config = peft.LoraConfig(r=RANK, lora_alpha=ALPHA, lora_dropout=job.dropout, target_modules="all-linear")
     adapted = peft.get_peft_model(base, config, autocast_adapter_dtype=False)
     for parameter in filter(lambda parameter: parameter.requires_grad, adapted.parameters()):
-        parameter.data = parameter.data.bfloat16()
+        parameter.data = parameter.data.to(dtype)
     return adapted
 
 
 def train() -> None:
-    network = load(pickle.loads(Path("job.pickle").read_bytes())).train()
+    job = pickle.loads(Path("job.pickle").read_bytes())
+    network = torch.compile(load(job).train(), disable=not job.peer_compiles)
     trainable = [parameter for parameter in network.parameters() if parameter.requires_grad]
     adamw = torch.optim.AdamW(trainable, RATE, weight_decay=0, fused=True)
     for record in Path("records.jsonl").read_text().splitlines():

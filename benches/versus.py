@@ -7,6 +7,7 @@ import pickle
 import subprocess
 import sys
 import tempfile
+from dataclasses import replace
 from pathlib import Path
 
 from huggingface_hub import snapshot_download
@@ -25,6 +26,8 @@ def arguments() -> argparse.Namespace:
     parser.add_argument("--steps", type=int, default=5, help=f"timed steps, after {WARM_UP} others")
     parser.add_argument("--threads", type=int, default=len(os.sched_getaffinity(0)))
     parser.add_argument("--kernels", default="best", help="ftc's instruction set, such as avx2")
+    parser.add_argument("--eager", action="store_true", help="leave out torch.compile, which takes minutes")
+    parser.add_argument("--peer-f32", action="store_true", help="for a CPU with no bf16 instructions")
     options = parser.parse_args()
     if min(options.steps, options.threads, options.length - 1) < 1:
         parser.error("--steps and --threads must be at least 1, and --length at least 2")
@@ -47,6 +50,7 @@ def main() -> None:
         folder, threads = Path(name), str(options.threads)
         model = fetch(options.model, folder)
         job = Job(options.method, str(model), options.length, options.dropout, WARM_UP + options.steps)
+        job = replace(job, peer_compiles=not options.eager, peer_dtype="float32" if options.peer_f32 else "bfloat16")
         job.write(folder, json.loads((model / "config.json").read_text())["vocab_size"])
         (folder / "job.pickle").write_bytes(pickle.dumps(job))
         os.environ.update(HF_HUB_OFFLINE="1", OMP_NUM_THREADS=threads, FTC_CACHE=str(folder / "cache"))

@@ -48,7 +48,35 @@ impl Spec {
     /// As [`Spec::compile`], with no look at the adapter that training starts from, which its result does not need.
     pub(crate) fn compile_without_start(&self, options: &CompileOptions, observer: Observer) -> Result<Plan> {
         self.on_this_machine(options, observer, |spec, machine, observer| {
-            spec.compile_as_is(machine, options, observer)
+            spec.compile_as_is(machine, options, observer, &ftc_compiler::compile)
+        })
+    }
+
+    /// A plan that only writes replies, up to `sequences` at once: on the spec's target, or else on `options.device` alone.
+    #[doc(hidden)]
+    pub fn for_generation(mut self, sequences: usize, options: &CompileOptions, observer: Observer) -> Result<Plan> {
+        if options.device.is_some() {
+            self.on_one_device();
+        }
+        self.on_this_machine(options, observer, |spec, machine, observer| {
+            let base = spec.model()?;
+            // A record that stays whole can be longer than `max_len`, and some models turn by other angles then.
+            let data =
+                spec.dataset(&spec.job("", &base, machine.clone())?.0, &base.files, options, &|_| ()).ok().flatten();
+            let trained_len = spec.settings.data_recipe(&base.config)?.positions(data.as_ref().map(Dataset::facts));
+            spec.compile_generation(machine, (trained_len, sequences), observer)
+        })
+    }
+
+    pub(crate) fn compile_generation(
+        &self,
+        machine: Machine,
+        (trained_len, sequences): (usize, usize),
+        observer: Observer,
+    ) -> Result<Plan> {
+        let options = &CompileOptions { no_data: true, ..CompileOptions::default() };
+        self.compile_as_is(machine, options, observer, &|job| {
+            ftc_compiler::compile_generation(job, trained_len, sequences)
         })
     }
 
@@ -64,7 +92,7 @@ impl Spec {
     }
 
     /// Gives `work` the spec with its target settled, and says where in the spec each error and warning belongs.
-    fn on_this_machine<T>(
+    pub(crate) fn on_this_machine<T>(
         &self,
         options: &CompileOptions,
         observer: Observer,
@@ -151,19 +179,26 @@ impl Spec {
             .transpose()
     }
 
-    fn compile_as_is(&self, machine: Machine, options: &CompileOptions, observer: Observer) -> Result<Plan> {
+    fn compile_as_is(
+        &self,
+        machine: Machine,
+        options: &CompileOptions,
+        observer: Observer,
+        compile: &dyn Fn(&Job) -> Result<Verified>,
+    ) -> Result<Plan> {
         let (base, text) = (self.model()?, self.carried_text());
         let (mut job, added_tokens) = self.job(&text, &base, machine)?;
         let (model, dataset) = (&base.files, self.dataset(&job, &base.files, options, observer)?);
         job.data = dataset.as_ref().map(Dataset::facts);
 
-        let mut verified = ftc_compiler::compile(&job)?;
+        let mut verified = compile(&job)?;
+        ftc_runtime::check_rewards(&verified)?;
         let table = model.tensor_table(&verified.model.dialect)?;
         let surplus = table.map(|table| ftc_runtime::check_weights(&verified, &table)).transpose()?.flatten();
         // Only a plan names the embedding and the head, and says whether they are frozen.
         let unlearned = self.unlearned_tokens(&verified, model, dataset.as_ref())?;
         if unlearned != job.unlearned {
-            verified = ftc_compiler::compile(&Job { unlearned, ..job })?;
+            verified = compile(&Job { unlearned, ..job })?;
         }
         if !options.no_data {
             ftc_runtime::check_samples(&verified, model, &self.root)?;

@@ -84,7 +84,8 @@ pub use ftc_ir::Diagnostic as Error;
 pub use ftc_report::Summary;
 #[doc(inline)]
 pub use ftc_runtime::{
-    Checkpoint, Evaluation, Event, Example, ExportOptions, MergeOptions, Outcome, Prompt, RunOptions, Session, Step,
+    Checkpoint, Evaluation, Event, Example, ExportOptions, MergeOptions, Outcome, Prompt, Reply, RewardFunction,
+    RunOptions, Session, Step,
 };
 pub use plan::Plan;
 #[cfg(feature = "compiler")]

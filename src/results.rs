@@ -2,7 +2,7 @@
 
 use std::path::Path;
 
-use ftc_runtime::Losses;
+use ftc_runtime::{Generator, Losses, Observer};
 
 use crate::{Evaluation, Event, ExportOptions, MergeOptions, Plan, Prompt, Result, RunOptions};
 
@@ -10,7 +10,7 @@ use crate::{Evaluation, Event, ExportOptions, MergeOptions, Plan, Prompt, Result
 impl crate::Spec {
     /// As [`Self::compile`], for a job that has trained already, and so no longer needs the adapter that it started from.
     #[doc(hidden)]
-    pub fn compile_trained(&self, options: &crate::CompileOptions, observer: ftc_runtime::Observer) -> Result<Plan> {
+    pub fn compile_trained(&self, options: &crate::CompileOptions, observer: Observer) -> Result<Plan> {
         self.compile_without_start(options, observer)
     }
 }
@@ -30,8 +30,20 @@ impl Plan {
     }
 
     /// The reply of the model that the plan's run left in its output folder. All ranks run in this process.
+    ///
+    /// With the `compiler` feature, generation gets a plan of its own, with room for the model's context.
     pub fn generate(&self, prompt: &Prompt, options: &RunOptions, observer: impl Fn(Event) + Sync) -> Result<String> {
-        ftc_runtime::generate(&self.verified, &self.root, false, prompt, options, &observer)
+        self.answer(std::slice::from_ref(prompt), false, options, &observer).map(|replies| replies.concat())
+    }
+
+    /// As [`Self::generate`], for many prompts, whose replies are written together and given in their order.
+    pub fn generate_all(
+        &self,
+        prompts: &[Prompt],
+        options: &RunOptions,
+        observer: impl Fn(Event) + Sync,
+    ) -> Result<Vec<String>> {
+        self.answer(prompts, false, options, &observer)
     }
 
     /// As [`Self::generate`], with the model as the run started: quantized as the plan says, and with `init_from`.
@@ -41,7 +53,25 @@ impl Plan {
         options: &RunOptions,
         observer: impl Fn(Event) + Sync,
     ) -> Result<String> {
-        ftc_runtime::generate(&self.verified, &self.root, true, prompt, options, &observer)
+        self.answer(std::slice::from_ref(prompt), true, options, &observer).map(|replies| replies.concat())
+    }
+
+    fn answer(&self, prompts: &[Prompt], base: bool, options: &RunOptions, observer: Observer) -> Result<Vec<String>> {
+        let plan = cfg_select! {
+            feature = "compiler" => &self.for_generation(prompts.len(), &Default::default())?,
+            _ => self,
+        };
+        plan.generator(base, options, observer)?.answer(prompts)
+    }
+
+    #[doc(hidden)]
+    pub fn generator<'a>(
+        &'a self,
+        base: bool,
+        options: &'a RunOptions,
+        observer: Observer<'a>,
+    ) -> Result<Generator<'a>> {
+        Generator::open(&self.verified, &self.root, base, options, observer)
     }
 
     /// Writes the trained model to `folder` as `transformers` loads it, whole or not at all.

@@ -1,6 +1,6 @@
-//! A plan's job compiled again: for one device of this machine, on the unquantized base, or as far as one pass.
+//! A plan's job compiled again: for one device of this machine, to generate with, on the unquantized base, or as far as one pass.
 
-use ftc_compiler::spec::{self, Objective, Optimizer, Quantize, Recompute};
+use ftc_compiler::spec::{self, Optimizer, Quantize, Recompute};
 use ftc_compiler::{Gpu, Gpus, GraphPass, Job, Machine};
 use ftc_ir::job::{EvalRecords, ModelSource};
 use ftc_ir::plan::Device;
@@ -36,16 +36,16 @@ impl Spec {
         settings.train.optimizer = Optimizer::Sgd { lr: settings.learning_rate() };
     }
 
-    /// A plan for one rank on `options.device`, which is only to evaluate or, with `options.no_data`, to generate.
+    pub(crate) fn on_one_device(&mut self) {
+        (self.settings.target, self.settings.sharding) = Default::default();
+        self.settings.target.ranks = Some(1);
+    }
+
+    /// A plan for one rank on `options.device`, which is only to evaluate.
     #[doc(hidden)]
     pub fn retarget(mut self, options: &CompileOptions, observer: Observer) -> Result<Plan> {
         self.least_training();
-        let settings = &mut self.settings;
-        (settings.target, settings.sharding) = Default::default();
-        settings.target.ranks = Some(1);
-        if options.no_data {
-            (settings.objective, settings.data.candidates) = (Objective::Sft, None);
-        }
+        self.on_one_device();
         self.compile_without_start(options, observer).map_err(|mut error| {
             if error.field.as_deref() == Some("target.memory") {
                 error.remedy = "use a machine with more memory, or `ftc merge` and another runtime".to_owned();
@@ -60,6 +60,24 @@ impl Plan {
     #[doc(hidden)]
     pub fn retarget(&self, options: &CompileOptions, observer: Observer) -> Result<Self> {
         self.check_same_job(self.spec()?.retarget(options, observer)?)
+    }
+
+    /// As [`Spec::for_generation`], of the spec that the plan carries, and on the same model.
+    #[doc(hidden)]
+    pub fn for_generation(&self, sequences: usize, options: &CompileOptions) -> Result<Self> {
+        let (old, mut spec) = (&*self.verified, self.spec()?);
+        let (sizes, target) = ((old.data.recipe.positions(old.data.facts.as_ref()), sequences), &old.target);
+        self.check_same_job(if options.device.is_some() {
+            spec.on_one_device();
+            spec.on_this_machine(options, &|_| (), |spec, machine, quiet| {
+                spec.compile_generation(machine, sizes, quiet)
+            })?
+        } else {
+            let here = ftc_runtime::machine_memory().filter(|_| target.device == Device::Cpu);
+            let budget = here.map_or(target.budget, |memory| target.budget.min(memory / target.ranks));
+            let machine = spec.pin_target(&target.device, target.ranks, target.thread_cap, budget);
+            spec.compile_generation(machine, sizes, &|_| ())?
+        })
     }
 
     /// A plan for the same devices that keeps the model's original weights, which is only to evaluate.
@@ -121,6 +139,10 @@ impl Plan {
         };
         match (&old.data.facts, &new.data.facts) {
             _ if old.model.fingerprint != new.model.fingerprint => stale("the model's config.json"),
+            _ if old.model.added.new_rows != new.model.added.new_rows => Err(Error::new(
+                "the plan is stale: the tokenizer now gives the added tokens other ids",
+                "compile the spec again",
+            )),
             (Some(then), Some(now)) if then.fingerprint != now.fingerprint && !old.migrated => {
                 stale("the data, tokenizer or chat template")
             }

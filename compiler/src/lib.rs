@@ -32,7 +32,7 @@ pub use hardware::{Gpu, Gpus, Machine};
 pub use limits::{Limit, Limits, limits};
 pub use model::Config;
 pub use passes::dump::GraphPass;
-pub use pipeline::{check, compile, graphs_after};
+pub use pipeline::{check, compile, compile_generation, graphs_after};
 pub use spec::Spec;
 pub use timeline::timeline;
 

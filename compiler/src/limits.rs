@@ -1,11 +1,12 @@
 //! The longest sequence and the largest micro-batch that fit a job's target, found by compiling the job at other sizes.
 
 use ftc_ir::Result;
+use ftc_ir::job::Responses;
 use serde::Serialize;
 
 use crate::Job;
 use crate::model::Architecture;
-use crate::pipeline::{MAX_PASS_TOKENS, footprint, pass_capacity};
+use crate::pipeline::{MAX_PASS_TOKENS, footprint, sequence_tokens};
 use crate::spec::MAX_PASSES;
 
 /// Lengths are tried in steps of this many tokens.
@@ -44,16 +45,24 @@ pub struct Limits {
 pub fn limits(job: &Job) -> Result<Limits> {
     crate::check(job)?;
     let (recipe, micro_batch) = (job.spec.data_recipe(job.config)?, job.spec.train.micro_batch);
-    let (own_len, responses) =
-        (pass_capacity(job, &recipe)?.tokens / micro_batch, recipe.most_tokens() / recipe.max_len);
+    let (own_len, responses) = (sequence_tokens(job)?, recipe.responses.most());
+    // As `data.max_len` counts: one response with its prompt, or a prompt alone.
+    let own_max_len = match (recipe.responses, job.data) {
+        (Responses::One, _) => own_len,
+        (_, Some(facts)) => {
+            facts.eval.iter().fold(facts.train.lengths.longest, |most, eval| most.max(eval.lengths.longest))
+        }
+        (_, None) => recipe.max_len,
+    };
     let at = |max_len: Option<usize>, micro_batch: usize, is_cap: bool| {
         let mut spec = job.spec.clone();
         (spec.data.max_len, spec.train.micro_batch) = (max_len.or(spec.data.max_len), micro_batch);
         let found = footprint(&Job { spec: &spec, data: job.data.filter(|_| max_len.is_none()), ..job.clone() })?;
-        Ok(found.map(|footprint| Limit { max_len: max_len.unwrap_or(own_len), micro_batch, is_cap, footprint }))
+        Ok(found.map(|footprint| Limit { max_len: max_len.unwrap_or(own_max_len), micro_batch, is_cap, footprint }))
     };
     let learned = Architecture::read(job.config)?.learned_positions.unwrap_or(usize::MAX);
-    let longest = (MAX_PASS_TOKENS / micro_batch / responses).min(learned);
+    let longest =
+        (MAX_PASS_TOKENS / micro_batch / responses).min(learned).saturating_sub(recipe.responses.sampled_tokens());
     let length = |grains: usize| at(Some((grains * GRAIN).min(longest)), micro_batch, grains * GRAIN >= longest);
     let most_sequences = (MAX_PASS_TOKENS / own_len).min(MAX_PASSES);
     Ok(Limits {

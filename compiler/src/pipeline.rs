@@ -2,7 +2,7 @@
 //!
 //! | pass | where |
 //! | --- | --- |
-//! | lower | here, for every block |
+//! | lower, share prompts | here, for every block |
 //! | assign types, differentiate, fuse, precompute, add caches, recompute, merge siblings, place frames | `compiled_blocks`, once for each kind of block |
 //! | wrap, lay out, schedule, allocate | `fit`, for each candidate of the search |
 //! | verify | here |
@@ -31,6 +31,14 @@ pub(crate) const MAX_PASS_TOKENS: usize = 1 << 22;
 const MAX_PARAMETERS: usize = 1 << 44;
 /// A prompt is read in passes of at most this many tokens, whose small frames leave the arena to the caches.
 const DECODE_TOKENS: usize = 128;
+/// The tokens of a prompt and its reply that a plan has room for, whatever that does to its peak.
+const LEAST_CACHED_TOKENS: usize = 256;
+/// The most replies that are written at once, unless one group has more.
+const MOST_SEQUENCES: usize = 64;
+/// In a plan to generate with: the most positions, whose angles are a table; and the tokens cached for each of several
+/// sequences, where the model's context is not more for all.
+const MOST_CONTEXT: usize = 1 << 18;
+const TOKENS_PER_SEQUENCE: usize = 1024;
 
 /// What is settled before the search.
 struct Settled {
@@ -98,6 +106,34 @@ pub fn compile(job: &Job) -> Result<Verified> {
     }));
     let least = least.min(chosen.peak);
     plan.explanation = explanation::explain(&plan, &settled.search(spec), (&chosen, &verdicts), least, warnings);
+    verified(plan)
+}
+
+/// A plan with no room for training, that writes up to `sequences` replies at once, each as long as the model's context.
+/// `job` has no data, and `trained_len` is the positions of the plan that trains.
+pub fn compile_generation(job: &Job, trained_len: usize, sequences: usize) -> Result<Verified> {
+    let mut spec = job.spec.for_checkpoint(job.config)?;
+    (spec.objective, spec.data.candidates, spec.data.max_len) = (Objective::Sft, None, Some(trained_len));
+    (spec.train.optimizer, spec.output.samples) = (spec::Optimizer::Sgd { lr: 1.0 }, Vec::new());
+    let (architecture, .., lowered) = lower_job(&Job { spec: &spec, ..job.clone() })?;
+    let limits = [job.config.position_limit()?, architecture.learned_positions, lowered.inventory.alike_up_to];
+    let context = limits.into_iter().flatten().fold(MOST_CONTEXT, usize::min).max(trained_len);
+    let mut least = 0;
+    for (context, sequences) in [(context, sequences), (context, sequences / 8), (trained_len, 1)] {
+        spec.data.max_len = Some(context);
+        let job = &Job { spec: &spec, ..job.clone() };
+        let settled = settle_for(job, Some(sequences))?;
+        match settled.search(&spec).generation()? {
+            Ok(chosen) => return verified(assemble(job, &settled, &chosen)),
+            Err(peak) => least = peak,
+        }
+    }
+    let cause = format!("generating needs at least {} of memory for each rank, which is over the budget", bytes(least));
+    Err(Diagnostic::new(cause, "use a machine with more memory, or `ftc merge` and another runtime")
+        .in_field("target.memory"))
+}
+
+fn verified(plan: Plan) -> Result<Verified> {
     Verified::new(plan).map_err(|fault| Diagnostic::bug(format!("the compiler made an unsound plan: {}", fault.cause)))
 }
 
@@ -134,10 +170,16 @@ fn lower_job(job: &Job) -> Result<(Architecture, Hardware, DataRecipe, Lowered)>
     let architecture = Architecture::read(job.config)?;
     let hardware = Hardware::resolve(spec, &job.machine)?;
     let recipe = spec.data_recipe(job.config)?;
-    if let Some(learned) = architecture.learned_positions.filter(|learned| recipe.max_len > *learned) {
-        let cause =
-            format!("`data.max_len` is {}, but the model has embeddings for {learned} positions", recipe.max_len);
-        return Err(Diagnostic::new(cause, format!("set it to {learned} or less")).in_field("data.max_len"));
+    let room = architecture
+        .learned_positions
+        .map(|learned| (learned, learned.saturating_sub(recipe.responses.sampled_tokens())));
+    if let Some((learned, room)) = room.filter(|(_, room)| recipe.max_len > *room) {
+        let beside = if room < learned { " with the reply's" } else { "" };
+        let cause = format!(
+            "`data.max_len` is {}, but the model has embeddings for {learned} positions{beside}",
+            recipe.max_len
+        );
+        return Err(Diagnostic::new(cause, format!("set it to {room} or less")).in_field("data.max_len"));
     }
     let sizes = Sizes {
         max_len: recipe.positions(job.data),
@@ -161,8 +203,35 @@ fn lower_job(job: &Job) -> Result<(Architecture, Hardware, DataRecipe, Lowered)>
 }
 
 fn settle(job: &Job) -> Result<Settled> {
+    settle_for(job, None)
+}
+
+/// Room for decoding's passes, and the least and the most tokens in its caches.
+fn decoding(spec: &Spec, pass: Extent, positions: usize, generation: Option<usize>) -> (Extent, [usize; 2]) {
+    let short = LEAST_CACHED_TOKENS.min(positions);
+    let (sequences, cached) = match (generation, &spec.objective) {
+        (Some(sequences), _) => {
+            let sequences = sequences.clamp(1, MOST_SEQUENCES);
+            (sequences, [short, positions.max(sequences * TOKENS_PER_SEQUENCE.min(positions))])
+        }
+        (None, Objective::Grpo(grpo)) => {
+            let prompts = (spec.train.micro_batch * spec.train.accumulate).min(MOST_SEQUENCES / grpo.group).max(1);
+            let group = pass.tokens / spec.train.micro_batch;
+            (prompts * grpo.group, [group.max(short), (prompts * group).max(positions)])
+        }
+        (None, _) => (1, [short, positions]),
+    };
+    (Extent { tokens: DECODE_TOKENS.min(pass.tokens).min(cached[1]).max(sequences), scored: sequences }, cached)
+}
+
+/// `generation` is the sequences of a plan to generate with.
+fn settle_for(job: &Job, generation: Option<usize>) -> Result<Settled> {
     let (spec, (architecture, hardware, recipe, lowered)) = (job.spec, lower_job(job)?);
-    let pass = pass_capacity(job, &recipe)?;
+    let pass = match generation {
+        None => pass_capacity(job, &recipe, &lowered)?,
+        Some(_) => Extent { tokens: DECODE_TOKENS, scored: 1 },
+    };
+    let (decode, cached_tokens) = decoding(spec, pass, recipe.positions(job.data), generation);
     let (reserves, tiles) = (reserves(job, &hardware, &lowered, pass.tokens), hardware.tiles(spec, pass.tokens));
     let added = AddedTokens {
         tokens: spec.model.add_tokens.clone(),
@@ -182,8 +251,10 @@ fn settle(job: &Job) -> Result<Settled> {
         vocabulary: added.vocabulary(),
         compute: spec.compute_dtype(),
         optimizers: spec.train.optimizer.for_plan(),
+        trains: generation.is_none(),
         pass,
-        decode: Extent { tokens: DECODE_TOKENS.min(pass.tokens).min(recipe.max_len), scored: 1 },
+        decode,
+        cached_tokens,
         max_len: recipe.positions(job.data),
         may_precompute: !shards_weights && spec.sharding.offload != Offload::Params,
     };
@@ -219,16 +290,23 @@ pub(crate) fn footprint(job: &Job) -> Result<Option<Footprint>> {
     }))
 }
 
+/// The tokens of the job's longest sequence.
+pub(crate) fn sequence_tokens(job: &Job) -> Result<usize> {
+    let job = &Job { spec: &job.spec.for_checkpoint(job.config)?, ..job.clone() };
+    let (.., recipe, lowered) = lower_job(job)?;
+    Ok(pass_capacity(job, &recipe, &lowered)?.tokens / job.spec.train.micro_batch)
+}
+
 /// Room for a pass of the data's longest sequences.
-pub(crate) fn pass_capacity(job: &Job, recipe: &DataRecipe) -> Result<Extent> {
+fn pass_capacity(job: &Job, recipe: &DataRecipe, lowered: &Lowered) -> Result<Extent> {
     if job.data.is_none() && matches!(job.spec.objective, Objective::Rrhf(_)) && job.spec.data.candidates.is_none() {
         let cause = "without the data, the number of responses in a record is unknown";
         return Err(
             Diagnostic::new(cause, "set `data.candidates` to the most that one has").in_field("data.candidates")
         );
     }
-    let longest = job.data.map(|facts| facts.train.longest.max(facts.eval.as_ref().map_or(0, |eval| eval.longest)));
-    let tokens = job.spec.train.micro_batch * longest.unwrap_or(recipe.most_tokens()).max(1);
+    let [train, eval] = recipe.sequence_tokens_of(job.data, lowered.shares_prompts);
+    let tokens = job.spec.train.micro_batch * train.max(eval).max(1);
     if tokens > MAX_PASS_TOKENS {
         let cause = format!("a pass would hold {} tokens, and the limit is {}", count(tokens), count(MAX_PASS_TOKENS));
         return Err(Diagnostic::new(cause, "lower it, and raise `train.accumulate`").in_field("train.micro_batch"));

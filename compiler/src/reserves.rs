@@ -15,7 +15,7 @@ const NCCL_RESERVE: usize = 1536 << 20;
 const CUDA_HOST_RESERVE: usize = 1 << 30;
 const CUDA_HOST_RESERVE_PER_RANK: usize = 256 << 20;
 /// What the host holds of a pass, for each token.
-const BATCH_BYTES: usize = 40;
+const BATCH_BYTES: usize = 52;
 const MPI_RESERVE: usize = 40 << 20;
 /// Measured, with a margin: an entry in the plan with its share of the programs, or one in the tables of a file.
 const BYTES_PER_ENTRY: usize = 2 << 10;

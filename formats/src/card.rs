@@ -6,7 +6,7 @@
 use std::collections::BTreeMap;
 use std::path::Path;
 
-use ftc_ir::job::ModelSource;
+use ftc_ir::job::{ModelSource, Objective};
 use ftc_ir::plan::{Origin, Storage};
 use ftc_ir::{Diagnostic, Plan, Result, units};
 use serde::{Deserialize, Serialize};
@@ -130,7 +130,10 @@ impl Provenance {
             quantization: Quantization::of(plan),
             precision: plan.model.precision.to_string(),
             lora,
-            objective: plan.training.ranking.as_ref().map_or("sft".to_owned(), |ranking| ranking.to_string()),
+            objective: match &plan.training.objective {
+                Objective::Sft => "sft".to_owned(),
+                other => other.to_string(),
+            },
             steps: None,
             eval_loss: None,
             spec: without_tokens(plan.spec.trim_start_matches('\u{feff}')),

@@ -3,6 +3,7 @@
 use std::path::Path;
 
 use ftc_ir::{Diagnostic, Result};
+use serde_json::{Map, Value};
 
 use crate::Files;
 use crate::disk::{Disk, is_hub_id, start_of};
@@ -18,29 +19,36 @@ pub fn starter_spec(model: &str, data: &str, folder: &Path) -> Result<String> {
         }
     }
     let disk = Disk { beside: "".as_ref(), spec: folder };
-    Ok(starter(&disk.input(model), &disk.input(data), &first_keys(data.as_ref()).unwrap_or_default()))
+    Ok(starter(&disk.input(model), &disk.input(data), &first_record(data.as_ref()).unwrap_or_default()))
 }
 
-/// The keys of the first record of a JSON file, or the names in the first line of a table.
-fn first_keys(file: &Path) -> Option<Vec<String>> {
+/// The first record of a JSON file, or the names in the first line of a table with no values.
+fn first_record(file: &Path) -> Option<Map<String, Value>> {
     let bytes = start_of(file).ok()?;
     let (text, ..) = encoding_rs::UTF_8.decode(&bytes);
     let text = text.trim_start_matches(|c: char| c.is_whitespace() || "\u{feff}[".contains(c));
-    match serde_json::Deserializer::from_str(text).into_iter::<serde_json::Map<_, _>>().next()? {
-        Ok(record) => Some(record.keys().cloned().collect()),
-        Err(_) => {
-            Some(text.lines().next()?.split([',', ';', '\t']).map(|name| name.trim_matches('"').into()).collect())
-        }
+    match serde_json::Deserializer::from_str(text).into_iter::<Map<_, _>>().next()? {
+        Ok(record) => Some(record),
+        Err(_) => Some(
+            text.lines()
+                .next()?
+                .split([',', ';', '\t'])
+                .map(|name| (name.trim_matches('"').into(), Value::Null))
+                .collect(),
+        ),
     }
 }
 
-/// A spec for `model` and `data`, whose first record has `keys`. What most users change next is commented out.
-fn starter(model: &str, data: &str, keys: &[String]) -> String {
-    let has = |wanted: &str| keys.iter().any(|key| key.eq_ignore_ascii_case(wanted));
+/// A spec for `model` and `data`, which starts with `record`. What most users change next is commented out.
+fn starter(model: &str, data: &str, record: &Map<String, Value>) -> String {
+    let has = |wanted: &str| record.keys().any(|key| key.eq_ignore_ascii_case(wanted));
     let is_ranked = has("scores") && (has("responses") || has("response_ids"));
     let (objective, rate) = match (has("chosen") && has("rejected"), is_ranked) {
         (true, _) => ("    objective: Dpo(beta: 0.1),  // The records hold a chosen and a rejected answer.\n", "5e-6"),
         (_, true) => ("    objective: Rrhf(),  // The records hold scored responses.\n", "2e-5"),
+        _ if record.get("label").is_some_and(Value::is_boolean) => {
+            ("    objective: Kto(beta: 0.1),  // Each record says whether its answer is a good one.\n", "5e-6")
+        }
         _ => ("", "2e-4"),
     };
     let packing =

@@ -17,7 +17,7 @@ pub enum DType {
     F16,
     /// Token ids, positions and keys, as `u32`. No op produces or casts one.
     Index,
-    /// The tables that route tokens to experts, as `u32`. Only the routing ops produce one, and none casts one.
+    /// The tables that route tokens to experts, and sampled tokens, as `u32`. No op casts one.
     Route,
     /// Quantization codes, which only decoding reads.
     U8,
@@ -146,4 +146,6 @@ pub struct Scalars {
     pub shard: usize,
     /// The calling block, so that layers which share a body draw different dropout masks.
     pub block: u32,
+    /// Whether the program writes one reply at a time. A product of one row may then add in an order of its own.
+    pub is_one_reply: bool,
 }

@@ -46,7 +46,7 @@ const NAMES: &[(&str, Topic, &str)] = &[
     ("data.facts.", Topic::Data, ""),
     ("data.facts", Topic::Data, "records"),
     ("training.arithmetic.", Topic::Settings, ""),
-    ("training.ranking", Topic::Settings, "objective"),
+    ("training.objective", Topic::Settings, "objective"),
     ("training.shuffle", Topic::Data, "data.shuffle"),
     ("training.learning_rate", Topic::Settings, "train.optimizer.lr"),
     ("training.evaluate_at_start", Topic::Settings, "train.eval_at_start"),
@@ -83,7 +83,7 @@ pub(crate) fn settings(plan: &Plan) -> Vec<Setting> {
     // Through text, so that an f32 keeps its short form.
     let fields = serde_json::to_string(&job).and_then(|text| serde_json::from_str::<Map<_, _>>(&text));
     let (mut fields, mut settings) = (fields.expect("a plan is a JSON object"), Vec::new());
-    fields["training"]["ranking"] = plan.training.ranking.as_ref().map_or("Sft".to_owned(), ToString::to_string).into();
+    fields["training"]["objective"] = plan.training.objective.to_string().into();
     for (path, value) in fields {
         if !COMPILED.contains(&path.as_str()) {
             flatten(&path, value, &mut settings);

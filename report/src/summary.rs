@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::fmt;
 
-use ftc_ir::job::{DataRecipe, Lengths, SplitFacts, Warmup};
+use ftc_ir::job::{DataRecipe, Lengths, Objective, SplitFacts, Warmup};
 use ftc_ir::plan::{BufferKind, Device, Group, Space, Storage};
 use ftc_ir::units::{bytes, count, duration, plural};
 use ftc_ir::{Plan, printable};
@@ -29,7 +29,10 @@ fn describe_split(split: &SplitFacts, recipe: &DataRecipe) -> String {
         line += &format!(" in {}", plural(split.sequences, "sequence"));
     }
     let (tokens, trained) = (plural(split.tokens, "token"), percent(split.trained_tokens, split.tokens));
-    line += &format!(", {tokens} ({trained} trained), longest sequence {}", count(split.longest));
+    line += &match recipe.responses.sampled_tokens() {
+        0 => format!(", {tokens} ({trained} trained), longest sequence {}", count(split.longest)),
+        _ => format!(", {tokens}, longest prompt {}", count(split.longest)),
+    };
     let cases =
         [(split.truncated, "truncated"), (split.dropped, "dropped"), (split.untrained, "with nothing to train")];
     for (number, what) in cases.into_iter().filter(|(number, _)| *number > 0) {
@@ -126,7 +129,10 @@ impl Summary<'_> {
     fn trains(&self) -> Vec<String> {
         let trainable = self.0.trainable_parameters();
         let size = format!("{} ({})", plural(trainable, "parameter"), percent(trainable, self.0.base_parameters()));
-        let size = self.0.training.ranking.as_ref().map_or(size.clone(), |ranking| format!("{size}, by {ranking}"));
+        let size = match &self.0.training.objective {
+            Objective::Sft => size,
+            objective => format!("{size}, by {objective}"),
+        };
         let Some(lora) = &self.0.adapter else { return vec![format!("{size}: the whole model")] };
         let whole =
             (!lora.modules_to_save.is_empty()).then(|| format!("and all of {}", lora.modules_to_save.join(", ")));

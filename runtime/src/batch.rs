@@ -1,37 +1,36 @@
 //! The tokens of one pass, on their way to a program's ports.
 
 use ftc_formats::data::{IGNORE, Split};
+use ftc_ir::job::Objective;
 use ftc_ir::op::Dropout;
 use ftc_ir::plan::Port;
-use ftc_ir::{Extent, Result, Scalars};
+use ftc_ir::{Extent, Plan, Result, Scalars};
 
 use crate::device::Executor;
 
 /// Its buffers are allocated once, for the longest pass.
 pub struct Batch {
+    shares_prompts: bool,
     ids: Vec<u32>,
     positions: Vec<u32>,
+    gaps: Vec<[u32; 2]>,
     dropout_keys: Vec<u32>,
     scored_rows: Vec<u32>,
     targets: Vec<u32>,
     responses: Vec<u32>,
     /// The bits of f32 values.
     scores: Vec<u32>,
-    labels: Vec<u32>,
+    /// The ids and the labels of the record that is being read.
+    record: [Vec<u32>; 2],
 }
 
 impl Batch {
-    pub fn new(tokens: usize) -> Self {
-        let [ids, positions, dropout_keys, scored_rows, targets, responses, scores, labels] =
-            std::array::from_fn(|_| Vec::with_capacity(tokens));
-        Self { ids, positions, dropout_keys, scored_rows, targets, responses, scores, labels }
-    }
-
-    pub fn clear(&mut self) {
-        let Self { ids, positions, dropout_keys, scored_rows, targets, responses, scores, labels } = self;
-        [ids, positions, dropout_keys, scored_rows, targets, responses, scores, labels]
-            .into_iter()
-            .for_each(Vec::clear);
+    pub fn new(plan: &Plan) -> Self {
+        let tokens = plan.programs.train.capacity.tokens.max(plan.programs.score.capacity.tokens);
+        let [ids, positions, dropout_keys, scored_rows, targets, responses, scores, record @ ..] =
+            [(); 9].map(|()| Vec::with_capacity(tokens));
+        let (shares_prompts, gaps) = (plan.shares_prompts(), Vec::with_capacity(tokens));
+        Self { shares_prompts, ids, positions, gaps, dropout_keys, scored_rows, targets, responses, scores, record }
     }
 
     /// Replaces the contents with the records of `sequences`, end to end, with the dropout of `seed` and `step`.
@@ -43,36 +42,34 @@ impl Batch {
         (seed, step): (u64, usize),
         scores: &[f32],
     ) -> Result<()> {
-        self.clear();
+        let Self { ids, positions, dropout_keys, scored_rows, targets, responses, .. } = self;
+        [ids, positions, dropout_keys, scored_rows, targets, responses, &mut self.scores]
+            .into_iter()
+            .for_each(Vec::clear);
+        self.gaps.clear();
+        let mut prompt_end = 0;
         for &record in sequences.flat_map(|sequence| split.records(sequence)) {
-            let (start, len) = (self.ids.len(), split.len(record));
-            self.ids.resize(start + len, 0);
-            self.labels.resize(len, IGNORE);
-            split.read(record, &mut self.ids[start..], &mut self.labels)?;
-            let positions = 0..len as u32;
+            let (start, len, (response, score)) = (self.ids.len() as u32, split.len(record), split.response(record));
+            self.record.iter_mut().for_each(|values| values.resize(len, 0));
+            let [ids, labels] = &mut self.record;
+            split.read(record, ids, labels)?;
+            let shared = if self.shares_prompts { split.shared(record) } else { 0 };
+            let skipped = if response == 0 { 0 } else { shared };
+            prompt_end = if response == 0 { start + shared as u32 } else { prompt_end };
+            self.ids.extend(&ids[skipped..]);
+            self.gaps.resize(self.ids.len(), [prompt_end, start.max(prompt_end)]);
+            let positions = skipped as u32..len as u32;
             self.positions.extend(positions.clone());
             self.dropout_keys.extend(positions.map(|position| Dropout::token_key(seed, step as u64, record, position)));
             // A label is predicted from the token before it.
-            for (row, label) in (start as u32..).zip(self.labels.iter().skip(1)).filter(|(_, label)| **label != IGNORE)
-            {
+            for (row, label) in (start..).zip(labels.iter().skip(skipped + 1)).filter(|(_, label)| **label != IGNORE) {
                 self.scored_rows.push(row);
                 self.targets.push(*label);
             }
-            let (response, score) = split.response(record);
             self.responses.resize(self.targets.len(), response);
             self.scores.resize(self.targets.len(), scores.get(record as usize).unwrap_or(&score).to_bits());
         }
         Ok(())
-    }
-
-    /// Replaces the contents with a record's tokens from position `first` on. The last is scored if it `ends` it.
-    pub fn continuation(&mut self, ids: &[u32], first: usize, ends: bool) {
-        self.clear();
-        self.ids.extend(ids);
-        self.positions.extend((first as u32..).take(ids.len()));
-        self.dropout_keys.resize(ids.len(), 0);
-        self.scored_rows.extend((ids.len() as u32).checked_sub(1).filter(|_| ends));
-        self.targets.resize(self.scored_rows.len(), 0);
     }
 
     /// The response number and the score of each scored row.
@@ -87,7 +84,10 @@ impl Batch {
         executor.feed(Port::DropoutKeys, &self.dropout_keys)?;
         executor.feed(Port::ScoredRows, &self.scored_rows)?;
         executor.feed(Port::Targets, &self.targets)?;
-        if executor.plan().training.ranking.is_some() {
+        if self.shares_prompts {
+            executor.feed(Port::Gaps, self.gaps.as_flattened())?;
+        }
+        if executor.plan().training.objective != Objective::Sft {
             executor.feed(Port::Responses, &self.responses)?;
             executor.feed(Port::Scores, &self.scores)?;
         }

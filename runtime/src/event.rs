@@ -3,6 +3,8 @@
 use ftc_formats::Progress;
 use ftc_ir::Diagnostic;
 
+use crate::metrics::Measures;
+
 /// What a compilation or a run tells its observer. Of several nodes, only the first gets events.
 #[derive(Clone, Debug, PartialEq)]
 #[non_exhaustive]
@@ -75,6 +77,8 @@ pub struct Step {
     pub reward_margin: Option<f64>,
     /// For a ranking objective, the share of pairs in which the better response leads.
     pub ranking_accuracy: Option<f64>,
+    /// For GRPO, the mean over the step's replies.
+    pub reward: Option<f64>,
 }
 
 /// The figures of one evaluation, which runs without dropout. Each objective has its own measures.
@@ -93,10 +97,33 @@ pub struct Evaluation {
     pub reward_margin: Option<f64>,
     /// As in a [`Step`].
     pub ranking_accuracy: Option<f64>,
+    /// For GRPO, the mean over a group of replies to each record. The loss is its negative.
+    pub reward: Option<f64>,
+    /// For KTO, its estimate of the KL divergence from the reference.
+    pub kl: Option<f64>,
     /// The records that were scored. A ranked one counts once.
     pub records: usize,
     /// Their tokens that count in the loss.
     pub trained_tokens: usize,
+}
+
+impl Evaluation {
+    pub(crate) const fn of(step: usize, loss: f64, measures: Measures, [records, trained_tokens]: [usize; 2]) -> Self {
+        let Measures { reward_margin, ranking_accuracy, reward, kl, .. } = measures;
+        let (perplexity, token_accuracy) = (None, None);
+        Self {
+            step,
+            loss,
+            perplexity,
+            token_accuracy,
+            reward_margin,
+            ranking_accuracy,
+            reward,
+            kl,
+            records,
+            trained_tokens,
+        }
+    }
 }
 
 /// Receives events, from any thread.

@@ -34,11 +34,13 @@ pub use free_memory::free_memory;
 pub use ftc_cpu::Isa;
 #[cfg(feature = "probe")]
 pub use generate::probe;
-pub use generate::{Prompt, check_samples, generate};
+pub use generate::{Ending, Generator, Progress, Prompt, Replier, Request, check_samples};
 pub use load::{check_adapter, check_weights, unlearned_tokens};
 pub use machine::machine_memory;
 pub use merge::{MergeOptions, check_has_original, merge};
 pub use metrics::Losses;
 pub use options::{Checkpoint, Kernels, RunOptions};
 pub use system::ignores_hangups;
-pub use train::{Example, Outcome, Session, evaluate, sequence_room, start, train};
+pub use train::{
+    Example, Outcome, Reply, RewardFunction, Session, check_rewards, evaluate, sequence_room, start, train,
+};

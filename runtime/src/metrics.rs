@@ -30,13 +30,13 @@ pub enum Line {
         tokens: usize,
         seconds: f64,
         #[serde(flatten)]
-        preference: Option<Preference>,
+        measures: Measures,
     },
     Evaluation {
         step: usize,
         eval_loss: f64,
         #[serde(flatten)]
-        preference: Option<Preference>,
+        measures: Measures,
     },
 }
 
@@ -47,25 +47,37 @@ impl Line {
 
     /// The tags are those of `transformers`' trainer where it has one, so that runs of both share a chart.
     fn plot(self, events: &mut EventFile, time: f64) -> Result<()> {
-        let (step, group, mut scalars, preference) = match self {
-            Self::Step { step, loss, grad_norm, lr, tokens, seconds, preference } => {
+        let (step, group, mut scalars, measures) = match self {
+            Self::Step { step, loss, grad_norm, lr, tokens, seconds, measures } => {
                 let rate = ("tokens_per_second", tokens as f64 / seconds);
-                (step, "train", vec![("loss", loss), ("grad_norm", grad_norm), ("learning_rate", lr), rate], preference)
+                (step, "train", vec![("loss", loss), ("grad_norm", grad_norm), ("learning_rate", lr), rate], measures)
             }
-            Self::Evaluation { step, eval_loss, preference } => (step, "eval", vec![("loss", eval_loss)], preference),
+            Self::Evaluation { step, eval_loss, measures } => (step, "eval", vec![("loss", eval_loss)], measures),
         };
-        if let Some(Preference { reward_margin, ranking_accuracy }) = preference {
-            scalars.extend([("reward_margin", reward_margin), ("ranking_accuracy", ranking_accuracy)]);
-        }
+        let Measures { reward_margin, ranking_accuracy, kl, reward, reply_tokens } = measures;
+        let names = ["reward_margin", "ranking_accuracy", "kl", "reward", "reply_tokens"];
+        let values = [reward_margin, ranking_accuracy, kl, reward, reply_tokens];
+        scalars.extend(names.into_iter().zip(values).filter_map(|(name, value)| Some((name, value?))));
         events.append(time, step, scalars.into_iter().map(|(name, value)| (format!("{group}/{name}"), value as f32)))
     }
 }
 
-/// How well the model orders responses, as means over records.
-#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
-pub struct Preference {
-    pub reward_margin: f64,
-    pub ranking_accuracy: f64,
+/// The figures that only some objectives have.
+#[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
+pub struct Measures {
+    /// How well the model orders responses, as means over records.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub reward_margin: Option<f64>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub ranking_accuracy: Option<f64>,
+    /// KTO's estimate of the divergence from the reference.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub kl: Option<f64>,
+    /// Means over GRPO's replies.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub reward: Option<f64>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub reply_tokens: Option<f64>,
 }
 
 /// The losses that a run has logged, each with its step.
@@ -76,6 +88,8 @@ pub struct Losses {
     pub training: Vec<(usize, f64)>,
     /// Of every evaluation. One before the first step has step 0.
     pub evaluation: Vec<(usize, f64)>,
+    /// Under GRPO, whose loss says nothing of its progress: the rewards of the steps and of the evaluations.
+    pub rewards: [Vec<(usize, f64)>; 2],
 }
 
 impl Losses {
@@ -84,10 +98,15 @@ impl Losses {
     pub fn read(folder: &Path) -> Result<Self> {
         let mut losses = Self::default();
         each_line(&folder.join(FILE), |line| {
-            match line {
-                Line::Step { step, loss, .. } => losses.training.push((step, loss)),
-                Line::Evaluation { step, eval_loss, .. } => losses.evaluation.push((step, eval_loss)),
-            }
+            let [of_steps, of_evaluations] = &mut losses.rewards;
+            let (step, loss, measures, all, rewards) = match line {
+                Line::Step { step, loss, measures, .. } => (step, loss, measures, &mut losses.training, of_steps),
+                Line::Evaluation { step, eval_loss, measures } => {
+                    (step, eval_loss, measures, &mut losses.evaluation, of_evaluations)
+                }
+            };
+            all.push((step, loss));
+            rewards.extend(measures.reward.map(|reward| (step, reward)));
             Ok(())
         })?;
         Ok(losses)
@@ -194,8 +213,8 @@ mod tests {
 
     use super::*;
 
-    const fn step(step: usize) -> Line {
-        Line::Step { step, loss: 1.5, grad_norm: 2.0, lr: 0.0, tokens: 9, seconds: 0.25, preference: None }
+    fn step(step: usize) -> Line {
+        Line::Step { step, loss: 1.5, grad_norm: 2.0, lr: 0.0, tokens: 9, seconds: 0.25, measures: Measures::default() }
     }
 
     /// Logs `lines` after `resumed`, and gives the file's text and the number of warnings.
@@ -209,7 +228,8 @@ mod tests {
     #[test]
     fn resuming_keeps_the_saved_steps_and_nothing_after_them() {
         let folder = tempfile::tempdir().unwrap();
-        let (folder, evaluation) = (folder.path(), Line::Evaluation { step: 1, eval_loss: 3.0, preference: None });
+        let (folder, evaluation) =
+            (folder.path(), Line::Evaluation { step: 1, eval_loss: 3.0, measures: Measures::default() });
         let lines = [
             r#"{"step":1,"loss":1.5,"grad_norm":2.0,"lr":0.0,"tokens":9,"seconds":0.25}"#,
             r#"{"step":1,"eval_loss":3.0}"#,

@@ -1,4 +1,4 @@
-//! The choices that a plan leaves to its run. None of them but `kernels` can change a bit of a step's result.
+//! The choices that a plan leaves to its run. None of them but `kernels` and `reward` can change a bit of a step's result.
 
 use std::fmt;
 use std::path::PathBuf;
@@ -9,6 +9,8 @@ use std::time::Duration;
 
 use ftc_cpu::Isa;
 use ftc_ir::Diagnostic;
+
+use crate::RewardFunction;
 
 /// Which kernels run a plan.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -72,7 +74,7 @@ impl FromStr for Checkpoint {
     }
 }
 
-/// The choices that a plan leaves to its run. None of them changes a bit of a step's result.
+/// The choices that a plan leaves to its run. None of them but `reward` changes a bit of a step's result.
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct RunOptions {
@@ -112,6 +114,8 @@ pub struct RunOptions {
     /// The `ftc` command of this version, for trying a GPU's fast kernels in a process of their own. Without it they are
     /// tried in this one, and one that faults or hangs does so here, once.
     pub prober: Option<PathBuf>,
+    /// For GRPO, a reward that is added to those of the spec.
+    pub reward: Option<RewardFunction>,
 }
 
 /// What one rank's executor takes of the options.
@@ -141,6 +145,7 @@ impl Default for RunOptions {
             profile: false,
             cache_dir: None,
             prober: None,
+            reward: None,
         }
     }
 }

@@ -1,6 +1,6 @@
 //! The commands and their flags. The doc comments here are the help text.
 
-use clap::{Args, Parser, Subcommand};
+use clap::{Parser, Subcommand};
 
 use super::input::Input;
 
@@ -36,8 +36,10 @@ pub enum Command {
     Export(super::export::Export),
     /// Print the loss, perplexity and token accuracy on the evaluation records, as JSON
     Eval(super::eval::Eval),
-    /// Print the trained model's reply to a prompt
-    Generate(Generate),
+    /// Print the trained model's reply to a prompt, or to each record of a file
+    Generate(super::generate::Generate),
+    /// Talk with the trained model
+    Chat(super::generate::Replies),
     /// Download the model and the data, so that the job can run where there is no network
     Fetch(Input),
     /// Write the spec for an Axolotl or alignment-handbook config, and account for every key
@@ -51,29 +53,4 @@ pub enum Command {
     Probe { card: usize, variant: String, cache: std::path::PathBuf },
     /// Print a shell's script for completing ftc's commands and flags
     Completions(super::completions::Completions),
-}
-
-#[derive(Args)]
-pub struct Generate {
-    /// The user's message
-    #[arg(long, value_name = "TEXT", allow_hyphen_values = true)]
-    pub prompt: String,
-    /// Ask the model as it was before training
-    #[arg(long)]
-    pub base: bool,
-    /// A system message
-    #[arg(long, value_name = "TEXT", allow_hyphen_values = true)]
-    pub system: Option<String>,
-    /// The longest reply
-    #[arg(long, value_name = "N", default_value_t = 128)]
-    pub max_tokens: usize,
-    /// 0 takes the likeliest token each time
-    #[arg(long, value_name = "X", default_value_t = 0.0, value_parser = temperature)]
-    pub temperature: f32,
-    #[command(flatten)]
-    pub trial: super::trial::Trial,
-}
-
-fn temperature(text: &str) -> Result<f32, &'static str> {
-    text.parse().ok().filter(|value| (0.0..f32::INFINITY).contains(value)).ok_or("give a number of 0 or more")
 }

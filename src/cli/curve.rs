@@ -11,7 +11,7 @@ const EVALUATION: char = '●';
 type Point = (usize, f64);
 
 /// Steps that share a column of dots are shown as their mean. `None` if there are too few for a line.
-pub fn draw(training: &[Point], evaluation: &[Point]) -> Option<String> {
+pub fn draw(figure: &str, training: &[Point], evaluation: &[Point]) -> Option<String> {
     let steps = || training.iter().chain(evaluation).map(|(step, _)| *step);
     let (first, last) = steps().min().zip(steps().max()).filter(|(first, last)| training.len() > 1 && first < last)?;
     let column =
@@ -41,7 +41,7 @@ pub fn draw(training: &[Point], evaluation: &[Point]) -> Option<String> {
     let margin = top.len().max(bottom.len());
     let legend =
         if evaluation.is_empty() { String::new() } else { format!(", and {EVALUATION} on the evaluation records") };
-    let mut chart = format!("{:margin$}  loss by step{legend}\n", "");
+    let mut chart = format!("{:margin$}  {figure} by step{legend}\n", "");
     for (row, cells) in cells.iter().enumerate() {
         let (label, axis) = match row {
             0 => (top.as_str(), '┤'),
@@ -62,7 +62,7 @@ mod tests {
     fn a_falling_loss_runs_from_corner_to_corner_however_many_steps_it_has() {
         for steps in [2, 7, 100_000] {
             let training = Vec::from_iter((1..=steps).map(|step| (step, 3.0 - (step - 1) as f64 / (steps - 1) as f64)));
-            let chart = draw(&training, &[(steps, 2.0)]).unwrap();
+            let chart = draw("loss", &training, &[(steps, 2.0)]).unwrap();
             let rows: Vec<Vec<char>> = chart.lines().map(|row| row.chars().collect()).collect();
             assert!(rows.len() == HEIGHT + 3 && rows.iter().all(|row| row.len() <= WIDTH + 8), "{chart}");
             assert!(('⠁'..='⣿').contains(&rows[1][8]) && rows[HEIGHT][WIDTH + 7] == EVALUATION, "{chart}");
@@ -72,7 +72,7 @@ mod tests {
 
     #[test]
     fn a_flat_loss_is_a_line_and_one_step_is_none() {
-        assert!(draw(&[(1, 0.5), (2, 0.5)], &[]).unwrap().contains(&"⠉".repeat(WIDTH)));
-        assert_eq!(draw(&[(1, 0.5)], &[(0, 0.7), (1, 0.4)]), None);
+        assert!(draw("loss", &[(1, 0.5), (2, 0.5)], &[]).unwrap().contains(&"⠉".repeat(WIDTH)));
+        assert_eq!(draw("loss", &[(1, 0.5)], &[(0, 0.7), (1, 0.4)]), None);
     }
 }

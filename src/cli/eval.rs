@@ -34,7 +34,7 @@ pub fn eval(Eval { base, onto, trial }: &Eval, observer: Observer) -> Result {
         Event::Warning(warning) if original && warning.field.as_deref() == Some("quantize") => {}
         other => observer(other),
     };
-    let evaluation = trial.run(true, *base, observer, |plan, options| match original {
+    let evaluation = trial.evaluate(*base, observer, |plan, options| match original {
         true => evaluate(&plan.unquantized()?, options, listen),
         false => evaluate(plan, options, listen),
     })?;
@@ -49,6 +49,8 @@ fn json(evaluation: &Evaluation) -> Value {
         ("token_accuracy", evaluation.token_accuracy),
         ("reward_margin", evaluation.reward_margin),
         ("ranking_accuracy", evaluation.ranking_accuracy),
+        ("kl", evaluation.kl),
+        ("reward", evaluation.reward),
     ];
     let counts = [("records", evaluation.records), ("trained_tokens", evaluation.trained_tokens)];
     let measures = measures.into_iter().filter_map(|(key, value)| Some((key.to_owned(), value?.into())));

@@ -1,6 +1,7 @@
 //! The command line: its arguments, and each command's wiring to the library.
 
 mod arguments;
+mod chat;
 mod compile;
 mod completions;
 mod curve;
@@ -9,6 +10,7 @@ mod diff;
 mod eval;
 mod explain;
 mod export;
+mod generate;
 mod import;
 mod init;
 mod input;
@@ -24,10 +26,10 @@ use std::path::Path;
 use std::process::ExitCode;
 
 use clap::Parser;
+use ftc::Error;
 use ftc::internal::Observer;
-use ftc::{Error, Plan, Prompt};
 
-use arguments::{Arguments, Command, Generate};
+use arguments::{Arguments, Command};
 use progress::Progress;
 
 type Result<T = ()> = std::result::Result<T, Error>;
@@ -45,7 +47,8 @@ pub fn main() -> ExitCode {
         Command::Merge(arguments) => merge::merge(&arguments, &progress),
         Command::Export(arguments) => export::export(&arguments, &progress),
         Command::Eval(arguments) => eval::eval(&arguments, observer),
-        Command::Generate(arguments) => generate(arguments, observer),
+        Command::Generate(arguments) => arguments.run(observer),
+        Command::Chat(arguments) => chat::chat(&arguments, observer),
         Command::Fetch(input) => fetch(&input, &progress),
         Command::Import(arguments) => import::import(arguments),
         Command::Init(arguments) => init::init(arguments),
@@ -73,13 +76,4 @@ fn probe(card: usize, variant: &str, cache: &Path) -> Result {
     let plan = std::io::read_to_string(std::io::stdin()).map_err(Error::bug)?;
     let plan = ftc_ir::Verified::new(ftc_ir::Plan::from_bytes(plan.as_bytes())?)?;
     ftc_cuda::probe_for_parent(&plan, card, variant, cache, &|line| _ = terminal::result(&format!("{line}\n")))
-}
-
-fn generate(arguments: Generate, observer: Observer) -> Result {
-    let Generate { trial, prompt, base, system, max_tokens, temperature } = arguments;
-    let mut prompt = Prompt::new(prompt);
-    (prompt.system, prompt.max_tokens, prompt.temperature) = (system, max_tokens, temperature);
-    let generate = if base { Plan::generate_base } else { Plan::generate };
-    let reply = trial.run(false, base, observer, |plan, options| generate(plan, &prompt, options, observer))?;
-    terminal::result(&(reply + "\n"))
 }

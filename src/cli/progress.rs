@@ -57,8 +57,12 @@ impl Progress {
                 state.begin("training".to_owned(), steps as u64, "{bar:24} {pos}/{len}  {msg}");
                 state.bar().inspect(|bar| bar.set_position(done_steps as u64));
             }
-            Event::Step(ftc::Step { step, loss, tokens, seconds, .. }) => {
-                self.state().step(step, loss, tokens as f64, seconds)
+            Event::Step(ftc::Step { step, loss, tokens, seconds, reward, .. }) => {
+                let figure = reward.map_or(format!("loss {loss:.4}"), |reward| format!("reward {reward:.4}"));
+                self.state().step(step, &figure, tokens as f64, seconds)
+            }
+            Event::Evaluated(ftc::Evaluation { step, reward: Some(reward), .. }) => {
+                note(format!("evaluation reward at step {step}: {reward:.4}"))
             }
             Event::Evaluated(ftc::Evaluation { step, loss, .. }) => {
                 note(format!("evaluation loss at step {step}: {loss:.4}"))
@@ -108,13 +112,13 @@ impl State {
         }
     }
 
-    fn step(&mut self, step: usize, loss: f64, tokens: f64, seconds: f64) {
+    fn step(&mut self, step: usize, figure: &str, tokens: f64, seconds: f64) {
         let blend = |mean: f64, newest: f64| mean + SMOOTHING * (newest - mean);
         let (tokens, seconds) =
             self.pace.map_or((tokens, seconds), |pace| (blend(pace.0, tokens), blend(pace.1, seconds)));
         self.pace = Some((tokens, seconds));
         let left = duration(seconds * self.steps.saturating_sub(step) as f64);
-        let line = format!("loss {loss:.4}  {:.0} tokens/s  {left} left", tokens / seconds);
+        let line = format!("{figure}  {:.0} tokens/s  {left} left", tokens / seconds);
         match self.bar() {
             Some(bar) => {
                 bar.set_position(step as u64);

@@ -72,7 +72,13 @@ pub fn run(arguments: &Run, progress: &Progress) -> Result {
         return Ok(());
     }
     match plan.losses() {
-        Ok(losses) => curve::draw(&losses.training, &losses.evaluation).iter().for_each(|chart| terminal::note(chart)),
+        Ok(losses) => {
+            let rewards = curve::draw("reward", &losses.rewards[0], &losses.rewards[1]);
+            rewards
+                .or_else(|| curve::draw("loss", &losses.training, &losses.evaluation))
+                .iter()
+                .for_each(|chart| terminal::note(chart));
+        }
         Err(error) => terminal::warn(&error),
     }
     match outcome {

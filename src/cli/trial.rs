@@ -1,8 +1,11 @@
 //! What the commands that use a run's result share: the plan whose result it is, and which checkpoint.
 
+use std::time::Duration;
+
 use clap::Args;
 use ftc::internal::Observer;
 use ftc::{Checkpoint, CompileOptions, Error, Plan, RunOptions};
+use ftc_runtime::Generator;
 
 use super::Result;
 use super::input::{Input, Job};
@@ -33,14 +36,8 @@ pub struct Trial {
 }
 
 impl Trial {
-    /// `base` says that `work` uses the model as it was before training.
-    pub fn run<T>(
-        &self,
-        needs_data: bool,
-        base: bool,
-        observer: Observer,
-        work: impl FnOnce(&Plan, &RunOptions) -> Result<T>,
-    ) -> Result<T> {
+    /// `base` says that the command uses the model as it was before training.
+    fn open(&self, base: bool) -> Result<(Job, RunOptions, CompileOptions)> {
         let (mut options, mut here) = (self.machine.options(), CompileOptions::default());
         options.checkpoint = self.choice.checkpoint;
         (here.device, here.threads) = (self.device.clone(), self.machine.threads());
@@ -48,22 +45,44 @@ impl Trial {
             Job::Spec(spec) if !base => Job::Spec(Box::new(spec.for_its_result(options.checkpoint))),
             job => job,
         };
-        if self.device.is_some() {
-            here.no_data = !needs_data;
-            let plan = match job {
-                Job::Plan(plan) => plan.retarget(&here, observer)?,
-                Job::Spec(spec) => spec.retarget(&here, observer)?,
-            };
-            return work(&plan, &options);
-        }
-        let plan = match job {
-            Job::Plan(plan) => Ok(*plan),
-            Job::Spec(spec) => spec.compile_trained(&here, observer).or_else(|error| {
-                here.no_data = true;
-                if needs_data { Err(error) } else { spec.compile_trained(&here, observer).map_err(|_| error) }
-            }),
+        Ok((job, options, here))
+    }
+
+    fn with_offer<T>(&self, result: Result<T>) -> Result<T> {
+        if self.device.is_some() { result } else { result.map_err(offer_device) }
+    }
+
+    pub fn evaluate<T>(
+        &self,
+        base: bool,
+        observer: Observer,
+        work: impl FnOnce(&Plan, &RunOptions) -> Result<T>,
+    ) -> Result<T> {
+        let (job, options, here) = self.open(base)?;
+        let plan = match (job, &self.device) {
+            (Job::Plan(plan), Some(_)) => plan.retarget(&here, observer),
+            (Job::Spec(spec), Some(_)) => spec.retarget(&here, observer),
+            (Job::Plan(plan), None) => Ok(*plan),
+            (Job::Spec(spec), None) => spec.compile_trained(&here, observer),
         };
-        plan.and_then(|plan| work(&plan, &options)).map_err(offer_device)
+        self.with_offer(plan.and_then(|plan| work(&plan, &options)))
+    }
+
+    /// Lends `work` a generator of up to `sequences` replies at once.
+    pub fn generate(
+        &self,
+        (base, sequences): (bool, usize),
+        observer: Observer,
+        work: impl FnOnce(&Generator, &RunOptions) -> Result,
+    ) -> Result {
+        let (job, mut options, mut here) = self.open(base)?;
+        // The other ranks wait while a person types.
+        (here.no_data, options.stall_timeout) = (self.device.is_some(), Duration::from_hours(24));
+        let plan = match job {
+            Job::Plan(plan) => plan.for_generation(sequences, &here),
+            Job::Spec(spec) => spec.for_generation(sequences, &here, observer),
+        };
+        self.with_offer(plan.and_then(|plan| work(&plan.generator(base, &options, observer)?, &options)))
     }
 }
 

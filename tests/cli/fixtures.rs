@@ -41,7 +41,7 @@ fixtures! {
     fp8_tensors full_sharded full_tied_adamw gemma2_full gemma3_published gemma3_vision_full gemma4_experts_full
     gemma4_small_lora gemma4_unified_published glm4_moe_full glm4_moe_lite_full gpt2_full gpt2_lora gpt2_nf4
     gpt_neo_full gpt_neox_parallel gpt_neox_sequential gpt_oss_full gpt_oss_mxfp4 gptj_full granite_full
-    granite_hybrid_full jamba_full jamba_qlora lfm2_full lfm2_moe_full lora_gqa_sgd lora_subset_rslora lora_tables
+    granite_hybrid_full grpo grpo_kl jamba_full jamba_qlora kto lfm2_full lfm2_moe_full lora_gqa_sgd lora_subset_rslora lora_tables
     lora_tables_tied ministral_published mistral3_vision_lora mistral_window mixtral_full_fused_balanced muon_full muon_lora nemotron_h_full
     nf4_double olmo2_full olmo3_published opt_postnorm_projected opt_prenorm opt_projected_lora orpo phi3_long
     phi3_short pickle_legacy_shards pickle_zip qwen2_moe_full qwen2_window qwen3_5_moe_full qwen3_5_vision_lora

@@ -16,6 +16,7 @@ mod fixtures;
 mod four_bit_checkpoints;
 mod generate;
 mod gpt_oss;
+mod grpo;
 mod hub_data;
 mod import;
 mod install;

@@ -113,3 +113,24 @@ fn every_spelling_of_a_preference_gives_the_same_tokens() {
     );
     assert_eq!(lines, format!("{}\n", lines.lines().next().unwrap()).repeat(6));
 }
+
+/// Attention's dropout keeps prompts apart, and at this rate it drops nothing.
+#[test]
+fn a_shared_prompt_gives_the_result_of_one_for_each_response_in_a_smaller_pass() {
+    for fixture in
+        ["mistral-window", "gemma2-full", "gemma4-small-lora", "gpt-oss-full", "deepseek-v3-full", "gpt2-full"]
+    {
+        let folder = crate::families::job(fixture, &json!({}));
+        folder.write_records(&ranked_records(5));
+        let run = |name, rate| {
+            let job = ["objective: Rrhf()", "train.micro_batch: 3", rate, r#"data.eval_source: "records.jsonl""#];
+            let run = folder.train_with(name, &job, &["--poison"]);
+            let plan = folder.ftc(&["explain", &format!("{name}.ron")]).succeeded().stdout;
+            let tokens = plan.split("program train (up to ").nth(1).unwrap().split(' ').next().unwrap();
+            (run, plan.contains("shared prompts"), tokens.parse::<usize>().unwrap())
+        };
+        let [shared, apart] = [run("shared", "model.dropout: 0.0"), run("apart", "model.dropout: 1e-12")];
+        assert!(shared.1 && !apart.1 && shared.2 < apart.2, "{fixture}");
+        apart.0.assert_close(&shared.0, 2e-5, fixture);
+    }
+}

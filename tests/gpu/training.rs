@@ -241,6 +241,26 @@ fn sharded_gpus_reply_as_the_cpu_does() {
 }
 
 #[test]
+fn sharded_gpus_sample_and_train_groups_as_the_cpu_does() {
+    for fixture in ["mistral-window", "jamba-full", "qwen3-next-full"] {
+        let folder = &Folder::empty();
+        copy_tree(&repository().join("tests/fixtures").join(fixture).join("model"), &folder.path("model"));
+        model::write_numbered_words(folder);
+        folder.write_records(&["w3 w7 w11 w4 w30", "w9", "w5 w6"].map(|prompt| json!({"prompt": prompt})));
+        let objective =
+            r#"objective: Grpo(group: 3, max_tokens: 3, beta: 0.5, rewards: [Matches("w[12]"), Matches("w3")])"#;
+        let job = [objective, "quantize: Nf4()", "train.steps: 2"];
+        let gpus = Machine { folder, variables: &[("FTC_SIM_DEVICES", "2")] };
+        let sharded = gpus.train(
+            "gpus",
+            &[&job[..], &["train.micro_batch: 2", "sharding.strategy: Full"]].concat(),
+            &["--poison"],
+        );
+        folder.train("cpu", &[&job[..], &["train.micro_batch: 4"]].concat()).assert_close(&sharded, 1e-4, fixture);
+    }
+}
+
+#[test]
 fn caches_carry_a_window_and_mambas_states_as_on_the_cpu() {
     for fixture in ["mistral-window", "jamba-full"] {
         let folder = &Folder::empty();

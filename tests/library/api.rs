@@ -59,7 +59,7 @@ fn measures(step: Step, scored: Evaluation) {
     let _: [usize; 5] = [step.step, step.tokens, scored.step, scored.records, scored.trained_tokens];
     let _: [f64; 5] = [step.loss, step.grad_norm, step.lr, step.seconds, scored.loss];
     let _: [Option<f64>; 4] = [step.reward_margin, step.ranking_accuracy, scored.perplexity, scored.token_accuracy];
-    let _: [Option<f64>; 2] = [scored.reward_margin, scored.ranking_accuracy];
+    let _: [Option<f64>; 4] = [scored.reward_margin, scored.ranking_accuracy, step.reward, scored.reward];
 }
 
 fn is<T>(_: T) {}

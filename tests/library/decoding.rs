@@ -9,13 +9,11 @@ use ftc_runtime::probe::{TOKENS, decoding_error};
 use crate::batches::without_data;
 use crate::support::repository;
 
-/// A plan for the model in `root`, whose passes of decoding take four tokens.
+/// A plan for the model in `root`.
 fn plan(root: &Path, settings: &str) -> Verified {
     let spec = format!(r#"(model: (source: "model"), data: (max_len: {TOKENS}), precision: F32, {settings})"#);
     let compiled = Spec::parse(&spec, root).unwrap().compile(&without_data(), |_| ()).unwrap();
-    let mut plan = ftc_ir::Plan::from_bytes(&compiled.to_bytes()).unwrap();
-    plan.programs.decode.capacity.tokens = 4;
-    Verified::new(plan).unwrap()
+    Verified::new(ftc_ir::Plan::from_bytes(&compiled.to_bytes()).unwrap()).unwrap()
 }
 
 fn agrees_with_the_whole_text(fixture: &str) {

@@ -6,6 +6,7 @@ mod decoding;
 mod embedding;
 mod gpu;
 mod refusals;
+mod rewards;
 mod sessions;
 mod specs;
 mod stepping;

@@ -340,7 +340,8 @@ def main(names: list[str]) -> None:
         write_codec(Path(draft) / "codec.safetensors")
         if not names:
             for spec in list(FIXTURES.glob("*/job.ron")):
-                shutil.rmtree(spec.parent)
+                if not spec.read_text().startswith("// As TRL"):
+                    shutil.rmtree(spec.parent)
         for name in names or [path.name for path in Path(draft).iterdir()]:
             shutil.rmtree(FIXTURES / name, ignore_errors=True)
             shutil.move(Path(draft) / name, FIXTURES / name)

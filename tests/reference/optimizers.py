@@ -8,7 +8,7 @@ import torch
 from case import AdamW, Case, Muon
 
 
-class F32Muon(torch.optim.Muon):
+class F32Muon(torch.optim.Muon):  # type: ignore[misc, unused-ignore]
     """PyTorch's own code, with f32 where it names bf16. ftc iterates in f32 for a job in f32."""
 
     def step(self, closure: Any = None) -> Any:

@@ -1,5 +1,6 @@
 //! The search behind `Auto`: the fastest plan, by the cost model, that fits the budget.
 
+mod generation;
 mod ladder;
 mod stages;
 
@@ -335,8 +336,7 @@ impl Search<'_> {
     }
 
     fn layout(&self, placement: Placement, units: &[Unit]) -> Layout {
-        let CompiledBlocks { lowered, settings, .. } = self.compiled;
-        Layout::new(lowered, units, placement, settings.compute, settings.optimizers)
+        Layout::new(&self.compiled.lowered, units, placement, &self.compiled.settings)
     }
 
     fn fits_host(&self, trial: &Trial) -> bool {

@@ -13,6 +13,8 @@ pub(crate) trait Builder {
 
     /// The most tokens in a record.
     fn max_len(&self) -> usize;
+    /// Whether the job is longer than `length`, for a model that then treats all its positions in another way.
+    fn is_beyond(&mut self, length: usize) -> bool;
 
     /// Declares a module, for the spec's lists and `sharding.wrap` to name.
     fn module(&mut self, name: &str, class: &'static str);

@@ -180,7 +180,7 @@ impl Rotary {
         table: &str,
         growth: Option<(f32, NonZeroUsize)>,
     ) -> Value {
-        let long = self.beyond.as_ref().filter(|(length, _)| b.max_len() > *length);
+        let long = self.beyond.as_ref().filter(|(length, _)| b.is_beyond(*length));
         let frequencies = long.map_or(&self.frequencies, |(_, frequencies)| frequencies).clone();
         let shape = [b.max_len(), 2 * frequencies.len()];
         let angles = b.constant(table, &shape, Origin::RopeTable { frequencies, amplitude: self.amplitude, growth });

@@ -1,30 +1,21 @@
 //! Gives each op that mixes tokens a cache, so that decoding reads only the tokens that are new.
 
-use ftc_ir::graph::{External, Graph, Note, Source, Value};
+use ftc_ir::graph::{External, Note, Source};
 use ftc_ir::op::Cached;
 
 use super::BlockGraph;
 
-/// `block` is typed, and uses only the first result of such an op.
-pub(crate) fn add_caches(block: &BlockGraph, room: usize) -> BlockGraph {
-    let (old, mut graph, mut nodes) = (&block.graph, Graph::default(), Vec::new());
-    let mut caches = 0;
-    for id in old.ids() {
-        let moved = |value: Value| Value { node: nodes[value.node.index()], ..value };
-        let (node, mut operands) = (&old[id], Vec::from_iter(old.operands(id).into_iter().map(moved)));
-        nodes.push(match &node.source {
-            Source::Op(op) if let Some(cached) = Cached::of(op) => {
-                let ty = cached.cache(&Vec::from_iter(operands.iter().map(|operand| operand.ty)), room);
-                let name = format!("{}.cache", old.name(old.value(id, 0)));
-                operands.insert(0, graph.input(External::Cache(caches), ty, Note::named(&name)));
-                caches += 1;
-                graph
-                    .push(cached.into(), &operands, Note { names: node.note.names[..1].to_vec(), ..node.note.clone() })
-                    .node
-            }
-            _ => graph.copy(node, &operands),
-        });
-    }
-    let roots = block.roots.iter().map(|(root, value)| (*root, Value { node: nodes[value.node.index()], ..*value }));
-    BlockGraph { graph, roots: roots.collect() }
+/// `block` is typed, and uses only the first result of such an op. Attention's caches get their rows as they are placed.
+pub(crate) fn add_caches(block: &BlockGraph, slots: usize) -> BlockGraph {
+    let (old, mut numbers) = (&block.graph, 0..);
+    block.rewritten(|graph, id, operands| {
+        let Source::Op(op) = &old[id].source else { return None };
+        let (cached, note) = (Cached::of(op)?, &old[id].note);
+        let ty = cached.cache(&Vec::from_iter(operands.iter().map(|operand| operand.ty)), slots);
+        let (name, port) = (format!("{}.cache", old.name(old.value(id, 0))), cached.places());
+        let cache = graph.input(External::Cache(numbers.next()?), ty, Note::named(&name));
+        let places = graph.input(External::Port(port), port.ty(0), Note::named(port.name()));
+        let note = Note { names: note.names[..1].to_vec(), ..note.clone() };
+        Some(graph.push(cached.into(), &[&[cache, places], operands].concat(), note))
+    })
 }

@@ -79,8 +79,13 @@ pub(crate) struct Settings {
     pub vocabulary: usize,
     pub compute: DType,
     pub optimizers: Optimizers,
+    /// If not, the plan is one to generate with.
+    pub trains: bool,
     pub pass: Extent,
+    /// It has a scored row for each sequence that it takes at once.
     pub decode: Extent,
+    /// The tokens that attention's caches must hold, and the most that they have use for.
+    pub cached_tokens: [usize; 2],
     pub max_len: usize,
     /// Whether the spec lets every rank hold all the weights, as precomputing from them needs.
     pub may_precompute: bool,
@@ -174,7 +179,8 @@ impl Settings {
             training.insert(flow.clone(), (fused, variant));
         }
         let score = choose(&fusions.score, self.pass)?;
-        let decode = whole("decode", &add_caches(&choose(&fusions.decode, self.decode)?, self.max_len), self.decode);
+        let decode =
+            whole("decode", &add_caches(&choose(&fusions.decode, self.decode)?, self.decode.scored), self.decode);
         let [frozen, trained] = precomputed.graphs(&kind.treatments);
         let ahead = |purpose, graph: Option<_>| graph.map(|graph| whole(purpose, &graph, Extent::default()));
         let precompute = [ahead("precompute[frozen]", frozen), ahead("precompute[trained]", trained)];
@@ -218,7 +224,7 @@ impl CompiledBlocks {
     pub fn new(lowered: Lowered, settings: Settings) -> Result<Self> {
         let flows = gradient_flows(&lowered)?;
         let compile = |(number, kind)| {
-            let own = lowered.blocks.iter().zip(&flows).filter(|(block, _)| block.kind == number);
+            let own = lowered.blocks.iter().zip(&flows).filter(|(block, _)| block.kind == number && settings.trains);
             let fusions = settings.fusions(kind, own.map(|(_, flow)| flow))?;
             let most = if settings.may_precompute { Precompute::All } else { Precompute::Nothing };
             let below = |code: &Rc<KindCode>, level| match code.level() <= level {

@@ -41,6 +41,7 @@ impl Inputs<'_> {
             // Not 0 or 1: as in PyTorch, the row of a padding token takes no gradient.
             External::Port(Port::Ids) => return Array::from_indices(&[3, 2, 4, 2, 5, 7, 6]),
             External::Port(Port::Positions) => return Array::from_indices(&[0, 1, 2, 3, 0, 1, 2]),
+            External::Port(Port::Draws) => return Array::from_f32(DType::F32, rows, ty.cols, &vec![0.0; len]),
             External::Port(Port::DropoutKeys) => return Array::from_indices(&[11, 22, 33, 44, 55, 66, 77]),
             External::Port(Port::ScoredRows) => return Array::from_indices(&[0, 2, 4, 5]),
             External::Port(Port::Targets) => return Array::from_indices(&[1, 1, 2, 6]),

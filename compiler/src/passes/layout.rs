@@ -7,6 +7,7 @@ use ftc_ir::op::{MomentFormat, Quantized, Scheme};
 use ftc_ir::plan::{Buffer, BufferId, BufferKind, Group, GroupId, Member, Role, Space, State, Storage, Strategy};
 use ftc_ir::{ALIGNMENT, DType};
 
+use super::compiled_blocks::Settings;
 use super::lower::{Lowered, Tensor, Treatment};
 use super::update::Optimizers;
 use super::wrap::{self, Unit};
@@ -98,8 +99,7 @@ impl Layout {
         lowered: &Lowered,
         units: &[Unit],
         placement: Placement,
-        compute: DType,
-        optimizers: Optimizers,
+        &Settings { compute, optimizers, trains, .. }: &Settings,
     ) -> Self {
         let tensors = &lowered.inventory.tensors;
         let storage = vec![Storage::Dense(Member { group: GroupId(0), start: 0 }); tensors.len()];
@@ -115,7 +115,8 @@ impl Layout {
                 Treatment::Frozen if looks_up && *is_only_looked_up => Role::Tables,
                 Treatment::Frozen => Role::Frozen,
                 Treatment::Constant => Role::Constants,
-                Treatment::Trained => Role::Trainable,
+                Treatment::Trained if trains => Role::Trainable,
+                Treatment::Trained => Role::Frozen,
                 Treatment::Quantized(_) => return None,
             };
             let is_linear =

@@ -15,6 +15,7 @@ pub(crate) mod lora;
 pub(crate) mod lower;
 pub(crate) mod muon;
 pub(crate) mod precompute;
+pub(crate) mod prompts;
 pub(crate) mod recompute;
 pub(crate) mod rules;
 pub(crate) mod schedule;
@@ -49,6 +50,18 @@ impl BlockGraph {
     pub fn needed(&self) -> impl Iterator<Item = NodeId> + use<> {
         let needed = self.graph.needed_by(self.roots.iter().map(|(_, value)| value.node));
         self.graph.ids().filter(move |node| needed[node.index()])
+    }
+
+    /// A copy in which `replace` may stand something else in for each op, given its operands in the copy.
+    pub fn rewritten(&self, mut replace: impl FnMut(&mut Graph, NodeId, &[Value]) -> Option<Value>) -> Self {
+        let (old, mut graph, mut nodes) = (&self.graph, Graph::default(), Vec::<NodeId>::new());
+        let moved = |nodes: &[NodeId], value: Value| Value { node: nodes[value.node.index()], ..value };
+        for id in old.ids() {
+            let operands = Vec::from_iter(old.operands(id).into_iter().map(|operand| moved(&nodes, operand)));
+            let new = replace(&mut graph, id, &operands).map(|value| value.node);
+            nodes.push(new.unwrap_or_else(|| graph.copy(&old[id], &operands)));
+        }
+        Self { graph, roots: self.roots.iter().map(|(root, value)| (*root, moved(&nodes, *value))).collect() }
     }
 
     /// The roots of the forward pass, and those of the backward pass.

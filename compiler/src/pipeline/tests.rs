@@ -54,13 +54,7 @@ fn the_search_finds_every_budget_that_some_amount_of_recomputation_fits() {
         settled.tiles = vec![None];
         let (Settled { compiled, reserves, .. }, strategy) = (&settled, ftc_ir::plan::Strategy::Replicate);
         let (lowered, placement) = (&compiled.lowered, Placement { strategy, ranks: 1, on_host: Default::default() });
-        let layout = Layout::new(
-            lowered,
-            &wrap::whole(lowered),
-            placement,
-            compiled.settings.compute,
-            compiled.settings.optimizers,
-        );
+        let layout = Layout::new(lowered, &wrap::whole(lowered), placement, &compiled.settings);
         let peak = |rung: usize| {
             let keep = |block: usize| Keep::LEVELS[rung / 8 + usize::from((1..=rung % 8).contains(&block))];
             let keeping = Keeping { keeps: (0..10).map(keep).collect(), offloaded: 0 };

@@ -3,8 +3,8 @@
 use std::collections::BTreeMap;
 use std::fmt;
 
-use ftc_ir::Result;
 use ftc_ir::job::{DataRecipe, EvalRecords, Overlong, PromptFormat, TextFiles, TrainOn};
+use ftc_ir::{Diagnostic, Result};
 use serde::de::{SeqAccess, Visitor};
 use serde::{Deserialize, Deserializer};
 
@@ -71,6 +71,13 @@ impl Spec {
     pub fn data_recipe(&self, config: &Config) -> Result<DataRecipe> {
         let (data, arguments) = (&self.data, self.data.template_arguments.iter());
         let limit = config.position_limit()?.unwrap_or(MAX_LEN).clamp(2, MAX_LEN);
+        let responses = self.responses();
+        if data.max_len.is_none() && responses.sampled_tokens() > limit - 2 {
+            let cause = format!("`max_tokens` leaves a prompt no room in the model's {limit} positions");
+            return Err(Diagnostic::new(cause, "lower it").in_field("objective.max_tokens"));
+        }
+        let limit = limit.saturating_sub(responses.sampled_tokens());
+        let keeps_whole = responses.sampled_tokens() > 0 && data.overlong == Overlong::Split;
         Ok(DataRecipe {
             sources: data.source.0.clone(),
             config: data.config.clone(),
@@ -88,13 +95,13 @@ impl Spec {
             drop_system: data.drop_system,
             max_len: data.max_len.unwrap_or(DEFAULT_MAX_LEN.min(limit)),
             whole_up_to: data.max_len.is_none().then_some(limit),
-            overlong: data.overlong,
+            overlong: if keeps_whole { Overlong::Error } else { data.overlong },
             packing: data.packing,
             train_on: data.train_on,
             chat_template: data.chat_template.clone(),
             template_arguments: arguments.map(|(name, value)| (name.clone(), value.to_string())).collect(),
             prompt_format: data.prompt_format,
-            responses: self.responses(),
+            responses,
         })
     }
 }

@@ -1,10 +1,11 @@
 //! The objectives: their settings, the limits of those, and the formula of each loss on a pair of responses.
 
-use ftc_ir::job::{Responses, TrainOn};
+use ftc_ir::job::{self, Grpo, Kto, Overlong, Responses, Reward, TrainOn};
 use ftc_ir::op::Ranking;
 use serde::Deserialize;
 
 use super::check::Checks;
+use super::data::MAX_LEN;
 use super::{Spec, table};
 
 #[derive(Clone, Debug, Default, PartialEq, Deserialize)]
@@ -15,6 +16,8 @@ pub enum Objective {
     Dpo(Dpo),
     Orpo(Orpo),
     Simpo(Simpo),
+    Kto(Kto),
+    Grpo(Grpo),
 }
 
 table! {
@@ -102,10 +105,11 @@ impl Simpo {
 }
 
 impl Spec {
-    /// `None` for SFT.
-    pub fn ranking(&self) -> Option<Ranking> {
-        Some(match &self.objective {
-            Objective::Sft => return None,
+    pub fn objective(&self) -> job::Objective {
+        job::Objective::Ranked(match &self.objective {
+            Objective::Sft => return job::Objective::Sft,
+            Objective::Kto(kto) => return job::Objective::Kto(*kto),
+            Objective::Grpo(grpo) => return job::Objective::Grpo(grpo.clone()),
             &Objective::Rrhf(Rrhf { weight, length_penalty }) => {
                 Ranking::Rrhf { weight: (weight as f32).into(), length_penalty: (length_penalty as f32).into() }
             }
@@ -115,12 +119,48 @@ impl Spec {
         })
     }
 
-    pub(super) fn responses(&self) -> Responses {
+    pub(crate) fn responses(&self) -> Responses {
         match self.objective {
             Objective::Sft => Responses::One,
             Objective::Rrhf(_) => Responses::Ranked { most: self.data.candidates.unwrap_or(Ranking::MAX_RESPONSES) },
+            Objective::Kto(_) => Responses::Labelled,
+            Objective::Grpo(Grpo { group, max_tokens, ref rewards, .. }) => {
+                let needs_answer = rewards.iter().any(|reward| matches!(reward.unweighted().1, Reward::Answer { .. }));
+                Responses::Sampled { group, max_tokens, needs_answer }
+            }
             _ => Responses::Pair,
         }
+    }
+
+    fn check_kto(&self, kto: &Kto, c: &mut Checks) {
+        c.positive("objective.beta", kto.beta);
+        c.not_negative("objective.desirable_weight", kto.desirable_weight);
+        c.not_negative("objective.undesirable_weight", kto.undesirable_weight);
+        let rates = [("adapter.dropout", self.lora().map(|lora| lora.dropout)), ("model.dropout", self.model.dropout)];
+        for (field, rate) in rates {
+            c.refuse(field, rate.is_some_and(|rate| rate > 0.0), "`Kto` trains without dropout", "remove it");
+        }
+    }
+
+    fn check_grpo(&self, grpo: &Grpo, c: &mut Checks) {
+        c.within("objective.group", grpo.group, 2..=Grpo::MAX_GROUP, &format!("from 2 to {}", Grpo::MAX_GROUP));
+        c.within("objective.max_tokens", grpo.max_tokens, 1..=MAX_LEN, &format!("from 1 to {MAX_LEN}"));
+        c.within("objective.temperature", grpo.temperature, 0.01..=100.0, "from 0.01 to 100");
+        c.not_negative("objective.beta", grpo.beta);
+        for (weight, reward) in grpo.rewards.iter().map(Reward::unweighted) {
+            c.within("objective.rewards", weight, -1e30..1e30, "that is a finite weight");
+            let is_unreachable = matches!(reward, Reward::Length { target } if *target > grpo.max_tokens);
+            c.refuse("objective.rewards", is_unreachable, "`Length` has a target above `max_tokens`", "lower it");
+        }
+        let is_all_adapter = self.lora().is_some_and(|lora| lora.train_also.is_empty() && lora.init_from.is_none());
+        c.refuse(
+            "objective.beta",
+            grpo.beta > 0.0 && !(is_all_adapter && self.model.add_tokens.is_empty()),
+            "GRPO's reference is the model without its adapter, and this job starts as another or trains more than that",
+            "set `beta: 0.0`; or use `Lora()` with no `train_also`, `init_from` or added tokens, on a merge if need be",
+        );
+        let cause = "a prompt that is cut no longer asks for a reply";
+        c.refuse("data.overlong", self.data.overlong == Overlong::Truncate, cause, "use `Drop`");
     }
 
     pub(super) fn check_objective(&self, c: &mut Checks) {
@@ -137,6 +177,8 @@ impl Spec {
                 c.refuse("objective.label_smoothing", misplaced, "only the `Sigmoid` loss is smoothed", "remove it");
                 c.not_negative("objective.sft_weight", dpo.sft_weight);
             }
+            Objective::Kto(kto) => self.check_kto(kto, c),
+            Objective::Grpo(grpo) => self.check_grpo(grpo, c),
             Objective::Orpo(orpo) => c.positive("objective.beta", orpo.beta),
             Objective::Simpo(simpo) => {
                 c.positive("objective.beta", simpo.beta);
@@ -149,6 +191,14 @@ impl Spec {
         let (field, candidates) = ("data.candidates", data.candidates.unwrap_or(2));
         match self.responses() {
             Responses::One => c.refuse(field, data.candidates.is_some(), "`Sft` ranks no responses", "remove it"),
+            Responses::Labelled | Responses::Sampled { .. } => {
+                c.refuse(
+                    field,
+                    data.candidates.is_some(),
+                    "the objective's records have no list of responses",
+                    "remove it",
+                );
+            }
             Responses::Pair => c.within(field, candidates, 2..=2, "of 2 for a loss on pairs, or remove it"),
             Responses::Ranked { .. } => {
                 let allowed = format!("from 2 to {}", Ranking::MAX_RESPONSES);
@@ -156,8 +206,8 @@ impl Spec {
             }
         }
         let remedy = "remove it, and raise `train.micro_batch` to fill a pass; there is no padding to save";
-        c.refuse("data.packing", ranks && data.packing, "ranked records cannot be packed", remedy);
-        let cause = "a ranking objective scores only the responses";
+        c.refuse("data.packing", ranks && data.packing, "only the records of `Sft` can be packed", remedy);
+        let cause = "the objective scores only the responses";
         c.refuse("data.train_on", ranks && data.train_on == TrainOn::All, cause, "use `Response`");
     }
 }

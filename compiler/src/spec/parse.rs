@@ -8,7 +8,8 @@ use super::Spec;
 
 const SHAPE: &str = r#"a spec looks like `Spec(model: (source: "org/model"), data: (source: "train.jsonl"))`"#;
 /// The variants whose settings all have defaults, so that users leave off the parentheses.
-pub const TAKE_SETTINGS: &[&str] = &["Nf4", "Fp4", "Lora", "AdamW", "Muon", "Sgd", "Rrhf", "Dpo", "Orpo", "Simpo"];
+pub const TAKE_SETTINGS: &[&str] =
+    &["Nf4", "Fp4", "Lora", "AdamW", "Muon", "Sgd", "Rrhf", "Dpo", "Orpo", "Simpo", "Kto", "Grpo", "Answer"];
 
 impl Spec {
     /// Room for a list of a hundred thousand tokens to add.

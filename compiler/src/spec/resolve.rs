@@ -100,8 +100,9 @@ impl Spec {
     /// Whole weights need smaller steps than an adapter, and a loss on pairs drifts at the rates that suit SFT.
     pub fn learning_rate(&self) -> f64 {
         let usual = match (self.responses(), &self.adapter) {
-            (Responses::Pair, Adapter::Lora(_)) => 5e-6,
-            (Responses::Pair, Adapter::Full) => 1e-6,
+            (Responses::Pair | Responses::Labelled, Adapter::Lora(_)) => 5e-6,
+            (Responses::Sampled { .. }, Adapter::Lora(_)) => 1e-5,
+            (Responses::Pair | Responses::Labelled | Responses::Sampled { .. }, Adapter::Full) => 1e-6,
             (Responses::One | Responses::Ranked { .. }, Adapter::Lora(_)) => 2e-4,
             (Responses::One | Responses::Ranked { .. }, Adapter::Full) => 2e-5,
         };
@@ -123,7 +124,7 @@ impl Spec {
         ];
         let router_loss = self.model.router_loss.map(|weight| ("model.router_loss", weight.to_string()));
         Training {
-            ranking: self.ranking(),
+            objective: self.objective(),
             duration: train.steps.map_or(Duration::Epochs(train.epochs), Duration::Steps),
             micro_batch: train.micro_batch,
             accumulate: train.accumulate,

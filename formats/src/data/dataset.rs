@@ -15,14 +15,14 @@ use super::footprint::Footprint;
 use super::holdout;
 use super::sources::{Part, Sources};
 use super::split::{Split, Stored};
-use super::store::{BYTES_PER_TOKEN, Store, StoreWriter, Summary};
+use super::store::{Store, StoreWriter, Summary};
 use crate::model::ModelFiles;
 use crate::{Progress, files, text};
 
 /// Raise it when the store's layout, or the tokens that a record becomes, change within one version of the crate.
-const REVISION: u32 = 6;
+const REVISION: u32 = 7;
 /// Resident bytes for each record, at the height of splitting and packing.
-const RECORD_BYTES: usize = 224;
+const RECORD_BYTES: usize = 256;
 /// Bytes read between two reports of progress.
 const REPORT_EVERY: usize = 1 << 16;
 
@@ -97,7 +97,7 @@ impl Dataset {
         for (index, header) in headers.into_iter().enumerate() {
             let is_held_out = index >= summary.train.stored || drawn.contains(&header.content);
             sides[usize::from(is_held_out)].push(Stored { offset, header });
-            offset += u64::from(header.len) * BYTES_PER_TOKEN;
+            offset += header.bytes();
         }
         let store = Arc::new((path, file));
         let [train, eval] = sides.map(|side| Split::new(store.clone(), side, recipe.packing.then_some(recipe.max_len)));
@@ -116,7 +116,8 @@ impl Dataset {
             unread_keys: summary.train.unread_keys.union(&summary.eval.unread_keys).cloned().collect(),
         };
         // The sources have trained tokens, so only a draw can leave a side without.
-        if std::iter::once(&facts.train).chain(&facts.eval).any(|side| side.trained_tokens == 0) {
+        let mut sides = std::iter::once(&facts.train).chain(&facts.eval);
+        if recipe.responses.sampled_tokens() == 0 && sides.any(|side| side.trained_tokens == 0) {
             return Err(Diagnostic::new(
                 "the records drawn for evaluation, or those left to train on, have no trained token",
                 "change `data.eval_fraction`, or remove the records that have nothing to train",

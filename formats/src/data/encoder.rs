@@ -13,7 +13,8 @@ use super::container::Row;
 use super::footprint::{self, BATCH_BYTES, MOST_THREADS};
 use super::record::{Exchange, Record};
 use super::sources::Part;
-use super::{Encoded, Example, IGNORE, keys, lengths, ranked};
+use super::values::as_text;
+use super::{Encoded, Example, IGNORE, keys, lengths, prompts, ranked};
 use crate::model::ModelFiles;
 use crate::text::TextCodec;
 
@@ -35,6 +36,8 @@ pub struct Outcome {
     /// Whether tools or calls were written into the messages, as the template has no form for them.
     pub spelled_tools: bool,
     pub unread_keys: Vec<String>,
+    /// Of a prompt, its record as JSON, for the rewards.
+    pub fields: Vec<u8>,
     /// See [`footprint::of_long_row`].
     pub footprint: usize,
 }
@@ -142,14 +145,29 @@ impl<'a> Encoder<'a> {
         let records = match responses {
             Responses::One => vec![(Record::from_fields(&mut fields, *drop_system)?, 0.0)],
             Responses::Pair | Responses::Ranked { .. } => ranked::responses(&mut fields, *responses, *drop_system)?,
+            Responses::Labelled => vec![Record::labelled(&mut fields, *drop_system)?],
+            Responses::Sampled { needs_answer, .. } => {
+                let prompt = Box::new(prompts::prompt(&mut fields, *drop_system)?);
+                let answer = fields.get(prompts::ANSWER).cloned().map(as_text);
+                if *needs_answer && answer.as_ref().and_then(|it| it.as_str()).is_none_or(|it| it.trim().is_empty()) {
+                    let remedy = "give it one, or rename a key to that with `data.columns`";
+                    return Err(Diagnostic::new(
+                        "the reward `Answer` needs an `answer` that is a text or a number, and the record has none",
+                        remedy,
+                    ));
+                }
+                outcome.fields = serde_json::to_vec(&std::mem::take(&mut fields)).map_err(Diagnostic::bug)?;
+                vec![(Record::Prompt(prompt), 0.0)]
+            }
         };
         outcome.unread_keys.extend(fields.into_iter().map(|(key, _)| key));
         Ok(records)
     }
 
     fn encode_all(&self, records: Vec<(Record, f32)>, mut outcome: Outcome) -> Result<Outcome> {
+        let is_prompt = matches!(self.recipe.responses, Responses::Sampled { .. });
         let (is_ranked, scores) =
-            (self.recipe.responses != Responses::One, Vec::from_iter(records.iter().map(|it| it.1)));
+            (self.recipe.responses != Responses::One && !is_prompt, Vec::from_iter(records.iter().map(|it| it.1)));
         let (mut sequences, is_text) = (Vec::new(), !matches!(records[..], [(Record::Tokenized(_), _), ..]));
         for (record, _) in records {
             sequences.extend(self.encode(record, &mut outcome)?);
@@ -162,7 +180,7 @@ impl<'a> Encoder<'a> {
         }
         sequences.iter().try_for_each(|sequence| self.check(sequence))?;
         let cut = lengths::fit(&mut sequences, self.recipe)?;
-        let codec = self.loaded_codec().filter(|_| is_text);
+        let codec = self.loaded_codec().filter(|_| is_text && !is_prompt);
         for Encoded { ids, labels } in &mut sequences {
             labels[0] = IGNORE;
             for (id, text) in codec.into_iter().flat_map(|codec| codec.added_among(ids, outcome.is_chat)) {
@@ -209,6 +227,11 @@ impl<'a> Encoder<'a> {
                 }
                 outcome.is_chat |= is_formatted;
                 codec.encode_completion(&prompt, &completion)?
+            }
+            Record::Prompt(prompt) => {
+                let (ids, is_chat) = prompts::encode(codec()?, *prompt, recipe.prompt_format)?;
+                outcome.is_chat |= is_chat;
+                Encoded { labels: vec![IGNORE; ids.len()], ids }
             }
             Record::Chat(chat) => {
                 let encoded = codec()?.encode_chat(&chat, all)?;

@@ -28,6 +28,10 @@ pub fn fit(sequences: &mut [Encoded], recipe: &DataRecipe) -> Result<Cut> {
             }
             Ok(Cut { is_dropped: false, lost_tokens: excess })
         }
+        _ if recipe.responses.sampled_tokens() > 0 => Err(Diagnostic::new(
+            format!("the prompt has {}, and the job has room for {} beside a reply", tokens(), units::count(limit)),
+            "set `data.overlong` to `Drop`, or `data.max_len` to the longest prompt that you want",
+        )),
         (Overlong::Error, None) => Err(Diagnostic::new(
             format!("the record has {}, and `data.max_len` is {limit}", tokens()),
             "raise `data.max_len`, or set `data.overlong` to `Truncate` or `Drop`",

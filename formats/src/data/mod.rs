@@ -15,6 +15,7 @@ mod keys;
 mod lengths;
 mod messages;
 mod packing;
+mod prompts;
 mod ranked;
 mod record;
 mod sources;
@@ -30,6 +31,7 @@ pub use dataset::Dataset;
 use encoder::Encoder;
 use ftc_ir::job::DataRecipe;
 use ftc_ir::{Diagnostic, Result};
+pub use prompts::{ANSWER, read_prompts};
 pub use split::Split;
 
 use crate::Progress;
@@ -38,6 +40,16 @@ pub use crate::text::{Encoded, IGNORE};
 
 /// One sequence, or for a ranking objective each response behind the prompt. Each has its score.
 pub type Example = Vec<(Encoded, f32)>;
+
+/// The tokens that all of an example's responses start with and that predict nothing, so that one copy serves them all.
+pub fn shared_tokens(example: &Example) -> usize {
+    let [(first, _), _, ..] = &example[..] else { return 0 };
+    let shared = |(Encoded { ids, labels }, _): &(Encoded, f32)| {
+        let alike = ids.iter().zip(&first.ids).take_while(|(own, first)| own == first).count();
+        alike.min(labels.iter().skip(1).take_while(|label| **label == IGNORE).count())
+    };
+    example.iter().map(shared).min().unwrap_or(0)
+}
 
 /// Only a job whose batches come from a program can do without data.
 fn check_named(recipe: &DataRecipe) -> Result<()> {

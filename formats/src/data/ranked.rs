@@ -28,7 +28,7 @@ pub fn responses(fields: &mut Object, wanted: Responses, drop_system: bool) -> R
             let remedy = "give `query`, `responses` and `scores`; `query_ids`, `response_ids` and `scores`; or `chosen` and `rejected`";
             Err(Diagnostic::new("`Rrhf` needs ranked responses, and the record has none", remedy))
         }
-        (false, Responses::One | Responses::Pair) => {
+        (false, _) => {
             let remedy = "give `chosen` and `rejected`, or rename keys with `data.columns`; `Rrhf` takes scored lists";
             Err(Diagnostic::new("`Dpo` needs a preference pair, and the record has none", remedy))
         }

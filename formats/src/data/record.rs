@@ -13,12 +13,15 @@ use crate::text::{Chat, message};
 const UNTRAINED_LABEL: i64 = -100;
 /// Lists beside `input_ids` that are 0 for a token that is not trained.
 const MASKS: [&str; 3] = ["assistant_masks", "completion_mask", "loss_mask"];
+const LABELS: [&str; 2] = ["label", "kto_tag"];
 
 pub enum Record {
     Tokenized(Encoded),
     Text(String),
     Exchange(Box<Exchange>),
     Chat(Chat),
+    /// One with no completion, which the model is to write.
+    Prompt(Box<Exchange>),
 }
 
 /// A request and its answer, both as a chat and as plain text.
@@ -68,6 +71,29 @@ impl Record {
         }
     }
 
+    /// For KTO: the record, and 1 if its answer is a good one or else 0.
+    pub fn labelled(fields: &mut Object, drop_system: bool) -> Result<(Self, f32)> {
+        let remedy = "give each record a `label` of true or false; `Dpo` takes pairs";
+        let label = LABELS.into_iter().find_map(|key| fields.shift_remove(key));
+        let label = label.ok_or_else(|| Diagnostic::new("`Kto` needs a `label`, and the record has none", remedy))?;
+        let is_good =
+            truth(&label).ok_or_else(|| Diagnostic::new(format!("the record's `label` is {label}"), remedy))?;
+        let names_its_answer = fields.get("completion").or(fields.get("response")).is_some_and(Value::is_array);
+        match Self::from_fields(fields, drop_system)? {
+            // The label is of a chat's last reply, and the earlier ones are its prompt.
+            Self::Chat(mut chat) if !names_its_answer => {
+                chat.replies.drain(..chat.replies.len().saturating_sub(1));
+                chat.masked.retain(|(reply, _)| chat.replies.contains(reply));
+                Ok((Self::Chat(chat), f32::from(is_good)))
+            }
+            Self::Text(_) => Err(Diagnostic::new(
+                "`Kto` needs a prompt and an answer, and the record is one text",
+                "give it `prompt` and `completion`",
+            )),
+            record => Ok((record, f32::from(is_good))),
+        }
+    }
+
     pub fn exchange(context: &Context, prompt: &str, completion: &str, prefers_chat: bool) -> Result<Self> {
         let has_request = !prompt.is_empty() || !context.passages.is_empty();
         let given = Vec::from_iter((!prompt.is_empty()).then(|| message("user", prompt)));
@@ -82,7 +108,7 @@ impl Record {
 
 /// Records for KTO say whether their answer is a good one, and supervised training would take the bad for good.
 fn refuse_bad_answer(fields: &mut Object) -> Result<()> {
-    for key in ["label", "kto_tag"] {
+    for key in LABELS {
         // A number is as likely to name a class.
         let is_word = |flag: &&Value| flag.is_boolean() || flag.as_str().is_some_and(|it| it.parse::<f64>().is_err());
         match fields.get(key).filter(is_word).and_then(truth) {
@@ -91,7 +117,7 @@ fn refuse_bad_answer(fields: &mut Object) -> Result<()> {
                 return Err(Diagnostic::new(
                     format!("`{key}` is false, which marks a bad answer, and `Sft` would train on it as a good one"),
                     format!(
-                        "remove such records; if the key means something else, rename it in `data.columns`, as in \"{key}\": \"unused\""
+                        "remove such records, or use `objective: Kto()`; if the key means something else, rename it in `data.columns`, as in \"{key}\": \"unused\""
                     ),
                 ));
             }

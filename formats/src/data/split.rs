@@ -10,7 +10,7 @@ use ftc_ir::{Diagnostic, Result};
 
 use super::store::Header;
 use super::tally::Tally;
-use super::{Example, packing};
+use super::{Encoded, Example, IGNORE, packing, shared_tokens};
 
 #[derive(Clone, Copy, Debug)]
 pub(super) struct Stored {
@@ -47,12 +47,14 @@ impl Split {
     /// Records that no file holds, numbered from `first`.
     pub fn held(examples: &[Example], first: u32, pack_into: Option<usize>) -> Self {
         let (mut tokens, mut stored) = (Vec::<u32>::new(), Vec::new());
-        for (response, (record, score)) in examples.iter().flat_map(|example| (0..).zip(example)) {
-            let (offset, len, trained) =
-                (size_of_val(&tokens[..]) as u64, record.ids.len() as u32, record.trained() as u32);
-            stored
-                .push(Stored { offset, header: Header { len, trained, response, score: *score, ..Header::default() } });
-            tokens.extend(record.ids.iter().chain(&record.labels));
+        for example in examples {
+            let shared = shared_tokens(example) as u32;
+            for (response, &(ref record, score)) in (0..).zip(example) {
+                let (len, trained) = (record.ids.len() as u32, record.trained() as u32);
+                let header = Header { len, trained, response, score, shared, ..Header::default() };
+                stored.push(Stored { offset: size_of_val(&tokens[..]) as u64, header });
+                tokens.extend(record.ids.iter().chain(&record.labels));
+            }
         }
         Self::arrange(Tokens::Held(tokens), first, stored, pack_into)
     }
@@ -101,12 +103,17 @@ impl Split {
         self.entry(record).header.len as usize
     }
 
-    /// How many of a record's labels are not [`IGNORE`](super::IGNORE).
+    /// How many of those all the responses of its ranked record can share.
+    pub fn shared(&self, record: u32) -> usize {
+        self.entry(record).header.shared as usize
+    }
+
+    /// How many of a record's labels are not [`IGNORE`].
     pub fn trained(&self, record: u32) -> usize {
         self.entry(record).header.trained as usize
     }
 
-    /// Fills the first [`Self::len`] entries of `ids` and `labels`, as in [`Encoded`](super::Encoded).
+    /// Fills the first [`Self::len`] entries of `ids` and `labels`, as in [`Encoded`].
     pub fn read(&self, record: u32, ids: &mut [u32], labels: &mut [u32]) -> Result<()> {
         let (len, mut offset) = (self.len(record), self.entry(record).offset);
         for buffer in [ids, labels] {
@@ -127,21 +134,44 @@ impl Split {
         Ok(())
     }
 
+    pub fn encoded(&self, record: u32) -> Result<Encoded> {
+        let [mut ids, mut labels] = [0, IGNORE].map(|blank| vec![blank; self.len(record)]);
+        self.read(record, &mut ids, &mut labels).map(|()| Encoded { ids, labels })
+    }
+
+    /// A prompt's record, as a JSON object.
+    pub fn fields(&self, record: u32) -> Result<String> {
+        let (Stored { offset, header }, Tokens::OnDisk(store)) = (self.entry(record), &self.tokens) else {
+            return Err(Diagnostic::bug("only a data set has prompts"));
+        };
+        let mut bytes = vec![0; header.field_bytes as usize];
+        let start = offset + header.bytes() - bytes.len() as u64;
+        store.1.read_exact_at(&mut bytes, start).map_err(|error| Diagnostic::io("read", &store.0, &error))?;
+        String::from_utf8(bytes).map_err(Diagnostic::bug)
+    }
+
     pub(super) fn facts(&self, tally: &Tally) -> SplitFacts {
-        let tokens_in = |sequence| self.records(sequence).iter().map(|&record| self.len(record)).sum();
+        let tokens_in = |sequence| self.records(sequence).iter().map(|&record| self.len(record)).sum::<usize>();
+        let repeated =
+            |sequence| self.records(sequence).iter().skip(1).map(|&record| self.shared(record)).sum::<usize>();
+        let longest = (0..self.sequences()).map(tokens_in).max().unwrap_or(0);
+        let longest_shared = (0..self.sequences()).map(|sequence| tokens_in(sequence) - repeated(sequence)).max();
         let headers = || self.stored.iter().map(|stored| stored.header);
         let records = || self.stored.chunk_by(|left, right| left.header.record == right.header.record);
         SplitFacts {
             records: records().count(),
             sequences: self.sequences(),
-            longest: (0..self.sequences()).map(tokens_in).max().unwrap_or(0),
+            longest,
+            longest_shared: longest_shared.filter(|shared| *shared < longest),
             lengths: self.lengths(),
             tokens: headers().map(|record| record.len as usize).sum(),
             trained_tokens: headers().map(|record| record.trained as usize).sum(),
             truncated: records().filter(|record| record[0].header.truncated != 0).count(),
             lost_tokens: tally.lost_tokens(),
             dropped: tally.dropped(),
-            untrained: records().filter(|record| record.iter().all(|part| part.header.trained == 0)).count(),
+            untrained: records()
+                .filter(|record| record.iter().all(|part| part.header.trained == 0 && part.header.field_bytes == 0))
+                .count(),
         }
     }
 

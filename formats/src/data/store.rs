@@ -1,6 +1,6 @@
 //! Tokenized records in one file.
 //!
-//! In order: each record's ids and then its labels, as `u32`; a [`Header`] for each record; the [`Summary`] as JSON;
+//! In order: each record's ids and then its labels, as `u32`, and any fields; a [`Header`] for each record; the [`Summary`] as JSON;
 //! the summary's length, as `u64`; and a hash of all that.
 
 use std::fs::File;
@@ -10,14 +10,13 @@ use std::os::unix::fs::FileExt;
 use bytemuck::{Pod, Zeroable};
 use serde::{Deserialize, Serialize};
 
-use super::Example;
 use super::encoder::Outcome;
 use super::tally::Tally;
+use super::{Example, shared_tokens};
 use crate::bounded::MOST_TEXT_BYTES;
 use crate::files;
 
 const TRAILER_BYTES: u64 = 8 + blake3::OUT_LEN as u64;
-pub const BYTES_PER_TOKEN: u64 = 2 * size_of::<u32>() as u64;
 
 /// Of one sequence, or one response.
 #[derive(Clone, Copy, Debug, Default, Pod, Zeroable)]
@@ -34,6 +33,16 @@ pub struct Header {
     /// 0, unless it is a later response of a ranked record.
     pub response: u32,
     pub score: f32,
+    /// See [`shared_tokens`].
+    pub shared: u32,
+    /// The length of a prompt's record, as JSON.
+    pub field_bytes: u32,
+}
+
+impl Header {
+    pub fn bytes(self) -> u64 {
+        u64::from(self.len) * 2 * size_of::<u32>() as u64 + u64::from(self.field_bytes)
+    }
 }
 
 /// What tokenizing found, so that a cache hit reports the same.
@@ -98,13 +107,25 @@ impl StoreWriter {
     pub fn push(&mut self, outcome: &Outcome) -> io::Result<()> {
         let (record, truncated) = (self.headers.last().map_or(0, |last| last.record + 1), outcome.lost_tokens > 0);
         for examples in outcome.kept.chunks(if outcome.is_split { 1 } else { usize::MAX }) {
-            let content = content(examples);
+            let (content, field_bytes) = (content(examples), outcome.fields.len() as u32);
+            let shared = examples.first().map_or(0, shared_tokens) as u32;
             for (response, (sequence, score)) in examples.iter().flat_map(|example| (0..).zip(example)) {
                 let (len, trained, truncated) =
                     (sequence.ids.len() as u32, sequence.trained() as u32, truncated.into());
-                self.headers.push(Header { content, len, trained, record, truncated, response, score: *score });
+                self.headers.push(Header {
+                    content,
+                    len,
+                    trained,
+                    record,
+                    truncated,
+                    response,
+                    score: *score,
+                    shared,
+                    field_bytes,
+                });
                 self.write(bytemuck::cast_slice(&sequence.ids))?;
                 self.write(bytemuck::cast_slice(&sequence.labels))?;
+                self.write(&outcome.fields)?;
             }
         }
         Ok(())

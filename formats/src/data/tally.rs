@@ -80,7 +80,7 @@ impl Tally {
         if outcome.spelled_tools {
             self.spelled_tools.add(place);
         }
-        if sequences().all(|(encoded, _)| encoded.trained() == 0) {
+        if outcome.fields.is_empty() && sequences().all(|(encoded, _)| encoded.trained() == 0) {
             if overlong { &mut self.untrained_truncated } else { &mut self.untrained_whole }.add(place);
         }
     }

@@ -171,7 +171,7 @@ impl TextCodec {
     }
 
     /// The tokens of a text after those that the tokenizer starts every text with, which the text may repeat.
-    pub(super) fn opened(&self, text: &str) -> Result<Vec<u32>> {
+    pub(crate) fn opened(&self, text: &str) -> Result<Vec<u32>> {
         let ids = self.ids(text)?;
         let mut ids = if ids.starts_with(&self.opening) { ids } else { [self.opening.as_slice(), &ids].concat() };
         ids.drain(..self.surplus_bos(&ids));

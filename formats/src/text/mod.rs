@@ -112,7 +112,7 @@ impl TextCodec {
         let ids = if self.has_template() && (system.is_some() || !self.is_formatted(user)) {
             let messages: Vec<_> =
                 system.map(|text| message("system", text)).into_iter().chain([message("user", user)]).collect();
-            self.templated(&self.template(false)?.ask(Chat { messages, ..Chat::default() })?)?
+            self.asking(Chat { messages, ..Chat::default() })?
         } else {
             self.opened(&system.map_or(user.to_owned(), |system| format!("{system}\n\n{user}")))?
         };
@@ -120,6 +120,20 @@ impl TextCodec {
             return Err(Diagnostic::new("the prompt has no tokens", "give some text for the model to continue"));
         }
         Ok(ids)
+    }
+
+    /// The tokens that ask for the next reply in a conversation, whose messages each have a role and a text.
+    pub fn conversation(&self, messages: &[(&str, String)]) -> Result<Vec<u32>> {
+        self.asking(Chat {
+            messages: messages.iter().map(|(role, text)| message(role, text)).collect(),
+            ..Chat::default()
+        })
+    }
+
+    pub(crate) fn asking(&self, mut chat: Chat) -> Result<Vec<u32>> {
+        let template = self.template(chat.tools.is_some())?;
+        self.fit_tools(&mut chat)?;
+        self.templated(&template.ask(chat)?)
     }
 
     /// The tokens that end a reply.

@@ -49,6 +49,7 @@ fn truncated_and_untrained_records_keep_their_place_and_are_named() {
     assert_eq!(
         dataset.facts().train,
         SplitFacts {
+            longest_shared: None,
             records: 6,
             sequences: 6,
             longest: 4,

@@ -84,7 +84,7 @@ pub(super) const KEYS: Table = &[
     ("embedding_lr embedding_lr_scale lr_groups lr_div_factor jagged_*", Refused("ftc has one rate and one schedule")),
     (
         "reward_model process_reward_model num_labels trl vllm ebft kto_* use_eaft eaft_*",
-        Refused("ftc has no reward models, no KTO and no online RL"),
+        Refused("ftc has no reward models, and `Kto` and `Grpo` are set in a spec"),
     ),
     (
         "tensor_parallel_size context_parallel_size sequence_parallel_degree expert_parallel_size",

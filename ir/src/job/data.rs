@@ -58,15 +58,24 @@ pub enum Responses {
     Pair,
     /// From two to `most`, with scores.
     Ranked { most: usize },
+    /// One, with a score of 1 if it is desirable and else 0.
+    Labelled,
+    /// None: the record is a prompt, to which the model writes a `group` of replies.
+    Sampled { group: usize, max_tokens: usize, needs_answer: bool },
 }
 
 impl Responses {
     pub const fn most(self) -> usize {
         match self {
-            Self::One => 1,
+            Self::One | Self::Labelled => 1,
             Self::Pair => 2,
-            Self::Ranked { most } => most,
+            Self::Ranked { most } | Self::Sampled { group: most, .. } => most,
         }
+    }
+
+    /// The tokens that the model may add to a record.
+    pub const fn sampled_tokens(self) -> usize {
+        if let Self::Sampled { max_tokens, .. } = self { max_tokens } else { 0 }
     }
 }
 
@@ -108,15 +117,39 @@ impl DataRecipe {
         self.whole_up_to.unwrap_or(self.max_len)
     }
 
-    /// The positions that a plan provides for: `max_len`, or those of a longer record that stays whole.
+    /// The positions that a plan provides for: `max_len`, or those of a longer record that stays whole; and a reply's.
     pub fn positions(&self, facts: Option<&DataFacts>) -> usize {
         let splits = facts.into_iter().flat_map(|facts| std::iter::once(&facts.train).chain(&facts.eval));
-        splits.map(|split| split.lengths.longest).fold(self.max_len, usize::max)
+        splits
+            .map(|split| split.lengths.longest)
+            .fold(self.max_len, usize::max)
+            .saturating_add(self.responses.sampled_tokens())
     }
 
-    /// The most tokens in one sequence of a plan compiled without its data. `max_len` bounds each response with its prompt.
-    pub const fn most_tokens(&self) -> usize {
-        self.max_len.saturating_mul(self.responses.most())
+    /// The most tokens that one sequence of `split` brings to a pass, or one of any data. `max_len` bounds each response
+    /// with its prompt.
+    pub fn sequence_tokens(&self, split: Option<&SplitFacts>, shares_prompts: bool) -> usize {
+        let longest = split.map_or(self.max_len, |split| split.longest);
+        match (self.responses, split) {
+            // The prompt's last token predicts, so each reply has its own copy.
+            (Responses::Sampled { group, max_tokens, .. }, _) if shares_prompts => {
+                longest.saturating_add(group.saturating_mul(max_tokens.saturating_add(1)))
+            }
+            (Responses::Sampled { group, max_tokens, .. }, _) => {
+                group.saturating_mul(longest.saturating_add(max_tokens))
+            }
+            // KTO also scores each prompt with another record's response.
+            (Responses::Labelled, _) => longest.saturating_mul(2).min(longest.max(self.max_len)),
+            (responses, None) => self.max_len.saturating_mul(responses.most()),
+            (_, Some(split)) => split.longest_shared.filter(|_| shares_prompts).unwrap_or(longest),
+        }
+    }
+
+    /// The same for the training and for the evaluation records.
+    pub fn sequence_tokens_of(&self, facts: Option<&DataFacts>, shares_prompts: bool) -> [usize; 2] {
+        let tokens = |split: Option<&SplitFacts>| self.sequence_tokens(split, shares_prompts);
+        let of_eval = |facts: &DataFacts| facts.eval.as_ref().map_or(0, |eval| tokens(Some(eval)));
+        [tokens(facts.map(|facts| &facts.train)), facts.map_or(tokens(None), of_eval)]
     }
 }
 
@@ -138,6 +171,9 @@ pub struct SplitFacts {
     pub sequences: usize,
     /// Tokens in the longest sequence.
     pub longest: usize,
+    /// The same where responses share their prompt, if that is less.
+    #[serde(default)]
+    pub longest_shared: Option<usize>,
     pub lengths: Lengths,
     pub tokens: usize,
     /// Tokens that are predicted and count in the loss.
@@ -175,7 +211,8 @@ impl DataFacts {
     pub fn cut_to(&self, recipe: &DataRecipe) -> Self {
         let mut cut = self.clone();
         for split in std::iter::once(&mut cut.train).chain(&mut cut.eval) {
-            split.longest = split.longest.min(recipe.most_tokens());
+            split.longest = split.longest.min(recipe.max_len.saturating_mul(recipe.responses.most()));
+            split.longest_shared = split.longest_shared.filter(|shared| *shared < split.longest);
             split.lengths.longest = split.lengths.longest.min(recipe.max_len);
         }
         cut

@@ -4,17 +4,18 @@
 
 mod data;
 mod model;
+mod objective;
 
 use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
 
-use crate::op::Ranking;
 pub use data::{
     Data, DataFacts, DataRecipe, EvalRecords, Lengths, Overlong, PromptFormat, Responses, SplitFacts, TextFiles,
     TrainOn,
 };
 pub use model::{Adapter, AddedTokens, Model, ModelSource};
+pub use objective::{Grpo, Kto, Objective, Reward};
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Schedule {
@@ -56,8 +57,7 @@ pub enum Cadence {
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Training {
-    /// `None` for SFT.
-    pub ranking: Option<Ranking>,
+    pub objective: Objective,
     pub duration: Duration,
     /// Sequences for each rank in one pass.
     pub micro_batch: usize,

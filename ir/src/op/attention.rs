@@ -5,6 +5,7 @@
 
 use super::typing::{check_cap, exactly, expect, float, indices, require, table, with_optional};
 use super::{Accumulate, Definition, Dropout, Position, Tape, Typing, cap_text, settings, text};
+use crate::port::Port;
 use crate::{ALIGNMENT, DType, Extent, Real, Rows, Type};
 
 settings! {
@@ -20,7 +21,7 @@ settings! {
         pub inverse: bool,
     }
 
-    /// `(q, k, v, positions, [dropout keys], [sinks]) -> (out, lse)`.
+    /// `(q, k, v, positions, [dropout keys or gaps], [sinks]) -> (out, lse)`.
     ///
     /// `lse` is each head's f32 log-sum-exp of the scaled scores, before dropout.
     pub struct Attention {
@@ -36,9 +37,13 @@ settings! {
         pub dropout: Option<Dropout>,
         /// Whether each head's softmax has one more score, its sink, which has no value and is neither scaled nor capped.
         pub sinks: bool,
+        /// Whether responses share a prompt. Each token then has a *gap*, the first and the end of the rows that lie
+        /// between the prompt and its own response, and its record starts that many rows earlier. It sees none of them.
+        /// The gaps of the prompt and of the first response are empty, and lie where the shared tokens end.
+        pub gaps: bool,
     }
 
-    /// `(dy, out, lse, q, k, v, positions, [dropout keys], [sinks]) -> (dq, dk, dv, [each token's f32 share of dsinks])`.
+    /// `(dy, out, lse, q, k, v, positions, [dropout keys or gaps], [sinks]) -> (dq, dk, dv, [each token's f32 share of dsinks])`.
     pub struct AttentionGrad(pub Attention);
 
     /// `(angles, the operands of the plain gradient) -> its results`, with `dq` and `dk` taken back through a [`Rope`].
@@ -51,7 +56,8 @@ text! {
         let window = op.window.map(|window| format!(", window {window}")).unwrap_or_default();
         let dropout = op.dropout.map(|dropout| format!(", {dropout}")).unwrap_or_default();
         let sinks = if op.sinks { ", sinks" } else { "" };
-        format!("attention<{}/{} heads of {}{}{window}{dropout}{sinks}>", op.heads, op.kv_heads, op.head_size, cap_text(op.cap))
+        let gaps = if op.gaps { ", shared prompts" } else { "" };
+        format!("attention<{}/{} heads of {}{}{window}{dropout}{sinks}{gaps}>", op.heads, op.kv_heads, op.head_size, cap_text(op.cap))
     };
     AttentionGrad: |_| "attention_grad";
     AttentionRopeGrad: |_| "attention_rope_grad";
@@ -95,6 +101,11 @@ impl Attention {
         operands.last().filter(|_| self.sinks)
     }
 
+    /// The gaps among the operands of this op, its gradient or its cached form.
+    pub fn gaps_in<'a, T>(&self, operands: &'a [T]) -> Option<&'a T> {
+        operands.iter().nth_back(usize::from(self.sinks)).filter(|_| self.gaps)
+    }
+
     /// One product of scores over the causal half, for a pass that is a single record.
     pub fn product_flops(&self, extent: Extent) -> f64 {
         let seen = (extent.tokens / 2).min(self.window.unwrap_or(usize::MAX));
@@ -106,7 +117,9 @@ impl Definition for Attention {
     fn infer(&self, inputs: &[Type]) -> Typing {
         let sinks = self.sinks_in(inputs);
         let others = &inputs[..inputs.len() - usize::from(sinks.is_some())];
-        let ([q, k, v, positions], keys) = with_optional(others, self.dropout.is_some())?;
+        require(!(self.gaps && self.dropout.is_some()), "shared prompts have no dropout")?;
+        let ([q, k, v, positions], keys) = with_optional(others, self.gaps || self.dropout.is_some())?;
+        self.gaps_in(inputs).map_or(Ok(()), |gaps| expect("the gaps", *gaps, Port::Gaps.ty(0)))?;
         sinks.map_or(Ok(()), |sinks| expect("the sinks", *sinks, Type::vector(q.dtype, self.heads)))?;
         require((1..=Self::MAX_HEAD_SIZE).contains(&self.head_size), "the head size is not from 1 to 512")?;
         check_cap(self.cap)?;

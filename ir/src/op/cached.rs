@@ -2,17 +2,22 @@
 
 use super::typing::{expect, require, table};
 use super::{Attention, Convolve, Definition, Effect, LinearAttention, Op, Scan, Typing, settings, text};
+use crate::port::Port;
 use crate::{DType, Extent, Type};
 
 settings! {
-    /// `(cache, the plain op's operands) -> (its first result, cache)`.
+    /// `(cache, places, the plain op's operands) -> (its first result, cache)`.
     ///
-    /// A pass takes one record on from where the last pass left it, so its positions count up by one. A record that
-    /// starts at position 0 reads nothing that the cache held before.
+    /// A pass takes each of several sequences on from where an earlier pass left it. A sequence's tokens are neighbours,
+    /// and their positions count up by one. One that starts at position 0 reads nothing that the cache held before.
+    ///
+    /// For attention, a token's place is the row of the cache that takes its keys and then its values. Its sequence and
+    /// its gap lie in the cache as a record's do in a pass. For the others it is its sequence's *slot*: which of the
+    /// cache's equal runs of rows holds its state.
     pub enum Cached {
-        /// Row `p` of the cache holds the keys, then the values, of position `p`. There is no dropout.
+        /// There is no dropout.
         Attention(Attention),
-        /// Row `lag` holds `x` as it was `lag` tokens before the last one, or zeros from before the record's start.
+        /// Row `lag` holds `x` as it was `lag` tokens before the last one, or zeros from before the sequence's start.
         Convolve(Convolve),
         /// Row `n` holds each channel's f32 state `n`.
         Scan,
@@ -46,29 +51,43 @@ impl Cached {
         }
     }
 
-    /// Whether the cache has a row for each position.
+    /// Whether the cache has a row for each token.
     pub const fn grows(self) -> bool {
         matches!(self, Self::Attention(_))
     }
 
-    /// The cache for a record of up to `room` tokens, given operands that the plain op accepts.
-    pub const fn cache(self, operands: &[Type], room: usize) -> Type {
+    /// The port that has the tokens' places.
+    pub const fn places(self) -> Port {
+        if self.grows() { Port::CacheRows } else { Port::Slots }
+    }
+
+    /// The cache for this many places, given operands that the plain op accepts.
+    pub const fn cache(self, operands: &[Type], places: usize) -> Type {
         let x = operands[0];
-        match self {
-            Self::Attention(_) => Type::matrix(x.dtype, room, operands[1].cols.saturating_mul(2)),
-            Self::Convolve(_) => Type::matrix(x.dtype, operands[2].cols, x.cols),
-            Self::Scan => Type::matrix(DType::F32, operands[2].cols, x.cols),
-            Self::LinearAttention(op) => Type::matrix(DType::F32, op.key_size, operands[2].cols),
-        }
+        let (dtype, rows, cols) = match self {
+            Self::Attention(_) => (x.dtype, 1, operands[1].cols.saturating_mul(2)),
+            Self::Convolve(_) => (x.dtype, operands[2].cols, x.cols),
+            Self::Scan => (DType::F32, operands[2].cols, x.cols),
+            Self::LinearAttention(op) => (DType::F32, op.key_size, operands[2].cols),
+        };
+        Type::matrix(dtype, rows.saturating_mul(places), cols)
+    }
+
+    /// The places in the cache, given all the operands of this op, which it accepts.
+    pub fn room(self, inputs: &[Type]) -> usize {
+        let rows = |ty: Type| Extent::default().rows(ty.rows);
+        rows(inputs[0]) / rows(self.cache(&inputs[2..], 1)).max(1)
     }
 }
 
 impl Definition for Cached {
     fn infer(&self, inputs: &[Type]) -> Typing {
-        let (&cache, operands) = inputs.split_first().ok_or("has too few operands")?;
+        let (&[cache, places], operands) = inputs.split_first_chunk().ok_or("has too few operands")?;
         require(!matches!(self, Self::Attention(Attention { dropout: Some(_), .. })), "decoding has no dropout")?;
         let result = self.plain().infer(operands)?[0];
-        expect("the cache", cache, self.cache(operands, table("the cache", cache)?))?;
+        table("the cache", cache)?;
+        expect("the cache", cache, self.cache(operands, self.room(inputs)))?;
+        expect("the places", places, self.places().ty(0))?;
         Ok(vec![result, cache])
     }
 
@@ -77,6 +96,6 @@ impl Definition for Cached {
     }
 
     fn flops(&self, inputs: &[Type], extent: Extent) -> f64 {
-        self.plain().flops(&inputs[1..], extent)
+        self.plain().flops(&inputs[2..], extent)
     }
 }

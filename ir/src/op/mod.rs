@@ -19,6 +19,7 @@ mod norm;
 mod optimizer;
 mod ranking;
 mod rows;
+mod sample;
 mod typing;
 
 use std::fmt;
@@ -42,6 +43,7 @@ pub use norm::*;
 pub use optimizer::*;
 pub use ranking::*;
 pub use rows::*;
+pub use sample::Sample;
 
 use crate::plan::Device;
 use crate::value::Value;
@@ -211,7 +213,7 @@ ops! {
     Rope, Attention, AttentionGrad, AttentionRopeGrad,
     RouterTopK, RouterTopKGrad, SortRoutes, Dispatch, Combine, CombineWeightGrad, RoutedKeys, RouterStats, BalanceLoss,
     Convolve, ConvolveGrad, Scan, ScanGrad, LinearAttention, LinearAttentionGrad,
-    Cached,
+    Cached, Sample,
     HeadLogProbs, LogitMargins, HeadGrad, HeadLoss, SftLoss, SftLossGrad,
     RankLoss, RankLossGrad,
     Zero, SquareSum, Update,

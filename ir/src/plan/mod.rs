@@ -22,6 +22,7 @@ pub use weights::{Group, GroupId, Member, Origin, Parameter, Role, State, Storag
 
 use crate::Diagnostic;
 use crate::job::{Adapter, Data, Model, Output, Training};
+use crate::op::{Attention, Op};
 pub use crate::port::Port;
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -141,14 +142,32 @@ impl Plan {
         BTreeSet::from_iter(on_host.map(name)).into_iter().collect()
     }
 
-    /// The tokens of one record that `decode` can read, over all its runs. The plan must be one that verifies.
+    /// Whether it is more than a plan to generate with, which has only `prepare` and `decode`.
+    pub fn trains(&self) -> bool {
+        self.groups.iter().any(|group| group.state.is_some())
+    }
+
+    /// Whether a record's responses follow one copy of their prompt.
+    pub fn shares_prompts(&self) -> bool {
+        let mut all = self.bodies.iter().flat_map(|body| &body.instructions);
+        all.any(|instruction| matches!(instruction.op, Op::Attention(Attention { gaps: true, .. })))
+    }
+
+    /// The places that `decode` has in each cache that `grows`, or in each other one. The plan must be one that verifies.
+    pub fn cache_places(&self, grows: bool) -> Option<usize> {
+        let all = self.bodies.iter().flat_map(|body| body.instructions.iter().map(move |it| (body, it)));
+        let room = |(body, Instruction { op, inputs, .. }): (&Body, &Instruction)| match op {
+            Op::Cached(op) if op.grows() == grows => {
+                Some(op.room(&Vec::from_iter(inputs.iter().map(|input| body.variables[*input].ty))))
+            }
+            _ => None,
+        };
+        all.filter_map(room).min()
+    }
+
+    /// The tokens of one sequence that `decode` can read, over all its runs.
     pub fn reply_room(&self) -> usize {
-        let rooms = self.bodies.iter().flat_map(|body| {
-            body.caches()
-                .filter(|(op, _)| op.grows())
-                .map(|(_, cache)| body.capacity.rows(body.variables[cache].ty.rows))
-        });
-        rooms.fold(self.data.recipe.positions(self.data.facts.as_ref()), usize::min)
+        self.cache_places(true).unwrap_or(usize::MAX).min(self.data.recipe.positions(self.data.facts.as_ref()))
     }
 
     /// Optimizer steps, if they are known without the data.

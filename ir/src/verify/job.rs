@@ -1,7 +1,7 @@
 //! The numbers that the trainer divides by, loops over and sizes its passes with.
 
 use super::fault::{Checked, ensure};
-use crate::job::{Cadence, Responses};
+use crate::job::{Cadence, Grpo, Objective, Responses};
 use crate::plan::Target;
 use crate::{Extent, Plan};
 
@@ -25,10 +25,20 @@ pub(super) fn check(plan: &Plan) -> Checked {
         ensure!(count > 0, Job, "{name} is 0");
     }
     ensure!(plan.model.precision.is_float(), Job, "the precision is {}", plan.model.precision);
-    let ranks_responses = plan.data.recipe.responses != Responses::One;
-    let is_sound = plan.training.ranking.iter().all(|ranking| ranking.check().is_ok());
+    let is_sound = plan.training.objective.ranking().is_none_or(|ranking| ranking.check().is_ok());
     ensure!(is_sound, Job, "the objective's formula is malformed");
-    ensure!(plan.training.ranking.is_some() == ranks_responses, Job, "the records do not suit the objective");
+    let suits = match (&plan.training.objective, plan.data.recipe.responses) {
+        (Objective::Sft, Responses::One)
+        | (Objective::Ranked(_), Responses::Pair | Responses::Ranked { .. })
+        | (Objective::Kto(_), Responses::Labelled) => true,
+        (Objective::Grpo(grpo), Responses::Sampled { group, max_tokens, .. }) => {
+            (grpo.group, grpo.max_tokens) == (group, max_tokens)
+                && (2..=Grpo::MAX_GROUP).contains(&group)
+                && max_tokens > 0
+        }
+        _ => false,
+    };
+    ensure!(suits, Job, "the records do not suit the objective");
     capacities(plan)
 }
 
@@ -45,10 +55,11 @@ fn target(target: &Target) -> Checked {
 }
 
 fn capacities(plan: &Plan) -> Checked {
-    let (train, eval) = match &plan.data.facts {
-        Some(facts) => (facts.train.longest, facts.eval.as_ref().map_or(0, |eval| eval.longest)),
-        None => (plan.data.recipe.most_tokens(), plan.data.recipe.most_tokens()),
+    let [train, eval] = match plan.trains() {
+        true => plan.data.recipe.sequence_tokens_of(plan.data.facts.as_ref(), plan.shares_prompts()),
+        false => [0; 2],
     };
+    let sampled = plan.training.objective.grpo().map_or(1, |grpo| grpo.group);
     // A sequence's last token has no successor to score.
     let pass = |longest: usize| Extent {
         tokens: longest.saturating_mul(plan.training.micro_batch),
@@ -57,7 +68,7 @@ fn capacities(plan: &Plan) -> Checked {
     let needs = [
         ("train", &plan.programs.train, pass(train)),
         ("score", &plan.programs.score, pass(eval)),
-        ("decode", &plan.programs.decode, Extent { tokens: 1, scored: 1 }),
+        ("decode", &plan.programs.decode, Extent { tokens: sampled, scored: sampled }),
     ];
     for (name, program, need) in needs {
         let (has, needs) = (crate::text::extent(program.capacity), crate::text::extent(need));

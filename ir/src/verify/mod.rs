@@ -23,7 +23,7 @@ use crate::port::Phase;
 use crate::{Plan, Result, text};
 use body::Interface;
 use contents::Contents;
-use fault::Checked;
+use fault::{Checked, ensure};
 use step::Step;
 use streams::Streams;
 
@@ -80,6 +80,10 @@ fn check(plan: &Plan) -> Checked {
     let mut contents = Contents::new(plan, &owners);
     let mut step = Step::new(plan, &owners, &pieces);
     for (phase, (name, program)) in Phase::ALL.into_iter().zip(plan.programs.named()) {
+        if !plan.trains() && !matches!(phase, Phase::Prepare | Phase::Decode) {
+            ensure!(program.commands.is_empty(), Job, "nothing trains, and program {name} is not empty");
+            continue;
+        }
         contents.begin(phase);
         step.begin(phase);
         let mut streams = Streams::default();

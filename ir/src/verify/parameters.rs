@@ -21,12 +21,13 @@ pub(super) struct Piece {
 /// Each group's pieces, ascending.
 pub(super) fn check(plan: &Plan) -> Checked<Vec<Vec<Piece>>> {
     let mut pieces = vec![Vec::new(); plan.groups.len()];
-    let mut names = BTreeSet::new();
+    let (mut names, trains) = (BTreeSet::new(), plan.trains());
     for (index, parameter) in plan.parameters.iter().enumerate() {
         for name in [&parameter.name].into_iter().chain(&parameter.aliases) {
             ensure!(names.insert(name), Parameters, "two parameters are called {name}");
         }
-        let parts = parts(plan, parameter).map_err(|fault| fault.within(format!("parameter {}", parameter.name)))?;
+        let parts =
+            parts(plan, parameter, trains).map_err(|fault| fault.within(format!("parameter {}", parameter.name)))?;
         for (member, span, ty) in parts {
             pieces[member.group.0].push(Piece { parameter: index, span, ty });
         }
@@ -43,7 +44,7 @@ pub(super) fn check(plan: &Plan) -> Checked<Vec<Vec<Piece>>> {
 
 type Placed = (Member, Span, Type);
 
-fn parts(plan: &Plan, parameter: &Parameter) -> Checked<Vec<Placed>> {
+fn parts(plan: &Plan, parameter: &Parameter, trains: bool) -> Checked<Vec<Placed>> {
     let shape = &parameter.shape;
     let Some(&cols) = shape.last().filter(|_| !shape.contains(&0)) else {
         reject!(Parameters, "the shape is {shape:?}");
@@ -62,7 +63,7 @@ fn parts(plan: &Plan, parameter: &Parameter) -> Checked<Vec<Placed>> {
             ensure!(!parameter.stored_as.transposed, Parameters, "only a 4-bit weight is transposed as it loads");
             let &Group { dtype, role, .. } = find(&plan.groups, member.group.0, "group")?;
             let frozen = if role == Role::Tables { role } else { Role::Frozen };
-            let mut role = if parameter.trainable { Role::Trainable } else { frozen };
+            let mut role = if parameter.trainable && trains { Role::Trainable } else { frozen };
             if let Origin::RopeTable { frequencies, .. } = &parameter.origin {
                 let fits = shape.len() == 2 && cols == 2 * frequencies.len();
                 ensure!(fits, Parameters, "{} frequencies do not fill the shape {shape:?}", frequencies.len());

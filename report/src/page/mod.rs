@@ -65,7 +65,7 @@ fn headline(plan: &Plan) -> String {
         Some(format!("{} in {}", plan.model.family, plan.model.precision)),
         Some(plan.adapter.as_ref().map_or("full training".to_owned(), |lora| format!("LoRA of rank {}", lora.rank))),
         scheme,
-        plan.training.ranking.as_ref().map(|ranking| ranking.to_string()),
+        (plan.training.objective != ftc_ir::job::Objective::Sft).then(|| plan.training.objective.to_string()),
         Some(format!("{device}, {} on {}", plural(target.ranks, "rank"), plural(target.nodes, "node"))),
         Some(format!("strategy {}{}", target.strategy, if plan.offloaded().is_empty() { "" } else { ", offloaded" })),
     ];

@@ -9,7 +9,7 @@ use crate::gemm::Gemm;
 use crate::microkernels::Coded;
 use crate::ops::head::{self, Gradient, Head, Softmax};
 use crate::ops::{
-    cached, columns, convolve, elementwise, experts, linear_attention, norm, ranking, rows, scan, squares,
+    cached, columns, convolve, elementwise, experts, linear_attention, norm, ranking, rows, sample, scan, squares,
 };
 use crate::update::Update;
 use crate::view::View;
@@ -153,6 +153,7 @@ impl Cpu {
                 Op::LinearAttention(op) => linear_attention::forward(workers, op, std::array::from_fn(x), y(0), y(1)),
                 Op::LinearAttentionGrad(op) => linear_attention::backward(workers, op.0, launch),
                 Op::Cached(op) => cached::run(workers, op, launch)?,
+                Op::Sample(_) => sample::sample(workers, x(0), x(1), launch.workspace, y(0)),
                 Op::HeadLogProbs(op) => {
                     let softmax = Softmax::Wanted { logp: y(0), lse: Some(y(1)), lead: None };
                     head(op, 0, softmax, None).sweep(workers, gemm)?;

@@ -52,6 +52,10 @@ impl View {
         Self { data, dtype, rows, cols, stride: cols }
     }
 
+    pub fn row_of(floats: &mut [f32]) -> Self {
+        Self::dense(floats.as_mut_ptr().cast(), DType::F32, 1, floats.len())
+    }
+
     pub fn column_of(floats: &mut [f32]) -> Self {
         Self::dense(floats.as_mut_ptr().cast(), DType::F32, floats.len(), 1)
     }

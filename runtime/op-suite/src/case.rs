@@ -80,8 +80,16 @@ impl Operands {
     /// No scalar is 0 or 1, so a kernel that ignores one fails.
     pub fn new(tokens: usize, scored: usize) -> Self {
         let extent = Extent { tokens, scored };
-        let scalars =
-            Scalars { extent, loss_weight: 0.7, step: 3, learning_rate: 0.3, gradient_scale: 0.8, shard: 2, block: 5 };
+        let scalars = Scalars {
+            extent,
+            loss_weight: 0.7,
+            step: 3,
+            learning_rate: 0.3,
+            gradient_scale: 0.8,
+            shard: 2,
+            block: 5,
+            is_one_reply: false,
+        };
         Self { types: vec![], inputs: vec![], scalars, random: Random::new(tokens << 16 | scored) }
     }
 

@@ -17,7 +17,7 @@ use ftc_ir::op::{Cached, Definition, Op};
 use case::Case;
 use cases::{
     attention, cached, columns, elementwise, experts, formulas, grouped, head, linear_attention, lora, mamba, matmul,
-    optimizer, ranking, rows,
+    optimizer, ranking, rows, sample,
 };
 use checks::{past_its_row, past_operand};
 pub use runner::{BackEnd, Runner};
@@ -148,11 +148,14 @@ table! {
     linear_attention: Op::LinearAttention(_) => linear_attention::forward, within linear_attention::noise, also spreads_nan;
     linear_attention_grad: Op::LinearAttentionGrad(_) => linear_attention::backward, within linear_attention::gradient_noise, also spreads_nan;
     cached_attention: Op::Cached(Cached::Attention(_)) => cached::attention,
-        within cached::attention_noise, also spreads_nan, also refuses_bad_indices(past_operand(0));
+        within cached::attention_noise, also spreads_nan, also refuses_bad_indices(cached::no_such_place);
     cached_convolve: Op::Cached(Cached::Convolve(_)) => cached::convolve,
-        within cached::convolve_noise, also spreads_nan;
-    cached_scan: Op::Cached(Cached::Scan) => cached::scan, within mamba::scan_noise, also spreads_nan;
-    cached_linear_attention: Op::Cached(Cached::LinearAttention(_)) => cached::linear_attention, within linear_attention::noise, also spreads_nan;
+        within cached::convolve_noise, also spreads_nan, also refuses_bad_indices(cached::no_such_place);
+    cached_scan: Op::Cached(Cached::Scan) => cached::scan,
+        within mamba::scan_noise, also spreads_nan, also refuses_bad_indices(cached::no_such_place);
+    cached_linear_attention: Op::Cached(Cached::LinearAttention(_)) => cached::linear_attention,
+        within linear_attention::noise, also spreads_nan, also refuses_bad_indices(cached::no_such_place);
+    sample: Op::Sample(_) => sample::cases, within EXACT;
     head_log_probs: Op::HeadLogProbs(_) => head::scores,
         within head::scores_noise, also spreads_nan, also refuses_bad_indices(past_operand(1));
     logit_margins: Op::LogitMargins(_) => head::leads,

@@ -99,6 +99,11 @@ impl Array {
         Tensor { data: self.lines.as_mut_ptr().cast(), dtype: self.dtype, rows: self.rows, cols: self.cols }
     }
 
+    pub(crate) fn row(&self, row: usize) -> Self {
+        let len = self.cols * self.dtype.size();
+        Self::from_bytes(self.dtype, 1, self.cols, &self.bytes()[row * len..][..len])
+    }
+
     pub(crate) fn matrix(&self) -> Matrix {
         let values = self.to_f32();
         Matrix::from_fn(self.rows, self.cols, |row, col| values[row * self.cols + col].into())

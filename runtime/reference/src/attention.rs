@@ -27,13 +27,31 @@ pub(crate) fn rope(op: Rope, x: &Matrix, angles: &Matrix) -> Matrix {
     rotated
 }
 
+/// The rows that a token's attention skips.
+pub(crate) fn gap(op: Attention, inputs: &[&Array], token: usize) -> Range<usize> {
+    let ends = |gaps: &&Array| gaps.indices()[2 * token] as usize..gaps.indices()[2 * token + 1] as usize;
+    op.gaps_in(inputs).map_or(0..0, ends)
+}
+
+/// The rows of a record, up to the one at `position`, which is `row`.
+pub(crate) fn record_rows(row: usize, position: u32, gap: Range<usize>) -> Result<Vec<usize>, BadIndex> {
+    let mut rows = Vec::from_iter((0..=row).rev().filter(|row| !gap.contains(row)).take(position as usize + 1));
+    rows.reverse();
+    if rows.len() == position as usize + 1 && rows.last() == Some(&row) { Ok(rows) } else { Err(BadIndex) }
+}
+
+pub(crate) fn in_window(rows: &[usize], window: Option<usize>) -> &[usize] {
+    &rows[window.map_or(0, |window| rows.len().saturating_sub(window))..]
+}
+
 /// The operands that attention and its gradient share.
 pub(crate) struct Pass<'a> {
     op: Attention,
     q: Matrix,
     k: Matrix,
     v: Matrix,
-    positions: &'a [u32],
+    /// For each token, the rows of its record up to its own.
+    records: Vec<Vec<usize>>,
     dropout_keys: Option<&'a [u32]>,
     sinks: Option<Matrix>,
     block: u32,
@@ -46,32 +64,29 @@ struct Query {
     /// The first row of its record.
     start: usize,
     /// The rows of the keys that it sees.
-    seen: Range<usize>,
+    seen: Vec<usize>,
     cols: Range<usize>,
     kv_cols: Range<usize>,
 }
 
 impl<'a> Pass<'a> {
     pub(crate) fn new(op: Attention, inputs: &[&'a Array], block: u32) -> Result<Self, BadIndex> {
-        let positions = inputs[3].indices();
-        if positions.iter().enumerate().any(|(token, &position)| position as usize > token) {
-            return Err(BadIndex);
-        }
+        let rows = |(token, position): (usize, &u32)| record_rows(token, *position, gap(op, inputs, token));
+        let records = inputs[3].indices().iter().enumerate().map(rows).collect::<Result<_, _>>()?;
         let [q, k, v] = [0, 1, 2].map(|input| inputs[input].matrix());
         let (dropout_keys, sinks) =
             (op.dropout.map(|_| inputs[4].indices()), op.sinks_in(inputs).map(|it| it.matrix()));
-        Ok(Self { op, q, k, v, positions, dropout_keys, sinks, block })
+        Ok(Self { op, q, k, v, records, dropout_keys, sinks, block })
     }
 
     fn queries(&self) -> impl Iterator<Item = Query> {
         let Attention { heads, kv_heads, head_size, window, .. } = self.op;
         let cols = move |head: usize| head * head_size..(head + 1) * head_size;
-        self.positions.iter().enumerate().flat_map(move |(token, &position)| {
-            let start = token - position as usize;
-            let first = window.map_or(start, |window| start.max((token + 1).saturating_sub(window)));
+        self.records.iter().enumerate().flat_map(move |(token, rows)| {
+            let (start, seen) = (rows[0], in_window(rows, window));
             (0..heads).map(move |head| {
                 let kv_cols = cols(head / (heads / kv_heads));
-                Query { token, head, start, seen: first..token + 1, cols: cols(head), kv_cols }
+                Query { token, head, start, seen: seen.to_vec(), cols: cols(head), kv_cols }
             })
         })
     }
@@ -92,9 +107,9 @@ impl<'a> Pass<'a> {
         for query in self.queries() {
             let Query { token, head, seen, cols, kv_cols, .. } = &query;
             let sink = self.sinks.as_ref().map(|sinks| sinks[(0, *head)]);
-            let scores: Vec<f64> = seen.clone().map(|key| self.score(&query, key)).chain(sink).collect();
+            let scores: Vec<f64> = seen.iter().copied().map(|key| self.score(&query, key)).chain(sink).collect();
             lse[(*token, *head)] = log_sum_exp(&scores);
-            for (key, score) in seen.clone().zip(scores) {
+            for (key, score) in seen.iter().copied().zip(scores) {
                 let weight = self.masked(&query, key, (score - lse[(*token, *head)]).exp());
                 add_scaled(&mut out.row_mut(*token)[cols.clone()], weight, &self.v.row(key)[kv_cols.clone()]);
             }
@@ -113,7 +128,7 @@ impl<'a> Pass<'a> {
             if let Some((sinks, dsinks)) = self.sinks.as_ref().zip(dsinks.as_mut()) {
                 dsinks[(*token, *head)] = -(sinks[(0, *head)] - lse[(*token, *head)]).exp() * mean_dp;
             }
-            for key in seen.clone() {
+            for key in seen.iter().copied() {
                 let [k, v] = [&self.k, &self.v].map(|x| &x.row(key)[kv_cols.clone()]);
                 let score = self.score(&query, key);
                 let p = (score - lse[(*token, *head)]).exp();

@@ -23,6 +23,7 @@ mod optimizer;
 mod pointwise;
 mod ranking;
 mod rows;
+mod sample;
 
 use ftc_ir::op::{AttentionGrad, Op, Zero};
 use ftc_ir::{Scalars, Type};
@@ -141,6 +142,7 @@ pub fn unrounded(op: &Op, inputs: &[&Array], scalars: Scalars) -> Result<Vec<Mat
             vec![x(0).plus(&Matrix::from_fn(1, 3, |_, total| if total == 0 { loss } else { 0.0 }))]
         }
         Op::SftLossGrad(_) => vec![x(0).map(|_| -loss_weight)],
+        Op::Sample(_) => vec![sample::sample(&x(0), &x(1))],
         Op::RankLoss(op) => {
             vec![x(0).plus(&ranking::loss_and_grad(&op.0, &x(1), indices(2), &x(3))?.0.map(|sum| loss_weight * sum))]
         }

@@ -6,7 +6,6 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use ftc_ir::job::{DataFacts, Schedule, Warmup};
-use ftc_ir::op::Ranking;
 use ftc_ir::{DType, Diagnostic, Plan, Result};
 use serde::{Deserialize, Serialize};
 
@@ -32,7 +31,7 @@ impl Identity {
             (WEIGHTS, weights_fingerprint.to_owned()),
             ("precision", precision(plan.model.precision).to_owned()),
             ("adapter", if plan.adapter.is_some() { "Lora" } else { "Full" }.to_owned()),
-            ("objective", objective(training.ranking.as_ref())),
+            ("objective", training.objective.to_string()),
             (TOKENS, data.fingerprint.clone()),
             ("data.packing", recipe.packing.to_string()),
             ("data.shuffle", training.shuffle.to_string()),
@@ -135,16 +134,6 @@ const fn precision(dtype: DType) -> &'static str {
     }
 }
 
-fn objective(ranking: Option<&Ranking>) -> String {
-    match ranking {
-        None => "Sft".to_owned(),
-        Some(Ranking::Rrhf { weight, length_penalty }) => {
-            format!("Rrhf(weight: {}, length_penalty: {})", weight.0, length_penalty.0)
-        }
-        Some(Ranking::Pair(formula)) => formula.name.clone(),
-    }
-}
-
 const fn schedule(schedule: Schedule) -> &'static str {
     match schedule {
         Schedule::Constant => "Constant",
@@ -183,6 +172,9 @@ pub(super) fn different_job(differences: &str) -> Diagnostic {
 
 #[cfg(test)]
 mod tests {
+    use ftc_ir::job::Objective;
+    use ftc_ir::op::Ranking;
+
     use super::*;
 
     /// `tests/released` holds the names to the format, but only a few of the values.
@@ -193,6 +185,9 @@ mod tests {
         assert_eq!(schedules.map(schedule), ["Constant", "Linear", "Cosine"]);
         assert_eq!([Warmup::Steps(7), Warmup::Ratio(1e-5)].map(warmup), ["Steps(7)", "Ratio(0.00001)"]);
         let rrhf = Ranking::Rrhf { weight: 1.0.into(), length_penalty: 0.3.into() };
-        assert_eq!([None, Some(&rrhf)].map(objective), ["Sft", "Rrhf(weight: 1, length_penalty: 0.3)"]);
+        assert_eq!(
+            [Objective::Sft, Objective::Ranked(rrhf)].map(|it| it.to_string()),
+            ["Sft", "Rrhf(weight: 1, length_penalty: 0.3)"]
+        );
     }
 }

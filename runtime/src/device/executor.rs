@@ -48,6 +48,11 @@ impl<'p> Executor<'p> {
         self.collectives
     }
 
+    /// Whether any rank's `mine` is true. All ranks ask together.
+    pub fn on_any_rank(&self, mine: bool) -> Result<bool> {
+        Ok(self.collectives.exchange(&[mine.into()])?.iter().any(|theirs| theirs == &[1]))
+    }
+
     /// Which shard of each sharded buffer this rank holds.
     pub fn shard(&self) -> usize {
         self.collectives.rank() % self.plan.target.shards()

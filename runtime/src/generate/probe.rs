@@ -1,6 +1,7 @@
 //! For tests: decoding against `score`, which reads the whole text in one pass with the kernels of training.
 
 use ftc_ir::Extent;
+use ftc_ir::plan::Port;
 
 use super::*;
 use crate::load::Sources;
@@ -15,6 +16,7 @@ fn whole_text(executor: &mut Executor, text: &[u32]) -> Result<Vec<[f32; ASKED.l
     let scalars = Scalars { extent: Extent { tokens: TOKENS, scored: ASKED.len() }, ..Scalars::default() };
     executor.feed(Port::Ids, text)?;
     executor.feed(Port::Positions, &Vec::from_iter(0..TOKENS as u32))?;
+    executor.feed(Port::Gaps, &[0; 2 * TOKENS])?;
     executor.feed(Port::ScoredRows, &ASKED.map(|len| len as u32 - 1))?;
     let mut all = vec![[0.0; ASKED.len()]; executor.plan().model.vocabulary];
     for (token, log_probs) in (0..).zip(&mut all) {
@@ -25,19 +27,27 @@ fn whole_text(executor: &mut Executor, text: &[u32]) -> Result<Vec<[f32; ASKED.l
     Ok(all)
 }
 
-/// The most that a log-probability from decoding differs from the whole text's, on the first rank.
+/// The most that a log-probability from decoding differs from the whole text's. The first rank has the text.
 fn largest_error(executor: &mut Executor, text: &[u32]) -> Result<f32> {
-    let wanted = whole_text(executor, text)?;
-    if executor.collectives().rank() > 0 {
-        return assist(executor).map(|()| 0.0);
-    }
-    let (mut reader, mut errors) = (Reader::new(executor)?, Vec::new());
+    let (wanted, plan) = (whole_text(executor, text)?, executor.plan());
+    let (mut read, mut logits, mut errors) = (0, vec![0.0; plan.model.vocabulary], Vec::new());
+    executor.drop_caches()?;
     for (asked, len) in ASKED.into_iter().enumerate() {
-        let logits = reader.logits_after(&text[..len])?;
+        for ids in text[read..len].chunks(4) {
+            let positions = Vec::from_iter((read as u32..).take(ids.len()));
+            read += ids.len();
+            let scored = Vec::from_iter((read == len).then_some(ids.len() as u32 - 1));
+            let ports = [Port::Ids, Port::Positions, Port::CacheRows, Port::Slots, Port::ScoredRows, Port::Draws];
+            let values = [ids, &positions, &positions, &vec![0; ids.len()], &scored, &[0; 3]];
+            ports.into_iter().zip(values).try_for_each(|(port, values)| executor.feed(port, values))?;
+            let extent = Extent { tokens: ids.len(), scored: scored.len() };
+            let extent = if executor.collectives().rank() == 0 { extent } else { Extent::default() };
+            executor.run(|programs| &programs.decode, Scalars { extent, is_one_reply: true, ..Scalars::default() })?;
+        }
+        executor.fetch([(Port::Logits, &mut logits)])?;
         let total = logits.iter().map(|logit| logit.exp()).sum::<f32>().ln();
         errors.extend(logits.iter().zip(&wanted).map(|(logit, wanted)| (logit - total - wanted[asked]).abs()));
     }
-    reader.finish()?;
     Ok(errors.into_iter().max_by(f32::total_cmp).unwrap())
 }
 

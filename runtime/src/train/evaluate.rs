@@ -2,16 +2,16 @@
 
 use std::path::Path;
 
-use ftc_formats::data::{Dataset, Split};
+use ftc_formats::data::Dataset;
+use ftc_formats::text::TextCodec;
 use ftc_ir::job::EvalRecords;
-use ftc_ir::op::Ranking;
-use ftc_ir::plan::Scope;
 use ftc_ir::{Diagnostic, Extent, Plan, Result, Scalars, Verified, units};
 
 use super::finite;
+use super::grpo::Sampler;
 use super::job::{check_fresh, read_data};
-use super::order::MicroBatches;
-use super::passes::Passes;
+use super::objective::Records;
+use super::reference::Reference;
 use crate::batch::Batch;
 use crate::device::{Executor, LocalDevices};
 use crate::event::{Evaluation, Event, Observer, first_only};
@@ -26,7 +26,8 @@ struct Evaluator<'a> {
     devices: LocalDevices<'a>,
     data: Dataset,
     sources: Sources,
-    /// For DPO, the model as the run started.
+    sampler: Option<Sampler<'a>>,
+    /// For DPO and KTO, the model as the run started.
     reference: Option<Sources>,
     /// Of all that the nodes must have alike.
     fingerprint: String,
@@ -45,7 +46,8 @@ fn check_data(plan: &Plan, data: &Dataset, observer: Observer) -> Result<()> {
     if !plan.migrated {
         return Err(stale);
     }
-    let (longest, batch) = (data.facts().eval.as_ref().map_or(0, |eval| eval.longest), plan.training.micro_batch);
+    let [_, longest] = plan.data.recipe.sequence_tokens_of(Some(data.facts()), plan.shares_prompts());
+    let batch = plan.training.micro_batch;
     let pass =
         Extent { tokens: longest.saturating_mul(batch), scored: longest.saturating_sub(1).saturating_mul(batch) };
     if !plan.programs.score.capacity.holds(pass) {
@@ -65,27 +67,19 @@ impl<'a> Evaluator<'a> {
         let threads = machine::admit(plan, plan.target.ranks_per_node(), options.threads)?;
         let (devices, model) =
             (LocalDevices::open(plan, threads.len(), options, observer)?, load::open_model(plan, root)?);
+        let sampler = Sampler::of(plan, options, || TextCodec::of(&model, root, &plan.data.recipe))?;
         let trained = Trained::to_try(plan, root, base, options, observer)?;
         let sources = trained.sources_to_try(plan, root, &model, options, observer)?;
         let data = read_data(plan, root, &model, options, observer)?;
         check_data(plan, &data, observer)?;
         let start = || Sources::open(plan, &model, load::starting_adapter(plan, root).as_deref(), observer);
-        let reference = plan.training.ranking.as_ref().is_some_and(Ranking::needs_reference).then(start).transpose()?;
+        let reference = plan.training.objective.needs_reference().then(start).transpose()?;
         if let Some(start) = reference.as_ref().filter(|_| !base) {
             crate::export::warn_of_other_start(plan, root, start, options, observer)?;
         }
         let (weights, adapter) = (sources.fingerprint()?, sources.adapter_fingerprint()?);
         let fingerprint = [plan.fingerprint(), data.facts().fingerprint.clone(), weights, adapter].concat();
-        Ok(Self { plan, threads, devices, data, sources, reference, fingerprint })
-    }
-
-    fn passes<'b>(&self, split: &'b Split, reference: &'b [f32]) -> Passes<'b> {
-        Passes::new(
-            split,
-            MicroBatches::whole(&self.plan.training, self.plan.target.ranks, split.sequences()),
-            0,
-            reference,
-        )
+        Ok(Self { plan, threads, devices, data, sources, sampler, reference, fingerprint })
     }
 
     /// One rank's part. All ranks get the same result.
@@ -95,9 +89,9 @@ impl<'a> Evaluator<'a> {
             let remedy = "give every node the same plan, files and command line";
             return Err(Diagnostic::new("the nodes differ in their plan, data or weights", remedy));
         }
-        let facts = self.data.facts().eval.as_ref().filter(|facts| facts.trained_tokens > 0);
+        let facts = self.data.facts().eval.as_ref().filter(|facts| facts.trained_tokens > 0 || self.sampler.is_some());
         let (split, facts) = self.data.eval().zip(facts).ok_or_else(no_records)?;
-        let mut batch = Batch::new(self.plan.programs.score.capacity.tokens);
+        let mut batch = Batch::new(self.plan);
         let take_up = |executor: &mut Executor, sources, which| {
             load::load(executor, sources, which, observer)?;
             executor.run(|programs| &programs.prepare, Scalars::default())
@@ -106,16 +100,15 @@ impl<'a> Evaluator<'a> {
         observer(Event::Note(format!("scoring {}", units::plural(facts.records, "record"))));
         let mut reference = Vec::new();
         if self.reference.is_some() {
-            reference.resize(split.stored(), 0.0);
-            self.passes(split, &[]).sum_responses(executor, &mut batch, &mut reference)?;
-            executor.collectives().all_reduce(&mut reference, Scope::World)?;
+            reference = Reference::of_all(split, executor, &mut batch)?;
             take_up(executor, &self.sources, Load::Trainable)?;
         }
 
-        let passes = self.passes(split, &reference);
-        let scored = passes.score(executor, &mut batch)?;
+        let records = Records { split, reference: &reference, sampler: self.sampler.as_ref() };
+        let scored = records.evaluate((0, None), executor, &mut batch)?;
         let (evaluation, _) = scored.ok_or_else(|| Diagnostic::bug("an evaluation was interrupted unasked"))?;
         if !evaluation.loss.is_finite() {
+            let passes = records.passes(executor, 0);
             let cause = format!("the loss is not finite: {}", finite::blame_evaluation(executor, &mut batch, &passes)?);
             return Err(Diagnostic::new(cause, "check the model's weights, or compile with a wider `precision`"));
         }

@@ -12,11 +12,12 @@ use ftc_ir::job::{DataFacts, SplitFacts};
 use ftc_ir::{Diagnostic, Plan, Result, Verified, units};
 
 use super::folder::OutputFolder;
+use super::grpo::Sampler;
 use crate::checkpoint::{Description, Identity};
 use crate::collectives::Collectives;
 use crate::device::LocalDevices;
 use crate::event::{Event, Observer};
-use crate::generate::{self, Prompt, Question};
+use crate::generate::{self, Prompt, Request};
 use crate::load::{self, Sources};
 use crate::{RunOptions, export, machine};
 
@@ -50,7 +51,8 @@ pub struct Job<'a> {
     /// Of the base model's weights, and of the starting adapter's.
     fingerprints: [String; 2],
     /// On the first node, if the plan has samples.
-    codec: Option<TextCodec>,
+    pub codec: Option<TextCodec>,
+    pub sampler: Option<Sampler<'a>>,
 }
 
 impl<'a> Job<'a> {
@@ -66,6 +68,8 @@ impl<'a> Job<'a> {
         if let Some(warning) = machine::binding_warning() {
             observer(Event::Warning(warning));
         }
+        let sampler =
+            Sampler::of(plan, options, || TextCodec::of(&load::open_model(plan, root)?, root, &plan.data.recipe))?;
         let mut folder = OutputFolder::new(plan, root);
         let variants = options.resume.then(|| folder.checkpoints.variants()).flatten();
         let devices = LocalDevices::resuming(plan, threads.len(), options, variants, observer)?;
@@ -118,6 +122,7 @@ impl<'a> Job<'a> {
             description,
             fingerprints,
             codec,
+            sampler,
         };
         // A prompt that does not fit should not come to light after the training.
         plan.output.samples.iter().try_for_each(|text| job.question(text).map(drop))?;
@@ -133,9 +138,9 @@ impl<'a> Job<'a> {
     }
 
     /// One of the plan's samples as tokens, on the first node.
-    pub fn question(&self, text: &str) -> Result<Option<Question<'_>>> {
+    pub fn question(&self, text: &str) -> Result<Option<Request>> {
         let prompt = Prompt { max_tokens: SAMPLE_TOKENS, ..Prompt::new(text) };
-        let question = self.codec.as_ref().map(|codec| Question::new(self.plan, codec, &prompt));
+        let question = self.codec.as_ref().map(|codec| Request::of(self.plan, codec, &prompt, 0));
         question.transpose().map_err(|error| error.in_field("output.samples"))
     }
 

@@ -4,12 +4,16 @@
 mod evaluate;
 mod finite;
 mod folder;
+mod grpo;
 mod job;
+mod kto;
 mod loss_scale;
+mod objective;
 mod order;
 mod passes;
 mod profile;
 mod reference;
+mod rewards;
 mod room;
 mod schedule;
 mod session;
@@ -26,6 +30,7 @@ use crate::collectives::Cluster;
 use crate::event::{Observer, first_only};
 pub use evaluate::evaluate;
 use job::{Feed, Job};
+pub use rewards::{Reply, RewardFunction, check_rewards};
 pub use session::{Example, Session, sequence_room, start};
 use trainer::Trainer;
 
@@ -52,6 +57,9 @@ pub enum Outcome {
 }
 
 fn join(plan: &Verified, root: &Path, options: &RunOptions) -> Result<Cluster> {
+    if !plan.trains() {
+        return Err(Diagnostic::new("the plan can only generate", "compile the spec again"));
+    }
     let cluster = match plan.target.device {
         Device::Cpu => Cluster::join(&plan.target, false, options.stall_timeout),
         Device::Cuda { .. } => Cluster::join_by_mail(plan, &root.join(&plan.output.dir), options.stall_timeout),
@@ -83,7 +91,7 @@ mod tests {
 
     pub fn training() -> Training {
         Training {
-            ranking: None,
+            objective: Default::default(),
             duration: Duration::Epochs(1),
             micro_batch: 1,
             accumulate: 1,

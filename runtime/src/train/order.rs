@@ -17,17 +17,32 @@ impl Order {
     /// Small sets need this many rounds to be shuffled evenly.
     const ROUNDS: u64 = 12;
 
-    /// A Feistel network permutes a range of 4ⁿ numbers; applying it until the result is a sequence permutes those.
     fn sequence(self, place: usize) -> usize {
-        let Some(random) = self.shuffle else { return place };
+        self.permute(place, |[left, right], round| [right, left.wrapping_add(round.bits(right))], 0..Self::ROUNDS)
+    }
+
+    fn place(self, sequence: usize) -> usize {
+        self.permute(
+            sequence,
+            |[left, right], round| [right.wrapping_sub(round.bits(left)), left],
+            (0..Self::ROUNDS).rev(),
+        )
+    }
+
+    /// A Feistel network permutes a range of 4ⁿ numbers; applying it until the result is a sequence permutes those.
+    fn permute(
+        self,
+        from: usize,
+        mix: impl Fn([u64; 2], Random) -> [u64; 2],
+        rounds: impl Iterator<Item = u64> + Clone,
+    ) -> usize {
+        let Some(random) = self.shuffle else { return from };
         let half = self.sequences.next_power_of_two().ilog2().div_ceil(2).max(2);
         let mask = (1 << half) - 1;
-        let mut number = place as u64;
+        let mut number = from as u64;
         loop {
-            let (mut left, mut right) = (number >> half, number & mask);
-            for round in 0..Self::ROUNDS {
-                (left, right) = (right, left.wrapping_add(random.fork(round).bits(right)) & mask);
-            }
+            let round = |halves, round| mix(halves, random.fork(round)).map(|half| half & mask);
+            let [left, right] = rounds.clone().fold([number >> half, number & mask], round);
             number = left << half | right;
             if number < self.sequences as u64 {
                 return number as usize;
@@ -53,6 +68,12 @@ impl MicroBatches {
         let shuffle = training.shuffle.then(|| Random::new(training.seed, "order").fork(epoch as u64));
         let places = start..start.saturating_add(size).min(sequences);
         Self { order: Order { sequences, shuffle }, places, ranks, micro_batch: training.micro_batch }
+    }
+
+    /// The sequence that the first epoch takes before this one. The first comes after the last.
+    pub fn predecessor(training: &Training, sequences: usize, sequence: usize) -> usize {
+        let order = Self::step(training, 1, sequences, 1).order;
+        order.sequence((order.place(sequence) + sequences - 1) % sequences)
     }
 
     /// Every sequence, in file order.
@@ -84,6 +105,12 @@ impl MicroBatches {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn a_place_is_found_from_its_sequence() {
+        let order = Order { sequences: 37, shuffle: Some(Random::new(1, "order")) };
+        assert!((0..37).all(|place| order.place(order.sequence(place)) == place));
+    }
     use crate::train::tests::training;
 
     fn taken(training: &Training, ranks: usize, sequences: usize, step: usize) -> Vec<usize> {

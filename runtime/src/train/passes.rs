@@ -1,17 +1,18 @@
 //! Sequences as the passes of one rank, and the sums that are taken over passes.
 
 use std::sync::atomic::{AtomicBool, Ordering};
+use std::time::Instant;
 
 use bytemuck::pod_read_unaligned;
 use ftc_formats::data::Split;
 use ftc_ir::plan::Port;
-use ftc_ir::{Diagnostic, Result, Scalars};
+use ftc_ir::{Diagnostic, Plan, Result, Scalars};
 
 use super::order::MicroBatches;
 use crate::batch::Batch;
 use crate::device::Executor;
 use crate::event::Evaluation;
-use crate::metrics::Preference;
+use crate::metrics::Measures;
 
 /// The sequences of one step or evaluation, on all ranks.
 pub struct Passes<'a> {
@@ -24,15 +25,25 @@ pub struct Passes<'a> {
     /// What the loss is a mean over: the trained tokens, or the ranked records.
     terms: usize,
     is_ranked: bool,
+    pub weighted: Option<&'a Weighted>,
     /// A factor on the loss and its gradients, which the figures given back are free of.
     pub loss_scale: f32,
     /// Once it is set on any rank, scoring ends before the next pass.
     pub stop: Option<&'a AtomicBool>,
 }
 
-/// Whether any rank's `mine` is true. All ranks ask together.
-pub fn on_any_rank(executor: &Executor, mine: bool) -> Result<bool> {
-    Ok(executor.collectives().exchange(&[mine.into()])?.iter().any(|theirs| theirs == &[1]))
+/// A step's responses, whose scores are the weights of their tokens' log-probabilities.
+pub struct Weighted {
+    pub split: Split,
+    /// As in [`Passes`], but with the responses that were left out for having no weight.
+    pub terms: usize,
+    pub tokens: usize,
+    pub began: Instant,
+    /// Unless it is what the passes add up.
+    pub loss: Option<f64>,
+    pub measures: Measures,
+    /// Whether no response is to be preferred to another.
+    pub is_tied: bool,
 }
 
 impl<'a> Passes<'a> {
@@ -52,9 +63,19 @@ impl<'a> Passes<'a> {
             tokens,
             terms: if ranked > 0 { ranked } else { trained },
             is_ranked: ranked > 0,
+            weighted: None,
             loss_scale: 1.0,
             stop: None,
         }
+    }
+
+    pub fn weighted(
+        weighted @ &Weighted { ref split, terms, tokens, .. }: &'a Weighted,
+        plan: &Plan,
+        step: usize,
+    ) -> Self {
+        let batches = MicroBatches::whole(&plan.training, plan.target.ranks, split.sequences());
+        Self { terms, tokens, weighted: Some(weighted), ..Self::new(split, batches, step, &[]) }
     }
 
     pub const fn trains_nothing(&self) -> bool {
@@ -81,8 +102,13 @@ impl<'a> Passes<'a> {
         batch: &mut Batch,
         mut run: impl FnMut(&mut Executor<'p>, Scalars) -> Result<()>,
     ) -> Result<()> {
-        (0..self.batches.passes())
-            .try_for_each(|pass| self.feed(pass, executor, batch).and_then(|scalars| run(executor, scalars)))
+        (0..self.batches.passes()).try_for_each(|pass| {
+            let scalars = self.feed(pass, executor, batch)?;
+            if executor.plan().training.objective.scores_the_base() {
+                executor.run(|programs| &programs.score, scalars)?;
+            }
+            run(executor, scalars)
+        })
     }
 
     /// Scores each pass, and shows `visit` its number, its batch, and its rows' log-probabilities and leads. Gives
@@ -95,7 +121,7 @@ impl<'a> Passes<'a> {
     ) -> Result<bool> {
         let mut rows = [(); 2].map(|()| vec![0.0; executor.plan().programs.score.capacity.scored]);
         for pass in 0..self.batches.passes() {
-            if self.stop.map_or(Ok(false), |stop| on_any_rank(executor, stop.load(Ordering::Relaxed)))? {
+            if self.stop.map_or(Ok(false), |stop| executor.on_any_rank(stop.load(Ordering::Relaxed)))? {
                 return Ok(false);
             }
             let scalars = self.feed(pass, executor, batch)?;
@@ -107,16 +133,16 @@ impl<'a> Passes<'a> {
         Ok(true)
     }
 
-    fn loss(&self, [loss, reward_margin, ranking_accuracy]: [f64; 3]) -> (f64, Option<Preference>) {
-        (loss, self.is_ranked.then_some(Preference { reward_margin, ranking_accuracy }))
+    fn loss(&self, totals: [f64; 3]) -> (f64, Measures) {
+        let [_, reward_margin, ranking_accuracy] = totals.map(|total| self.is_ranked.then_some(total));
+        match self.weighted {
+            Some(Weighted { loss, measures, .. }) => (loss.unwrap_or(totals[0]), *measures),
+            None => (totals[0], Measures { reward_margin, ranking_accuracy, ..Measures::default() }),
+        }
     }
 
     /// Leaves the step's finished gradients, and gives its loss and their norm, the same on all ranks.
-    pub fn differentiate(
-        &self,
-        executor: &mut Executor,
-        batch: &mut Batch,
-    ) -> Result<((f64, Option<Preference>), f64)> {
+    pub fn differentiate(&self, executor: &mut Executor, batch: &mut Batch) -> Result<((f64, Measures), f64)> {
         self.each(executor, batch, |executor, scalars| executor.run(|programs| &programs.train, scalars))?;
         executor.run(|programs| &programs.reduce, self.scalars())?;
         let (mut totals, mut squared_norm) = ([0.0; 3], [0.0; 2]);
@@ -129,16 +155,12 @@ impl<'a> Passes<'a> {
     }
 
     /// The same on all ranks. `None` if it was stopped.
-    pub fn score(
-        &self,
-        executor: &mut Executor,
-        batch: &mut Batch,
-    ) -> Result<Option<(Evaluation, Option<Preference>)>> {
+    pub fn score(&self, executor: &mut Executor, batch: &mut Batch) -> Result<Option<(Evaluation, Measures)>> {
         // The loss, the margin, and the tokens or the rankings that the model gets right.
-        let (ranking, mut totals) = (executor.plan().training.ranking.clone(), [0.0; 3]);
+        let (ranking, mut totals) = (executor.plan().training.objective.ranking(), [0.0; 3]);
         let add = |totals: &mut [f64; 3], more: [f64; 3]| *totals = std::array::from_fn(|at| totals[at] + more[at]);
         let is_whole = self.each_scored(executor, batch, |_, batch, [log_probs, leads]| {
-            let (Some(ranking), (responses, scores)) = (&ranking, batch.ranks()) else {
+            let (Some(ranking), (responses, scores)) = (ranking, batch.ranks()) else {
                 totals[0] -= log_probs.iter().copied().map(f64::from).sum::<f64>();
                 totals[2] += leads.iter().filter(|lead| **lead > 0.0).count() as f64;
                 return Ok(());
@@ -152,19 +174,15 @@ impl<'a> Passes<'a> {
         let all = executor.collectives().exchange(bytemuck::bytes_of(&std::mem::take(&mut totals)))?;
         all.iter().for_each(|theirs| add(&mut totals, pod_read_unaligned(theirs)));
         let means = totals.map(|total| total / self.terms as f64);
-        let (loss, preference) = self.loss(means);
+        let (loss, measures) = self.loss(means);
         let records = || self.batches.sequences().flat_map(|sequence| self.split.records(sequence));
-        let evaluation = Evaluation {
-            step: self.step,
-            loss,
-            perplexity: (!self.is_ranked).then(|| loss.exp()),
-            token_accuracy: (!self.is_ranked).then_some(means[2]),
-            reward_margin: preference.map(|preference| preference.reward_margin),
-            ranking_accuracy: preference.map(|preference| preference.ranking_accuracy),
-            records: if self.is_ranked { self.terms } else { records().count() },
-            trained_tokens: records().map(|record| self.split.trained(*record)).sum(),
-        };
-        Ok(Some((evaluation, preference)))
+        let tokens = records().map(|record| self.split.trained(*record)).sum();
+        let counts = [if self.is_ranked { self.terms } else { records().count() }, tokens];
+        let [perplexity, token_accuracy] = [loss.exp(), means[2]].map(|figure| (!self.is_ranked).then_some(figure));
+        Ok(Some((
+            Evaluation { perplexity, token_accuracy, ..Evaluation::of(self.step, loss, measures, counts) },
+            measures,
+        )))
     }
 
     /// Puts the log-probability of each of this rank's records into `sums`.

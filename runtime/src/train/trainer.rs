@@ -8,22 +8,22 @@ mod weights;
 use std::sync::atomic::Ordering;
 use std::time::Instant;
 
-use ftc_formats::data::Split;
 use ftc_ir::{Diagnostic, Result, Scalars};
 
 use super::job::Job;
 use super::loss_scale::LossScale;
+use super::objective::Records;
 use super::order::MicroBatches;
-use super::passes::{Passes, on_any_rank};
+use super::passes::Passes;
 use super::profile::Profile;
 use super::timer::SaveTimer;
-use super::{Outcome, finite, schedule};
+use super::{Outcome, finite, grpo, schedule};
 use crate::batch::Batch;
 use crate::checkpoint::Evaluations;
 use crate::device::Executor;
 use crate::event::{Evaluation, Event, Observer, Step};
 use crate::generate;
-use crate::metrics::{Line, Metrics, Preference};
+use crate::metrics::{Line, Measures, Metrics};
 
 pub struct Trainer<'p> {
     job: &'p Job<'p>,
@@ -44,13 +44,11 @@ pub struct Trainer<'p> {
 
 impl<'p> Trainer<'p> {
     pub fn new(job: &'p Job<'p>, executor: Executor<'p>, observer: Observer<'p>) -> Self {
-        let programs = &job.plan.programs;
-        let batch = Batch::new(programs.train.capacity.tokens.max(programs.score.capacity.tokens));
         Self {
             job,
             executor,
             observer,
-            batch,
+            batch: Batch::new(job.plan),
             loss_scale: LossScale::new(job.plan.model.precision),
             profile: Profile::default(),
             metrics: None,
@@ -65,8 +63,9 @@ impl<'p> Trainer<'p> {
         let (job, steps) = (self.job, self.job.steps());
         let data = job.data.as_ref().ok_or_else(|| Diagnostic::bug("a run has no data set"))?;
         let (mut done, reference) = self.start()?;
-        let (train, (of_train, of_eval)) = (data.train(), reference.sides(data));
-        let eval = data.eval().map(|split| (split, of_eval));
+        let (train, (of_train, of_eval)) = (data.train(), reference.sides(job.plan, data));
+        let records = |split, reference| Records { split, reference, sampler: job.sampler.as_ref() };
+        let eval = data.eval().map(|split| records(split, of_eval));
         if let Some(eval) = eval.filter(|_| self.saved.is_none() && job.plan.training.evaluate_at_start) {
             self.evaluate(0, eval, true)??;
         }
@@ -75,12 +74,19 @@ impl<'p> Trainer<'p> {
             true => self.after_step(done, eval)?,
             false => self.must_stop(done)?,
         };
+        let mut tied = 0;
         while done < steps && !stopping && !self.is_out_of_patience() {
             done += 1;
             let batches = MicroBatches::step(&job.plan.training, job.plan.target.ranks, train.sequences(), done);
             let due = |cadence| done == steps || schedule::is_due(cadence, done, job.steps_per_epoch());
             self.evaluations.pending = due(job.plan.training.evaluate) && eval.is_some();
-            let passes = Passes::new(train, batches, done, of_train);
+            let weighted = records(train, of_train).weigh(&batches, done, &mut self.executor, &mut self.batch)?;
+            tied = if weighted.as_ref().is_some_and(|weighted| weighted.is_tied) { tied + 1 } else { 0 };
+            self.warn((tied == steps.min(grpo::TIED_STEPS)).then(|| grpo::all_tied(tied)));
+            let passes = match &weighted {
+                Some(weighted) => Passes::weighted(weighted, job.plan, done),
+                None => Passes::new(train, batches, done, of_train),
+            };
             if passes.trains_nothing() {
                 (self.observer)(Event::Note(format!("skipping step {done}, whose records have no trained token")));
             } else {
@@ -96,7 +102,7 @@ impl<'p> Trainer<'p> {
     }
 
     /// Evaluates and saves as step `done` calls for. Gives whether the run is to stop.
-    fn after_step(&mut self, done: usize, eval: Option<(&Split, &[f32])>) -> Result<bool> {
+    fn after_step(&mut self, done: usize, eval: Option<Records>) -> Result<bool> {
         let (job, is_last) = (self.job, done == self.job.steps());
         // The last evaluation may be long, and all of the run is at stake.
         if is_last {
@@ -147,7 +153,7 @@ impl<'p> Trainer<'p> {
     }
 
     fn on_any_rank(&self, mine: bool) -> Result<bool> {
-        on_any_rank(&self.executor, mine)
+        self.executor.on_any_rank(mine)
     }
 
     fn must_stop(&self, done: usize) -> Result<bool> {
@@ -168,8 +174,9 @@ impl<'p> Trainer<'p> {
     pub fn step(&mut self, step: usize, mut passes: Passes, pauses: bool) -> Result<Result<Step>> {
         // Loading, evaluating and replying are no part of a step.
         self.executor.spans()?;
-        let (began, plan, first_scale) = (Instant::now(), self.job.plan, self.loss_scale);
-        let ((loss, preference), grad_norm) = loop {
+        let began = passes.weighted.map_or_else(Instant::now, |weighted| weighted.began);
+        let (plan, first_scale) = (self.job.plan, self.loss_scale);
+        let ((loss, measures), grad_norm) = loop {
             passes.loss_scale = self.loss_scale.factor;
             let figures @ ((loss, _), grad_norm) = passes.differentiate(&mut self.executor, &mut self.batch)?;
             // No scale mends a forward pass that overflows.
@@ -196,35 +203,28 @@ impl<'p> Trainer<'p> {
             self.executor.catch_up();
         }
         let (tokens, seconds) = (passes.tokens, began.elapsed().as_secs_f64());
-        let (reward_margin, ranking_accuracy) = figures_of(preference);
-        let figures = Step { step, loss, grad_norm, lr, tokens, seconds, reward_margin, ranking_accuracy };
-        self.log(Line::Step { step, loss, grad_norm, lr, tokens, seconds, preference }, Event::Step(figures));
+        let Measures { reward_margin, ranking_accuracy, reward, .. } = measures;
+        let figures = Step { step, loss, grad_norm, lr, tokens, seconds, reward_margin, ranking_accuracy, reward };
+        self.log(Line::Step { step, loss, grad_norm, lr, tokens, seconds, measures }, Event::Step(figures));
         if self.job.options.profile {
             self.profile.add_step(self.executor.spans()?, began.elapsed().as_secs_f64());
         }
         Ok(Ok(figures))
     }
 
-    /// Scores a split, given its reference scores. `None` if it `can_stop` and was told to.
-    pub fn evaluate(
-        &mut self,
-        step: usize,
-        (split, reference): (&Split, &[f32]),
-        can_stop: bool,
-    ) -> Result<Result<Option<Evaluation>>> {
-        let Job { plan, options, .. } = self.job;
-        let batches = MicroBatches::whole(&plan.training, plan.target.ranks, split.sequences());
-        let mut passes = Passes::new(split, batches, step, reference);
-        passes.stop = can_stop.then_some(&options.stop);
-        let Some((figures, preference)) = passes.score(&mut self.executor, &mut self.batch)? else {
+    /// `None` if it `can_stop` and was told to.
+    pub fn evaluate(&mut self, step: usize, records: Records, can_stop: bool) -> Result<Result<Option<Evaluation>>> {
+        let stop = can_stop.then_some(&*self.job.options.stop);
+        let Some((figures, measures)) = records.evaluate((step, stop), &mut self.executor, &mut self.batch)? else {
             return Ok(Ok(None));
         };
         if !figures.loss.is_finite() {
+            let passes = records.passes(&self.executor, step);
             let blame = finite::blame_evaluation(&mut self.executor, &mut self.batch, &passes)?;
             return Ok(Err(self.diverged(&format!("the evaluation loss after step {step} is not finite: {blame}"))));
         }
         self.evaluations.last = Some((step, figures.loss));
-        self.log(Line::Evaluation { step, eval_loss: figures.loss, preference }, Event::Evaluated(figures));
+        self.log(Line::Evaluation { step, eval_loss: figures.loss, measures }, Event::Evaluated(figures));
         Ok(Ok(Some(figures)))
     }
 
@@ -240,11 +240,13 @@ impl<'p> Trainer<'p> {
     fn answer_samples(&mut self, trained: bool) -> Result<()> {
         let job = self.job;
         for prompt in &job.plan.output.samples {
-            let Some(question) = job.question(prompt)?.filter(|_| self.is_first()) else {
+            let Some((request, codec)) = job.question(prompt)?.zip(job.codec.as_ref()).filter(|_| self.is_first())
+            else {
                 generate::assist(&mut self.executor)?;
                 continue;
             };
-            let reply = question.answer(&mut self.executor, &job.options.stop, self.observer)?;
+            let reply =
+                generate::answer(&mut self.executor, &[request], (codec, &job.options.stop), self.observer)?.concat();
             // A reply that was cut off would pass for the model's.
             if !job.options.stop.load(Ordering::Relaxed) {
                 (self.observer)(Event::Sample { prompt: prompt.clone(), reply, trained });
@@ -252,8 +254,4 @@ impl<'p> Trainer<'p> {
         }
         Ok(())
     }
-}
-
-fn figures_of(preference: Option<Preference>) -> (Option<f64>, Option<f64>) {
-    preference.map(|preference| (preference.reward_margin, preference.ranking_accuracy)).unzip()
 }

@@ -154,7 +154,7 @@ impl SelfAttention {
         let cap = self.cap.map(|cap| (cap as f32).into());
         b.emit(
             self.name,
-            Attention { heads, kv_heads, head_size, scale, cap, window, dropout, sinks: self.sinks },
+            Attention { heads, kv_heads, head_size, scale, cap, window, dropout, sinks: self.sinks, gaps: false },
             &operands,
         )
     }

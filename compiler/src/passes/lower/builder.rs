@@ -2,18 +2,19 @@
 
 mod adapter;
 mod experts;
+mod objective;
 mod parameters;
 mod vocabulary;
 
-use ftc_ir::formula::Formula;
 use ftc_ir::graph::{External, Graph, Name, Note, Value};
-use ftc_ir::op::{self, Layout, Product};
+use ftc_ir::op::{self, Layout};
 use ftc_ir::plan::{Origin, Port};
 use ftc_ir::{DType, Rows, Type};
 
 use super::{Inventory, Module, Policy, Purpose, Sizes, TakesLora, Treatment};
 use crate::model::{BlockDefinition, Builder, Expert, Linear, Router};
 use crate::passes::{BlockGraph, Root};
+use crate::spec::Objective;
 
 pub(super) struct BlockBuilder<'a> {
     graph: Graph,
@@ -68,6 +69,12 @@ impl<'a> BlockBuilder<'a> {
         name
     }
 
+    /// Whether the graph is of the model without its adapter. That is still built, so that parameters keep their numbers.
+    fn is_base(&self) -> bool {
+        self.purpose == Purpose::Score
+            && matches!(&self.policy.spec.objective, Objective::Grpo(grpo) if grpo.beta > 0.0)
+    }
+
     /// A new dropout site and its keys, if this graph drops anything at `rate`.
     fn dropout_at(&mut self, rate: f64) -> Option<(op::Dropout, Value)> {
         (self.purpose == Purpose::Train && rate > 0.0).then(|| {
@@ -84,6 +91,12 @@ impl Builder for BlockBuilder<'_> {
 
     fn max_len(&self) -> usize {
         self.sizes.max_len
+    }
+
+    fn is_beyond(&mut self, length: usize) -> bool {
+        let is_beyond = self.sizes.max_len > length;
+        self.inventory.alike_up_to = self.inventory.alike_up_to.or((!is_beyond).then_some(length));
+        is_beyond
     }
 
     fn module(&mut self, name: &str, class: &'static str) {
@@ -116,7 +129,8 @@ impl Builder for BlockBuilder<'_> {
     }
 
     fn dropout(&mut self, rate: f64) -> Option<(op::Dropout, Value)> {
-        self.dropout_at(self.policy.spec.model.dropout.unwrap_or(rate))
+        let (spec, has_none) = (self.policy.spec, matches!(self.policy.spec.objective, Objective::Kto(_)));
+        self.dropout_at(spec.model.dropout.unwrap_or(if has_none { 0.0 } else { rate }))
     }
 
     fn embed(&mut self, name: &str, vocabulary: usize, width: usize, padding: Option<u32>) -> Value {
@@ -125,7 +139,10 @@ impl Builder for BlockBuilder<'_> {
         let (lookup, operands) = (op::Embed { first: 0, padding }, [table.stored, self.port(Port::Ids)]);
         let rows = self.graph.emit(name, lookup, &operands);
         match self.policy.table_adapter(&module) {
-            Some(lora) => self.adapted_embedding(lora, name, (lookup, vocabulary), rows),
+            Some(lora) => {
+                let adapted = self.adapted_embedding(lora, name, (lookup, vocabulary), rows);
+                if self.is_base() { rows } else { adapted }
+            }
             None => self.with_new_rows(name, rows, table),
         }
     }
@@ -145,11 +162,9 @@ impl Builder for BlockBuilder<'_> {
         let weight = self.parameter(weight);
         let bias = bias.then(|| self.weight(name, "bias", &[outputs]));
         let layer = adapter::Layer { name, layout, weight, bias };
-        match self.policy.adapter(&module).filter(|_| takes_lora == TakesLora::Always) {
-            Some(lora) if lora.dora => self.dora(lora, layer, x),
-            Some(lora) => self.lora(lora, layer, x),
-            None => self.plain(layer, x),
-        }
+        let adapter = self.policy.adapter(&module).filter(|_| takes_lora == TakesLora::Always);
+        let adapted = adapter.map(|lora| if lora.dora { self.dora(lora, layer, x) } else { self.lora(lora, layer, x) });
+        adapted.filter(|_| !self.is_base()).unwrap_or_else(|| self.plain(layer, x))
     }
 
     fn routed(&mut self, router: Router, scores: &[Value], x: Value, expert: Expert) -> Value {
@@ -160,34 +175,18 @@ impl Builder for BlockBuilder<'_> {
         let module = self.declare(name, "Linear", TakesLora::IfNamed);
         let table = self.table(self.policy.owner(&module), "weight", &[vocabulary, x.ty.cols]);
         let (x, weight) = match self.policy.table_adapter(&module) {
-            Some(lora) => self.adapted_head(lora, name, x, table.stored),
+            Some(lora) => {
+                let adapted = self.adapted_head(lora, name, x, table.stored);
+                if self.is_base() { (x, table.stored) } else { adapted }
+            }
             None => (self.with_new_logits(name, x, table), table.stored),
         };
-        let offsets = bias.then(|| self.table(&module, "bias", &[vocabulary]).stored);
-        if self.purpose == Purpose::Decode {
-            self.root = External::Port(Port::Logits);
-            let product = Product { wide: true, bias, ..Product::plain(Layout::Nt) };
-            let logits = self.graph.emit(Port::Logits.name(), product, &[offsets.as_slice(), &[x, weight]].concat());
-            let capped = |cap: f64| Formula::new("cap", |[z]| [2.0 * cap * (2.0 / cap * z).sigmoid() - cap]);
-            return cap.map_or(logits, |cap| self.graph.emit(Port::Logits.name(), capped(cap), &[logits]));
+        let head =
+            objective::Head { x, weight, bias: bias.then(|| self.table(&module, "bias", &[vocabulary]).stored), cap };
+        match self.purpose {
+            Purpose::Train => self.loss(head),
+            Purpose::Score => self.scores(head),
+            Purpose::Decode => self.next_tokens(head),
         }
-        let operands = [&[x, weight, self.port(Port::Targets)], offsets.as_slice()].concat();
-        let scores = op::HeadLogProbs { chunk: self.sizes.head_chunk, bias, cap: cap.map(|cap| (cap as f32).into()) };
-        if self.purpose == Purpose::Score {
-            let names = [Port::LogProbs, Port::LogitMargins].map(Port::name);
-            let [log_probs, margins] = self.graph.emit_all(names, op::LogitMargins(scores), &operands);
-            self.root = External::Port(Port::LogProbs);
-            self.outputs.push((External::Port(Port::LogitMargins), margins));
-            return log_probs;
-        }
-        let log_probs = self.graph.emit(Port::LogProbs.name(), scores, &operands);
-        self.root = External::Port(Port::Loss);
-        if let Some(ranking) = self.policy.spec.ranking() {
-            let operands = [self.port(Port::Loss), log_probs, self.port(Port::Responses), self.port(Port::Scores)];
-            return self.graph.emit(Port::Loss.name(), op::RankLoss(ranking), &operands);
-        }
-        let loss = self.port(Port::Loss);
-        let loss = self.graph.emit(Port::Loss.name(), op::SftLoss, &[loss, log_probs]);
-        self.with_balance_loss(loss)
     }
 }

@@ -15,9 +15,9 @@ use ftc_ir::{Diagnostic, Result, job, op};
 use builder::BlockBuilder;
 use policy::Policy;
 
-use super::{BlockGraph, Root};
+use super::{BlockGraph, Root, prompts};
 use crate::model::Architecture;
-use crate::spec::Spec;
+use crate::spec::{Objective, Spec};
 
 /// What the job does with a tensor.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -118,6 +118,8 @@ pub(crate) struct Inventory {
     pub modules: Vec<Module>,
     /// The routers' loss, if they have one, and their number of experts.
     pub balance: Option<(op::BalanceLoss, usize)>,
+    /// The most positions for which the model is built as it is for these.
+    pub alike_up_to: Option<usize>,
     by_name: HashMap<String, usize>,
 }
 
@@ -127,6 +129,7 @@ pub(crate) struct Lowered {
     pub kinds: Vec<Kind>,
     pub blocks: Vec<Block>,
     pub adapter: Option<job::Adapter>,
+    pub shares_prompts: bool,
     pub warnings: Vec<Diagnostic>,
 }
 
@@ -191,7 +194,13 @@ pub(crate) fn lower(architecture: &Architecture, spec: &Spec, sizes: &Sizes) -> 
     let adapter = policy.confirm(&inventory.modules)?;
     policy.confirm_experts(&inventory)?;
     let warnings = policy.experts_left_out(&inventory.modules).into_iter().collect();
-    Ok(Lowered { inventory, kinds: kinds.into_iter().map(|(.., kind)| kind).collect(), blocks, adapter, warnings })
+    let mut kinds = Vec::from_iter(kinds.into_iter().map(|(.., kind)| kind));
+    let (responses, samples) = (spec.responses().most(), matches!(spec.objective, Objective::Grpo(_)));
+    let shares_prompts = responses > 1 && prompts::can_share(&kinds);
+    for Kind { train, score, decode, .. } in kinds.iter_mut().filter(|_| shares_prompts) {
+        [train, score].into_iter().chain(samples.then_some(decode)).for_each(|block| *block = prompts::share(block));
+    }
+    Ok(Lowered { inventory, kinds, blocks, adapter, shares_prompts, warnings })
 }
 
 /// The parameters that a block reads other than by looking up rows.

@@ -4,6 +4,7 @@
 
 use ftc_ir::graph::{External, Form};
 use ftc_ir::op::{Cast, Dequantize, Op};
+use ftc_ir::plan::Port;
 use ftc_ir::{DType, Rows, Type};
 
 use super::language::{Equalities, Expr, Kind, Node, Rule, View, rule};
@@ -60,7 +61,9 @@ fn type_op(view: &View, node: &Node) -> Option<Equalities> {
         // A formula of a wide product alone, such as the cap on logits, stays as wide.
         let wide = |inner: &Node| matches!(inner.op()?, Op::MatMul(it) if it.products[0].wide).then_some(());
         let is_wide = matches!(op, Op::Map(_)) && node.children.len() == 1 && view.find(*class, wide).is_some();
-        let dtype = if is_wide || op.keeps_f32(input) { DType::F32 } else { view.job().compute };
+        // So does one of log-probabilities.
+        let is_score = matches!(op, Op::Map(_)) && view.ty(*class).is_some_and(|ty| ty == Port::LogProbs.ty(0));
+        let dtype = if is_wide || is_score || op.keeps_f32(input) { DType::F32 } else { view.job().compute };
         let wanted = Expr::New(Kind::Wanted(dtype), vec![Expr::from(class)]);
         Some(if view.ty(*class)?.dtype.is_float() { wanted } else { class.into() })
     };

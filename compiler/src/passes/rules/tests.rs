@@ -90,8 +90,17 @@ impl Sketch {
     /// Attention's gradients, with the first two rotated.
     fn attention_gradients(&self, inverse: [bool; 2]) -> Vec<Value> {
         let (scale, sinks) = (0.3.into(), false);
-        let op =
-            Attention { heads: 1, kv_heads: 1, head_size: WIDTH, scale, cap: None, window: None, dropout: None, sinks };
+        let op = Attention {
+            heads: 1,
+            kv_heads: 1,
+            head_size: WIDTH,
+            scale,
+            cap: None,
+            window: None,
+            dropout: None,
+            sinks,
+            gaps: false,
+        };
         let (lse, positions) =
             (self.fresh(Form::Dense, Type::new(DType::F32, Rows::Tokens, 1)), self.port(Port::Positions));
         let dq = self.op(AttentionGrad(op), &[self.x(), self.x(), lse, self.x(), self.x(), self.x(), positions]);

@@ -1,5 +1,5 @@
 //! Decoding's caches. They take the bytes that the other programs need and decoding does not, so they add nothing to
-//! the peak unless those are too few for a short reply.
+//! the peak unless those are too few for the least that it must hold.
 
 use std::rc::Rc;
 
@@ -8,9 +8,6 @@ use ftc_ir::{Extent, Rows, Type};
 
 use super::Scheduler;
 use crate::passes::allocate::aligned;
-
-/// The tokens of a prompt and its reply that a plan has room for, whatever that does to its peak.
-const LEAST_ROOM: usize = 256;
 
 struct Cache {
     buffer: BufferId,
@@ -34,7 +31,10 @@ impl Scheduler<'_> {
     /// Sizes the caches of the program being written, and lays them end to end from `start`. Returns their end.
     pub(super) fn place_caches(&mut self, start: usize) -> usize {
         let caches = self.caches();
-        let room = room(&caches, self.memory.device_arena.saturating_sub(start), self.compiled.settings.max_len);
+        // What a plan to generate with has to spare is the machine's, so it leaves half.
+        let spare =
+            self.ceiling.map_or(self.memory.device_arena.saturating_sub(start), |it| it.saturating_sub(start) / 2);
+        let room = room(&caches, spare, self.cached_tokens);
         caches.iter().fold(start, |offset, cache| {
             Rc::make_mut(&mut self.bodies[cache.body.0]).body.variables[cache.slot].ty = cache.with_room(room);
             let buffer = &mut self.buffers[cache.buffer.0];
@@ -58,8 +58,8 @@ impl Scheduler<'_> {
 }
 
 /// The tokens that `caches` can hold in `spare` bytes, however each is padded.
-fn room(caches: &[Cache], spare: usize, max_len: usize) -> usize {
+fn room(caches: &[Cache], spare: usize, [least, most]: [usize; 2]) -> usize {
     let bytes = |room| caches.iter().map(|cache| cache.bytes(room) + aligned(1)).sum::<usize>();
     let fitting = spare.saturating_sub(bytes(0)).checked_div(bytes(1) - bytes(0));
-    fitting.unwrap_or(max_len).max(LEAST_ROOM).min(max_len)
+    fitting.unwrap_or(most).max(least).min(most)
 }

@@ -50,8 +50,22 @@ pub(crate) fn schedule(compiled: &CompiledBlocks, layout: &Layout, form: BodyFor
     let update = scheduler.program(Extent::default(), Scheduler::update);
     let score = scheduler.program(compiled.settings.pass, |s| s.each_block(|block, _| [compiled.score(block, form)]));
     // Last, as its caches take what the others leave.
-    let decode = scheduler.program(compiled.settings.decode, |s| s.each_block(|_, kind| [Rc::clone(&kind.decode)]));
+    let decode = scheduler.program(compiled.settings.decode, Scheduler::decode);
     scheduler.finish(Programs { prepare, train, reduce, update, score, decode })
+}
+
+/// The programs of a plan to generate with. Its caches hold at least `least_tokens`, and may grow towards `ceiling`.
+pub(crate) fn schedule_generation(
+    compiled: &CompiledBlocks,
+    layout: &Layout,
+    form: BodyForm,
+    (least_tokens, ceiling): (usize, usize),
+) -> Code {
+    let mut scheduler = Scheduler::new(compiled, layout, form);
+    (scheduler.cached_tokens[0], scheduler.ceiling) = (least_tokens, Some(ceiling));
+    let prepare = scheduler.program(Extent::default(), Scheduler::prepare);
+    let decode = scheduler.program(compiled.settings.decode, Scheduler::decode);
+    scheduler.finish(Programs { prepare, decode, ..Programs::default() })
 }
 
 /// The one program whose time and memory depend on `keeping`.
@@ -70,6 +84,9 @@ struct Scheduler<'a> {
     compiled: &'a CompiledBlocks,
     layout: &'a Layout,
     form: BodyForm,
+    cached_tokens: [usize; 2],
+    /// The end of the memory that caches may take of, if it is not that of the other programs.
+    ceiling: Option<usize>,
     buffers: Vec<Buffer>,
     ports: Vec<(Port, BufferId)>,
     /// For each block, the first of the buffers of its precomputed values.
@@ -88,9 +105,10 @@ struct Scheduler<'a> {
 impl<'a> Scheduler<'a> {
     fn new(compiled: &'a CompiledBlocks, layout: &'a Layout, form: BodyForm) -> Self {
         let mut buffers = layout.buffers.clone();
+        let pass = if compiled.settings.trains { compiled.settings.pass } else { Extent::default() };
         let port = |port: Port| {
             let (name, dtype) = (port.name().to_owned(), Some(port.ty(compiled.settings.vocabulary).dtype));
-            let bytes = port.bytes(compiled.settings.vocabulary, compiled.settings.pass, compiled.settings.decode);
+            let bytes = port.bytes(compiled.settings.vocabulary, pass, compiled.settings.decode);
             buffers.push(Buffer { name, kind: BufferKind::Port, dtype, space: Space::Device, offset: 0, bytes });
             (port, BufferId(buffers.len() - 1))
         };
@@ -124,6 +142,8 @@ impl<'a> Scheduler<'a> {
             compiled,
             layout,
             form,
+            cached_tokens: compiled.settings.cached_tokens,
+            ceiling: None,
             buffers,
             ports,
             precomputed,

@@ -59,6 +59,10 @@ impl<'a> Scheduler<'a> {
         self.insert_transfers(&visits, keeps.len());
     }
 
+    pub(super) fn decode(&mut self) {
+        self.each_block(|_, kind| [Rc::clone(&kind.decode)]);
+    }
+
     /// Calls these routines of each block, in the model's order.
     pub(super) fn each_block<R: IntoIterator<Item = Rc<Routine>>>(
         &mut self,

@@ -158,6 +158,7 @@ fn plain(op: impl Into<Op>, types: &[Type]) -> Built {
 fn attention(backward: bool) -> Built {
     let op = op::Attention {
         sinks: false,
+        gaps: false,
         heads: 9,
         kv_heads: 3,
         head_size: 64,

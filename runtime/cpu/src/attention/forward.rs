@@ -65,7 +65,7 @@ impl Pass<'_> {
         // and a band's keys lie in the block that was packed.
         unsafe {
             sums.clear();
-            for keys in pieces(seen.clone(), block) {
+            for keys in pieces(seen.clone(), block).filter(|keys| self.seen(queries.clone(), keys).is_some()) {
                 table.pack(self.head(self.k, kv_head, keys.clone()), Depth::AlongRows, key_panels);
                 table.pack(self.head(self.v, kv_head, keys.clone()), Depth::DownColumns, value_panels);
                 let mut next_keys = pieces(keys.end..seen.end.min(keys.end + block), block.div_ceil(band_count));

@@ -5,15 +5,16 @@
 
 mod backward;
 mod forward;
+mod records;
 
 use std::ops::Range;
 
 pub use backward::backward;
 pub use forward::forward;
 use ftc_ir::op::{Attention, Dropout};
+pub use records::Records;
 
 use crate::gemm::engine::{MAX_TILE_ROWS, UNIT};
-use crate::indices::checked_positions;
 use crate::microkernels::{KernelTable, Kernels, KeyRange, KeyRanges};
 use crate::view::View;
 use crate::{BadIndex, Tensor};
@@ -34,7 +35,7 @@ struct Pass<'a> {
     q: View,
     k: View,
     v: View,
-    positions: &'a [u32],
+    records: Records<'a>,
     dropout: Option<(Dropout, &'a [u32])>,
     sinks: Option<View>,
     block: u32,
@@ -69,16 +70,16 @@ impl<'a> Pass<'a> {
     /// `inputs` are those of a sound launch of `op`.
     unsafe fn new(op: Attention, inputs: &'a [Tensor], block: u32, kernels: &'a Kernels) -> Result<Self, BadIndex> {
         let [q, k, v] = [0, 1, 2].map(|input| View::from(&inputs[input]));
-        // SAFETY: the positions are an operand of the launch.
-        let positions = unsafe { checked_positions(View::from(&inputs[3])) }?;
+        // SAFETY: the terms are the same.
+        let records = unsafe { Records::new(op, inputs, |token| token) }?;
         // SAFETY: the dropout keys are indices, which no op writes.
         let dropout = op.dropout.map(|dropout| (dropout, unsafe { View::from(&inputs[4]).elements::<u32>() }));
         let sinks = op.sinks_in(inputs).map(View::from);
-        Ok(Self { op, q, k, v, positions, dropout, sinks, block, kernels, table: kernels.of(q.dtype) })
+        Ok(Self { op, q, k, v, records, dropout, sinks, block, kernels, table: kernels.of(q.dtype) })
     }
 
     fn tokens(&self) -> usize {
-        self.positions.len()
+        self.records.positions.len()
     }
 
     /// A block's size, which for heads of over 256 channels must be less to fit the scratch memory.
@@ -104,25 +105,30 @@ impl<'a> Pass<'a> {
 
     /// The first key that a query sees.
     fn first_key(&self, query: usize) -> usize {
-        query - (self.positions[query] as usize).min(self.op.window.map_or(usize::MAX, |window| window - 1))
+        self.records.seen(query, query)[0].start
+    }
+
+    /// The keys among `keys` that a query sees before its gap and after it.
+    #[inline]
+    fn seen_by(&self, query: usize, keys: &Range<usize>) -> [Range<usize>; 2] {
+        self.records.seen(query, query).map(|seen| seen.start.max(keys.start)..seen.end.min(keys.end))
     }
 
     /// The keys among `keys` from the first that one of the queries sees, rounded down to a unit, to the last.
     fn seen(&self, queries: Range<usize>, keys: &Range<usize>) -> Option<Range<usize>> {
-        let first = queries.clone().map(|query| self.first_key(query)).min()?.max(keys.start);
-        let end = queries.end.min(keys.end);
-        (first < end).then(|| first - (first - keys.start) % UNIT..end)
+        let runs = queries.flat_map(|query| self.seen_by(query, keys)).filter(|run| !run.is_empty());
+        let Range { start, end } = runs.reduce(|a, b| a.start.min(b.start)..a.end.max(b.end))?;
+        Some(start - (start - keys.start) % UNIT..end)
     }
 
     fn band(&self, head: usize, queries: Range<usize>, keys: &Range<usize>) -> Option<Band> {
         let keys = self.seen(queries.clone(), keys)?;
         let mut key_ranges = [KeyRange::default(); MAX_TILE_ROWS];
         for (range, query) in key_ranges.iter_mut().zip(queries.clone()) {
-            let seen = self.first_key(query).max(keys.start)..keys.end.min(query + 1);
-            (range.first, range.count) = ((seen.start - keys.start) as u32, seen.len() as u32);
+            range.runs = self.seen_by(query, &keys).map(|run| [(run.start - keys.start) as u32, run.len() as u32]);
             if let Some((dropout, token_keys)) = self.dropout {
                 // The channel of column 0 is negative if the query's record starts after it.
-                let channel = keys.start.wrapping_sub(query - self.positions[query] as usize) as u32;
+                let channel = keys.start.wrapping_sub(query - self.records.positions[query] as usize) as u32;
                 let seed = dropout.row_seed(token_keys[query], self.block, head as u32);
                 range.seed = seed.wrapping_add(channel.wrapping_mul(Dropout::CHANNEL_STRIDE));
             }

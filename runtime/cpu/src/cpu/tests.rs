@@ -110,6 +110,7 @@ fn the_largest_blocks_fit_the_scratch_memory() {
         let head_size = op::Attention::MAX_HEAD_SIZE;
         let op = op::Attention {
             sinks: false,
+            gaps: false,
             heads: 4,
             kv_heads: 1,
             head_size,

@@ -7,6 +7,7 @@
 mod block;
 pub mod engine;
 mod grouped;
+mod one_row;
 mod task;
 mod tiling;
 
@@ -151,7 +152,12 @@ impl Gemm {
             }
         }
         // SAFETY: a sound launch has valid operands of matching shapes, and results that nothing else overlaps.
-        unsafe { self.execute(workers) };
+        unsafe {
+            if launch.scalars.is_one_reply {
+                self.take_one_row_products(workers);
+            }
+            self.execute(workers);
+        }
         Ok(())
     }
 

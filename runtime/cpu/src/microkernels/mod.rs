@@ -12,6 +12,7 @@ mod map;
 mod norm;
 mod optimizer;
 mod pack;
+mod replies;
 mod rowwise;
 mod scan;
 mod softmax;
@@ -30,6 +31,7 @@ use ftc_reference::moments::Moment;
 use half::{bf16, f16};
 pub use optimizer::UpdateOperands;
 pub use pack::Panels;
+pub use replies::KEYS;
 pub use scan::{Chunk, Gradients, States, Tile};
 pub use softmax::{KeyRange, KeyRanges, Running};
 pub use tile::{Strip, Sums, Words};
@@ -74,6 +76,8 @@ table! {
         finish(sums: View, scale: f32, bias: Option<View>, start: Option<View>, to: View) = tile::finish::<S, E>;
         map(formula: &Formula, inputs: &[View], outputs: &[View]) = map::apply::<S, E>;
         dots(a: View, b: View, to: View) = rowwise::dots::<S, E>;
+        add_dots(x: View, rows: View, sums: &mut [f32]) = replies::add_dots::<S, E>;
+        attend(operands: [View; 3], scoring: (f32, Option<f32>), running: &mut Running, sums: View) = replies::attend::<S, E>;
         blend(from: View, routes: &[[u32; 2]], weights: Option<&[f32]>, to: View) = rowwise::blend::<S, E>;
         statistics(op: Norm, x: View) -> [f64; 2] = norm::statistics::<S, E>;
         norm(op: Norm, x: View, weight: View, bias: Option<View>, to: View) = norm::forward::<S, E>;
@@ -110,6 +114,7 @@ table! {
     /// Microkernels that read f32 scores.
     struct Softmax<S> {
         cap(scores: View, cap: f32) = softmax::cap::<S>;
+        sample(logits: &[f32], draw: [f32; 3], weights: &mut [f32]) -> Option<usize> = replies::sample::<S>;
         log_sum_exp(logits: View) -> f64 = softmax::log_sum_exp::<S>;
         weigh(scores: View, key_ranges: &KeyRanges, running: &mut [Running], sums: View, weights: View) = softmax::weigh::<S>;
         weigh_grad(scores: View, dweights: View, key_ranges: &KeyRanges, rows: [View; 2], weights: View, dscores: View) =

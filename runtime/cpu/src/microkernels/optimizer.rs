@@ -102,7 +102,6 @@ pub unsafe fn update<S: Simd, E: Element>(operands: &UpdateOperands) {
 }
 
 #[inline(always)]
-#[expect(clippy::extra_unused_type_parameters, reason = "the table of microkernels gives each one its ISA")]
 pub unsafe fn squares<S: Simd>(x: View) -> f64 {
     // SAFETY: the view is one row of f32.
     let (runs, rest) = unsafe { x.elements::<f32>() }.as_chunks::<32>();
@@ -117,7 +116,6 @@ pub unsafe fn squares<S: Simd>(x: View) -> f64 {
 
 /// Of whole blocks, as is [`encode`].
 #[inline(always)]
-#[expect(clippy::extra_unused_type_parameters, reason = "the table of microkernels gives each one its ISA")]
 pub unsafe fn decode<S: Simd>(moment: Moment, blocks: View, values: View) {
     for block in 0..values.cols / BLOCK {
         // SAFETY: both views have this block.
@@ -132,7 +130,6 @@ pub unsafe fn decode<S: Simd>(moment: Moment, blocks: View, values: View) {
 }
 
 #[inline(always)]
-#[expect(clippy::extra_unused_type_parameters, reason = "the table of microkernels gives each one its ISA")]
 pub unsafe fn encode<S: Simd>(moment: Moment, values: View, step: u64, blocks: View) {
     for block in 0..values.cols / BLOCK {
         // SAFETY: both views have this block.

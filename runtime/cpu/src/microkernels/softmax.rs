@@ -14,8 +14,8 @@ use crate::view::{View, pieces};
 /// The columns of a band that one query sees, and the dropout seed that makes column 0 channel 0.
 #[derive(Clone, Copy, Default)]
 pub struct KeyRange {
-    pub first: u32,
-    pub count: u32,
+    /// The first column and the count, before the query's gap and after it.
+    pub runs: [[u32; 2]; 2],
     pub seed: u32,
 }
 
@@ -43,8 +43,17 @@ impl KeyRange {
     /// `scores` where the query sees the vector at column `at`, and minus infinity elsewhere.
     #[inline(always)]
     fn hide<S: Simd>(self, at: usize, scores: S) -> S {
-        let offsets = S::lane_numbers().wrapping_add(S::bits((at as u32).wrapping_sub(self.first)));
-        offsets.if_below(S::bits(self.count), scores, S::splat(f32::NEG_INFINITY))
+        let mut shown = S::splat(f32::NEG_INFINITY);
+        for [first, count] in self.runs {
+            let offsets = S::lane_numbers().wrapping_add(S::bits((at as u32).wrapping_sub(first)));
+            shown = offsets.if_below(S::bits(count), scores, shown);
+        }
+        shown
+    }
+
+    #[inline(always)]
+    fn hides_any_of(self, width: usize) -> bool {
+        ((self.runs[0][1] + self.runs[1][1]) as usize) < width
     }
 }
 
@@ -118,7 +127,7 @@ pub unsafe fn weigh<S: Simd>(scores: View, key_ranges: &KeyRanges, running: &mut
             let [mut even, mut odd] = [S::splat(running.max); 2];
             for at in (0..width).step_by(S::LANES) {
                 let mut score = S::load(scores.add(at));
-                if (keys.count as usize) < width {
+                if keys.hides_any_of(width) {
                     score = keys.hide(at, score);
                     score.store(scores.add(at));
                 }
@@ -191,7 +200,7 @@ pub unsafe fn weigh_grad<S: Simd>(
                 #[inline(always)]
                 |at| {
                     let score = S::load(scores.row::<f32>(row).add(at));
-                    (if (keys.count as usize) < width { keys.hide(at, score) } else { score }) - S::splat(lse)
+                    (if keys.hides_any_of(width) { keys.hide(at, score) } else { score }) - S::splat(lse)
                 },
                 #[inline(always)]
                 |at, probability| {
@@ -214,7 +223,7 @@ pub unsafe fn weigh_grad<S: Simd>(
 #[inline(always)]
 unsafe fn read_logits<S: Simd>(from: *const f32, count: usize) -> S {
     // SAFETY: the caller vouches for `count` logits.
-    KeyRange { first: 0, count: count as u32, seed: 0 }.hide(0, unsafe { S::read(from, count) })
+    KeyRange { runs: [[0, count as u32], [0, 0]], seed: 0 }.hide(0, unsafe { S::read(from, count) })
 }
 
 /// Of one row. The row after it is fetched meanwhile, since a chunk of logits is too large for the cache.

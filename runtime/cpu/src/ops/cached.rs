@@ -1,48 +1,55 @@
-//! The mixers of tokens with a cache. They are plain loops over f32 copies, as a reply's time goes into the products.
+//! The mixers of tokens with a cache. The convolution and the scan are plain loops over f32 copies.
 
 use std::ops::Range;
 
 use ftc_ir::DType;
 use ftc_ir::op::{Attention, Cached, Convolve, Scan};
 
-use crate::attention::sink;
+use crate::attention::{Records, sink};
 use crate::indices::checked_indices;
-use crate::microkernels::Kernels;
+use crate::microkernels::{KEYS, Kernels, Running};
 use crate::view::{View, piece, pieces};
 use crate::workers::Workers;
 use crate::{BadIndex, Launch};
 
-/// The keys that a query takes at once.
-const KEYS: usize = 16;
 /// The channels of a task of the convolution or the scan.
 const STRIP: usize = 64;
 
 pub unsafe fn run(workers: &mut Workers, op: Cached, launch: &Launch) -> Result<(), BadIndex> {
-    let x = |operand: usize| View::from(&launch.inputs[1 + operand]);
-    let [y, cache] = [0, 1].map(|output| View::from(&launch.outputs[output]));
-    let kernels = workers.kernels;
-    let mut by_strips = |task: &(dyn Fn(Range<usize>) + Sync)| {
-        let strips = if y.rows == 0 { 0 } else { y.cols.div_ceil(STRIP) };
-        workers.run(strips, &|strip, _| task(piece(y.cols, STRIP, strip)));
+    let ([y, cache], kernels) = ([0, 1].map(|output| View::from(&launch.outputs[output])), workers.kernels);
+    let x = |operand: usize| View::from(&launch.inputs[2 + operand]);
+    let (rows, per_token) = match op {
+        // SAFETY: the terms are the same.
+        Cached::Attention(op) => return unsafe { attend(workers, op, launch) },
+        Cached::Convolve(_) => (x(2).cols, 2),
+        Cached::Scan => (x(2).cols, 5),
+        Cached::LinearAttention(op) => (op.key_size, 6),
     };
-    // SAFETY: these are the op's operands and results, and each task has its own channels of the results.
-    unsafe {
-        match op {
-            Cached::Attention(op) => {
-                attend(workers, op, std::array::from_fn(x), op.sinks_in(launch.inputs).map(View::from), cache, y)?;
-            }
-            Cached::Convolve(op) => {
-                let (operands, bias) = (std::array::from_fn(x), op.bias.then(|| x(3)));
-                by_strips(&|strip| convolve(kernels, op, operands, bias, [cache, y], strip));
-            }
-            Cached::Scan => {
-                let operands = std::array::from_fn(x);
-                by_strips(&|strip| scan(kernels, operands, [cache, y], strip));
-            }
-            Cached::LinearAttention(op) => {
-                super::linear_attention::cached(workers, op, std::array::from_fn(x), y, cache)
+    // SAFETY: the slots are an operand.
+    let slots = unsafe { checked_indices(View::from(&launch.inputs[1]), cache.rows / rows)? };
+    let mut end = 0;
+    for run in slots.chunk_by(u32::eq) {
+        let (tokens, strips) = (end..end + run.len(), y.cols.div_ceil(STRIP));
+        let x = |operand| if operand < per_token { x(operand).cut_rows(tokens.clone()) } else { x(operand) };
+        let (y, cache) = (y.cut_rows(tokens.clone()), cache.cut_rows(piece(cache.rows, rows, run[0] as usize)));
+        let strip = |number| piece(y.cols, STRIP, number);
+        // SAFETY: these are the op's operands and results, and each task has its own channels of the results.
+        unsafe {
+            match op {
+                Cached::Convolve(op) => {
+                    let (operands, bias) = (std::array::from_fn(x), op.bias.then(|| x(3)));
+                    workers.run(strips, &|task, _| convolve(kernels, op, operands, bias, [cache, y], strip(task)));
+                }
+                Cached::LinearAttention(op) => {
+                    super::linear_attention::cached(workers, op, std::array::from_fn(x), y, cache)
+                }
+                Cached::Scan | Cached::Attention(_) => {
+                    let operands = std::array::from_fn(x);
+                    workers.run(strips, &|task, _| scan(kernels, operands, [cache, y], strip(task)));
+                }
             }
         }
+        end = tokens.end;
     }
     Ok(())
 }
@@ -66,68 +73,40 @@ unsafe fn store(kernels: &Kernels, floats: &mut [f32], to: View) {
     unsafe { (kernels.of(to.dtype).exact.narrow)(staging(floats, to), to, None) }
 }
 
-unsafe fn attend(
-    workers: &mut Workers,
-    op: Attention,
-    [q, k, v, positions]: [View; 4],
-    sinks: Option<View>,
-    cache: View,
-    out: View,
-) -> Result<(), BadIndex> {
-    // SAFETY: the positions are an operand.
-    let positions = unsafe { checked_indices(positions, cache.rows)? };
-    let first = positions.first().map_or(0, |first| *first as usize);
-    if positions.iter().zip(first..).any(|(position, due)| *position as usize != due) {
-        return Err(BadIndex);
-    }
+unsafe fn attend(workers: &mut Workers, op: Attention, launch: &Launch) -> Result<(), BadIndex> {
+    let [places, q, k, v] = [1, 2, 3, 4].map(|input| View::from(&launch.inputs[input]));
+    let ([out, cache], kernels) = ([0, 1].map(|output| View::from(&launch.outputs[output])), workers.kernels);
     let [keys, values] = [0..k.cols, k.cols..cache.cols].map(|cols| cache.cut_cols(cols));
-    for (new, all) in [(k, keys), (v, values)] {
-        // SAFETY: the two have one type and shape, and no task has started.
-        unsafe { new.copy_to(all.cut_rows(first..first + new.rows)) }
+    // SAFETY: these are operands of the launch.
+    let (rows, records) = unsafe {
+        let rows = checked_indices(places, cache.rows)?;
+        (rows, Records::new(op, &launch.inputs[2..], |token| rows[token] as usize)?)
+    };
+    for (token, row) in rows.iter().enumerate() {
+        for (new, all) in [(k, keys), (v, values)] {
+            // SAFETY: the two rows have one type and length, and no task has started.
+            unsafe { new.cut_row(token).copy_to(all.cut_row(*row as usize)) }
+        }
     }
-    let kernels = workers.kernels;
-    workers.run(q.rows * op.heads, &|task, _| {
-        let (token, head) = (task / op.heads, task % op.heads);
-        let (end, cols) = (first + token + 1, |head| piece(q.cols, op.head_size, head));
-        let seen = op.window.map_or(0, |window| end.saturating_sub(window))..end;
-        let [keys, values] = [keys, values].map(|all| all.cut(seen.clone(), cols(head / (op.heads / op.kv_heads))));
-        let [q, out] = [q, out].map(|all| all.cut_row(token).cut_cols(cols(head)));
+    let (table, sinks) = (&kernels.of(q.dtype).typed, op.sinks_in(launch.inputs).map(View::from));
+    workers.run(q.rows * op.heads, &|task, mut scratch| {
+        let (token, head, cols) = (task / op.heads, task % op.heads, |head| piece(q.cols, op.head_size, head));
+        let [query, sums] = [(); 2].map(|()| scratch.matrix(DType::F32, 1, op.head_size));
+        let (mut running, scoring) = (Running::EMPTY, (op.scale.0, op.cap.map(|cap| cap.0)));
         // SAFETY: the cache is only read from here on, and this head of this token is the task's alone.
-        unsafe { attend_once(kernels, op, [q, keys, values], sinks.map(|sinks| sink(kernels, sinks, head)), out) }
+        unsafe {
+            (table.widen)(q.cut_row(token).cut_cols(cols(head)), query, None);
+            sums.clear();
+            for rows in records.seen(token, rows[token] as usize).into_iter().flat_map(|run| pieces(run, KEYS)) {
+                let [keys, values] =
+                    [keys, values].map(|all| all.cut(rows.clone(), cols(head / (op.heads / op.kv_heads))));
+                (table.attend)([query, keys, values], scoring, &mut running, sums);
+            }
+            running.sum += sinks.map_or(0.0, |sinks| (sink(kernels, sinks, head) - running.max).exp());
+            (table.normalize)(sums, &[running], 1.0, out.cut_row(token).cut_cols(cols(head)));
+        }
     });
     Ok(())
-}
-
-/// One query, with a softmax that is rescaled whenever its maximum rises.
-unsafe fn attend_once(kernels: &Kernels, op: Attention, [q, keys, values]: [View; 3], sink: Option<f32>, out: View) {
-    let table = &kernels.of(q.dtype).typed;
-    let (mut top, mut total, mut sums) = (f32::MIN, 0.0, [0.0; Attention::MAX_HEAD_SIZE]);
-    let (mut dots, mut wide, sums) = ([0.0; KEYS], [0.0; KEYS * Attention::MAX_HEAD_SIZE], &mut sums[..q.cols]);
-    for rows in pieces(0..keys.rows, KEYS) {
-        let (dots, [keys, values]) = (&mut dots[..rows.len()], [keys, values].map(|all| all.cut_rows(rows.clone())));
-        // SAFETY: each microkernel gets views of one shape, and a dot product for each of their rows.
-        unsafe {
-            (table.dots)(keys, q.repeated(keys.rows), View::column_of(dots));
-            (table.widen)(values, staging(&mut wide, values), None);
-        }
-        for dot in &mut *dots {
-            *dot *= op.scale.0;
-            *dot = op.cap.map_or(*dot, |cap| cap.0 * (*dot / cap.0).tanh());
-        }
-        let before = top;
-        top = dots.iter().fold(top, |top, dot| top.max(*dot));
-        let fade = (before - top).exp();
-        sums.iter_mut().chain([&mut total]).for_each(|sum| *sum *= fade);
-        for (dot, value) in dots.iter().zip(wide.chunks_exact(q.cols)) {
-            let weight = (dot - top).exp();
-            total += weight;
-            sums.iter_mut().zip(value).for_each(|(sum, value)| *sum += weight * value);
-        }
-    }
-    total += sink.map_or(0.0, |sink| (sink - top).exp());
-    sums.iter_mut().for_each(|sum| *sum /= total);
-    // SAFETY: the caller lends `out`.
-    unsafe { store(kernels, sums, out) }
 }
 
 unsafe fn convolve(

@@ -12,5 +12,6 @@ pub mod linear_attention;
 pub mod norm;
 pub mod ranking;
 pub mod rows;
+pub mod sample;
 pub mod scan;
 pub mod squares;

@@ -1,6 +1,6 @@
 //! Runs a fast variant beside its plain twin, on random data in the shapes of a plan's own ops.
 
-use ftc_ir::op::{MatMul, Op, Product, Quantized, Term};
+use ftc_ir::op::{AttentionGrad, AttentionRopeGrad, MatMul, Op, Product, Quantized, Term};
 use ftc_ir::{DType, Extent, Plan, Result, Rows, Scalars, Type};
 use ftc_op_suite::case::Operands;
 use ftc_reference::Array;
@@ -107,6 +107,19 @@ impl Probe {
                         .collect(),
                 )
             }
+            // A prompt and two responses, each a third of a record.
+            (DType::Index, _) if self.shares_prompts() => {
+                let (len, third) = (self.record_len as u32, self.record_len as u32 / 3);
+                let token = |token: u32| {
+                    let (start, is_second) = (token / len * len, token % len >= 2 * third);
+                    let skipped = if is_second { third } else { 0 };
+                    match ty.cols {
+                        1 => vec![token % len - skipped],
+                        _ => vec![start + third, start + third + skipped],
+                    }
+                };
+                words((0..extent.tokens as u32).flat_map(token).collect())
+            }
             (DType::Index | DType::Route, _) => words((0..self.record_len as u32).collect()),
             (DType::U8, _) => {
                 let is_exponent = self.has_exponents() && self.inputs[input - 1].ty.dtype == DType::U8;
@@ -125,6 +138,10 @@ impl Probe {
         bytes.truncate(ty.bytes(extent));
         bytes.resize(ty.bytes(self.bucket), 0);
         self.inputs[input].spread(&bytes, POISON)
+    }
+
+    fn shares_prompts(&self) -> bool {
+        matches!(self.op, Op::Attention(op) | Op::AttentionGrad(AttentionGrad(op)) | Op::AttentionRopeGrad(AttentionRopeGrad(op)) if op.gaps)
     }
 
     fn has_exponents(&self) -> bool {

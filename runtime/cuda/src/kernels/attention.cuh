@@ -1,7 +1,7 @@
 // What attention and its gradient share. Heads are padded with zeros to WIDTH channels as they are fetched.
 //
-// Tiles are cut from the flat run of tokens, whatever the records. The first key that a token sees never falls from one
-// token to the next, so a tile of queries sees one run of keys, a tile of keys is seen by one run of queries, and
+// Tiles are cut from the flat run of tokens, whatever the records. A token's earliest key never falls from one token to
+// the next, so a tile of queries sees one run of keys, a tile of keys is seen by one run of queries, and
 // nothing outside those runs is fetched.
 
 // A matrix with a row for each token.
@@ -20,6 +20,8 @@ struct Rotation {
 struct Attention {
     Heads q, k, v;
     const u32* positions;
+    // Null unless prompts are shared.
+    const Gap* gaps;
     Scalars* scalars;
     Rows tokens;
     Dropout dropout;
@@ -29,13 +31,29 @@ struct Attention {
 
     // Even a bad position gives a row that exists.
     INLINE u32 record_start(u32 token) const { return token - min(positions[token], token); }
-    INLINE u32 first_key(u32 token) const { return token - min(min(positions[token], window - 1), token); }
+    INLINE u32 first_key(u32 token) const {
+        const u32 key = token - min(min(positions[token], window - 1), token);
+        return gaps && key < gaps[token].end ? key - min(gaps[token].size(), key) : key;
+    }
 
-    // Positions count up from 0 in each record.
+    // No later token sees an earlier key. The window of a later response starts in the prompt again.
+    INLINE u32 earliest_key(u32 token) const {
+        if (!gaps) return first_key(token);
+        const u32 unshared = token - min(gaps[token].size(), token), start = unshared - min(positions[token], unshared);
+        const u32 last = max(min(unshared, gaps[token].first), start);
+        return last - min(last - start, window - 1);
+    }
+
+    // Whether no token from this one on sees any of these keys.
+    INLINE bool skips(u32 token, u32 key, u32 count) const { return gaps && gaps[token].hides(key, count); }
+
+    // Positions count up from 0 in each record, and from the prompt's end in each later response.
     INLINE void check_positions(u32 first, u32 end) const {
         for (u32 token = first + threadIdx.x; token < end; token += blockDim.x) {
-            const u32 position = positions[token];
-            if (position != 0 && (token == 0 || position != positions[token - 1] + 1)) scalars->refuse_index();
+            const u32 position = positions[token], skipped = gaps ? gaps[token].size() : 0;
+            const bool follows = position == 0 || (token > 0 && position == positions[token - 1] + 1);
+            if (u64(position) + skipped > token || !(follows || (skipped > 0 && gaps[token].end == token)))
+                scalars->refuse_index();
         }
     }
 

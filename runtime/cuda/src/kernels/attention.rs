@@ -138,8 +138,9 @@ fn settings(operands: &OpOperands, op: Attention, inputs: &[Tensor]) -> Argument
     let ([q, k, v], rows, positions) = ([0, 1, 2].map(|input| heads(inputs[input])), inputs[0].rows, inputs[3]);
     let (mask, window) = (operands.mask(op.dropout, inputs.get(4)), op.window.unwrap_or(usize::MAX).min(rows.room));
     let Attention { heads, kv_heads, head_size, scale, cap, .. } = op;
-    let cap = operands::cap(cap);
-    arguments![q, k, v, positions, Base::Scalars, rows, mask, heads, kv_heads, head_size, window, scale.0, cap].into()
+    let (cap, gaps) = (operands::cap(cap), op.gaps_in(inputs).copied());
+    arguments![q, k, v, positions, gaps, Base::Scalars, rows, mask, heads, kv_heads, head_size, window, scale.0, cap]
+        .into()
 }
 
 fn work(op: Attention, products: usize, tensors: &[Tensor]) -> Work {

@@ -62,6 +62,14 @@ struct Softmax {
         } else {
             differentiate(one, one, op.scale * LOG2_E);
         }
+        if (op.gaps) {
+            const u32 last = op.tokens.live() - 1;
+            UNROLL for (int at = 0; at < STEP / 2; at++) {
+                const int strip = at % 2, place = at / 2;
+                const auto [query, token, key] = pair(strip, place);
+                if (op.gaps[min(token, last)].hides(key)) weights(strip, place) = gradients(strip, place) = 0;
+            }
+        }
     }
 };
 
@@ -96,8 +104,8 @@ ENTRY(attention_grad_queries)(const __grid_constant__ Attention op, Heads dy, He
             op.fetch<THREADS>(streamed(1, key / STEP), op.v, key, tile.end, tile.kv_head);
             commit_copies();
         };
-        const u32 team_token = tile.first + team_row<16>(warp_row), earliest = op.first_key(tile.live(team_token));
-        u32 key = op.first_key(tile.first) / STEP * STEP;
+        const u32 team_token = tile.first + team_row<16>(warp_row), earliest = op.earliest_key(tile.live(team_token));
+        u32 key = op.earliest_key(tile.first) / STEP * STEP;
         op.fetch<THREADS>(held(0), op.q, tile.first, tile.end, tile.head);
         op.fetch<THREADS>(held(1), dy, tile.first, tile.end, tile.head);
         if (BUFFERS > 1) fetch(key);
@@ -118,6 +126,7 @@ ENTRY(attention_grad_queries)(const __grid_constant__ Attention op, Heads dy, He
             await_tiles();
             if (BUFFERS > 1 && key + STEP < tile.end) fetch(key + STEP);
             if (team_token >= tile.end || key >= team_token + TEAM_ROWS || key + STEP <= earliest) continue;
+            if (op.skips(team_token, key, STEP)) continue;
             Softmax softmax(op, warp_row, key / STEP, [&](int strip, int place) {
                 return Pair{queries[strip], warp_token + Scores::row(strip), key + Scores::col(place)};
             });
@@ -146,7 +155,7 @@ INLINE u32 end_of_queries(const Attention& op, u32 key, u32 live) {
     u32 low = key + 1;
     for (u32 high = live; low < high;) {
         const u32 middle = (low + high) / 2;
-        if (op.first_key(middle) <= key) low = middle + 1;
+        if (op.earliest_key(middle) <= key) low = middle + 1;
         else high = middle;
     }
     return low;
@@ -193,7 +202,7 @@ ENTRY(attention_grad_keys)(const __grid_constant__ Attention op, Heads dy, const
             if (BUFFERS > 1 && turn < turns) fetch(turn);
             if (turn == 0 || team_key >= live || token + STEP <= team_key) continue;
             const Query* queries = streamed_queries(turn - 1);
-            if (queries[0].first_key >= team_key + TEAM_ROWS) continue;
+            if (op.gaps ? op.skips(token, team_key, TEAM_ROWS) : queries[0].first_key >= team_key + TEAM_ROWS) continue;
             Softmax softmax(op, warp_row, turn - 1, [&](int strip, int place) {
                 return Pair{queries[Scores::col(place)], token + Scores::col(place), warp_key + Scores::row(strip)};
             });

@@ -47,9 +47,9 @@ KERNEL(THREADS, 1) ENTRY(attention)(const __grid_constant__ Attention op, const 
     if (tile.first < tile.end) {
         // Some query of the team sees the keys from `earliest` on, and none of the warp's has left behind those from
         // `common` on.
-        const u32 team_token = tile.first + team_row<WARP_ROWS>(warp_row), earliest = op.first_key(tile.live(team_token)),
+        const u32 team_token = tile.first + team_row<WARP_ROWS>(warp_row), earliest = op.earliest_key(tile.live(team_token)),
                   common = op.first_key(tile.live(warp_token + WARP_ROWS - 1));
-        u32 key = op.first_key(tile.first);
+        u32 key = op.earliest_key(tile.first);
         op.fetch<THREADS>(queries, op.q, tile.first, tile.end, tile.head);
         op.fetch<THREADS>(keys, op.k, key, tile.end, tile.kv_head);
         commit_copies();
@@ -58,7 +58,8 @@ KERNEL(THREADS, 1) ENTRY(attention)(const __grid_constant__ Attention op, const 
             op.fetch<THREADS>(values, op.v, key, tile.end, tile.kv_head);
             commit_copies();
 
-            const bool seen = team_token < tile.end && key < team_token + TEAM_WARPS * WARP_ROWS && key + STEP > earliest;
+            const bool seen = team_token < tile.end && key < team_token + TEAM_WARPS * WARP_ROWS && key + STEP > earliest &&
+                              !op.skips(team_token, key, STEP);
             Scores scores = {};
             if (seen) begin_scores(scores, queries, warp_row, keys), await_products(scores);
 
@@ -73,11 +74,12 @@ KERNEL(THREADS, 1) ENTRY(attention)(const __grid_constant__ Attention op, const 
                 factor = LOG2_E;
             }
             scores.each([&](int strip, int place) { scores(strip, place) *= factor; });
-            if (key < common || key + STEP - 1 > warp_token) {
+            if (op.gaps || key < common || key + STEP - 1 > warp_token) {
                 UNROLL for (int strip = 0; strip < 2 * STRIPS; strip++) {
                     const u32 token = tile.live(warp_token + scores.row(strip)), first = op.first_key(token);
+                    const Gap gap = op.gaps ? op.gaps[token] : Gap{};
                     UNROLL for (int place = 0; place < STEP / 4; place++) {
-                        if (key + scores.col(place) - first > token - first)
+                        if (key + scores.col(place) - first > token - first || gap.hides(key + scores.col(place)))
                             scores(strip, place) = __uint_as_float(0xff800000);
                     }
                 }

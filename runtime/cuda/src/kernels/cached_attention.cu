@@ -1,13 +1,13 @@
 // Attention over the cache. The keys that a token sees are shared among several warps, so that one token fills the
 // device, and a second kernel puts their parts together.
 
-// A block copies a token's keys and values to the row of its position.
-KERNEL(SWEEP_THREADS) cache_keys(Rows rows, u32 cols, u32 room, const T* k, const T* v, const u32* positions, T* cache,
-                                 Scalars* scalars) {
+// A block copies a token's keys and values to its row of the cache.
+KERNEL(SWEEP_THREADS) cache_keys(Rows rows, u32 cols, u32 room, const T* k, const T* v, const u32* places,
+                                 const u32* positions, const Gap* gaps, T* cache, Scalars* scalars) {
     if (blockIdx.x >= rows.live()) return;
-    const u32 position = positions[blockIdx.x];
-    if (!check_index(position, position == u64(positions[0]) + blockIdx.x ? room : 0, scalars)) return;
-    cache += u64(position) * 2 * cols;
+    const u32 place = places[blockIdx.x], skipped = gaps ? gaps[blockIdx.x].size() : 0;
+    if (!check_index(place, u64(positions[blockIdx.x]) + skipped <= place ? room : 0, scalars)) return;
+    cache += u64(place) * 2 * cols;
     copy_row(k + row_offset(cols), cache, cols);
     copy_row(v + row_offset(cols), cache + cols, cols);
 }
@@ -15,14 +15,21 @@ KERNEL(SWEEP_THREADS) cache_keys(Rows rows, u32 cols, u32 room, const T* k, cons
 // A warp has one head of one token. Neighbouring warps have heads that share their keys.
 struct CachedHeads {
     Rows rows;
-    const u32* positions;
+    const u32 *places, *positions;
+    // Null unless prompts are shared.
+    const Gap* gaps;
     // For each head and share: the weighted values, the largest score, and the sum of the weights.
     float* parts;
     u32 heads, head_size, window, room, shares;
 
     static INLINE u32 number() { return blockIdx.x * (blockDim.x / 32) + threadIdx.x / 32; }
     INLINE u32 token() const { return number() / heads; }
-    INLINE u32 end() const { return token() < rows.live() && positions[token()] < room ? positions[token()] + 1 : 0; }
+    INLINE Gap gap() const { return gaps ? gaps[token()] : Gap{}; }
+    // Keys are counted by their positions. A token with a bad place has none.
+    INLINE u32 end() const {
+        if (token() >= rows.live() || places[token()] >= room) return 0;
+        return u64(positions[token()]) + gap().size() <= places[token()] ? positions[token()] + 1 : 0;
+    }
     INLINE u32 seen() const { return min(end(), window); }
     INLINE u32 share_keys() const { return max((seen() + shares - 1) / shares, LEAST_KEYS); }
     INLINE float* part(u32 share) const { return parts + (u64(number()) * shares + share) * (head_size + 2); }
@@ -32,7 +39,8 @@ struct CachedHeads {
 KERNEL(SWEEP_THREADS, 2) cached_attention(CachedHeads op, u32 kv_heads, float scale, Cap cap, const T* q, const T* cache) {
     const u32 first = op.end() - op.seen() + blockIdx.y * op.share_keys(), end = min(first + op.share_keys(), op.end());
     if (first >= end) return;
-    const u32 cols = kv_heads * op.head_size;
+    const Gap gap = op.gap();
+    const u32 cols = kv_heads * op.head_size, start = op.places[op.token()] - op.positions[op.token()] - gap.size();
     cache += op.number() % op.heads / (op.heads / kv_heads) * op.head_size;
     by_width<4>(op.head_size, [&](auto zeros) {
         using V = decltype(zeros);
@@ -46,7 +54,10 @@ KERNEL(SWEEP_THREADS, 2) cached_attention(CachedHeads op, u32 kv_heads, float sc
         own_pieces([&](int piece, u32 channel) { query[piece] = V::load(q + u64(op.number()) * op.head_size + channel); });
         float top = LOWEST, total = 0;
         ROLLED for (u32 key = first; key < end; key += BATCH) {
-            const auto row = [&](int i) { return cache + u64(min(key + i, end - 1)) * 2 * cols; };
+            const auto row = [&](int i) {
+                const u32 unshared = start + min(key + i, end - 1);
+                return cache + u64(unshared < gap.first ? unshared : unshared + gap.size()) * 2 * cols;
+            };
             Vec<BATCH> scores = {};
             own_pieces([&](int piece, u32 channel) {
                 UNROLL for (int i = 0; i < BATCH; i++) {

@@ -49,6 +49,27 @@ struct Rows {
     INLINE u32 live() const { return count ? min(max(*count * each, first) - first, room) : room; }
 };
 
+// The rows that a token's attention skips, between a shared prompt and its own response.
+struct alignas(8) Gap {
+    u32 first, end;
+
+    INLINE u32 size() const { return max(end, first) - first; }
+    INLINE bool hides(u32 row) const { return first <= row && row < end; }
+    INLINE bool hides(u32 row, u32 count) const { return first <= row && row + count <= end; }
+};
+
+// The tokens of a pass that belong to one slot of a cache. They are neighbours.
+struct SlotTokens {
+    u32 first = 0, end = 0;
+
+    INLINE SlotTokens(const u32* slots, u32 live, u32 slot, u32 count, Scalars* scalars) {
+        ROLLED for (u32 token = 0; token < live; token++) {
+            if (slots[token] >= count) scalars->refuse_index();
+            if (slots[token] == slot) first = end == 0 ? token : first, end = token + 1;
+        }
+    }
+};
+
 // A matrix that may be some columns of a wider one. Each row is then followed by a gap.
 template <class U> struct Strided {
     U* data;

@@ -114,3 +114,10 @@ pub(super) fn sft_loss_grad(operands: &OpOperands) -> Step {
     let out = operands.outputs[0];
     Sweep::flat(out).launch("sft_loss_grad", arguments![out.rows, out, Base::Scalars], out.bytes())
 }
+
+pub(super) fn sample(operands: &OpOperands) -> Step {
+    let (logits, draws, tokens) = (operands.inputs[0], operands.inputs[1], operands.outputs[0]);
+    let threads = (logits.cols / 16).next_multiple_of(32).clamp(32, SOFTMAX_THREADS);
+    let arguments = arguments![logits.rows, logits.cols, logits, draws, tokens];
+    Sweep { threads, ..Sweep::by_rows(logits) }.launch("sample", arguments, operands.bytes())
+}

@@ -1,7 +1,7 @@
 // Linear attention. A block takes one slice of one head's state through the chunks.
 
 // One of `checkpoints` and `cache` is null.
-KERNEL(THREADS, 1) linear_attention(LinearAttention op, T* y, float* checkpoints, float* cache) {
+INLINE void forward(const LinearAttention& op, T* y, float* checkpoints, float* cache) {
     Shared& s = shared();
     const u32 head = blockIdx.x, slice = blockIdx.y * CHUNK;
     State state{};
@@ -33,6 +33,23 @@ KERNEL(THREADS, 1) linear_attention(LinearAttention op, T* y, float* checkpoints
         if (checkpoints) state.save(op, checkpoints, first, head, slice);
     }
     if (caches) with_cache([](float x, float& kept) { kept = x; });
+}
+
+KERNEL(THREADS, 1) linear_attention(const __grid_constant__ LinearAttention op, T* y, float* checkpoints) {
+    forward(op, y, checkpoints, nullptr);
+}
+
+// Each slot has its own blocks, which see only its tokens. The first slot's also clear the rows beyond the pass.
+KERNEL(THREADS, 1) cached_linear_attention(LinearAttention op, const u32* slots, T* y, float* cache, Scalars* scalars) {
+    Quarter zeros{};
+    ROLLED for (u32 first = op.rows.live(); blockIdx.z == 0 && first < op.rows.room; first += CHUNK)
+        op.store_slice(zeros, y, first, blockIdx.x, blockIdx.y * CHUNK);
+    const SlotTokens run(slots, op.rows.live(), blockIdx.z, gridDim.z, scalars);
+    const u64 keys = u64(run.first) * op.key_heads * op.key_size, values = op.value_at(run.first, 0, 0),
+              heads = u64(run.first) * op.value_heads;
+    op.rows = {nullptr, 0, run.end - run.first, 1};
+    op.q += keys, op.k += keys, op.v += values, op.log_decay += heads, op.beta += heads, op.positions += run.first;
+    forward(op, y + values, nullptr, cache + op.value_at(blockIdx.z * op.key_size, 0, 0));
 }
 
 // The gradient of each checkpoint that a later chunk reads, which is all that must be made in order.

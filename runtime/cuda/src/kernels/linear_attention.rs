@@ -44,11 +44,11 @@ fn fields(op: LinearAttention, operands: &[Tensor]) -> Vec<Argument> {
     ]
 }
 
-fn launch(like: Tensor, entry: &'static str, [x, y]: [usize; 2], arguments: Vec<Argument>, work: Work) -> Step {
+fn launch(like: Tensor, entry: &'static str, [x, y, z]: [usize; 3], arguments: Vec<Argument>, work: Work) -> Step {
     Step::Kernel(Launch {
         module: Module { family: Family::LinearAttention, float: like.float() },
         entry,
-        grid: [if like.rows.room == 0 { 0 } else { narrowed(x) }, narrowed(y), 1],
+        grid: [if like.rows.room == 0 { 0 } else { narrowed(x) }, narrowed(y), narrowed(z)],
         threads: narrowed(THREADS),
         shared_bytes: narrowed(shared_bytes(like.float())),
         arguments,
@@ -56,8 +56,8 @@ fn launch(like: Tensor, entry: &'static str, [x, y]: [usize; 2], arguments: Vec<
     })
 }
 
-const fn by_slices(op: LinearAttention) -> [usize; 2] {
-    [op.value_heads, op.value_size.div_ceil(CHUNK)]
+const fn by_slices(op: LinearAttention, slots: usize) -> [usize; 3] {
+    [op.value_heads, op.value_size.div_ceil(CHUNK), slots]
 }
 
 fn work(op: &dyn Definition, operands: &OpOperands) -> Work {
@@ -65,24 +65,28 @@ fn work(op: &dyn Definition, operands: &OpOperands) -> Work {
     Work { flops: op.flops(&[], Extent { tokens, scored: 0 }), bytes: operands.bytes() as f64 }
 }
 
-/// The second result is the checkpoints, or the cache if the op is `cached`, which is then its first operand too.
-pub(super) fn forward(operands: &OpOperands, op: LinearAttention, cached: bool) -> Step {
-    let (y, states) = (operands.outputs[0], Some(operands.outputs[1]));
-    let fields = fields(op, &operands.inputs[usize::from(cached)..]);
-    let arguments = arguments![fields, y, states.filter(|_| !cached), states.filter(|_| cached)];
-    launch(y, "linear_attention", by_slices(op), arguments, work(&op, operands))
+pub(super) fn forward(operands: &OpOperands, op: LinearAttention) -> Step {
+    let (y, checkpoints) = (operands.outputs[0], operands.outputs[1]);
+    let arguments = arguments![fields(op, &operands.inputs), y, checkpoints];
+    launch(y, "linear_attention", by_slices(op, 1), arguments, work(&op, operands))
+}
+
+pub(super) fn cached(operands: &OpOperands, op: LinearAttention) -> Step {
+    let (slots, y, cache) = (operands.inputs[1], operands.outputs[0], operands.outputs[1]);
+    let arguments = arguments![fields(op, &operands.inputs[2..]), slots, y, cache, Base::Scalars];
+    launch(y, "cached_linear_attention", by_slices(op, cache.rows.room / op.key_size), arguments, work(&op, operands))
 }
 
 pub(super) fn backward(operands: &OpOperands, op: LinearAttention) -> Vec<Step> {
     let (dy, checkpoints, fields) = (operands.inputs[0], operands.inputs[1], || fields(op, &operands.inputs[2..]));
     let [dq, dk, dv, dlog_decay, dbeta] = std::array::from_fn(|output| operands.outputs[output]);
     let gradients = arguments![dy, checkpoints, Base::Workspace, dq, dk, dv, dlog_decay, dbeta];
-    let by_chunks = [dy.rows.room.div_ceil(CHUNK), op.key_heads];
+    let by_chunks = [dy.rows.room.div_ceil(CHUNK), op.key_heads, 1];
     vec![
         launch(
             dy,
             "linear_attention_states_grad",
-            by_slices(op),
+            by_slices(op, 1),
             arguments![fields(), dy, Base::Workspace],
             work(&op, operands),
         ),

@@ -59,6 +59,7 @@ impl Module {
                     "epilogue.cuh",
                     "gemm_finish.cu",
                     "head.cu",
+                    "sample.cu",
                     "ranking.cuh",
                     "rrhf.cu",
                     "squares.cu",

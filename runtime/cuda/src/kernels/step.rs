@@ -33,7 +33,7 @@ impl DeviceScalars {
 
 impl From<Scalars> for DeviceScalars {
     fn from(scalars: Scalars) -> Self {
-        let Scalars { extent, loss_weight, step, learning_rate, gradient_scale, shard, block: _ } = scalars;
+        let Scalars { extent, loss_weight, step, learning_rate, gradient_scale, shard, .. } = scalars;
         let [tokens, scored, shard] = [extent.tokens, extent.scored, shard].map(|count| count as u32);
         Self { step, tokens, scored, loss_weight, learning_rate, gradient_scale, shard, bad_index: 0, padding: 0 }
     }

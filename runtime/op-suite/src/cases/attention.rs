@@ -1,7 +1,9 @@
 //! Rotary positions and attention, over ragged records.
 
 use ftc_ir::op::{Attention, AttentionGrad, AttentionRopeGrad, Dropout, Op, Rope};
+use ftc_ir::plan::Port;
 use ftc_ir::{DType, Rows, Type};
+use ftc_reference::Array;
 
 use crate::case::{Case, Operands, per_token, share_of};
 use crate::scope::{Scope, Sizes};
@@ -94,6 +96,7 @@ pub fn attend(dtype: DType, (records, heads, kv_heads, head_size, window): Shape
         window,
         dropout,
         sinks: false,
+        gaps: false,
     };
     let operands = Operands::tokens(positions.len()).unit(per_token(dtype, heads * head_size)).unit(kv).unit(kv);
     operands.indices(Rows::Tokens, &positions).keys_if(dropout.is_some()).to(op)
@@ -126,6 +129,52 @@ pub fn with_sinks(case: &Case) -> Case {
         .to(Attention { sinks: true, ..op })
 }
 
+/// Each token's position and gap, for records that are each a shared prompt and then responses of these lengths.
+pub(super) fn shared(records: &[&[u32]]) -> (Vec<u32>, Vec<[u32; 2]>) {
+    let (mut positions, mut gaps) = (Vec::new(), Vec::new());
+    for (prompt, responses) in records.iter().filter_map(|record| record.split_first()) {
+        let fork = positions.len() as u32 + prompt;
+        positions.extend(0..*prompt);
+        gaps.resize(positions.len(), [fork; 2]);
+        for len in responses {
+            let gap = [fork, positions.len() as u32];
+            positions.extend(*prompt..prompt + len);
+            gaps.resize(positions.len(), gap);
+        }
+    }
+    (positions, gaps)
+}
+
+/// The same case, which has no sinks or dropout, with other positions and with gaps.
+pub(super) fn with_gaps(case: &Case, (positions, gaps): (&[u32], &[[u32; 2]])) -> Case {
+    let Op::Attention(op) = case.op else { panic!("{case} is not attention") };
+    let operands = (0..3).fold(case.sequel(), |operands, input| operands.one_of(case, input));
+    let bytes = Vec::from_iter(gaps.as_flattened().iter().flat_map(|row| row.to_ne_bytes()));
+    let gaps = Array::from_bytes(DType::Index, gaps.len(), 2, &bytes);
+    operands.indices(Rows::Tokens, positions).array(Port::Gaps.ty(0), gaps).to(Attention { gaps: true, ..op })
+}
+
+/// A shape's one length is the sum of its records'.
+const SHARED: Sizes<(Shape, &[&[u32]])> = Sizes {
+    quick: &[
+        ((&[71], 2, 1, 64, Some(20)), &[&[27, 25, 9, 6], &[1, 2, 1]]),
+        ((&[290], 1, 1, 128, None), &[&[9, 260, 21]]),
+        ((&[11], 2, 1, 256, None), &[&[4, 3, 4]]),
+        ((&[11], 1, 1, 512, None), &[&[4, 3, 4]]),
+    ],
+    more: &[
+        ((&[9], 2, 1, 8, None), &[&[0, 2, 3], &[1, 1, 1, 1]]),
+        ((&[700], 2, 1, 8, None), &[&[3, 1, 1], &[130, 400, 140, 25]]),
+        ((&[560], 2, 2, 20, Some(70)), &[&[200, 150, 150, 3], &[7, 20, 30]]),
+        ((&[150], 3, 1, 64, Some(1)), &[&[50, 50, 50]]),
+    ],
+};
+
+fn shared_case(dtype: DType, (shape, records): (Shape, &[&[u32]])) -> Case {
+    let (positions, gaps) = shared(records);
+    with_gaps(&attend(dtype, shape, None), (&positions, &gaps))
+}
+
 /// With the dropout rate.
 const WITH_SINKS: Sizes<(Shape, Option<f32>)> = Sizes {
     quick: &[
@@ -155,6 +204,8 @@ fn ordinary(dtype: DType, scope: Scope) -> impl Iterator<Item = Case> {
         .flat_map(move |shape| [None, Some(0.25)].map(|rate| attend(dtype, shape, rate)))
         .chain(capped)
         .chain(sunk)
+        .chain(SHARED.of(scope).map(move |sizes| shared_case(dtype, sizes)))
+        .chain([with_sinks(&self::capped(shared_case(dtype, SHARED.quick[0]), 1.5))])
 }
 
 pub fn forward(dtype: DType, scope: Scope) -> Vec<Case> {
@@ -179,12 +230,20 @@ pub fn backward(dtype: DType, scope: Scope) -> Vec<Case> {
 /// With the rotated channels.
 const ROTATED: Sizes<(Shape, usize)> = Sizes {
     quick: &[((RECORDS, 2, 1, 64, None), 64), ((&[9, 2], 2, 1, 128, None), 32)],
-    more: &[((&[], 2, 1, 8, None), 8), ((&[17, 5], 3, 1, 21, Some(4)), 6), ((&[131, 3], 2, 2, 80, None), 80)],
+    more: &[
+        (SHARED.quick[0].0, 64),
+        ((&[], 2, 1, 8, None), 8),
+        ((&[17, 5], 3, 1, 21, Some(4)), 6),
+        ((&[131, 3], 2, 2, 80, None), 80),
+    ],
 };
 
 pub fn rotated_backward(dtype: DType, scope: Scope) -> Vec<Case> {
     let case = |(shape @ (records, ..), rotated): (Shape, usize)| {
-        let forward = attend(dtype, shape, None);
+        let forward = match shape.4 {
+            Some(20) => shared_case(dtype, SHARED.quick[0]),
+            _ => attend(dtype, shape, None),
+        };
         let plain = gradient_of(&if rotated == 6 { with_sinks(&forward) } else { forward });
         let Op::AttentionGrad(AttentionGrad(op)) = plain.op else { panic!("{plain} is not attention's gradient") };
         let table = Type::matrix(DType::F32, records.iter().copied().max().unwrap_or(1), rotated);

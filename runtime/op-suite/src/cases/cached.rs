@@ -1,7 +1,7 @@
 //! The mixers of tokens with a cache, at the start of a record and further on.
 
-use ftc_ir::DType;
 use ftc_ir::op::{Cached, Op};
+use ftc_ir::{DType, Rows};
 use ftc_reference::Array;
 
 use super::attention::{self, attend};
@@ -13,12 +13,34 @@ use crate::tolerance::softmax;
 
 /// The cached form of a case of one record, whose tokens start at position `first`, with a random cache.
 fn resumed(plain: &Case, first: u32, spare_rows: usize) -> Case {
-    let (op, tokens) = (Cached::of(&plain.op).expect("a mixer"), plain.scalars.extent.tokens);
-    let cache = op.cache(&plain.types, first as usize + tokens + spare_rows);
-    let mut case = Operands::tokens(tokens).unit(cache).all_of(plain).to(op);
-    let positions = case.types.iter().position(|ty| ty.dtype == DType::Index).expect("the positions");
-    case.inputs[positions] = Array::from_indices(&Vec::from_iter((first..).take(tokens)));
+    let positions = Vec::from_iter((first..).take(plain.tokens()));
+    match plain.op {
+        Op::Attention(_) => placed(plain, &positions, &positions, first as usize + plain.tokens() + spare_rows),
+        _ => placed(plain, &positions, &vec![0; plain.tokens()], 1),
+    }
+}
+
+fn placed(plain: &Case, positions: &[u32], places: &[u32], room: usize) -> Case {
+    let op = Cached::of(&plain.op).expect("a mixer");
+    let operands = Operands::tokens(plain.tokens()).unit(op.cache(&plain.types, room)).indices(Rows::Tokens, places);
+    let mut case = operands.all_of(plain).to(op);
+    let input = plain.types.iter().position(|ty| ty.dtype == DType::Index).expect("the positions");
+    case.inputs[2 + input] = Array::from_indices(positions);
     case
+}
+
+/// A case of 40 tokens as three sequences in four slots: one goes on, one starts, and one is in its prompt.
+fn batched(plain: &Case) -> Case {
+    let positions = Vec::from_iter([17, 0, 1].into_iter().chain(2..39));
+    placed(plain, &positions, &[&[2, 3, 3][..], &[0; 37]].concat(), 4)
+}
+
+/// Two sequences, then three replies to one prompt of 70 tokens, whose end is in the same pass.
+fn batched_attention(dtype: DType, window: Option<usize>) -> Case {
+    let (positions, rows) = ([3, 0, 1, 69, 70, 71, 70, 75], [203, 190, 191, 74, 75, 76, 85, 170]);
+    let gaps = [[0, 0], [0, 0], [0, 0], [75, 75], [75, 75], [75, 75], [75, 85], [75, 165]];
+    let plain = attention::with_gaps(&attend(dtype, (&[8], 4, 2, 24, window), None), (&positions, &gaps));
+    placed(&plain, &positions, &rows, 204)
 }
 
 /// `(shape, first position, spare rows)`.
@@ -67,14 +89,14 @@ pub fn attention(dtype: DType, scope: Scope) -> Vec<Case> {
     let case = |(shape, first, spare_rows)| resumed(&attend(dtype, shape, None), first, spare_rows);
     // Scores near 120, where a bare `exp` gives infinity.
     let extreme = case(((&[2][..], 1, 1, 9, None), 40, 0));
-    let extreme = extreme.edited(1, |q| q.iter_mut().step_by(9).for_each(|q| *q = 16.0));
+    let extreme = extreme.edited(2, |q| q.iter_mut().step_by(9).for_each(|q| *q = 16.0));
     let extreme = extreme.edited(0, |cache| cache.iter_mut().step_by(18).skip(20).for_each(|key| *key = 18.0));
     let capped = resumed(&attention::capped(attend(dtype, (&[3], 2, 1, 20, None), None), 1.5), 37, 0);
     let sunk = resumed(&attention::with_sinks(&attend(dtype, (&[3], 4, 2, 20, Some(9)), None)), 37, 0);
     ATTENTIONS
         .of(scope)
         .map(case)
-        .chain([capped, sunk])
+        .chain([capped, sunk, batched_attention(dtype, None), batched_attention(dtype, Some(9))])
         .chain(scope.if_full(|| [Case { exponent: 120.0, ..extreme }]))
         .collect()
 }
@@ -84,12 +106,16 @@ pub fn convolve(dtype: DType, scope: Scope) -> Vec<Case> {
     CONVOLUTIONS
         .of(scope)
         .map(|(shape, bias, first)| resumed(&convolution(dtype, shape, bias), first, 0))
-        .chain([plain])
+        .chain([plain, batched(&convolution(dtype, (&[40], 21, 4), true))])
         .collect()
 }
 
 pub fn scan(dtype: DType, scope: Scope) -> Vec<Case> {
-    SCANS.of(scope).map(|(shape, first)| resumed(&selective_scan(dtype, shape), first, 0)).collect()
+    SCANS
+        .of(scope)
+        .map(|(shape, first)| resumed(&selective_scan(dtype, shape), first, 0))
+        .chain([batched(&selective_scan(dtype, (&[40], 12, 8)))])
+        .collect()
 }
 
 pub fn linear_attention(dtype: DType, scope: Scope) -> Vec<Case> {
@@ -100,7 +126,13 @@ pub fn linear_attention(dtype: DType, scope: Scope) -> Vec<Case> {
         .flat_map(|(shape, first)| {
             [true, false].map(|delta_rule| scaled(resumed(&recurrence(dtype, shape, delta_rule), first, 0)))
         })
+        .chain([scaled(batched(&recurrence(dtype, (&[40], [1, 2], [40, 24]), true)))])
         .collect()
+}
+
+pub fn no_such_place(case: &Case, _: usize) -> usize {
+    let Op::Cached(op) = case.op else { panic!("{case} has no cache") };
+    op.room(&case.types)
 }
 
 /// The cache, which is the second result, only takes copies.

@@ -2,7 +2,7 @@
 
 use ftc_ir::op::Layout::{Nn, Nt, Tn};
 use ftc_ir::op::{Codebook, Dequantize, Dropout, Layout, MatMul, Op, Product, Quantized, Scheme, Start, Term};
-use ftc_ir::{DType, Type};
+use ftc_ir::{DType, Scalars, Type};
 
 use crate::case::{Case, Operands, per_token, share_of};
 use crate::scope::{Scope, Sizes};
@@ -221,7 +221,10 @@ pub fn products(dtype: DType, scope: Scope) -> Vec<Case> {
     let blocks =
         blocks.into_iter().flat_map(|block| [None, Some(SCHEMES[0])].map(|scheme| fused(dtype, block, scheme)));
     let more = scope.if_full(|| [every_epilogue(dtype), crowds(dtype).into()].into_iter().chain(blocks).flatten());
-    single_terms(dtype, scope).into_iter().chain(more).collect()
+    let cases = Vec::from_iter(single_terms(dtype, scope).into_iter().chain(more));
+    let of_one_reply = |case: &Case| Case { scalars: Scalars { is_one_reply: true, ..case.scalars }, ..case.clone() };
+    let one_row = Vec::from_iter(cases.iter().filter(|case| case.tokens() == 1).map(of_one_reply));
+    [cases, one_row].concat()
 }
 
 pub fn noise(case: &Case, output: usize) -> Option<f64> {

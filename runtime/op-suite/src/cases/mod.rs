@@ -18,6 +18,7 @@ pub mod matmul;
 pub mod optimizer;
 pub mod ranking;
 pub mod rows;
+pub mod sample;
 
 use ftc_ir::DType;
 use ftc_ir::op::Op;

@@ -95,7 +95,7 @@ pub fn plan(sizes: &[usize], split: Split) -> Plan {
         adapter: None,
         data: Data { recipe, facts: Some(DataFacts::default()) },
         training: Training {
-            ranking: None,
+            objective: Default::default(),
             duration: Duration::Steps(20),
             micro_batch: 1,
             accumulate: 12 / split.ranks,

@@ -54,7 +54,9 @@ impl Example {
             }
             (Shape::Ranked(responses), wanted) => encode_ranked(responses, wanted, plan)?,
         };
-        let (tokens, room) = (example.iter().map(|(record, _)| record.ids.len()).sum(), sequence_room(plan));
+        let repeated = if plan.shares_prompts() { (example.len() - 1) * data::shared_tokens(&example) } else { 0 };
+        let tokens = example.iter().map(|(record, _)| record.ids.len()).sum::<usize>() - repeated;
+        let room = sequence_room(plan);
         if tokens > room {
             let cause = format!("the example comes to {}, and the plan has room for {room}", plural(tokens, "token"));
             let remedy = "the plan is sized for the data that it was compiled with; compile it with `no_data`";
@@ -99,7 +101,7 @@ fn encode_ranked(responses: &[(Tokens, f32)], wanted: Responses, plan: &Plan) ->
         let cause = format!("the example has {}", plural(responses.len(), "response"));
         let remedy = match wanted {
             Responses::Ranked { most } => format!("give from 2 to {most}; `data.candidates` sets the most"),
-            Responses::One | Responses::Pair => "give `Dpo` a chosen and a rejected one".to_owned(),
+            _ => "give `Dpo` a chosen and a rejected one".to_owned(),
         };
         return Err(Diagnostic::new(cause, remedy));
     }

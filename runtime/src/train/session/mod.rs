@@ -14,6 +14,7 @@ use ftc_ir::job::{Cadence, Responses};
 use ftc_ir::units::plural;
 use ftc_ir::{Diagnostic, Plan, Result, Verified};
 
+use super::objective::Records;
 use super::order::MicroBatches;
 use super::passes::Passes;
 use super::schedule;
@@ -65,6 +66,9 @@ fn admit(plan: &Plan) -> Result<usize> {
     if plan.target.nodes > 1 {
         let cause = format!("a session runs on one machine, and the plan is for {}", plan.target.nodes);
         return Err(refusal("target.nodes", &cause, "compile for one node, or use `Plan::train`"));
+    }
+    if !plan.trains() || matches!(plan.data.recipe.responses, Responses::Labelled | Responses::Sampled { .. }) {
+        return Err(refusal("objective", "a session has no examples for `Kto` or `Grpo`", "use `Plan::train`"));
     }
     let evaluates = match plan.training.evaluate {
         Cadence::EverySteps(_) => Some("train.eval_every"),
@@ -138,7 +142,9 @@ impl Session<'_> {
     /// The loss on `batch`, which may be of any size. It is logged, and changes nothing else.
     pub fn evaluate(&mut self, batch: &[Example]) -> Result<Evaluation> {
         let (split, done) = (self.split(batch, 0)?, self.done);
-        let evaluation = self.order(move |trainer| trainer.evaluate(done, (&split, &[]), false))??;
+        let evaluation = self.order(move |trainer| {
+            trainer.evaluate(done, Records { split: &split, reference: &[], sampler: None }, false)
+        })??;
         evaluation.ok_or_else(|| Diagnostic::bug("an evaluation was interrupted unasked"))
     }
 

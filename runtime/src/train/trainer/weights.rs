@@ -3,7 +3,6 @@
 use std::time::Instant;
 
 use ftc_formats::data::{Dataset, Split};
-use ftc_ir::op::Ranking;
 use ftc_ir::{Diagnostic, Result, Scalars};
 
 use super::Trainer;
@@ -119,13 +118,14 @@ impl Trainer<'_> {
         Ok(Ok(scores))
     }
 
-    /// DPO's reference scores as a checkpoint kept them, and whether they are still to be taken.
+    /// The reference scores as a checkpoint kept them, and whether they are still to be taken.
     fn kept_reference(&self, data: &Dataset) -> Result<(Reference, bool)> {
         let job = self.job;
-        if !job.plan.training.ranking.as_ref().is_some_and(Ranking::needs_reference) {
+        if !job.plan.training.objective.needs_reference() {
             return Ok(Default::default());
         }
-        let kept = self.saved.and_then(|_| job.folder.checkpoints.reference(&job.identity, Reference::len(data)));
+        let kept =
+            self.saved.and_then(|_| job.folder.checkpoints.reference(&job.identity, Reference::len(job.plan, data)));
         let lacking = self.on_any_rank(kept.is_none())?;
         Ok((Reference(kept.unwrap_or_default()), lacking))
     }
