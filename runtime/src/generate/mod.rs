@@ -160,7 +160,7 @@ pub struct Generator<'a> {
     trained: Trained,
 }
 
-/// Writes the replies to some requests, as [`decode`] does.
+/// Writes the replies to some requests.
 pub type Replier<'a> = &'a mut dyn FnMut(&[Request], &mut dyn FnMut(Progress) -> Result<()>) -> Result<()>;
 
 impl<'a> Generator<'a> {
