@@ -90,8 +90,9 @@ INLINE Query describe(const Attention& op, u32 token, u32 head, Heads dys, Heads
             op.dropout.keys ? op.seed(token, head) : 0};
 }
 
-// Only one block of the widest heads fits a multiprocessor. Told so, the compiler does not spill to make room for two.
-KERNEL(THREADS, SLICES > 1 || TEAM_WARPS > 1 ? 1 : 0)
+// The widest heads, and wide ones in f32, need the registers of a whole multiprocessor. Told that one block is enough,
+// the compiler does not spill to make room for more.
+KERNEL(THREADS, SLICES > 1 || TEAM_WARPS > 1 || WIDTH * sizeof(T) >= 512 ? 1 : 0)
 ENTRY(attention_grad_queries)(const __grid_constant__ Attention op, Heads dy, Heads out, const float* lse, Query* notes,
                               Heads dq, Rotation rotation) {
     const QueryTile<ROWS> tile(op);
