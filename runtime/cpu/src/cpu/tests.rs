@@ -151,6 +151,25 @@ fn tasks_that_share_panels_give_the_bits_of_one_thread() {
 }
 
 #[test]
+fn a_row_has_the_same_bits_among_few_rows_as_among_many() {
+    let (many, cols) = (70, 203);
+    for (isa, dtype) in Isa::available().into_iter().flat_map(|isa| [(isa, F32), (isa, Bf16)]) {
+        let operands = |tokens| {
+            let term = |depth| [Type::new(dtype, Rows::Tokens, depth), Type::matrix(dtype, cols, depth)];
+            let types = [&[Type::new(dtype, Rows::Tokens, cols), Type::vector(dtype, cols)][..], &term(803), &term(16)];
+            Vec::from_iter(types.concat().into_iter().map(|ty| noise(ty, tokens)))
+        };
+        let terms = vec![Term::plain(Layout::Nt); 2];
+        let product = Product { start: op::Start::Addend, bias: true, terms, ..Product::plain(Layout::Nt) };
+        let all = run(isa, product.clone(), &operands(many), many);
+        for few in [1, 17, 64] {
+            let some = run_on(&mut Cpu::new(3, isa).unwrap(), product.clone(), &operands(few), few);
+            assert!(all[0].1.bytes().starts_with(some[0].1.bytes()), "{few} rows of {dtype} at {isa}");
+        }
+    }
+}
+
+#[test]
 fn long_sums_keep_their_precision() {
     let x = noise(Type::vector(F32, 1 << 23), 0);
     let wanted: f64 = x.1.to_f32().iter().map(|&x| f64::from(x).powi(2)).sum();

@@ -98,7 +98,8 @@ impl<'a> Block<'a> {
 
     /// Whether the microkernel can write a product's result itself, with no epilogue.
     pub fn is_direct(&self, product: &Product) -> bool {
-        let (Product { result, start, bias: None, scale: 1.0, .. }, [term]) = (product, self.gemm.terms(product))
+        let (Product { result, start, bias: None, scale: 1.0, is_swapped: false, .. }, [term]) =
+            (product, self.gemm.terms(product))
         else {
             return false;
         };

@@ -67,6 +67,12 @@ impl Term {
         self.mask.as_ref().filter(|_| self.layout == layout)
     }
 
+    /// The term that makes the transpose, with the same bits.
+    fn swapped(&self) -> Option<Self> {
+        let Self { layout: Layout::Nt, lhs, rhs: Factor::Dense(rhs), mask: None } = *self else { return None };
+        Some(Self { lhs: rhs, rhs: Factor::Dense(lhs), ..*self })
+    }
+
     fn shares_lhs(&self, other: &Self) -> bool {
         self.lhs == other.lhs && self.mask_if(Layout::Nt) == other.mask_if(Layout::Nt)
     }
@@ -87,6 +93,30 @@ struct Product {
     terms: Range<usize>,
     /// How many threads its blocks should keep busy.
     threads: usize,
+    /// Whether its terms make the transpose of the result.
+    is_swapped: bool,
+}
+
+impl Product {
+    fn new(result: View, start: Option<View>, bias: Option<View>, threads: usize) -> Self {
+        Self { result, start, bias, scale: 1.0, terms: 0..0, threads, is_swapped: false }
+    }
+
+    /// The rows and columns of what its terms make.
+    fn shape(&self) -> (usize, usize) {
+        self.oriented(self.result.rows, self.result.cols)
+    }
+
+    fn oriented<T>(&self, rows: T, cols: T) -> (T, T) {
+        if self.is_swapped { (cols, rows) } else { (rows, cols) }
+    }
+
+    /// The part of the result, or of the start, that some rows and columns of the terms go to.
+    #[inline]
+    fn cut(&self, view: View, rows: Range<usize>, cols: Range<usize>) -> View {
+        let (rows, cols) = self.oriented(rows, cols);
+        view.cut(rows, cols)
+    }
 }
 
 /// Products of one shape whose blocks are computed together.
@@ -137,14 +167,9 @@ impl Gemm {
         unsafe { grouped::check(op, launch)? };
         for (operands, result) in op.split_operands(launch.inputs).zip(launch.outputs) {
             let terms = operands.terms().map(|term| Term::new(term, launch.scalars.block));
-            let product = Product {
-                result: result.into(),
-                start: operands.start.map(View::from),
-                bias: operands.bias.map(View::from),
-                scale: operands.product.scale.0,
-                terms: 0..0,
-                threads: workers.threads(),
-            };
+            let (start, bias) = (operands.start.map(View::from), operands.bias.map(View::from));
+            let product = Product::new(result.into(), start, bias, workers.threads());
+            let product = Product { scale: operands.product.scale.0, ..product };
             match operands.spans {
                 // SAFETY: the operands are those of a sound launch, whose spans have been checked.
                 Some(spans) => unsafe { self.add_experts(workers, &product, terms, View::from(spans).elements()) },
@@ -175,7 +200,7 @@ impl Gemm {
         result: View,
     ) {
         self.clear();
-        let product = Product { result, start, bias, scale: 1.0, terms: 0..0, threads: workers.threads() };
+        let product = Product::new(result, start, bias, workers.threads());
         self.add(product, [Term { layout, lhs, rhs: Factor::Dense(rhs), mask: None }]);
         // SAFETY: the terms are the same.
         unsafe { self.execute(workers) }
@@ -201,11 +226,22 @@ impl Gemm {
         self.terms(product)[0].lhs.dtype
     }
 
+    /// Only a right operand is packed, which few rows do not repay. So with those, as in decoding, a weight goes left.
+    fn swap_products_of_few_rows(&mut self) {
+        for product in &mut self.products {
+            let (terms, View { rows, cols, .. }) = (&mut self.terms[product.terms.clone()], product.result);
+            if rows <= Self::THIN && cols > Self::THIN && terms.iter().all(|term| term.swapped().is_some()) {
+                terms.iter_mut().for_each(|term| *term = term.swapped().unwrap_or(*term));
+                product.is_swapped = true;
+            }
+        }
+    }
+
     /// Whether two products can be in one group that shares its left operand, and one that shares its right.
     fn sharing(&self, a: &Product, b: &Product) -> (bool, bool) {
         let ([x], [y]) = (self.terms(a), self.terms(b)) else { return (false, false) };
         let shape = |term: &Term, result: View| (term.layout, term.lhs.dtype, term.depth(), result.rows, result.cols);
-        let alike = shape(x, a.result) == shape(y, b.result);
+        let alike = shape(x, a.result) == shape(y, b.result) && !a.is_swapped && !b.is_swapped;
         (
             alike && a.result.cols <= Self::THIN && x.shares_lhs(y),
             alike && a.result.rows <= Self::THIN && x.shares_rhs(y),
@@ -228,11 +264,11 @@ impl Gemm {
             let product = &self.products[first];
             let (terms, table) = (self.terms(product), workers.kernels.of(self.dtype(product)));
             let ((shares_lhs, shares_rhs), products) = (shared, end - first);
-            // A transposed left operand is packed a panel at a time.
+            // A transposed left operand is packed a panel at a time, and so are swapped sums.
             let transposed = terms.iter().any(|term| term.layout == Layout::Tn);
-            let band = if transposed { table.panel_width() } else { table.tile_rows };
+            let band = if transposed || product.is_swapped { table.panel_width() } else { table.tile_rows };
             let tiling = Tiling::choose(Work {
-                result: product.result,
+                shape: product.shape(),
                 products,
                 depth: terms.iter().map(Term::depth).sum(),
                 band,
@@ -248,6 +284,7 @@ impl Gemm {
     }
 
     unsafe fn execute(&mut self, workers: &mut Workers) {
+        self.swap_products_of_few_rows();
         let (tasks, kernels) = (self.form_groups(workers), workers.kernels);
         // SAFETY: the caller vouches for the products, and each part of each result belongs to one task.
         workers.run_in_turn(tasks, &|turn, scratch| unsafe { task::compute(self, kernels, turn, scratch) });

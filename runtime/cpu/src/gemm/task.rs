@@ -32,6 +32,8 @@ struct Task<'a> {
     /// A band's sums for one segment, before dropout masks them.
     partial: View,
     bias: View,
+    /// The transpose of a band's sums.
+    unswapped: Panels,
     /// The rest of the scratch memory, in which each round lays out its panels afresh.
     panels: Scratch,
 }
@@ -56,7 +58,8 @@ pub(super) unsafe fn compute(gemm: &Gemm, kernels: &Kernels, Turn { task, previo
         masked: scratch.matrix(table.packed, UNIT, cols),
         decoded: scratch.matrix(gemm.dtype(&block.products[0]), UNIT, deepest),
         partial: scratch.matrix(DType::F32, block.group.band, cols),
-        bias: scratch.matrix(DType::F32, 1, cols),
+        bias: scratch.matrix(DType::F32, 1, cols.max(block.group.band)),
+        unswapped: kernels.f32.panels(&mut scratch, 1, cols.min(Gemm::THIN)),
         panels: scratch,
         block,
     };
@@ -124,7 +127,7 @@ impl Task<'_> {
     /// Names what the next band will touch, which may be the next task's.
     fn announce(&self, round: &Round, band: &Range<usize>, ahead: &mut Ahead) {
         let (block, is_resident) = (&self.block, self.block.group.tiling.is_resident);
-        let end = if is_resident { block.products[0].result.rows } else { block.rows.end };
+        let end = if is_resident { block.products[0].shape().0 } else { block.rows.end };
         let next = band.end..end.min(band.end + block.group.band);
         for segment in round.segments() {
             for product in block.distinct(block.group.shares_lhs) {
@@ -134,7 +137,8 @@ impl Task<'_> {
         if round.is_last {
             for product in block.products {
                 let views = [Some(product.result), product.start.filter(|start| *start != product.result)];
-                views.into_iter().flatten().for_each(|view| ahead.push(view.cut(next.clone(), block.cols.clone())));
+                let cut = |view| product.cut(view, next.clone(), block.cols.clone());
+                views.into_iter().flatten().for_each(|view| ahead.push(cut(view)));
             }
         }
         if !is_resident {
@@ -218,12 +222,18 @@ impl Task<'_> {
         }
     }
 
-    unsafe fn finish(&self, product: &Product, band: &Range<usize>, sums: View) {
-        let cut = |view: View| view.cut(band.clone(), self.block.cols.clone());
-        // SAFETY: all the views have the band's shape or are one row of it, and the start has the result's type.
+    unsafe fn finish(&self, product: &Product, band: &Range<usize>, mut sums: View) {
+        let cut = |view: View| product.cut(view, band.clone(), self.block.cols.clone());
+        // SAFETY: all the views have the band's shape or are one row of it, and the start has the result's type. A
+        // swapped band is no wider than a panel, and its sums are thin.
         unsafe {
+            if product.is_swapped {
+                self.kernels.f32.pack(sums, Depth::AlongRows, self.unswapped);
+                sums = View::dense(self.unswapped.data.cast(), DType::F32, sums.cols, self.block.group.band);
+            }
             if let Some(bias) = product.bias {
-                (self.block.table.typed.widen)(bias.cut_cols(self.block.cols.clone()), self.bias, None);
+                let (_, cols) = product.oriented(band.clone(), self.block.cols.clone());
+                (self.block.table.typed.widen)(bias.cut_cols(cols), self.bias, None);
             }
             let (bias, start) = (product.bias.map(|_| self.bias), product.start.map(cut));
             (self.kernels.of(product.result.dtype).typed.finish)(sums, product.scale, bias, start, cut(product.result));

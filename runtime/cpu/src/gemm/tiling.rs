@@ -3,12 +3,12 @@
 use std::ops::Range;
 
 use super::engine::UNIT;
-use crate::view::{View, even_size, piece};
+use crate::view::{even_size, piece};
 
 /// What the cut of a group's results depends on.
 pub struct Work {
-    /// One of the results.
-    pub result: View,
+    /// The rows and columns of each result.
+    pub shape: (usize, usize),
     pub products: usize,
     pub depth: usize,
     /// The rows that go through a round together.
@@ -48,8 +48,8 @@ impl Tiling {
     const SMALL: usize = 1 << 17;
 
     /// The cut that leaves the busiest thread the least to do.
-    pub fn choose(Work { result, products, depth, band, transposed, resident_cols, threads }: Work) -> Self {
-        let (rows, cols) = (result.rows, result.cols);
+    pub fn choose(Work { shape, products, depth, band, transposed, resident_cols, threads }: Work) -> Self {
+        let (rows, cols) = shape;
         let threads = if (rows * cols).saturating_mul(depth * products) < Self::SMALL { 1 } else { threads };
         let resident_cols = resident_cols.min(Self::MAX_RESIDENT_COLS / products);
         let widest = resident_cols.max(Self::MAX_COLS / products).min(cols.max(1).next_multiple_of(UNIT)) / UNIT;

@@ -9,6 +9,7 @@ use crate::view::{View, pieces};
 
 /// Long enough to hide the choice of an operation's loop.
 const STRIP: usize = 256;
+const ABREAST: usize = 4;
 
 #[repr(align(64))]
 struct Strips(MaybeUninit<[[f32; STRIP]; Formula::MAX_VALUES]>);
@@ -58,14 +59,33 @@ unsafe fn run<S: Simd>(operation: Operation, strips: *const f32, to: *mut f32, v
             }
         };
     }
+    // The exponential is a chain too long to overlap with the next vector's, so several go in step.
+    macro_rules! each_exp {
+        (|$operand:ident| $exponent:expr, |$power:ident| $result:expr) => {
+            for first in (0..vectors).step_by(ABREAST) {
+                let mut exponents = [S::splat(0.0); ABREAST];
+                for (vector, exponent) in (first..).zip(&mut exponents) {
+                    // SAFETY: the caller vouches for that many vectors of the operand's strip.
+                    let $operand =
+                        unsafe { S::load(strips.add($operand * STRIP + vector.min(vectors - 1) * S::LANES)) };
+                    *exponent = $exponent;
+                }
+                for (vector, $power) in (first..).zip(math::exps(exponents)) {
+                    // SAFETY: a strip is a whole number of such groups.
+                    unsafe { $result.store(to.add(vector * S::LANES)) };
+                }
+            }
+        };
+    }
+    let one = S::splat(1.0);
     match operation {
         Operation::Constant(_) => {}
         Operation::Unary(function, x) => match function {
             Unary::Neg => each!(|x| x.xor(S::splat(-0.0))),
-            Unary::Exp => each!(|x| math::exp(math::min(S::splat(89.0), x))),
+            Unary::Exp => each_exp!(|x| math::min(S::splat(89.0), x), |power| power),
             Unary::Log => each!(|x| math::log(x)),
             Unary::Sqrt => each!(|x| x.sqrt()),
-            Unary::Sigmoid => each!(|x| math::sigmoid(x)),
+            Unary::Sigmoid => each_exp!(|x| S::splat(0.0) - S::splat(-89.0).max(x), |power| one / (one + power)),
             Unary::Softplus => each!(|x| math::softplus(x)),
             Unary::NormalCdf => each!(|x| math::normal_cdf(x)),
             Unary::Relu => each!(|x| S::splat(0.0).max(x)),

@@ -77,7 +77,8 @@ table! {
         map(formula: &Formula, inputs: &[View], outputs: &[View]) = map::apply::<S, E>;
         dots(a: View, b: View, to: View) = rowwise::dots::<S, E>;
         add_dots(x: View, rows: View, sums: &mut [f32]) = replies::add_dots::<S, E>;
-        attend(operands: [View; 3], scoring: (f32, Option<f32>), running: &mut Running, sums: View) = replies::attend::<S, E>;
+        attend(operands: [View; 3], scoring: (f32, Option<f32>), running: &mut Running, sums: View, ahead: usize) =
+            replies::attend::<S, E>;
         blend(from: View, routes: &[[u32; 2]], weights: Option<&[f32]>, to: View) = rowwise::blend::<S, E>;
         statistics(op: Norm, x: View) -> [f64; 2] = norm::statistics::<S, E>;
         norm(op: Norm, x: View, weight: View, bias: Option<View>, to: View) = norm::forward::<S, E>;

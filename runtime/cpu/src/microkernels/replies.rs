@@ -14,16 +14,23 @@ const LEAD_BYTES: usize = 8 << 10;
 /// Adds the dot product of the f32 row `x` with each row of `rows` to `sums`, which has room for three more.
 #[inline(always)]
 pub unsafe fn add_dots<S: Simd, E: Element>(x: View, rows: View, sums: &mut [f32]) {
-    let (x, is_dense) = (x.row::<f32>(0), rows.stride == rows.cols);
+    // SAFETY: the terms are the same.
+    unsafe { add_dots_fetching::<S, E>(x, rows, sums, rows.address(0, 0).addr() + LEAD_BYTES) }
+}
+
+/// Meanwhile it prefetches as many bytes as it reads, from the address `ahead` on.
+#[inline(always)]
+unsafe fn add_dots_fetching<S: Simd, E: Element>(x: View, rows: View, sums: &mut [f32], ahead: usize) {
+    let x = x.row::<f32>(0);
     for first in (0..rows.rows).step_by(4) {
         let row = |number: usize| rows.row::<E>((first + number).min(rows.rows - 1));
         let (four, mut dots) = ([row(0), row(1), row(2), row(3)], [S::splat(0.0); 4]);
-        let ahead = four[0].addr() + LEAD_BYTES;
+        let ahead = ahead + first * rows.cols * size_of::<E>();
         // SAFETY: each vector lies in `x` and in a row of `rows`.
         unsafe {
             for_vectors!(S, rows.cols, |at, count| {
                 let (x, bytes) = (S::read(x.add(at), count), 4 * S::LANES * size_of::<E>());
-                for line in (0..bytes).step_by(CACHE_LINE).filter(|_| is_dense) {
+                for line in (0..bytes).step_by(CACHE_LINE) {
                     prefetch(ahead + 4 * at * size_of::<E>() + line);
                 }
                 for (dot, row) in dots.iter_mut().zip(four) {
@@ -43,17 +50,19 @@ pub unsafe fn add_dots<S: Simd, E: Element>(x: View, rows: View, sums: &mut [f32
 }
 
 /// Takes up to [`KEYS`] keys and values into one query's running softmax and its `sums`. That and `q` are f32 rows.
+/// `ahead` is the address of a part of the cache that a later query reads.
 #[inline(always)]
 pub unsafe fn attend<S: Simd, E: Element>(
     [q, keys, values]: [View; 3],
     (scale, cap): (f32, Option<f32>),
     running: &mut Running,
     sums: View,
+    ahead: usize,
 ) {
     let mut scores = [0.0; KEYS + MAX_LANES];
     // SAFETY: the caller vouches for the views, and `scores` has room to end on a whole vector.
     unsafe {
-        add_dots::<S, E>(q, keys, &mut scores);
+        add_dots_fetching::<S, E>(q, keys, &mut scores, ahead);
         let vectors = || (0..keys.rows).step_by(S::LANES);
         for at in vectors() {
             let mut score = S::load(scores.as_ptr().add(at)) * S::splat(scale);
@@ -75,17 +84,40 @@ pub unsafe fn attend<S: Simd, E: Element>(
         }
         let fade = exp(S::splat(running.max) - top);
         *running = Running { max: top.first(), sum: running.sum * fade.first() + sum_lanes(sum).first() };
-        for_vectors!(S, sums.cols, |at, count| {
-            let (target, zero) = (sums.row::<f32>(0).add(at), S::splat(0.0));
-            // Four sums take turns, to hide the latency of an addition.
-            let [mut a, mut b, mut c, mut d] = [S::read(target, count) * fade, zero, zero, zero];
-            let mut value = values.row::<E>(0).add(at);
-            for weight in &scores[..keys.rows] {
-                (a, b, c, d) = (b, c, d, S::read(value, count).mul_add(S::splat(*weight), a));
-                value = value.wrapping_add(values.stride);
-            }
-            ((a + b) + (c + d)).write(target, count);
+        let (weights, mut first) = (&scores[..keys.rows], 0);
+        while first + 4 * S::LANES <= sums.cols {
+            add_weighted::<S, E, 4>(weights, values, fade, sums, first, S::LANES);
+            first += 4 * S::LANES;
+        }
+        for_vectors!(S, sums.cols - first, |at, count| {
+            add_weighted::<S, E, 1>(weights, values, fade, sums, first + at, count);
         });
+    }
+}
+
+/// `sums = fade · sums + weights · values`, for `N` vectors of `count` columns from `first` on.
+#[inline(always)]
+unsafe fn add_weighted<S: Simd, E: Element, const N: usize>(
+    weights: &[f32],
+    values: View,
+    fade: S,
+    sums: View,
+    first: usize,
+    count: usize,
+) {
+    let (target, mut totals) = (sums.row::<f32>(0).wrapping_add(first), [S::splat(0.0); N]);
+    // SAFETY: the caller vouches for these columns of both views, and `values` has a row for each weight.
+    unsafe {
+        for (row, weight) in weights.iter().enumerate() {
+            for (vector, total) in totals.iter_mut().enumerate() {
+                let value = S::read(values.row::<E>(row).add(first + vector * S::LANES), count);
+                *total = value.mul_add(S::splat(*weight), *total);
+            }
+        }
+        for (vector, total) in totals.into_iter().enumerate() {
+            let target = target.add(vector * S::LANES);
+            S::read(target, count).mul_add(fade, total).write(target, count);
+        }
     }
 }
 

@@ -93,6 +93,11 @@ unsafe fn attend(workers: &mut Workers, op: Attention, launch: &Launch) -> Resul
         let (token, head, cols) = (task / op.heads, task % op.heads, |head| piece(q.cols, op.head_size, head));
         let [query, sums] = [(); 2].map(|()| scratch.matrix(DType::F32, 1, op.head_size));
         let (mut running, scoring) = (Running::EMPTY, (op.scale.0, op.cap.map(|cap| cap.0)));
+        // A head's part of a row is too short for the core to prefetch, so each fetches a share of the next token's rows.
+        let next = (token + 1) % q.rows;
+        let next = records.seen(next, rows[next] as usize).into_iter().find(|run| !run.is_empty()).unwrap_or(0..0);
+        let share = cache.row_bytes() / op.heads;
+        let mut ahead = cache.address(next.start, 0).addr() + head * next.len() * share;
         // SAFETY: the cache is only read from here on, and this head of this token is the task's alone.
         unsafe {
             (table.widen)(q.cut_row(token).cut_cols(cols(head)), query, None);
@@ -100,7 +105,8 @@ unsafe fn attend(workers: &mut Workers, op: Attention, launch: &Launch) -> Resul
             for rows in records.seen(token, rows[token] as usize).into_iter().flat_map(|run| pieces(run, KEYS)) {
                 let [keys, values] =
                     [keys, values].map(|all| all.cut(rows.clone(), cols(head / (op.heads / op.kv_heads))));
-                (table.attend)([query, keys, values], scoring, &mut running, sums);
+                (table.attend)([query, keys, values], scoring, &mut running, sums, ahead);
+                ahead += rows.len() * share;
             }
             running.sum += sinks.map_or(0.0, |sinks| (sink(kernels, sinks, head) - running.max).exp());
             (table.normalize)(sums, &[running], 1.0, out.cut_row(token).cut_cols(cols(head)));
