@@ -3,6 +3,7 @@
 import json
 import os
 import random
+import shutil
 import statistics
 import subprocess
 import sys
@@ -14,6 +15,8 @@ MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 RANK, ALPHA, RATE = 16, 32, 2e-4
 # Steps that meet cold pages and caches.
 WARM_UP = 2
+# The two sides take turns this many times.
+RUNS = 3
 
 
 @dataclass(frozen=True)
@@ -58,6 +61,10 @@ class Figures:
     first_loss: float
 
 
+def medians(runs: list[tuple[float, ...]]) -> list[float]:
+    return [statistics.median(column) for column in zip(*runs, strict=True)]
+
+
 def ftc() -> str:
     return os.path.abspath(os.environ.get("FTC_BIN", Path(__file__).parent.parent / "target/release/ftc"))
 
@@ -65,7 +72,8 @@ def ftc() -> str:
 def measure(command: list[str], folder: Path) -> Figures:
     """Runs a trainer that writes a line to `out/metrics.jsonl` as each step ends."""
     metrics, errors = folder / "out/metrics.jsonl", folder / "errors.txt"
-    metrics.unlink(missing_ok=True)
+    shutil.rmtree(metrics.parent, ignore_errors=True)
+    metrics.parent.mkdir()
     with errors.open("w") as log:
         launched = time.monotonic()
         trainer = subprocess.Popen(command, cwd=folder, stdout=log, stderr=log)

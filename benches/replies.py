@@ -4,7 +4,6 @@ import argparse
 import json
 import os
 import random
-import statistics
 import subprocess
 import tempfile
 import time
@@ -15,7 +14,7 @@ import gguf
 import numpy as np
 from huggingface_hub import snapshot_download
 
-from jobs import MODEL, WARM_UP, ftc, measure
+from jobs import MODEL, RUNS, WARM_UP, ftc, measure, medians
 
 TOKENS, REPLIES = 128, 32
 
@@ -68,9 +67,9 @@ def write_gguf(model: Path, path: Path) -> None:
 
 
 def report(label: str, sides: tuple[Callable[[], float], Callable[[], float]]) -> None:
-    pairs = [(sides[0](), sides[1]()) for _ in range(3)]
-    first, second = (statistics.median(side) for side in zip(*pairs, strict=True))
-    print(f"{label:62}{first:8.2f}{second:8.2f}{statistics.median(a / b for a, b in pairs):8.2f}", flush=True)
+    pairs = [(sides[0](), sides[1]()) for _ in range(RUNS)]
+    figures = medians([(first, second, first / second) for first, second in pairs])
+    print(f"{label:62}" + "".join(f"{figure:8.2f}" for figure in figures), flush=True)
 
 
 def main() -> None:
@@ -86,7 +85,7 @@ def main() -> None:
             return [draw.randrange(49152) for _ in range(count)]
 
         def step(job: str) -> float:
-            return measure([ftc(), "run", f"{job}.ron", "--overwrite"], folder).step_seconds
+            return measure([ftc(), "run", f"{job}.ron"], folder).step_seconds
 
         def generate(*arguments: str) -> float:
             began, command = time.monotonic(), [ftc(), "generate", "one.ron", "--base", *arguments]

@@ -11,7 +11,7 @@ from typing import Any
 
 from huggingface_hub import snapshot_download
 
-from jobs import ALPHA, MODEL, RANK, RATE, WARM_UP, ftc, measure
+from jobs import ALPHA, MODEL, RANK, RATE, RUNS, WARM_UP, ftc, measure, medians
 
 CHATS = Path(__file__).parent.parent / "examples/data/train.jsonl"
 GROUP, MAX_TOKENS = 8, 32
@@ -56,11 +56,12 @@ def main() -> None:
                 target: (device: Cpu),
             )""")
             os.environ.update(HF_HUB_OFFLINE="1", FTC_CACHE=str(folder / "cache"))
-            ours = measure([ftc(), "run", "job.ron"], folder).mean_step_seconds
             peer = [sys.executable, "-B", str(Path(__file__).with_name("trl_peer.py"))]
             dtype = "float32" if options.peer_f32 else "bfloat16"
-            theirs = measure([*peer, job, model, dtype, str(steps)], folder).mean_step_seconds
-        print(f"{job:16}{ours:8.2f}{theirs:8.2f}{theirs / ours:8.2f}", flush=True)
+            commands = [ftc(), "run", "job.ron"], [*peer, job, model, dtype, str(steps)]
+            pairs = [[measure(command, folder).mean_step_seconds for command in commands] for _ in range(RUNS)]
+        ours, theirs, ratio = medians([(ours, theirs, theirs / ours) for ours, theirs in pairs])
+        print(f"{job:16}{ours:8.2f}{theirs:8.2f}{ratio:8.2f}", flush=True)
 
 
 if __name__ == "__main__":

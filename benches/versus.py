@@ -7,12 +7,13 @@ import pickle
 import subprocess
 import sys
 import tempfile
+from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 
 from huggingface_hub import snapshot_download
 
-from jobs import MODEL, WARM_UP, Job, ftc, measure
+from jobs import MODEL, RUNS, WARM_UP, Figures, Job, ftc, measure, medians
 
 PEER = [sys.executable, "-B", str(Path(__file__).with_name("peer.py"))]
 
@@ -54,19 +55,22 @@ def main() -> None:
         job.write(folder, json.loads((model / "config.json").read_text())["vocab_size"])
         (folder / "job.pickle").write_bytes(pickle.dumps(job))
         os.environ.update(HF_HUB_OFFLINE="1", OMP_NUM_THREADS=threads, FTC_CACHE=str(folder / "cache"))
-        ours = measure([ftc(), "run", "job.ron", "--threads", threads, "--kernels", options.kernels], folder)
-        theirs = measure([*PEER, "train"], folder)
+        commands = [ftc(), "run", "job.ron", "--threads", threads, "--kernels", options.kernels], [*PEER, "train"]
+        pairs = [[measure(command, folder) for command in commands] for _ in range(RUNS)]
 
+    ours, theirs = pairs[0]
     if not abs(ours.first_loss / theirs.first_loss - 1) < 0.02:
         sys.exit(f"the first losses are {ours.first_loss} and {theirs.first_loss}: the two did different work")
     print(f"{options.method} of {options.model}, {job.length} tokens a step, {threads} threads")
     print(f"{'':20}{'ftc':>9}{'PyTorch':>9}{'ratio':>8}")
-    for label, mine, other, digits in [
-        ("tokens/s", job.length / ours.step_seconds, job.length / theirs.step_seconds, 0),
-        ("peak RSS, MiB", ours.peak_mib, theirs.peak_mib, 0),
-        ("launch to step 1, s", ours.first_step_seconds, theirs.first_step_seconds, 1),
-    ]:
-        print(f"{label:20}{mine:9.{digits}f}{other:9.{digits}f}{mine / other:8.2f}")
+    rows: list[tuple[str, Callable[[Figures], float], int]] = [
+        ("tokens/s", lambda run: job.length / run.step_seconds, 0),
+        ("peak RSS, MiB", lambda run: run.peak_mib, 0),
+        ("launch to step 1, s", lambda run: run.first_step_seconds, 1),
+    ]
+    for label, figure, digits in rows:
+        mine, other, ratio = medians([(figure(a), figure(b), figure(a) / figure(b)) for a, b in pairs])
+        print(f"{label:20}{mine:9.{digits}f}{other:9.{digits}f}{ratio:8.2f}")
 
 
 if __name__ == "__main__":
