@@ -7,7 +7,7 @@ use std::path::Path;
 use ftc_compiler::spec::{fields, without_comments};
 use ftc_formats::card::without_tokens;
 
-use crate::{Error, Plan, Result, Spec};
+use crate::{Error, Plan, Result, Setting, Spec};
 
 impl Spec {
     pub(crate) fn carried_text(&self) -> String {
@@ -37,8 +37,10 @@ impl Spec {
         }
         let data = &settings.data;
         for (field, sources) in [("data.source", Some(&data.source)), ("data.eval_source", data.eval_source.as_ref())] {
-            if let Some(sources) = sources.filter(|sources| sources.0.iter().any(|path| path.starts_with('/'))) {
-                spec.set(field, Vec::from_iter(sources.0.iter().map(relative)))?;
+            if let Some(sources) = sources.filter(|sources| sources.0.iter().any(|it| it.path.starts_with('/'))) {
+                let mut sources = sources.clone();
+                sources.0.iter_mut().for_each(|source| source.path = relative(&source.path));
+                spec.set(field, Setting::ron(sources.to_ron()))?;
             }
         }
         Ok(spec)

@@ -6,7 +6,7 @@ use ftc_ir::job::{EvalRecords, ModelSource};
 use ftc_ir::plan::Device;
 
 use crate::internal::Observer;
-use crate::{Checkpoint, CompileOptions, Error, Plan, Result, Spec};
+use crate::{Checkpoint, CompileOptions, Error, Plan, Result, Setting, Spec};
 
 impl Spec {
     /// With the rows that its export or `checkpoint` has trained, so that the plan fits that whatever the data.
@@ -119,9 +119,9 @@ impl Plan {
             spec.set("model.revision", revision)?;
         }
         let recipe = old.data.pinned_recipe();
-        spec.set("data.source", recipe.sources)?;
+        spec.set("data.source", Setting::ron(spec::Sources(recipe.sources).to_ron()))?;
         if let (Some(_), EvalRecords::Sources(sources)) = (&spec.settings.data.eval_source, recipe.eval) {
-            spec.set("data.eval_source", sources)?;
+            spec.set("data.eval_source", Setting::ron(spec::Sources(sources).to_ron()))?;
         }
         let data = &mut spec.settings.data;
         (data.overlong, data.text_files, data.prompt_format) =

@@ -115,8 +115,8 @@ impl Spec {
     pub(crate) fn model(&self) -> Result<BaseModel> {
         self.settings.check()?;
         let wanted = &self.settings.model;
-        let files =
-            ModelFiles::locate(&self.root, &wanted.source, wanted.revision.as_deref())?.with_tokens(&wanted.add_tokens);
+        let files = ModelFiles::locate(&self.root, &wanted.source, wanted.revision.as_deref())?;
+        let files = files.with_tokens(&wanted.add_tokens).with_roles(&wanted.special_tokens);
         let file = files.config()?;
         let config = Config::parse(&file.text, &file.place)?.with_stored_head(|head| files.holds(head))?;
         Ok(BaseModel { files, config, fingerprint: file.fingerprint })

@@ -61,6 +61,14 @@ pub fn vocabulary(config: &Config) -> Result<usize> {
     model::Architecture::read(config).map(|architecture| architecture.vocabulary)
 }
 
+/// The name and the class of each module of the model. One name stands for all the experts of a layer.
+pub fn modules(config: &Config) -> Result<Vec<(String, &'static str)>> {
+    let spec = Spec::parse("Spec(model: (), adapter: Full, data: ())", "")?;
+    let sizes = passes::lower::Sizes { max_len: 2, head_chunk: 1, new_rows: 0..0, unlearned: 0 };
+    let lowered = passes::lower::lower(&model::Architecture::read(config)?, &spec, &sizes)?;
+    Ok(lowered.inventory.modules.into_iter().map(|module| (module.name, module.class)).collect())
+}
+
 /// What the files of the model's family do in their own way.
 pub fn dialect(config: &Config) -> Result<Dialect> {
     model::Architecture::read(config).map(|architecture| architecture.dialect)

@@ -181,6 +181,10 @@ fn lower_job(job: &Job) -> Result<(Architecture, Hardware, DataRecipe, Lowered)>
         );
         return Err(Diagnostic::new(cause, format!("set it to {room} or less")).in_field("data.max_len"));
     }
+    if matches!(&spec.objective, Objective::Grpo(grpo) if grpo.beta > 0.0) && !job.new_rows.is_empty() {
+        let cause = "GRPO's reference is the model without its adapter, which has no rows for the new special tokens";
+        return Err(Diagnostic::new(cause, "set `beta: 0.0`, or name tokens that it has").in_field("objective.beta"));
+    }
     let sizes = Sizes {
         max_len: recipe.positions(job.data),
         head_chunk: hardware.head_chunk,
@@ -235,6 +239,7 @@ fn settle_for(job: &Job, generation: Option<usize>) -> Result<Settled> {
     let (reserves, tiles) = (reserves(job, &hardware, &lowered, pass.tokens), hardware.tiles(spec, pass.tokens));
     let added = AddedTokens {
         tokens: spec.model.add_tokens.clone(),
+        roles: spec.model.special_tokens.clone(),
         stored_rows: architecture.vocabulary,
         new_rows: job.new_rows.clone(),
         unlearned: job.unlearned.clone().unwrap_or_default(),

@@ -25,7 +25,10 @@ fn changes(spec: &Spec, longest: usize, device: &Device) -> Vec<Change> {
         (wording, changed)
     };
     let once = |wording: &str, change: &dyn Fn(&mut Spec)| vec![edit(wording.to_owned(), change)];
-    let lora = |spec: &mut Spec| spec.adapter = Adapter::Lora(spec.lora().cloned().unwrap_or_else(Lora::default));
+    let lora = |spec: &mut Spec| {
+        spec.adapter = Adapter::Lora(spec.lora().cloned().unwrap_or_else(Lora::default));
+        spec.train.only.clear();
+    };
     let four_bits = |spec: &mut Spec| {
         lora(spec);
         if spec.scheme().is_none() {

@@ -33,8 +33,8 @@ pub(crate) fn reserves(job: &Job, hardware: &Hardware, lowered: &Lowered, tokens
     let blocks = |treatment| if let Treatment::Quantized(weight) = treatment { weight.blocks() } else { 0 };
     let most_blocks = lowered.inventory.tensors.iter().map(|tensor| blocks(tensor.treatment)).max().unwrap_or(0);
     // Samples keep a tokenizer, and an export with added tokens loads one.
-    let tokenizers =
-        usize::from(!job.spec.output.samples.is_empty()) + usize::from(!job.spec.model.add_tokens.is_empty());
+    let adds_tokens = !job.spec.model.add_tokens.is_empty() || !job.spec.model.special_tokens.is_empty();
+    let tokenizers = usize::from(!job.spec.output.samples.is_empty()) + usize::from(adds_tokens);
     let beside_data = tokenizers * job.tokenizer_bytes;
     let entries: usize = lowered.inventory.tensors.iter().map(|tensor| 1 + tensor.in_files()).sum();
     // A weight's norms are taken of its codes and scales, whole, on a few threads.

@@ -1,15 +1,16 @@
-//! LoRA's keys, and what they depend on in the model.
+//! LoRA's keys.
 
-use ftc_ir::{Result, python_json};
-use serde_json::Value;
+use ftc_ir::Result;
+use ftc_ir::dialect::has_ending;
 
 use super::draft::Rule::{Count, Flag, Names, Needless, Number, Only, Refused};
 use super::draft::{Draft, Table, list, quoted};
+use super::model::Model;
 use super::node::Node;
 use super::trainer::{OWN_KERNELS, PLANNED_MEMORY};
 use ftc_compiler::spec::Lora;
 
-const EXPERT_LAYERS: [&str; 7] = [Lora::ALL_LINEAR, "gate_proj", "up_proj", "down_proj", "w1", "w2", "w3"];
+const EXPERT_LAYERS: [&str; 6] = ["gate_proj", "up_proj", "down_proj", "w1", "w2", "w3"];
 /// What `all-linear` leaves out.
 const TABLES: [&str; 5] = ["embed_tokens", "lm_head", "embed_in", "embed_out", "wte"];
 
@@ -26,7 +27,6 @@ const KEYS: Table = &[
     ("peft_autocast_adapter_dtype", Needless("ftc's trainable weights are always f32")),
     ("peft_ensure_weight_tying", Needless("tied weights stay tied")),
     ("peft_init_lora_weights", Only("true", "ftc starts a LoRA only as PEFT does by default")),
-    ("lora_target_parameters", Refused("ftc reaches experts by `adapter.targets` and `experts: true`")),
     ("peft_layers_*", Refused("name such layers in `adapter.targets`, as in `layers.3.self_attn.q_proj`")),
     (
         "peft peft_layer_replication peft_trainable_token_indices lora_rank_pattern \
@@ -34,60 +34,6 @@ const KEYS: Table = &[
         Refused("ftc has LoRA, rsLoRA and DoRA only"),
     ),
 ];
-
-/// What is known of the model without the network.
-pub(super) struct Model {
-    config: Option<Value>,
-    /// Its name and the classes that the config mentions, in lower case, to guess from.
-    hints: String,
-}
-
-impl Model {
-    pub fn find(draft: &Draft, config: &Node) -> Self {
-        let text = |keys: [&str; 2]| keys.iter().find_map(|key| config.peek(key)?.scalar());
-        let source = text(["base_model", "model_name_or_path"]).unwrap_or_default();
-        let found = draft.files.model_config(source, text(["revision_of_model", "model_revision"]));
-        let name = source.trim_end_matches('/').rsplit('/').next();
-        let hints = [name, text(["model_type", "type_of_model"]), draft.value("sharding.wrap")];
-        Self {
-            config: found.and_then(|text| serde_json::from_str(&python_json::to_standard(&text)).ok()),
-            hints: Vec::from_iter(hints.into_iter().flatten()).join(" ").to_lowercase(),
-        }
-    }
-
-    pub fn number(&self, key: &str) -> Option<f64> {
-        self.config.as_ref()?[key].as_f64()
-    }
-
-    pub fn has_experts(&self) -> bool {
-        // As in `30B-A3B`: the parameters that a token uses.
-        let is_active_size = |word: &str| {
-            word.strip_prefix('a')
-                .and_then(|rest| rest.strip_suffix('b'))
-                .is_some_and(|size| size.parse::<f64>().is_ok())
-        };
-        match self.config {
-            Some(_) => {
-                ["num_experts", "num_local_experts", "n_routed_experts"].iter().any(|key| self.number(key) > Some(1.0))
-            }
-            None => self.is(&["jamba", "mixtral", "moe"]) || self.hints.split(['-', ' ']).any(is_active_size),
-        }
-    }
-
-    fn is(&self, words: &[&str]) -> bool {
-        let family = self.config.as_ref().and_then(|config| config["model_type"].as_str());
-        words.iter().any(|word| family.unwrap_or(&self.hints).contains(word))
-    }
-
-    /// What PEFT adapts where a config names nothing.
-    fn usual_targets(&self) -> &'static [&'static str] {
-        match (self.is(&["gpt2"]), self.is(&["neox", "pythia"])) {
-            (true, _) => &["c_attn"],
-            (_, true) => &["query_key_value"],
-            _ => &["q_proj", "v_proj"],
-        }
-    }
-}
 
 /// TRL, which both tools use for preferences, sets every dropout rate to 0, the adapter's too.
 pub(super) fn without_dropout(draft: &mut Draft, config: &Node) {
@@ -100,54 +46,78 @@ pub(super) fn without_dropout(draft: &mut Draft, config: &Node) {
 }
 
 /// Reads the adapter's keys, once `adapter` itself is settled.
-pub(super) fn translate(draft: &mut Draft, config: &Node, model: &Model) -> Result<()> {
+pub(super) fn translate(draft: &mut Draft, config: &Node) -> Result<()> {
     if draft.value("adapter") != Some("Lora") {
         draft.defaults(&[("adapter", "Full")]);
-        let keys = KEYS.iter().map(|(keys, _)| *keys).chain(["lora_target_modules lora_target_linear lora_model_dir"]);
+        let keys = KEYS
+            .iter()
+            .map(|(keys, _)| *keys)
+            .chain(["lora_target_modules lora_target_linear lora_target_parameters lora_model_dir"]);
         keys.flat_map(|keys| config.all(keys)).for_each(|node| node.needless("there is no adapter"));
         return Ok(());
     }
     if let Some(node) = config.enabled("lora_model_dir") {
         draft.set("adapter.init_from", quoted(&draft.files.input(node.text()?)), node);
     }
-    let targets = targets(draft, config)?;
-    draft.assume("adapter.targets", list(model.usual_targets()), "PEFT's default");
-    // In these families PEFT leaves the experts out, whatever the targets.
-    let reaches_experts = model.has_experts() && !model.is(&["lfm2", "gemma4", "gemma-4", "gpt_oss", "gpt-oss"]);
-    if reaches_experts && targets.iter().any(|target| EXPERT_LAYERS.contains(target)) {
-        let why = match model.config {
-            Some(_) => "the targets name layers of the model's experts",
-            None => "by its name, the model has experts",
-        };
-        draft.assume("adapter.experts", true, why);
-    }
+    targets(draft, config, draft.model)?;
+    draft.assume("adapter.targets", list(draft.model.usual_targets()), "PEFT's default");
     draft.apply(config, KEYS)
 }
 
-fn targets<'a>(draft: &mut Draft, config: &'a Node) -> Result<Vec<&'a str>> {
+fn targets(draft: &mut Draft, config: &Node, model: &Model) -> Result<()> {
     let (all, named) = (config.enabled("lora_target_linear"), config.enabled("lora_target_modules"));
-    let mut targets = Vec::new();
-    for item in named.map_or(&[][..], Node::items) {
-        let name = item.text()?;
-        if !name.chars().all(|letter| letter.is_alphanumeric() || "._-".contains(letter)) {
-            item.refuse("ftc matches names, not patterns; list the layers in `adapter.targets`");
+    let mut targets = named.map_or(Ok(Vec::new()), |named| names(named, model))?;
+    // In these families PEFT leaves the experts out, whatever the names.
+    let reaches_experts = model.has_experts() && !model.is("lfm2 gemma4 gptoss");
+    if reaches_experts && targets.iter().any(|target| EXPERT_LAYERS.contains(target)) {
+        let why = match model.is_known() {
+            true => "the targets name layers of the model's experts",
+            false => "by its name, the model has experts",
+        };
+        draft.assume("adapter.experts", true, why);
+    }
+    let mut from = Vec::from_iter(named.filter(|_| !targets.is_empty()));
+    if let Some(all) = all.filter(|all| all.flag() != Ok(false)) {
+        all.flag()?;
+        targets.retain(|target| TABLES.contains(target));
+        from.extract_if(.., |_| targets.is_empty()).for_each(|named| named.needless("`lora_target_linear` covers it"));
+        targets.insert(0, Lora::ALL_LINEAR);
+        from.insert(0, all);
+    }
+    if let Some(node) = config.enabled("lora_target_parameters") {
+        let has = |tensor| node.items().iter().any(|item| item.scalar().is_some_and(|name| has_ending(name, tensor)));
+        if node.items().len() == 2 && has("experts.gate_up_proj") && has("experts.down_proj") {
+            node.replaced("`experts: true`, which adapts each expert's gate and up layers apart");
+            draft.set("adapter.experts", true, node);
+            targets.extend((!targets.contains(&Lora::ALL_LINEAR)).then_some(Lora::ALL_EXPERTS));
+            from.push(node);
         } else {
-            targets.push(name);
+            node.refuse("of parameters, ftc adapts only `experts.gate_up_proj` and `experts.down_proj`, both together");
         }
     }
-    match (all, named) {
-        (Some(all), _) if all.flag()? => {
-            targets.retain(|target| TABLES.contains(target));
-            targets.insert(0, Lora::ALL_LINEAR);
-            match named {
-                Some(named) if targets.len() > 1 => draft.set("adapter.targets", list(&targets), named),
-                Some(named) => named.needless("`lora_target_linear` covers it"),
-                None => {}
+    draft.gather("adapter.targets", list(&targets), &from);
+    Ok(())
+}
+
+/// To PEFT, one text is a pattern, and a list has names.
+fn names<'a>(named: &'a Node, model: &Model) -> Result<Vec<&'a str>> {
+    if let Some(pattern) = named.scalar() {
+        return Ok(vec![pattern]);
+    }
+    let is_absent = |name: &str| name != Lora::ALL_LINEAR && model.lacks_module(name);
+    // With none of them there PEFT fails, and so will the compiler.
+    let skips = !named.texts()?.into_iter().all(is_absent);
+    let mut names = Vec::new();
+    for item in named.items() {
+        match item.text()? {
+            name if !name.chars().all(|letter| letter.is_alphanumeric() || "._-".contains(letter)) => {
+                item.refuse("PEFT takes no pattern in a list; give one pattern in the list's place");
             }
-            draft.set("adapter.targets", list(&targets), all);
+            name if skips && is_absent(name) => {
+                item.replaced("nothing: the model has no such layer, and PEFT skips it too")
+            }
+            name => names.push(name),
         }
-        (_, Some(named)) if !targets.is_empty() => draft.set("adapter.targets", list(&targets), named),
-        _ => {}
     }
-    Ok(targets)
+    Ok(names)
 }

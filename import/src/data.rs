@@ -1,9 +1,14 @@
-//! Joins a config's data sets into the spec's one list of sources.
+//! Joins a config's data sets into the spec's lists of sources.
 
+use std::collections::BTreeMap;
+
+use ftc_compiler::spec::Sources;
+use ftc_ir::job::{PromptFormat, Source};
 use ftc_ir::{Diagnostic, Result};
 
 use super::Fate;
-use super::draft::{Draft, list, quoted};
+use super::disk::has_file_ending;
+use super::draft::{Draft, map, quoted};
 use super::node::Node;
 
 /// One entry of a list of data sets.
@@ -12,14 +17,23 @@ pub(super) struct DataSet<'a> {
     pub entry: &'a Node,
     /// The key that names it, and the files or hub id as the spec names them.
     pub named_by: &'a Node,
-    pub sources: Vec<String>,
+    pub paths: Vec<String>,
     pub config: Option<&'a Node>,
     pub split: Option<&'a Node>,
     /// The share of its records to train on.
     pub share: Option<&'a Node>,
+    /// Its settings that no one key gives.
+    pub own: Source,
+    /// The keys that `own.columns` comes from.
+    pub renamed_by: Vec<&'a Node>,
 }
 
-impl DataSet<'_> {
+impl<'a> DataSet<'a> {
+    pub fn new(entry: &'a Node, named_by: &'a Node, paths: Vec<String>) -> Self {
+        let (config, split, share, own, renamed_by) = Default::default();
+        Self { entry, named_by, paths, config, split, share, own, renamed_by }
+    }
+
     pub fn split_name(&self) -> &str {
         self.split.and_then(Node::scalar).unwrap_or("train")
     }
@@ -28,77 +42,115 @@ impl DataSet<'_> {
         self.config.and_then(Node::scalar).unwrap_or("default")
     }
 
-    /// The share as a slice of the split, if it is less than all and can be written as one.
-    fn slice(&self) -> Option<String> {
-        let percent = self.share?.number().ok()? * 100.0;
-        let is_whole = (percent - percent.round()).abs() < 1e-9 && (0.0..99.5).contains(&percent);
-        (is_whole && !self.split_name().contains(['[', '+'])).then(|| format!("[:{}%]", percent.round()))
+    /// Whether it is files, which have only the split `train`.
+    pub fn is_files(&self) -> bool {
+        !self.own.files.is_empty() || self.paths.iter().all(|path| has_file_ending(path))
     }
 
-    fn selection(&self) -> String {
-        format!("{}{}", self.split_name(), self.slice().unwrap_or_default())
+    /// Each key names the column that holds what ftc looks for under the name beside it.
+    pub fn rename(&mut self, columns: impl IntoIterator<Item = (&'a Node, &'static str)>) -> Result<()> {
+        for (node, usual) in columns {
+            let column = node.text()?;
+            if column == usual || (column, usual) == ("conversations", "messages") {
+                node.needless("ftc finds this column itself");
+            } else if self.own.columns.as_ref().and_then(|known| known.get(column)).is_some_and(|it| it != usual) {
+                node.refuse("another key gives this column another meaning");
+            } else {
+                self.rename_for(node, column, usual);
+            }
+        }
+        Ok(())
     }
 
-    /// Sets `data.eval_split` to the split.
-    pub fn evaluate(&self, draft: &mut Draft) {
-        self.split.inspect(|node| draft.set("data.eval_split", quoted(self.split_name()), node));
+    pub fn rename_for(&mut self, key: &'a Node, column: &str, usual: &str) {
+        self.own.columns.get_or_insert_default().insert(column.to_owned(), usual.to_owned());
+        self.renamed_by.push(key);
+    }
+
+    /// With all its settings its own.
+    fn source(&self) -> Result<Source> {
+        let mut source = self.own.clone();
+        source.config = Some(self.config_name()).filter(|name| *name != "default").map(str::to_owned);
+        source.split = source.split.or(Some(self.split_name().to_owned()));
+        let Some(node) = self.share else { return Ok(source) };
+        let (share, split) = (node.number()?, self.split_name());
+        let percent = share * 100.0;
+        if share == 1.0 {
+            node.needless("ftc does so anyway");
+        } else if (percent - percent.round()).abs() < 1e-9 && share < 1.0 && !split.contains(['[', '+']) {
+            node.replaced("a slice of the split, which takes the first records");
+            source.split = Some(format!("{split}[:{}%]", percent.round()));
+        } else {
+            node.replaced("the source's `weight`, which draws other records");
+            source.weight = Some(share);
+        }
+        Ok(source)
     }
 }
 
-/// Sets `field` to the sources of all these data sets.
-pub(super) fn set_sources(draft: &mut Draft, field: &'static str, sets: &[&DataSet]) {
-    let sources = Vec::from_iter(sets.iter().flat_map(|set| &set.sources));
-    let ron = if let [only] = sources[..] { quoted(only) } else { list(&sources) };
-    draft.gather(field, ron, &Vec::from_iter(sets.iter().map(|set| set.named_by)));
+/// Takes a setting out of the sources, if they all have it alike.
+fn shared<T: PartialEq>(sources: &mut [Source], setting: fn(&mut Source) -> &mut Option<T>) -> Option<T> {
+    let settings = Vec::from_iter(sources.iter_mut().map(setting));
+    let is_alike = settings.windows(2).all(|pair| pair[0] == pair[1]);
+    settings.into_iter().filter(|_| is_alike).map(Option::take).last()?
 }
 
-/// Trains on the data sets that one configuration and one split can describe, as the first one's, and returns those.
-pub(super) fn train_on<'a, 'b>(
-    draft: &mut Draft,
-    config: &Node,
-    sets: &'a [DataSet<'b>],
-) -> Result<Vec<&'a DataSet<'b>>> {
-    let Some(first) = sets.first() else {
+/// Sets the sources of training and of evaluation. What they all have alike is written once, in `data`.
+pub(super) fn set_sources(draft: &mut Draft, config: &Node, training: &[DataSet], testing: &[DataSet]) -> Result<()> {
+    let Some(first) = training.first() else {
         let remedy = "list some in Axolotl's `datasets`, or in the handbook's `dataset_mixture` or `dataset_name`";
         return Err(Diagnostic::new("the config names no data set to fine-tune on", remedy).at(&config.file));
     };
-    let alike = || sets.iter().filter(|set| set.config_name() == first.config_name());
-    let uniform = |sets: &[&DataSet]| sets.iter().all(|set| set.selection() == first.selection());
-    // Several splits of one source join with `+`.
-    let joined = alike().all(|set| set.sources == first.sources) && !uniform(&Vec::from_iter(alike()));
-    let fits =
-        |set: &&DataSet| set.config_name() == first.config_name() && (joined || set.split_name() == first.split_name());
-    let (kept, others): (Vec<_>, Vec<_>) = sets.iter().partition(fits);
-    for set in others {
-        set.entry.refuse("a spec's sources share one configuration and split; save the others as files to add them");
+    let sets = || training.iter().chain(testing);
+    let mut sources = sets().map(DataSet::source).collect::<Result<Vec<_>>>()?;
+    if let Some(name) = shared(&mut sources, |source| &mut source.config) {
+        draft.gather("data.config", quoted(&name), &Vec::from_iter(sets().filter_map(|set| set.config)));
     }
-    let sliced = joined || uniform(&kept);
-    let mut selectors = Vec::from_iter(kept.iter().filter_map(|set| set.split));
-    for (set, share) in kept.iter().filter_map(|set| Some((set, set.share?))) {
-        if sliced && set.slice().is_some() {
-            share.replaced("a slice in `data.split`, which takes the first records");
-            selectors.push(share);
-        } else if share.number()? != 1.0 {
-            share.refuse("ftc takes a whole percentage of the records, and the same one of every source");
-        }
+    if let Some(columns) = shared(&mut sources, |source| &mut source.columns) {
+        draft.gather("data.columns", map(&columns), &Vec::from_iter(sets().flat_map(|set| set.renamed_by.clone())));
     }
-    let split = match (joined, sliced) {
-        (true, _) => Vec::from_iter(kept.iter().map(|set| set.selection())).join("+"),
-        (_, true) => first.selection(),
-        _ => first.split_name().to_owned(),
-    };
-    draft.gather("data.split", quoted(&split), &selectors);
-    set_sources(draft, "data.source", if joined { &kept[..1] } else { &kept });
-    for set in &kept {
-        set.named_by.judge(Fate::Translated, "data.source");
-        set.share.inspect(|share| share.needless("ftc does so anyway"));
-        match set.config {
-            Some(node) if node.text()? == "default" => node.needless("ftc does so anyway"),
-            Some(node) => draft.set("data.config", quoted(node.text()?), node),
+    let origin = &first.entry.path;
+    shared::<BTreeMap<_, _>>(&mut sources, |it| &mut it.format)
+        .inspect(|it| draft.assume("data.format", map(it), origin));
+    if shared(&mut sources, |source| &mut source.prompt_format) == Some(PromptFormat::Plain) {
+        draft.defaults(&[("data.prompt_format", "Plain")]);
+    }
+
+    let (trained, tested) = sources.split_at_mut(training.len());
+    let splits = [(&mut *trained, training, "data.split"), (&mut *tested, testing, "data.eval_split")];
+    for (sources, sets, field) in splits {
+        let from = Vec::from_iter(sets.iter().flat_map(|set| set.split.into_iter().chain(set.share)));
+        match shared(sources, |source| &mut source.split) {
+            // A file has this one split, but a data set's evaluation would be of another.
+            Some(split) if split == "train" && (field == "data.split" || sets.iter().all(DataSet::is_files)) => {
+                from.iter().for_each(|node| node.needless("ftc does so anyway"));
+            }
+            Some(split) if from.is_empty() => draft.defaults(&[(field, &quoted(&split))]),
+            Some(split) => draft.gather(field, quoted(&split), &from),
             None => {}
         }
     }
-    Ok(kept)
+    let with_paths = |sources: &[Source], sets: &[DataSet]| {
+        let each = |(source, set): (&Source, &DataSet)| {
+            Vec::from_iter(set.paths.iter().map(|path| Source { path: path.clone(), ..source.clone() }))
+        };
+        Sources(sources.iter().zip(sets).flat_map(each).collect())
+    };
+    let (trained, tested) = (with_paths(trained, training), with_paths(tested, testing));
+    let is_implied = draft.value("data.eval_split").is_some() && Source::for_evaluation(&trained.0) == tested.0;
+    for (sources, sets, field) in [(trained, training, "data.source"), (tested, testing, "data.eval_source")] {
+        let named_by = Vec::from_iter(sets.iter().map(|set| set.named_by));
+        match is_implied && field == "data.eval_source" {
+            true => named_by.iter().for_each(|node| node.needless("it is as in training")),
+            false => draft.gather(field, sources.to_ron(), &named_by),
+        }
+        for set in sets {
+            set.config.filter(|node| node.is("default")).inspect(|node| node.needless("ftc does so anyway"));
+            let keys = set.config.into_iter().chain(set.split).chain(set.renamed_by.iter().copied());
+            keys.for_each(|node| node.judge(Fate::Translated, field));
+        }
+    }
+    Ok(())
 }
 
 /// Holds out a share of the records or, from 1 on, a number of them.
@@ -109,30 +161,5 @@ pub(super) fn hold_out(draft: &mut Draft, node: &Node) -> Result<()> {
         share = 0.01;
     }
     draft.set("data.eval_fraction", format!("{share:?}"), node);
-    Ok(())
-}
-
-/// Each key names the column that holds what ftc looks for under the name beside it. `only_text` is the key
-/// that says that all records are text, whatever other columns they have.
-pub(super) fn rename_columns(draft: &mut Draft, columns: &[(&Node, &str)], only_text: Option<&Node>) -> Result<()> {
-    let (mut renames, mut from) = (Vec::<(&str, &str)>::new(), Vec::new());
-    for &(node, usual) in columns {
-        let column = node.text()?;
-        if column == usual || (column, usual) == ("conversations", "messages") {
-            node.needless("ftc finds this column itself");
-        } else if renames.iter().any(|(other, meaning)| *other == column && *meaning != usual) {
-            node.refuse("another key gives this column another meaning");
-        } else {
-            renames.retain(|(other, _)| *other != column);
-            renames.push((column, usual));
-            from.push(node);
-        }
-    }
-    if let Some(node) = only_text.filter(|_| renames.iter().all(|(_, usual)| *usual != "text")) {
-        renames.push(("text", "text"));
-        from.push(node);
-    }
-    let pairs = Vec::from_iter(renames.iter().map(|(column, usual)| format!("{}: {}", quoted(column), quoted(usual))));
-    draft.gather("data.columns", format!("{{{}}}", pairs.join(", ")), &from);
     Ok(())
 }

@@ -11,7 +11,8 @@ use ftc_ir::{Diagnostic, Result};
 
 const MAX_CONFIG_BYTES: u64 = 1 << 20;
 /// The endings that mark a name such as `data/train.jsonl` as a file's, though it has a hub id's form.
-const FILE_ENDINGS: [&str; 10] = ["json", "jsonl", "csv", "tsv", "txt", "xlsx", "parquet", "arrow", "gz", "jinja"];
+const FILE_ENDINGS: [&str; 11] =
+    ["zst", "json", "jsonl", "csv", "tsv", "txt", "xlsx", "parquet", "arrow", "gz", "jinja"];
 
 /// One byte more than a config may have.
 pub fn start_of(file: &Path) -> std::io::Result<Vec<u8>> {
@@ -26,13 +27,16 @@ fn decode(bytes: &[u8]) -> Option<String> {
     (!is_malformed && !text.contains('\0')).then(|| text.into_owned())
 }
 
+pub fn has_file_ending(name: &str) -> bool {
+    name.rsplit_once('.').is_some_and(|(_, end)| FILE_ENDINGS.contains(&end.to_lowercase().as_str()))
+}
+
 pub fn is_hub_id(name: &str) -> bool {
     let name = name.split_once('@').map_or(name, |(id, _revision)| id);
-    let is_file = name.rsplit_once('.').is_some_and(|(_, end)| FILE_ENDINGS.contains(&end.to_lowercase().as_str()));
     let is_part = |part: &str| {
         part.starts_with(char::is_alphanumeric) && part.chars().all(|c| c.is_ascii_alphanumeric() || "-_.".contains(c))
     };
-    !is_file && name.matches('/').count() <= 1 && name.split('/').all(is_part)
+    !has_file_ending(name) && name.matches('/').count() <= 1 && name.split('/').all(is_part)
 }
 
 pub struct Disk<'a> {
@@ -40,6 +44,8 @@ pub struct Disk<'a> {
     pub beside: &'a Path,
     /// The spec's folder.
     pub spec: &'a Path,
+    /// Whether the model's config may be downloaded.
+    pub is_online: bool,
 }
 
 impl Disk<'_> {
@@ -87,20 +93,20 @@ impl Files for Disk<'_> {
     fn model_config(&self, source: &str, revision: Option<&str>) -> Option<String> {
         let model = match self.find(source) {
             Some(folder) => ModelFiles::locate("".as_ref(), folder.to_str()?, None).ok(),
-            None => cached(source, revision),
+            None => on_hub(source, revision, self.is_online),
         };
         model?.config().ok().map(|config| config.text)
     }
 }
 
 #[cfg(feature = "hub")]
-fn cached(id: &str, revision: Option<&str>) -> Option<ModelFiles> {
+fn on_hub(id: &str, revision: Option<&str>, is_online: bool) -> Option<ModelFiles> {
     let mut hub = ftc_formats::hub::HubSettings::from_env();
-    hub.offline = true;
+    hub.offline |= !is_online;
     ModelFiles::locate_with("".as_ref(), id, revision, &hub).ok()
 }
 
 #[cfg(not(feature = "hub"))]
-fn cached(_: &str, _: Option<&str>) -> Option<ModelFiles> {
+fn on_hub(_: &str, _: Option<&str>, _: bool) -> Option<ModelFiles> {
     None
 }

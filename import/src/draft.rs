@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 
 use ftc_ir::Result;
 
+use super::model::Model;
 use super::node::{Node, Value};
 use super::{Entry, Fate, Files, first_few, printable, yaml};
 
@@ -21,6 +22,8 @@ pub(super) enum Rule {
     /// These two hold only for a key that is switched on.
     Replaced(&'static str),
     Refused(&'static str),
+    /// ftc does as if it were switched on, which replaces a key that is off.
+    Usual(&'static str),
     /// ftc does what the first text's words ask for, and refuses any other with the second.
     Only(&'static str, &'static str),
 }
@@ -44,6 +47,7 @@ pub(super) struct Setting {
 
 pub(super) struct Draft<'a> {
     pub files: &'a dyn Files,
+    pub model: &'a Model,
     /// As in "Axolotl's default".
     pub tool: &'static str,
     pub settings: BTreeMap<&'static str, Setting>,
@@ -57,6 +61,11 @@ pub(super) fn quoted(text: &str) -> String {
 
 pub(super) fn list(texts: &[impl AsRef<str>]) -> String {
     format!("[{}]", Vec::from_iter(texts.iter().map(|text| quoted(text.as_ref()))).join(", "))
+}
+
+pub(super) fn map(entries: &BTreeMap<String, String>) -> String {
+    let entries = entries.iter().map(|(key, value)| format!("{}: {}", quoted(key), quoted(value)));
+    format!("{{{}}}", Vec::from_iter(entries).join(", "))
 }
 
 /// A value of any type as RON, with the type that YAML gives it.
@@ -153,7 +162,8 @@ impl Draft<'_> {
             Rule::Choice(field, picks) => self.choose(field, picks, node)?,
             Rule::Needless(why) => node.needless(why),
             Rule::Replaced(_) | Rule::Refused(_) if node.is_off() => node.needless("switched off"),
-            Rule::Replaced(by) => node.replaced(by),
+            Rule::Usual(_) if !node.is_off() => node.needless("ftc does so anyway"),
+            Rule::Replaced(by) | Rule::Usual(by) => node.replaced(by),
             Rule::Refused(why) => node.refuse(why),
             Rule::Only(words, _) if node.items().iter().all(|item| item.is(words)) => {
                 node.needless("ftc does so anyway")

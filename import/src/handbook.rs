@@ -2,7 +2,6 @@
 
 use ftc_ir::Result;
 
-use super::adapter::{self, Model};
 use super::data::{self, DataSet};
 use super::draft::Pick::Same;
 use super::draft::Rule::{Choice, Count, Flag, Needless, Number, Only, Refused, Replaced};
@@ -12,7 +11,7 @@ use super::trainer::{
     self, EVALUATING, METRICS, NO_PADDING, ONLY_LOSS, OWN_KERNELS, OWN_READER, OWN_TOKENIZER, PLAIN_DPO,
     PLANNED_MEMORY, SAVING,
 };
-use super::{Fate, sharding};
+use super::{Fate, adapter, sharding};
 
 const NO_EMPTY_SYSTEM: &str = "chats as they are, with no empty system message put first";
 /// The `Trainer`'s usual number of steps between checkpoints, and between logs.
@@ -28,7 +27,6 @@ const KEYS: Table = &[
     ("model_code_revision base_model_revision", Needless("ftc runs no code from a model, and takes no adapter as one")),
     ("do_train", Only("true", "`ftc run` trains; `ftc eval` only evaluates")),
     ("do_predict generate_during_eval", Refused(ONLY_LOSS)),
-    ("eos_token", Replaced("the end of a turn as the template writes it; the tokenizer keeps its own EOS")),
     ("auto_insert_empty_system_msg", Replaced(NO_EMPTY_SYSTEM)),
     ("truncation_side truncation_mode", Only("right keep_start", "ftc keeps the start of a long record")),
     ("data_seed", Replaced("`train.seed`")),
@@ -60,7 +58,7 @@ pub(super) fn translate(draft: &mut Draft, config: &Node, accelerate: Option<&st
         draft.set("adapter", if node.flag()? { "Lora" } else { "Full" }, node);
     }
     objective(draft, config, older)?;
-    adapter::translate(draft, config, &Model::find(draft, config))?;
+    adapter::translate(draft, config)?;
     quantization(draft, config)?;
     if draft.value("adapter") == Some("Lora") {
         draft.defaults(&[("adapter.rank", "16"), ("adapter.alpha", "32.0"), ("adapter.dropout", "0.05")]);
@@ -112,13 +110,19 @@ fn records(draft: &mut Draft, config: &Node, older: bool) -> Result<()> {
     }
     let unused = "dataset_name dataset_config dataset_train_split dataset_test_split";
     config.all(unused).into_iter().for_each(|node| node.needless("it selects no records here"));
-    let text = config.get("dataset_text_field text_column");
-    data::rename_columns(draft, &Vec::from_iter(text.map(|node| (node, "text"))), None)?;
+    match config.get("dataset_text_field text_column") {
+        Some(node) if node.is("text") => node.needless("ftc finds this column itself"),
+        Some(node) => draft.set("data.columns", format!("{{{}: \"text\"}}", quoted(node.text()?)), node),
+        None => {}
+    }
     if let Some(node) = config.get("max_seq_length max_length") {
         draft.set("data.max_len", node.count()?, node);
     }
     if let Some(node) = config.get("chat_template") {
         draft.set("data.chat_template", quoted(node.text()?), node);
+    }
+    if let Some(node) = config.get("eos_token") {
+        draft.set("model.special_tokens", format!("{{\"eos_token\": {}}}", quoted(node.text()?)), node);
     }
     match config.get("tokenizer_name_or_path") {
         Some(node) if node.scalar() == config.peek("model_name_or_path").and_then(Node::scalar) => {
@@ -131,7 +135,7 @@ fn records(draft: &mut Draft, config: &Node, older: bool) -> Result<()> {
 }
 
 fn data_set<'a>(draft: &Draft, entry: &'a Node, named_by: &'a Node, name: &str) -> DataSet<'a> {
-    DataSet { entry, named_by, sources: vec![draft.files.input(name)], config: None, split: None, share: None }
+    DataSet::new(entry, named_by, vec![draft.files.input(name)])
 }
 
 /// Data sets with their shares, and the splits that they all have.
@@ -152,7 +156,7 @@ fn mixer(draft: &mut Draft, config: &Node, mixer: &Node, evaluates: bool) -> Res
         let config = configs.next().filter(|node| !node.is_null());
         sets.push(DataSet { config, split: train, share: Some(entry), ..data_set(draft, entry, entry, &entry.key) });
     }
-    data::train_on(draft, config, &sets)?;
+    data::set_sources(draft, config, &sets, &[])?;
     match test {
         Some(node) => draft.set("data.eval_split", quoted(node.text()?), node),
         None if evaluates && listed.is_none() => draft.defaults(&[("data.eval_split", "\"test\"")]),
@@ -171,17 +175,18 @@ fn mixture(draft: &mut Draft, config: &Node, mixture: &Node) -> Result<()> {
     let held_out = mixture.enabled("test_split_size");
     // Recipes pool a data set's splits and draw anew from them. Its own test split serves the same end.
     if let (Some(size), [train, test]) = (held_out, &sets[..])
-        && (&train.sources, train.config_name()) == (&test.sources, test.config_name())
+        && (&train.paths, train.config_name()) == (&test.paths, test.config_name())
         && test.split_name().starts_with("test")
     {
         size.replaced("the data set's own test split, which is then not trained on");
-        test.evaluate(draft);
+        test.split.inspect(|node| draft.set("data.eval_split", quoted(test.split_name()), node));
         test.entry.needless("it is as in training");
         sets.pop();
     } else if let Some(size) = held_out {
         data::hold_out(draft, size)?;
     }
-    for set in data::train_on(draft, config, &sets)? {
+    data::set_sources(draft, config, &sets, &[])?;
+    for set in sets {
         draft.apply(set.entry, &[("columns", Needless("ftc reads only the columns of a record's shape"))])?;
     }
     draft.apply(mixture, &[("seed", Needless("`train.seed` orders the records"))])
@@ -193,7 +198,7 @@ fn named(draft: &mut Draft, config: &Node, evaluates: bool) -> Result<()> {
         let (config, split) = (config.get("dataset_config"), config.get("dataset_train_split"));
         sets.push(DataSet { config, split, ..data_set(draft, name, name, name.text()?) });
     }
-    data::train_on(draft, config, &sets)?;
+    data::set_sources(draft, config, &sets, &[])?;
     match config.get("dataset_test_split") {
         Some(node) if evaluates => draft.set("data.eval_split", quoted(node.text()?), node),
         None if evaluates => draft.defaults(&[("data.eval_split", "\"test\"")]),

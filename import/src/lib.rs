@@ -14,6 +14,7 @@ mod deepspeed;
 mod disk;
 mod draft;
 mod handbook;
+mod model;
 mod node;
 mod outcome;
 mod render;
@@ -94,7 +95,8 @@ pub fn translate(file: &str, accelerate: Option<&str>, files: &dyn Files) -> Res
         return Err(Diagnostic::new(cause, remedy).at(file));
     }
     let tool = if is_axolotl { "Axolotl" } else { "the alignment handbook" };
-    let mut draft = Draft { files, tool, settings: BTreeMap::new(), entries: Vec::new() };
+    let model = &model::Model::find(files, &config);
+    let mut draft = Draft { files, model, tool, settings: BTreeMap::new(), entries: Vec::new() };
     if is_axolotl {
         axolotl::translate(&mut draft, &config, accelerate)?;
     } else {

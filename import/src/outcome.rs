@@ -18,9 +18,12 @@ impl Import {
     ///
     /// The config's paths start in the current folder, as they do for those tools, or failing that beside the config.
     pub fn read(config: &Path, accelerate: Option<&Path>, folder: &Path) -> Result<Self> {
-        let disk = Disk { beside: folder_of(config), spec: folder };
+        Self::with(&Disk { beside: folder_of(config), spec: folder, is_online: false }, config, accelerate)
+    }
+
+    fn with(disk: &Disk, config: &Path, accelerate: Option<&Path>) -> Result<Self> {
         let (config, accelerate) = (config.to_string_lossy(), accelerate.map(Path::to_string_lossy));
-        translate(&config, accelerate.as_deref(), &disk).map(Self)
+        translate(&config, accelerate.as_deref(), disk).map(Self)
     }
 
     /// The spec, with an account of every key in its comments. It does without the refused ones.
@@ -53,7 +56,8 @@ impl Import {
         if !is_yaml(file) {
             return Ok(None);
         }
-        let import = Self::read(file, None, folder_of(file))?;
+        // Compiling fetches the model's config anyway, and the job must not depend on whether the cache had it.
+        let import = Self::with(&Disk { beside: folder_of(file), spec: folder_of(file), is_online: true }, file, None)?;
         import.refusal().map_or(Ok(Some(import)), Err)
     }
 }

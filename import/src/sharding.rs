@@ -24,7 +24,7 @@ const STRATEGIES: &[(&str, Pick)] = &[
 const FSDP_KEYS: Table = &[
     (
         "offload_params cpu_offload",
-        Choice("sharding.offload", &[("true yes on", Same("Params")), ("false no off", Same("Never"))]),
+        Choice("sharding.offload", &[("true yes on", Same("Params")), ("false no off", Same("Activations"))]),
     ),
     ("min_num_params", Replaced(DERIVED_UNITS)),
     ("version use_orig_params", Needless("ftc has its own sharding")),
@@ -100,8 +100,12 @@ fn fsdp(draft: &mut Draft, section: &Node) -> Result<()> {
     let by_class = policy.is_none_or(|policy| policy.is("transformer_based_wrap"));
     if let Some(classes) = classes.filter(|_| by_class) {
         let names = Vec::from_iter(classes.texts()?.into_iter().flat_map(|text| text.split(',')).map(str::trim));
-        draft.set("sharding.wrap", format!("Classes({})", list(&names)), classes);
-        policy.inspect(|policy| policy.needless("the classes say as much"));
+        if names.iter().any(|name| draft.model.lacks_class(name)) {
+            classes.replaced(format!("{DERIVED_UNITS}, as it has no such class"));
+        } else {
+            draft.set("sharding.wrap", format!("Classes({})", list(&names)), classes);
+            policy.inspect(|policy| policy.needless("the classes say as much"));
+        }
     }
     [policy, classes].into_iter().flatten().for_each(|node| node.replaced(DERIVED_UNITS));
     if let Some(node) = section.enabled("activation_checkpointing") {

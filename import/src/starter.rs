@@ -18,7 +18,7 @@ pub fn starter_spec(model: &str, data: &str, folder: &Path) -> Result<String> {
             );
         }
     }
-    let disk = Disk { beside: "".as_ref(), spec: folder };
+    let disk = Disk { beside: "".as_ref(), spec: folder, is_online: false };
     Ok(starter(&disk.input(model), &disk.input(data), &first_record(data.as_ref()).unwrap_or_default()))
 }
 

@@ -31,6 +31,7 @@ const NAMES: &[(&str, Topic, &str)] = &[
     ("model.added.new_rows.", Topic::Model, "new rows' "),
     ("model.added.unlearned", Topic::Model, "unlearned tokens"),
     ("model.added.unexamined", Topic::Model, "rows not examined"),
+    ("model.added.roles.", Topic::Model, ""),
     ("model.added.", Topic::Model, "added "),
     ("model.", Topic::Model, ""),
     ("adapter.target_modules", Topic::Settings, "adapter.targets"),
@@ -60,6 +61,9 @@ const NAMES: &[(&str, Topic, &str)] = &[
 
 /// What a part stands for by its absence, and by its presence.
 const OPTIONAL: [(&str, &str, &str); 2] = [("adapter", "Full", "Lora"), ("data.facts", "not read", "read")];
+
+/// Settings whose keys are the user's own.
+const MAPS: [&str; 2] = ["data.recipe.columns", "data.recipe.format"];
 
 /// The parts of a plan that are not its job.
 const COMPILED: [&str; 12] = [
@@ -102,7 +106,7 @@ fn flatten(path: &str, value: Value, settings: &mut Vec<Setting>) {
         add(Value::from(if value.is_null() { *absent } else { *present }));
     }
     match value {
-        Value::Object(fields) if variant(&fields).is_none() && path != "data.recipe.columns" => {
+        Value::Object(fields) if variant(&fields).is_none() && !MAPS.contains(&path) => {
             fields.into_iter().for_each(|(key, value)| flatten(&format!("{path}.{key}"), value, settings));
         }
         Value::Null if OPTIONAL.iter().any(|(part, ..)| *part == path) => {}

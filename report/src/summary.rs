@@ -133,7 +133,10 @@ impl Summary<'_> {
             Objective::Sft => size,
             objective => format!("{size}, by {objective}"),
         };
-        let Some(lora) = &self.0.adapter else { return vec![format!("{size}: the whole model")] };
+        let Some(lora) = &self.0.adapter else {
+            let only = self.0.training.arithmetic.get("train.only");
+            return vec![only.map_or(format!("{size}: the whole model"), |names| format!("{size}: only {names}"))];
+        };
         let whole =
             (!lora.modules_to_save.is_empty()).then(|| format!("and all of {}", lora.modules_to_save.join(", ")));
         let rows = Some(self.0.model.added.unlearned.len()).filter(|rows| *rows > 0);

@@ -127,3 +127,21 @@ fn a_token_that_is_empty_or_listed_twice_is_refused() {
     assert!(folder.refuse(&[r#"model.add_tokens: ["a", ""]"#]).contains("is empty"));
     assert!(folder.refuse(&[r#"model.add_tokens: ["a", "a"]"#]).contains("`a` is added twice"));
 }
+
+#[test]
+fn special_tokens_take_their_roles_in_training_and_in_the_export() {
+    let folder = job(VOCABULARY);
+    folder.write_records(&[json!({"prompt": "hello <new>", "completion": " ahoy"})]);
+    let roles = r#"model.special_tokens: {"pad_token": "<pad>", "eos_token": "<stop>", "bos_token": "<s>"}"#;
+    let settings = [roles, r#"model.add_tokens: ["<new>"]"#, "train.steps: 30", "train.optimizer: AdamW(lr: 0.02)"];
+    let record = folder.json(&["data", &folder.write_spec("job", &settings), "--json"]);
+    assert_eq!(record["input_ids"], json!([6, VOCABULARY + 2, 7, VOCABULARY]));
+    folder.train("job", &settings);
+    assert_eq!(folder.ftc(&["generate", "job.ron", "--prompt", "hello <new>"]).succeeded().stdout, "ahoy\n");
+    folder.ftc(&["merge", "job.ron", "-o", "merged"]).succeeded();
+    let [tokenizer, config, generation] = ["tokenizer_config", "config", "generation_config"]
+        .map(|name| folder.read_json(&format!("merged/{name}.json")));
+    assert_eq!([&tokenizer["eos_token"], &tokenizer["pad_token"]], ["<stop>", "<pad>"]);
+    assert_eq!([&config["eos_token_id"], &config["pad_token_id"]], [VOCABULARY, VOCABULARY + 1]);
+    assert_eq!(generation["eos_token_id"], json!([VOCABULARY, 0]));
+}

@@ -230,3 +230,18 @@ fn what_one_run_has_fetched_serves_an_offline_run_and_its_merge() {
     }
     assert_eq!(hub.server().requests, [""; 0]);
 }
+
+#[test]
+fn only_the_files_that_a_source_names_or_its_slice_reaches_are_fetched() {
+    let hub = Hub::of_names(&[
+        "data/train-00000-of-00003.jsonl",
+        "data/train-00001-of-00003.jsonl",
+        "data/train-00002-of-00003.jsonl",
+    ]);
+    let fetched =
+        || Vec::from_iter((0..3).map(|n| hub.server().requests.iter().any(|it| it.contains(&format!("0{n}-of")))));
+    let last = hub.data(&[r#"data.source: (path: "owner/set", files: ["data/*2-of*"])"#]).succeeded().stdout;
+    assert!(last.starts_with("{\"input_ids\": [2, 1]") && fetched() == [false, false, true], "{last}");
+    assert_eq!((hub.numbers("train[:1]"), fetched()), (vec![0], vec![true, false, true]));
+    assert_eq!(hub.numbers("train[1:5]"), [1, 2]);
+}

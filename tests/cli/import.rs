@@ -172,6 +172,28 @@ fn commands_take_a_config_only_if_they_can_honour_it() {
 }
 
 #[test]
+fn a_prompt_format_of_the_config_s_own_gives_axolotl_s_text() {
+    let folder = chat_job();
+    folder.write_records(&[
+        json!({"q": "hello", "a": "ahoy"}),
+        json!({"q": "hello", "input": "fair", "a": "matey", "system": "winds"}),
+    ]);
+    let kind = r#"{field_instruction: q, field_output: a, system_prompt: bye, system_format: "{system} <user> ", format: "{instruction} {input} {{}} ", no_input_format: "{instruction} <assistant> "}"#;
+    folder.write("job.yml", SMALL.replace("records.jsonl", &format!("records.jsonl, type: {kind}")));
+    let lines = folder.ftc(&["data", "job.yml", "--json"]).succeeded().stdout;
+    let ids = Vec::from_iter(lines.lines().map(|line| line.parse::<serde_json::Value>().unwrap()["input_ids"].take()));
+    assert_eq!(ids, [json!([5, 1, 4, 2, 6, 0]), json!([9, 1, 4, 8, 3, 7, 0])]);
+}
+
+#[test]
+fn a_target_that_the_model_lacks_is_skipped_as_peft_does_but_with_a_warning() {
+    let folder = chat_job();
+    folder.write("job.yml", format!("{SMALL}adapter: lora\nlora_target_modules: [q_proj, q_a_proj]\n"));
+    let warnings = folder.ftc(&["compile", "job.yml"]).succeeded().stderr;
+    assert!(warnings.contains("lora_target_modules[1]: by nothing"), "{warnings}");
+}
+
+#[test]
 fn paths_lead_to_the_same_files_from_the_specs_folder() {
     let folder = chat_job();
     std::fs::create_dir_all(folder.path("specs/new")).unwrap();

@@ -14,6 +14,7 @@ mod exports;
 mod families;
 mod fixtures;
 mod four_bit_checkpoints;
+mod frozen;
 mod generate;
 mod gpt_oss;
 mod grpo;

@@ -4,13 +4,13 @@ use std::collections::BTreeSet;
 use std::fmt::Debug;
 use std::ops::RangeBounds;
 
-use ftc_ir::job::{Schedule, Warmup};
+use ftc_ir::job::{AddedTokens, Schedule, Source, Warmup};
 use ftc_ir::op::Scheme;
 use ftc_ir::plan::{Body, Target};
 use ftc_ir::{Diagnostic, Result};
 
 use super::data::MAX_LEN;
-use super::{Adapter, Spec, Strategy, Tiles, Wrap};
+use super::{Adapter, MAX_PATTERNS, Spec, Strategy, Tiles, Wrap, pattern};
 
 const MAX_COUNT: usize = 1 << 31;
 pub(crate) const MAX_PASSES: usize = 1 << 16;
@@ -46,6 +46,17 @@ impl Checks {
         self.within(field, value as f32, 0.0..1.0, "of at least 0 and below 1");
     }
 
+    fn patterns(&mut self, field: &str, entries: &[String]) {
+        let mut patterns = entries.iter().filter_map(|entry| Some((entry, pattern(entry)?)));
+        for (entry, error) in patterns.by_ref().take(MAX_PATTERNS).filter_map(|(entry, it)| Some((entry, it.err()?))) {
+            let fault = error.to_string();
+            let cause = format!("`{entry}` is neither a name nor a pattern: {}", fault.lines().last().unwrap_or(""));
+            self.refuse(field, true, &cause, "write a regular expression for the whole name, without look-around");
+        }
+        let cause = format!("`{field}` has more than {MAX_PATTERNS} patterns");
+        self.refuse(field, patterns.next().is_some(), &cause, "join some with `|`");
+    }
+
     fn at_most_one(&mut self, (first, one): (&str, bool), (second, other): (&str, bool)) {
         self.refuse(second, one && other, &format!("`{first}` and `{second}` are both set"), "keep one of the two");
     }
@@ -71,6 +82,18 @@ impl Spec {
             c.refuse("model.add_tokens", token.is_empty(), "a token to add is empty", "remove it");
             c.refuse("model.add_tokens", !seen.insert(token), &format!("`{token}` is added twice"), "list it once");
         }
+        for (role, token) in &model.special_tokens {
+            let (field, remedy) = ("model.special_tokens", format!("name one of {}", AddedTokens::ROLES.join(", ")));
+            c.refuse(field, !AddedTokens::ROLES.contains(&role.as_str()), &format!("`{role}` is no role"), &remedy);
+            c.refuse(field, token.is_empty(), &format!("the `{role}` is empty"), "give its text, or remove it");
+        }
+        c.patterns("train.only", &self.train.only);
+        c.refuse(
+            "train.only",
+            !self.train.only.is_empty() && self.lora().is_some(),
+            "`train.only` chooses among the model's own weights, which an adapter leaves frozen",
+            "set `adapter: Full`; or name the modules in `adapter.targets` or `adapter.train_also`",
+        );
         c.not_negative("model.router_loss", model.router_loss.unwrap_or(0.0));
         if let Some((scheme, _)) = self.scheme() {
             let cause = format!("a 4-bit block cannot hold {} weights", scheme.block);
@@ -81,6 +104,7 @@ impl Spec {
         }
         if let Some(lora) = self.lora() {
             c.count("adapter.rank", lora.rank, 4096);
+            c.patterns("adapter.targets", &lora.targets);
             c.positive("adapter.alpha", lora.alpha);
             c.probability("adapter.dropout", lora.dropout);
             let cause = "PEFT could not load DoRA on the layers of experts";
@@ -103,6 +127,19 @@ impl Spec {
             ("data.eval_fraction", data.eval_fraction.is_some()),
         );
         c.within("data.eval_fraction", data.eval_fraction.unwrap_or(0.5), f64::MIN_POSITIVE..1.0, "between 0 and 1");
+        let evaluated = data.eval_source.iter().flat_map(|sources| &sources.0).map(|it| ("data.eval_source", it));
+        for (field, source) in data.source.0.iter().map(|it| ("data.source", it)).chain(evaluated) {
+            let Source { path, weight, .. } = source;
+            let is_wrong = weight.is_some_and(|weight| !(weight > 0.0 && weight <= Source::MAX_WEIGHT));
+            let remedy = format!("give one above 0 and at most {}", Source::MAX_WEIGHT);
+            c.refuse(field, is_wrong, &format!("the weight of `{path}` is out of range"), &remedy);
+            let cause = format!("`{path}` has a weight, but each evaluation record counts once");
+            c.refuse(field, weight.is_some() && field == "data.eval_source", &cause, "remove it");
+            let cause = format!("`{path}` has both `files` and a `config`, which would choose others");
+            c.refuse(field, !source.files.is_empty() && source.config.is_some(), &cause, "keep one of the two");
+        }
+        let cause = "`data.min_len` is above `data.max_len`";
+        c.refuse("data.min_len", data.min_len > data.max_len.unwrap_or(MAX_LEN), cause, "lower it");
         for name in data.template_arguments.keys() {
             let is_name =
                 name.starts_with(char::is_alphabetic) && name.chars().all(|c| c.is_alphanumeric() || c == '_');

@@ -3,9 +3,12 @@
 use std::collections::BTreeMap;
 use std::fmt;
 
-use ftc_ir::job::{DataRecipe, EvalRecords, Overlong, PromptFormat, TextFiles, TrainOn};
+use ftc_ir::job::{DataRecipe, EvalRecords, Overlong, PromptFormat, Source, TextFiles, TrainOn};
 use ftc_ir::{Diagnostic, Result};
-use serde::de::{SeqAccess, Visitor};
+use ron::extensions::Extensions;
+use ron::ser::PrettyConfig;
+use serde::de::value::MapAccessDeserializer;
+use serde::de::{MapAccess, SeqAccess, Visitor};
 use serde::{Deserialize, Deserializer};
 
 use super::{Spec, table};
@@ -20,6 +23,9 @@ table! {
         config: Option<String> = None,
         drop_system: bool = false,
         columns: BTreeMap<String, String> = BTreeMap::new(),
+        format: BTreeMap<String, String> = BTreeMap::new(),
+        min_len: usize = 0,
+        deduplicate: bool = false,
         encoding: Option<String> = None,
         text_files: TextFiles = TextFiles::Whole,
         split: String = "train".to_owned(),
@@ -38,9 +44,22 @@ table! {
     }
 }
 
-/// One path, or a list of them.
+/// One source, or a list of them.
 #[derive(Clone, Debug, PartialEq)]
-pub struct Sources(pub Vec<String>);
+pub struct Sources(pub Vec<Source>);
+
+impl Sources {
+    /// As a spec has them.
+    pub fn to_ron(&self) -> String {
+        let options = ron::Options::default().with_default_extension(Extensions::IMPLICIT_SOME);
+        let line = PrettyConfig::new().compact_structs(true).compact_arrays(true).compact_maps(true);
+        let text = match &self.0[..] {
+            [only] => options.to_string_pretty(only, line),
+            all => options.to_string_pretty(all, line),
+        };
+        text.expect("texts and numbers have a form in RON")
+    }
+}
 
 impl<'de> Deserialize<'de> for Sources {
     fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
@@ -50,11 +69,15 @@ impl<'de> Deserialize<'de> for Sources {
             type Value = Sources;
 
             fn expecting(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-                f.write_str("a path in quotes, or a list of them")
+                f.write_str("a path in quotes, `(path: \"…\")` with its settings, or a list of those")
             }
 
             fn visit_str<E>(self, path: &str) -> Result<Sources, E> {
-                Ok(Sources(vec![path.to_owned()]))
+                Ok(Sources(vec![path.into()]))
+            }
+
+            fn visit_map<A: MapAccess<'de>>(self, table: A) -> Result<Sources, A::Error> {
+                Source::deserialize(MapAccessDeserializer::new(table)).map(|source| Sources(vec![source]))
             }
 
             fn visit_seq<A: SeqAccess<'de>>(self, mut list: A) -> Result<Sources, A::Error> {
@@ -86,10 +109,15 @@ impl Spec {
             eval: match (&data.eval_source, data.eval_fraction) {
                 (Some(sources), _) => EvalRecords::Sources(sources.0.clone()),
                 (None, Some(share)) => EvalRecords::Fraction { share, seed: self.train.seed },
-                (None, None) if data.eval_split.is_some() => EvalRecords::Sources(data.source.0.clone()),
+                (None, None) if data.eval_split.is_some() => {
+                    EvalRecords::Sources(Source::for_evaluation(&data.source.0))
+                }
                 (None, None) => EvalRecords::None,
             },
             columns: data.columns.clone(),
+            format: data.format.clone(),
+            min_len: data.min_len,
+            deduplicate: data.deduplicate,
             encoding: data.encoding.clone(),
             text_files: data.text_files,
             drop_system: data.drop_system,

@@ -6,8 +6,11 @@ mod edit;
 mod objective;
 mod optimizer;
 mod parse;
+mod pattern;
 mod resolve;
 mod text;
+
+use std::collections::BTreeMap;
 
 use ftc_ir::job::{Schedule, Warmup};
 use ftc_ir::op::Scheme;
@@ -20,6 +23,7 @@ pub use objective::Objective;
 pub use optimizer::{AdamW, Optimizer};
 pub use parse::TAKE_SETTINGS;
 pub use parse::parse_size;
+pub use pattern::{MAX_PATTERNS, pattern};
 pub use text::{locate, without_comments};
 
 /// Declares a table of settings, each with its default.
@@ -68,6 +72,7 @@ table! {
         source: String = String::new(),
         revision: Option<String> = None,
         add_tokens: Vec<String> = Vec::new(),
+        special_tokens: BTreeMap<String, String> = BTreeMap::new(),
         dropout: Option<f64> = None,
         router_loss: Option<f64> = None,
     }
@@ -95,6 +100,7 @@ table! {
     }
 
     Train {
+        only: Vec<String> = Vec::new(),
         epochs: usize = 1,
         steps: Option<usize> = None,
         micro_batch: usize = 1,
@@ -139,6 +145,7 @@ table! {
 
 impl Lora {
     pub const ALL_LINEAR: &str = "all-linear";
+    pub const ALL_EXPERTS: &str = "all-experts";
 
     pub fn scale(&self) -> f64 {
         ftc_ir::job::Adapter::scale(self.alpha, self.rank as f64, self.rslora)

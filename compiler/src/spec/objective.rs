@@ -208,7 +208,7 @@ impl Spec {
         let remedy = "remove it, and raise `train.micro_batch` to fill a pass; there is no padding to save";
         c.refuse("data.packing", ranks && data.packing, "only the records of `Sft` can be packed", remedy);
         let cause = "the objective scores only the responses";
-        c.refuse("data.train_on", ranks && data.train_on == TrainOn::All, cause, "use `Response`");
+        c.refuse("data.train_on", ranks && data.train_on != TrainOn::Response, cause, "use `Response`");
     }
 }
 

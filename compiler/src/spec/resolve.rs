@@ -123,6 +123,9 @@ impl Spec {
             ("model.add_tokens", list(&self.model.add_tokens)),
         ];
         let router_loss = self.model.router_loss.map(|weight| ("model.router_loss", weight.to_string()));
+        let roles = Some(&self.model.special_tokens).filter(|roles| !roles.is_empty());
+        let roles = roles.map(|roles| ("model.special_tokens", serde_json::json!(roles).to_string()));
+        let only = (!train.only.is_empty()).then(|| ("train.only", set(&train.only)));
         Training {
             objective: self.objective(),
             duration: train.steps.map_or(Duration::Epochs(train.epochs), Duration::Steps),
@@ -140,7 +143,7 @@ impl Spec {
             patience: train.patience,
             arithmetic: arithmetic
                 .into_iter()
-                .chain(router_loss)
+                .chain([router_loss, roles, only].into_iter().flatten())
                 .map(|(field, value)| (field.to_owned(), value))
                 .collect(),
         }

@@ -12,15 +12,15 @@ use super::cache::{self, Entry};
 use super::container::Source;
 use super::encoder::Encoder;
 use super::footprint::Footprint;
-use super::holdout;
 use super::sources::{Part, Sources};
 use super::split::{Split, Stored};
 use super::store::{Store, StoreWriter, Summary};
+use super::{holdout, mixture};
 use crate::model::ModelFiles;
 use crate::{Progress, files, text};
 
 /// Raise it when the store's layout, or the tokens that a record becomes, change within one version of the crate.
-const REVISION: u32 = 7;
+const REVISION: u32 = 8;
 /// Resident bytes for each record, at the height of splitting and packing.
 const RECORD_BYTES: usize = 256;
 /// Bytes read between two reports of progress.
@@ -55,7 +55,7 @@ impl Dataset {
         if let Some(store) = entry.load()
             && (store.summary.codec.is_none() || store.summary.codec == Some(inputs.codec_fingerprint()?))
         {
-            return Self::from_store(store, entry.path, recipe, &sources);
+            return Self::from_store(store, entry.path, &inputs, &sources);
         }
         let draft = entry.draft()?;
         let store = inputs.tokenize(draft.file, cache_dir, progress)?;
@@ -65,11 +65,11 @@ impl Dataset {
         {
             entry.publish(path);
         }
-        Self::from_store(store, entry.path, recipe, &sources)
+        Self::from_store(store, entry.path, &inputs, &sources)
     }
 
-    fn from_store(store: Store, path: PathBuf, recipe: &DataRecipe, sources: &Sources) -> Result<Self> {
-        let Store { file, headers, summary } = store;
+    fn from_store(store: Store, path: PathBuf, inputs: &Inputs, sources: &Sources) -> Result<Self> {
+        let (Store { file, headers, summary }, recipe) = (store, inputs.recipe);
         let max_len = recipe.record_limit();
         let tallies = [(&summary.train, "record", "train on"), (&summary.eval, "evaluation record", "evaluate")];
         if let Some(error) =
@@ -93,13 +93,17 @@ impl Dataset {
             EvalRecords::Fraction { share, seed } => holdout::draw(&headers, share, seed)?,
             EvalRecords::None | EvalRecords::Sources(_) => HashSet::new(),
         };
-        let (mut sides, mut offset, stored) = ([Vec::new(), Vec::new()], 0, headers.len());
-        for (index, header) in headers.into_iter().enumerate() {
-            let is_held_out = index >= summary.train.stored || drawn.contains(&header.content);
-            sides[usize::from(is_held_out)].push(Stored { offset, header });
+        let mut trained = Vec::from_iter(inputs.train.iter().map(|part| (Vec::new(), part.weight)));
+        let mut parts = summary.parts.iter().enumerate().flat_map(|(part, count)| std::iter::repeat_n(part, *count));
+        let (mut held_out, mut offset, stored) = (Vec::new(), 0, headers.len());
+        for header in headers {
+            let side = parts.next().filter(|_| !drawn.contains(&header.content)).and_then(|part| trained.get_mut(part));
+            side.map_or(&mut held_out, |(records, _)| records).push(Stored { offset, header });
             offset += header.bytes();
         }
-        let store = Arc::new((path, file));
+        let (store, sides) = (Arc::new((path, file)), [mixture::weighted(&trained)?, held_out]);
+        drop(trained);
+        let stored = stored.max(sides[0].len() + sides[1].len());
         let [train, eval] = sides.map(|side| Split::new(store.clone(), side, recipe.packing.then_some(recipe.max_len)));
         let eval = (recipe.eval != EvalRecords::None).then_some(eval);
 
@@ -165,12 +169,16 @@ impl Inputs<'_> {
     /// The tokenizer is not in the key but in the store, as only the records tell whether one is needed.
     fn key(&self) -> Result<String> {
         // The files stand for the sources, so that a hub data set is the same by its branch and by its commit.
-        let recipe = DataRecipe { sources: Vec::new(), eval: EvalRecords::None, ..self.recipe.clone() };
-        let names = [&self.train, &self.eval].map(|parts| {
-            Vec::from_iter(parts.iter().map(|part| Vec::from_iter(part.files.iter().map(|file| &file.name))))
-        });
+        let part = |part: &Part| {
+            serde_json::json!([
+                part.recipe,
+                format!("{:?}", part.slice),
+                Vec::from_iter(part.files.iter().map(|it| &it.name))
+            ])
+        };
+        let parts = [&self.train, &self.eval].map(|parts| Vec::from_iter(parts.iter().map(part)));
         let config = self.model.config()?.fingerprint;
-        let settings = (env!("CARGO_PKG_VERSION"), REVISION, recipe, names, self.vocabulary, config);
+        let settings = (env!("CARGO_PKG_VERSION"), REVISION, parts, self.vocabulary, config);
         let mut hasher = blake3::Hasher::new();
         serde_json::to_writer(&mut hasher, &settings).map_err(Diagnostic::bug)?;
         for file in self.files() {
@@ -193,12 +201,12 @@ impl Inputs<'_> {
         let report = |done: u64| progress(Progress { what: "tokenizing", done: done.min(total), total });
         let encoder = Encoder::new(self.root, self.recipe, self.model, Some(self.vocabulary))?;
         let mut writer = StoreWriter::new(file);
-        let mut summary = Summary::default();
+        let mut summary = Summary { parts: vec![0; self.train.len()], ..Summary::default() };
         let (mut special_tokens, mut footprint, mut bytes) = (BTreeMap::new(), Footprint::default(), 0);
         let eval_start = self.train.iter().map(Part::bytes).sum();
         let sides = [(&self.train, &mut summary.train, 0, true), (&self.eval, &mut summary.eval, eval_start, false)];
         for (parts, tally, start, trains) in sides {
-            encoder.run(parts, &mut |row, mut outcome| {
+            encoder.run(parts, &mut |part, row, mut outcome| {
                 if bytes % REPORT_EVERY + row.bytes >= REPORT_EVERY {
                     // All of it would say that the work is done.
                     report((start + row.read).min(total - 1));
@@ -208,6 +216,7 @@ impl Inputs<'_> {
                 footprint.add(row.bytes, row.buffered, outcome.footprint, tokens);
                 tally.add(row.place, &outcome);
                 if trains && tokens > 0 {
+                    summary.parts[part] += outcome.kept.iter().flatten().count();
                     special_tokens.append(&mut outcome.special_tokens);
                     summary.chats |= outcome.is_chat;
                 }

@@ -1,9 +1,8 @@
 //! Streams rows through the tokenizer, in parallel and in order.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, HashSet};
 use std::path::Path;
-use std::sync::OnceLock;
-use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Mutex, OnceLock, PoisonError};
 
 use ftc_ir::job::{DataRecipe, Overlong, PromptFormat, Responses, TrainOn};
 use ftc_ir::{Diagnostic, Result, units};
@@ -29,6 +28,11 @@ pub struct Outcome {
     pub lost_tokens: usize,
     /// Whether it was dropped because one of its responses has no token to score.
     pub unranked: bool,
+    /// Whether it was dropped for `data.min_len`, or for `data.deduplicate`.
+    pub is_short: bool,
+    pub is_copy: bool,
+    /// Which of its source's renames it has used.
+    pub renamed: Vec<usize>,
     /// Whether it went through the chat template, or holds its markers.
     pub is_chat: bool,
     /// The added tokens that it holds, which a base model may never have learned.
@@ -49,8 +53,28 @@ pub struct Encoder<'a> {
     vocabulary: Option<usize>,
     /// Loaded by the first record that needs it.
     codec: OnceLock<Result<TextCodec>>,
-    /// Which of the recipe's renames some record has used.
-    renamed: Vec<AtomicBool>,
+    seen: Mutex<Seen>,
+}
+
+/// What the records so far have had.
+#[derive(Default)]
+struct Seen {
+    /// For each set of renames, which of them were used.
+    renamed: BTreeMap<keys::Columns, HashSet<usize>>,
+    /// Of the records kept, if copies are to be dropped.
+    hashes: HashSet<u128>,
+}
+
+impl Outcome {
+    fn hash(&self) -> u128 {
+        let mut hasher = blake3::Hasher::new();
+        for (Encoded { ids, labels }, score) in self.kept.iter().flatten() {
+            for values in [&[ids.len() as u32, score.to_bits()][..], ids, labels] {
+                hasher.update(bytemuck::cast_slice(values));
+            }
+        }
+        bytemuck::pod_read_unaligned(&hasher.update(&self.fields).finalize().as_bytes()[..16])
+    }
 }
 
 impl<'a> Encoder<'a> {
@@ -64,23 +88,30 @@ impl<'a> Encoder<'a> {
             let cause = format!("a sequence of {} has nothing to predict", units::plural(recipe.max_len, "token"));
             return Err(Diagnostic::new(cause, "raise `data.max_len`").in_field("data.max_len"));
         }
-        let renamed = recipe.columns.iter().map(|_| AtomicBool::new(false)).collect();
-        Ok(Self { root, recipe, model, vocabulary, codec: OnceLock::new(), renamed })
+        Ok(Self { root, recipe, model, vocabulary, codec: OnceLock::new(), seen: Mutex::default() })
     }
 
-    /// Calls `each` for every row in order. The error is that of the first bad row.
-    pub fn run(&self, parts: &[Part], each: &mut dyn FnMut(&Row, Outcome) -> Result<()>) -> Result<()> {
-        let mut pool = None;
-        let mut behind = 0;
-        for part in parts {
-            let mut rows = part.rows(self.recipe, behind)?;
+    /// Calls `each` for every row in order, with its part's number. The error is that of the first bad row.
+    pub fn run(&self, parts: &[Part], each: &mut dyn FnMut(usize, &Row, Outcome) -> Result<()>) -> Result<()> {
+        let (mut pool, mut behind) = (None, 0);
+        let Seen { renamed, hashes } = &mut *self.seen.lock().unwrap_or_else(PoisonError::into_inner);
+        for (number, part) in parts.iter().enumerate() {
+            let renamed = renamed.entry(part.recipe.columns.clone()).or_default();
+            let mut each = |row: &Row, mut outcome: Outcome| {
+                renamed.extend(&outcome.renamed);
+                if self.recipe.deduplicate && !outcome.kept.is_empty() && !hashes.insert(outcome.hash()) {
+                    (outcome.kept, outcome.is_copy) = (Vec::new(), true);
+                }
+                each(number, row, outcome)
+            };
+            let mut rows = part.rows(behind)?;
             behind += part.bytes();
             let mut is_empty = true;
             while let Some(row) = rows.next().transpose()? {
                 is_empty = false;
                 // Only tokenizing is worth threads, so tokenized data starts none.
                 if self.loaded_codec().is_none() {
-                    each(&row, self.outcome(&row)?)?;
+                    each(&row, self.outcome(part, &row)?)?;
                     continue;
                 }
                 let mut bytes = row.bytes;
@@ -95,9 +126,9 @@ impl<'a> Encoder<'a> {
                 }
                 let outcomes: Vec<_> = match pool.get_or_insert_with(thread_pool) {
                     Some(pool) if batch.len() > 1 => {
-                        pool.install(|| batch.par_iter().map(|row| self.outcome(row)).collect())
+                        pool.install(|| batch.par_iter().map(|row| self.outcome(part, row)).collect())
                     }
-                    _ => batch.iter().map(|row| self.outcome(row)).collect(),
+                    _ => batch.iter().map(|row| self.outcome(part, row)).collect(),
                 };
                 batch.iter().zip(outcomes).try_for_each(|(row, outcome)| each(row, outcome?))?;
                 fault?;
@@ -112,9 +143,13 @@ impl<'a> Encoder<'a> {
 
     /// Refuses a rename that no record has used.
     pub fn check_columns(&self) -> Result<()> {
-        match self.recipe.columns.keys().zip(&self.renamed).find(|(_, used)| !used.load(Ordering::Relaxed)) {
+        let seen = self.seen.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut unused = seen.renamed.iter().flat_map(|(columns, used)| {
+            columns.keys().enumerate().filter(|(index, _)| !used.contains(index)).map(|(_, key)| key)
+        });
+        match unused.next() {
             None => Ok(()),
-            Some((key, _)) => Err(Diagnostic::new(
+            Some(key) => Err(Diagnostic::new(
                 format!("no record has a key `{key}` to rename"),
                 "write each rename as \"key in the file\": \"key that it stands for\", or remove it",
             )
@@ -126,22 +161,22 @@ impl<'a> Encoder<'a> {
         self.codec.get()?.as_ref().ok()
     }
 
-    fn outcome(&self, row: &Row) -> Result<Outcome> {
+    fn outcome(&self, part: &Part, row: &Row) -> Result<Outcome> {
         // A fault of the tokenizer or of a setting has its own place.
         let place = |error: Diagnostic| {
             if error.place.is_some() || error.field.is_some() { error } else { error.at(row.place) }
         };
         let mut outcome = Outcome::default();
-        let records = self.records(row, &mut outcome).map_err(place)?;
-        self.encode_all(records, outcome).map_err(place)
+        let records = Self::records(part, row, &mut outcome).map_err(place)?;
+        self.encode_all(records, part.recipe.prompt_format, outcome).map_err(place)
     }
 
-    fn records(&self, row: &Row, outcome: &mut Outcome) -> Result<Vec<(Record, f32)>> {
-        let (DataRecipe { columns, drop_system, responses, .. }, value) = (self.recipe, row.parse()?);
+    fn records(part: &Part, row: &Row, outcome: &mut Outcome) -> Result<Vec<(Record, f32)>> {
+        let (DataRecipe { columns, drop_system, responses, .. }, value) = (&part.recipe, row.parse()?);
         outcome.footprint = footprint::of_long_row(&value, row.bytes);
-        let renamed = |index: usize| self.renamed[index].store(true, Ordering::Relaxed);
-        let mut fields = keys::fields(value, columns, renamed, &mut outcome.unread_keys)?;
+        let mut fields = keys::fields(value, columns, |index| outcome.renamed.push(index), &mut outcome.unread_keys)?;
         keys::refuse_media(&fields)?;
+        part.format.apply(&mut fields, row.bytes, &mut outcome.unread_keys)?;
         let records = match responses {
             Responses::One => vec![(Record::from_fields(&mut fields, *drop_system)?, 0.0)],
             Responses::Pair | Responses::Ranked { .. } => ranked::responses(&mut fields, *responses, *drop_system)?,
@@ -164,13 +199,13 @@ impl<'a> Encoder<'a> {
         Ok(records)
     }
 
-    fn encode_all(&self, records: Vec<(Record, f32)>, mut outcome: Outcome) -> Result<Outcome> {
+    fn encode_all(&self, records: Vec<(Record, f32)>, format: PromptFormat, mut outcome: Outcome) -> Result<Outcome> {
         let is_prompt = matches!(self.recipe.responses, Responses::Sampled { .. });
         let (is_ranked, scores) =
             (self.recipe.responses != Responses::One && !is_prompt, Vec::from_iter(records.iter().map(|it| it.1)));
         let (mut sequences, is_text) = (Vec::new(), !matches!(records[..], [(Record::Tokenized(_), _), ..]));
         for (record, _) in records {
-            sequences.extend(self.encode(record, &mut outcome)?);
+            sequences.extend(self.encode(record, format, &mut outcome)?);
         }
         if is_ranked && sequences.len() != scores.len() {
             return Err(Diagnostic::new(
@@ -179,6 +214,9 @@ impl<'a> Encoder<'a> {
             ));
         }
         sequences.iter().try_for_each(|sequence| self.check(sequence))?;
+        if sequences.iter().all(|sequence| sequence.ids.len() < self.recipe.min_len) {
+            return Ok(Outcome { is_short: true, ..outcome });
+        }
         let cut = lengths::fit(&mut sequences, self.recipe)?;
         let codec = self.loaded_codec().filter(|_| is_text && !is_prompt);
         for Encoded { ids, labels } in &mut sequences {
@@ -198,8 +236,8 @@ impl<'a> Encoder<'a> {
     }
 
     /// Notes in `outcome` what the template did.
-    fn encode(&self, record: Record, outcome: &mut Outcome) -> Result<Vec<Encoded>> {
-        let (recipe, all) = (self.recipe, self.recipe.train_on == TrainOn::All);
+    fn encode(&self, record: Record, format: PromptFormat, outcome: &mut Outcome) -> Result<Vec<Encoded>> {
+        let (recipe, all) = (self.recipe, self.recipe.train_on != TrainOn::Response);
         let codec = || {
             let loaded = self.codec.get_or_init(|| TextCodec::of(self.model, self.root, recipe));
             loaded.as_ref().map_err(Clone::clone)
@@ -218,23 +256,23 @@ impl<'a> Encoder<'a> {
             Record::Exchange(exchange) => {
                 let (Exchange { chat, prompt, completion, prefers_chat }, codec) = (*exchange, codec()?);
                 let is_formatted = !prefers_chat && codec.is_formatted(&prompt);
-                let as_chat = prefers_chat || (recipe.prompt_format == PromptFormat::Auto && !is_formatted);
+                let as_chat = prefers_chat || (format == PromptFormat::Auto && !is_formatted);
                 if let Some(mut chat) = chat.filter(|_| as_chat && codec.has_template()) {
                     if let Some(reply) = chat.messages.last_mut() {
                         reply["content"] = codec.without_ending(&completion).into();
                     }
-                    return self.encode(Record::Chat(chat), outcome);
+                    return self.encode(Record::Chat(chat), format, outcome);
                 }
                 outcome.is_chat |= is_formatted;
                 codec.encode_completion(&prompt, &completion)?
             }
             Record::Prompt(prompt) => {
-                let (ids, is_chat) = prompts::encode(codec()?, *prompt, recipe.prompt_format)?;
+                let (ids, is_chat) = prompts::encode(codec()?, *prompt, format)?;
                 outcome.is_chat |= is_chat;
                 Encoded { labels: vec![IGNORE; ids.len()], ids }
             }
             Record::Chat(chat) => {
-                let encoded = codec()?.encode_chat(&chat, all)?;
+                let encoded = codec()?.encode_chat(&chat, recipe.train_on)?;
                 outcome.spelled_tools |= encoded.spelled_tools;
                 outcome.is_chat = true;
                 return Ok(encoded.sequences);

@@ -30,6 +30,8 @@ const SHAPES: [&[&str]; 12] = [
     &["responses", "scores"],
     &["response_ids", "scores"],
 ];
+/// Each is a whole record, and comes before any prompt and answer beside it.
+pub const WHOLE_RECORDS: [&str; 4] = ["input_ids", "messages", "conversations", "conversation"];
 const OPTIONAL_TEXTS: [&str; 8] =
     ["system", "input", "context", "query", "question", "chat_template_kwargs", "label", "kto_tag"];
 pub const TEXT_OR_MESSAGES: [&str; 4] = ["prompt", "completion", "chosen", "rejected"];

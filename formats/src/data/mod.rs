@@ -10,10 +10,12 @@ mod context;
 mod dataset;
 mod encoder;
 mod footprint;
+mod format;
 mod holdout;
 mod keys;
 mod lengths;
 mod messages;
+mod mixture;
 mod packing;
 mod prompts;
 mod ranked;
@@ -76,7 +78,7 @@ pub fn encode(
     let encoder = Encoder::new(root, recipe, model, vocabulary)?;
     let (mut tally, total) = (tally::Tally::default(), parts.iter().map(sources::Part::bytes).sum());
     let report = |done| progress(Progress { what: "tokenizing", done, total });
-    encoder.run(&parts, &mut |row, outcome| {
+    encoder.run(&parts, &mut |_, row, outcome| {
         report(row.read.min(total - 1));
         tally.add(row.place, &outcome);
         outcome.kept.into_iter().try_for_each(&mut *each)

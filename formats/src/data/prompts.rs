@@ -7,6 +7,7 @@ use ftc_ir::{Diagnostic, Result};
 use serde_json::Value;
 
 use super::context::Context;
+use super::format::Format;
 use super::record::Exchange;
 use super::sources::Sources;
 use super::values::{self, as_text};
@@ -64,17 +65,24 @@ pub fn read_prompts(
         let remedy = "name a file of records; its name's ending says how to read it, so a pipe will not do";
         return Err(Diagnostic::new(format!("there is no file `{}`", file.display()), remedy));
     }
-    let (sources, split) = (vec![file.display().to_string()], "train".to_owned());
+    let (sources, split) = (vec![file.display().to_string().as_str().into()], "train".to_owned());
     let mut recipe =
         DataRecipe { sources, split, config: None, eval: EvalRecords::None, eval_split: None, ..recipe.clone() };
-    recipe.columns.retain(|_, key| KEYS.contains(&key.as_str()) || key == "system");
+    let asks = |key: &str| KEYS.contains(&key) || key == "system";
+    recipe.format.retain(|key, _| asks(key));
+    let variables = Format::compile(&recipe.format)?.variables;
+    recipe.columns.retain(|_, key| asks(key) || variables.contains(key));
     for part in Sources::open(Path::new(""), &recipe)?.train(&|_| ())? {
-        for row in part.rows(&recipe, 0)? {
+        for row in part.rows(0)? {
             let row = row?;
             let mut ask = || {
                 let record = row.parse()?;
                 let mut fields = keys::fields(record.clone(), &recipe.columns, |_| (), &mut Vec::new())?;
                 keys::refuse_media(&fields)?;
+                // A file may hold records like the training data's, or prompts that are written out already.
+                if variables.iter().any(|key| fields.contains_key(key)) {
+                    part.format.apply(&mut fields, row.bytes, &mut Vec::new())?;
+                }
                 if let Some(system) = system.filter(|_| !has_system(&fields)) {
                     fields.insert("system".to_owned(), system.into());
                 }

@@ -212,6 +212,12 @@ fn unknown_shape(fields: &Object) -> Diagnostic {
             "use `objective: Rrhf()`, or write each query and its best response as `prompt` and `completion`",
         );
     }
+    if has("prompt") && fields.keys().all(|key| ["prompt", "system", super::ANSWER].contains(&key.as_str())) {
+        return Diagnostic::new(
+            "the record has a `prompt` and no `completion`, and supervised training takes an answer",
+            "rename the answer's key in `data.columns`, as in {\"answer\": \"completion\"}; `objective: Grpo(…)` trains on prompts alone",
+        );
+    }
     let keys: Vec<_> = fields.keys().map(|key| format!("`{key}`")).collect();
     Diagnostic::new(
         match keys.as_slice() {

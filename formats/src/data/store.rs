@@ -53,6 +53,8 @@ pub struct Summary {
     /// The fingerprint of the ids and labels.
     pub content: String,
     pub train: Tally,
+    /// The sequences that each part of the training sources has in the store.
+    pub parts: Vec<usize>,
     /// Of the evaluation sources, whose records follow the others.
     pub eval: Tally,
     /// The added tokens in the training records.

@@ -23,6 +23,9 @@ pub struct Tally {
     dropped: Cases,
     /// Dropped too, as one of their responses has no token to score.
     unranked: Cases,
+    /// Dropped as the spec asks.
+    short: Cases,
+    copies: Cases,
     truncated: Cases,
     /// Records with no trained token, of which truncation may or may not be the cause.
     untrained_truncated: Cases,
@@ -67,6 +70,9 @@ impl Tally {
             }
         }
         let (sequences, overlong) = (|| outcome.kept.iter().flatten(), outcome.lost_tokens > 0);
+        if outcome.is_short || outcome.is_copy {
+            return if outcome.is_short { &mut self.short } else { &mut self.copies }.add(place);
+        }
         if outcome.kept.is_empty() {
             self.dropped_tokens += if outcome.unranked { 0 } else { outcome.lost_tokens };
             return if outcome.unranked { &mut self.unranked } else { &mut self.dropped }.add(place);
@@ -86,7 +92,7 @@ impl Tally {
     }
 
     pub const fn dropped(&self) -> usize {
-        self.dropped.count + self.unranked.count
+        self.dropped.count + self.unranked.count + self.short.count + self.copies.count
     }
 
     pub const fn lost_tokens(&self) -> usize {
@@ -120,6 +126,8 @@ impl Tally {
                 raise,
             ),
             self.truncated.report(noun, &format!("truncated to {max_len} tokens, which loses {cut}"), raise),
+            self.short.report(noun, "dropped for being shorter than `data.min_len`", "lower it to keep them"),
+            self.copies.report(noun, "dropped for repeating an earlier one", "remove `data.deduplicate` to keep them"),
             self.spelled_tools.report(
                 noun,
                 "with tools that the chat template has no form for, which are written into the messages instead",

@@ -6,9 +6,10 @@ mod rows;
 mod shards;
 mod weights;
 
+use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 
-use ftc_ir::job::ModelSource;
+use ftc_ir::job::{AddedTokens, ModelSource};
 use ftc_ir::{Diagnostic, Result};
 
 use crate::file_names::{ADAPTER_CONFIG, CONFIG};
@@ -31,6 +32,8 @@ pub struct ModelFiles {
     folder: PathBuf,
     /// Special tokens that its tokenizer is to have.
     pub(crate) added_tokens: Vec<String>,
+    /// Names such as `eos_token`, with the tokens that are to take those roles.
+    pub(crate) roles: Vec<(String, String)>,
     #[cfg(feature = "hub")]
     snapshot: Option<Snapshot>,
 }
@@ -112,6 +115,7 @@ impl ModelFiles {
             source: ModelSource::Folder(source.to_owned()),
             folder,
             added_tokens: Vec::new(),
+            roles: Vec::new(),
             #[cfg(feature = "hub")]
             snapshot: None,
         })
@@ -124,7 +128,13 @@ impl ModelFiles {
         }
         let snapshot = Snapshot::resolve(settings, id, revision)?;
         let source = ModelSource::Hub { id: id.to_owned(), revision: snapshot.commit().to_owned() };
-        Ok(Self { source, folder: snapshot.folder(), added_tokens: Vec::new(), snapshot: Some(snapshot) })
+        Ok(Self {
+            source,
+            folder: snapshot.folder(),
+            added_tokens: Vec::new(),
+            roles: Vec::new(),
+            snapshot: Some(snapshot),
+        })
     }
 
     #[cfg(feature = "hub")]
@@ -143,6 +153,17 @@ impl ModelFiles {
     /// The model with these special tokens in its tokenizer, as it encodes text and as it is exported.
     pub fn with_tokens(self, tokens: &[String]) -> Self {
         Self { added_tokens: tokens.to_vec(), ..self }
+    }
+
+    /// The same for tokens that take a role, such as `eos_token`.
+    pub fn with_roles(self, roles: &BTreeMap<String, String>) -> Self {
+        let role = |name: &str| Some((name.to_owned(), roles.get(name)?.clone()));
+        Self { roles: AddedTokens::ROLES.into_iter().filter_map(role).collect(), ..self }
+    }
+
+    /// Those of the roles and then the others, which is the order in which new ones get their ids.
+    pub(crate) fn special_tokens(&self) -> Vec<String> {
+        self.roles.iter().map(|(_, token)| token).chain(&self.added_tokens).cloned().collect()
     }
 
     /// What a plan records. A hub model is pinned to its commit.

@@ -186,6 +186,27 @@ impl ChatTemplate {
         Ok((text, spans))
     }
 
+    /// The bytes of `text`, which `render` gives for `chat`, that each of the `chosen` messages takes with its end of turn.
+    pub fn contents(
+        &self,
+        (chat, text): (&Chat, &str),
+        chosen: impl Iterator<Item = usize>,
+        render: impl Fn(&Chat) -> Result<String>,
+    ) -> Result<Vec<Range<usize>>> {
+        let (placeholder, mut spans) = (placeholder(text)?, Vec::new());
+        for index in chosen {
+            let mut altered = chat.clone();
+            altered.messages[index]["content"] = placeholder.to_string().into();
+            let altered = render(&altered)?;
+            // A template may leave a turn out.
+            let Some((before, after)) = altered.split_once(placeholder) else { continue };
+            let Range { start, end } = self.difference(text, before, after).ok_or_else(inseparable)?;
+            let closing = self.closings.iter().find(|closing| text[end..].starts_with(*closing));
+            spans.push(start..end + closing.map_or(0, String::len));
+        }
+        Ok(spans)
+    }
+
     /// The bytes of a reply with calls. A placeholder cannot stand for one where the results are written by their
     /// call, so this is what the reply adds to the chat before it.
     fn added_by_last(&self, text: &str, messages: &[Value], variables: &Value) -> Option<Range<usize>> {

@@ -2,10 +2,11 @@
 
 use std::ops::Range;
 
+use ftc_ir::job::TrainOn;
 use ftc_ir::{Diagnostic, Result};
 use serde_json::Value;
 
-use super::turns::Rendered;
+use super::turns::{Exchange, Rendered};
 use super::{Chat, ReplyPart, TextCodec};
 
 /// The label of a token that is not trained.
@@ -80,11 +81,11 @@ impl TextCodec {
     }
 
     /// The chat's sequences: one, unless the template rewrites earlier turns so that text of them would be lost.
-    /// With `all`, each token of the chat is trained once.
-    pub(crate) fn encode_chat(&self, chat: &Chat, all: bool) -> Result<EncodedChat> {
-        let mut encoded = self.encode_unmasked(chat.clone(), all)?;
+    /// No token of the chat is trained twice.
+    pub(crate) fn encode_chat(&self, chat: &Chat, train_on: TrainOn) -> Result<EncodedChat> {
+        let mut encoded = self.encode_unmasked(chat.clone(), train_on)?;
         // A part's tokens are those by which the chat differs from one without it.
-        for &(reply, part) in chat.masked.iter().filter(|_| !all) {
+        for &(reply, part) in chat.masked.iter().filter(|_| train_on == TrainOn::Response) {
             let mut without = chat.clone();
             match (part, &mut without.messages[reply]) {
                 (ReplyPart::Call(index), Value::Object(turn)) => match &mut turn["tool_calls"] {
@@ -93,19 +94,19 @@ impl TextCodec {
                 },
                 (_, turn) => turn["content"] = "".into(),
             }
-            let others = self.encode_unmasked(without, all)?.sequences;
+            let others = self.encode_unmasked(without, train_on)?.sequences;
             encoded.sequences.iter_mut().zip(&others).for_each(|(sequence, other)| sequence.mask_difference(other));
         }
         Ok(encoded)
     }
 
-    fn encode_unmasked(&self, mut chat: Chat, all: bool) -> Result<EncodedChat> {
+    fn encode_unmasked(&self, mut chat: Chat, train_on: TrainOn) -> Result<EncodedChat> {
         let (template, spelled_tools) = (self.template(chat.tools.is_some())?, self.fit_tools(&mut chat)?);
-        let mut sequences = match template.render_losslessly(chat, !all)? {
+        let mut sequences = match template.render_losslessly(chat, train_on)? {
             Rendered::Whole(text, spans) => vec![self.encode_spans(&text, &spans)?],
             Rendered::Exchanges(exchanges) => self.encode_exchanges(&exchanges)?,
         };
-        for index in (0..sequences.len()).filter(|_| all) {
+        for index in (0..sequences.len()).filter(|_| train_on == TrainOn::All) {
             let seen = index.checked_sub(1).map_or(0, |last| shared(&sequences[last].ids, &sequences[index].ids));
             let Encoded { ids, labels } = &mut sequences[index];
             labels[seen..].copy_from_slice(&ids[seen..]);
@@ -131,11 +132,16 @@ impl TextCodec {
     }
 
     /// An exchange goes on in the sequence before it if its prompt starts with all of that.
-    fn encode_exchanges(&self, exchanges: &[[String; 2]]) -> Result<Vec<Encoded>> {
+    fn encode_exchanges(&self, exchanges: &[Exchange]) -> Result<Vec<Encoded>> {
         let mut sequences = Vec::<Encoded>::new();
-        for [prompt, reply] in exchanges {
+        for Exchange { prompt, spans, reply } in exchanges {
             let (ids, asked) = self.joined(prompt, reply, |text| self.templated(text))?;
             let mut next = Encoded::after(ids, asked);
+            if !spans.is_empty() {
+                let request = self.encode_spans(prompt, spans)?;
+                let count = shared(&request.ids, &next.ids[..asked]);
+                next.labels[..count].copy_from_slice(&request.labels[..count]);
+            }
             if let Some(earlier) = sequences.pop_if(|earlier| next.ids[..asked].starts_with(&earlier.ids)) {
                 next.labels[..earlier.labels.len()].copy_from_slice(&earlier.labels);
             }

@@ -19,6 +19,8 @@ use crate::files::{self, Object};
 use crate::model::ModelFiles;
 
 const EOS_ID: &str = "eos_token_id";
+/// With this set, transformers takes a generation config for a mere copy of config.json, and may prefer that.
+const FROM_CONFIG: &str = "_from_model_config";
 /// Settings that name a class's code, or files on the machine that saved the tokenizer.
 const NOT_PORTABLE: [&str; 6] =
     ["auto_map", "name_or_path", "special_tokens_map_file", "tokenizer_file", "vocab_file", "merges_file"];
@@ -29,10 +31,11 @@ impl ModelFiles {
     pub fn copy_tokenizer(&self, dest: &Path) -> Result<()> {
         text_files().try_for_each(|name| self.copy(name, dest))?;
         // Training on token ids reads no tokenizer, so one that cannot be built must not cost its result.
-        let found = if self.added_tokens.is_empty() { read(self).ok().flatten() } else { read(self)? };
+        let added = self.special_tokens();
+        let found = if added.is_empty() { read(self).ok().flatten() } else { read(self)? };
         let Some(Vocabulary { mut tokenizer, roles, is_as_stored }) = found else { return Ok(()) };
-        if !is_as_stored || !self.added_tokens.is_empty() {
-            add(&mut tokenizer, &self.added_tokens)?;
+        if !is_as_stored || !added.is_empty() {
+            add(&mut tokenizer, &added)?;
             files::write(&dest.join(TOKENIZER_FILE), tokenizer.to_string(false).map_err(Diagnostic::bug)?.as_bytes())?;
         }
         let mut settings = self.settings(SETTINGS_FILE)?;
@@ -63,6 +66,7 @@ pub fn export(model: &ModelFiles, root: &Path, data: &Data, dest: &Path) -> Resu
     let recipe = &data.recipe;
     model.copy_tokenizer(dest)?;
     model.copy_generation_config(dest)?;
+    write_roles(model, dest)?;
     model.processor_files()?.iter().try_for_each(|name| model.copy(name, dest))?;
     let sources = source::templates(model, root, recipe.chat_template.as_deref())?;
     let mut sources = sources.map(|source| Some(source::with_defaults(&source?, &recipe.template_arguments)));
@@ -81,24 +85,49 @@ pub fn export(model: &ModelFiles, root: &Path, data: &Data, dest: &Path) -> Resu
     if is_changed { replace_templates(sources, dest) } else { Ok(()) }
 }
 
+/// Tells the configs, and the tokenizer's older file, of the roles that the job has given.
+fn write_roles(model: &ModelFiles, dest: &Path) -> Result<()> {
+    let found = if model.roles.is_empty() { None } else { read(model)? };
+    let Some(Vocabulary { mut tokenizer, .. }) = found else { return Ok(()) };
+    add(&mut tokenizer, &model.special_tokens())?;
+    let (config, mut generation) = (model.language_settings()?, model.settings(GENERATION_CONFIG)?);
+    generation.shift_remove(FROM_CONFIG);
+    for (role, text) in &model.roles {
+        edit(&dest.join(SPECIAL_TOKENS_FILE), |map| drop(map.insert(role.clone(), text.as_str().into())))?;
+        let (key, Some(id)) = (format!("{role}_id"), tokenizer.token_to_id(text).filter(|_| role != "unk_token"))
+        else {
+            continue;
+        };
+        edit(&dest.join(CONFIG), |config| drop(config.insert(key.clone(), id.into())))?;
+        // The model may still write its former EOS.
+        let former = token_ids(if generation.contains_key(&key) { &generation } else { &config }, &key);
+        let stops = std::iter::once(id).chain(former.into_iter().filter(|other| *other != id));
+        generation.insert(key.clone(), if key == EOS_ID { stops.collect() } else { id.into() });
+    }
+    // A generation config takes the place of all that config.json says of generation.
+    for key in ["bos_token_id", EOS_ID] {
+        generation.extend(config.get(key).filter(|_| !generation.contains_key(key)).map(|id| (key.into(), id.clone())));
+    }
+    files::write_json(&dest.join(GENERATION_CONFIG), &generation.into())
+}
+
 /// Makes the token that ends a reply end generation. Gives the tokenizer's former EOS, if that token has replaced it.
 fn stop_at_end_of_turn(codec: &TextCodec, model: &ModelFiles, dest: &Path) -> Result<Option<String>> {
     let Some((end, text)) = codec.end_of_turn().and_then(|id| Some((id, codec.marker(id)?))) else { return Ok(None) };
-    let [config, generation] = [model.language_settings()?, model.settings(GENERATION_CONFIG)?];
+    let (config, path) = (model.language_settings()?, dest.join(GENERATION_CONFIG));
+    let mut generation = if path.exists() { files::read_object(&path)? } else { Object::new() };
     let own = token_ids(if generation.contains_key(EOS_ID) { &generation } else { &config }, EOS_ID);
     if own.contains(&end) && !generation.is_empty() {
         return Ok(None);
     }
     let stops =
         Value::from_iter(std::iter::once(end).chain(codec.stop_tokens().iter().copied().filter(|id| *id != end)));
-    let mut generation = generation;
-    // With this set, transformers takes the file for a mere copy of config.json, and may prefer that.
-    generation.shift_remove("_from_model_config");
+    generation.shift_remove(FROM_CONFIG);
     for key in ["bos_token_id", "pad_token_id"] {
         generation.extend(config.get(key).filter(|_| !generation.contains_key(key)).map(|id| (key.into(), id.clone())));
     }
     generation.insert(EOS_ID.into(), stops);
-    files::write_json(&dest.join(GENERATION_CONFIG), &generation.into())?;
+    files::write_json(&path, &generation.into())?;
     if own.contains(&end) || codec.eos == Some(end) {
         return Ok(None);
     }

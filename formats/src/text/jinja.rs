@@ -1,14 +1,15 @@
-//! Jinja as transformers sets it up for chat templates.
+//! Jinja as transformers sets it up for chat templates, and the same for `data.format`.
 
 use std::collections::BTreeMap;
 
 use ftc_ir::{Diagnostic, Result};
-use minijinja::machinery::{self, CodeGenerator, Instructions, Token};
+use minijinja::machinery::{self, CodeGenerator, Instruction, Instructions, Token};
 use minijinja::syntax::SyntaxConfig;
-use minijinja::{AutoEscape, Environment, Error, ErrorKind, Value};
+use minijinja::{AutoEscape, Environment, Error, ErrorKind, UndefinedBehavior, Value};
 
 use super::bounds::{self, invalid};
 use super::json::to_json;
+use crate::files::Object;
 
 /// For one rendering. An instruction or 64 bytes take one, so it bounds time and memory, and is ample for thousands
 /// of turns.
@@ -42,6 +43,16 @@ self_cell::self_cell! {
 
 impl Jinja {
     pub fn compile(source: &str, globals: &[(String, String)]) -> Result<Self> {
+        Self::new(source, globals, true).map_err(|error| {
+            Diagnostic::new(
+                format!("the chat template is not valid Jinja: {error}"),
+                "correct it, or set `data.chat_template` to another",
+            )
+        })
+    }
+
+    /// `trims` drops the white space before a line's first `{% %}` tag, and the line end after one.
+    fn new(source: &str, globals: &[(String, String)], trims: bool) -> Result<Self, Error> {
         let mut environment = Environment::new();
         bounds::add_filters(&mut environment);
         environment.set_fuel(Some(FUEL));
@@ -57,13 +68,7 @@ impl Jinja {
             environment.add_global(name.clone(), value.as_str());
         }
         let source = without_generation_tags(&source.replace("\r\n", "\n"));
-        let program = Program::try_new(source, |source| instructions(source)).map_err(|error| {
-            Diagnostic::new(
-                format!("the chat template is not valid Jinja: {error}"),
-                "correct it, or set `data.chat_template` to another",
-            )
-        })?;
-        Ok(Self { environment, program })
+        Program::try_new(source, |source| instructions(source, trims)).map(|program| Self { environment, program })
     }
 
     pub fn mentions(&self, name: &str) -> bool {
@@ -72,31 +77,58 @@ impl Jinja {
 
     /// `given` is about the bytes of text in `context`.
     pub fn render(&self, context: Value, given: usize) -> Result<String> {
-        let endless = || {
-            Diagnostic::new(
+        self.evaluate(context, given).map_err(|error| match error.kind() {
+            ErrorKind::OutOfFuel => Diagnostic::new(
                 "the chat template runs out of fuel on these messages: it takes too many steps, or writes too much",
                 "correct the loop in the template, or set `data.chat_template` to another",
-            )
-        };
-        let (mut text, program, blocks) = (String::new(), self.program.borrow_dependent(), BTreeMap::new());
-        let mut output = machinery::make_string_output(&mut text);
-        let done =
-            machinery::eval(&self.environment, program, context, &blocks, &mut output, AutoEscape::None).map(drop);
-        drop(output);
-        match done.map(|()| text) {
-            Ok(text) if text.len() > MOST_OWN_BYTES + MOST_COPIES * given => Err(endless()),
-            Ok(text) => Ok(text),
-            Err(error) if error.kind() == ErrorKind::OutOfFuel => Err(endless()),
-            Err(error) => Err(Diagnostic::new(
+            ),
+            _ => Diagnostic::new(
                 format!("the chat template fails on these messages: {error}"),
                 "correct the messages or set `data.chat_template`; `data.drop_system` leaves out system messages",
-            )),
-        }
+            ),
+        })
+    }
+
+    fn evaluate(&self, context: Value, given: usize) -> Result<String, Error> {
+        let (mut text, program, blocks) = (String::new(), self.program.borrow_dependent(), BTreeMap::new());
+        let mut output = machinery::make_string_output(&mut text);
+        machinery::eval(&self.environment, program, context, &blocks, &mut output, AutoEscape::None)?;
+        drop(output);
+        if text.len() > MOST_OWN_BYTES + MOST_COPIES * given { Err(ErrorKind::OutOfFuel.into()) } else { Ok(text) }
     }
 }
 
-fn instructions(source: &str) -> Result<Instructions<'_>, Error> {
-    let syntax = SyntaxConfig::builder().trim_blocks(true).lstrip_blocks(true).build()?;
+/// A template that writes one text from a record's keys. A key that it writes out must have a value.
+pub struct TextTemplate(Jinja);
+
+impl TextTemplate {
+    pub fn compile(source: &str) -> Result<Self, String> {
+        // Jinja drops one last line end, and a prompt often ends with one.
+        let mut jinja = Jinja::new(&format!("{source}\n"), &[], false).map_err(|error| without_place(&error))?;
+        jinja.environment.set_undefined_behavior(UndefinedBehavior::SemiStrict);
+        Ok(Self(jinja))
+    }
+
+    /// The names that it looks up, its own variables among them.
+    pub fn variables(&self) -> impl Iterator<Item = &str> {
+        let program = self.0.program.borrow_dependent();
+        (0..)
+            .map_while(|at| program.get(at))
+            .filter_map(|it| if let Instruction::Lookup(name) = it { Some(*name) } else { None })
+    }
+
+    /// `given` is about the bytes of text in `record`.
+    pub fn render(&self, record: &Object, given: usize) -> Result<String, String> {
+        self.0.evaluate(minijinja::value::Serde(record).into(), given).map_err(|error| without_place(&error))
+    }
+}
+
+fn without_place(error: &Error) -> String {
+    error.detail().map_or_else(|| error.kind().to_string(), |detail| format!("{}: {detail}", error.kind()))
+}
+
+fn instructions(source: &str, trims: bool) -> Result<Instructions<'_>, Error> {
+    let syntax = SyntaxConfig::builder().trim_blocks(trims).lstrip_blocks(trims).build()?;
     let (mut in_tag, mut elifs) = (0, 0);
     for token in machinery::tokenize(source, false, syntax.clone()) {
         let (token, _) = token?;

@@ -29,6 +29,7 @@ pub use export::export;
 use ftc_ir::job::DataRecipe;
 use ftc_ir::{Diagnostic, Result};
 use jinja::Jinja;
+pub(crate) use jinja::TextTemplate;
 pub(crate) use json::python_json;
 pub use memory::memory_bound;
 pub(crate) use repeats::repeats;
@@ -221,7 +222,7 @@ pub(crate) fn fingerprint(model: &ModelFiles, root: &Path, chat_template: Option
             hasher.update(name.as_bytes()).update(files::hash_file(&path)?.as_bytes());
         }
     }
-    hasher.update(serde_json::json!(model.added_tokens).to_string().as_bytes());
+    hasher.update(serde_json::json!((&model.added_tokens, &model.roles)).to_string().as_bytes());
     if let Some(setting) = chat_template.filter(|setting| !source::is_none(setting)) {
         hasher.update(source::from_setting(root, setting)?.as_bytes());
     }
@@ -235,7 +236,7 @@ fn load_tokenizer(model: &ModelFiles) -> Result<(Tokenizer, Vec<u32>, Roles)> {
                       Records of `input_ids` need none";
         model.lacks(TOKENIZER_FILE, remedy)
     })?;
-    vocabulary::add(&mut tokenizer, &model.added_tokens)?;
+    vocabulary::add(&mut tokenizer, &model.special_tokens())?;
     tokenizer.with_padding(None).with_truncation(None).map_err(untokenizable)?;
     let sample = tokenizing(|| tokenizer.encode("a", true)).map_err(untokenizable)?;
     let added = sample.get_special_tokens_mask().iter().take_while(|&&is_added| is_added == 1).count();

@@ -10,10 +10,12 @@ use crate::file_names::{PROCESSOR_TEMPLATE_FILE, SETTINGS_FILE, TEMPLATE_FILE, T
 use crate::files::{self, Object};
 use crate::model::ModelFiles;
 
-const BUILT_IN: [(&str, &str); 4] = [
+const BUILT_IN: [(&str, &str); 6] = [
     ("chatml", include_str!("templates/chatml.jinja")),
     ("llama3", include_str!("templates/llama3.jinja")),
     ("mistral", include_str!("templates/mistral.jinja")),
+    ("gemma", include_str!("templates/gemma.jinja")),
+    ("phi3", include_str!("templates/phi3.jinja")),
     ("jamba", include_str!("templates/jamba.jinja")),
 ];
 

@@ -2,6 +2,7 @@
 
 use std::ops::Range;
 
+use ftc_ir::job::TrainOn;
 use ftc_ir::{Diagnostic, Result};
 use serde_json::Value;
 
@@ -12,10 +13,17 @@ use super::repeats::repeats;
 const THINK: [&str; 2] = ["<think>", "</think>"];
 
 pub enum Rendered {
-    /// The text, and the bytes of it that each reply takes.
+    /// The text, and the bytes of it that are trained.
     Whole(String, Vec<Range<usize>>),
-    /// For each reply, the text that asks for it, and its own through the end of its turn.
-    Exchanges(Vec<[String; 2]>),
+    Exchanges(Vec<Exchange>),
+}
+
+pub struct Exchange {
+    /// The text that asks for the reply, and the bytes of it that are trained.
+    pub prompt: String,
+    pub spans: Vec<Range<usize>>,
+    /// Through the end of its turn.
+    pub reply: String,
 }
 
 fn is_instruction(turn: &Value) -> bool {
@@ -23,8 +31,9 @@ fn is_instruction(turn: &Value) -> bool {
 }
 
 impl ChatTemplate {
-    /// Without `find_replies`, a chat that is whole has no spans.
-    pub fn render_losslessly(&self, mut chat: Chat, find_replies: bool) -> Result<Rendered> {
+    /// Where all is trained, a chat that is whole has no spans.
+    pub fn render_losslessly(&self, mut chat: Chat, train_on: TrainOn) -> Result<Rendered> {
+        let (find_replies, trains_others) = (train_on != TrainOn::All, train_on == TrainOn::Messages);
         // The model never sees more of a reply that is not trained than the template keeps of it.
         let losses = |chat: &Chat| {
             let matters = |index: usize| chat.messages[index]["role"] != "assistant" || chat.replies.contains(&index);
@@ -41,13 +50,19 @@ impl ChatTemplate {
         let loses_stop = find_replies && self.stops_only_at_end && chat.replies.iter().any(is_earlier);
         if lost?.is_empty() && !loses_stop || chat.replies.is_empty() {
             chat.replies.retain(|_| find_replies);
-            return self.render_with_replies(&chat).map(|(text, spans)| Rendered::Whole(text, spans));
+            let (text, mut spans) = self.render_with_replies(&chat)?;
+            let others = (0..chat.messages.len()).filter(|index| trains_others && !chat.replies.contains(index));
+            spans.extend(self.contents((&chat, &text), others, |chat| self.text(chat))?);
+            return Ok(Rendered::Whole(text, spans));
         }
-        let exchange = |&reply: &usize| {
-            let prompt = self.checked_prompt(&chat.first(reply))?;
-            Ok([prompt, self.reply(chat.first(reply + 1))?])
+        let exchange = |(&reply, start): (&usize, usize)| {
+            let (asked, others) = (chat.first(reply), (start..reply).filter(|_| trains_others));
+            let prompt = self.checked_prompt(&asked)?;
+            let spans = self.contents((&asked, &prompt), others, |chat| self.prompt(chat))?;
+            Ok(Exchange { prompt, spans, reply: self.reply(chat.first(reply + 1))? })
         };
-        chat.replies.iter().map(exchange).collect::<Result<_>>().map(Rendered::Exchanges)
+        let starts = std::iter::once(0).chain(chat.replies.iter().map(|reply| reply + 1));
+        chat.replies.iter().zip(starts).map(exchange).collect::<Result<_>>().map(Rendered::Exchanges)
     }
 
     /// The text that asks for a reply, with an instruction written in as it is for training.

@@ -41,9 +41,10 @@ pub fn read(model: &ModelFiles) -> Result<Option<Vocabulary>> {
     let Some(path) = model.file(TOKENIZER_FILE)? else {
         let Some(conversion) = Conversion::of(model)? else { return Ok(None) };
         let tokenizer = conversion.build()?;
-        roles.extend(conversion.roles);
+        roles.extend(conversion.roles.into_iter().chain(model.roles.clone()));
         return Ok(Some(Vocabulary { tokenizer, roles, is_as_stored: false }));
     };
+    roles.extend(model.roles.clone());
     let json = files::read_text(&path)?;
     if !charsmap::all_plausible(&json) {
         return Err(unusable(&path, charsmap::DAMAGED));
@@ -108,21 +109,24 @@ pub struct NewRows {
     pub warning: Option<Diagnostic>,
 }
 
-/// For an embedding of `stored_rows`. With no tokenizer, the tokens take the ids after those.
+/// For an embedding of `stored_rows`. With no tokenizer, the added tokens take the ids after those, and the roles none.
 pub fn new_rows(model: &ModelFiles, stored_rows: usize) -> Result<NewRows> {
-    let tokens = &model.added_tokens;
+    let (listed, tokens) = (&model.added_tokens, &model.special_tokens());
     if tokens.is_empty() {
         return Ok(NewRows::default());
     }
     let Some(Vocabulary { mut tokenizer, .. }) = read(model)? else {
-        return Ok(NewRows { ids: stored_rows..stored_rows + tokens.len(), warning: None });
+        return Ok(NewRows {
+            ids: if listed.is_empty() { 0..0 } else { stored_rows..stored_rows + listed.len() },
+            warning: None,
+        });
     };
     let in_use = tokenizer.get_vocab(true).into_values().max().map_or(0, |last| last as usize + 1);
     // The rows of a padded vocabulary that no token has used are as good as new, and so are rows that are missing.
     let first = in_use.clamp(1, stored_rows);
     add(&mut tokenizer, tokens)?;
     let id = |token: &String| tokenizer.token_to_id(token).map_or(0, |id| id as usize);
-    let known: Vec<_> = tokens.iter().filter(|token| id(token) < first).map(|token| format!("`{token}`")).collect();
+    let known: Vec<_> = listed.iter().filter(|token| id(token) < first).map(|token| format!("`{token}`")).collect();
     let warning = (!known.is_empty()).then(|| {
         let cause = format!("the tokenizer already has {}, for which no row is added", known.join(", "));
         Diagnostic::new(cause, "under LoRA, only `train_also` trains the rows that a model has").in_field(FIELD)

@@ -22,6 +22,8 @@ fn the_common_formats_train_each_reply_through_its_end_of_turn() {
     let cases = [
         ("chatml", "", "<|im_start|>user\nQ<|im_end|>\n<|im_start|>assistant\n«Yes<|im_end|>»\n".to_owned()),
         ("llama3", "<s>", format!("{}Q<|eot_id|>{}«Yes<|eot_id|>»", header("user"), header("assistant"))),
+        ("gemma", "<s>", "<start_of_turn>user\nQ<end_of_turn>\n<start_of_turn>model\n«Yes<end_of_turn>»\n".to_owned()),
+        ("phi3", "", "<|user|>\nQ<|end|>\n<|assistant|>\n«Yes<|end|>»\n".to_owned()),
         ("mistral", "<s>", "[INST] Q[/INST]« Yes</s>»".to_owned()),
         (
             "jamba",

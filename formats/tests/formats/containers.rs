@@ -189,7 +189,7 @@ fn parquet_and_arrow_give_the_records_that_were_written() {
         assert_eq!(read(&folder, name, &bytes).as_ref(), Ok(&expected), "{name}");
         assert_refused(read(&folder, name, &bytes[..bytes.len() - 9]), &[name, "cut short"]);
     }
-    let sources = vec![fixture_path("tables/saved").display().to_string()];
+    let sources = vec![fixture_path("tables/saved").to_str().unwrap().into()];
     let saved = DataRecipe { sources, ..with_template("chatml") };
     assert_eq!(folder.encode_file(&saved).unwrap(), expected);
     assert_eq!(folder.encode_file(&DataRecipe { split: "test".into(), ..saved }).unwrap(), expected[1..2]);

@@ -184,3 +184,18 @@ fn every_reply_trains_a_token_that_stops_generation() {
         "«to=look<|eom|>»<|bom|>tool7<|im_end|><|bom|>assistant«(why)x<|im_end|><|bom|>assistant(final)A<|eot_id|>» | ";
     assert!(marked.starts_with(&format!("{asked}{first}")), "{marked}");
 }
+
+#[test]
+fn training_on_messages_trains_each_text_once_with_its_end_of_turn_and_no_header() {
+    let folder = Folder::new();
+    let messages = |recipe| DataRecipe { train_on: TrainOn::Messages, ..recipe };
+    let record = json!({"messages": [turn("system", "S"), turn("user", "user"), turn("assistant", "A")]});
+    assert_eq!(
+        folder.marked(&messages(with_template(&plain())), record),
+        "[system]«S</s>»\n[user]«user</s>»\n[assistant]«A</s>»\n"
+    );
+    assert_eq!(
+        folder.marked(&messages(forgetful()), chat(&["Q", "<think>x</think>A", "R", "B"])),
+        "[user]«Q</s>»[assistant]«<think>x</think>A</s>» | [user]Q</s>[assistant]A</s>[user]«R</s>»[assistant]«B</s>»"
+    );
+}

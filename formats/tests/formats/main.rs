@@ -9,6 +9,7 @@ mod exports;
 mod hub;
 mod lengths;
 mod lossless;
+mod mixtures;
 mod model;
 mod older_tokenizers;
 mod peft;

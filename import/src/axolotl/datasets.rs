@@ -1,16 +1,16 @@
-//! Axolotl's `datasets` and `test_datasets`, and its chat templates.
+//! Axolotl's `datasets`, `test_datasets` and `pretraining_dataset`.
 
 use ftc_ir::Result;
+use ftc_ir::job::PromptFormat;
 
+use super::{formats, templates};
 use crate::Fate;
 use crate::data::{self, DataSet};
-use crate::draft::Pick::{Near, Same};
-use crate::draft::Rule::{Flag, Needless, Only, Refused};
-use crate::draft::{Draft, Pick, Rule, Table, literal, quoted};
+use crate::draft::Rule::{Flag, Needless, Only, Refused, Replaced};
+use crate::draft::{Draft, Rule, Table, literal, quoted};
 use crate::node::Node;
 use crate::trainer::{OWN_READER, OWN_TOKENIZER};
 
-const TEMPLATE: &str = "data.chat_template";
 const DETECTED: &str = "ftc detects a record's shape";
 const OWN_PROMPT: &str = "a chat if there is a template, as for the other data sets, and else the usual Alpaca text";
 const ROLE_KEY: Rule = Only("role from", "ftc reads a message's role from `role` or `from`");
@@ -18,16 +18,15 @@ const CONTENT_KEY: Rule = Only("content value", "ftc reads a message's text from
 const OTHER_ROLE: &str = "ftc does not know this name for the role; rename it in the data";
 const ASSISTANT: &str = "assistant gpt chatgpt bot model";
 
-const TEMPLATES: &[(&str, Pick)] = &[
-    ("chatml", Same("\"chatml\"")),
-    ("llama3", Same("\"llama3\"")),
-    ("jamba", Same("\"jamba\"")),
-    ("mistral_v1 mistral_v2v3 inst", Near("\"mistral\"", "ftc's `mistral` format; see its spacing with `ftc data`")),
-];
+/// To size the part of a pre-training set that is read: the most ranks, and the fewest tokens in the average text.
+const LIKELY_RANKS: u64 = 8;
+const LIKELY_TOKENS: u64 = 512;
 
 /// The keys that name a column, and what ftc calls it.
-const COLUMNS: [(&str, &str); 10] = [
-    ("field", "text"),
+const COLUMNS: [(&str, &str); 12] = [
+    ("field text_column", "text"),
+    ("field_completion", "completion"),
+    ("field_label", "label"),
     ("field_messages", "messages"),
     ("field_tools", "tools"),
     ("field_system", "system"),
@@ -52,7 +51,14 @@ const KEYS: Table = &[
     ("train_on_eos train_on_eot", Only("turn", "ftc trains the end of each turn that it trains")),
     ("message_field_training", Only("weight", "ftc leaves a reply untrained if it has `\"weight\": 0`")),
     ("message_field_training_detail", Refused("ftc trains whole replies")),
-    ("split_thinking field_thinking template_thinking_key", Refused("ftc gives the template each message as it is")),
+    (
+        "field_thinking template_thinking_key",
+        Only(
+            "reasoning_content reasoning thinking",
+            "ftc reads reasoning from `reasoning_content`, `reasoning` or `thinking`",
+        ),
+    ),
+    ("split_thinking", Replaced("each reply as it is, which trains a `<think>` block in its place")),
 ];
 
 const ROLES: Table = &[
@@ -63,53 +69,42 @@ const ROLES: Table = &[
 ];
 
 pub(super) fn translate(draft: &mut Draft, config: &Node) -> Result<()> {
-    let (training, testing) = (listed(draft, config, "datasets")?, listed(draft, config, "test_datasets")?);
-    if let Some(node) = config.peek("pretraining_dataset").filter(|_| training.is_empty()) {
-        let remedy = "list it under `datasets`, with `type: completion`, to train on all of it";
-        return Err(node.fault("streams its records, which ftc does not do", remedy));
+    let (mut training, mut testing) = (listed(draft, config, "datasets")?, listed(draft, config, "test_datasets")?);
+    let pretraining = listed(draft, config, "pretraining_dataset")?;
+    let pretrains = !pretraining.is_empty();
+    if pretrains {
+        training.iter().for_each(|set| set.entry.needless("`pretraining_dataset` overrules it"));
+        training = pretraining;
     }
-    let mut sets = data::train_on(draft, config, &training)?;
-    sets.extend(evaluate_on(draft, &sets, &testing)?);
+    let kinds = Vec::from_iter(training.iter().chain(&testing).map(|set| set.entry.peek("type")));
+    let entries = Vec::from_iter(training.iter().chain(&testing).map(|set| set.entry));
+    alpaca_prompts(draft, config, &entries, &kinds);
+    if pretrains {
+        draft.assume("data.overlong", "Split", "Axolotl splits long texts");
+        training.iter_mut().try_for_each(|set| first_records(set, config))?;
+    } else {
+        long_texts(draft, config, &kinds);
+    }
+    let texts = if pretrains { training.len() } else { 0 };
+    for (number, set) in training.iter_mut().chain(&mut testing).enumerate() {
+        settings(draft, config, set, number < texts)?;
+    }
+    for set in testing.iter_mut().filter(|set| set.split.is_none() && !set.is_files()) {
+        set.own.split = Some("test".to_owned());
+    }
+    data::set_sources(draft, config, &training, &testing)?;
     match config.enabled("val_set_size") {
         Some(node) if !testing.is_empty() => node.needless("`test_datasets` overrules it"),
         Some(node) => data::hold_out(draft, node)?,
         None => {}
     }
 
-    let kinds = Vec::from_iter(sets.iter().map(|set| set.entry.peek("type")));
-    alpaca_prompts(draft, config, &sets, &kinds);
-    long_texts(draft, config, &kinds);
-    // Only its chat strategies put a prompt into a template.
-    if !kinds.iter().flatten().any(|kind| kind.scalar().is_some_and(|name| name.starts_with("chat_template"))) {
-        draft.defaults(&[("data.prompt_format", "Plain")]);
-    }
-    let mut columns = Vec::new();
-    for DataSet { entry, .. } in &sets {
-        let kind = entry.get("type");
-        for section in [Some(*entry), kind.filter(|kind| kind.is_map())].into_iter().flatten() {
-            columns.extend(COLUMNS.iter().filter_map(|(key, usual)| Some((section.get(key)?, *usual))));
-        }
-        kind.map_or(Ok(()), |kind| prompt_strategy(draft, kind))?;
-        template(draft, entry)?;
-        match entry.get("train_on_split") {
-            Some(node) if node.is("train") => node.needless("Axolotl ignores it too"),
-            Some(node) => node.replaced("nothing, as Axolotl ignores it too; `split` chooses the split"),
-            None => {}
-        }
-        if let Some(mappings) = entry.section("message_property_mappings")? {
-            draft.apply(mappings, &[("role", ROLE_KEY), ("content", CONTENT_KEY)])?;
-        }
-        entry.section("roles")?.map_or(Ok(()), |roles| draft.apply(roles, ROLES))?;
-        draft.apply(entry, KEYS)?;
-    }
-    let drops = |set: &&DataSet| set.entry.peek("drop_system_message").is_some_and(|node| !node.is_off());
-    if draft.value("data.drop_system") == Some("true") && !sets.iter().all(drops) {
+    let drops = |entry: &&Node| entry.peek("drop_system_message").is_some_and(|node| !node.is_off());
+    if draft.value("data.drop_system") == Some("true") && !entries.iter().all(drops) {
         let by = "`data.drop_system`, which holds for every source";
         draft.absent(config, "drop_system_message", Fate::Replaced, by);
     }
-    let text_kinds: Option<Vec<_>> = kinds.iter().map(|kind| kind.filter(|kind| kind.is("completion"))).collect();
-    data::rename_columns(draft, &columns, text_kinds.and_then(|kinds| kinds.first().copied()))?;
-    template(draft, config)?;
+    templates::translate(draft, config)?;
     match config.get("chat_template_kwargs") {
         Some(node) if config.peek("rl").is_some_and(|rl| !rl.is_off()) => node.needless("Axolotl's DPO ignores it too"),
         Some(node) => draft.set("data.template_arguments", literal(node.map()?), node),
@@ -129,17 +124,30 @@ pub(super) fn translate(draft: &mut Draft, config: &Node) -> Result<()> {
 
 fn listed<'a>(draft: &Draft, config: &'a Node, key: &'static str) -> Result<Vec<DataSet<'a>>> {
     let data_set = |entry: &'a Node| {
-        let path = entry.map()?.get("path").ok_or_else(|| entry.fault("has no `path`", "name a file or a hub id"))?;
+        let path = if entry.scalar().is_some() && key == "pretraining_dataset" {
+            Some(entry)
+        } else {
+            entry.map()?.get("path")
+        };
+        let path = path.ok_or_else(|| entry.fault("has no `path`", "name a file or a hub id"))?;
+        let mut files = Vec::new();
         let is_loader = path.is("json csv parquet arrow text") || draft.files.exists(path.text()?);
         let named_by = match entry.get("data_files") {
-            Some(files) if is_loader && !files.is_map() => {
-                path.needless("`data_files` names the files");
-                files
-            }
-            files => {
-                files.inspect(|files| files.refuse("ftc reads a whole split; download these files, and name them"));
+            Some(node) if node.is_map() => {
+                node.refuse("list each split's files in an entry of its own");
                 path
             }
+            Some(node) if is_loader => {
+                path.needless("`data_files` names the files");
+                node
+            }
+            Some(node) => {
+                files.extend(node.texts()?.into_iter().map(str::to_owned));
+                node.judge(Fate::Translated, "data.source");
+                entry.get("name").inspect(|name| name.needless("`data_files` overrules it"));
+                path
+            }
+            None => path,
         };
         if named_by.texts()?.iter().any(|name| name.contains("://")) {
             named_by.refuse("ftc reads files and hub data sets; download this one, and name the file");
@@ -153,48 +161,69 @@ fn listed<'a>(draft: &Draft, config: &'a Node, key: &'static str) -> Result<Vec<
             (Some(revision), _) => revision.needless("files have no revision"),
             (None, _) => {}
         }
-        Ok(DataSet { entry, named_by, sources, config: entry.get("name"), split: entry.get("split"), share: None })
+        let mut set = DataSet::new(entry, named_by, sources);
+        (set.config, set.split, set.own.files) = (entry.get("name"), entry.get("split"), files);
+        Ok(set)
     };
     config.enabled(key).map_or(&[][..], Node::items).iter().map(data_set).collect()
 }
 
-/// Returns the data sets that the spec evaluates on.
-fn evaluate_on<'a, 'b>(
-    draft: &mut Draft,
-    training: &[&DataSet],
-    testing: &'a [DataSet<'b>],
-) -> Result<Vec<&'a DataSet<'b>>> {
-    let sources = |sets: &[&DataSet]| Vec::from_iter(sets.iter().flat_map(|set| set.sources.clone()));
-    let Some(first) = testing.first() else { return Ok(Vec::new()) };
-    let fits =
-        |set: &&DataSet| set.config_name() == training[0].config_name() && set.split_name() == first.split_name();
-    let (kept, others): (Vec<_>, Vec<_>) = testing.iter().partition(fits);
-    for set in others {
-        set.entry.refuse("evaluation's sources share one split, and training's configuration; save others as files");
+/// Axolotl streams a pre-training set until `max_steps`. ftc reads its records ahead, so it takes about enough for that.
+fn first_records(set: &mut DataSet, config: &Node) -> Result<()> {
+    let count = |key, usual| config.peek(key).map_or(Ok(usual), Node::count);
+    let Some(steps) = config.peek("max_steps") else {
+        return Err(set.entry.fault("has no end", "set `max_steps`; Axolotl needs it too"));
+    };
+    let sizes = [steps.count()?, count("micro_batch_size", 1)?, count("gradient_accumulation_steps", 1)?, LIKELY_RANKS];
+    let records = sizes.into_iter().fold(count("sequence_len", 512)?.div_ceil(LIKELY_TOKENS), u64::saturating_mul);
+    let skip = set.entry.get("skip").inspect(|skip| skip.judge(Fate::Translated, "data.split"));
+    let start = skip.map_or(Ok(0), Node::count)?;
+    set.named_by.replaced(format!("{records} of its records, read ahead of the run; widen the slice for a longer one"));
+    set.own.split = Some(format!("{}[{start}:{}]", set.split_name(), start.saturating_add(records)));
+    Ok(())
+}
+
+/// How the records of one data set are read.
+fn settings<'a>(draft: &mut Draft, config: &Node, set: &mut DataSet<'a>, is_text: bool) -> Result<()> {
+    let (entry, kind) = (set.entry, set.entry.get("type"));
+    for section in [Some(entry), kind.filter(|kind| kind.is_map())].into_iter().flatten() {
+        set.rename(COLUMNS.iter().filter_map(|(key, usual)| Some((section.get(key)?, *usual))))?;
     }
-    let same = sources(&kept) == sources(training) && first.split.is_some();
-    if !same {
-        data::set_sources(draft, "data.eval_source", &kept);
+    // Naming the column makes a record a text, whatever other keys it has.
+    let names_text = set.own.columns.iter().flatten().any(|(_, usual)| usual == "text");
+    if (is_text || kind.is_some_and(|kind| kind.is("completion"))) && !names_text {
+        set.rename_for(kind.unwrap_or(set.named_by), "text", "text");
     }
-    for set in &kept {
-        [Some(set.named_by), set.config].into_iter().flatten().for_each(|node| node.needless("it is as in training"));
-        match set.split {
-            // To Axolotl, a file is a data set with this one split.
-            Some(node) if !same && node.is("train") => node.needless("ftc does so anyway"),
-            _ => set.evaluate(draft),
+    set.own.prompt_format = Some(PromptFormat::Plain);
+    match kind {
+        Some(kind) if kind.is_map() => {
+            let format = formats::translate(kind, config.peek("rl").is_some_and(|rl| !rl.is_off()))?;
+            set.own.format = Some(format).filter(|format| !format.is_empty());
         }
+        Some(kind) => prompt_strategy(draft, set, kind)?,
+        None => {}
     }
-    Ok(kept)
+    templates::translate(draft, entry)?;
+    match entry.get("train_on_split") {
+        Some(node) if node.is("train") => node.needless("Axolotl ignores it too"),
+        Some(node) => node.replaced("nothing, as Axolotl ignores it too; `split` chooses the split"),
+        None => {}
+    }
+    if let Some(mappings) = entry.section("message_property_mappings")? {
+        draft.apply(mappings, &[("role", ROLE_KEY), ("content", CONTENT_KEY)])?;
+    }
+    entry.section("roles")?.map_or(Ok(()), |roles| draft.apply(roles, ROLES))?;
+    draft.apply(entry, KEYS)
 }
 
 /// Axolotl writes Alpaca's own prompt whatever the template, which ftc can do where no data set needs one.
-fn alpaca_prompts(draft: &mut Draft, config: &Node, sets: &[&DataSet], kinds: &[Option<&Node>]) {
+fn alpaca_prompts(draft: &mut Draft, config: &Node, entries: &[&Node], kinds: &[Option<&Node>]) {
     let alpaca = Vec::from_iter(kinds.iter().flatten().copied().filter(|kind| kind.is("alpaca")));
     if alpaca.is_empty() || !kinds.iter().all(|kind| kind.is_some_and(|kind| kind.is("alpaca completion"))) {
         return;
     }
-    draft.gather(TEMPLATE, quoted("none"), &alpaca);
-    let sections = sets.iter().map(|set| set.entry).chain([config]);
+    draft.gather(templates::FIELD, quoted("none"), &alpaca);
+    let sections = entries.iter().copied().chain([config]);
     for node in sections.flat_map(|section| section.all("chat_template chat_template_jinja chat_template_kwargs")) {
         node.replaced("no template, in the export too, since Axolotl trains these records without one");
     }
@@ -214,48 +243,24 @@ fn long_texts(draft: &mut Draft, config: &Node, kinds: &[Option<&Node>]) {
 }
 
 /// A data set's `type`.
-fn prompt_strategy(draft: &mut Draft, kind: &Node) -> Result<()> {
-    if kind.is_map() {
-        const WHY: &str = "ftc has no prompt formats; write the prompts into `prompt` and `completion` records";
-        let keys = &[
-            ("format no_input_format system_prompt system_format", Refused(WHY)),
-            ("prompt_format", Only("{prompt}", WHY)),
-            ("chosen_format", Only("{chosen}", WHY)),
-            ("rejected_format", Only("{rejected}", WHY)),
-        ];
-        return draft.apply(kind, keys);
-    }
-    match kind.text()? {
-        "chat_template" | "chat_template.default" | "chat_template.argilla" | "chat_template.argilla_chat" => {
+fn prompt_strategy<'a>(draft: &mut Draft, set: &mut DataSet<'a>, kind: &'a Node) -> Result<()> {
+    match kind.text()?.split_once('.').unwrap_or((kind.text()?, "")) {
+        ("chat_template", "" | "default" | "argilla" | "argilla_chat") => {
+            set.own.prompt_format = Some(PromptFormat::Auto);
             kind.needless(DETECTED);
         }
-        "sharegpt" => kind.replaced("ftc's chats, in the spec's template or the tokenizer's"),
-        "alpaca" => kind.replaced(OWN_PROMPT),
-        "completion" => kind.replaced(
-            "ftc's text records; a record that also has the keys of a chat, a completion or Alpaca trains as that, and \
-             other data sets' long records are cut, not dropped",
-        ),
-        _ => kind.refuse("ftc has no such prompt format; it reads chats, Alpaca records, completions and texts"),
-    }
-    Ok(())
-}
-
-/// The template of a data set, or of the whole config.
-fn template(draft: &mut Draft, section: &Node) -> Result<()> {
-    let (name, jinja) = (section.get("chat_template conversation"), section.get("chat_template_jinja"));
-    match (name, jinja) {
-        (_, Some(jinja)) if name.is_none_or(|name| name.is("jinja")) => {
-            let text = jinja.text()?;
-            let ron = if text.contains('{') { quoted(text) } else { quoted(&draft.files.input(text)) };
-            draft.gather(TEMPLATE, ron, &Vec::from_iter(name.into_iter().chain([jinja])));
+        (template @ ("llama3" | "chatml"), columns @ ("ultra" | "prompt_pairs" | "intel")) => {
+            set.own.prompt_format = Some(PromptFormat::Auto);
+            kind.replaced(format!("ftc's `{template}` template around each prompt and answer"));
+            draft.assume(templates::FIELD, quoted(template), &kind.path);
+            if columns == "intel" {
+                set.rename_for(kind, "question", "prompt");
+            }
         }
-        (Some(name), _) if name.is("tokenizer_default") => name.needless("ftc does so anyway"),
-        (Some(name), _) if name.is("qwen3 qwen_25") || name.text()?.starts_with("tokenizer_default_fallback_") => {
-            name.replaced("the tokenizer's own template");
-        }
-        (Some(name), _) => draft.choose(TEMPLATE, TEMPLATES, name)?,
-        (None, _) => {}
+        ("sharegpt", "") => kind.replaced("ftc's chats, in the spec's template or the tokenizer's"),
+        ("alpaca", "") => kind.replaced(OWN_PROMPT),
+        ("completion" | "pretrain", "") => kind.replaced("ftc's text records, which train in full"),
+        _ => kind.refuse("ftc has no such prompt format; write it as a `type` with a `format`, or as `data.format`"),
     }
-    jinja.inspect(|jinja| jinja.needless("`chat_template` overrules it"));
     Ok(())
 }

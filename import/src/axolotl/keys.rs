@@ -1,7 +1,7 @@
 //! Axolotl's top-level keys that depend on no other.
 
 use crate::draft::Pick::Same;
-use crate::draft::Rule::{Choice, Count, Flag, Needless, Number, Only, Refused, Replaced};
+use crate::draft::Rule::{Choice, Count, Flag, Needless, Number, Only, Refused, Replaced, Usual};
 use crate::draft::Table;
 use crate::trainer::{
     METRICS, NO_PADDING, ONLY_LOSS, OWN_KERNELS, OWN_READER, OWN_TOKENIZER, PLAIN_DPO, PLANNED_MEMORY,
@@ -9,11 +9,16 @@ use crate::trainer::{
 
 pub(super) const OWN_CONFIG: &str = "ftc takes the model as its config.json describes it; edit a copy of that";
 
+const OWN_ORDER: &str = "a new order of all records in every epoch; `data.shuffle: false` keeps the files'";
+
 pub(super) const KEYS: Table = &[
     ("sequence_len", Count("data.max_len")),
     ("sample_packing", Flag("data.packing")),
     ("micro_batch_size", Count("train.micro_batch")),
-    ("train_on_inputs", Choice("data.train_on", &[("true yes on", Same("All")), ("false no off", Same("Response"))])),
+    (
+        "train_on_inputs",
+        Choice("data.train_on", &[("true yes on", Same("Messages")), ("false no off", Same("Response"))]),
+    ),
     (
         "excess_length_strategy",
         Choice("data.overlong", &[("drop", Same("Drop")), ("truncate", Same("Truncate")), ("raise", Same("Error"))]),
@@ -23,14 +28,22 @@ pub(super) const KEYS: Table = &[
          is_qwen_derived_model is_falcon_derived_model",
         Needless("ftc knows it from the model"),
     ),
+    (
+        "cls_model_config",
+        Replaced("the model as its config.json describes it; of a multimodal one, the language model trains"),
+    ),
+    ("test_value eta_min adam_eps", Replaced("nothing, as Axolotl has no such key and ignores it too")),
+    ("liger_use_token_scaling", Refused("ftc weighs every token alike")),
     ("strict", Needless("ftc checks every key")),
     (
         "flash_attention flash_attn_* flash_optimum xformers_attention sdp_attention sdpa_varlen flex_attention \
-         flex_attn_compile_kwargs eager_attention sage_attention fused_attn_kernel liger_* unsloth_* \
+         flex_attn_compile_kwargs eager_attention fused_attn_kernel liger_* unsloth_* \
          cut_cross_entropy chunked_cross_entropy* tiled_mlp* use_kernels use_scattermoe use_sonicmoe \
-         experts_implementation deepcompile torchdistx_path embeddings_skip_upcast fp32_norm*",
+         experts_implementation deepcompile torchdistx_path gemma4_hybrid_attn_impl use_dsv4_kernels \
+         use_glm_dsa_kernels llama4_linearized_experts embeddings_skip_upcast fp32_norm*",
         Needless(OWN_KERNELS),
     ),
+    ("sage_attention", Replaced("exact attention")),
     (
         "device_map max_memory gpu_memory_limit gc_steps gc_collect_steps qlora_sharded_model_loading \
          experimental_skip_move_to_device selective_checkpointing eval_batch_size fsdp_version \
@@ -39,16 +52,27 @@ pub(super) const KEYS: Table = &[
     ),
     ("layer_offloading", Replaced("`sharding.offload`, which offloads if nothing else fits")),
     ("quantize_moe_experts", Needless("`quantize` covers experts too")),
-    ("pad_to_sequence_len batch_flattening resize_token_embeddings_to_32x", Needless(NO_PADDING)),
+    ("pad_to_sequence_len batch_flattening", Needless(NO_PADDING)),
+    ("resize_token_embeddings_to_32x", Replaced("a row for each token, and no unused ones")),
+    (
+        "sample_packing_sequentially sample_packing_group_size sample_packing_bin_size max_packed_sequence_len",
+        Replaced("ftc's packing, which fills each sequence from the whole data set"),
+    ),
+    ("shuffle_before_merging_datasets", Replaced(OWN_ORDER)),
     (
         "dataset_prepared_path dataset_processes dataset_keep_in_memory skip_prepare_dataset \
          num_dataset_shards_to_save sample_packing_* eval_sample_packing multipack_real_batches \
-         max_packed_sequence_len total_num_tokens total_supervised_tokens shuffle_before_merging_datasets",
+         total_num_tokens total_supervised_tokens streaming_multipack_buffer_size pretrain_multipack_buffer_size",
         Needless(OWN_READER),
     ),
-    ("shuffle_merged_datasets", Needless("every epoch is shuffled anew")),
-    ("eot_tokens", Needless("ftc finds the end of a turn from the template")),
-    ("mean_resizing_embeddings", Needless("new rows start at the mean of the old ones")),
+    ("shuffle_merged_datasets", Usual(OWN_ORDER)),
+    ("eot_tokens", Replaced("the token that the template ends a reply with")),
+    ("mean_resizing_embeddings", Usual("new rows that start near the mean of the old ones")),
+    ("pretrain_multipack_attn", Usual("packs whose texts do not attend to each other")),
+    ("dataset_exact_deduplication", Flag("data.deduplicate")),
+    ("min_sample_len", Count("data.min_len")),
+    ("streaming", Replaced("reading all of each split ahead of the run; a slice such as `train[:100000]` reads less")),
+    ("tokenizer_use_mistral_common", Replaced("the tokenizer.json and the chat template in the model's folder")),
     ("hf_use_auth_token", Replaced("HF_TOKEN, or the token of `hf auth login`")),
     ("use_tensorboard include_tkps", Needless("ftc does so anyway")),
     (
@@ -69,23 +93,21 @@ pub(super) const KEYS: Table = &[
     ("push_dataset_to_hub", Refused("ftc uploads nothing")),
     ("do_bench_eval bench_* do_causal_lm_eval eval_causal_lm_metrics", Refused(ONLY_LOSS)),
     ("eval_sequence_len", Refused("ftc evaluates at `data.max_len`")),
-    ("pretraining_dataset streaming* pretrain_*", Refused("ftc does not stream data sets")),
-    (
-        "dataset_exact_deduplication min_sample_len dataset_shard_*",
-        Refused("ftc filters no records; `data.split` takes a slice"),
-    ),
+    ("dataset_shard_*", Refused("write a slice in `data.split`, such as `train[:10%]`")),
     ("default_system_message", Refused("write it into the records or the template")),
     ("added_tokens_overrides shrink_embeddings fix_untrained_tokens", Refused("ftc only adds tokens")),
-    ("tokenizer_use_mistral_common tokenizer_legacy", Refused(OWN_TOKENIZER)),
+    ("tokenizer_legacy", Refused(OWN_TOKENIZER)),
     ("rope_scaling model_kwargs reinit_weights use_pose pose_* s2_attention scaling_softmax*", Refused(OWN_CONFIG)),
     ("processor_* image_* freeze_mm_modules", Refused("ftc trains text models only")),
-    ("gptq* fp8* qat quantization model_quantization_config*", Refused("ftc quantizes to NF4 or FP4 only")),
-    ("unfrozen_parameters lisa_*", Refused("ftc trains every weight, or an adapter and its `train_also`")),
-    ("embedding_lr embedding_lr_scale lr_groups lr_div_factor jagged_*", Refused("ftc has one rate and one schedule")),
     (
-        "reward_model process_reward_model num_labels trl vllm ebft kto_* use_eaft eaft_*",
-        Refused("ftc has no reward models, and `Kto` and `Grpo` are set in a spec"),
+        "gptq* fp8* qat quantization model_quantization_config* nvfp4_* dsv4_fp4_* use_onebitllms",
+        Refused("ftc quantizes to NF4 or FP4 only"),
     ),
+    ("lisa_*", Refused("the same weights train in every step; `train.only` chooses them")),
+    ("embedding_lr embedding_lr_scale lr_groups lr_div_factor jagged_*", Refused("ftc has one rate and one schedule")),
+    ("reward_model process_reward_model num_labels center_rewards_coefficient", Refused("ftc trains no reward models")),
+    ("trl vllm", Refused("online RL's rewards are code; write `Grpo` in a spec, or give them to ftc in Python")),
+    ("ebft use_eaft eaft_*", Refused("ftc has no such loss")),
     (
         "tensor_parallel_size context_parallel_size sequence_parallel_degree expert_parallel_size",
         Only("1", "ftc splits a job by data only"),
@@ -95,6 +117,11 @@ pub(super) const KEYS: Table = &[
 pub(super) const PAIR_KEYS: Table = &[
     ("rl_beta dpo_beta orpo_alpha", Number("objective.beta")),
     ("max_prompt_len", Replaced("`data.max_len`, which bounds a prompt with its response")),
+];
+
+pub(super) const KTO_KEYS: Table = &[
+    ("kto_desirable_weight", Number("objective.desirable_weight")),
+    ("kto_undesirable_weight", Number("objective.undesirable_weight")),
 ];
 
 pub(super) const SIMPO_KEYS: Table =

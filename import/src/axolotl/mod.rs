@@ -1,17 +1,21 @@
 //! Axolotl's configs.
 
 mod datasets;
+mod formats;
 mod keys;
+mod templates;
+mod unfrozen;
+
+use std::collections::BTreeMap;
 
 use ftc_ir::{Diagnostic, Result};
 
-use super::adapter::{self, Model};
 use super::draft::Pick::Same;
 use super::draft::Rule::{Choice, Flag, Names, Needless};
-use super::draft::{Draft, list, quoted};
+use super::draft::{Draft, list, map, quoted};
 use super::node::Node;
-use super::trainer::{self, Cadence, EVALUATING, NO_PADDING, OWN_KERNELS, SAVING};
-use super::{Fate, sharding};
+use super::trainer::{self, Cadence, EVALUATING, OWN_KERNELS, SAVING};
+use super::{Fate, adapter, sharding};
 
 /// The plugins that only swap kernels.
 const KERNEL_PLUGINS: [&str; 3] = ["LigerPlugin", "CutCrossEntropyPlugin", "KernelsPlugin"];
@@ -23,14 +27,15 @@ pub(super) fn translate(draft: &mut Draft, config: &Node, accelerate: Option<&st
     tokens(draft, config)?;
     training(draft, config)?;
     plugins(config)?;
+    stored_quantization(draft, config)?;
     draft.apply(config, keys::KEYS)?;
     draft.apply(config, trainer::KEYS)?;
     mesh(draft, config)?;
     sharding::translate(draft, config, accelerate)?;
 
-    let model = Model::find(draft, config);
-    method(draft, config, &model)?;
-    model_config(draft, config, &model)?;
+    method(draft, config)?;
+    unfrozen::translate(draft, config)?;
+    model_config(draft, config)?;
     if draft.value("train.optimizer.lr").is_none() {
         let remedy = "add one, such as `learning_rate: 2e-4`; Axolotl needs it too";
         return Err(Diagnostic::new("the config has no `learning_rate`", remedy).at(&config.file));
@@ -71,14 +76,10 @@ fn precision(draft: &mut Draft, config: &Node) -> Result<()> {
 
 fn tokens(draft: &mut Draft, config: &Node) -> Result<()> {
     let special = config.section("special_tokens")?;
+    let roles = special.map_or(Vec::new(), |special| special.all("bos_token eos_token pad_token unk_token"));
+    let texts = roles.iter().map(|node| Ok((node.key.clone(), node.text()?.to_owned())));
+    draft.gather("model.special_tokens", map(&texts.collect::<Result<BTreeMap<_, _>>>()?), &roles);
     let mut from = Vec::new();
-    if let Some(special) = special {
-        draft.apply(special, &[("pad_token", Needless(NO_PADDING))])?;
-        from = special.all("bos_token eos_token unk_token");
-        let by = "a token that is added if it is new; the tokenizer keeps its own BOS and EOS, and a chat's turns end \
-                  as the template writes them";
-        from.iter().for_each(|node| node.replaced(by));
-    }
     // This is the order in which Axolotl gives ids.
     match config.enabled("tokens") {
         Some(node) if node.is_map() => node.refuse("it takes a list; named tokens go in `special_tokens`"),
@@ -111,6 +112,10 @@ fn training(draft: &mut Draft, config: &Node) -> Result<()> {
             draft.set("train.accumulate", node.count()? / micro_batch.max(1), node);
         }
         None => {}
+    }
+    if let Some(node) = config.get("gradient_accumulation_steps").filter(|node| node.count().is_ok_and(|it| it > 1)) {
+        node.replaced("`train.accumulate`, whose loss is the mean over a step's tokens, not of its passes' means");
+        draft.set("train.accumulate", node.count()?, node);
     }
     if !cadence(draft, config, &SAVING, "saves_per_epoch")? {
         draft.defaults(&[(SAVING.per_epoch, "1")]);
@@ -164,7 +169,7 @@ fn objective(draft: &mut Draft, config: &Node) -> Result<()> {
     if let Some(node) = config.enabled("rl") {
         draft.choose(
             "objective",
-            &[("dpo ipo", Same("Dpo")), ("orpo", Same("Orpo")), ("simpo", Same("Simpo"))],
+            &[("dpo ipo", Same("Dpo")), ("orpo", Same("Orpo")), ("simpo", Same("Simpo")), ("kto", Same("Kto"))],
             node,
         )?;
         if node.is("ipo") {
@@ -174,6 +179,9 @@ fn objective(draft: &mut Draft, config: &Node) -> Result<()> {
     if draft.value("objective").is_some() {
         adapter::without_dropout(draft, config);
         draft.apply(config, keys::PAIR_KEYS)?;
+    }
+    if draft.value("objective") == Some("Kto") {
+        draft.apply(config, keys::KTO_KEYS)?;
     }
     if draft.value("objective") == Some("Simpo") {
         draft.apply(config, keys::SIMPO_KEYS)?;
@@ -185,18 +193,21 @@ fn objective(draft: &mut Draft, config: &Node) -> Result<()> {
     }
     draft.apply(
         config,
-        &[("rl_beta dpo_* rpo_alpha orpo_alpha simpo_gamma cpo_alpha", Needless("it is for another objective"))],
+        &[("rl_beta dpo_* kto_* rpo_alpha orpo_alpha simpo_gamma cpo_alpha", Needless("it is for another objective"))],
     )
 }
 
 /// The objective, the adapter and the quantization.
-fn method(draft: &mut Draft, config: &Node, model: &Model) -> Result<()> {
+fn method(draft: &mut Draft, config: &Node) -> Result<()> {
     let adapter = config.enabled("adapter");
     if let Some(node) = adapter {
         draft.choose("adapter", &[("lora", Same("Lora")), ("qlora", Same("Lora"))], node)?;
     }
     objective(draft, config)?;
-    adapter::translate(draft, config, model)?;
+    adapter::translate(draft, config)?;
+    if adapter.is_none() && draft.model.is_quantized() {
+        draft.assume("quantize", "Off", "the checkpoint's codes cannot train, so they are decoded");
+    }
 
     let (four_bit, settings) = (config.enabled("load_in_4bit"), config.section("bnb_config_kwargs")?);
     let Some(qlora) = adapter.filter(|node| node.is("qlora")) else {
@@ -204,6 +215,14 @@ fn method(draft: &mut Draft, config: &Node, model: &Model) -> Result<()> {
         [four_bit, settings].into_iter().flatten().for_each(|node| node.replaced(by));
         return Ok(());
     };
+    if draft.model.has_experts() && config.peek("quantize_moe_experts").is_none_or(Node::is_off) {
+        draft.absent(
+            config,
+            "quantize_moe_experts",
+            Fate::Replaced,
+            "4-bit experts too; Axolotl would keep them in 16 bits",
+        );
+    }
     if let Some(settings) = settings {
         let keys = &[
             ("bnb_4bit_quant_type", Choice("quantize", &[("nf4", Same("Nf4")), ("fp4", Same("Fp4"))])),
@@ -222,12 +241,24 @@ fn method(draft: &mut Draft, config: &Node, model: &Model) -> Result<()> {
     Ok(())
 }
 
+/// What becomes of a checkpoint's MXFP4 experts.
+fn stored_quantization(draft: &mut Draft, config: &Node) -> Result<()> {
+    let Some(kind) = config.get("model_quantization_config").filter(|kind| kind.is("Mxfp4Config")) else {
+        return Ok(());
+    };
+    match config.section("model_quantization_config_kwargs")?.and_then(|settings| settings.enabled("dequantize")) {
+        Some(switch) => draft.gather("quantize", "Off".to_owned(), &[kind, switch]),
+        None => kind.needless("ftc keeps MXFP4 weights as they are"),
+    }
+    Ok(())
+}
+
 /// Changes to the model's `config.json`.
-fn model_config(draft: &mut Draft, config: &Node, model: &Model) -> Result<()> {
+fn model_config(draft: &mut Draft, config: &Node) -> Result<()> {
     const FIELD: &str = "model.router_loss";
     let Some(section) = config.section("model_config overrides_of_model_config")? else { return Ok(()) };
     if let Some(switch) = section.get("output_router_logits") {
-        match (switch.flag()?, section.get("router_aux_loss_coef"), model.number("router_aux_loss_coef")) {
+        match (switch.flag()?, section.get("router_aux_loss_coef"), draft.model.number("router_aux_loss_coef")) {
             (false, weight, _) => {
                 weight.inspect(|weight| weight.needless("`output_router_logits` is off"));
                 draft.set(FIELD, "0.0", switch);

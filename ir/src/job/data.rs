@@ -4,6 +4,8 @@ use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
 
+use super::Source;
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Overlong {
     /// A text goes on in the next sequence. Another record is truncated if the spec sets `max_len`, and else refused.
@@ -35,13 +37,15 @@ pub enum PromptFormat {
 pub enum TrainOn {
     #[default]
     Response,
+    /// Of a chat, each message's text and its end of turn, but no header. Of another record, all.
+    Messages,
     All,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub enum EvalRecords {
     None,
-    Sources(Vec<String>),
+    Sources(Vec<Source>),
     /// This share of the training sources' records, drawn by `seed` and not trained on.
     Fraction {
         share: f64,
@@ -82,7 +86,7 @@ impl Responses {
 /// How files become sequences of tokens.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct DataRecipe {
-    pub sources: Vec<String>,
+    pub sources: Vec<Source>,
     /// The configuration of those sources that have several.
     pub config: Option<String>,
     /// Such as `train`, `train[:10%]` or `a+b`.
@@ -92,6 +96,12 @@ pub struct DataRecipe {
     pub eval_split: Option<String>,
     /// Renames, from a key in the file to the key that it stands for.
     pub columns: BTreeMap<String, String>,
+    /// Keys to write, each with a Jinja template of the record's others.
+    pub format: BTreeMap<String, String>,
+    /// Records of fewer tokens are left out.
+    pub min_len: usize,
+    /// Whether a record that repeats an earlier one is left out.
+    pub deduplicate: bool,
     /// The label of the text files' encoding, where that is not Unicode.
     pub encoding: Option<String>,
     pub text_files: TextFiles,
@@ -239,8 +249,8 @@ impl Data {
             EvalRecords::None | EvalRecords::Fraction { .. } => &mut [],
         };
         for source in recipe.sources.iter_mut().chain(eval) {
-            if let Some(pinned) = self.facts.as_ref().and_then(|facts| facts.pinned.get(source)) {
-                source.clone_from(pinned);
+            if let Some(pinned) = self.facts.as_ref().and_then(|facts| facts.pinned.get(&source.path)) {
+                source.path.clone_from(pinned);
             }
         }
         recipe

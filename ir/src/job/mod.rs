@@ -5,6 +5,7 @@
 mod data;
 mod model;
 mod objective;
+mod source;
 
 use std::collections::BTreeMap;
 
@@ -16,6 +17,7 @@ pub use data::{
 };
 pub use model::{Adapter, AddedTokens, Model, ModelSource};
 pub use objective::{Grpo, Kto, Objective, Reward};
+pub use source::Source;
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Schedule {

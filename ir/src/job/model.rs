@@ -1,5 +1,6 @@
 //! The model that a job starts from, and the adapter that it trains.
 
+use std::collections::BTreeMap;
 use std::ops::Range;
 
 use serde::{Deserialize, Serialize};
@@ -44,6 +45,8 @@ pub struct Model {
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct AddedTokens {
     pub tokens: Vec<String>,
+    /// Names such as `eos_token`, each with the token that takes that role.
+    pub roles: BTreeMap<String, String>,
     /// The rows of the checkpoint's embedding.
     pub stored_rows: usize,
     /// The ids whose rows start afresh. In a padded vocabulary they start before `stored_rows`.
@@ -55,6 +58,9 @@ pub struct AddedTokens {
 }
 
 impl AddedTokens {
+    /// In the order in which new tokens for them get their ids.
+    pub const ROLES: [&str; 4] = ["bos_token", "eos_token", "pad_token", "unk_token"];
+
     /// The rows that the embedding needs, which are never fewer than it had.
     pub fn vocabulary(&self) -> usize {
         self.stored_rows.max(self.new_rows.end)

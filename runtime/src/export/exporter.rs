@@ -1,4 +1,4 @@
-//! Writes the trained tensors, from the ranks or from a checkpoint, and reads them back.
+//! Writes the trained tensors, from the ranks or from a checkpoint, and reads them back. A model gets its frozen ones too.
 
 use std::ops::Range;
 use std::path::{Path, PathBuf};
@@ -8,7 +8,7 @@ use ftc_formats::card::{Contents, Provenance};
 use ftc_formats::model::{SHARD_BYTES, ShardWriter, Stored, as_stored};
 use ftc_formats::tensors::{Element, TensorFiles, TensorWriter};
 use ftc_formats::{owned, peft};
-use ftc_ir::plan::{Parameter, Scope, Storage, host};
+use ftc_ir::plan::{Origin, Parameter, Scope, Storage, host};
 use ftc_ir::{DType, Diagnostic, Plan, Result};
 
 use crate::device::{BufferAccess, Executor};
@@ -54,7 +54,8 @@ pub struct Exporter<'a> {
 
 impl<'a> Exporter<'a> {
     pub fn new(plan: &Plan, read: Read<'a>) -> Self {
-        let trained = plan.parameters.iter().filter(|parameter| parameter.trainable).flat_map(Parameter::unstacked);
+        let is_kept = |it: &&Parameter| it.trainable || (plan.adapter.is_none() && it.origin == Origin::Checkpoint);
+        let trained = plan.parameters.iter().filter(is_kept).flat_map(Parameter::unstacked);
         if plan.adapter.is_none() {
             let tensors = as_stored(&plan.model.dialect, trained.map(|it| (it.name.clone(), it.shape.clone(), it)));
             return Self { is_adapter: false, read, tensors, dtype: plan.model.precision };

@@ -17,7 +17,7 @@ use ftc_ir::{Diagnostic, Plan, Result, Verified};
 
 use crate::device::Executor;
 use crate::event::{Event, Observer};
-use crate::load::{self, Carried, Sources};
+use crate::load::{self, Sources};
 use crate::options::Checkpoint;
 pub use describe::describe_model;
 pub use destination::{Destination, Kind};
@@ -68,7 +68,11 @@ pub fn describe(plan: &Plan, model: &ModelFiles, root: &Path, folder: &Path) -> 
 
 /// The part in [`export`] of every rank but the first.
 pub fn assist(executor: &Executor) -> Result<()> {
-    Exporter::new(executor.plan(), &|tensor, first, values| gather(executor, tensor, first, values)).assist()
+    Exporter::new(executor.plan(), &|tensor, first, values| match tensor.trainable {
+        true => gather(executor, tensor, first, values),
+        false => Ok(()),
+    })
+    .assist()
 }
 
 /// Writes the ranks' weights into the output folder, beside the description in `described`. They take the place of an
@@ -76,7 +80,7 @@ pub fn assist(executor: &Executor) -> Result<()> {
 pub fn export(
     executor: &Executor,
     root: &Path,
-    (provenance, described, carried): (&Provenance, &Path, Carried),
+    (provenance, described, sources): (&Provenance, &Path, &Sources),
     resumed: bool,
     observer: Observer,
 ) -> Result<()> {
@@ -86,8 +90,14 @@ pub fn export(
     let draft = real.with_added_extension("ftc-draft");
     owned::new_draft(&draft)?;
     let installed = description::copy(described, &draft).and_then(|()| {
-        Exporter::new(plan, &|tensor, first, values| gather(executor, tensor, first, values))
-            .write(&draft, provenance, carried)?;
+        Exporter::new(plan, &|tensor, first, values| match tensor.trainable {
+            true => gather(executor, tensor, first, values),
+            false => sources.read_frozen(tensor, first, values),
+        })
+        .write(&draft, provenance, sources.carried())?;
+        if load::has_frozen_weights(plan) {
+            sources.check_unchanged()?;
+        }
         match resumed && owned::is_installed(&draft, &real, EXPORT_MARK) {
             true => Ok(Vec::new()),
             false => owned::install(&draft, &real, EXPORT_MARK),
@@ -118,15 +128,22 @@ pub fn export_checkpoint(
     let base = plan.adapter.is_none().then(|| load::open_model(plan, root));
     let base = base.filter(|base| base.is_ok() || load::needs_base(plan)).transpose()?;
     let sources = base.map(|base| Sources::of_checkpoint(plan, &base, Arc::clone(&saved), observer)).transpose()?;
+    if let Some(sources) = &sources {
+        let cache_dir = ftc_formats::data::default_cache_dir();
+        Trained::Checkpoint(Arc::clone(&saved)).other_base(plan, sources, &cache_dir, observer)?.map_or(Ok(()), Err)?;
+    }
     let destination = Destination::claim(plan, root, folder, Kind::EXPORT, options.overwrite)?;
     let draft = destination.draft();
     match saved.description() {
         Some(described) => description::copy(&described, &draft)?,
         None => describe(plan, &load::open_model(plan, root)?, root, &draft)?,
     }
-    Exporter::new(plan, &|tensor, first, values| match options.stop.load(Ordering::Relaxed) {
-        true => Err(Diagnostic::new("the export was stopped, and has written nothing", "run it again")),
-        false => saved.read(tensor, first, values),
+    Exporter::new(plan, &|tensor, first, values| match &sources {
+        _ if options.stop.load(Ordering::Relaxed) => {
+            Err(Diagnostic::new("the export was stopped, and has written nothing", "run it again"))
+        }
+        Some(sources) if !tensor.trainable => sources.read_frozen(tensor, first, values),
+        _ => saved.read(tensor, first, values),
     })
     .write(&draft, &saved.provenance(plan), sources.as_ref().map(Sources::carried).unwrap_or_default())?;
     destination.commit(observer).map(|()| saved.step())

@@ -143,7 +143,7 @@ impl Trained {
         }
     }
 
-    /// Says so, if the plan's base is not the one that this adapter was trained against.
+    /// Says so, if the plan's base is not the one that this adapter, or this part of the weights, was trained against.
     pub fn other_base(
         &self,
         plan: &Plan,
@@ -151,7 +151,9 @@ impl Trained {
         cache_dir: &Path,
         observer: Observer,
     ) -> Result<Option<Diagnostic>> {
-        let Some((then, place)) = self.provenance(plan).filter(|_| plan.adapter.is_some()) else { return Ok(None) };
+        let is_partial =
+            plan.adapter.is_some() || (matches!(self, Self::Checkpoint(_)) && load::has_frozen_weights(plan));
+        let Some((then, place)) = self.provenance(plan).filter(|_| is_partial) else { return Ok(None) };
         let mut now = Provenance::of(plan, sources.fingerprint()?);
         if then.all_weights.is_some() && then.weights == now.weights {
             now.all_weights = Some(sources.whole_fingerprint(cache_dir, observer)?);

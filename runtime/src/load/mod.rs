@@ -25,7 +25,9 @@ pub use added::trained_rows;
 pub use carried::Carried;
 pub use effective::EffectiveWeights;
 pub use names::check_weights;
-pub use sources::{Sources, check_adapter, needs_base, open_model, outlived_start, starting_adapter};
+pub use sources::{
+    Sources, check_adapter, has_frozen_weights, needs_base, open_model, outlived_start, starting_adapter,
+};
 pub use unlearned::{check_unlearned, unlearned_tokens};
 
 use self::reader::{Piece, Reader};

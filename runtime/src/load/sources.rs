@@ -16,6 +16,7 @@ use super::PIECE;
 use super::added::{Growth, Table, trained_rows};
 use super::carried::Carried;
 use super::names::{Kind, Names, TABLE_COPY};
+use super::reader::Reader;
 use crate::checkpoint::{self, Identity, Saved, Store};
 use crate::event::Observer;
 use crate::window::runs;
@@ -212,6 +213,11 @@ impl Sources {
         Some(Assembled::Table(Table { files, name, growth }))
     }
 
+    /// The values of a parameter of the base model that does not train, from element `first` on.
+    pub fn read_frozen(&self, parameter: &Parameter, first: usize, values: &mut [f32]) -> Result<()> {
+        Reader { sources: self, parameter, seed: 0, band: None }.read_f32(first, values)
+    }
+
     /// What a whole trained model takes over from the base as it is.
     pub fn carried(&self) -> Carried<'_> {
         Carried(self.base.as_ref().map(|base| (&base.files, &base.carried[..])))
@@ -253,9 +259,15 @@ impl Sources {
     }
 }
 
-/// Whether the model has more than its parameters, so that not even a checkpoint of them all is the whole of it.
+/// Whether the model has more than what trains, so that a checkpoint is not the whole of it.
 pub fn needs_base(plan: &Plan) -> bool {
-    plan.model.dialect.language_model.is_some() || plan.parameters.iter().any(|it| it.origin == Origin::Buffer)
+    plan.model.dialect.language_model.is_some()
+        || plan.parameters.iter().any(|it| it.origin.is_stored() && !it.trainable)
+}
+
+/// Whether a job with no adapter leaves some of the model's weights as they are.
+pub fn has_frozen_weights(plan: &Plan) -> bool {
+    plan.adapter.is_none() && plan.parameters.iter().any(|it| it.origin == Origin::Checkpoint && !it.trainable)
 }
 
 /// The folder that the plan's adapter starts from.
@@ -278,7 +290,7 @@ pub fn check_adapter(plan: &Plan, root: &Path) -> Result<()> {
 /// The plan's base model, if its config and its added tokens' ids are still those that were compiled.
 pub fn open_model(plan: &Plan, root: &Path) -> Result<ModelFiles> {
     let added = &plan.model.added;
-    let model = ModelFiles::open(root, &plan.model.source)?.with_tokens(&added.tokens);
+    let model = ModelFiles::open(root, &plan.model.source)?.with_tokens(&added.tokens).with_roles(&added.roles);
     let config = model.config()?;
     if config.fingerprint != plan.model.fingerprint {
         let cause = "the plan is stale: the model's config.json has changed since it was compiled";

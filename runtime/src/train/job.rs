@@ -213,5 +213,6 @@ pub(super) fn check_fresh(compiled: &DataFacts, found: &DataFacts, plan: &Plan) 
         cause += ", or this version of ftc makes other tokens of the same files";
         remedy += "; `ftc export` still writes the plan's checkpoints, and `init_from` takes their folders";
     }
-    Err(Diagnostic::new(cause, remedy).at(plan.data.pinned_recipe().sources.join(", ")))
+    Err(Diagnostic::new(cause, remedy)
+        .at(Vec::from_iter(plan.data.pinned_recipe().sources.into_iter().map(|it| it.path)).join(", ")))
 }

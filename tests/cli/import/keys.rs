@@ -49,11 +49,45 @@ fn axolotls_keys_mean_what_they_do_there() {
         ("optimizer: sgd\nweight_decay: 0.0", "Sgd { lr: 0.0001 }"),
         ("adapter: lora\nrl: dpo\ndpo_beta: 0.2\nlora_dropout: 0.1", "beta: 0.2 & dropout: 0.0, targets"),
         ("adapter: qlora\nbnb_config_kwargs: {bnb_4bit_quant_type: fp4}", "Fp4 & double_quant: true"),
-        ("tokens: [<a>]\nspecial_tokens: {eos_token: <b>, pad_token: <c>}", r#"add_tokens: ["<b>", "<a>"]"#),
+        (
+            "tokens: [<a>]\nspecial_tokens: {eos_token: <b>, pad_token: <c>}",
+            r#"add_tokens: ["<a>"], special_tokens: {"eos_token": "<b>", "pad_token": "<c>"}"#,
+        ),
+        ("test_datasets: [{path: org/other}]", r#"eval_split: Some("test") & "org/other""#),
+        ("test_datasets: [{path: org/other, split: train}]", r#"eval_split: Some("train")"#),
+        ("train_on_inputs: true\nmin_sample_len: 9", "train_on: Messages & min_len: 9"),
+        ("dataset_exact_deduplication: true\nchat_template: gemma3", r#"deduplicate: true & Some("gemma")"#),
+        ("chat_template: qwen3", r#"chat_template: Some("chatml")"#),
+        ("base_model: org/Qwen3-8B\nchat_template: qwen3", "chat_template: None"),
+        (
+            "datasets: [{path: a/b, name: x, field_messages: m}, {path: c/d, split: y, data_files: 'z/*.json'}]",
+            r#""a/b", config: Some("x"), split: Some("train"), files: [], columns: Some({"m": "messages"}) & "c/d", config: None, split: Some("y"), files: ["z/*.json"], columns: None"#,
+        ),
+        (
+            "pretraining_dataset: [{path: a/b, text_column: body, skip: 5}]\nmax_steps: 10\nsequence_len: 1024",
+            r#"{"body": "text"} & split: "train[5:165]" & overlong: Split"#,
+        ),
+        (
+            "unfrozen_parameters: ['^lm_head.weight$', 'model.layers.4[4-9]+.mlp', 'model.norm.*']",
+            r#"only: ["^lm_head", "^model\\.layers\\.4[4-9]+\\.mlp.*", "^model\\.norm.*"]"#,
+        ),
+        ("adapter: lora\nlora_target_modules: '.*(q|v)_proj'", r#"targets: [".*(q|v)_proj"]"#),
+        (
+            "adapter: lora\nlora_target_modules: [q_proj]\nlora_target_parameters: [mlp.experts.gate_up_proj, mlp.experts.down_proj]",
+            r#"["q_proj", "all-experts"] & experts: true"#,
+        ),
+        (
+            "model_quantization_config: Mxfp4Config\nmodel_quantization_config_kwargs: {dequantize: true}",
+            "quantize: Off",
+        ),
+        (
+            "rl: kto\nkto_desirable_weight: 0.2\ndatasets: [{path: a/b, type: llama3.ultra}]",
+            r#"desirable_weight: 0.2 & Some("llama3") & prompt_format: Auto"#,
+        ),
         ("test_datasets: [{path: org/data, split: test}]", r#"eval_split: Some("test"), eval_source: None"#),
-        ("test_datasets: [{path: test.jsonl, split: train}]", r#"eval_split: None & ["test.jsonl"]"#),
-        ("datasets: [{path: json, data_files: [a.json, b.json], field: body}]", r#""b.json"] & {"body": "text"}"#),
-        ("datasets: [{path: a/b, split: 'x[:20%]', revision: v1}]", r#"["a/b@v1"] & split: "x[:20%]""#),
+        ("test_datasets: [{path: test.jsonl, split: train}]", r#"eval_split: None & "test.jsonl""#),
+        ("datasets: [{path: json, data_files: [a.json, b.json], field: body}]", r#""b.json" & {"body": "text"}"#),
+        ("datasets: [{path: a/b, split: 'x[:20%]', revision: v1}]", r#""a/b@v1" & split: "x[:20%]""#),
         ("datasets: [{path: a.txt, type: completion}]\nexcess_length_strategy: drop", "Lines & overlong: Split"),
         ("datasets: [{path: a/b, type: completion}, {path: c/d, type: chat_template}]", "overlong: Split"),
         (
@@ -67,8 +101,9 @@ fn axolotls_keys_mean_what_they_do_there() {
             "chat_template_kwargs: {a: false, b: 'no', c: [1, 0.5, ~, low]}",
             r#""a": Bool(false), "b": String("no"), "c": Array [Number(1), Number(0.5), Null, String("low")]"#,
         ),
-        ("base_model: org/Qwen3-30B-A3B\nadapter: lora\nlora_target_linear: true", "experts: true"),
-        ("base_model: org/gemma-4-26B-A4B\nadapter: lora\nlora_target_linear: true", "experts: false"),
+        ("base_model: org/Qwen3-30B-A3B\nadapter: lora\nlora_target_linear: true", "experts: false"),
+        ("base_model: org/Qwen3-30B-A3B\nadapter: lora\nlora_target_modules: [down_proj]", "experts: true"),
+        ("base_model: org/gemma-4-26B-A4B\nadapter: lora\nlora_target_modules: [down_proj]", "experts: false"),
         ("base_model: org/Mixtral\nadapter: lora\nlora_target_modules: [q_proj]", "experts: false"),
         ("model_config: {output_router_logits: true, router_aux_loss_coef: 0.02}", "router_loss: Some(0.02)"),
     ];
@@ -88,8 +123,9 @@ fn the_handbooks_keys_mean_what_they_do_there() {
         ("beta: 0.01\nuse_peft: true", "beta: 0.01 & lr: Some(1e-6) & dropout: 0.0, targets & train_on: Response"),
         ("seed: 1", "text_files: Lines & overlong: Truncate & prompt_format: Plain"),
         ("packing: true\npacking_strategy: bfd_split", "overlong: Split"),
-        ("dataset_mixture: {datasets: [{id: a/b, columns: [messages, chat_template_kwargs]}]}", r#"["a/b"]"#),
-        (weighted, r#"Sources(["a/b"]) & split: "x[:7%]+y""#),
+        ("dataset_mixture: {datasets: [{id: a/b, columns: [messages, chat_template_kwargs]}]}", r#""a/b""#),
+        (weighted, r#"split: Some("x[:7%]") & split: Some("y")"#),
+        ("dataset_mixture: {datasets: [{id: a/b, weight: 2.5}]}", "weight: Some(2.5)"),
         (pooled, r#"split: "train_sft", eval_split: Some("test_sft")"#),
     ];
     assert_settings(&Folder::empty(), HANDBOOK, &cases);
@@ -195,4 +231,26 @@ deepspeed: speed.json
     assert!(!spec.contains("secret"));
     let output = folder.ftc(&["import", "job.yml"]).succeeded();
     snapshot("import-refusals", &format!("{}{}\n{spec}", output.stdout, output.stderr));
+}
+
+#[test]
+fn a_key_that_changes_the_result_is_never_called_needless() {
+    let keys = [
+        "gradient_accumulation_steps: 2",
+        "liger_use_token_scaling: true",
+        "sample_packing_sequentially: true",
+        "group_by_length: true",
+        "resize_token_embeddings_to_32x: true",
+        "shuffle_merged_datasets: false",
+        "mean_resizing_embeddings: false",
+        "sage_attention: true",
+        "eta_min: 1e-6",
+        "quantize_moe_experts: false",
+    ];
+    let folder = Folder::empty();
+    folder.write("job.yml", format!("{AXOLOTL}base_model: org/Mixtral\nadapter: qlora\n{}", keys.join("\n")));
+    let summary = folder.ftc(&["import", "job.yml"]).succeeded().stdout;
+    for key in keys.map(|line| line.split(':').next().unwrap()) {
+        assert!(summary.contains(key), "{key} is neither replaced nor refused:\n{summary}");
+    }
 }

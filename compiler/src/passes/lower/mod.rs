@@ -191,7 +191,7 @@ pub(crate) fn lower(architecture: &Architecture, spec: &Spec, sizes: &Sizes) -> 
         let label = if definition.module.is_empty() { definition.kind } else { &definition.module };
         blocks.push(Block { label: label.to_owned(), kind, tensors, alias: definition.alias });
     }
-    let adapter = policy.confirm(&inventory.modules)?;
+    let adapter = policy.confirm(&inventory.modules, !sizes.new_rows.is_empty())?;
     policy.confirm_experts(&inventory)?;
     let warnings = policy.experts_left_out(&inventory.modules).into_iter().collect();
     let mut kinds = Vec::from_iter(kinds.into_iter().map(|(.., kind)| kind));

@@ -22,6 +22,7 @@ pub(super) struct Policy<'a> {
     adapts_experts: bool,
     targets: Entries<'a>,
     train_also: Entries<'a>,
+    only: Entries<'a>,
     skip: [Entries<'a>; 2],
 }
 
@@ -44,7 +45,7 @@ fn unmatched(field: &str, entry: &str, what: &str, choices: &[&str]) -> Diagnost
 
 impl<'p> Policy<'p> {
     pub fn new(spec: &'p Spec, Architecture { ties, dialect, adapts_experts, .. }: &'p Architecture) -> Self {
-        let targets = Entries::new(spec.lora().map_or(&[], |lora| &lora.targets));
+        let targets = Entries::with_patterns(spec.lora().map_or(&[], |lora| &lora.targets));
         let train_also = Entries::new(spec.lora().map_or(&[], |lora| &lora.train_also));
         let skip = spec.unquantized().map(Entries::new);
         Self {
@@ -54,12 +55,15 @@ impl<'p> Policy<'p> {
             adapts_experts: *adapts_experts,
             targets,
             train_also,
+            only: Entries::with_patterns(&spec.train.only),
             skip,
         }
     }
 
     fn is_target(&self, linear: &str) -> bool {
-        self.targets.has(Lora::ALL_LINEAR) || self.targets.matches(linear)
+        self.targets.has(Lora::ALL_LINEAR)
+            || (self.targets.has(Lora::ALL_EXPERTS) && is_expert(linear))
+            || self.targets.matches(linear)
     }
 
     /// The module whose weight `module` uses.
@@ -73,9 +77,10 @@ impl<'p> Policy<'p> {
 
     /// Whether the module's own tensors train. Naming either end of a tie trains the one weight.
     pub fn trains(&self, module: &str) -> bool {
-        self.spec.lora().is_none()
-            || self.train_also.covers(module)
-            || self.borrowers(module).any(|other| self.train_also.covers(other))
+        let named = if self.spec.lora().is_some() { &self.train_also } else { &self.only };
+        (self.spec.lora().is_none() && named.is_empty())
+            || named.covers(module)
+            || self.borrowers(module).any(|other| named.covers(other))
     }
 
     pub fn adapter(&self, linear: &str) -> Option<&'p Lora> {
@@ -99,7 +104,7 @@ impl<'p> Policy<'p> {
     }
 
     /// Checks that every entry of the spec's lists has an effect, and describes the adapter as PEFT would.
-    pub fn confirm(&self, modules: &[Module]) -> Result<Option<job::Adapter>> {
+    pub fn confirm(&self, modules: &[Module], adds_rows: bool) -> Result<Option<job::Adapter>> {
         let must_match = |field, entries: &[String]| {
             let matched = Entries::new(entries).matched(modules);
             let idle = entries.iter().find(|entry| !matched.contains_key(entry.as_str()));
@@ -109,14 +114,15 @@ impl<'p> Policy<'p> {
         if let Quantize::Nf4(settings) | Quantize::Fp4(settings) = &self.spec.quantize {
             must_match("quantize.skip", &settings.skip)?;
         }
-        let Some(lora) = self.spec.lora() else { return Ok(None) };
+        let Some(lora) = self.spec.lora() else { return self.confirm_only(modules, adds_rows).map(|()| None) };
         must_match("adapter.train_also", &lora.train_also)?;
 
-        self.confirm_tables(lora, modules)?;
+        self.confirm_tables(lora, modules, adds_rows)?;
 
         let mut matched = self.targets.matched(modules);
         matched
             .insert(Lora::ALL_LINEAR, modules.iter().filter(|module| module.takes_lora == TakesLora::Always).collect());
+        matched.insert(Lora::ALL_EXPERTS, modules.iter().filter(|module| is_expert(&module.name)).collect());
         let (mut target_modules, mut entries, mut names) = (Vec::new(), BTreeSet::new(), BTreeSet::new());
         for entry in lora.targets.iter().filter(|entry| entries.insert(*entry)) {
             let expanded = self.expand(entry, matched.get(entry.as_str()).map_or(&[], Vec::as_slice), modules)?;
@@ -139,13 +145,26 @@ impl<'p> Policy<'p> {
         }))
     }
 
+    fn confirm_only(&self, modules: &[Module], adds_rows: bool) -> Result<()> {
+        const FIELD: &str = "train.only";
+        let covering = self.only.covering(modules);
+        if let Some(entry) = self.spec.train.only.iter().find(|entry| !covering.contains(entry.as_str())) {
+            return Err(unmatched(FIELD, entry, "module", &short_names(modules.iter())));
+        }
+        let is_frozen_table = |it: &&Module| it.takes_lora == TakesLora::IfNamed && !self.trains(self.owner(&it.name));
+        modules.iter().find(is_frozen_table).filter(|_| adds_rows).map_or(Ok(()), |Module { name, .. }| {
+            let cause = format!("`{name}` is frozen, so the rows of the new tokens would never be learned");
+            Err(Diagnostic::new(cause, "add it to `train.only`").in_field(FIELD))
+        })
+    }
+
     /// Refuses what PEFT could not load beside a LoRA on the embedding or the head.
-    fn confirm_tables(&self, lora: &Lora, modules: &[Module]) -> Result<()> {
+    fn confirm_tables(&self, lora: &Lora, modules: &[Module], adds_rows: bool) -> Result<()> {
         let mut tables = modules.iter().filter(|module| module.takes_lora == TakesLora::IfNamed);
         let Some(Module { name, .. }) = tables.find(|module| self.table_adapter(&module.name).is_some()) else {
             return Ok(());
         };
-        let cause = match (lora.dora, self.spec.model.add_tokens.is_empty()) {
+        let cause = match (lora.dora, self.spec.model.add_tokens.is_empty() && !adds_rows) {
             (true, _) => format!("`{name}` takes a plain LoRA, but no DoRA"),
             (false, false) => format!("`{name}` cannot take both a LoRA and the rows of `model.add_tokens`"),
             (false, true) => return Ok(()),
@@ -156,7 +175,7 @@ impl<'p> Policy<'p> {
     /// What stands in `target_modules` for a target, which has `matched` some of the `modules`.
     fn expand<'a>(&self, entry: &'a str, matched: &[&'a Module], modules: &[Module]) -> Result<Vec<&'a str>> {
         const FIELD: &str = "adapter.targets";
-        let all = entry == Lora::ALL_LINEAR;
+        let all = [Lora::ALL_LINEAR, Lora::ALL_EXPERTS].contains(&entry);
         let matched = || matched.iter().copied();
         let adapted = || matched().filter(|module| self.adapter(&module.name).is_some());
         let left_out =
@@ -175,6 +194,8 @@ impl<'p> Policy<'p> {
         } else if adapted().next().is_none() {
             let cause = format!("the target `{entry}` matches only modules that `train_also` trains whole");
             Err(Diagnostic::new(cause, "remove it from one of the two lists").in_field(FIELD))
+        } else if self.targets.is_pattern(entry) {
+            Ok(adapted().map(|module| module.name.as_str()).collect())
         } else {
             // By its last name alone, PEFT would take a layer to mean the experts' layers of that name too.
             let qualified = |module: &'a Module| {

@@ -3,7 +3,7 @@
 use ftc_ir::{Diagnostic, Result};
 use serde_json::Value;
 
-use super::{Columns, Place};
+use super::{Place, Reading};
 use crate::data::{keys, messages, values};
 use crate::files::Object;
 
@@ -14,20 +14,25 @@ pub struct Header {
     names: Vec<String>,
     /// The key that each column stands for.
     keys: Vec<String>,
+    /// How many of those are read, and whether they are enough for a record.
+    read_columns: usize,
+    makes_records: bool,
 }
 
 impl Header {
-    pub fn new<'a>(cells: impl IntoIterator<Item = &'a str>, columns: &Columns) -> Self {
+    pub fn new<'a>(cells: impl IntoIterator<Item = &'a str>, reading: Reading) -> Self {
         let names: Vec<_> = cells.into_iter().map(|name| name.trim().to_owned()).collect();
-        Self { keys: names.iter().map(|name| keys::standard(name, columns)).collect(), names }
+        let keys = Vec::from_iter(names.iter().map(|name| keys::standard(name, reading.columns)));
+        let makes_records = keys::make_a_record(&keys) || keys.iter().any(|key| reading.variables.contains(key));
+        Self { read_columns: keys.iter().filter(|key| reading.reads(key)).count(), makes_records, keys, names }
     }
 
-    pub fn makes_records(&self) -> bool {
-        keys::make_a_record(&self.keys)
+    pub const fn makes_records(&self) -> bool {
+        self.makes_records
     }
 
-    pub fn read_columns(&self) -> usize {
-        self.keys.iter().filter(|key| keys::is_read(key)).count()
+    pub const fn read_columns(&self) -> usize {
+        self.read_columns
     }
 
     /// The columns up to the last that has a name.

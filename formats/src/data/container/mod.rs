@@ -14,6 +14,7 @@ mod text;
 mod workbook;
 
 use std::cell::Cell;
+use std::collections::BTreeSet;
 use std::fmt;
 use std::fs::File;
 use std::io::{self, BufRead, BufReader, Read};
@@ -126,12 +127,14 @@ struct Gauge {
 struct Reading<'a> {
     source: &'a Source,
     columns: &'a Columns,
+    /// The keys that `data.format` reads.
+    variables: &'a BTreeSet<String>,
     /// `None` for UTF-8.
     encoding: Option<&'static Encoding>,
 }
 
 impl<'a> Reading<'a> {
-    fn new(source: &'a Source, recipe: &'a DataRecipe) -> Result<Self> {
+    fn new(source: &'a Source, recipe: &'a DataRecipe, variables: &'a BTreeSet<String>) -> Result<Self> {
         let known = |label: &str| {
             Encoding::for_label_no_replacement(label.as_bytes()).ok_or_else(|| {
                 let remedy =
@@ -140,7 +143,7 @@ impl<'a> Reading<'a> {
             })
         };
         let encoding = recipe.encoding.as_deref().map(known).transpose()?.filter(|encoding| *encoding != UTF_8);
-        Ok(Self { source, columns: &recipe.columns, encoding })
+        Ok(Self { source, columns: &recipe.columns, variables, encoding })
     }
 
     /// The text, for a look ahead that does not count as progress.
@@ -148,10 +151,13 @@ impl<'a> Reading<'a> {
         Scanner::open(self, &Rc::default())
     }
 
-    /// Whether a column's values are needed. KTO's `label` is, as it says whether an answer is a good one.
+    /// Whether a column's values are needed.
     fn needs(self, column: &str) -> bool {
-        let key = keys::standard(column, self.columns);
-        keys::is_read(&key) || key == "label"
+        self.reads(&keys::standard(column, self.columns))
+    }
+
+    fn reads(self, key: &str) -> bool {
+        keys::is_read(key) || self.variables.contains(key)
     }
 }
 
@@ -171,10 +177,14 @@ impl Source {
         Ok(Self { name, path, bytes: found.len() })
     }
 
-    /// The rows in order. Nothing follows an error.
-    pub fn rows<'a>(&'a self, recipe: &'a DataRecipe) -> Result<impl Iterator<Item = Result<Row<'a>>> + use<'a>> {
+    /// The rows in order. Nothing follows an error. `variables` are keys to read beside those of a record.
+    pub fn rows<'a>(
+        &'a self,
+        recipe: &'a DataRecipe,
+        variables: &'a BTreeSet<String>,
+    ) -> Result<impl Iterator<Item = Result<Row<'a>>> + use<'a>> {
         let gauge = Rc::new(Gauge::default());
-        let mut reader = Some(self.reader(recipe, &gauge)?);
+        let mut reader = Some(self.reader(Reading::new(self, recipe, variables)?, recipe, &gauge)?);
         Ok(std::iter::from_fn(move || {
             let mut records = reader.take()?;
             let row = records.next().transpose()?.and_then(|(place, content)| {
@@ -193,8 +203,12 @@ impl Source {
     }
 
     /// Binary formats are told by their first bytes, and texts by their name.
-    fn reader<'a>(&'a self, recipe: &'a DataRecipe, gauge: &Rc<Gauge>) -> Result<Box<dyn Records<'a> + 'a>> {
-        let reading = Reading::new(self, recipe)?;
+    fn reader<'a>(
+        &'a self,
+        reading: Reading<'a>,
+        recipe: &DataRecipe,
+        gauge: &Rc<Gauge>,
+    ) -> Result<Box<dyn Records<'a> + 'a>> {
         let mut start = Vec::new();
         self.open(&Rc::default())?.take(64).read_to_end(&mut start).map_err(|error| self.unreadable(&error))?;
         let refuse = |kind: &str, remedy: &str| Err(Diagnostic::new(format!("`{}` is {kind}", self.name), remedy));

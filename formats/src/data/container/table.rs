@@ -41,7 +41,7 @@ fn find_header(reading: Reading, usual: u8) -> Result<Option<Candidate>> {
     for (line, titles) in lines.zip(0..=MOST_TITLE_LINES) {
         for delimiter in std::iter::once(usual).chain(DELIMITERS) {
             let cells: Vec<_> = line.split(char::from(delimiter)).take(keys::MOST_COLUMNS).collect();
-            let header = Header::new(cells.iter().map(|cell| cell.trim().trim_matches('"')), reading.columns);
+            let header = Header::new(cells.iter().map(|cell| cell.trim().trim_matches('"')), reading);
             let is_spaced = cells.len() > 1 && cells[1..].iter().all(|cell| cell.starts_with(' '));
             let found = Candidate { header, cells: cells.len(), titles, dialect: Dialect { delimiter, is_spaced } };
             if (found.header.makes_records() || titles == 0) && best.as_ref().is_none_or(|it| rank(&found) > rank(it)) {
@@ -69,7 +69,7 @@ pub fn open<'a>(reading: Reading<'a>, usual: u8, gauge: &Rc<Gauge>) -> Result<Bo
     }
     let mut rows = Delimited::new(text, dialect);
     let (place, cells) = rows.row()?.unwrap_or((rows.text.place(), Vec::new()));
-    let header = Header::new(cells.iter().map(String::as_str), reading.columns);
+    let header = Header::new(cells.iter().map(String::as_str), reading);
     header.check(widest_title).map_err(|error| error.at(place))?;
     Ok(Box::new(Table { rows, header }))
 }

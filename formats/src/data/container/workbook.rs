@@ -50,15 +50,14 @@ pub fn open<'a>(reading: Reading<'a>, gauge: &Rc<Gauge>) -> Result<Box<dyn Recor
     let mut workbook = Workbook::new(BufReader::new(source.file()?)).map_err(damaged)?;
     let (name, titles) = find_header(&mut workbook, reading)?;
     let cells = Cells::try_new(MutBorrow::new(workbook), |it| it.borrow_mut().worksheet_cells_reader(&name));
-    let mut sheet =
-        Sheet { cells: cells.map_err(damaged)?, rows: Rows::new(source), header: Header::new([], reading.columns) };
+    let mut sheet = Sheet { cells: cells.map_err(damaged)?, rows: Rows::new(source), header: Header::new([], reading) };
     let mut widest_title = 0;
     for _ in 0..titles {
         let filled = sheet.row()?.map_or(0, |(_, cells)| cells.iter().filter(|cell| !cell.is_empty()).count());
         widest_title = widest_title.max(filled);
     }
     if let Some((place, cells)) = sheet.row()? {
-        sheet.header = Header::new(cells.iter().map(String::as_str), reading.columns);
+        sheet.header = Header::new(cells.iter().map(String::as_str), reading);
         sheet.header.check(widest_title).map_err(|error| error.at(place))?;
     }
     Ok(Box::new(sheet))
@@ -88,7 +87,7 @@ fn find_header(workbook: &mut Workbook, reading: Reading) -> Result<(String, usi
         for titles in 0..=MOST_TITLE_LINES {
             let Some((_, row)) = rows.next(&mut cells)? else { break };
             first.get_or_insert_with(|| (sheet.name.clone(), 0));
-            if Header::new(row.iter().map(String::as_str), reading.columns).makes_records() {
+            if Header::new(row.iter().map(String::as_str), reading).makes_records() {
                 found.push((sheet.name, titles));
                 break;
             }

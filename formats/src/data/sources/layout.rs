@@ -42,6 +42,18 @@ impl Layout {
     }
 }
 
+/// The files that fit `patterns`, as the split `train`.
+pub fn of_files(tree: &Tree, patterns: &[String]) -> Result<Layout> {
+    let names: Vec<&str> = tree.names.iter().map(String::as_str).collect();
+    let is_idle = |pattern: &&String| card::matching(pattern.trim_start_matches("./"), &names).is_empty();
+    if let Some(pattern) = patterns.iter().find(is_idle) {
+        let remedy = super::choices("`files`", Some(pattern), names.iter().copied().filter(|name| is_data(name)));
+        return Err(Diagnostic::new(format!("no file fits `{pattern}`"), remedy));
+    }
+    let patterns = Vec::from_iter(patterns.iter().map(|pattern| (TRAIN, pattern.as_str())));
+    Ok(Layout::of_splits(by_patterns(&patterns, &names)))
+}
+
 pub fn of(tree: &Tree, config: Option<&str>) -> Result<Layout> {
     let names: Vec<&str> = tree.names.iter().map(String::as_str).collect();
     let configs = if names.contains(&card::FILE) { card::read(&tree.metadata(card::FILE)?)? } else { Vec::new() };

@@ -18,7 +18,7 @@ pub enum Origin {
 }
 
 impl Origin {
-    pub fn open(root: &Path, name: &str, config: Option<&str>) -> Result<Self> {
+    pub fn open(root: &Path, name: &str, config: Option<&str>, chosen: &[String]) -> Result<Self> {
         let path = root.join(name);
         let (id, revision) = name.split_once('@').unwrap_or((name, "main"));
         let with_hint = |mut error: Diagnostic| {
@@ -30,6 +30,10 @@ impl Origin {
         };
         let tree = match path.metadata() {
             Ok(found) if found.is_dir() => Tree::local(name, &path)?,
+            found if !chosen.is_empty() && (found.is_ok() || pattern::has_wildcard(name)) => {
+                let cause = format!("`{name}` is no folder or hub data set, so it has no `files` to choose from");
+                return Err(Diagnostic::new(cause, "remove `files`"));
+            }
             Ok(_) => return Ok(Self::Files(vec![Source::new(name.to_owned(), path)?])),
             Err(_) if pattern::has_wildcard(name) => return pattern::matches(root, name).map(Self::Files),
             Err(_) if is_hub_id(id) && Format::of_name(id).is_none() => {
@@ -37,7 +41,8 @@ impl Origin {
             }
             Err(error) => return Err(with_hint(Diagnostic::io("read", &path, &error))),
         };
-        let layout = layout::of(&tree, config).map_err(|error| error.within(format!("`{name}`")))?;
+        let layout = if chosen.is_empty() { layout::of(&tree, config) } else { layout::of_files(&tree, chosen) };
+        let layout = layout.map_err(|error| error.within(format!("`{name}`")))?;
         if layout.splits.is_empty() {
             let remedy = if !tree.is_local() && tree.names.iter().any(|name| name.ends_with(".py")) {
                 format!("ftc runs no loading script; try the hub's conversion, `{id}@refs/convert/parquet`")

@@ -42,6 +42,14 @@ fn parse_term(term: &str) -> Option<(&str, Slice)> {
 }
 
 impl Slice {
+    /// How many records it takes to reach its end, if that does not depend on their count.
+    pub const fn end(self) -> Option<usize> {
+        match self.0 {
+            [None | Some(Bound::Records(0..)), Some(Bound::Records(end @ 0..))] => Some(end as usize),
+            _ => None,
+        }
+    }
+
     /// The numbers of the records, from 0. It asks for their `count` only if a bound depends on that.
     pub fn range(self, count: impl FnOnce() -> Result<usize>) -> Result<Range<usize>> {
         let is_absolute = self.0.iter().flatten().all(|bound| matches!(bound, Bound::Records(0..)));

@@ -71,8 +71,8 @@ impl Tree {
         self.fetch(&[name], &|_| ()).map(|()| self.path(name))
     }
 
-    /// Files of one split, fetched if need be.
-    pub fn sources(&self, names: &[String], progress: &dyn Fn(Progress)) -> Result<Vec<Source>> {
+    /// Checks that it has these files and, if they are to be a `whole` split, all of their shards.
+    pub fn check(&self, names: &[String], whole: bool) -> Result<()> {
         let is_here = |name: &&String| {
             self.names.binary_search(name).is_ok() || (files::stays_inside(name) && self.path(name).is_file())
         };
@@ -81,10 +81,15 @@ impl Tree {
             let remedy = "add the file, or correct the list in README.md or state.json, or name the files to read";
             return Err(self.outage(name).unwrap_or_else(|| Diagnostic::new(cause, remedy)));
         }
-        if let Some(shortfall) = self.shortfall(names).filter(|_| !self.is_local()) {
-            let remedy = "name a revision that has them all; to train on fewer, download them and name their folder";
+        if let Some(shortfall) = self.shortfall(names).filter(|_| whole && !self.is_local()) {
+            let remedy = "name a revision that has them all; to train on fewer, name them as the source's `files`";
             return Err(self.outage("whole set of shards").unwrap_or_else(|| shortfall.with_remedy(remedy)));
         }
+        Ok(())
+    }
+
+    /// The files, fetched if need be.
+    pub fn sources(&self, names: &[String], progress: &dyn Fn(Progress)) -> Result<Vec<Source>> {
         self.fetch(&Vec::from_iter(names.iter().map(String::as_str)), progress)?;
         names.iter().map(|name| Source::new(self.label(name), self.path(name))).collect()
     }

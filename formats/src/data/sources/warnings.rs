@@ -21,12 +21,12 @@ impl Sources<'_> {
         };
         let (trained_files, evaluated_files) = (identities(&trained), identities(&evaluated));
         let mut warnings = Vec::new();
-        for (name, origin) in &self.origins {
+        for ((name, _, chosen), origin) in &self.origins {
             let Origin::Tree(tree, Layout { splits, possible, unread, .. }) = origin else { continue };
             let is_trained = |file: &str| trained_files.contains(&origin.identity(&self.root, file));
             let is_left =
                 |file: &str| !is_trained(file) && !evaluated_files.contains(&origin.identity(&self.root, file));
-            let is_source = self.recipe.sources.iter().any(|source| source == name);
+            let is_source = self.recipe.sources.iter().any(|source| source.path == *name);
             let field = if is_source { "data.source" } else { "data.eval_source" };
             let mut warn = |files: &[String], applies: &dyn Fn(&str) -> bool, fault: &str, remedy: &str| {
                 let labels = Vec::from_iter(files.iter().filter(|file| applies(file)).map(|file| tree.label(file)));
@@ -39,7 +39,7 @@ impl Sources<'_> {
                           .csv, .tsv, .txt, .parquet, .arrow or .xlsx";
             warn(unread, &is_left, "these files are not read", remedy);
             // On the hub, splits that a job does not use are the rule.
-            if !tree.is_local() {
+            if !tree.is_local() || !chosen.is_empty() {
                 continue;
             }
             for (split, files) in splits {
@@ -58,7 +58,7 @@ impl Sources<'_> {
                 let remedy = "to hold them out, name them as `data.eval_source` or move them to a folder `test`";
                 warn(files, &is_trained, &fault, remedy);
             }
-            let choices = trained.iter().chain(&evaluated).filter(|choice| choice.name == *name);
+            let choices = trained.iter().chain(&evaluated).filter(|choice| choice.source.path == *name);
             let files = Vec::from_iter(choices.flat_map(|choice| choice.files.iter().cloned()));
             warnings.extend(tree.shortfall(&files).map(|warning| warning.in_field(field)));
         }
@@ -86,6 +86,7 @@ mod tests {
         let eval = eval_split.map_or(json!("None"), |_| json!({"Sources": ["d"]}));
         let recipe = json!({
             "sources": ["d"], "split": "train", "eval": eval, "eval_split": eval_split, "columns": {},
+            "format": {}, "min_len": 0, "deduplicate": false,
             "drop_system": false, "max_len": 8, "overlong": "Drop", "packing": false, "train_on": "All",
             "responses": "One", "text_files": "Whole", "prompt_format": "Auto", "template_arguments": {},
         });

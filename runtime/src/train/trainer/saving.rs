@@ -134,7 +134,7 @@ impl Trainer<'_> {
             export::export(
                 &self.executor,
                 root,
-                (&provenance, &folder.description(), self.job.sources.carried()),
+                (&provenance, &folder.description(), &self.job.sources),
                 options.resume,
                 self.observer,
             )?;

@@ -1,0 +1,69 @@
+//! `data.format`: keys of a record that are written from its other keys.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use ftc_ir::{Diagnostic, Result};
+use serde_json::Value;
+
+use super::keys;
+use crate::files::Object;
+use crate::text::TextTemplate;
+
+const FIELD: &str = "data.format";
+
+#[derive(Default)]
+pub struct Format {
+    templates: Vec<(String, TextTemplate)>,
+    /// The keys that the templates read.
+    pub variables: BTreeSet<String>,
+}
+
+impl Format {
+    pub fn compile(sources: &BTreeMap<String, String>) -> Result<Self> {
+        let mut format = Self::default();
+        for (key, source) in sources {
+            if !keys::is_read(key) && key != super::ANSWER {
+                let remedy = "name a key of a record, such as `prompt`, `completion` or `text`";
+                return Err(Diagnostic::new(format!("no record reads a key `{key}`"), remedy).in_field(FIELD));
+            }
+            let template = TextTemplate::compile(source).map_err(|fault| {
+                let cause = format!("the format of `{key}` is not valid Jinja: {fault}");
+                Diagnostic::new(cause, "write a record's key as in \"Question: {{ question }}\"").in_field(FIELD)
+            })?;
+            if template.variables().next().is_none() && source.contains('{') {
+                let cause = format!("the format of `{key}` has braces, but reads no key");
+                return Err(Diagnostic::new(cause, "double them, as in `{{ question }}`").in_field(FIELD));
+            }
+            format.variables.extend(template.variables().map(str::to_lowercase));
+            format.templates.push((key.clone(), template));
+        }
+        Ok(format)
+    }
+
+    /// Puts the written keys in the place of those that they read. `unread` gets the keys of any other shape.
+    pub fn apply(&self, fields: &mut Object, row_bytes: usize, unread: &mut Vec<String>) -> Result<()> {
+        let mut written = Object::new();
+        for (key, template) in &self.templates {
+            let value = |name: &str| Some((name.to_owned(), fields.get(&name.to_lowercase())?.clone()));
+            let text = template.render(&template.variables().filter_map(value).collect(), row_bytes);
+            let text = text.map_err(|fault| {
+                let names = Vec::from_iter(fields.keys().map(|name| format!("`{name}`"))).join(", ");
+                Diagnostic::new(
+                    format!("the format of `{key}` fails on a record with values for {names}: {fault}"),
+                    "correct `data.format`; write a key that may be empty as `{{ key | default('') }}`",
+                )
+            })?;
+            written.insert(key.clone(), Value::String(text));
+        }
+        fields.retain(|key, _| !self.variables.contains(key));
+        let writes = |keys: &[&str]| keys.iter().any(|key| written.contains_key(*key));
+        let (is_text, is_answer) = (writes(&["text"]), writes(&["completion", "response", "output"]));
+        fields.retain(|key, _| {
+            let is_other_shape = is_text || (is_answer && keys::WHOLE_RECORDS.contains(&key.as_str()));
+            unread.extend((is_other_shape && !written.contains_key(key)).then(|| key.clone()));
+            !is_other_shape
+        });
+        fields.extend(written);
+        Ok(())
+    }
+}
