@@ -56,6 +56,8 @@
 
 #[cfg(feature = "compiler")]
 mod carried;
+#[cfg(feature = "cli")]
+mod cli;
 #[cfg(feature = "compiler")]
 mod compile;
 mod doctor;
@@ -84,7 +86,7 @@ pub use ftc_ir::Diagnostic as Error;
 pub use ftc_report::Summary;
 #[doc(inline)]
 pub use ftc_runtime::{
-    Checkpoint, Evaluation, Event, Example, ExportOptions, MergeOptions, Outcome, Prompt, Reply, RewardFunction,
+    Checkpoint, Evaluation, Event, Example, ExportOptions, Gguf, MergeOptions, Outcome, Prompt, Reply, RewardFunction,
     RunOptions, Session, Step,
 };
 pub use plan::Plan;
@@ -96,11 +98,15 @@ pub use spec::Spec;
 /// A result whose error is an [`Error`].
 pub type Result<T, E = Error> = std::result::Result<T, E>;
 
-/// What only the `ftc` command needs. Like all that is hidden from the documentation, it may change in any version.
+/// What only the `ftc` command and the Python package need. Like all that is hidden from the documentation, it may change in any version.
 #[doc(hidden)]
 pub mod internal {
     pub use ftc_runtime::Observer;
 
+    pub use ftc_formats::panics::hide_contained as hide_contained_panics;
+
+    #[cfg(feature = "cli")]
+    pub use crate::cli::command;
     pub use crate::doctor::doctor;
     #[cfg(feature = "compiler")]
     pub use ftc_import::{Import, is_yaml, starter_spec};

@@ -74,7 +74,8 @@ impl Plan {
         Generator::open(&self.verified, &self.root, base, options, observer)
     }
 
-    /// Writes the trained model to `folder` as `transformers` loads it, whole or not at all.
+    /// Writes the trained model to `folder` as `transformers` loads it, whole or not at all. With
+    /// [`MergeOptions::gguf`], the path is a file's.
     ///
     /// After 4-bit training the adapter goes into the dequantized base, which is what it was trained against, unless
     /// the options say otherwise.
@@ -84,7 +85,21 @@ impl Plan {
         options: &MergeOptions,
         observer: impl Fn(Event) + Sync,
     ) -> Result<()> {
-        ftc_runtime::merge(&self.verified, &self.root, folder.as_ref(), options, &observer)
+        let (plan, root, path) = (&self.verified, &*self.root, folder.as_ref());
+        match options.gguf {
+            None => ftc_runtime::merge(plan, root, path, options, &observer),
+            Some(kind) => ftc_runtime::merge_to_gguf((plan, root, &self.shape()?), (path, kind), options, &observer),
+        }
+    }
+
+    fn shape(&self) -> Result<ftc_ir::shape::Shape> {
+        cfg_select! {
+            feature = "compiler" => {
+                let config = ftc_formats::model::ModelFiles::open(&self.root, &self.verified.model.source)?.config()?;
+                ftc_compiler::shape(&ftc_compiler::Config::parse(&config.text, &config.place)?)
+            }
+            _ => Err(crate::Error::new("this ftc was built without the compiler, which a GGUF needs", "add its `compiler` feature")),
+        }
     }
 
     /// Writes a checkpoint of the plan's run to `folder` as an adapter or a model, as the run would have exported it

@@ -99,6 +99,17 @@ impl Spec {
         Ok(spec)
     }
 
+    /// As a spec file would have it.
+    #[doc(hidden)]
+    pub fn text(&self) -> &str {
+        &self.text
+    }
+
+    #[doc(hidden)]
+    pub fn root(&self) -> &Path {
+        &self.root
+    }
+
     /// Whether `train.steps` is set, which overrules `train.epochs`.
     #[doc(hidden)]
     pub const fn counts_steps(&self) -> bool {

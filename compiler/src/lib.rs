@@ -25,6 +25,7 @@ use std::ops::Range;
 use ftc_ir::Result;
 use ftc_ir::dialect::Dialect;
 use ftc_ir::job::{DataFacts, ModelSource};
+use ftc_ir::shape::Shape;
 
 pub use cards::peaks;
 pub use cost::Timing;
@@ -59,6 +60,10 @@ pub struct Job<'a> {
 /// The size of the checkpoint's vocabulary, if ftc can compile the model. It lets callers refuse before they read data.
 pub fn vocabulary(config: &Config) -> Result<usize> {
     model::Architecture::read(config).map(|architecture| architecture.vocabulary)
+}
+
+pub fn shape(config: &Config) -> Result<Shape> {
+    Ok(Shape { context: config.position_limit()?, ..model::Architecture::read(config)?.shape })
 }
 
 /// The name and the class of each module of the model. One name stands for all the experts of a layer.

@@ -11,6 +11,7 @@ pub mod data;
 pub mod description;
 mod file_names;
 mod files;
+pub mod gguf;
 #[cfg(feature = "hub")]
 pub mod hub;
 pub mod model;

@@ -12,6 +12,16 @@ pub fn are_contained() -> bool {
     CONTAINED.get()
 }
 
+/// Keeps the process's panic hook from reporting those.
+pub fn hide_contained() {
+    let report = panic::take_hook();
+    panic::set_hook(Box::new(move |panic| {
+        if !are_contained() {
+            report(panic);
+        }
+    }));
+}
+
 /// Gives `None` if `read` panics.
 pub(crate) fn contained<T>(read: impl FnOnce() -> T) -> Option<T> {
     let outer = CONTAINED.replace(true);

@@ -13,6 +13,7 @@ pub mod op;
 pub mod plan;
 mod port;
 pub mod python_json;
+pub mod shape;
 pub mod text;
 mod types;
 pub mod units;

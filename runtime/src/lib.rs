@@ -37,7 +37,7 @@ pub use generate::probe;
 pub use generate::{Ending, Generator, Progress, Prompt, Replier, Request, check_samples};
 pub use load::{check_adapter, check_weights, unlearned_tokens};
 pub use machine::machine_memory;
-pub use merge::{MergeOptions, check_has_original, merge};
+pub use merge::{Gguf, MergeOptions, check_has_original, merge, merge_to_gguf};
 pub use metrics::Losses;
 pub use options::{Checkpoint, Kernels, RunOptions};
 pub use system::ignores_hangups;

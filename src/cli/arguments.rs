@@ -30,7 +30,7 @@ pub enum Command {
         #[arg(long)]
         json: bool,
     },
-    /// Write the trained model as a plain model folder, with its adapter merged in
+    /// Write the trained model as a plain model folder or a GGUF file, with its adapter merged in
     Merge(super::merge::Merge),
     /// Write a checkpoint as an adapter or a model
     Export(super::export::Export),

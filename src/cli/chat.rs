@@ -2,8 +2,8 @@
 
 use std::io::{IsTerminal, Write};
 
-use ftc::Error;
-use ftc::internal::Observer;
+use crate::Error;
+use crate::internal::Observer;
 use ftc_runtime::{Generator, Replier, Request};
 
 use super::generate::Replies;

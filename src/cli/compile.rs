@@ -2,9 +2,9 @@
 
 use std::path::PathBuf;
 
+use crate::internal::Observer;
+use crate::{CompileOptions, Error};
 use clap::Args;
-use ftc::internal::Observer;
-use ftc::{CompileOptions, Error};
 
 use super::input::{Input, Job, is_earlier_plan, is_plan};
 use super::{Result, terminal};

@@ -3,9 +3,9 @@
 use std::io::IsTerminal;
 use std::ops::ControlFlow;
 
+use crate::internal::{Observer, Record};
+use crate::{Event, Spec};
 use console::style;
-use ftc::internal::{Observer, Record};
-use ftc::{Event, Spec};
 use ftc_ir::printable;
 use ftc_ir::units::plural;
 

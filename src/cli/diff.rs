@@ -2,9 +2,9 @@
 
 use std::path::PathBuf;
 
+use crate::Error;
+use crate::internal::{Observer, compare_runs};
 use clap::Args;
-use ftc::Error;
-use ftc::internal::{Observer, compare_runs};
 
 use super::input::Input;
 use super::{Result, terminal};

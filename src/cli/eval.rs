@@ -2,9 +2,9 @@
 
 use std::sync::atomic::{AtomicBool, Ordering};
 
+use crate::internal::Observer;
+use crate::{Evaluation, Event, Plan};
 use clap::Args;
-use ftc::internal::Observer;
-use ftc::{Evaluation, Event, Plan};
 use serde_json::{Map, Value};
 
 use super::merge::Onto;

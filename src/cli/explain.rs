@@ -2,9 +2,9 @@
 
 use std::path::{Path, PathBuf};
 
+use crate::Error;
+use crate::internal::Observer;
 use clap::Args;
-use ftc::Error;
-use ftc::internal::Observer;
 use ftc_compiler::GraphPass;
 
 use super::input::Input;

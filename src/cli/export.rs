@@ -2,8 +2,8 @@
 
 use std::path::PathBuf;
 
+use crate::ExportOptions;
 use clap::Args;
-use ftc::ExportOptions;
 
 use super::input::Input;
 use super::progress::Progress;

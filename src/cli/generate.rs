@@ -4,9 +4,9 @@ use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 use std::sync::atomic::Ordering;
 
+use crate::internal::Observer;
+use crate::{Error, Prompt, RunOptions};
 use clap::Args;
-use ftc::internal::Observer;
-use ftc::{Error, Prompt, RunOptions};
 use ftc_formats::data::read_prompts;
 use ftc_ir::printable;
 use ftc_runtime::{Ending, Generator, Request};
@@ -70,7 +70,7 @@ impl Replies {
     pub fn settings(&self, max_tokens: usize, observer: Observer) -> Prompt {
         if self.temperature == 0.0 && (self.top_p.is_some() || self.seed.is_some()) {
             let cause = "at a temperature of 0 nothing is drawn, so `--top-p` and `--seed` change nothing";
-            observer(ftc::Event::Warning(Error::new(cause, "add `--temperature`, such as 0.7")));
+            observer(crate::Event::Warning(Error::new(cause, "add `--temperature`, such as 0.7")));
         }
         let mut prompt = Prompt::new("");
         (prompt.system, prompt.max_tokens) = (self.system.clone(), self.max_tokens.unwrap_or(max_tokens));

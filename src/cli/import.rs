@@ -3,9 +3,9 @@
 use std::io::Write;
 use std::path::{Path, PathBuf};
 
+use crate::Error;
+use crate::internal::{Import, is_yaml};
 use clap::Args;
-use ftc::Error;
-use ftc::internal::{Import, is_yaml};
 
 use super::{Result, terminal};
 

@@ -23,7 +23,7 @@ pub struct Arguments {
 
 pub fn init(arguments: Arguments) -> Result {
     let Arguments { model, data, output, overwrite } = arguments;
-    save(&ftc::internal::starter_spec(&model, &data, folder_for(&output)?)?, &output, overwrite)?;
+    save(&crate::internal::starter_spec(&model, &data, folder_for(&output)?)?, &output, overwrite)?;
     let spec = output.display();
     terminal::note(&format!("`ftc data {spec}` shows what will train, and `ftc run {spec}` trains it"));
     terminal::result(&format!("{:<12}{spec}\n", "spec"))

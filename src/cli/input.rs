@@ -3,9 +3,9 @@
 use std::io::Read;
 use std::path::{Path, PathBuf};
 
+use crate::internal::Observer;
+use crate::{CompileOptions, Error, Plan, Setting, Spec};
 use clap::Args;
-use ftc::internal::Observer;
-use ftc::{CompileOptions, Error, Plan, Setting, Spec};
 
 use super::Result;
 

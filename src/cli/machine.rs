@@ -1,10 +1,15 @@
 //! The flags of every command that runs a plan.
 
 use std::num::NonZero;
+use std::path::PathBuf;
+use std::sync::OnceLock;
 
+use crate::RunOptions;
 use clap::Args;
-use ftc::RunOptions;
 use ftc_runtime::Kernels;
+
+/// The file that starts this command. Under Python that is a script, and not the running executable.
+pub static PROGRAM: OnceLock<PathBuf> = OnceLock::new();
 
 #[derive(Args)]
 pub struct Machine {
@@ -27,7 +32,7 @@ impl Machine {
     pub fn options(&self) -> RunOptions {
         let mut options = RunOptions::default();
         (options.threads, options.kernels, options.poison) = (self.threads(), self.kernels, self.poison);
-        options.prober = std::env::current_exe().ok();
+        options.prober = PROGRAM.get().cloned();
         options.on_stuck = |error| {
             super::terminal::fail(error);
             // The exit handlers of a stuck library may never return.

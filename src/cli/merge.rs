@@ -3,8 +3,8 @@
 use std::num::NonZero;
 use std::path::PathBuf;
 
+use crate::{Gguf, MergeOptions};
 use clap::{Args, ValueEnum};
-use ftc::MergeOptions;
 
 use super::input::Input;
 use super::progress::Progress;
@@ -15,12 +15,15 @@ use super::{Result, signals, terminal};
 pub struct Merge {
     #[command(flatten)]
     input: Input,
-    /// The folder to write, which must be new or empty
-    #[arg(short, long, value_name = "DIR")]
+    /// The folder to write, which must be new or empty; or with --gguf, the file
+    #[arg(short, long, value_name = "PATH")]
     output: PathBuf,
+    /// Write one GGUF file of this type for llama.cpp, and a Modelfile for Ollama: f16, bf16 or q8_0
+    #[arg(long, value_name = "TYPE", value_parser = gguf, conflicts_with_all = ["f32", "shard_size"])]
+    gguf: Option<Gguf>,
     #[command(flatten)]
     choice: Choice,
-    /// Replace the earlier merge that is in the folder
+    /// Replace the earlier merge that is there
     #[arg(long)]
     overwrite: bool,
     /// Write f32 instead of the spec's precision
@@ -49,13 +52,17 @@ fn size(text: &str) -> std::result::Result<usize, &'static str> {
     ftc_compiler::spec::parse_size(text).ok_or("give a size with its unit, such as 2GB")
 }
 
+fn gguf(name: &str) -> std::result::Result<Gguf, String> {
+    name.parse().map_err(|error: crate::Error| error.remedy)
+}
+
 pub fn merge(arguments: &Merge, progress: &Progress) -> Result {
     let observer = &|event| progress.show(event);
     signals::survive_file_limit();
     let plan = for_the_host(&arguments.input, arguments.choice.checkpoint, observer)?;
     let mut options = MergeOptions::default();
     options.checkpoint = arguments.choice.checkpoint;
-    (options.overwrite, options.f32) = (arguments.overwrite, arguments.f32);
+    (options.overwrite, options.f32, options.gguf) = (arguments.overwrite, arguments.f32, arguments.gguf);
     options.onto_original = arguments.onto == Some(Onto::Original);
     options.threads = arguments.threads.map(NonZero::get);
     options.shard_bytes = arguments.shard_size.unwrap_or(options.shard_bytes);

@@ -22,23 +22,26 @@ mod signals;
 mod terminal;
 mod trial;
 
-use std::path::Path;
-use std::process::ExitCode;
+use std::ffi::OsString;
+use std::path::{Path, PathBuf};
 
+use crate::Error;
+use crate::internal::Observer;
 use clap::Parser;
-use ftc::Error;
-use ftc::internal::Observer;
 
 use arguments::{Arguments, Command};
 use progress::Progress;
 
 type Result<T = ()> = std::result::Result<T, Error>;
 
-pub fn main() -> ExitCode {
+/// Runs the command, which the file `program` starts, and gives its exit status. It takes over the process's signals,
+/// and may exit.
+pub fn command(program: Option<PathBuf>, arguments: Vec<OsString>) -> u8 {
+    program.inspect(|program| _ = machine::PROGRAM.set(program.clone()));
     terminal::honour_no_color();
     let progress = Progress::default();
     let observer: Observer = &|event| progress.show(event);
-    let result = match Arguments::parse().command {
+    let result = match Arguments::parse_from(arguments).command {
         Command::Compile(arguments) => compile::compile(arguments, observer),
         Command::Run(arguments) => run::run(&arguments, &progress),
         Command::Explain(arguments) => arguments.run(observer),
@@ -57,7 +60,9 @@ pub fn main() -> ExitCode {
         Command::Completions(arguments) => arguments.run(),
     };
     progress.clear();
-    result.map_or_else(|error| terminal::fail(&error), |()| ExitCode::SUCCESS)
+    // Under Python, nothing flushes it at the exit.
+    _ = std::io::Write::flush(&mut std::io::stdout());
+    result.map_or_else(|error| terminal::fail(&error), |()| 0)
 }
 
 fn fetch(input: &input::Input, progress: &Progress) -> Result {
@@ -69,7 +74,7 @@ fn fetch(input: &input::Input, progress: &Progress) -> Result {
 
 fn doctor() -> Result {
     let mut shown = Ok(());
-    ftc::internal::doctor(|line| shown = shown.clone().and_then(|()| terminal::result(line))).and(shown)
+    crate::internal::doctor(|line| shown = shown.clone().and_then(|()| terminal::result(line))).and(shown)
 }
 
 fn probe(card: usize, variant: &str, cache: &Path) -> Result {

@@ -3,8 +3,8 @@
 use std::io::IsTerminal;
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
+use crate::Event;
 use console::style;
-use ftc::Event;
 use ftc_ir::printable;
 use ftc_ir::units::{bytes, duration};
 use indicatif::{ProgressBar, ProgressStyle};
@@ -57,14 +57,14 @@ impl Progress {
                 state.begin("training".to_owned(), steps as u64, "{bar:24} {pos}/{len}  {msg}");
                 state.bar().inspect(|bar| bar.set_position(done_steps as u64));
             }
-            Event::Step(ftc::Step { step, loss, tokens, seconds, reward, .. }) => {
+            Event::Step(crate::Step { step, loss, tokens, seconds, reward, .. }) => {
                 let figure = reward.map_or(format!("loss {loss:.4}"), |reward| format!("reward {reward:.4}"));
                 self.state().step(step, &figure, tokens as f64, seconds)
             }
-            Event::Evaluated(ftc::Evaluation { step, reward: Some(reward), .. }) => {
+            Event::Evaluated(crate::Evaluation { step, reward: Some(reward), .. }) => {
                 note(format!("evaluation reward at step {step}: {reward:.4}"))
             }
-            Event::Evaluated(ftc::Evaluation { step, loss, .. }) => {
+            Event::Evaluated(crate::Evaluation { step, loss, .. }) => {
                 note(format!("evaluation loss at step {step}: {loss:.4}"))
             }
             Event::Saved { step, .. } => note(format!("saved a checkpoint of step {step}")),

@@ -3,8 +3,8 @@
 use std::num::NonZero;
 use std::time::{Duration, Instant};
 
+use crate::{Event, Outcome};
 use clap::Args;
-use ftc::{Event, Outcome};
 use ftc_ir::units::{duration, plural};
 
 use super::input::Input;

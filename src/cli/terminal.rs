@@ -2,10 +2,9 @@
 
 use std::io::{ErrorKind, Write};
 use std::ops::ControlFlow;
-use std::process::ExitCode;
 
+use crate::Error;
 use console::style;
-use ftc::Error;
 use ftc_ir::printable;
 
 use super::Result;
@@ -44,7 +43,7 @@ pub fn warn(warning: &Error) {
     write_line(&format!("{}: {warning}", style("warning").for_stderr().yellow().bold()));
 }
 
-pub fn fail(error: &Error) -> ExitCode {
+pub fn fail(error: &Error) -> u8 {
     write_line(&format!("{}: {error}", style("error").for_stderr().red().bold()));
-    ExitCode::FAILURE
+    1
 }

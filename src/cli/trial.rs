@@ -2,9 +2,9 @@
 
 use std::time::Duration;
 
+use crate::internal::Observer;
+use crate::{Checkpoint, CompileOptions, Error, Plan, RunOptions};
 use clap::Args;
-use ftc::internal::Observer;
-use ftc::{Checkpoint, CompileOptions, Error, Plan, RunOptions};
 use ftc_runtime::Generator;
 
 use super::Result;

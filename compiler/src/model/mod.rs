@@ -49,6 +49,7 @@ use std::rc::Rc;
 
 use ftc_ir::dialect::Dialect;
 use ftc_ir::graph::{Name, Value};
+use ftc_ir::shape::Shape;
 use ftc_ir::{Diagnostic, Result, nearest};
 
 pub(crate) use builder::{Builder, Expert, Linear, Router};
@@ -115,6 +116,7 @@ pub(crate) struct Architecture {
     /// Whether PEFT can load an adapter of its experts.
     pub adapts_experts: bool,
     pub dialect: Dialect,
+    pub shape: Shape,
 }
 
 /// Returns the block's result.
@@ -147,7 +149,10 @@ impl Architecture {
         config.refuse(config.flag("is_causal")? == Some(false), "a model whose `is_causal` is false")?;
         let is_uneven = config.table("per_layer_config")?.is_some() && !family.starts_with("gemma4");
         config.refuse(is_uneven, "a model of this family with a `per_layer_config`")?;
-        describe(config)
+        let mut architecture = describe(config)?;
+        let key = if family.starts_with("gemma") { "hidden_activation" } else { "hidden_act" };
+        architecture.shape.activation = config.text(key).ok().flatten().map(str::to_owned);
+        Ok(architecture)
     }
 }
 

@@ -7,6 +7,7 @@ use ftc_ir::Result;
 use ftc_ir::graph::Value;
 use ftc_ir::op::Rope;
 use ftc_ir::plan::{Origin, Port};
+use ftc_ir::shape::RopeShape;
 use serde_json::Value as Json;
 
 use super::{Builder, Config};
@@ -28,6 +29,9 @@ pub(crate) struct Rotary {
     beyond: Option<(usize, Vec<f32>)>,
     /// The slope and period of a factor on the queries, which grows with the position.
     growth: Option<(f32, NonZeroUsize)>,
+    /// What the frequencies were made from, as in [`RopeShape`].
+    theta: f64,
+    yarn: Option<(f64, usize)>,
 }
 
 impl Rotary {
@@ -40,6 +44,8 @@ impl Rotary {
             amplitude,
             beyond: None,
             growth: None,
+            theta: THETA,
+            yarn: None,
         }
     }
 
@@ -120,7 +126,7 @@ impl Rotary {
         };
         let extension = |length| needed("factor").or_else(|_| needed("max_position_embeddings").map(|it| it / length));
 
-        let mut beyond = None;
+        let (mut beyond, mut yarn) = (None, None);
         let (frequencies, amplitude) = match kind.unwrap_or("default") {
             "default" => (plain.clone(), 1.0),
             "linear" => (slowed(needed("factor")?, &|_, _| 1.0), 1.0),
@@ -132,6 +138,8 @@ impl Rotary {
             "yarn" => {
                 let length = trained_length()?;
                 let factor = extension(length)?;
+                let tuning = ["beta_fast", "beta_slow", "truncate", "attention_factor", "mscale"];
+                yarn = (!tuning.into_iter().any(|key| rope.has(key))).then_some((factor, length as usize));
                 let (first, last) = yarn_ramp(rope, channels as f64, theta, length)?;
                 (slowed(factor, &|pair, _| (pair as f64 - first) / (last - first)), yarn_amplitude(rope, factor)?)
             }
@@ -158,7 +166,15 @@ impl Rotary {
             .chain([&amplitude])
             .all(|number| number.is_finite());
         config.require(finite, "the rope settings give angles that are not finite")?;
-        Ok(Self { beyond, ..Self::new(head_size, frequencies, amplitude) })
+        Ok(Self { beyond, theta, yarn, ..Self::new(head_size, frequencies, amplitude) })
+    }
+
+    pub fn shape(&self) -> RopeShape {
+        let Self { theta, amplitude, yarn, .. } = *self;
+        let factors =
+            |own: &[f32]| Vec::from_iter(own.iter().zip(geometric(2 * own.len(), theta)).map(|(it, plain)| plain / it));
+        let long = self.beyond.as_ref().map(|(length, frequencies)| (*length, factors(frequencies)));
+        RopeShape { theta, factors: factors(&self.frequencies), amplitude, long, yarn }
     }
 
     pub fn queries(&self, b: &mut dyn Builder, name: &str, x: Value) -> Value {
@@ -219,7 +235,11 @@ fn plain_frequencies(config: &Config, head_size: usize, channels: usize, theta: 
         channels.is_multiple_of(2) && (2..=head_size).contains(&channels),
         format!("{channels} of a head's {head_size} channels cannot be rotated in pairs"),
     )?;
-    Ok((0..channels / 2).map(|pair| 1.0 / libm::powf(theta as f32, (2 * pair) as f32 / channels as f32)).collect())
+    Ok(geometric(channels, theta).collect())
+}
+
+fn geometric(channels: usize, theta: f64) -> impl Iterator<Item = f32> {
+    (0..channels / 2).map(move |pair| 1.0 / libm::powf(theta as f32, (2 * pair) as f32 / channels as f32))
 }
 
 /// The pairs of channels between which YaRN goes from not slowing at all to slowing fully.

@@ -7,9 +7,11 @@ mod convert;
 mod dropped;
 mod encode;
 mod export;
+mod gguf;
 mod jinja;
 mod json;
 mod memory;
+mod modelfile;
 mod repeats;
 mod source;
 mod tools;
@@ -159,7 +161,7 @@ impl TextCodec {
         tokenizing(|| self.tokenizer.decode(ids, false)).map_err(untokenizable)
     }
 
-    pub(crate) fn has_template(&self) -> bool {
+    pub fn has_template(&self) -> bool {
         self.template.is_some()
     }
 

@@ -24,6 +24,7 @@ pub use check::{Admission, Bench, Check, Choice, Layout, check_kernels, checked_
 pub use compiler::{Compiler, Cubin};
 pub use count::{KernelWork, Peaks, count};
 pub use device_context::DeviceContext;
+pub use ffi::search_environment;
 pub use gpu::{Gpu, QUANTIZED_AT_ONCE, SCALES_AT_ONCE};
 pub use lowering::largest_steps;
 pub use network::{NCCL_SETTINGS, Network, Peers};

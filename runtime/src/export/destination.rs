@@ -9,7 +9,7 @@ use ftc_formats::owned::{self, EXPORT_MARK, MERGE_MARK};
 use ftc_ir::job::ModelSource;
 use ftc_ir::{Diagnostic, Plan, Result};
 
-use crate::checkpoint::FolderLock;
+use super::Staging;
 use crate::event::{Event, Observer};
 use crate::export;
 
@@ -18,10 +18,10 @@ const ANOTHER: &str = "choose another folder";
 /// The command that writes a folder.
 #[derive(Clone, Copy)]
 pub struct Kind {
-    name: &'static str,
+    pub(super) name: &'static str,
     mark: &'static str,
     /// The ending of the folder that it works in.
-    ending: &'static str,
+    pub(super) ending: &'static str,
 }
 
 impl Kind {
@@ -34,9 +34,7 @@ pub struct Destination {
     path: PathBuf,
     kind: Kind,
     overwrite: bool,
-    /// Beside `path`. It holds the new result until that is whole.
-    staging: PathBuf,
-    _lock: FolderLock,
+    staging: Staging,
 }
 
 /// Follows the links in as much of `path` as exists.
@@ -47,6 +45,12 @@ fn resolve(path: &Path) -> io::Result<PathBuf> {
         }
         (resolved, _) => resolved,
     }
+}
+
+/// Absolute, with no link in it.
+pub fn resolved(path: &Path) -> Result<PathBuf> {
+    let real = std::path::absolute(path).and_then(|path| resolve(&path));
+    real.map_err(|error| Diagnostic::io("find", path, &error).with_remedy(ANOTHER))
 }
 
 /// Checks that `path` is new or empty, or holds an earlier result that the user has given up.
@@ -75,7 +79,7 @@ fn check_free(path: &Path, Kind { name, mark, .. }: Kind, overwrite: bool) -> Re
 }
 
 /// Checks that `path` is no part of what the command reads, and that a folder can be renamed to it.
-fn check_place(plan: &Plan, root: &Path, path: &Path) -> Result<()> {
+pub fn check_place(plan: &Plan, root: &Path, path: &Path) -> Result<()> {
     let (place, real) = (path.display(), |folder: PathBuf| folder.canonicalize().ok());
     if matches!(&plan.model.source, ModelSource::Folder(base) if real(root.join(base)).is_some_and(|base| base == path))
     {
@@ -102,24 +106,15 @@ fn check_place(plan: &Plan, root: &Path, path: &Path) -> Result<()> {
 
 impl Destination {
     pub fn claim(plan: &Plan, root: &Path, folder: &Path, kind: Kind, overwrite: bool) -> Result<Self> {
-        let path = std::path::absolute(folder).and_then(|path| resolve(&path));
-        let path = path.map_err(|error| Diagnostic::io("find", folder, &error).with_remedy(ANOTHER))?;
+        let path = resolved(folder)?;
         check_place(plan, root, &path)?;
         check_free(&path, kind, overwrite)?;
-        let staging = path.with_added_extension(kind.ending);
-        let lock = FolderLock::acquire(&staging).map_err(|error| match error.field {
-            Some(_) => {
-                Diagnostic::new(format!("another {} is writing to {}", kind.name, path.display()), "wait for it to end")
-            }
-            None => error,
-        })?;
-        let destination = Self { path, kind, overwrite, staging, _lock: lock };
-        owned::new_draft(&destination.draft()).map(|()| destination)
+        Ok(Self { staging: Staging::beside(&path, kind)?, path, kind, overwrite })
     }
 
     /// Where to write the files, and last the mark.
     pub fn draft(&self) -> PathBuf {
-        self.staging.join("draft")
+        self.staging.draft()
     }
 
     pub fn commit(self, observer: Observer) -> Result<()> {
@@ -128,13 +123,5 @@ impl Destination {
         let warnings = owned::install(&self.draft(), &self.path, self.kind.mark)?;
         warnings.into_iter().for_each(|warning| observer(Event::Warning(warning)));
         Ok(())
-    }
-}
-
-impl Drop for Destination {
-    fn drop(&mut self) {
-        // A draft that stays is removed by the next command for the same place.
-        _ = owned::remove_draft(&self.draft());
-        _ = fs::remove_file(self.staging.join(".lock")).and_then(|()| fs::remove_dir(&self.staging));
     }
 }

@@ -3,6 +3,7 @@
 mod describe;
 mod destination;
 mod exporter;
+mod staging;
 mod trained;
 
 use std::path::{Path, PathBuf};
@@ -20,9 +21,10 @@ use crate::event::{Event, Observer};
 use crate::load::{self, Sources};
 use crate::options::Checkpoint;
 pub use describe::describe_model;
-pub use destination::{Destination, Kind};
+pub use destination::{Destination, Kind, check_place, resolved};
 pub use exporter::weight_bytes;
 use exporter::{Exporter, gather};
+pub use staging::Staging;
 pub use trained::{Trained, supersede, unlearned_in_result, warn_of_other_start};
 
 pub const FOLDERS: [&str; 2] = ["adapter", "model"];

@@ -5,6 +5,7 @@ use ftc_ir::formula::Formula;
 use ftc_ir::graph::{Name, Value};
 use ftc_ir::op::Attention;
 use ftc_ir::plan::Port;
+use ftc_ir::shape::AttentionShape;
 
 use super::{Branch, Decoder, Norm};
 use crate::model::{Builder, Config, Linear, Rotary};
@@ -161,6 +162,18 @@ impl SelfAttention {
 }
 
 impl Branch for SelfAttention {
+    fn attention(&self) -> Option<AttentionShape> {
+        let Self { heads, kv_heads, head_size, scale, window, .. } = *self;
+        Some(AttentionShape {
+            heads,
+            kv_heads,
+            head_size,
+            scale,
+            window,
+            rope: self.rotary.as_ref().map(Rotary::shape),
+        })
+    }
+
     fn build(&self, b: &mut dyn Builder, x: Value) -> Value {
         let within = |part: &str| format!("{}.{part}", self.name);
         b.module(self.name, self.class);

@@ -5,6 +5,7 @@ use ftc_ir::dialect::Dialect;
 use ftc_ir::graph::{Name, Value};
 use ftc_ir::op::SelectRows;
 use ftc_ir::plan::Port;
+use ftc_ir::shape::{AttentionShape, Shape};
 
 use super::{Branch, Embedding, Norm, Residual, Step, Wiring};
 use crate::model::wrapper::LANGUAGE_MODEL;
@@ -33,6 +34,7 @@ pub(crate) struct Decoder {
     pub containers: Vec<(&'static str, &'static str)>,
     pub dialect: Dialect,
     layers: Vec<BlockDefinition>,
+    attention: Vec<AttentionShape>,
 }
 
 impl Decoder {
@@ -99,6 +101,7 @@ impl Decoder {
             dialect: Dialect::default(),
             tied: config.is_on("tie_word_embeddings")?,
             layers: Vec::new(),
+            attention: Vec::new(),
         })
     }
 
@@ -109,6 +112,7 @@ impl Decoder {
     /// Appends a usual layer.
     pub fn layer(&mut self, class: &'static str, mixer: impl Branch + 'static, feed_forward: impl Branch + 'static) {
         let [first, second] = self.wiring;
+        self.attention.extend(mixer.attention());
         self.layer_of(class, vec![Step::add("attended", first, mixer), Step::add("output", second, feed_forward)]);
     }
 
@@ -157,6 +161,14 @@ impl Decoder {
             ties: self.tied.then_some((HEAD, embedding.name)).into_iter().collect(),
             adapts_experts: true,
             dialect: self.dialect,
+            shape: Shape {
+                family,
+                context: None,
+                norm_eps: residual.norm.op.eps.0,
+                activation: None,
+                logit_cap,
+                attention: self.attention,
+            },
         }
     }
 }

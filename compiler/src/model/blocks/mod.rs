@@ -33,6 +33,10 @@ pub(super) use norm::Norm;
 /// One branch of a layer: a mixer of tokens or a feed-forward network. Its result is as wide as `x`.
 pub(super) trait Branch {
     fn build(&self, b: &mut dyn Builder, x: Value) -> Value;
+
+    fn attention(&self) -> Option<ftc_ir::shape::AttentionShape> {
+        None
+    }
 }
 
 impl<F: Fn(&mut dyn Builder, Value) -> Value> Branch for F {

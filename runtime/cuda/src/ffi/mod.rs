@@ -14,7 +14,7 @@ use std::sync::OnceLock;
 use ftc_ir::{Diagnostic, Result};
 use libloading::os::unix::{Library, RTLD_LAZY, RTLD_LOCAL};
 
-pub use search::OVERRIDE;
+pub use search::{OVERRIDE, search_environment};
 pub use tables::{Blas, Driver, Nccl, Nvrtc};
 
 /// What an entry point returns. A plain number, since a newer library has values that no enum here lists. 0 is success.

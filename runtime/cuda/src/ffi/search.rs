@@ -2,11 +2,19 @@
 
 use std::env;
 use std::path::{Path, PathBuf};
+use std::sync::OnceLock;
 
 /// A list of folders, like `PATH`. Where it is set, no others are searched for any library but the driver's.
 pub const OVERRIDE: &str = "FTC_CUDA_PATH";
 /// Under `site-packages/nvidia`: CUDA 13's wheels share a folder, and CUDA 12's have one each.
 const WHEELS: [&str; 4] = ["cu13", "cuda_nvrtc", "cublas", "nccl"];
+
+static OWN_ENVIRONMENT: OnceLock<PathBuf> = OnceLock::new();
+
+/// Names the Python environment that ftc runs in. A notebook's is often neither active nor on the `PATH`.
+pub fn search_environment(prefix: PathBuf) {
+    _ = OWN_ENVIRONMENT.set(prefix);
+}
 
 fn variable(name: &str) -> Option<PathBuf> {
     env::var_os(name).filter(|value| !value.is_empty()).map(PathBuf::from)
@@ -53,8 +61,9 @@ pub fn folders() -> Vec<PathBuf> {
         let toolkits = toolkits.chain(entries(Path::new("/usr/local"), "cuda-")).map(|home| home.join("lib64"));
         let others = toolkits.chain(prefixes().flat_map(|prefix| in_environment(&prefix)));
         // An active environment comes first, so that an old system toolkit does not win over its wheels.
+        let active = ["VIRTUAL_ENV", "CONDA_PREFIX"].into_iter().filter_map(variable);
         let active =
-            ["VIRTUAL_ENV", "CONDA_PREFIX"].into_iter().filter_map(variable).flat_map(|prefix| in_environment(&prefix));
+            OWN_ENVIRONMENT.get().cloned().into_iter().chain(active).flat_map(|prefix| in_environment(&prefix));
         let all = active.chain([PathBuf::new()]).chain(others);
         all.filter(|folder| folder.as_os_str().is_empty() || folder.is_dir()).collect()
     })
