@@ -28,7 +28,7 @@ use crate::support::{Folder, Output, Random, copy_tree, masters};
 
 /// Neighbouring seeds split one job in different ways, and so share its plain run.
 const SPLITS_PER_JOB: u32 = 3;
-/// One job of each family.
+/// One job of each family whose sizes are drawn.
 const CASES: u32 = 17 * SPLITS_PER_JOB;
 /// Each job has kernels of its own to compile.
 const GPU_CASES: u32 = 12 * SPLITS_PER_JOB;

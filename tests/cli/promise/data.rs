@@ -9,6 +9,9 @@ pub enum Shape {
     Labelled,
     Pair,
     Ranked,
+    /// An answer that is good or bad.
+    Judged,
+    Prompt,
 }
 
 #[derive(Clone, Copy)]
@@ -25,6 +28,11 @@ impl Records {
             Shape::Labelled => self.labelled(random),
             Shape::Pair => self.pair(random),
             Shape::Ranked => self.ranked(random),
+            Shape::Judged => {
+                let pair = self.pair(random);
+                json!({"prompt": pair["prompt"], "completion": pair["chosen"], "label": random.one_in(2)})
+            }
+            Shape::Prompt => json!({"prompt": self.pair(random)["prompt"]}),
         };
         (0..count).map(record).map(|record| format!("{record}\n")).collect()
     }

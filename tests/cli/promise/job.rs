@@ -31,14 +31,17 @@ impl Job {
             ("Rrhf(weight: 0.7, length_penalty: 0.5)", Shape::Ranked),
             ("Dpo(beta: 0.3)", Shape::Pair),
             ("Orpo()", Shape::Pair),
+            ("Kto(desirable_weight: 0.7)", Shape::Judged),
+            (r#"Grpo(group: 3, max_tokens: 4, rewards: [Matches("[135]"), Length(target: 2)])"#, Shape::Prompt),
         ]);
-        if shape == Shape::Pair || random.one_in(4) {
+        if !matches!(shape, Shape::Labelled | Shape::Ranked) || random.one_in(4) {
             write_numbered_words(folder);
         }
-        let precision = random.pick(&Precision::ALL);
+        // In 16 bits, another split's roundings would now and then tip a draw, and so give other replies.
+        let precision = random.pick(&Precision::ALL[..if shape == Shape::Prompt { 1 } else { 3 }]);
         let mut settings = vec![format!("objective: {objective}"), format!("precision: {}", precision.name)];
         let added = Vec::from_iter((0..random.pick(&[0, 0, 0, 1, 3, 17])).map(|number| format!("<{number}>")));
-        settings.extend(method(&model, !added.is_empty(), random));
+        settings.extend(method(&model, !added.is_empty(), shape != Shape::Judged, random));
         let optimizer = random.pick(&Optimizer::ALL);
         settings.extend(training(optimizer, random));
         settings.extend(on_gpu.then(|| "target.device: Gpu".to_owned()));
@@ -84,19 +87,24 @@ fn modules(model: &Model, keep: impl Fn(&Parameter) -> bool) -> Vec<&str> {
 }
 
 /// Now and then these contradict each other or the model, as a user's do.
-fn method(model: &Model, adds_tokens: bool, random: &mut Random) -> Vec<String> {
-    if random.one_in(4) {
-        return vec!["adapter: Full".to_owned()];
-    }
+fn method(model: &Model, adds_tokens: bool, may_drop: bool, random: &mut Random) -> Vec<String> {
     let in_layer = |weight: &Parameter| weight.name.split('.').any(|part| part.parse::<usize>().is_ok());
     let matrices = modules(model, |weight| in_layer(weight) && weight.shape.len() == 2);
     let outside = modules(model, |weight| !in_layer(weight));
     let all = modules(model, |weight| weight.experts().is_none());
+    if random.one_in(4) {
+        let mut only = if random.one_in(2) { random.some_of(&all, 4) } else { Vec::new() };
+        only.extend(random.one_in(4).then_some(r".*\.[01]"));
+        only.extend(outside.iter().filter(|_| adds_tokens && !only.is_empty()).copied().collect::<Vec<_>>());
+        return vec!["adapter: Full".to_owned(), format!("train.only: {only:?}")];
+    }
 
     let experts = model.has_experts() && random.one_in(2);
     let mut targets = if experts || random.one_in(2) { vec!["all-linear"] } else { random.some_of(&matrices, 3) };
     if experts && random.one_in(3) {
-        targets = modules(model, |weight| weight.experts().is_some());
+        targets = if random.one_in(2) { vec!["all-experts"] } else { modules(model, |it| it.experts().is_some()) };
+    } else if !experts && random.one_in(6) {
+        targets = vec![r".*\.0\..*(q_proj|qkv_proj|in_proj|o_proj|out_proj|c_attn|dense)"];
     }
     let dora = !experts && random.one_in(3);
     // The embedding and the head take a LoRA with neither of these.
@@ -110,7 +118,8 @@ fn method(model: &Model, adds_tokens: bool, random: &mut Random) -> Vec<String> 
         1 if !on_tables => random.some_of(&outside, 2),
         _ => Vec::new(),
     };
-    let (rank, dropout, rslora) = (random.pick(&[1, 2, 3, 8, 17]), random.pick(&[0.0, 0.2]), random.one_in(4));
+    let (rank, dropout, rslora) =
+        (random.pick(&[1, 2, 3, 8, 17]), random.pick(&[0.0, if may_drop { 0.2 } else { 0.0 }]), random.one_in(4));
     let adapter = format!(
         "adapter: Lora(rank: {rank}, alpha: 4.0, dropout: {dropout:?}, rslora: {rslora}, targets: {targets:?}, \
          train_also: {train_also:?}, experts: {experts}, dora: {dora})"
@@ -135,12 +144,23 @@ fn training(optimizer: Optimizer, random: &mut Random) -> Vec<String> {
 
 fn data(records: Records, folder: &Folder, random: &mut Random) -> Vec<String> {
     let max_len = random.pick(&[records.longest * 2 / 3, records.longest, records.longest, POSITIONS]);
+    let max_len = max_len.min(if records.shape == Shape::Prompt { POSITIONS - 4 } else { POSITIONS });
     let mut settings = vec![
         format!("data.max_len: {max_len}"),
-        format!("data.overlong: {}", random.pick(&["Truncate", "Truncate", "Drop"])),
+        format!(
+            "data.overlong: {}",
+            if records.shape == Shape::Prompt { "Drop" } else { random.pick(&["Truncate", "Truncate", "Drop"]) }
+        ),
         format!("data.shuffle: {}", random.one_in(2)),
         format!("data.packing: {}", records.shape == Shape::Labelled && random.one_in(3)),
     ];
+    if random.one_in(4) {
+        folder.write("more.jsonl", records.draw(1 + random.below(6), random));
+        let weight = random.pick(&[0.4, 2.0, 2.5]);
+        settings.push(format!(r#"data.source: ["records.jsonl", (path: "more.jsonl", weight: {weight:?})]"#));
+        settings
+            .extend([format!("data.deduplicate: {}", random.one_in(2)), format!("data.min_len: {}", random.below(3))]);
+    }
     match random.below(8) {
         0..3 => {
             folder.write("held-out.jsonl", records.draw(1 + random.below(6), random));

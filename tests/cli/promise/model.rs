@@ -7,7 +7,7 @@ use ftc_ir::plan::Parameter;
 use serde_json::{Value, json};
 
 use super::Bench;
-use crate::support::{Random, Tensors, write_tensors};
+use crate::support::{Random, Tensors, repository, write_tensors};
 
 /// The `model_type`s that between them have every kind of block, with classes that all their models have.
 const FAMILIES: [(&str, &[&str]); 17] = [
@@ -29,6 +29,30 @@ const FAMILIES: [(&str, &[&str]); 17] = [
     ("qwen2_moe", &["Qwen2MoeDecoderLayer", "Qwen2MoeSparseMoeBlock", "Qwen2MoeMLP", "Qwen2MoeExperts"]),
     ("qwen3_next", &["Qwen3NextDecoderLayer", "Qwen3NextGatedDeltaNet", "Qwen3NextRMSNormGated"]),
 ];
+/// The other families have the sizes of these fixtures.
+const FIXTURES: [&str; 21] = [
+    "cohere2-full",
+    "deepseek-v2-full",
+    "deepseek-v3-full",
+    "falcon-h1-lora",
+    "gemma3-published",
+    "gemma4-unified-published",
+    "glm4-moe-full",
+    "glm4-moe-lite-full",
+    "gpt-oss-full",
+    "granite-full",
+    "granite-hybrid-full",
+    "lfm2-full",
+    "ministral-published",
+    "mistral3-vision-lora",
+    "nemotron-h-full",
+    "olmo2-full",
+    "olmo3-published",
+    "phi3-short",
+    "qwen3-5-moe-full",
+    "qwen3-5-vision-lora",
+    "smollm3-window",
+];
 /// Every so many jobs, one has arenas that outweigh the plan's fixed reserves. It shares no factor with the families.
 const LARGE_EVERY: u32 = 125;
 pub const POSITIONS: usize = 160;
@@ -44,10 +68,13 @@ pub struct Model {
 impl Model {
     /// Draws job `number`'s model, and writes it to `model/`.
     pub fn write(bench: &Bench, number: u32, random: &mut Random) -> Self {
-        let (family, classes) = FAMILIES[number as usize % FAMILIES.len()];
+        let at = number as usize % (FAMILIES.len() + FIXTURES.len());
         let is_large = (number + 1).is_multiple_of(LARGE_EVERY);
         let vocabulary = random.pick(&[5, 16, 31, 50, 65, 129]);
-        let config = config(family, vocabulary, is_large, bench.on_gpu, random);
+        let (config, classes) = match FAMILIES.get(at) {
+            Some((family, classes)) => (config(family, vocabulary, is_large, bench.on_gpu, random), *classes),
+            None => (of_fixture(FIXTURES[at - FAMILIES.len()], vocabulary), &[][..]),
+        };
         bench.folder.write("model/config.json", config.to_string());
 
         let settings = ["adapter: Full", "data.max_len: 2"].map(str::to_owned);
@@ -77,6 +104,17 @@ fn weights(tensor: &Parameter, random: &mut Random) -> (String, (Vec<usize>, Vec
     };
     let values = (0..tensor.elements()).map(|_| mean + spread * random.signed()).collect();
     (tensor.name.clone(), (tensor.shape.clone(), values))
+}
+
+/// The config of its language model.
+fn of_fixture(name: &str, vocabulary: usize) -> Value {
+    let path = repository().join("tests/fixtures").join(name).join("model/config.json");
+    let whole: Value = fs::read_to_string(path).unwrap().parse().unwrap();
+    let mut config = whole.get("text_config").unwrap_or(&whole).clone();
+    for (key, value) in [("vocab_size", vocabulary), ("max_position_embeddings", POSITIONS), ("eos_token_id", 0)] {
+        config[key] = value.into();
+    }
+    config
 }
 
 fn config(family: &str, vocabulary: usize, is_large: bool, on_gpu: bool, random: &mut Random) -> Value {

@@ -52,13 +52,19 @@ pub struct Trained {
     masters: Masters,
     /// The base model's tensors that are not parameters.
     buffers: Tensors,
+    /// Its weights that `train.only` may have left frozen.
+    frozen: Tensors,
 }
 
 impl Trained {
     pub fn read(output: &Path, steps: usize) -> Self {
-        let mut buffers = read_tensors(&output.with_file_name("model/model.safetensors"));
-        buffers.retain(|name, _| name.ends_with(".layer_scalar") || name.ends_with(".expert_bias"));
-        Self { masters: masters(output, steps), run: Run::read_with_skipped_steps(output), buffers }
+        let (base, masters) = (read_tensors(&output.with_file_name("model/model.safetensors")), masters(output, steps));
+        let is_buffer =
+            |name: &str| [".layer_scalar", ".expert_bias", "_correction_bias"].iter().any(|it| name.ends_with(it));
+        let (buffers, mut frozen): (Tensors, Tensors) = base.into_iter().partition(|(name, _)| is_buffer(name));
+        let freezes = std::fs::read_to_string(output.with_extension("ron")).unwrap().contains("only: [\"");
+        frozen.retain(|name, _| freezes && !masters.contains_key(name));
+        Self { masters, run: Run::read_with_skipped_steps(output), buffers, frozen }
     }
 
     pub fn assert_identical(&self, twin: &Self) {
@@ -77,7 +83,8 @@ impl Trained {
             }
             let matrices = if name.ends_with(".experts.gate_up_proj") { 2 * shape[0] } else { 1 };
             for values in values.chunks(values.len() / matrices) {
-                let fitting = self.masters.values().filter(|master| master.len().is_multiple_of(values.len()));
+                let sources = self.masters.values().chain(self.frozen.values().map(|(_, values)| values));
+                let fitting = sources.filter(|master| master.len().is_multiple_of(values.len()));
                 let mut candidates = fitting.flat_map(|master| master.chunks(values.len()));
                 assert!(
                     candidates.any(|master| master.iter().zip(values).all(rounds)),

@@ -39,7 +39,10 @@ pub fn texts(folder: &Folder) -> Vec<Seed> {
     let layouts = ["saved/dataset_dict.json", "saved/train/state.json", "carded/README.md"];
     let layouts = layouts.map(|name| seed(folder, "layout", name, name.split_once('/').unwrap().0, CHATML));
     let files = names(&repository("tests/fuzz/seeds/records"));
-    files.iter().map(|name| seed(folder, name, name, name, CHATML)).chain(layouts).collect()
+    folder.write("formatted.csv", "Ask,n\nwhy,4\n\"a, b\",\n");
+    let format = r#"format: {"prompt": "{{ ask }}:", "completion": "{{ n | default(0) }}"}, deduplicate: true"#;
+    let formatted = seed(folder, "formatted", "formatted.csv", "formatted.csv", format);
+    files.iter().map(|name| seed(folder, name, name, name, CHATML)).chain(layouts).chain([formatted]).collect()
 }
 
 pub fn tables(folder: &Folder) -> Vec<Seed> {
@@ -71,6 +74,19 @@ pub fn templates(folder: &Folder) -> Vec<Seed> {
     folder.copy("formats/src/text/templates", "");
     folder.copy("tests/fuzz/seeds/tools.jinja", "tools.jinja");
     folder.copy("tests/fuzz/seeds/records/chats.jsonl", "chats.jsonl");
-    let seed = |(kind, name)| seed(folder, kind, name, "chats.jsonl", &format!("chat_template: {name:?}"));
-    [("long", "tools.jinja"), ("short", "chatml.jinja"), ("short", "mistral.jinja")].map(seed).into()
+    let seed = |(kind, name)| {
+        seed(
+            folder,
+            kind,
+            name,
+            "chats.jsonl",
+            &format!(
+                "chat_template: {name:?}, train_on: {}",
+                if name == "gemma.jinja" { "Messages" } else { "Response" }
+            ),
+        )
+    };
+    [("long", "tools.jinja"), ("short", "chatml.jinja"), ("short", "mistral.jinja"), ("short", "gemma.jinja")]
+        .map(seed)
+        .into()
 }

@@ -7,7 +7,7 @@ use crate::Folder;
 use crate::Seed;
 use crate::folder::{names, repository};
 
-pub const SPEC_WORDS: &str = "Off Fp4 Full F32 F16 Sft Rrhf Dpo Sgd Constant Linear Ratio Auto Never Layers Replicate \
+pub const SPEC_WORDS: &str = "Off Fp4 Full F32 F16 Sft Rrhf Dpo Kto Orpo Sgd Constant Linear Ratio Auto Never Layers Replicate \
     GradOp Hybrid Params Drop Error All Some None epochs nodes threads candidates eval_fraction evals_per_epoch \
     saves_per_epoch #![enable(implicit_some)] /* */ // r#\" 0x10 1_0 inf NaN";
 pub const YAML_WORDS: &str = "&a *a <<: !!str !!int --- ... | > ? - ~ .inf .nan 0x10 0o7 yes off auto # [] {}";
@@ -19,7 +19,7 @@ pub fn specs(folder: &Folder) -> Vec<Seed> {
         let (file, options) = (folder.path(name), folder.compile_options(true));
         folder.seed("spec", name, move || Spec::load(&file)?.compile(&options, |_| ()).map(drop))
     };
-    vec![seed("lora.ron"), seed("full.ron")]
+    vec![seed("lora.ron"), seed("full.ron"), seed("grpo.ron")]
 }
 
 pub fn imports(folder: &Folder) -> Vec<Seed> {
