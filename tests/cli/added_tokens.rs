@@ -145,3 +145,13 @@ fn special_tokens_take_their_roles_in_training_and_in_the_export() {
     assert_eq!([&config["eos_token_id"], &config["pad_token_id"]], [VOCABULARY, VOCABULARY + 1]);
     assert_eq!(generation["eos_token_id"], json!([VOCABULARY, 0]));
 }
+
+#[test]
+fn in_tiles_recomputing_changes_no_bit_of_the_new_rows() {
+    let folder = job(VOCABULARY);
+    folder.write_records(&[json!({"text": "<new> hello <newer> ahoy ".repeat(15)})]);
+    let [kept, recomputed] = ["Never", "Layers"].map(|choice| {
+        folder.train(choice, &[ADD, "train.steps: 3", "train.tiles: Rows(32)", &format!("train.recompute: {choice}")])
+    });
+    kept.assert_identical(&recomputed, "a sum over the tiles");
+}

@@ -75,6 +75,8 @@ pub(crate) fn local_values(stages: &[Stage]) -> BTreeSet<Value> {
 }
 
 /// Gives each temporary that only one loop uses room for one tile, and removes the loops in which that saves nothing.
+///
+/// A loop that sums over the tokens stays. Its roundings would otherwise depend on what the layer recomputes.
 pub(crate) fn shrink_temporaries(body: &mut Body) {
     let (mut uses, mut sums) = (BTreeMap::<Operand, [usize; 2]>::new(), BTreeSet::new());
     for (at, instruction) in body.instructions.iter().enumerate() {
@@ -87,12 +89,13 @@ pub(crate) fn shrink_temporaries(body: &mut Body) {
         );
     }
     uses.retain(|operand, _| matches!(body.variables[*operand].home, Home::Frame(_)) && !sums.contains(operand));
-    let variables = &mut body.variables;
+    let (variables, instructions) = (&mut body.variables, &body.instructions);
     body.loops.retain(|own| {
         let local =
             Vec::from_iter(uses.iter().filter(|(_, ends)| ends.iter().all(|at| own.contains(at))).map(|it| *it.0));
         let saves = local.iter().any(|operand| variables[*operand].ty.rows == Rows::Tokens);
         local.into_iter().filter(|_| saves).for_each(|operand| variables[operand].home = Home::Tile(0));
-        saves
+        let mut results = instructions[own.clone()].iter().flat_map(|instruction| &instruction.outputs);
+        saves || results.any(|result| sums.contains(result) && variables[*result].ty.rows != Rows::Tokens)
     });
 }
