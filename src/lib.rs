@@ -106,7 +106,7 @@ pub mod internal {
     pub use ftc_formats::panics::hide_contained as hide_contained_panics;
 
     #[cfg(feature = "cli")]
-    pub use crate::cli::command;
+    pub use crate::cli::{check_plan_file, command};
     pub use crate::doctor::doctor;
     #[cfg(feature = "compiler")]
     pub use ftc_import::{Import, is_yaml, starter_spec};

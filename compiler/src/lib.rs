@@ -66,12 +66,24 @@ pub fn shape(config: &Config) -> Result<Shape> {
     Ok(Shape { context: config.position_limit()?, ..model::Architecture::read(config)?.shape })
 }
 
-/// The name and the class of each module of the model. One name stands for all the experts of a layer.
-pub fn modules(config: &Config) -> Result<Vec<(String, &'static str)>> {
+/// The names in a model, as `transformers` has them. One name stands for all the experts of a layer.
+pub struct Names {
+    /// Each with its class.
+    pub modules: Vec<(String, &'static str)>,
+    /// A tied one stands once.
+    pub parameters: Vec<String>,
+}
+
+pub fn names(config: &Config) -> Result<Names> {
     let spec = Spec::parse("Spec(model: (), adapter: Full, data: ())", "")?;
     let sizes = passes::lower::Sizes { max_len: 2, head_chunk: 1, new_rows: 0..0, unlearned: 0 };
     let lowered = passes::lower::lower(&model::Architecture::read(config)?, &spec, &sizes)?;
-    Ok(lowered.inventory.modules.into_iter().map(|module| (module.name, module.class)).collect())
+    let passes::lower::Inventory { modules, tensors, .. } = lowered.inventory;
+    let parameters = tensors.into_iter().filter(|tensor| tensor.origin == ftc_ir::plan::Origin::Checkpoint);
+    Ok(Names {
+        modules: modules.into_iter().map(|module| (module.name, module.class)).collect(),
+        parameters: parameters.map(|tensor| tensor.name).collect(),
+    })
 }
 
 /// What the files of the model's family do in their own way.

@@ -79,7 +79,7 @@ fn targets(draft: &mut Draft, config: &Node, model: &Model) -> Result<()> {
     let mut from = Vec::from_iter(named.filter(|_| !targets.is_empty()));
     if let Some(all) = all.filter(|all| all.flag() != Ok(false)) {
         all.flag()?;
-        targets.retain(|target| TABLES.contains(target));
+        targets.retain(|target| TABLES.iter().any(|table| has_ending(target, table)));
         from.extract_if(.., |_| targets.is_empty()).for_each(|named| named.needless("`lora_target_linear` covers it"));
         targets.insert(0, Lora::ALL_LINEAR);
         from.insert(0, all);

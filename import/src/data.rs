@@ -8,7 +8,7 @@ use ftc_ir::{Diagnostic, Result};
 
 use super::Fate;
 use super::disk::has_file_ending;
-use super::draft::{Draft, map, quoted};
+use super::draft::{Draft, list, map, quoted};
 use super::node::Node;
 
 /// One entry of a list of data sets.
@@ -112,6 +112,9 @@ pub(super) fn set_sources(draft: &mut Draft, config: &Node, training: &[DataSet]
     let origin = &first.entry.path;
     shared::<BTreeMap<_, _>>(&mut sources, |it| &mut it.format)
         .inspect(|it| draft.assume("data.format", map(it), origin));
+    if let Some(keys) = shared(&mut sources, |source| &mut source.ignore) {
+        draft.assume("data.ignore", list(&keys), &format!("{} does not read these", draft.tool));
+    }
     if shared(&mut sources, |source| &mut source.prompt_format) == Some(PromptFormat::Plain) {
         draft.defaults(&[("data.prompt_format", "Plain")]);
     }

@@ -1,6 +1,6 @@
 //! What a translation knows of the model.
 
-use ftc_compiler::Config;
+use ftc_compiler::{Config, Names};
 use ftc_ir::dialect::has_ending;
 use ftc_ir::python_json;
 use serde_json::Value;
@@ -10,8 +10,8 @@ use super::node::Node;
 
 pub(super) struct Model {
     config: Option<Value>,
-    /// The name and the class of each, if ftc can compile the model.
-    modules: Option<Vec<(String, &'static str)>>,
+    /// If ftc can compile the model.
+    names: Option<Names>,
     /// Its name and the classes that the config mentions, in lower case, to guess from.
     hints: String,
 }
@@ -24,7 +24,7 @@ impl Model {
         let name = source.trim_end_matches('/').rsplit('/').next();
         let hints = [name, text(["model_type", "type_of_model"])];
         Self {
-            modules: found.as_ref().and_then(|text| ftc_compiler::modules(&Config::parse(text, source).ok()?).ok()),
+            names: found.as_ref().and_then(|text| ftc_compiler::names(&Config::parse(text, source).ok()?).ok()),
             config: found.and_then(|text| serde_json::from_str(&python_json::to_standard(&text)).ok()),
             hints: Vec::from_iter(hints.into_iter().flatten()).join(" ").to_lowercase(),
         }
@@ -65,18 +65,17 @@ impl Model {
         self.config.as_ref().is_some_and(|config| config["quantization_config"].is_object())
     }
 
-    /// Whether it is known to have no module that a name or a pattern matches.
-    pub fn lacks_module(&self, entry: &str) -> bool {
-        let pattern = ftc_compiler::spec::pattern(entry);
-        let matches = |module: &str| match &pattern {
-            Some(pattern) => pattern.as_ref().map_or(true, |pattern| pattern.is_match(module)),
-            None => has_ending(module, entry),
-        };
-        self.modules.as_ref().is_some_and(|modules| !modules.iter().any(|(module, _)| matches(module)))
+    /// Whether it is known to have no module of this name.
+    pub fn lacks_module(&self, name: &str) -> bool {
+        self.names.as_ref().is_some_and(|names| !names.modules.iter().any(|(module, _)| has_ending(module, name)))
     }
 
     pub fn lacks_class(&self, name: &str) -> bool {
-        self.modules.as_ref().is_some_and(|modules| !modules.iter().any(|(_, class)| *class == name))
+        self.names.as_ref().is_some_and(|names| !names.modules.iter().any(|(_, class)| *class == name))
+    }
+
+    pub fn parameters(&self) -> Option<&[String]> {
+        self.names.as_ref().map(|names| &names.parameters[..])
     }
 
     /// What PEFT adapts where a config names nothing.

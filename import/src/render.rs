@@ -9,7 +9,7 @@ const WIDTH: usize = 120;
 const SETTING_WIDTH: usize = 56;
 /// The last names of the spec's fields, in the order in which they are written.
 const ORDER: &str = "model quantize adapter precision objective data train sharding target output \
-    source revision add_tokens special_tokens config split eval_source eval_split eval_fraction columns format text_files \
+    source revision add_tokens special_tokens config split eval_source eval_split eval_fraction columns format ignore text_files \
     min_len max_len overlong deduplicate packing shuffle train_on drop_system chat_template template_arguments prompt_format \
     rank alpha dropout router_loss rslora dora targets experts train_also init_from \
     only epochs steps micro_batch accumulate optimizer lr betas eps weight_decay bits schedule min_lr_ratio warmup clip recompute \

@@ -22,6 +22,7 @@ from ._results import Event
 
 T = TypeVar("T")
 
+# From `_report` to the line that called the package.
 _STACK_LEVEL = 5
 
 
@@ -45,7 +46,7 @@ class Call:
         self._requests: queue.SimpleQueue[tuple[Callable[[], Any], Future[Any]] | None] = queue.SimpleQueue()
         # The first reason to stop, which is raised once the library has returned.
         self._reason: BaseException | None = None
-        self._left: Future[None] = Future()
+        self._has_left = False
 
     def on_caller(self, function: Callable[[], T]) -> T:
         """For the library's threads: has the calling thread run `function`, and waits for it."""
@@ -54,7 +55,7 @@ class Call:
         answer.add_done_callback(lambda _: done.set())
         self._requests.put((function, answer))
         while not done.wait(1):
-            if self._left.done():
+            if self._has_left:
                 raise RuntimeError("the caller has left")
         return answer.result()
 
@@ -62,7 +63,7 @@ class Call:
         kind, fields = json.loads(text)
         if kind == "Warning":
             warnings.warn(fields["text"], JobWarning, stacklevel=_STACK_LEVEL)
-        elif self._on_event and not isinstance(self._reason, Exception):
+        elif self._on_event:
             self._on_event(getattr(_results, kind)(**fields))
 
     @contextlib.contextmanager
@@ -102,12 +103,15 @@ class Call:
                     function, answer = request
                     try:
                         answer.set_result(function())
-                    except Exception as error:  # noqa: BLE001 (raised below, once the run has saved)
-                        self._reason = self._reason or error
+                    except BaseException as error:
+                        # A second Ctrl-C does not wait. All else is raised below, once the run has saved.
+                        if isinstance(error, KeyboardInterrupt) and (self._reason or not self._can_stop):
+                            raise
+                        self._reason, self._on_event = self._reason or error, None
                         answer.set_exception(error)
         finally:
             native.stop()
-            self._left.set_result(None)
+            self._has_left = True
         if self._reason:
             raise self._reason from result.exception()
         return result.result()

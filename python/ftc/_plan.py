@@ -12,6 +12,7 @@ from typing import Literal, overload
 from . import _ftc
 from ._call import Call
 from ._results import Evaluation, Event, Figures, Note, Outcome, Reply, Sample, Started, Step
+from ._values import absolute
 
 Checkpoint = int | Literal["best", "last"] | None
 OnEvent = Callable[[Event], object] | None
@@ -67,10 +68,11 @@ class Plan:
 
     @classmethod
     def load(cls, file: str | PathLike[str]) -> "Plan":
-        return cls(_ftc.Plan.load(Path(file).absolute()))
+        return cls(_ftc.Plan.load(absolute(file)))
 
     def save(self, file: str | PathLike[str]) -> None:
-        self._native.save(Path(file))
+        """It replaces an earlier plan, but no other file."""
+        self._native.save(absolute(file))
 
     def summary(self) -> str:
         """What the plan trains, on what, and in how much memory."""
@@ -121,7 +123,10 @@ class Plan:
         threads: int | None = None,
         on_event: OnEvent = None,
     ) -> Evaluation:
-        """Scores the evaluation records with the trained model, or with `base` the model as the run started."""
+        """Scores the evaluation records with the trained model, or with `base` the model as the run started.
+
+        Outside a run, the result's `step` is 0.
+        """
         call = Call(on_event, threads, checkpoint)
         scores = call.run(lambda native: self._native.evaluate(native, base, _summed(rewards, call)))
         return Evaluation(**json.loads(scores))
@@ -188,12 +193,12 @@ class Plan:
         on_event: OnEvent = None,
     ) -> None:
         """Writes the trained model as a folder that `transformers` loads, or with `gguf` as one file for llama.cpp."""
-        target, flags = Path(path).absolute(), (overwrite, f32, onto_original)
+        target, flags = absolute(path), (overwrite, f32, onto_original)
         Call(on_event, threads, checkpoint).run(lambda call: self._native.merge(call, target, gguf, flags))
 
     def export(self, folder: str | PathLike[str], *, checkpoint: Checkpoint = None, overwrite: bool = False) -> int:
         """Writes a checkpoint as an adapter or a model, and gives its step."""
-        target = Path(folder).absolute()
+        target = absolute(folder)
         return Call(None, None, checkpoint).run(lambda call: self._native.export(call, target, overwrite))
 
     def __repr__(self) -> str:

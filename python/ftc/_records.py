@@ -1,9 +1,12 @@
 """Records that a program holds. A plan reads its data again as it runs and resumes, so they become a file."""
 
+import datetime
+import decimal
 import hashlib
 import json
 import os
 import tempfile
+import uuid
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
@@ -24,13 +27,22 @@ def as_sources(value: Any, root: Path) -> object:
         raise Error(f"a `{type(value).__name__}` is no source of records", remedy, field="data.source")
     if isinstance(value, str | os.PathLike) or not isinstance(value, Iterable):
         return value
-    if isinstance(value, list | tuple) and value and not isinstance(value[0], Mapping):
+    if isinstance(value, list | tuple) and value and not _is_record(value[0]):
         return [as_sources(entry, root) for entry in value]
     return _write(value, root)
 
 
+def _is_record(entry: object) -> bool:
+    """A record may be a bare list of messages."""
+    if isinstance(entry, list) and entry and isinstance(entry[0], Mapping):
+        return "role" in entry[0] or "from" in entry[0]
+    return isinstance(entry, Mapping)
+
+
 def _plain(value: Any) -> object:
-    """Arrays become lists. What JSON has no form for, such as a date or a picture, is an error only if it is read."""
+    """Arrays become lists. What has no form as text, such as a picture, is an error only if it is read."""
+    if isinstance(value, datetime.date | datetime.time | decimal.Decimal | uuid.UUID):
+        return str(value)
     return value.tolist() if hasattr(value, "tolist") else {}
 
 

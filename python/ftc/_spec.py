@@ -1,17 +1,24 @@
 """A job, as its user describes it."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator
 from os import PathLike
-from pathlib import Path
 
 from . import _ftc
 from ._call import Call
 from ._plan import Plan
 from ._records import as_sources
 from ._results import Event
-from ._values import of_field
+from ._values import absolute, of_field
 
-_TABLES = {"model", "data", "train", "sharding", "target", "output"}
+_TABLES = {"model", "data", "train", "sharding", "target", "output", "adapter", "train.optimizer"}
+
+
+def _settings(field: str, value: object) -> Iterator[tuple[str, object]]:
+    if field in _TABLES and type(value) is dict:
+        for name, entry in value.items():
+            yield from _settings(f"{field}.{name}", entry)
+    else:
+        yield f"{field}.source" if field in ("model", "data") else field, value
 
 
 class Spec:
@@ -24,18 +31,18 @@ class Spec:
     """
 
     def __init__(self, model: object, data: object = None, *, root: str | PathLike[str] = ".", **fields: object):
-        self._native = _ftc.Spec.parse("Spec(model: (), data: ())", Path(root).absolute())
+        self._native = _ftc.Spec.parse("Spec(model: (), data: ())", absolute(root))
         for field, value in {"model": model, **({} if data is None else {"data": data}), **fields}.items():
             self.set(field, value)
 
     @classmethod
     def load(cls, file: str | PathLike[str]) -> "Spec":
         """Reads a spec file, or an Axolotl or alignment-handbook config. Its paths are relative to its folder."""
-        return cls._of(_ftc.Spec.load(Path(file).absolute()))
+        return cls._of(_ftc.Spec.load(absolute(file)))
 
     @classmethod
     def parse(cls, text: str, root: str | PathLike[str] = ".") -> "Spec":
-        return cls._of(_ftc.Spec.parse(text, Path(root).absolute()))
+        return cls._of(_ftc.Spec.parse(text, absolute(root)))
 
     @classmethod
     def _of(cls, native: _ftc.Spec) -> "Spec":
@@ -46,11 +53,7 @@ class Spec:
     def set(self, field: str, value: object) -> "Spec":
         """Sets the field at a path such as `train.optimizer.lr`, or some fields of a table. An error changes nothing."""
         changed = self._native.copy()
-        if field in _TABLES and type(value) is dict:
-            settings: Mapping[str, object] = {f"{field}.{name}": entry for name, entry in value.items()}
-        else:
-            settings = {f"{field}.source" if field in ("model", "data") else field: value}
-        for path, entry in settings.items():
+        for path, entry in _settings(field, value):
             if path in ("data.source", "data.eval_source"):
                 entry = as_sources(entry, changed.root())
             changed.set(path, of_field(path.rpartition(".")[2], entry))

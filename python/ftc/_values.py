@@ -4,6 +4,7 @@ import numbers
 import os
 import re
 from collections.abc import Mapping
+from pathlib import Path
 
 from ._errors import Error
 
@@ -14,6 +15,7 @@ _NAMED = {
     "loss",
     "objective",
     "offload",
+    "optimizer",
     "overlong",
     "precision",
     "prompt_format",
@@ -132,6 +134,11 @@ class Cuda(Choice):
     """For `target.device`."""
 
 
+def absolute(path: str | os.PathLike[str]) -> Path:
+    """So that a later change of the current folder changes nothing."""
+    return Path(path).expanduser().absolute()
+
+
 def ron(value: object) -> str:
     match value:
         case None:
@@ -159,7 +166,7 @@ def ron(value: object) -> str:
 def of_field(name: str, value: object) -> str:
     """`value` as the field or setting with this last name takes it."""
     if name in _NAMED and isinstance(value, str) and value.isidentifier():
-        return value
+        return f"{value}()" if any(value == choice.__name__ for choice in Choice.__subclasses__()) else value
     if name == "betas" and isinstance(value, tuple | list):
         return f"({', '.join(map(ron, value))})"
     return ron(value)

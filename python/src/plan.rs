@@ -30,7 +30,7 @@ impl Plan {
     }
 
     fn save(&self, py: Python, file: PathBuf) -> PyResult<()> {
-        py.detach(|| self.0.save(file)).map_err(raised)
+        py.detach(|| ftc::internal::check_plan_file(&file).and_then(|()| self.0.save(file))).map_err(raised)
     }
 
     fn summary(&self) -> String {

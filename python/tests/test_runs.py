@@ -22,11 +22,13 @@ def test_a_job_trains_answers_and_merges(spec, folder):
     assert plan.export("again", checkpoint="last") == 40
     plan.merge("merged")
     assert spec.set("model", folder / "merged").compile().generate("hello", base=True) == "ahoy matey"
-    with pytest.raises(ftc.Error, match="overwrite"):
+    with pytest.raises(ftc.Error, match="overwrite=True"):
         plan.train()
+    with pytest.raises(ftc.Error, match="is not a plan"):
+        plan.save("model/config.json")
 
 
-@pytest.mark.parametrize("reason", [KeyboardInterrupt, ZeroDivisionError])
+@pytest.mark.parametrize("reason", [KeyboardInterrupt, SystemExit, ValueError])
 def test_an_interruption_saves_and_is_raised(spec, reason):
     # A shell starts a job in the background with this signal ignored.
     signal.signal(signal.SIGINT, signal.default_int_handler)
@@ -34,8 +36,10 @@ def test_an_interruption_saves_and_is_raised(spec, reason):
     plan, steps = spec.set("output.dir", "parts").compile(), []
 
     def interrupt(step):
-        if step.step == 3:
-            os.kill(os.getpid(), signal.SIGINT) if reason is KeyboardInterrupt else 1 / 0
+        if step.step == 3 and reason is KeyboardInterrupt:
+            os.kill(os.getpid(), signal.SIGINT)
+        elif step.step == 3:
+            raise reason
 
     with pytest.raises(reason):
         plan.train(on_step=interrupt)

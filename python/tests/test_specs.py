@@ -51,6 +51,22 @@ def test_records_train_alike_from_a_list_a_data_set_and_a_table(spec, records):
         spec.set("data", datasets.DatasetDict(train=sources[1]))
 
 
+def test_short_forms_mean_the_long_ones(spec):
+    chat = [{"role": "user", "content": "hello"}, {"role": "assistant", "content": "ahoy"}]
+    long = spec.set("data", [{"messages": chat}]).set("train.optimizer", ftc.AdamW(lr=0.5)).compile()
+    short = spec.set("data", [chat]).set("train.optimizer", "AdamW").set("train", {"optimizer": {"lr": 0.5}}).compile()
+    steps = [[], []]
+    for plan, own in zip((long, short), steps):
+        plan.train(on_step=own.append, overwrite=True)
+    assert len(steps[0]) > 1
+    assert [step.loss for step in steps[0]] == [step.loss for step in steps[1]]
+
+
+def test_a_date_is_written_as_text(spec, folder):
+    spec.set("data", [{"day": datetime.date(2020, 1, 31)}])
+    assert any(file.read_text() == '{"day": "2020-01-31"}\n' for file in folder.glob(".ftc-records/*.jsonl"))
+
+
 def test_an_error_has_its_cause_and_remedy_and_changes_nothing(spec):
     before = str(spec)
     with pytest.raises(ftc.Error) as raised:

@@ -6,7 +6,7 @@ use crate::internal::Observer;
 use crate::{CompileOptions, Error};
 use clap::Args;
 
-use super::input::{Input, Job, is_earlier_plan, is_plan};
+use super::input::{Input, Job, check_plan_file, is_earlier_plan};
 use super::{Result, terminal};
 
 #[derive(Args)]
@@ -62,10 +62,7 @@ pub fn compile(arguments: Compile, observer: Observer) -> Result {
     let output = output
         .or(named_after)
         .ok_or_else(|| Error::new("a spec from a pipe has no name to give its plan", "name the plan with `-o`"))?;
-    if output.exists() && !is_plan(&output) {
-        let cause = format!("{} exists and is not a plan", output.display());
-        return Err(Error::new(cause, "give `-o` the name of a new file, or of a plan to replace"));
-    }
+    check_plan_file(&output)?;
     let plan = match job {
         Job::Plan(migrated) => *migrated,
         Job::Spec(spec) => spec.compile(&options, observer)?,

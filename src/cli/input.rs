@@ -53,6 +53,15 @@ pub fn is_plan(file: &Path) -> bool {
     file.extension().is_some_and(|extension| extension == "plan") || begins_as_one || has_checksum
 }
 
+/// A slip of the name must not cost a spec or the data.
+pub fn check_plan_file(file: &Path) -> Result {
+    if file.exists() && !is_plan(file) {
+        let cause = format!("{} exists and is not a plan", file.display());
+        return Err(Error::new(cause, "give the name of a new file, or of a plan to replace"));
+    }
+    Ok(())
+}
+
 impl Input {
     /// Call it once, as the file may be a pipe.
     pub fn read(&self) -> Result<Job> {
@@ -100,8 +109,7 @@ impl Input {
 
 impl Job {
     pub fn into_plan(self, threads: Option<usize>, observer: Observer) -> Result<Plan> {
-        let mut options = CompileOptions::default();
-        options.threads = threads;
+        let options = CompileOptions { threads, ..CompileOptions::default() };
         match self {
             Self::Plan(plan) => Ok(*plan),
             Self::Spec(spec) => spec.compile(&options, observer),

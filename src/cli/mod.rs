@@ -30,6 +30,7 @@ use crate::internal::Observer;
 use clap::Parser;
 
 use arguments::{Arguments, Command};
+pub use input::check_plan_file;
 use progress::Progress;
 
 type Result<T = ()> = std::result::Result<T, Error>;

@@ -40,7 +40,13 @@ fn write_tokenizer(folder: &Folder, is_sentencepiece: bool) {
         false => json!({"type": "ByteLevel", "add_prefix_space": false, "trim_offsets": false, "use_regex": true}),
     };
     let model = json!({"type": "BPE", "vocab": Value::from_iter(tokens.zip(0..)), "merges": merges, "byte_fallback": is_sentencepiece});
-    let tokenizer = json!({"added_tokens": Value::from_iter(added), "pre_tokenizer": splitter, "decoder": splitter, "model": model});
+    let mut tokenizer = json!({"added_tokens": Value::from_iter(added), "pre_tokenizer": splitter, "decoder": splitter, "model": model});
+    if is_sentencepiece {
+        let single = json!([{"SpecialToken": {"id": "<s>", "type_id": 0}}, {"Sequence": {"id": "A", "type_id": 0}}]);
+        let bos = json!({"<s>": {"id": "<s>", "ids": [1], "tokens": ["<s>"]}});
+        tokenizer["post_processor"] =
+            json!({"type": "TemplateProcessing", "single": single, "pair": single, "special_tokens": bos});
+    }
     folder.write("model/tokenizer.json", tokenizer.to_string());
     let settings = json!({"bos_token": "<s>", "eos_token": "</s>", "chat_template": TEMPLATE});
     folder.write("model/tokenizer_config.json", settings.to_string());
@@ -89,7 +95,8 @@ fn gap(folder: &Folder, kind: &str) -> f64 {
     let ids = &folder.json(&["data", "job.ron", "--json"])["input_ids"];
     let prompt = ids.as_array().unwrap().split_inclusive(|id| id == 5).next().unwrap();
     folder.ftc(&["merge", "job.ron", "-o", "model.gguf", "--gguf", kind, "--overwrite"]).succeeded();
-    let text = format!("<user>{PROMPT}<end><assistant>");
+    let adds_bos = folder.read_json("model/tokenizer.json")["post_processor"].is_object();
+    let text = format!("{}<user>{PROMPT}<end><assistant>", if adds_bos { "" } else { "<s>" });
     let tokenized = llama(folder, "llama-tokenize", &["-p", &text, "--ids"]);
     assert_eq!(tokenized.parse::<Value>().unwrap(), json!(prompt));
 

@@ -70,7 +70,7 @@ pub fn read_prompts(
         DataRecipe { sources, split, config: None, eval: EvalRecords::None, eval_split: None, ..recipe.clone() };
     let asks = |key: &str| KEYS.contains(&key) || key == "system";
     recipe.format.retain(|key, _| asks(key));
-    let variables = Format::compile(&recipe.format)?.variables;
+    let variables = Format::compile(&recipe)?.variables;
     recipe.columns.retain(|_, key| asks(key) || variables.contains(key));
     for part in Sources::open(Path::new(""), &recipe)?.train(&|_| ())? {
         for row in part.rows(0)? {
@@ -80,7 +80,7 @@ pub fn read_prompts(
                 let mut fields = keys::fields(record.clone(), &recipe.columns, |_| (), &mut Vec::new())?;
                 keys::refuse_media(&fields)?;
                 // A file may hold records like the training data's, or prompts that are written out already.
-                if variables.iter().any(|key| fields.contains_key(key)) {
+                if recipe.format.is_empty() || variables.iter().any(|key| fields.contains_key(key)) {
                     part.format.apply(&mut fields, row.bytes, &mut Vec::new())?;
                 }
                 if let Some(system) = system.filter(|_| !has_system(&fields)) {

@@ -124,7 +124,7 @@ impl TextCodec {
         for (name, id) in named.chain(["eot", "eom"].into_iter().zip(stops)).filter(|(_, id)| (*id as usize) < rows) {
             metadata.set(&format!("tokenizer.ggml.{name}_token_id"), id as usize);
         }
-        metadata.set("tokenizer.ggml.add_bos_token", self.starts_with_bos(chats)?);
+        metadata.set("tokenizer.ggml.add_bos_token", self.adds_bos(chats)?);
         metadata.set("tokenizer.ggml.add_eos_token", false);
         let templates = source::templates(model, "".as_ref(), None)?;
         for (key, source) in ["tokenizer.chat_template", "tokenizer.chat_template.tool_use"].into_iter().zip(templates)
@@ -134,9 +134,10 @@ impl TextCodec {
         Ok(())
     }
 
-    pub(super) fn starts_with_bos(&self, chats: bool) -> Result<bool> {
-        let ids = if chats { self.prompt("a", None)? } else { self.opened("a")? };
-        Ok(self.bos.is_some() && ids.first().copied() == self.bos)
+    /// Whether llama.cpp is to add a BOS: if the tokenizer does, unless the chats that trained had none.
+    pub(super) fn adds_bos(&self, chats: bool) -> Result<bool> {
+        let is_opened = |ids: &[u32]| self.bos.is_some() && ids.first().copied() == self.bos;
+        Ok(is_opened(&self.opening) && (!chats || is_opened(&self.prompt("a", None)?)))
     }
 
     /// llama.cpp puts its space at the start of a text and after each special token alike. A chat's texts follow those.

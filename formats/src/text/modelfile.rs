@@ -18,7 +18,7 @@ impl TextCodec {
         let template = if chats { self.go_template()? } else { "{{ .Prompt }}".to_owned() };
         let stops = self.stop_tokens.iter().filter_map(|id| self.marker(*id)).filter(|it| !it.contains(['"', '\n']));
         let stops = String::from_iter(stops.map(|text| format!("PARAMETER stop \"{text}\"\n")));
-        Ok(format!("FROM ./{name}\nTEMPLATE \"\"\"{template}\"\"\"\n{stops}"))
+        Ok(format!("FROM \"./{name}\"\nTEMPLATE \"\"\"{template}\"\"\"\n{stops}"))
     }
 
     /// What the template writes around the messages of these roles, when it asks for a reply to them.
@@ -26,7 +26,7 @@ impl TextCodec {
         let messages = roles.iter().map(|role| message(role, TEXT)).collect();
         let text = self.template(false)?.ask(Chat { messages, ..Chat::default() })?;
         // Ollama adds the BOS as it tokenizes.
-        let bos = self.bos.and_then(|id| self.marker(id)).filter(|_| self.starts_with_bos(true) == Ok(true));
+        let bos = self.bos.and_then(|id| self.marker(id)).filter(|_| self.adds_bos(true) == Ok(true));
         let text = bos.and_then(|bos| text.strip_prefix(bos)).unwrap_or(&text);
         Vec::from_iter(text.split(TEXT).map(literal)).try_into().map_err(|_| {
             Diagnostic::new(

@@ -93,6 +93,9 @@ fn a_format_writes_keys_from_the_others_in_every_kind_of_file() {
     assert_eq!(folder.encode_file(&table).unwrap(), [expected]);
 
     assert_refused(folder.encode(&formatted, json!({"aks": "why", "n": 4})), &["data.jsonl:1", "`aks`", "`prompt`"]);
+    assert_refused(folder.encode(&formatted, json!({"ask": {}, "n": 4})), &["`ask`", "no form as text"]);
+    let ignoring = DataRecipe { ignore: vec!["Context".into()], ..formatted.clone() };
+    assert_eq!(folder.marked(&ignoring, json!({"ask": "a", "n": 4, "context": "c"})), "<s>Q: a\n«4</s>»");
     for (key, template, cause) in [("text", "{{", "Jinja"), ("text", "{ask}", "double"), ("txet", "a", "`txet`")] {
         let wrong = DataRecipe { format: map(&[(key, template)]), ..recipe() };
         assert_refused(folder.encode(&wrong, json!({"ask": "why"})), &[cause]);

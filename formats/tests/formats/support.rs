@@ -168,6 +168,7 @@ pub fn recipe() -> DataRecipe {
         eval_split: None,
         columns: BTreeMap::new(),
         format: BTreeMap::new(),
+        ignore: Vec::new(),
         min_len: 0,
         deduplicate: false,
         encoding: None,

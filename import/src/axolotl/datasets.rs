@@ -203,6 +203,14 @@ fn settings<'a>(draft: &mut Draft, config: &Node, set: &mut DataSet<'a>, is_text
         Some(kind) => prompt_strategy(draft, set, kind)?,
         None => {}
     }
+    // What ftc would add to the prompt, and Axolotl does not. A format has used up the keys that it reads.
+    let unread: &[&str] = match kind {
+        Some(kind) if kind.is_map() => &["system", "history", "input", "context", "query"],
+        Some(kind) if kind.is("alpaca") => &["system", "history", "context", "query"],
+        Some(kind) if !kind.is("completion pretrain") => &["history", "input", "context", "query"],
+        _ => &[],
+    };
+    set.own.ignore = Some(unread.iter().map(|key| (*key).to_owned()).collect()).filter(|_| !unread.is_empty());
     templates::translate(draft, entry)?;
     match entry.get("train_on_split") {
         Some(node) if node.is("train") => node.needless("Axolotl ignores it too"),

@@ -1,7 +1,10 @@
 //! `unfrozen_parameters`, as `train.only`.
 
-use ftc_compiler::spec::MAX_PATTERNS;
+use std::collections::BTreeSet;
+
+use ftc_compiler::spec::{MAX_PATTERNS, pattern};
 use ftc_ir::Result;
+use ftc_ir::plan::Parameter;
 
 use crate::draft::{Draft, list};
 use crate::node::Node;
@@ -12,39 +15,50 @@ pub(super) fn translate(draft: &mut Draft, config: &Node) -> Result<()> {
         node.replaced("training the whole adapter and nothing else; `adapter.train_also` trains modules beside it");
         return Ok(());
     }
+    let Some(parameters) = draft.model.parameters() else {
+        node.refuse(
+            "its patterns take the config.json of a model that ftc knows; `ftc compile` on this file fetches it",
+        );
+        return Ok(());
+    };
     if node.items().len() > MAX_PATTERNS {
         return Err(node.fault(&format!("has more than {MAX_PATTERNS} patterns"), "join some with `|`"));
     }
-    let is_absent = |module: &String| draft.model.lacks_module(module);
-    // With none of them there nothing would train, which is for the compiler to refuse.
-    let skips = !node.texts()?.into_iter().filter_map(as_module).all(|module| is_absent(&module));
-    let mut modules = Vec::new();
+    let mut unfrozen = BTreeSet::new();
     for item in node.items() {
-        match as_module(item.text()?) {
-            Some(module) if skips && is_absent(&module) => {
-                item.replaced("nothing: the model has no such parameter, and Axolotl skips it too");
-            }
-            Some(module) => modules.push(module),
-            None => item.refuse("ftc trains whole modules, not some of a weight's rows or only a bias"),
+        let Some(found) = matching(item.text()?, parameters) else {
+            item.refuse("ftc takes a regular expression with no look-around, and no range of a weight's rows");
+            continue;
+        };
+        if found.is_empty() {
+            item.replaced("nothing: the model has no such parameter, and Axolotl skips it too");
         }
+        unfrozen.extend(found);
     }
-    if !modules.is_empty() {
-        draft.set("train.only", list(&modules), node);
+    let frozen = parameters.iter().map(String::as_str).filter(|name| !unfrozen.contains(name));
+    let partly_frozen = BTreeSet::from_iter(frozen.flat_map(holders));
+    let outermost = |name| holders(name).find(|module| !partly_frozen.contains(module));
+    let modules = unfrozen.iter().map(|name| outermost(name).filter(|it| !it.contains(Parameter::EVERY_EXPERT)));
+    match modules.collect::<Option<BTreeSet<_>>>() {
+        Some(modules) if modules.is_empty() => node.refuse("it leaves nothing to train"),
+        Some(modules) => draft.set("train.only", list(&Vec::from_iter(modules)), node),
+        None => node.refuse("ftc trains whole modules: a weight with its bias, and all layers of the experts together"),
     }
     Ok(())
 }
 
-/// Axolotl matches the start of a parameter's name, and its dots are plain ones except in `.+`.
-fn as_module(pattern: &str) -> Option<String> {
-    let rows = pattern.strip_suffix(']').and_then(|rest| rest.rsplit_once('['));
+/// The modules around a parameter, the outermost first.
+fn holders(parameter: &str) -> impl Iterator<Item = &str> {
+    parameter.match_indices('.').map(|(dot, _)| &parameter[..dot])
+}
+
+/// Axolotl matches the start of a name, and its dots are plain ones except in `.+`.
+fn matching<'a>(text: &str, parameters: &'a [String]) -> Option<Vec<&'a str>> {
+    let rows = text.strip_suffix(']').and_then(|rest| rest.rsplit_once('['));
     if rows.is_some_and(|(_, rows)| rows.chars().all(|letter| letter.is_ascii_digit() || letter == ':')) {
         return None;
     }
-    let pattern = pattern.trim_start_matches('^');
-    let escaped = |text: &str| text.replace(r"\.", ".").replace('.', r"\.").replace(r"\.+", ".+");
-    match pattern.trim_end_matches('$').strip_suffix(".weight") {
-        Some(module) => Some(format!("^{}", escaped(module.trim_end_matches('\\')))),
-        None if pattern.trim_end_matches('$').ends_with(".bias") => None,
-        None => Some(format!("^{}.*", escaped(pattern.trim_end_matches('$').trim_end_matches(".*")))),
-    }
+    let escaped = text.replace(r"\.", ".").replace('.', r"\.").replace(r"\.+", ".+");
+    let regex = pattern(&format!("(?:{escaped}).*"))?.ok()?;
+    Some(parameters.iter().map(String::as_str).filter(|name| regex.is_match(name)).collect())
 }

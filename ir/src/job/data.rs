@@ -98,6 +98,8 @@ pub struct DataRecipe {
     pub columns: BTreeMap<String, String>,
     /// Keys to write, each with a Jinja template of the record's others.
     pub format: BTreeMap<String, String>,
+    /// Keys that are then left unread.
+    pub ignore: Vec<String>,
     /// Records of fewer tokens are left out.
     pub min_len: usize,
     /// Whether a record that repeats an earlier one is left out.

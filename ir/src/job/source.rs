@@ -28,6 +28,8 @@ pub struct Source {
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub format: Option<BTreeMap<String, String>>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub ignore: Option<Vec<String>>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
     pub prompt_format: Option<PromptFormat>,
     /// An epoch holds this many times its records.
     #[serde(default, skip_serializing_if = "Option::is_none")]

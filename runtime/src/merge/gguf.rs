@@ -121,7 +121,7 @@ pub fn merge_to_gguf(
     owned::rename(&staging.file(), file)?;
     let name = file.file_name().unwrap_or_default().to_string_lossy();
     match codec.modelfile(&name, chats).and_then(|text| modelfile::write(file, &text)) {
-        Ok(path) => observer(Event::Note(format!("for Ollama, run `ollama create NAME -f {}`", path.display()))),
+        Ok(path) => observer(Event::Note(format!("for Ollama, run `ollama create NAME -f '{}'`", path.display()))),
         Err(error) => observer(Event::Warning(error.within("there is no Modelfile"))),
     }
     Ok(())

@@ -67,9 +67,10 @@ fn axolotls_keys_mean_what_they_do_there() {
             "pretraining_dataset: [{path: a/b, text_column: body, skip: 5}]\nmax_steps: 10\nsequence_len: 1024",
             r#"{"body": "text"} & split: "train[5:165]" & overlong: Split"#,
         ),
+        ("datasets: [{path: a/b, type: chat_template}]", r#"ignore: ["history", "input", "context", "query"]"#),
         (
-            "unfrozen_parameters: ['^lm_head.weight$', 'model.layers.4[4-9]+.mlp', 'model.norm.*']",
-            r#"only: ["^lm_head", "^model\\.layers\\.4[4-9]+\\.mlp.*", "^model\\.norm.*"]"#,
+            "adapter: lora\nlora_target_linear: true\nlora_target_modules: [model.embed_tokens]",
+            r#"["all-linear", "model.embed_tokens"]"#,
         ),
         ("adapter: lora\nlora_target_modules: '.*(q|v)_proj'", r#"targets: [".*(q|v)_proj"]"#),
         (
@@ -253,4 +254,16 @@ fn a_key_that_changes_the_result_is_never_called_needless() {
     for key in keys.map(|line| line.split(':').next().unwrap()) {
         assert!(summary.contains(key), "{key} is neither replaced nor refused:\n{summary}");
     }
+}
+
+#[test]
+fn unfrozen_parameters_are_matched_against_the_names_of_parameters() {
+    let folder = Folder::empty();
+    folder.write_model(&serde_json::json!({"tie_word_embeddings": true}));
+    let patterns =
+        "['^lm_head.weight$', model.layers.2., 'model.layers.[01].+gate.+weight', model.norm.*, model.layers.9]";
+    let spec = import(&folder, format!("{AXOLOTL}base_model: model\nunfrozen_parameters: {patterns}"));
+    let wanted = ["model.layers.0.mlp.gate_proj", "model.layers.1.mlp.gate_proj", "model.layers.2", "model.norm"];
+    assert_eq!(settings(&spec).train.only, wanted);
+    assert!(spec.contains("unfrozen_parameters[0], unfrozen_parameters[4]: by nothing"), "{spec}");
 }

@@ -191,11 +191,11 @@ impl<'a> Sources<'a> {
                 eval: EvalRecords::None,
                 columns: source.columns.as_ref().unwrap_or(&self.recipe.columns).clone(),
                 format: source.format.as_ref().unwrap_or(&self.recipe.format).clone(),
+                ignore: source.ignore.as_ref().unwrap_or(&self.recipe.ignore).clone(),
                 prompt_format: source.prompt_format.unwrap_or(self.recipe.prompt_format),
                 ..self.recipe.clone()
             };
-            let (name, weight, format) =
-                (source.path.clone(), source.weight.unwrap_or(1.0), Format::compile(&recipe.format)?);
+            let (name, weight, format) = (source.path.clone(), source.weight.unwrap_or(1.0), Format::compile(&recipe)?);
             let mut part = Part { name, files: Vec::new(), slice, recipe, format, weight };
             if let Origin::Tree(tree, _) = origin {
                 tree.check(&files, source.files.is_empty())?;

@@ -86,7 +86,7 @@ mod tests {
         let eval = eval_split.map_or(json!("None"), |_| json!({"Sources": ["d"]}));
         let recipe = json!({
             "sources": ["d"], "split": "train", "eval": eval, "eval_split": eval_split, "columns": {},
-            "format": {}, "min_len": 0, "deduplicate": false,
+            "format": {}, "ignore": [], "min_len": 0, "deduplicate": false,
             "drop_system": false, "max_len": 8, "overlong": "Drop", "packing": false, "train_on": "All",
             "responses": "One", "text_files": "Whole", "prompt_format": "Auto", "template_arguments": {},
         });

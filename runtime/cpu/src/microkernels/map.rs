@@ -65,9 +65,9 @@ unsafe fn run<S: Simd>(operation: Operation, strips: *const f32, to: *mut f32, v
             for first in (0..vectors).step_by(ABREAST) {
                 let mut exponents = [S::splat(0.0); ABREAST];
                 for (vector, exponent) in (first..).zip(&mut exponents) {
+                    let at = $operand * STRIP + vector.min(vectors - 1) * S::LANES;
                     // SAFETY: the caller vouches for that many vectors of the operand's strip.
-                    let $operand =
-                        unsafe { S::load(strips.add($operand * STRIP + vector.min(vectors - 1) * S::LANES)) };
+                    let $operand = unsafe { S::load(strips.add(at)) };
                     *exponent = $exponent;
                 }
                 for (vector, $power) in (first..).zip(math::exps(exponents)) {

@@ -66,6 +66,7 @@ pub fn plan(sizes: &[usize], split: Split) -> Plan {
         eval_split: None,
         columns: BTreeMap::new(),
         format: BTreeMap::new(),
+        ignore: Vec::new(),
         min_len: 0,
         deduplicate: false,
         encoding: None,
