@@ -81,8 +81,9 @@ impl Trained {
                 assert_eq!(tensor, buffer, "{name} has changed");
                 continue;
             }
-            let is_two_layers = name.ends_with(".experts.gate_up_proj") || name.ends_with("moe.input_linear.weight");
-            let matrices = if shape.len() == 3 { shape[0] * (1 + usize::from(is_two_layers)) } else { 1 };
+            let is_two_layers = name.contains(".experts.gate_up_proj") || name.ends_with("moe.input_linear.weight");
+            let is_stacked = shape.len() == 3 || name.ends_with("_proj_bias");
+            let matrices = if is_stacked { shape[0] * (1 + usize::from(is_two_layers)) } else { 1 };
             for values in values.chunks(values.len() / matrices) {
                 let sources = self.masters.values().chain(self.frozen.values().map(|(_, values)| values));
                 let fitting = sources.filter(|master| master.len().is_multiple_of(values.len()));
