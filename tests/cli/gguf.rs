@@ -152,12 +152,10 @@ fn each_type_gives_the_taught_reply_and_stops() {
     folder.train("job", &[r#"model.add_tokens: ["<new>"]"#, "train.steps: 80", "train.optimizer: AdamW(lr: 0.01)"]);
     for kind in ["f16", "bf16", "q8_0"] {
         folder.ftc(&["merge", "job.ron", "-o", "model.gguf", "--gguf", kind, "--overwrite"]).succeeded();
-        let reply = llama(
-            &folder,
-            "llama-completion",
-            &["--jinja", "-st", "-p", "hat", "--temp", "0", "-n", "20", "-t", "1", "--no-display-prompt"],
-        );
-        assert_eq!(reply.trim(), "the<new> cat [end of text]", "{kind}");
+        // `llama-completion` prints through a logging thread, and can exit before that has written the reply.
+        let arguments = ["-st", "-p", "hat", "--temp", "0", "-n", "20", "-t", "1", "--simple-io"];
+        let shown = llama(&folder, "llama-cli", &arguments);
+        assert!(shown.contains("> hat\n\nthe<new> cat\n\n[ Prompt:"), "{kind}: {shown}");
     }
     let modelfile = fs::read_to_string(folder.path("Modelfile")).unwrap();
     crate::support::snapshot("modelfile", &modelfile);

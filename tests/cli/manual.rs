@@ -29,7 +29,7 @@ fn the_tutorial_ends_with_a_model_that_answers_in_llama_cpp_and_stops() {
     let shown = Vec::from_iter(commands.lines().filter(|line| !line.is_empty()).map(|line| shell(&folder, line)));
     let [.., own, _, served] = &shown[..] else { panic!("{commands}") };
     assert!(own.starts_with("Ahoy!"), "{own}");
-    assert!(served.contains("assistant\nAhoy!") && served.contains("Fair winds! [end of text]"), "{served}");
+    assert!(served.contains("Ahoy!") && served.contains("Fair winds!\n\n[ Prompt:"), "{served}");
 }
 
 #[test]
