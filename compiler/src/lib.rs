@@ -76,7 +76,7 @@ pub struct Names {
 
 pub fn names(config: &Config) -> Result<Names> {
     let spec = Spec::parse("Spec(model: (), adapter: Full, data: ())", "")?;
-    let sizes = passes::lower::Sizes { max_len: 2, head_chunk: 1, new_rows: 0..0, unlearned: 0 };
+    let sizes = passes::lower::Sizes { max_len: 2, head_chunk: 1, ..Default::default() };
     let lowered = passes::lower::lower(&model::Architecture::read(config)?, &spec, &sizes)?;
     let passes::lower::Inventory { modules, tensors, .. } = lowered.inventory;
     let parameters = tensors.into_iter().filter(|tensor| tensor.origin == ftc_ir::plan::Origin::Checkpoint);

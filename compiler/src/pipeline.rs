@@ -190,6 +190,7 @@ fn lower_job(job: &Job) -> Result<(Architecture, Hardware, DataRecipe, Lowered)>
         head_chunk: hardware.head_chunk,
         new_rows: job.new_rows.clone(),
         unlearned: job.unlearned.as_ref().map_or(0, Vec::len),
+        repeated_percent: job.data.map_or(0, |facts| facts.train.repeated_percent),
     };
     let lowered = lower(&architecture, spec, &sizes)?;
     if lowered.inventory.tensors.iter().map(|tensor| tensor.elements() as u128).sum::<u128>() > MAX_PARAMETERS as u128 {

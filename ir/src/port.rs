@@ -17,7 +17,7 @@ pub enum Port {
     Slots,
     /// `Dropout::token_key` of each token.
     DropoutKeys,
-    /// The tokens whose successors are scored, ascending.
+    /// The tokens whose successors are scored, ascending. One that records share is there for each of them.
     ScoredRows,
     /// The successor's label for each scored row.
     Targets,

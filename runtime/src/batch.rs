@@ -7,14 +7,20 @@ use ftc_ir::plan::Port;
 use ftc_ir::{Extent, Plan, Result, Scalars};
 
 use crate::device::Executor;
+use crate::prefixes::{Placement, Prefixes};
 
 /// Its buffers are allocated once, for the longest pass.
 pub struct Batch {
     shares_prompts: bool,
+    /// For an SFT plan that shares prompts, in which any records may have one in common.
+    prefixes: Option<Prefixes>,
+    placements: Vec<Placement>,
     ids: Vec<u32>,
     positions: Vec<u32>,
     gaps: Vec<[u32; 2]>,
     dropout_keys: Vec<u32>,
+    /// Each scored row with its target, and the same as two lists.
+    scored: Vec<[u32; 2]>,
     scored_rows: Vec<u32>,
     targets: Vec<u32>,
     responses: Vec<u32>,
@@ -29,12 +35,26 @@ impl Batch {
         let tokens = plan.programs.train.capacity.tokens.max(plan.programs.score.capacity.tokens);
         let [ids, positions, dropout_keys, scored_rows, targets, responses, scores, record @ ..] =
             [(); 9].map(|()| Vec::with_capacity(tokens));
-        let (shares_prompts, gaps) = (plan.shares_prompts(), Vec::with_capacity(tokens));
-        Self { shares_prompts, ids, positions, gaps, dropout_keys, scored_rows, targets, responses, scores, record }
+        let ([gaps, scored], shares_prompts) = ([(); 2].map(|()| Vec::with_capacity(tokens)), plan.shares_prompts());
+        Self {
+            shares_prompts,
+            prefixes: (shares_prompts && plan.training.objective == Objective::Sft).then(|| Prefixes::new(tokens)),
+            placements: Vec::new(),
+            ids,
+            positions,
+            gaps,
+            dropout_keys,
+            scored,
+            scored_rows,
+            targets,
+            responses,
+            scores,
+            record,
+        }
     }
 
     /// Replaces the contents with the records of `sequences`, end to end, with the dropout of `seed` and `step`.
-    /// A record's entry in `scores`, if there is one, replaces its own score.
+    /// A record's entry in `scores`, if there is one, replaces its own score. Only under SFT may their order change.
     pub fn read(
         &mut self,
         split: &Split,
@@ -46,28 +66,43 @@ impl Batch {
         [ids, positions, dropout_keys, scored_rows, targets, responses, &mut self.scores]
             .into_iter()
             .for_each(Vec::clear);
-        self.gaps.clear();
-        let mut prompt_end = 0;
-        for &record in sequences.flat_map(|sequence| split.records(sequence)) {
+        [&mut self.gaps, &mut self.scored].into_iter().for_each(Vec::clear);
+        self.place(split, sequences.flat_map(|sequence| split.records(sequence)).copied())?;
+        let mut prompt = 0..0;
+        for &Placement { record, shared, is_first } in &self.placements {
             let (start, len, (response, score)) = (self.ids.len() as u32, split.len(record), split.response(record));
             self.record.iter_mut().for_each(|values| values.resize(len, 0));
             let [ids, labels] = &mut self.record;
             split.read(record, ids, labels)?;
-            let shared = if self.shares_prompts { split.shared(record) } else { 0 };
-            let skipped = if response == 0 { 0 } else { shared };
-            prompt_end = if response == 0 { start + shared as u32 } else { prompt_end };
+            let skipped = if is_first { 0 } else { shared };
+            prompt = if is_first { start..start + shared as u32 } else { prompt };
             self.ids.extend(&ids[skipped..]);
-            self.gaps.resize(self.ids.len(), [prompt_end, start.max(prompt_end)]);
+            self.gaps.resize(self.ids.len(), [prompt.end, start.max(prompt.end)]);
             let positions = skipped as u32..len as u32;
             self.positions.extend(positions.clone());
             self.dropout_keys.extend(positions.map(|position| Dropout::token_key(seed, step as u64, record, position)));
             // A label is predicted from the token before it.
-            for (row, label) in (start..).zip(labels.iter().skip(skipped + 1)).filter(|(_, label)| **label != IGNORE) {
-                self.scored_rows.push(row);
-                self.targets.push(*label);
-            }
-            self.responses.resize(self.targets.len(), response);
-            self.scores.resize(self.targets.len(), scores.get(record as usize).unwrap_or(&score).to_bits());
+            let labelled = prompt.clone().take(skipped).chain(start..).zip(labels.iter().skip(1));
+            self.scored.extend(labelled.filter(|(_, label)| **label != IGNORE).map(|(row, label)| [row, *label]));
+            self.responses.resize(self.scored.len(), response);
+            self.scores.resize(self.scored.len(), scores.get(record as usize).unwrap_or(&score).to_bits());
+        }
+        // Under SFT a shared row is scored for each of its records. Other objectives' rows are in order already.
+        self.scored.sort_unstable();
+        self.scored_rows.extend(self.scored.iter().map(|[row, _]| row));
+        self.targets.extend(self.scored.iter().map(|[_, target]| target));
+        Ok(())
+    }
+
+    fn place(&mut self, split: &Split, records: impl Iterator<Item = u32>) -> Result<()> {
+        self.placements.clear();
+        match &mut self.prefixes {
+            Some(prefixes) => self.placements.extend(prefixes.place(split, records)?),
+            None => self.placements.extend(records.map(|record| Placement {
+                record,
+                shared: if self.shares_prompts { split.shared(record) } else { 0 },
+                is_first: split.response(record).0 == 0,
+            })),
         }
         Ok(())
     }

@@ -22,6 +22,7 @@ mod merge;
 mod metrics;
 mod norms;
 mod options;
+mod prefixes;
 mod random;
 mod system;
 mod train;

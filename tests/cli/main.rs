@@ -34,6 +34,7 @@ mod nodes;
 mod objectives;
 mod outputs;
 mod plans;
+mod prefixes;
 mod promise;
 mod released;
 mod reports;

@@ -108,6 +108,16 @@ fn ragged_passes_replay_their_graphs_with_the_library_or_without() {
 }
 
 #[test]
+fn records_that_share_a_prefix_train_as_they_do_apart_on_the_cpu() {
+    let folder = &Folder::with_job(0);
+    folder.write_records(&model::prefixed_records(14, 9));
+    let job = ["adapter: Full", r#"data.eval_source: "records.jsonl""#];
+    let apart = folder.train("cpu", &[&job[..], &["train.accumulate: 7"]].concat());
+    let shared = Machine { folder, variables: &[] }.train("gpu", &[&job[..], &["train.micro_batch: 7"]].concat(), &[]);
+    apart.assert_close(&shared, F32_TOLERANCE, "shared");
+}
+
+#[test]
 fn bf16_qlora_is_close_to_the_cpus_and_the_same_in_every_mode() {
     let folder = &wide_job(&RAGGED[3..]);
     let (gpu, job) = (Machine { folder, variables: &[] }, ["precision: Bf16", "quantize: Nf4()"]);

@@ -192,7 +192,7 @@ mod tests {
             Spec::parse(&format!(r#"(model: (source: "m", router_loss: 0.0), data: (source: "d"), {method})"#), "spec")
                 .unwrap();
         let architecture = Architecture::read(&Config::parse(config, "config").unwrap()).unwrap();
-        lower(&architecture, &spec, &Sizes { max_len: 8, head_chunk: 3, new_rows: 0..0, unlearned: 0 }).unwrap().kinds
+        lower(&architecture, &spec, &Sizes { max_len: 8, head_chunk: 3, ..Default::default() }).unwrap().kinds
     }
 
     fn dot(a: impl IntoIterator<Item = f32>, b: impl IntoIterator<Item = f32>) -> f64 {

@@ -94,7 +94,7 @@ mod tests {
             });
         }
         let spec = format!(r#"(model: (source: "m"), data: (source: "d"), adapter: Lora(targets: ["{targets}"]))"#);
-        let sizes = Sizes { max_len: 8, head_chunk: 3, new_rows: 0..0, unlearned: 0 };
+        let sizes = Sizes { max_len: 8, head_chunk: 3, ..Default::default() };
         let flows = gradient_flows(&lower(&architecture, &Spec::parse(&spec, "spec")?, &sizes)?)?;
         let list = |names: &BTreeSet<Name>| Vec::from_iter(names.iter().copied()).join(" ");
         Ok(flows[1..=4].iter().map(|flow| format!("{} < {}", list(&flow.wanted), list(&flow.arriving))).collect())

@@ -111,7 +111,7 @@ mod tests {
         );
         let spec = Spec::parse(r#"(model: (source: "m"), data: (source: "d"), adapter: Full)"#, "spec").unwrap();
         let architecture = Architecture::read(&Config::parse(&config, "config").unwrap()).unwrap();
-        lower(&architecture, &spec, &Sizes { max_len: 8, head_chunk: 8, new_rows: 0..0, unlearned: 0 }).unwrap()
+        lower(&architecture, &spec, &Sizes { max_len: 8, head_chunk: 8, ..Default::default() }).unwrap()
     }
 
     /// The units' names and rules, having checked that they hold each tensor once.

@@ -20,7 +20,7 @@ use crate::model::ModelFiles;
 use crate::{Progress, files, text};
 
 /// Raise it when the store's layout, or the tokens that a record becomes, change within one version of the crate.
-const REVISION: u32 = 8;
+const REVISION: u32 = 9;
 /// Resident bytes for each record, at the height of splitting and packing.
 const RECORD_BYTES: usize = 256;
 /// Bytes read between two reports of progress.

@@ -47,10 +47,20 @@ pub type Example = Vec<(Encoded, f32)>;
 pub fn shared_tokens(example: &Example) -> usize {
     let [(first, _), _, ..] = &example[..] else { return 0 };
     let shared = |(Encoded { ids, labels }, _): &(Encoded, f32)| {
-        let alike = ids.iter().zip(&first.ids).take_while(|(own, first)| own == first).count();
-        alike.min(labels.iter().skip(1).take_while(|label| **label == IGNORE).count())
+        alike(ids, &first.ids).min(labels.iter().skip(1).take_while(|label| **label == IGNORE).count())
     };
     example.iter().map(shared).min().unwrap_or(0)
+}
+
+fn alike(a: &[u32], b: &[u32]) -> usize {
+    a.iter().zip(b).take_while(|(a, b)| a == b).count()
+}
+
+/// How many leading tokens two records can share. Each keeps one of its own, and a few are not worth attention's detour.
+pub fn common_prefix(a: &[u32], b: &[u32]) -> usize {
+    const FEWEST: usize = 4;
+    let count = alike(a, b).min(a.len().min(b.len()).saturating_sub(1));
+    if count < FEWEST { 0 } else { count }
 }
 
 /// Only a job whose batches come from a program can do without data.

@@ -1,10 +1,11 @@
-//! Counts and names the records that did not come through whole.
+//! Counts the records as they are read, and names those that did not come through whole.
 
 use std::collections::BTreeSet;
 
 use ftc_ir::{Diagnostic, units};
 use serde::{Deserialize, Serialize};
 
+use super::common_prefix;
 use super::container::Place;
 use super::encoder::Outcome;
 
@@ -34,6 +35,11 @@ pub struct Tally {
     /// By truncation, and with the records that were dropped for their length.
     cut_tokens: usize,
     dropped_tokens: usize,
+    tokens: usize,
+    /// The leading tokens that each sequence has in common with the one before, whose ids are `previous`.
+    repeated_tokens: usize,
+    #[serde(skip)]
+    previous: Vec<u32>,
     /// The first few keys that were not read.
     pub unread_keys: BTreeSet<String>,
 }
@@ -79,6 +85,11 @@ impl Tally {
         }
         self.kept += 1;
         self.stored += sequences().count();
+        for (sequence, _) in sequences() {
+            self.repeated_tokens += common_prefix(&self.previous, &sequence.ids);
+            self.tokens += sequence.ids.len();
+            self.previous.clone_from(&sequence.ids);
+        }
         self.cut_tokens += outcome.lost_tokens;
         if overlong {
             self.truncated.add(place);
@@ -93,6 +104,10 @@ impl Tally {
 
     pub const fn dropped(&self) -> usize {
         self.dropped.count + self.unranked.count + self.short.count + self.copies.count
+    }
+
+    pub fn repeated_percent(&self) -> usize {
+        100 * self.repeated_tokens / self.tokens.max(1)
     }
 
     pub const fn lost_tokens(&self) -> usize {

@@ -55,6 +55,7 @@ fn truncated_and_untrained_records_keep_their_place_and_are_named() {
             longest: 4,
             lengths: Lengths { shortest: 1, median: 4, percentile_95: 4, longest: 4 },
             tokens: 20,
+            repeated_percent: 0,
             trained_tokens: 11,
             truncated: 4,
             dropped: 0,

@@ -16,10 +16,10 @@ settings! {
     /// `(sum, dy, ids) -> sum`, with each token's `dy` added to its id's row, in token order.
     pub struct EmbedGrad(pub Embed);
 
-    /// `(x, rows) -> x[rows]`: the tokens whose successors are scored. `rows` ascends strictly.
+    /// `(x, rows) -> x[rows]`: the tokens whose successors are scored. `rows` ascends, and may repeat.
     pub struct SelectRows;
 
-    /// `(dy, rows) -> dx`, zero in the rows not named.
+    /// `(dy, rows) -> dx`, zero in the rows not named. A repeated row gets its f32 sum, taken in order.
     pub struct SelectRowsGrad;
 }
 

@@ -147,7 +147,7 @@ impl Plan {
         self.groups.iter().any(|group| group.state.is_some())
     }
 
-    /// Whether a record's responses follow one copy of their prompt.
+    /// Whether a record's responses follow one copy of their prompt, or SFT's records one copy of their common prefix.
     pub fn shares_prompts(&self) -> bool {
         let mut all = self.bodies.iter().flat_map(|body| &body.instructions);
         all.any(|instruction| matches!(instruction.op, Op::Attention(Attention { gaps: true, .. })))

@@ -102,7 +102,7 @@ table! {
     select_rows: Op::SelectRows(_) => rows::select,
         within EXACT, also spreads_nan, also refuses_bad_indices(rows::no_such_token);
     select_rows_grad: Op::SelectRowsGrad(_) => rows::select_grad,
-        within EXACT, also spreads_nan, also refuses_bad_indices(rows::no_such_token);
+        within rows::REPEATS, also spreads_nan, also refuses_bad_indices(rows::no_such_token);
     grouped_mat_mul: Op::MatMul(op) if op.products[0].grouped => grouped::products, within matmul::noise,
         also spreads_nan, also keeps_products_apart, also refuses_bad_routes(grouped::past_the_rows);
     corner_mat_mul: Op::MatMul(op) if op.is_for_gpus() => lora::corners, within matmul::noise, also spreads_nan;

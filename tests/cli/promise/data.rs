@@ -42,7 +42,10 @@ impl Records {
     }
 
     fn labelled(self, random: &mut Random) -> Value {
-        let ids = self.ids(self.longest, random);
+        let mut ids = self.ids(self.longest, random);
+        // Half start alike, for a while.
+        let alike = ids.len().min(ids[0] as usize % 2 * self.longest / 3);
+        ids[..alike].fill(1);
         let (style, cut) = (random.below(8), random.below(ids.len()));
         let mut trains = |at: usize| match style {
             0 => false,

@@ -91,6 +91,22 @@ pub fn records(count: usize) -> Vec<Value> {
     (0..count).map(record).collect()
 }
 
+/// Those records, of which most now start with one of two prefixes. Some train on theirs, and two are alike.
+pub fn prefixed_records(count: usize, prefix: usize) -> Vec<Value> {
+    let prefixed = |(number, mut record): (usize, Value)| {
+        let start = (0..[prefix, prefix, prefix, prefix / 2, prefix / 2, 0, prefix][number % 7]).map(|at| at % 5 + 1);
+        let ids = Vec::from_iter(start.map(|id| json!(id + usize::from(matches!(number % 7, 3 | 4)))));
+        let labels = if number % 3 == 1 { vec![json!(-100); ids.len()] } else { ids.clone() };
+        for (key, start) in [("input_ids", ids), ("labels", labels)] {
+            record[key].as_array_mut().unwrap().splice(..0, start);
+        }
+        record
+    };
+    let mut all = records(count);
+    all[2] = all[0].clone();
+    all.into_iter().enumerate().map(prefixed).collect()
+}
+
 /// Ranked records of 2 to 5 responses.
 pub fn ranked_records(count: usize) -> Vec<Value> {
     let mut random = Random(3);

@@ -20,7 +20,7 @@ fn rewritten(family: &str, method: &str) -> (Vec<usize>, Vec<usize>) {
     );
     let spec = Spec::parse(&format!(r#"(model: (source: "m"), data: (source: "d"), {method})"#), "spec").unwrap();
     let architecture = Architecture::read(&Config::parse(&config, "config").unwrap()).unwrap();
-    let sizes = Sizes { max_len: 8, head_chunk: 3, new_rows: 0..0, unlearned: 0 };
+    let sizes = Sizes { max_len: 8, head_chunk: 3, ..Default::default() };
     let kind = lower(&architecture, &spec, &sizes).unwrap().kinds.remove(1);
     let forward = on_a_core::assign_types(&kind.train, DType::F32, &kind.treatments).unwrap();
     let names = || forward.inputs().filter_map(named).map(|(name, _)| name).collect();

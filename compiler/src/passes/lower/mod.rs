@@ -145,7 +145,7 @@ impl Lowered {
 }
 
 /// The sizes that lowering builds in.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Default)]
 pub(crate) struct Sizes {
     pub max_len: usize,
     pub head_chunk: usize,
@@ -153,6 +153,8 @@ pub(crate) struct Sizes {
     pub new_rows: Range<usize>,
     /// How many of the old rows train, even where their table is frozen.
     pub unlearned: usize,
+    /// That of the training records; see `SplitFacts`.
+    pub repeated_percent: usize,
 }
 
 pub(crate) fn lower(architecture: &Architecture, spec: &Spec, sizes: &Sizes) -> Result<Lowered> {
@@ -195,8 +197,8 @@ pub(crate) fn lower(architecture: &Architecture, spec: &Spec, sizes: &Sizes) -> 
     policy.confirm_experts(&inventory)?;
     let warnings = policy.experts_left_out(&inventory.modules).into_iter().collect();
     let mut kinds = Vec::from_iter(kinds.into_iter().map(|(.., kind)| kind));
-    let (responses, samples) = (spec.responses().most(), matches!(spec.objective, Objective::Grpo(_)));
-    let shares_prompts = responses > 1 && prompts::can_share(&kinds);
+    let samples = matches!(spec.objective, Objective::Grpo(_));
+    let shares_prompts = prompts::are_shared(spec, sizes, &inventory, &kinds);
     for Kind { train, score, decode, .. } in kinds.iter_mut().filter(|_| shares_prompts) {
         [train, score].into_iter().chain(samples.then_some(decode)).for_each(|block| *block = prompts::share(block));
     }

@@ -2,7 +2,7 @@
 //
 // Tiles are cut from the flat run of tokens, whatever the records. A token's earliest key never falls from one token to
 // the next, so a tile of queries sees one run of keys, a tile of keys is seen by one run of queries, and
-// nothing outside those runs is fetched.
+// nothing outside those runs is fetched. Nor is a gap, once a whole tile is past it.
 
 // A matrix with a row for each token.
 struct Heads {
@@ -46,6 +46,12 @@ struct Attention {
 
     // Whether no token from this one on sees any of these keys.
     INLINE bool skips(u32 token, u32 key, u32 count) const { return gaps && gaps[token].hides(key, count); }
+
+    // The keys that follow the `count` from `key` on, in steps of as many, less the steps that this token skips.
+    INLINE u32 next_key(u32 token, u32 key, u32 count) const {
+        key += count;
+        return skips(token, key, count) ? key + (gaps[token].end - key) / count * count : key;
+    }
 
     // Positions count up from 0 in each record, and from the prompt's end in each later response.
     INLINE void check_positions(u32 first, u32 end) const {

@@ -100,16 +100,16 @@ ENTRY(attention_grad_queries)(const __grid_constant__ Attention op, Heads dy, He
     Sums<1, SLICE / 8> sums = {};
 
     if (tile.first < tile.end) {
-        const auto fetch = [&](u32 key) {
-            op.fetch<THREADS>(streamed(0, key / STEP), op.k, key, tile.end, tile.kv_head);
-            op.fetch<THREADS>(streamed(1, key / STEP), op.v, key, tile.end, tile.kv_head);
+        const auto fetch = [&](u32 key, u32 turn) {
+            op.fetch<THREADS>(streamed(0, turn), op.k, key, tile.end, tile.kv_head);
+            op.fetch<THREADS>(streamed(1, turn), op.v, key, tile.end, tile.kv_head);
             commit_copies();
         };
         const u32 team_token = tile.first + team_row<16>(warp_row), earliest = op.earliest_key(tile.live(team_token));
         u32 key = op.earliest_key(tile.first) / STEP * STEP;
         op.fetch<THREADS>(held(0), op.q, tile.first, tile.end, tile.head);
         op.fetch<THREADS>(held(1), dy, tile.first, tile.end, tile.head);
-        if (BUFFERS > 1) fetch(key);
+        if (BUFFERS > 1) fetch(key, 0);
 
         Query queries[2];
         UNROLL for (int strip = 0; strip < 2; strip++) {
@@ -119,19 +119,20 @@ ENTRY(attention_grad_queries)(const __grid_constant__ Attention op, Heads dy, He
                 notes[u64(tile.head) * op.tokens.room + token] = queries[strip];
         }
 
-        ROLLED for (; key < tile.end; key += STEP) {
+        ROLLED for (u32 turn = 0, next; key < tile.end; key = next, turn++) {
             if (BUFFERS == 1) {
                 __syncthreads();
-                fetch(key);
+                fetch(key, turn);
             }
             await_tiles();
-            if (BUFFERS > 1 && key + STEP < tile.end) fetch(key + STEP);
+            next = op.next_key(tile.first, key, STEP);
+            if (BUFFERS > 1 && next < tile.end) fetch(next, turn + 1);
             if (team_token >= tile.end || key >= team_token + TEAM_ROWS || key + STEP <= earliest) continue;
             if (op.skips(team_token, key, STEP)) continue;
-            Softmax softmax(op, warp_row, key / STEP, [&](int strip, int place) {
+            Softmax softmax(op, warp_row, turn, [&](int strip, int place) {
                 return Pair{queries[strip], warp_token + Scores::row(strip), key + Scores::col(place)};
             });
-            begin_mix(sums, softmax.gradients, streamed(0, key / STEP), channel);
+            begin_mix(sums, softmax.gradients, streamed(0, turn), channel);
             await_products(sums);
         }
     }
@@ -151,12 +152,12 @@ KERNEL(THREADS) attention_grad_sinks(Rows tokens, u32 heads, const T* sinks, con
     dsinks[u64(token) * heads + head] = share;
 }
 
-// The first token after `key` that sees neither it nor any before it.
-INLINE u32 end_of_queries(const Attention& op, u32 key, u32 live) {
-    u32 low = key + 1;
+// The first token after the keys from `first` to `last` from which on none sees any of them.
+INLINE u32 end_of_queries(const Attention& op, u32 first, u32 last, u32 live) {
+    u32 low = last + 1;
     for (u32 high = live; low < high;) {
         const u32 middle = (low + high) / 2;
-        if (op.earliest_key(middle) <= key) low = middle + 1;
+        if (op.earliest_key(middle) <= last && !op.skips(middle, first, last + 1 - first)) low = middle + 1;
         else high = middle;
     }
     return low;
@@ -176,7 +177,7 @@ ENTRY(attention_grad_keys)(const __grid_constant__ Attention op, Heads dy, const
     if (first < live) {
         op.fetch<THREADS>(held(0), op.k, first, live, kv_head);
         op.fetch<THREADS>(held(1), op.v, first, live, kv_head);
-        const u32 end = end_of_queries(op, min(first + ROWS, live) - 1, live),
+        const u32 end = end_of_queries(op, first, min(first + ROWS, live) - 1, live),
                   turns = (end - first + STEP - 1) / STEP * group;
         // Where the next fetch is from, and the first token of the last one.
         u32 head = kv_head * group, next = first, fetched = first;

@@ -53,7 +53,7 @@ KERNEL(THREADS, 1) ENTRY(attention)(const __grid_constant__ Attention op, const 
         op.fetch<THREADS>(queries, op.q, tile.first, tile.end, tile.head);
         op.fetch<THREADS>(keys, op.k, key, tile.end, tile.kv_head);
         commit_copies();
-        ROLLED for (; key < tile.end; key += STEP) {
+        ROLLED for (u32 next; key < tile.end; key = next) {
             await_tiles();
             op.fetch<THREADS>(values, op.v, key, tile.end, tile.kv_head);
             commit_copies();
@@ -64,7 +64,8 @@ KERNEL(THREADS, 1) ENTRY(attention)(const __grid_constant__ Attention op, const 
             if (seen) begin_scores(scores, queries, warp_row, keys), await_products(scores);
 
             await_tiles();
-            if (key + STEP < tile.end) op.fetch<THREADS>(keys, op.k, key + STEP, tile.end, tile.kv_head);
+            next = op.next_key(tile.first, key, STEP);
+            if (next < tile.end) op.fetch<THREADS>(keys, op.k, next, tile.end, tile.kv_head);
             commit_copies();
             if (!seen) continue;
 

@@ -31,11 +31,11 @@ KERNEL(SWEEP_THREADS) gather_rows(Rows rows, u32 cols, Rows table_rows, const T*
     copy_row(table + u64(ids[blockIdx.x]) * cols, out, cols);
 }
 
-// Each row looks for itself among the ascending `picks`, so that it is written once.
+// Each row looks for itself among the ascending `picks`, so that it is written once, with the sum of its repeats.
 KERNEL(SWEEP_THREADS) scatter_rows(Rows rows, u32 cols, Rows picked, const T* x, const u32* picks, T* out,
                                    Scalars* scalars) {
     const u32 row = blockIdx.x, count = picked.live();
-    if (row < count) check_index(picks[row], row + 1 < count ? picks[row + 1] : rows.live(), scalars);
+    if (row < count) check_index(picks[row], row + 1 < count ? min(picks[row + 1] + 1, rows.live()) : rows.live(), scalars);
     if (row >= rows.room) return;
     u32 low = 0;
     for (u32 high = count; low < high;) {
@@ -44,8 +44,15 @@ KERNEL(SWEEP_THREADS) scatter_rows(Rows rows, u32 cols, Rows picked, const T* x,
         else high = middle;
     }
     out += row_offset(cols);
-    if (low < count && picks[low] == row) copy_row(x + u64(low) * cols, out, cols);
-    else clear_row(out, cols);
+    if (low == count || picks[low] != row) return clear_row(out, cols);
+    across_block(cols, [&](auto v, u32 col) {
+        auto total = v.load(x + u64(low) * cols + col);
+        ROLLED for (u32 pick = low + 1; pick < count && picks[pick] == row; pick++) {
+            const auto values = v.load(x + u64(pick) * cols + col);
+            total = v.of([&](int i) { return total[i] + values[i]; });
+        }
+        total.store(out + col);
+    });
 }
 
 // The first token with an id adds up all the tokens with that id, in order. So there is no atomic and no sort.

@@ -5,6 +5,7 @@ use ftc_ir::{DType, Rows, Type};
 
 use crate::case::{Case, Operands, per_scored, per_token};
 use crate::scope::{Scope, Sizes};
+use crate::tolerance::{A_SUM_OF_SCORED, EXACT, Noise};
 
 /// `(tokens, vocabulary, columns)`. Small vocabularies make ids repeat.
 const TABLES: Sizes<(usize, usize, usize)> = Sizes {
@@ -12,10 +13,10 @@ const TABLES: Sizes<(usize, usize, usize)> = Sizes {
     more: &[(0, 5, 8), (1, 1, 1), (7, 3, 17), (37, 101, 64), (523, 7, 131), (67, 257, 1031), (41, 5, 1032)],
 };
 
-/// `(tokens, scored, columns)`.
+/// `(tokens, scored, columns)`. With more scored rows than tokens, rows repeat.
 const SELECTIONS: Sizes<(usize, usize, usize)> = Sizes {
-    quick: &[(71, 19, 64)],
-    more: &[(0, 0, 8), (5, 0, 9), (1, 1, 1), (7, 7, 17), (9, 1, 16), (37, 13, 64), (523, 211, 259)],
+    quick: &[(71, 19, 64), (5, 17, 64)],
+    more: &[(0, 0, 8), (5, 0, 9), (1, 1, 1), (7, 7, 17), (9, 1, 16), (37, 13, 64), (523, 211, 259), (9, 70, 2051)],
 };
 
 /// Each table whole, and with rows before the first and an id for padding.
@@ -60,6 +61,10 @@ pub fn select_grad(dtype: DType, scope: Scope) -> Vec<Case> {
         .map(|(tokens, scored, cols)| selection(tokens, scored, per_scored(dtype, cols)).to(SelectRowsGrad))
         .collect()
 }
+
+/// Only a repeated row has a sum.
+pub const REPEATS: Noise =
+    |case, output| (if case.scalars.extent.scored > case.tokens() { A_SUM_OF_SCORED } else { EXACT })(case, output);
 
 pub fn no_such_id(case: &Case, _row: usize) -> usize {
     let (Op::Embed(op) | Op::EmbedGrad(EmbedGrad(op))) = case.op else { panic!("{case} has no table") };
