@@ -62,6 +62,12 @@ impl Round {
     pub fn segments(&self) -> &[Segment] {
         &self.segments[..self.len]
     }
+
+    /// The same depth, with one segment for each term.
+    pub fn terms(&self) -> impl Iterator<Item = Segment> {
+        let runs = self.segments().chunk_by(|a, b| a.term == b.term);
+        runs.map(|run| Segment { term: run[0].term, depth: run[0].depth.start..run[run.len() - 1].depth.end })
+    }
 }
 
 pub(super) struct Block<'a> {
@@ -136,9 +142,9 @@ impl<'a> Block<'a> {
 
     /// The memory that a round packs its right operands from.
     pub fn rhs_sources(&self, round: &Round) -> impl Iterator<Item = View> {
-        round.segments().iter().flat_map(move |segment| {
+        round.terms().flat_map(move |segment| {
             self.distinct(self.group.shares_rhs).iter().map(move |product| {
-                let term = self.term(product, segment);
+                let term = self.term(product, &segment);
                 let (rows, cols) = term.rhs_depth().locate(self.cols.clone(), segment.depth.clone());
                 match &term.rhs {
                     Factor::Dense(rhs) => rhs.cut(rows, cols),

@@ -129,9 +129,9 @@ impl Task<'_> {
         let (block, is_resident) = (&self.block, self.block.group.tiling.is_resident);
         let end = if is_resident { block.products[0].shape().0 } else { block.rows.end };
         let next = band.end..end.min(band.end + block.group.band);
-        for segment in round.segments() {
+        for segment in round.terms() {
             for product in block.distinct(block.group.shares_lhs) {
-                ahead.push(block.term(product, segment).lhs(next.clone(), segment.depth.clone()));
+                ahead.push(block.term(product, &segment).lhs(next.clone(), segment.depth.clone()));
             }
         }
         if round.is_last {

@@ -82,7 +82,10 @@ impl<const ROOM: usize> Queue<ROOM> {
     fn push(&mut self, view: View) {
         if view.rows > 0 && self.len < ROOM {
             let (start, stride) = (view.address(0, 0).addr(), view.stride * view.dtype.size());
-            self.queue[self.len] = Rectangle { start, width: view.row_bytes(), stride, rows: view.rows };
+            // The end of a row costs the microkernel a mispredicted branch, so rows that touch go as one.
+            let (width, rows) =
+                if view.cols == view.stride { (stride * view.rows, 1) } else { (view.row_bytes(), view.rows) };
+            self.queue[self.len] = Rectangle { start, width, stride, rows };
             self.len += 1;
         }
     }

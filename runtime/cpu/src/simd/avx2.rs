@@ -5,6 +5,10 @@ use std::ops::{Add, Div, Mul, Sub};
 
 use super::{NIBBLE_SHIFTS, Simd, Table, intrinsics};
 
+/// One shuffle of bytes that puts each bf16 in a lane's high half. Extending and shifting takes three operations on Zen.
+const HIGH_HALVES: [u32; 8] =
+    [0x0100_8080, 0x0302_8080, 0x0504_8080, 0x0706_8080, 0x0908_8080, 0x0b0a_8080, 0x0d0c_8080, 0x0f0e_8080];
+
 #[derive(Clone, Copy)]
 pub struct Avx2(__m256);
 
@@ -47,6 +51,10 @@ impl Simd for Avx2 {
         unsafe fn store(self, to: *mut f32) = _mm256_storeu_ps(to, self.0);
         unsafe fn load_halves(from: *const u16) -> Self =
             Self::from_int(_mm256_cvtepu16_epi32(_mm_loadu_si128(from.cast())));
+        unsafe fn load_bf16(from: *const u16) -> Self = Self::from_int(_mm256_shuffle_epi8(
+            _mm256_broadcastsi128_si256(_mm_loadu_si128(from.cast())),
+            _mm256_loadu_si256(HIGH_HALVES.as_ptr().cast()),
+        ));
         unsafe fn store_halves(self, to: *mut u16) = _mm_storeu_si128(
             to.cast(),
             _mm_packus_epi32(_mm256_castsi256_si128(self.int()), _mm256_extracti128_si256::<1>(self.int())),

@@ -88,6 +88,13 @@ pub trait Simd: Copy + Add<Output = Self> + Sub<Output = Self> + Mul<Output = Se
         math::bf16_bits(self).or(math::bf16_bits(high).shift_left(16))
     }
 
+    /// Widens `LANES` bf16 values.
+    #[inline(always)]
+    unsafe fn load_bf16(from: *const u16) -> Self {
+        // SAFETY: both read `LANES` halves.
+        unsafe { Self::load_halves(from).shift_left(16) }
+    }
+
     /// Rounds to nearest even. Where `PAIRED`, this and [`Simd::pair`] flush subnormals to zero.
     #[inline(always)]
     unsafe fn store_bf16(self, to: *mut u16) {
@@ -174,7 +181,7 @@ impl Element for bf16 {
     #[inline(always)]
     unsafe fn load<S: Simd>(from: *const Self) -> S {
         // SAFETY: the caller vouches for a vector of elements.
-        unsafe { S::load_halves(from.cast()).shift_left(16) }
+        unsafe { S::load_bf16(from.cast()) }
     }
 
     #[inline(always)]
