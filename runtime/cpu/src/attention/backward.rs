@@ -138,7 +138,7 @@ impl Gradient<'_> {
 
                     let (scores, dweights) = (band.corner(scores), band.corner(dweights));
                     let mut across = |lhs: View, rhs, view, factor| {
-                        let lhs = table.words(pass.head(lhs, head, own.clone()), None, row_buffer);
+                        let lhs = table.words_for(cols.len(), pass.head(lhs, head, own.clone()), None, row_buffer);
                         let sums = Sums { view, factor, adds: false };
                         table.multiply(lhs, table.skip(rhs, cols.start, 0), size, sums, &mut ahead);
                     };

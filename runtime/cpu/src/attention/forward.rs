@@ -86,7 +86,7 @@ impl Pass<'_> {
                     let (skipped, rows) = (band.keys.start - keys.start, row(head, own.start)..row(head, own.end));
                     let scores = Sums { view: band.corner(scores), factor: self.op.scale.0, adds: false };
                     let sums = Sums { view: sums.cut_rows(rows.clone()), factor: 1.0, adds: true };
-                    let q = table.words(self.head(self.q, head, own), None, buffer);
+                    let q = table.words_for(band.keys.len(), self.head(self.q, head, own), None, buffer);
                     table.multiply(q, table.skip(key_panels, skipped, 0), size, scores, &mut ahead);
                     band.cap.into_iter().for_each(|cap| (table.softmax.cap)(scores.view, cap));
                     (table.softmax.weigh)(scores.view, &band.key_ranges(), &mut running[rows], sums.view, weights);

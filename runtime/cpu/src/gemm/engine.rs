@@ -3,6 +3,7 @@
 //! Each method needs its views valid, and what it writes to be this thread's alone.
 
 use std::ops::Range;
+use std::ptr::NonNull;
 
 use ftc_ir::DType;
 
@@ -153,15 +154,26 @@ impl KernelTable {
         Words::of_rows(to)
     }
 
+    /// As [`Self::words`], for one product with `cols` columns, which may fill the buffer as it goes.
+    #[inline]
+    pub unsafe fn words_for(&self, cols: usize, from: View, mask: Option<&Mask>, buffer: View) -> Words {
+        if self.widens && mask.is_none() && cols > self.lanes && from.cols.is_multiple_of(self.lanes) {
+            let unwidened = NonNull::new(from.address(0, 0).cast()).map(|first| (first, from.stride));
+            return Words { unwidened, ..Words::of_rows(buffer.like(from)) };
+        }
+        // SAFETY: the terms are the same.
+        unsafe { self.words(from, mask, buffer) }
+    }
+
     /// A left operand whose depth runs down its columns, which are no more than one panel: in place, or in `panel`.
     pub unsafe fn transposed_words(&self, from: View, panel: Panels) -> Words {
         // Rows that are an odd number of cache lines apart spread over the cache as well as a panel's do.
         if from.dtype == DType::F32 && from.stride * 4 % (2 * CACHE_LINE) == CACHE_LINE {
-            return Words { data: from.address(0, 0).cast(), row_stride: 1, step_stride: from.stride };
+            return Words::new(from.address(0, 0).cast(), 1, from.stride);
         }
         // SAFETY: the caller made the panel for this much depth.
         unsafe { self.pack(from, Depth::DownColumns, panel) };
-        Words { data: panel.data.cast(), row_stride: 1, step_stride: self.panel_width() }
+        Words::new(panel.data.cast(), 1, self.panel_width())
     }
 
     #[inline]
@@ -172,7 +184,7 @@ impl KernelTable {
             // Two tiles of two thirds the height beat a whole one and a third, which has too few sums in flight.
             let most = if 3 * left == 4 * self.tile_rows { left / 2 } else { left };
             let &(rows, strip) = self.strips.iter().find(|(rows, _)| *rows <= most).expect("one strip has one row");
-            let lhs = Words { data: lhs.data.wrapping_add(row * lhs.row_stride), ..lhs };
+            let lhs = lhs.skip_rows(row);
             let sums = Sums { view: sums.view.cut_rows(row..row + rows), ..sums };
             // SAFETY: the caller vouches that the operands cover the sums to this depth.
             unsafe { strip(&Strip { lhs, rhs, steps: self.steps(depth), sums }, ahead) };

@@ -181,7 +181,7 @@ impl Task<'_> {
                 return table.transposed_words(lhs, self.column_buffer);
             }
             let mask = term.mask_if(Layout::Nt).map(|mask| mask.cut(band.clone(), depth.start));
-            table.words(lhs, mask.as_ref(), self.row_buffer)
+            table.words_for(self.block.cols.len(), lhs, mask.as_ref(), self.row_buffer)
         }
     }
 
@@ -216,8 +216,10 @@ impl Task<'_> {
                 } else {
                     table.multiply(lhs, rhs, depth, Sums { view, factor, adds }, ahead);
                 }
-                (shared_lhs, shared_rhs) =
-                    (block.group.shares_lhs.then_some(lhs), block.group.shares_rhs.then_some(rhs));
+                (shared_lhs, shared_rhs) = (
+                    block.group.shares_lhs.then_some(Words { unwidened: None, ..lhs }),
+                    block.group.shares_rhs.then_some(rhs),
+                );
             }
         }
     }

@@ -129,6 +129,8 @@ pub struct KernelTable {
     pub tile_rows: usize,
     /// What the microkernel multiplies: f32, or pairs of bf16.
     pub packed: DType,
+    /// Whether the microkernel takes [`Words::unwidened`] of this type, for sums of more than one vector.
+    pub widens: bool,
     pub strips: &'static [tile::Microkernel],
     pub typed: Typed,
     pub exact: Exact,
@@ -142,6 +144,7 @@ impl KernelTable {
             lanes: S::LANES,
             tile_rows: S::TILE_ROWS,
             packed: if S::PAIRED { DType::Bf16 } else { DType::F32 },
+            widens: tile::widens::<S>() && matches!(E::DTYPE, DType::Bf16),
             strips: tile::strips::<S>(),
             typed: Typed::new::<S, E>(),
             exact: Exact::new::<Unpaired, E>(),

@@ -1,5 +1,9 @@
 //! The microkernel and the epilogue.
 
+use std::ptr::NonNull;
+
+use half::bf16;
+
 use super::{Ahead, Panels};
 use crate::simd::{Element, Simd, for_vectors};
 use crate::view::View;
@@ -10,12 +14,26 @@ pub struct Words {
     pub data: *mut u32,
     pub row_stride: usize,
     pub step_stride: usize,
+    /// Rows of bf16, each of whole vectors, and their stride, if they are yet to be widened into `data`.
+    pub unwidened: Option<(NonNull<bf16>, usize)>,
 }
 
 impl Words {
+    pub fn new(data: *mut u32, row_stride: usize, step_stride: usize) -> Self {
+        Self { data, row_stride, step_stride, unwidened: None }
+    }
+
+    #[inline]
+    pub fn skip_rows(self, rows: usize) -> Self {
+        let skip = |(first, stride): (NonNull<bf16>, usize)| {
+            Some((NonNull::new(first.as_ptr().wrapping_add(rows * stride))?, stride))
+        };
+        Self { data: self.data.wrapping_add(rows * self.row_stride), unwidened: self.unwidened.and_then(skip), ..self }
+    }
+
     /// The rows of a matrix of the packed type, which are whole words apart.
     pub fn of_rows(rows: View) -> Self {
-        Self { data: rows.address(0, 0).cast(), row_stride: rows.stride * rows.dtype.size() / 4, step_stride: 1 }
+        Self::new(rows.address(0, 0).cast(), rows.stride * rows.dtype.size() / 4, 1)
     }
 }
 
@@ -119,6 +137,47 @@ impl<S: Simd, const ROWS: usize, const VECTORS: usize> Tile<S, ROWS, VECTORS> {
         }
         self.rhs = self.rhs.wrapping_add(2 * S::LANES);
     }
+
+    /// Widens all of `rows` into the left operand, a little ahead of the steps that it takes, and gives their number.
+    ///
+    /// One vector between two steps costs nothing. Several in a row hold up the arithmetic, as a pass of their own does.
+    #[inline(always)]
+    unsafe fn widen_and_step(&mut self, strip: &Strip, rows: *mut bf16, stride: usize, mut ahead: *mut Ahead) -> usize {
+        let (lhs, lead) = (Words { step_stride: 1, ..strip.lhs }, 2 * S::LANES);
+        // SAFETY: the caller vouches for `ROWS` rows of both, and for their steps, which are whole vectors.
+        unsafe {
+            for at in (0..lead.min(strip.steps)).step_by(S::LANES) {
+                for row in 0..ROWS {
+                    S::load_bf16(rows.add(row * stride + at).cast())
+                        .store(lhs.data.add(row * lhs.row_stride + at).cast());
+                }
+            }
+            for at in (lead..strip.steps).step_by(S::LANES) {
+                ahead = opaque(ahead);
+                (*ahead).fetch();
+                let mut from = rows.add(at);
+                // The optimizer would not unroll a loop that is this long.
+                macro_rules! steps {
+                    ($($step:literal)*) => {$(
+                        if $step < ROWS {
+                            let to = self.halves[0].add($step * lhs.row_stride).add(lead - $step);
+                            S::load_bf16(from.cast()).store(to.cast());
+                            from = opaque(from.wrapping_add(stride));
+                        }
+                        self.step(lhs);
+                    )*};
+                }
+                steps!(0 1 2 3 4 5 6 7);
+                _ = from;
+            }
+        }
+        strip.steps.saturating_sub(lead)
+    }
+}
+
+/// Whether a strip's first tile of two vectors can widen its left operand as it goes: a vector of each row in a period.
+pub const fn widens<S: Simd>() -> bool {
+    !S::PAIRED && S::LANES == 8 && Ahead::PERIOD == 2 * S::TILE_ROWS * S::LANES
 }
 
 /// Every element takes its steps in order from zero, so its bits do not depend on the tile that it falls in.
@@ -133,7 +192,12 @@ unsafe fn tile<S: Simd, const ROWS: usize, const VECTORS: usize>(strip: &Strip, 
     };
     // SAFETY: both operands have `steps` steps, `lhs` and `sums` have `ROWS` rows, and the vectors lie in the strip.
     unsafe {
-        for _ in 0..strip.steps / period {
+        let unwidened = lhs.unwidened.filter(|_| widens::<S>() && VECTORS == 2 && col == 0);
+        let done = match unwidened {
+            Some((rows, stride)) => tile.widen_and_step(strip, rows.as_ptr(), stride, ahead),
+            None => 0,
+        };
+        for _ in 0..(strip.steps - done) / period {
             // This keeps the queue's state in memory, and the registers for the tile.
             ahead = opaque(ahead);
             (*ahead).fetch();
