@@ -9,7 +9,7 @@ use ftc_ir::{Extent, Plan, Result, Scalars};
 use crate::device::Executor;
 use crate::prefixes::{Placement, Prefixes};
 
-/// Its buffers are allocated once, for the longest pass.
+/// Its lists of tokens are allocated once, for the longest pass.
 pub struct Batch {
     shares_prompts: bool,
     /// For an SFT plan that shares prompts, in which any records may have one in common.

@@ -27,7 +27,7 @@ struct Entry {
     group: (usize, usize),
 }
 
-/// Its buffers are allocated once, for the longest pass.
+/// Its lists of tokens are allocated once, for the longest pass.
 pub struct Prefixes {
     ids: Vec<u32>,
     labels: Vec<u32>,
@@ -42,7 +42,7 @@ impl Prefixes {
         Self { ids: Vec::with_capacity(tokens), labels: Vec::with_capacity(tokens), entries: Vec::new() }
     }
 
-    /// The records, in the order and the groups that leave the fewest tokens to compute.
+    /// The records in groups, each with one prefix, that are chosen to leave the fewest tokens to compute.
     pub fn place(
         &mut self,
         split: &Split,

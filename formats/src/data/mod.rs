@@ -17,6 +17,7 @@ mod lengths;
 mod messages;
 mod mixture;
 mod packing;
+mod prefixes;
 mod prompts;
 mod ranked;
 mod record;
@@ -33,6 +34,7 @@ pub use dataset::Dataset;
 use encoder::Encoder;
 use ftc_ir::job::DataRecipe;
 use ftc_ir::{Diagnostic, Result};
+pub use prefixes::common_prefix;
 pub use prompts::{ANSWER, read_prompts};
 pub use split::Split;
 
@@ -47,20 +49,9 @@ pub type Example = Vec<(Encoded, f32)>;
 pub fn shared_tokens(example: &Example) -> usize {
     let [(first, _), _, ..] = &example[..] else { return 0 };
     let shared = |(Encoded { ids, labels }, _): &(Encoded, f32)| {
-        alike(ids, &first.ids).min(labels.iter().skip(1).take_while(|label| **label == IGNORE).count())
+        prefixes::alike(ids, &first.ids).min(labels.iter().skip(1).take_while(|label| **label == IGNORE).count())
     };
     example.iter().map(shared).min().unwrap_or(0)
-}
-
-fn alike(a: &[u32], b: &[u32]) -> usize {
-    a.iter().zip(b).take_while(|(a, b)| a == b).count()
-}
-
-/// How many leading tokens two records can share. Each keeps one of its own, and a few are not worth attention's detour.
-pub fn common_prefix(a: &[u32], b: &[u32]) -> usize {
-    const FEWEST: usize = 4;
-    let count = alike(a, b).min(a.len().min(b.len()).saturating_sub(1));
-    if count < FEWEST { 0 } else { count }
 }
 
 /// Only a job whose batches come from a program can do without data.

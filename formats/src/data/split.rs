@@ -165,7 +165,7 @@ impl Split {
             longest_shared: longest_shared.filter(|shared| *shared < longest),
             lengths: self.lengths(),
             tokens: headers().map(|record| record.len as usize).sum(),
-            repeated_percent: tally.repeated_percent(),
+            repeated_percent: tally.repeats.percent(),
             trained_tokens: headers().map(|record| record.trained as usize).sum(),
             truncated: records().filter(|record| record[0].header.truncated != 0).count(),
             lost_tokens: tally.lost_tokens(),

@@ -5,9 +5,9 @@ use std::collections::BTreeSet;
 use ftc_ir::{Diagnostic, units};
 use serde::{Deserialize, Serialize};
 
-use super::common_prefix;
 use super::container::Place;
 use super::encoder::Outcome;
+use super::prefixes::Repeats;
 
 /// How many records a warning names.
 const NAMED: usize = 3;
@@ -35,11 +35,7 @@ pub struct Tally {
     /// By truncation, and with the records that were dropped for their length.
     cut_tokens: usize,
     dropped_tokens: usize,
-    tokens: usize,
-    /// The leading tokens that each sequence has in common with the one before, whose ids are `previous`.
-    repeated_tokens: usize,
-    #[serde(skip)]
-    previous: Vec<u32>,
+    pub repeats: Repeats,
     /// The first few keys that were not read.
     pub unread_keys: BTreeSet<String>,
 }
@@ -85,11 +81,7 @@ impl Tally {
         }
         self.kept += 1;
         self.stored += sequences().count();
-        for (sequence, _) in sequences() {
-            self.repeated_tokens += common_prefix(&self.previous, &sequence.ids);
-            self.tokens += sequence.ids.len();
-            self.previous.clone_from(&sequence.ids);
-        }
+        sequences().for_each(|(sequence, _)| self.repeats.add(&sequence.ids));
         self.cut_tokens += outcome.lost_tokens;
         if overlong {
             self.truncated.add(place);
@@ -104,10 +96,6 @@ impl Tally {
 
     pub const fn dropped(&self) -> usize {
         self.dropped.count + self.unranked.count + self.short.count + self.copies.count
-    }
-
-    pub fn repeated_percent(&self) -> usize {
-        100 * self.repeated_tokens / self.tokens.max(1)
     }
 
     pub const fn lost_tokens(&self) -> usize {

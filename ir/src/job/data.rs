@@ -188,7 +188,7 @@ pub struct SplitFacts {
     pub longest_shared: Option<usize>,
     pub lengths: Lengths,
     pub tokens: usize,
-    /// The share of its sources' tokens that lie in a prefix which a record has in common with the one before.
+    /// The share of its sources' tokens that lie in a prefix which a record has in common with one just before it.
     #[serde(default)]
     pub repeated_percent: usize,
     /// Tokens that are predicted and count in the loss.

@@ -40,6 +40,7 @@ settings! {
         /// Whether responses share a prompt. Each token then has a *gap*, the first and the end of the rows that lie
         /// between the prompt and its own response, and its record starts that many rows earlier. It sees none of them.
         /// The gaps of the prompt and of the first response are empty, and lie where the shared tokens end.
+        /// Under SFT the prompt is a common prefix, and the responses are the rest of each record.
         pub gaps: bool,
     }
 

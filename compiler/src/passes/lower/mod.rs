@@ -153,7 +153,7 @@ pub(crate) struct Sizes {
     pub new_rows: Range<usize>,
     /// How many of the old rows train, even where their table is frozen.
     pub unlearned: usize,
-    /// That of the training records; see `SplitFacts`.
+    /// How much of the training records lies in common prefixes; see `SplitFacts`.
     pub repeated_percent: usize,
 }
 

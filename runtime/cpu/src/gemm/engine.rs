@@ -154,14 +154,14 @@ impl KernelTable {
         Words::of_rows(to)
     }
 
-    /// As [`Self::words`], for one product with `cols` columns, which may fill the buffer as it goes.
+    /// As [`Self::words`], but the buffer may be filled only by the first product, which must have `cols` columns.
     #[inline]
     pub unsafe fn words_for(&self, cols: usize, from: View, mask: Option<&Mask>, buffer: View) -> Words {
         if self.widens && mask.is_none() && cols > self.lanes && from.cols.is_multiple_of(self.lanes) {
             let unwidened = NonNull::new(from.address(0, 0).cast()).map(|first| (first, from.stride));
             return Words { unwidened, ..Words::of_rows(buffer.like(from)) };
         }
-        // SAFETY: the terms are the same.
+        // SAFETY: this asks no more of the caller.
         unsafe { self.words(from, mask, buffer) }
     }
 
@@ -178,6 +178,7 @@ impl KernelTable {
 
     #[inline]
     pub unsafe fn multiply(&self, lhs: Words, rhs: Panels, depth: usize, sums: Sums, ahead: &mut Ahead) {
+        assert!(lhs.unwidened.is_none() || sums.view.cols > self.lanes, "only a tile of two vectors widens");
         let mut row = 0;
         while row < sums.view.rows {
             let left = sums.view.rows - row;

@@ -2,7 +2,7 @@
 //
 // Tiles are cut from the flat run of tokens, whatever the records. A token's earliest key never falls from one token to
 // the next, so a tile of queries sees one run of keys, a tile of keys is seen by one run of queries, and
-// nothing outside those runs is fetched. Nor is a gap, once a whole tile is past it.
+// nothing outside those runs is fetched. Nor are the keys that a tile has passed, between a shared prompt and its own.
 
 // A matrix with a row for each token.
 struct Heads {
@@ -44,13 +44,14 @@ struct Attention {
         return last - min(last - start, window - 1);
     }
 
-    // Whether no token from this one on sees any of these keys.
-    INLINE bool skips(u32 token, u32 key, u32 count) const { return gaps && gaps[token].hides(key, count); }
+    // The keys that no token from this one on sees, after those of a shared prompt: its gap, and what has left its window.
+    INLINE Gap passed(u32 token) const { return {gaps[token].first, max(gaps[token].end, token - min(window - 1, token))}; }
+    INLINE bool skips(u32 token, u32 key, u32 count) const { return gaps && passed(token).hides(key, count); }
 
     // The keys that follow the `count` from `key` on, in steps of as many, less the steps that this token skips.
     INLINE u32 next_key(u32 token, u32 key, u32 count) const {
         key += count;
-        return skips(token, key, count) ? key + (gaps[token].end - key) / count * count : key;
+        return skips(token, key, count) ? key + (passed(token).end - key) / count * count : key;
     }
 
     // Positions count up from 0 in each record, and from the prompt's end in each later response.

@@ -49,7 +49,7 @@ struct Rows {
     INLINE u32 live() const { return count ? min(max(*count * each, first) - first, room) : room; }
 };
 
-// The rows that a token's attention skips, between a shared prompt and its own response.
+// The rows that a token's attention skips, between a shared prompt or prefix and the rest of its own record.
 struct alignas(8) Gap {
     u32 first, end;
 
