@@ -48,9 +48,8 @@ struct Attention {
     INLINE Gap passed(u32 token) const { return {gaps[token].first, max(gaps[token].end, token - min(window - 1, token))}; }
     INLINE bool skips(u32 token, u32 key, u32 count) const { return gaps && passed(token).hides(key, count); }
 
-    // The keys that follow the `count` from `key` on, in steps of as many, less the steps that this token skips.
-    INLINE u32 next_key(u32 token, u32 key, u32 count) const {
-        key += count;
+    // `key`, or a later one if this token skips whole runs of `count` keys from it on.
+    INLINE u32 unskipped(u32 token, u32 key, u32 count) const {
         return skips(token, key, count) ? key + (passed(token).end - key) / count * count : key;
     }
 

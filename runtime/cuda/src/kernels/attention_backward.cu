@@ -100,16 +100,18 @@ ENTRY(attention_grad_queries)(const __grid_constant__ Attention op, Heads dy, He
     Sums<1, SLICE / 8> sums = {};
 
     if (tile.first < tile.end) {
-        const auto fetch = [&](u32 key, u32 turn) {
-            op.fetch<THREADS>(streamed(0, turn), op.k, key, tile.end, tile.kv_head);
-            op.fetch<THREADS>(streamed(1, turn), op.v, key, tile.end, tile.kv_head);
+        // Skipping a whole round of the buffers lets a key say which is its own, and registers are too few for a counter.
+        const auto after = [&](u32 key) { return op.unskipped(tile.first, key + STEP, BUFFERS * STEP); };
+        const auto fetch = [&](u32 key) {
+            op.fetch<THREADS>(streamed(0, key / STEP), op.k, key, tile.end, tile.kv_head);
+            op.fetch<THREADS>(streamed(1, key / STEP), op.v, key, tile.end, tile.kv_head);
             commit_copies();
         };
         const u32 team_token = tile.first + team_row<16>(warp_row), earliest = op.earliest_key(tile.live(team_token));
         u32 key = op.earliest_key(tile.first) / STEP * STEP;
         op.fetch<THREADS>(held(0), op.q, tile.first, tile.end, tile.head);
         op.fetch<THREADS>(held(1), dy, tile.first, tile.end, tile.head);
-        if (BUFFERS > 1) fetch(key, 0);
+        if (BUFFERS > 1) fetch(key);
 
         Query queries[2];
         UNROLL for (int strip = 0; strip < 2; strip++) {
@@ -119,20 +121,19 @@ ENTRY(attention_grad_queries)(const __grid_constant__ Attention op, Heads dy, He
                 notes[u64(tile.head) * op.tokens.room + token] = queries[strip];
         }
 
-        ROLLED for (u32 turn = 0, next; key < tile.end; key = next, turn++) {
+        ROLLED for (; key < tile.end; key = after(key)) {
             if (BUFFERS == 1) {
                 __syncthreads();
-                fetch(key, turn);
+                fetch(key);
             }
             await_tiles();
-            next = op.next_key(tile.first, key, STEP);
-            if (BUFFERS > 1 && next < tile.end) fetch(next, turn + 1);
+            if (BUFFERS > 1 && after(key) < tile.end) fetch(after(key));
             if (team_token >= tile.end || key >= team_token + TEAM_ROWS || key + STEP <= earliest) continue;
             if (op.skips(team_token, key, STEP)) continue;
-            Softmax softmax(op, warp_row, turn, [&](int strip, int place) {
+            Softmax softmax(op, warp_row, key / STEP, [&](int strip, int place) {
                 return Pair{queries[strip], warp_token + Scores::row(strip), key + Scores::col(place)};
             });
-            begin_mix(sums, softmax.gradients, streamed(0, turn), channel);
+            begin_mix(sums, softmax.gradients, streamed(0, key / STEP), channel);
             await_products(sums);
         }
     }

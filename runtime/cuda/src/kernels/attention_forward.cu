@@ -64,7 +64,7 @@ KERNEL(THREADS, 1) ENTRY(attention)(const __grid_constant__ Attention op, const 
             if (seen) begin_scores(scores, queries, warp_row, keys), await_products(scores);
 
             await_tiles();
-            next = op.next_key(tile.first, key, STEP);
+            next = op.unskipped(tile.first, key + STEP, STEP);
             if (next < tile.end) op.fetch<THREADS>(keys, op.k, next, tile.end, tile.kv_head);
             commit_copies();
             if (!seen) continue;

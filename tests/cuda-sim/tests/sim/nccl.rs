@@ -147,10 +147,14 @@ fn a_first_collective_takes_memory() {
 #[test]
 fn a_first_collective_beside_an_unfinished_one_is_refused() {
     objects(&[TWO], &["a first collective can deadlock"], || {
+        // A rank that went on to wait would finish the other's collective too.
+        let both_refused = std::sync::Barrier::new(2);
         on_ranks(2, |rank| {
             let (other, at) = (rank.split(0, 0), upload(&[1.0f32]));
             assert_eq!(rank.all_reduce(at, 1, ncclFloat32), ncclSuccess);
-            assert_ne!(other.all_reduce(at, 1, ncclFloat32), ncclSuccess);
+            let second = other.all_reduce(at, 1, ncclFloat32);
+            both_refused.wait();
+            assert_ne!(second, ncclSuccess);
             ok(finish());
         });
     });
